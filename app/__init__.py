@@ -1,0 +1,1 @@
+"""The service: command line, HTTP routes, adapter registry and engine."""

@@ -1,0 +1,1 @@
+"""The engine process: scheduler, KV pages, step runner, graphs and sampler."""

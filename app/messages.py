@@ -1,0 +1,151 @@
+"""All that the API process and the engine process share. Messages travel as msgpack over ZeroMQ."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Device = Literal["cuda", "cpu"]
+DType = Literal["bfloat16", "float16", "float32"]
+
+
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    """What the engine process starts with. A budget of None is taken from the memory that is free."""
+
+    model_folder: str
+    device: Device = "cpu"
+    dtype: DType = "float32"
+    quantize: Literal["fp8"] | None = None
+    lora_backend: Literal["auto", "triton", "flashinfer", "torch"] = "auto"
+    adapter_memory: int | None = None
+    kv_memory: int | None = None
+    max_context: int | None = None
+    max_running: int = 256
+    max_step_tokens: int = 8192
+    max_rank: int = 1024
+    max_queue_wait: float = 60.0
+
+
+class HostAdapter(Struct, frozen=True, array_like=True):
+    """A packed adapter in the host arena. Its bytes must stay until the engine has ended what names it."""
+
+    key: str  # equal keys mean equal content
+    offset: int
+    size: int
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Validated, with the model's defaults filled in."""
+
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0  # in [0, 2**63)
+    stop_token_ids: list[int] = []  # with the EOS ids, unless the request ignores those
+    logprobs: bool = False
+    prompt_logprobs: bool = False
+    top_logprobs: int = 0
+    processed_logprobs: bool = False
+
+
+class Submit(Struct, tag=True, kw_only=True):
+    """Start a sequence. The engine ends each one with exactly one Output whose `finish` is set."""
+
+    id: int
+    input_ids: list[int]
+    sampling: Sampling
+    vocab_size: int  # only ids below this are scored and sampled
+    adapter: HostAdapter | None = None
+    adapter_start: int = 0  # the first position that the adapter acts on
+    cache_salt: str = ""
+
+
+class Cancel(Struct, tag=True):
+    """End a sequence early. Ignored if it has ended already."""
+
+    id: int
+
+
+class Pin(Struct, tag=True):
+    """Load an adapter and keep it on the device until Unpin. Answered by an Output with this id."""
+
+    id: int
+    adapter: HostAdapter
+
+
+class Unpin(Struct, tag=True):
+    key: str
+
+
+class Drop(Struct, tag=True):
+    """Free an adapter's device memory as soon as nothing uses or pins it."""
+
+    key: str
+
+
+Command = Submit | Cancel | Pin | Unpin | Drop
+
+
+class Failure(Struct, array_like=True):
+    status: int
+    code: str
+    detail: str
+
+
+class Score(Struct, array_like=True):
+    logprob: float
+    top: list[tuple[int, float]] = []
+
+
+class Output(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one step gave one sequence. A token that stops it is the last of `tokens`."""
+
+    id: int
+    tokens: list[int] = []
+    finish: Literal["stop", "length", "cancelled", "error"] | None = None  # a Pin that succeeds ends in "stop"
+    cached_tokens: int = 0  # set on the first and the last Output
+    scores: list[Score] | None = None  # one for each of `tokens`
+    prompt_scores: list[Score] | None = None  # on the first Output: one for each prompt token but the first
+    failure: Failure | None = None
+
+
+class Load(Struct, array_like=True):
+    waiting: int = 0
+    running: int = 0
+    used_pages: int = 0  # held by sequences; pages that only the prefix cache keeps do not count
+    adapter_bytes: int = 0
+    preemptions: int = 0  # since the start
+    steps: int = 0  # since the start
+
+
+class Ready(Struct, tag=True):
+    """Sent once, when the weights are loaded and every kernel and graph is built."""
+
+    max_context: int
+    pages: int
+    adapter_memory: int
+    max_vocab_size: int  # the base's vocabulary and the spare columns for added tokens
+
+
+class Failed(Struct, tag=True):
+    """The engine cannot start or go on, and exits."""
+
+    detail: str
+
+
+class Report(Struct, tag=True):
+    """Sent after each step, and at least once a second while idle, so silence means a stuck engine."""
+
+    outputs: list[Output]
+    load: Load
+    loaded: list[str] = []  # keys of adapters that reached the device
+    evicted: list[str] = []
+
+
+Event = Ready | Failed | Report

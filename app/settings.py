@@ -1,0 +1,34 @@
+"""What a server is started with."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from loramux.app.messages import EngineSettings
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    engine: EngineSettings
+    model: str  # as the user named it: a folder or a Hugging Face name
+    served_model_name: str
+    host: str = "127.0.0.1"
+    port: int = 8000
+    admin_key: str | None = None
+    api_key: str | None = None
+    chat_template: str | None = None
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+
+    store: str | None = None  # None: a folder for this base, in the user's data folder
+    keep_versions: int = 10
+    redis_url: str | None = None
+    host_adapter_memory: int | None = None  # None: from what is free
+    adapter_roots: tuple[str, ...] = (".",)
+    adapters: tuple[tuple[str, str], ...] = ()  # (id, source), registered at start
+    adapter_fallback: str | None = None
+
+    max_body_bytes: int = 16 << 20
+    max_json_depth: int = 64
+    max_adapter_bytes: int = 8 << 30
+    max_queue: int = 4096
+    max_stop_strings: int = 32
+    max_top_logprobs: int = 20

@@ -1,0 +1,1 @@
+"""The base model: checkpoints, quantized linears, rotary, attention and the decoder."""

@@ -1,0 +1,3 @@
+from loramux.app.cli.main import main
+
+main()
