@@ -1,0 +1,54 @@
+"""An allocator of byte ranges in an arena. It holds no memory itself."""
+
+from bisect import bisect_left, insort
+
+ALIGNMENT = 256
+
+
+def aligned(size: int) -> int:
+    """The bytes that an extent of this size takes up."""
+    return -(-max(size, 1) // ALIGNMENT) * ALIGNMENT
+
+
+class Extents:
+    """Best fit, with neighbouring holes merged."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size // ALIGNMENT * ALIGNMENT
+        self.used = 0
+        self._taken: dict[int, int] = {}  # offset -> size
+        self._holes: list[tuple[int, int]] = []  # (size, offset), sorted
+        self._hole_ends: dict[int, int] = {}  # by their starts
+        self._hole_starts: dict[int, int] = {}  # by their ends
+        self._add_hole(0, self.size)
+
+    def take(self, size: int) -> int | None:
+        """Return the offset of a new extent, or None if no hole is large enough."""
+        size = aligned(size)
+        index = bisect_left(self._holes, (size, 0))
+        if index == len(self._holes):
+            return None
+        room, offset = self._holes[index]
+        self._remove_hole(offset, offset + room)
+        self._add_hole(offset + size, offset + room)
+        self._taken[offset] = size
+        self.used += size
+        return offset
+
+    def give(self, offset: int) -> None:
+        size = self._taken.pop(offset)
+        self.used -= size
+        start, end = self._hole_starts.get(offset, offset), self._hole_ends.get(offset + size, offset + size)
+        self._remove_hole(start, offset)
+        self._remove_hole(offset + size, end)
+        self._add_hole(start, end)
+
+    def _add_hole(self, start: int, end: int) -> None:
+        if start < end:
+            insort(self._holes, (end - start, start))
+            self._hole_ends[start], self._hole_starts[end] = end, start
+
+    def _remove_hole(self, start: int, end: int) -> None:
+        if start < end:
+            del self._holes[bisect_left(self._holes, (end - start, start))]
+            del self._hole_ends[start], self._hole_starts[end]
