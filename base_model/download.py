@@ -1,0 +1,32 @@
+"""Find a base model's folder, downloading it if it is named on the Hugging Face hub."""
+
+from pathlib import Path
+
+import httpx
+from huggingface_hub import snapshot_download
+
+from loramux.base_model.config import ModelRejected, read_config
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+OTHER_FORMATS = ["original/*", "onnx/*", "consolidated*"]
+
+
+def fetch_model(name: str, revision: str | None = None, weights: bool = True) -> Path:
+    if Path(name).is_dir():
+        return Path(name).resolve()
+    folder = _download(name, revision, SMALL_FILES)
+    if not weights:
+        return folder
+    if not any(folder.glob("*.safetensors")):
+        read_config(folder)  # refuse a model that cannot be served before fetching gigabytes of it
+    return _download(name, revision, [*SMALL_FILES, "*.safetensors"])
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_FORMATS))
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        raise ModelRejected(
+            f"The model {name!r} is not a folder, and the Hugging Face hub did not give it: {error} "
+            "Check the name, and set HF_TOKEN if the model is gated or private."
+        ) from error

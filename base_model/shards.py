@@ -1,0 +1,59 @@
+"""The tensors of a checkpoint's safetensors files, by name."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from loramux.base_model.config import ModelRejected
+
+INDEX = "model.safetensors.index.json"
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class Shards:
+    """Opens nothing until a tensor is asked for, and remembers which were read."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.read: set[str] = set()
+
+    @cached_property
+    def _files(self) -> dict[str, Any]:
+        names = {"model.safetensors"}
+        if (self.folder / INDEX).exists():
+            try:
+                index = msgspec.json.decode((self.folder / INDEX).read_text("utf-8-sig"), type=_Index)
+            except ValueError as error:
+                raise ModelRejected(f"Cannot read {self.folder / INDEX}: {error}. Download the model again.") from error
+            names = set(index.weight_map.values())
+        files = [self._open(name) for name in sorted(names)]
+        return {key: file for file in files for key in file.keys()}  # noqa: SIM118 (not a dict)
+
+    def _open(self, name: str) -> Any:
+        try:
+            return safe_open(self.folder / name, "pt")
+        except (OSError, SafetensorError) as error:
+            raise ModelRejected(
+                f"Cannot read the weights in {self.folder / name}: {error}. "
+                "The model must be whole, and saved as safetensors."
+            ) from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._files:
+            raise ModelRejected(f"The checkpoint in {self.folder} lacks the tensor {name}. Download the model again.")
+        self.read.add(name)
+        tensor: Tensor = self._files[name].get_tensor(name)
+        return tensor
+
+    def unread(self) -> list[str]:
+        return sorted(self._files.keys() - self.read)
