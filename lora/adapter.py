@@ -1,12 +1,22 @@
-"""The one form that every adapter is read into."""
+"""The one form that every adapter is read into. Importing this does not import torch."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class AdapterRejected(Exception):
     """The adapter cannot be served exactly. The message names the cause and the cure."""
+
+
+def quote(value: object, limit: int = 160) -> str:
+    """Something from the user's files, as one short printable line for a message."""
+    shown = repr(value)
+    return shown if len(shown) <= limit else f"{shown[:limit]}..."
 
 
 @dataclass(frozen=True)
@@ -29,4 +39,4 @@ class SiteUpdate:
 @dataclass(frozen=True)
 class Adapter:
     sites: dict[int, SiteUpdate]  # by Site.index
-    ends: dict[str, Tensor] = field(default_factory=dict)  # for the embedding, the final norm and the head
+    ends: dict[str, Tensor] = field(default_factory=dict)  # for the embedding, final norm and head: see ends.py

@@ -1,0 +1,195 @@
+"""An adapter as one run of bytes, the same on the host and on the device.
+
+First comes the kernels' table (kernels/table.py), then a directory of the tensors in `Adapter.ends`
+(its length as an int32, then msgpack), then every tensor, each aligned to ALIGNMENT.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from loramux.base_model.sites import Site
+from loramux.kernels import table as t
+from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from loramux.lora.ends import FIXED_DTYPES
+
+ALIGNMENT = 128
+
+
+class Entry(msgspec.Struct, array_like=True, frozen=True):
+    """Where one tensor of `Adapter.ends` lies."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # in bytes from the end of the directory
+
+
+_DIRECTORY = msgspec.msgpack.Decoder(dict[str, Entry])
+
+
+@dataclass(frozen=True)
+class Layout:
+    table: NDArray[np.int32]  # [sites, FIELDS]
+    width: int  # the most rows that any site's A has
+    ends: dict[str, Entry]
+    ends_start: int
+
+    @property
+    def has_ends(self) -> bool:
+        return bool(self.ends)
+
+
+class _Plan(NamedTuple):
+    layout: Layout
+    directory: bytes
+    size: int
+
+
+def padded(rank: int) -> int:
+    return -(-rank // t.RANK_STEP) * t.RANK_STEP
+
+
+def packed_size(adapter: Adapter, sites: list[Site], dtype: torch.dtype) -> int:
+    return _plan(adapter, sites, dtype).size
+
+
+def pack(adapter: Adapter, sites: list[Site], dtype: torch.dtype, out: Tensor) -> None:
+    """Write the adapter to the start of `out`, uint8 on the host. Gaps between tensors are left as they were."""
+    layout, directory, size = _plan(adapter, sites, dtype)
+    if size > out.numel():
+        raise ValueError(f"The adapter takes {size} bytes, and was given {out.numel()}.")
+    header = layout.table.tobytes() + np.int32(len(directory)).tobytes() + directory
+    out.numpy()[: len(header)] = np.frombuffer(header, np.uint8)
+    target = unpack(layout, out, sites, dtype)
+    for index, update in target.sites.items():
+        _copy_site(update, adapter.sites[index])
+    for name, into in target.ends.items():
+        into.copy_(adapter.ends[name])
+
+
+def read_layout(host_bytes: Tensor, sites: list[Site]) -> Layout:
+    """The layout of a packed adapter. It holds no view of `host_bytes`."""
+    data = host_bytes.numpy()
+    end = len(sites) * t.FIELDS * 4
+    table = data[:end].view(np.int32).reshape(len(sites), t.FIELDS).copy()
+    length = int(data[end : end + 4].view(np.int32)[0])
+    ends = _DIRECTORY.decode(data[end + 4 : end + 4 + length].tobytes())
+    return Layout(table, _width(table), ends, _aligned(end + 4 + length))
+
+
+def unpack(layout: Layout, data: Tensor, sites: list[Site], dtype: torch.dtype) -> Adapter:
+    """Views into `data`, the packed bytes on any device. Ranks keep their padding of zeros."""
+    data = data[: data.numel() // 4 * 4]
+    typed = {kind: data.view(kind) for kind in (dtype, torch.float32)}
+
+    def view(units: int, kind: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], skip: int = 0) -> Tensor:
+        flat = typed[kind]
+        return flat.as_strided(shape, strides, int(flat.storage_offset()) + units * t.UNIT // kind.itemsize + skip)
+
+    def vector(units: int, kind: torch.dtype, length: int) -> Tensor | None:
+        return view(units, kind, (length,), (1,)) if units else None
+
+    updates = {}
+    for site, row, floats in zip(sites, layout.table.tolist(), layout.table.view(np.float32).tolist(), strict=True):
+        if not any(row):
+            continue
+        pairs: list[Pair | None] = []
+        for n, width in enumerate(site.widths):
+            at = t.SLICES + n * t.SLICE_FIELDS
+            if rank := row[at + t.RANK]:
+                a = view(row[t.A], dtype, (rank, site.inputs), (site.inputs, 1), row[at + t.FIRST] * site.inputs)
+                pairs.append(Pair(a, view(row[at + t.B], dtype, (width, rank), (1, width)), floats[at + t.SCALE]))
+            else:
+                pairs.append(None)
+        updates[site.index] = SiteUpdate(
+            tuple(pairs),
+            gain=vector(row[t.GAIN], torch.float32, site.outputs),
+            bias=vector(row[t.BIAS], torch.float32, site.outputs),
+            norm=vector(row[t.NORM], dtype, site.inputs),
+        )
+    return Adapter(updates, unpack_ends(layout, data))
+
+
+def unpack_ends(layout: Layout, data: Tensor) -> dict[str, Tensor]:
+    ends = {}
+    for name, entry in layout.ends.items():
+        dtype: torch.dtype = getattr(torch, entry.dtype)
+        start = layout.ends_start + entry.offset
+        ends[name] = data[start : start + math.prod(entry.shape) * dtype.itemsize].view(dtype).view(entry.shape)
+    return ends
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _width(table: NDArray[np.int32]) -> int:
+    last = t.FIELDS - t.SLICE_FIELDS
+    return int((table[:, last + t.FIRST] + table[:, last + t.RANK]).max())
+
+
+def _plan(adapter: Adapter, sites: list[Site], dtype: torch.dtype) -> _Plan:
+    ends, ends_size = _plan_ends(adapter.ends, dtype)
+    directory = msgspec.msgpack.encode(ends)
+    table = np.zeros((len(sites), t.FIELDS), np.int32)
+    ends_start = _aligned(table.nbytes + 4 + len(directory))
+    size = ends_start + ends_size
+
+    def take(count: int, kind: torch.dtype) -> int:
+        nonlocal size
+        start, size = size, size + _aligned(count * kind.itemsize)
+        return start // t.UNIT
+
+    for index, update in sorted(adapter.sites.items()):
+        site, row = sites[index], table[index]
+        ranks = [padded(pair.a.shape[0]) if pair else 0 for pair in update.pairs]
+        if any(ranks):
+            row[t.A] = take(sum(ranks) * site.inputs, dtype)
+        for n in range(t.MAX_SLICES):
+            at = t.SLICES + n * t.SLICE_FIELDS
+            row[at + t.FIRST] = sum(ranks[:n])
+            if n < len(ranks) and (pair := update.pairs[n]):
+                row[at + t.B] = take(ranks[n] * site.slices[n].width, dtype)
+                row[at + t.RANK] = ranks[n]
+                row.view(np.float32)[at + t.SCALE] = pair.scale
+        if update.norm is not None:
+            row[t.NORM] = take(site.inputs, dtype)
+        if update.gain is not None:
+            row[t.GAIN] = take(site.outputs, torch.float32)
+        if update.bias is not None:
+            row[t.BIAS] = take(site.outputs, torch.float32)
+    return _Plan(Layout(table, _width(table), ends, ends_start), directory, size)
+
+
+def _plan_ends(ends: dict[str, Tensor], dtype: torch.dtype) -> tuple[dict[str, Entry], int]:
+    """A tensor under two names, as a tied embedding and head have, is stored once."""
+    size = 0
+    placed: dict[int, Entry] = {}
+    for name, tensor in sorted(ends.items()):
+        if id(tensor) not in placed:
+            kind = FIXED_DTYPES.get(name, dtype)
+            placed[id(tensor)] = Entry(str(kind).removeprefix("torch."), tuple(tensor.shape), size)
+            size += _aligned(tensor.numel() * kind.itemsize)
+    return {name: placed[id(tensor)] for name, tensor in sorted(ends.items())}, size
+
+
+def _copy_site(target: SiteUpdate, source: SiteUpdate) -> None:
+    for into, pair in zip(target.pairs, source.pairs, strict=True):
+        if into and pair:
+            _copy_rows(into.a, pair.a)
+            _copy_rows(into.b.T, pair.b.to(into.b.dtype).T)  # converting while transposing is slower
+    for vector, values in ((target.gain, source.gain), (target.bias, source.bias), (target.norm, source.norm)):
+        if vector is not None and values is not None:
+            vector.copy_(values)
+
+
+def _copy_rows(into: Tensor, rows: Tensor) -> None:
+    into[None, : len(rows)].copy_(rows)  # with two dimensions, torch picks a transposing loop of half the speed
+    if len(rows) < len(into):
+        into[len(rows) :].zero_()
