@@ -32,3 +32,6 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_queue: int = 4096
     max_stop_strings: int = 32
     max_top_logprobs: int = 20
+    max_choices: int = 128
+    max_mixed_adapters: int = 16
+    engine_timeout: float = 600.0  # an engine that is silent for this many seconds is stuck
