@@ -20,14 +20,15 @@ EMBED_GAIN = "embed.gain"  # [hidden]
 
 HEAD_IDS = "head.ids"  # as for the embedding
 HEAD_ROWS = "head.rows"
-HEAD_A = "head.a"  # [rank, hidden], times the scale
+HEAD_A = "head.a"  # [rank, hidden]
 HEAD_B = "head.b"  # [V, rank]
+HEAD_SCALE = "head.scale"  # [1]
 HEAD_GAIN = "head.gain"  # [V]
 HEAD_BIAS = "head.bias"  # [V]
 
 # The others are packed in the model's dtype.
 FIXED_DTYPES = dict.fromkeys((EMBED_IDS, HEAD_IDS), torch.int64) | dict.fromkeys(
-    (EMBED_B, EMBED_GAIN, HEAD_GAIN, HEAD_BIAS), torch.float32
+    (EMBED_B, EMBED_GAIN, HEAD_SCALE, HEAD_GAIN, HEAD_BIAS), torch.float32
 )
 
 
@@ -55,14 +56,14 @@ def embed(ends: dict[str, Tensor], ids: Tensor, base_table: Tensor) -> Tensor:
 
 
 def head(ends: dict[str, Tensor], normed_hidden: Tensor, base_logits: Tensor) -> Tensor:
-    """gain·(logits + B·A·x) + bias, as [rows, V]. base_logits [rows, base vocabulary] is left unchanged."""
+    """gain·(logits + scale·B·A·x) + bias, as [rows, V]. base_logits [rows, base vocabulary] is left unchanged."""
     logits = base_logits
     if VOCABULARY in ends:
         logits = torch.nn.functional.pad(logits, (0, ends[VOCABULARY].shape[0] - logits.shape[1]))  # or cut
     if HEAD_IDS in ends:
         logits = logits.index_copy(1, ends[HEAD_IDS], (normed_hidden @ ends[HEAD_ROWS].T).to(logits.dtype))
     if HEAD_A in ends:
-        logits = logits.float() + (normed_hidden @ ends[HEAD_A].T) @ ends[HEAD_B].T
+        logits = logits + ends[HEAD_SCALE] * ((normed_hidden @ ends[HEAD_A].T) @ ends[HEAD_B].T)
     if HEAD_GAIN in ends:
         logits = logits * ends[HEAD_GAIN]
     if HEAD_BIAS in ends:

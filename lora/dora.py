@@ -1,0 +1,26 @@
+"""DoRA's gain: its trained magnitudes over the row norms of W + s·B·A, which PEFT does not store."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from loramux.lora.adapter import AdapterRejected, Pair
+
+
+def dora_gain(module: str, magnitude: Tensor, pair: Pair, weight_blocks: Iterable[Tensor]) -> Tensor:
+    """[outputs] float32. `weight_blocks` are W's rows in order, in float32.
+
+    A row's squared norm is |w|² + 2·b·(A·w) + b·(A·Aᵀ)·b, where b is that row of s·B, so s·B·A is never formed.
+    """
+    a, b = pair.a.float(), pair.b.double() * pair.scale
+    parts = [(torch.linalg.vector_norm(block, dim=1), block @ a.T) for block in weight_blocks]
+    norms, projected = (torch.cat(column).double() for column in zip(*parts, strict=True))
+    squares = norms.square() + (b * (2 * projected + b @ (a @ a.T).double())).sum(1)
+    gain = (magnitude / squares.sqrt()).float()
+    if not gain.isfinite().all():
+        raise AdapterRejected(
+            f"A row of {module} is zero or overflows with the adapter applied, so DoRA cannot normalize it, here or "
+            "in PEFT. Check that this is the base that the adapter was trained on, or train it without that module."
+        )
+    return gain

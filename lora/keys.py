@@ -1,0 +1,94 @@
+"""From the names in a weights file to the modules of the base that they belong to, and their roles there."""
+
+import re
+from dataclasses import dataclass, field
+from enum import Enum
+
+from torch import Tensor
+
+from loramux.base_model.sites import HEAD
+from loramux.lora.adapter import AdapterRejected, quote
+from loramux.lora.files import MLX
+
+
+class Role(Enum):
+    A = "lora_A.weight"
+    B = "lora_B.weight"
+    B_BIAS = "lora_B.bias"
+    EMBEDDING_A = "lora_embedding_A"
+    EMBEDDING_B = "lora_embedding_B"
+    MAGNITUDE = "lora_magnitude_vector"
+    TOKENS = "trainable_tokens_delta"
+    WEIGHT = "weight"
+    BIAS = "bias"
+    COPY = "modules_to_save.weight"  # a second name for WEIGHT
+    COPY_BIAS = "modules_to_save.bias"
+    UNDERLYING = "base_layer.weight"  # the weight beneath one of PEFT's wrappers, which a tied module shares
+
+
+ROLES = {role.value: role for role in Role} | {
+    "lora_magnitude_vector.weight": Role.MAGNITUDE,
+    "original_module.weight": Role.UNDERLYING,
+}
+TRAINING_WRAPPERS = re.compile(r"(?:_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
+PEFT_PREFIX = re.compile(r"(?:module\.|base_model\.model\.)*")
+MODEL_PREFIX = re.compile(r"(?:model\.|language_model\.)*")
+TRAINING_STATE = re.compile(
+    r"\.(?:lora_velora_embed|lora_monteclora_sampler|trainable_tokens_original|original_module\.bias)(?:\.|$)"
+)
+KEY = re.compile(
+    r"(?P<path>[\w.]+?)\.(?P<wrapped>(?:base_layer\.|token_adapter\.){0,3})(?:(?P<plain>weight|bias)|"
+    r"(?P<kind>lora_\w+|trainable_tokens_delta|modules_to_save|original_module)"
+    r"(?:\.(?!weight$|bias$)(?P<name>[^.]+))?(?P<parameter>\.weight|\.bias)?)"
+)
+MAX_KEY_LENGTH = 512
+
+
+@dataclass
+class SavedModule:
+    """What the file holds for one module."""
+
+    path: str  # as the trainer's model named it, which is what the config's patterns match
+    tensors: dict[Role, Tensor] = field(default_factory=dict)
+    keys: dict[Role, str] = field(default_factory=dict)
+
+
+def group_by_module(tensors: dict[str, Tensor]) -> dict[str, SavedModule]:
+    """By the module's path in the base. Refuses any name that is not one of PEFT's for LoRA."""
+    modules: dict[str, SavedModule] = {}
+    adapter_names: set[str] = set()
+    unknown = []
+    for key, tensor in tensors.items():
+        if TRAINING_STATE.search(key):
+            continue
+        match = KEY.fullmatch(TRAINING_WRAPPERS.sub("", key)) if len(key) <= MAX_KEY_LENGTH else None
+        if not match or not (role := ROLES.get(match["plain"] or match["kind"] + (match["parameter"] or ""))):
+            unknown.append(key)
+            continue
+        if role is Role.WEIGHT and match["wrapped"]:
+            role = Role.UNDERLYING
+        path = PEFT_PREFIX.sub("", match["path"], count=1)
+        inner = MODEL_PREFIX.sub("", path, count=1)
+        module = modules.setdefault(inner if inner == HEAD else f"model.{inner}", SavedModule(path))
+        if match["name"]:
+            adapter_names.add(match["name"])
+        if role in module.keys or len(adapter_names) > 1:
+            raise AdapterRejected(
+                f"The file holds more than one adapter: {quote(key)} belongs to a second. "
+                "Save each by itself, with PeftModel.save_pretrained."
+            )
+        module.tensors[role], module.keys[role] = tensor, key
+    if any(key.endswith((".lora_a", ".lora_b")) for key in unknown):
+        raise AdapterRejected(MLX)
+    if unknown:
+        raise AdapterRejected(
+            f"{len(unknown)} of the adapter's tensors are not ones that PEFT saves for LoRA, such as "
+            f"{quote(min(unknown))}. Save the adapter with PeftModel.save_pretrained, or remove them if they "
+            "play no part in generating text."
+        )
+    for module in modules.values():
+        for copy, role in ((Role.COPY, Role.WEIGHT), (Role.COPY_BIAS, Role.BIAS)):
+            if copy in module.keys:
+                module.tensors.setdefault(role, module.tensors.pop(copy))
+                module.keys.setdefault(role, module.keys.pop(copy))
+    return modules

@@ -1,0 +1,69 @@
+"""Weighted mixes: several adapters' updates, each times its weight, as one adapter of their summed ranks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.sites import EMBEDDING, HEAD
+from loramux.lora import ends as e
+from loramux.lora.adapter import Adapter, AdapterRejected, Pair, SiteUpdate
+from loramux.lora.config import MAX_SCALE
+from loramux.lora.reader import build_adapter, replacements
+from loramux.lora.saved import SavedAdapter
+from loramux.lora.vocabulary import pair_tensors
+
+
+def mix_adapters(parts: Sequence[tuple[SavedAdapter, float]], checkpoint: Checkpoint, max_rank: int) -> Adapter:
+    weights = [weight for _, weight in parts]
+    adapters = [_summable(saved, checkpoint, place) for place, (saved, _) in enumerate(parts, 1)]
+    sites = {}
+    for site in checkpoint.sites:
+        nothing = SiteUpdate((None,) * len(site.slices))
+        updates = [adapter.sites.get(site.index, nothing) for adapter in adapters]
+        pairs = tuple(
+            _join(name, [update.pairs[n] for update in updates], weights, max_rank)
+            for n, (name, _) in enumerate(site.slices)
+        )
+        if any(pairs):
+            sites[site.index] = SiteUpdate(pairs, bias=_sum([update.bias for update in updates], weights))
+    ends = {}
+    for name in (EMBEDDING, HEAD):
+        if pair := _join(name, [saved.pairs.get(name) for saved, _ in parts], weights, max_rank):
+            ends |= pair_tensors(name, pair)
+    if (bias := _sum([adapter.ends.get(e.HEAD_BIAS) for adapter in adapters], weights)) is not None:
+        ends[e.HEAD_BIAS] = bias
+    return Adapter(sites, ends)
+
+
+def _summable(saved: SavedAdapter, checkpoint: Checkpoint, place: int) -> Adapter:
+    adapter = build_adapter(saved, checkpoint, outline=saved.config.use_dora)  # spare the gains of one to be refused
+    if kinds := replacements(saved, adapter) + ["aLoRA"] * bool(saved.config.alora_invocation_tokens):
+        raise AdapterRejected(
+            f"Adapter {place} of the mix uses {' and '.join(kinds)}, which cannot be weighted or summed. "
+            "Request it by itself, with no weight."
+        )
+    return adapter
+
+
+def _join(name: str, pairs: list[Pair | None], weights: list[float], max_rank: int) -> Pair | None:
+    """The largest scale becomes the joined pair's, so folding the others into A can never overflow it."""
+    scaled = [(pair, pair.scale * weight) for pair, weight in zip(pairs, weights, strict=True) if pair]
+    if not scaled:
+        return None
+    if (rank := sum(len(pair.a) for pair, _ in scaled)) > max_rank:
+        raise AdapterRejected(
+            f"The ranks of the mix add up to {rank} on {name}, above this server's limit of {max_rank}. "
+            "Mix fewer adapters, or raise --max-rank."
+        )
+    if not all(abs(scale) <= MAX_SCALE for _, scale in scaled):
+        raise AdapterRejected(f"A weight of the mix makes a scale larger than {MAX_SCALE:g}. Use a smaller weight.")
+    top = max((scale for _, scale in scaled), key=abs)
+    a = torch.cat([pair.a.float() * (scale / top if top else 0.0) for pair, scale in scaled])
+    return Pair(a, torch.cat([pair.b for pair, _ in scaled], dim=1), top)
+
+
+def _sum(vectors: list[Tensor | None], weights: list[float]) -> Tensor | None:
+    scaled = [vector * weight for vector, weight in zip(vectors, weights, strict=True) if vector is not None]
+    return torch.stack(scaled).sum(0) if scaled else None

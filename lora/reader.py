@@ -1,0 +1,133 @@
+"""Reads a PEFT folder into the one form that the backends apply. Every tensor is used, or the adapter is refused."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.sites import EMBEDDING, Site
+from loramux.lora import ends as e
+from loramux.lora.adapter import Adapter, AdapterRejected, Pair, SiteUpdate, quote
+from loramux.lora.base_rows import base_rows
+from loramux.lora.dora import dora_gain
+from loramux.lora.keys import Role
+from loramux.lora.saved import SavedAdapter, open_adapter
+from loramux.lora.vocabulary import read_ends
+
+# DoRA reads the whole base. All adapters share these threads, which leave most cores to the API and the engine.
+_DORA_THREADS = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 4)), "dora")
+
+
+def read_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int = 1024) -> Adapter:
+    saved = open_adapter(folder, checkpoint, max_rank)
+    saved.check_values(torch.float32)
+    return build_adapter(saved, checkpoint)
+
+
+def build_adapter(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool = False) -> Adapter:
+    """With `outline`, gains and biases have only the right shapes, which takes none of the base's projections."""
+    read = partial(_site_update, saved, checkpoint, outline=outline)
+    slow = saved.config.use_dora and not outline
+    updates = _DORA_THREADS.map(read, checkpoint.sites) if slow else map(read, checkpoint.sites)
+    sites = {index: update for index, update in enumerate(updates) if update}
+    adapter = Adapter(sites, read_ends(saved, checkpoint, outline))
+    if saved.config.alora_invocation_tokens:
+        _check_alora(saved, adapter)
+    return adapter
+
+
+def replacements(saved: SavedAdapter, adapter: Adapter) -> list[str]:
+    """The kinds of change that take the place of the base's own values, rather than add to them."""
+    present = {
+        "DoRA": any(Role.MAGNITUDE in module.tensors for module in saved.modules.values()),
+        "trained or added tokens": not adapter.ends.keys().isdisjoint((e.VOCABULARY, e.EMBED_IDS, e.HEAD_IDS)),
+        "replaced norms": e.NORM in adapter.ends or any(update.norm is not None for update in adapter.sites.values()),
+        "trained biases": any(Role.BIAS in module.tensors for module in saved.modules.values()),
+    }
+    return [kind for kind, found in present.items() if found]
+
+
+def _check_alora(saved: SavedAdapter, adapter: Adapter) -> None:
+    if kinds := replacements(saved, adapter) + ["LoRA on the embedding"] * (EMBEDDING in saved.pairs):
+        raise AdapterRejected(
+            f"An aLoRA adapter leaves the prompt before its invocation tokens to the base, but this one also has "
+            f"{' and '.join(kinds)}, which would act there too. Train it with LoRA on projections and lm_head only."
+        )
+    if (token := max(saved.config.alora_invocation_tokens)) >= saved.vocab_size:
+        raise AdapterRejected(
+            f"alora_invocation_tokens holds {token}, and the vocabulary has only {saved.vocab_size} tokens, so the "
+            "adapter would never act. Serve it on the base that it was trained on."
+        )
+
+
+def _slices(saved: SavedAdapter, site: Site) -> list[tuple[dict[Role, Tensor], Pair | None]]:
+    """Each slice's tensors and pair. A fused module's are cut by rows, and share its A."""
+    if site.fused_module not in saved.modules:
+        return [
+            (saved.modules[name].tensors if name in saved.modules else {}, saved.pairs.get(name))
+            for name, _ in site.slices
+        ]
+    assert site.fused_module
+    if split := [name for name, _ in site.slices if name in saved.modules]:
+        raise AdapterRejected(
+            f"The adapter changes both {site.fused_module} and {split[0]}, and no model has both. "
+            "Save each adapter by itself, with PeftModel.save_pretrained."
+        )
+    fused, pair = saved.modules[site.fused_module].tensors, saved.pairs.get(site.fused_module)
+    cut = {role: tensor.split_with_sizes(site.widths) for role, tensor in fused.items() if role is not Role.A}
+    return [
+        ({role: parts[n] for role, parts in cut.items()}, pair and Pair(pair.a, cut[Role.B][n], pair.scale))
+        for n in range(len(site.slices))
+    ]
+
+
+def _site_update(saved: SavedAdapter, checkpoint: Checkpoint, site: Site, outline: bool) -> SiteUpdate | None:
+    slices = _slices(saved, site)
+    pairs = tuple(pair for _, pair in slices)
+    roles = {role for tensors, _ in slices for role in tensors}
+    for (name, _), (tensors, _) in zip(site.slices, slices, strict=True):
+        if (weight := tensors.get(Role.WEIGHT, tensors.get(Role.UNDERLYING))) is not None:
+            _check_unchanged(checkpoint, name, weight)
+    gain = bias = None
+    if Role.MAGNITUDE in roles:
+        gain = torch.ones(site.outputs)
+    if roles & {Role.BIAS, Role.B_BIAS} or (gain is not None and site.has_bias):
+        bias = torch.zeros(site.outputs)
+    if not outline and (gain is not None or bias is not None):
+        _fill(checkpoint, site, slices, gain, bias)
+    norm = saved.tensor(site.norm, Role.WEIGHT, Role.UNDERLYING) if site.norm else None
+    return SiteUpdate(pairs, gain, bias, norm) if any(pairs) or bias is not None or norm is not None else None
+
+
+def _fill(
+    checkpoint: Checkpoint,
+    site: Site,
+    slices: list[tuple[dict[Role, Tensor], Pair | None]],
+    gain: Tensor | None,
+    bias: Tensor | None,
+) -> None:
+    """PEFT gives gain·(W·x + s·B·A·x) + its bias + s·(B's bias). The y that we multiply holds the base's bias too."""
+    start = 0
+    for (name, width), (tensors, pair) in zip(site.slices, slices, strict=True):
+        rows = slice(start, start := start + width)
+        if gain is not None and pair:
+            gain[rows] = dora_gain(name, tensors[Role.MAGNITUDE], pair, base_rows(checkpoint, name))
+        if bias is not None and site.has_bias:
+            base = checkpoint.tensor(f"{name}.bias").float()
+            bias[rows] = tensors.get(Role.BIAS, base) - (base if gain is None else gain[rows] * base)
+        if bias is not None and pair and Role.B_BIAS in tensors:
+            bias[rows] += pair.scale * tensors[Role.B_BIAS].float()
+
+
+def _check_unchanged(checkpoint: Checkpoint, name: str, weight: Tensor) -> None:
+    base = checkpoint.tensor(f"{name}.weight")
+    if base.element_size() < 2 or not base.to(weight.dtype).equal(weight):  # a quantized base cannot be compared
+        raise AdapterRejected(
+            f"The adapter replaces the whole weight of {quote(name)}, and a projection can only take a low-rank "
+            "update. Move that module from modules_to_save to target_modules and train again, or merge the adapter "
+            "into its base with merge_and_unload() and serve the result as a base model."
+        )

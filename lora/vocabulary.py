@@ -1,0 +1,111 @@
+"""Reads an adapter's changes to the embedding, the final norm and the head into `Adapter.ends`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD
+from loramux.lora import ends as e
+from loramux.lora.adapter import AdapterRejected, Pair
+from loramux.lora.base_rows import base_rows
+from loramux.lora.dora import dora_gain
+from loramux.lora.keys import Role
+from loramux.lora.saved import SavedAdapter
+
+
+class Rows(NamedTuple):
+    """The rows of a table that differ from the base's."""
+
+    ids: Tensor  # [n] int64, ascending
+    values: Tensor  # [n, hidden]
+
+
+def read_ends(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool) -> dict[str, Tensor]:
+    """With `outline`, DoRA's gains have only the right shape."""
+    ends: dict[str, Tensor] = {}
+    if saved.vocab_size != checkpoint.config.vocab_size:
+        ends[e.VOCABULARY] = torch.empty(saved.vocab_size, 0)
+    if (norm := saved.tensor(FINAL_NORM, Role.WEIGHT, Role.UNDERLYING)) is not None:
+        ends[e.NORM] = norm
+    rows = {name: _replaced_rows(saved, checkpoint, name) for name in (EMBEDDING, HEAD)}
+    if all(map(_equal, rows[EMBEDDING], rows[HEAD])):
+        rows[HEAD] = rows[EMBEDDING]  # packed once
+    for name, ids_key, rows_key, gain_key in (
+        (EMBEDDING, e.EMBED_IDS, e.EMBED_ROWS, e.EMBED_GAIN),
+        (HEAD, e.HEAD_IDS, e.HEAD_ROWS, e.HEAD_GAIN),
+    ):
+        if len(rows[name].ids):
+            ends[ids_key], ends[rows_key] = rows[name]
+        if name in saved.pairs:
+            ends |= pair_tensors(name, saved.pairs[name])
+        if (gain := saved.tensor(name, Role.MAGNITUDE)) is not None:
+            if not outline:
+                table = _whole_table(checkpoint, name, saved.vocab_size, rows[name])
+                gain = dora_gain(name, gain, saved.pairs[name], [table.T if name == EMBEDDING else table])
+            ends[gain_key] = gain
+    if (bias := saved.tensor(HEAD, Role.B_BIAS)) is not None:
+        ends[e.HEAD_BIAS] = bias.float() * saved.pairs[HEAD].scale
+    return ends
+
+
+def pair_tensors(name: str, pair: Pair) -> dict[str, Tensor]:
+    """The entries of `Adapter.ends` for a pair on EMBEDDING or HEAD."""
+    if name == EMBEDDING:
+        return {e.EMBED_A: pair.a.T, e.EMBED_B: pair.b.T.float() * pair.scale}
+    return {e.HEAD_A: pair.a, e.HEAD_B: pair.b, e.HEAD_SCALE: torch.tensor([pair.scale])}
+
+
+def _equal(left: Tensor, right: Tensor) -> bool:
+    return left.dtype == right.dtype and left.equal(right)
+
+
+def _saved_table(saved: SavedAdapter, name: str, tied: bool) -> Tensor | None:
+    """On a tied base, a table saved for either side serves both, unless it is a copy trained by modules_to_save."""
+    table = saved.tensor(name, Role.WEIGHT, Role.UNDERLYING)
+    other = HEAD if name == EMBEDDING else EMBEDDING
+    if table is not None or not tied or other not in saved.modules:
+        return table
+    copied = saved.config.saves(saved.modules[other].path) and not saved.config.ensure_weight_tying
+    return saved.tensor(other, Role.UNDERLYING) if copied else saved.tensor(other, Role.WEIGHT, Role.UNDERLYING)
+
+
+def _replaced_rows(saved: SavedAdapter, checkpoint: Checkpoint, name: str) -> Rows:
+    base, tied = checkpoint.config.vocab_size, checkpoint.config.tied
+    table = _saved_table(saved, name, tied)
+    trained = EMBEDDING if tied and name not in saved.tokens else name
+    tokens = {token: place for place, token in enumerate(saved.tokens.get(trained, ()))}  # a repeat's last row wins
+    differs = torch.zeros(saved.vocab_size, dtype=torch.bool)
+    if table is not None:
+        differs[base:] = True
+        start = 0
+        for block in base_rows(checkpoint, name):
+            theirs = table[start : start + len(block)]
+            differs[start : start + len(theirs)] = (theirs - block[: len(theirs)]).abs_().amax(1) != 0
+            start += len(block)
+    token_ids = torch.tensor(list(tokens), dtype=torch.int64)
+    differs[token_ids] = True
+    if not differs[base:].all():
+        raise AdapterRejected(
+            f"The adapter grows the vocabulary from {base} to {saved.vocab_size} tokens, but does not hold the added "
+            f"rows of {name}, so PEFT would fill them at random. Train it with both embed_tokens and lm_head in "
+            "modules_to_save, or with the added tokens in trainable_token_indices for both."
+        )
+    ids = differs.nonzero()[:, 0]
+    if table is None:
+        values = torch.empty(len(ids), checkpoint.config.hidden)
+    else:
+        values = table if len(ids) == len(table) else table[ids]
+    if (delta := saved.tensor(trained, Role.TOKENS)) is not None:
+        dtype = torch.promote_types(values.dtype, delta.dtype)
+        places = torch.searchsorted(ids, token_ids)
+        values = values.to(dtype).index_copy(0, places, delta[list(tokens.values())].to(dtype))
+    return Rows(ids, values)
+
+
+def _whole_table(checkpoint: Checkpoint, name: str, size: int, rows: Rows) -> Tensor:
+    base = checkpoint.weight(name)
+    if size == len(base) and not len(rows.ids):
+        return base
+    return torch.nn.functional.pad(base, (0, 0, 0, size - len(base))).index_copy_(0, rows.ids, rows.values.float())
