@@ -34,6 +34,10 @@ class Batch(NamedTuple):
     angles: Tensor
     caches: list[Tensor]  # one for each layer, of `Decoder.cache_shape`
 
+    def first(self, tokens: int) -> "Batch":
+        embedded, hidden, positions, slots, queries, attended = (buffer[:tokens] for buffer in self[:6])
+        return Batch(embedded, hidden, positions, slots, queries, attended, self.angles, self.caches)
+
 
 Attend = Callable[[Tensor, Tensor, Tensor], None]  # (queries, cache, out)
 

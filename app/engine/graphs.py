@@ -1,0 +1,79 @@
+"""CUDA graphs of the decoder, by size and by whether any row has an adapter.
+
+A step that only decodes is one graph. A step with prompt rows is cut at each attention, which runs between the
+pieces. Larger steps run without graphs: the GPU then takes longer than Python does to launch them.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from loramux.base_model.decoder import Attend
+
+WHOLE_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1025, 64)]
+CUT_SIZES = [16, 32, *range(64, 1024, 64), *range(1024, 2049, 128)]
+
+
+class Shape(NamedTuple):
+    rows: int
+    whole: bool
+    adapted: bool
+
+
+class _Piece(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    attention: tuple[Tensor, Tensor, Tensor] | None  # the arguments of the attention that follows it
+
+
+class Graphs:
+    def __init__(self, max_decoding: int, max_tokens: int) -> None:
+        self._sizes = {True: _up_to(WHOLE_SIZES, max_decoding), False: _up_to(CUT_SIZES, max_tokens)}
+        self._pieces: dict[Shape, list[_Piece]] = {}
+        self._pool = torch.cuda.graph_pool_handle()  # shared: nothing in it outlives a replay
+        self._stream = torch.cuda.Stream()
+
+    def shapes(self, adapted: bool) -> list[Shape]:
+        """Largest first, so that the others reuse its memory."""
+        return sorted(
+            (Shape(rows, whole, adapted) for whole, sizes in self._sizes.items() for rows in sizes), reverse=True
+        )
+
+    def fit(self, tokens: int, decoding: bool, adapted: bool) -> Shape | None:
+        """The smallest captured shape that holds such a step."""
+        sizes = self._sizes[decoding]
+        at = bisect_left(sizes, tokens)
+        shape = Shape(sizes[at], decoding, adapted) if at < len(sizes) else None
+        return shape if shape in self._pieces else None
+
+    def capture(self, shape: Shape, forward: Callable[[Attend], None], attend: Attend) -> None:
+        pieces: list[_Piece] = []
+        graph = torch.cuda.CUDAGraph()
+
+        def cut(queries: Tensor, cache: Tensor, out: Tensor) -> None:
+            nonlocal graph
+            graph.capture_end()
+            pieces.append(_Piece(graph, (queries, cache, out)))
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            forward(attend)  # compiles and loads whatever this size needs
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            forward(attend if shape.whole else cut)
+            graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        self._pieces[shape] = [*pieces, _Piece(graph, None)]
+
+    def replay(self, shape: Shape, attend: Attend) -> None:
+        for graph, attention in self._pieces[shape]:
+            graph.replay()
+            if attention:
+                attend(*attention)
+
+
+def _up_to(sizes: list[int], limit: int) -> list[int]:
+    return sorted({min(size, limit) for size in sizes})

@@ -1,0 +1,71 @@
+"""Divides the memory that the weights leave between adapters and KV pages."""
+
+import math
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from loramux.app.engine.step import PAGE_SIZE
+from loramux.app.messages import EngineSettings
+from loramux.base_model.config import ModelRejected
+from loramux.base_model.decoder import Decoder
+
+MIB = 1 << 20
+FIXED_RESERVE = 2048 * MIB  # on a GPU: workspaces, graphs, and kernels that load later
+ADAPTER_SHARE = 0.3
+CPU_SHARE = 0.15  # of the available memory, for each of the two: the machine is not ours alone
+
+
+class Budget(NamedTuple):
+    adapter_bytes: int
+    pages: int  # with page 0
+    max_context: int
+
+
+def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
+    config, device, itemsize = decoder.config, decoder.embedding.device, decoder.embedding.itemsize
+    context = settings.max_context or config.max_positions
+    if context > config.max_positions:
+        raise ModelRejected(
+            f"--max-context is {context}, but the model has {config.max_positions} positions. Lower it."
+        )
+    page_bytes = config.layers * math.prod(decoder.cache_shape(1, PAGE_SIZE)) * itemsize
+    useful = (settings.max_running * -(-context // PAGE_SIZE) + 1) * page_bytes
+    if device.type == "cuda":
+        adapter_bytes, kv_bytes = _divide_gpu(settings, decoder, useful)
+    else:
+        share = int(psutil.virtual_memory().available * CPU_SHARE) // MIB * MIB
+        adapter_bytes, kv_bytes = settings.adapter_memory or share, settings.kv_memory or min(share, useful)
+    pages = kv_bytes // page_bytes
+    fits, needed = (pages - 1) * PAGE_SIZE, settings.max_context or 1
+    if fits < needed:
+        raise ModelRejected(
+            f"The KV cache holds {max(fits, 0)} tokens, and a request may have {needed}. "
+            f"Raise --kv-memory to {(-(-needed // PAGE_SIZE) + 1) * page_bytes} bytes, or lower --max-context."
+        )
+    return Budget(adapter_bytes, pages, min(context, fits))
+
+
+def _divide_gpu(settings: EngineSettings, decoder: Decoder, useful_kv: int) -> tuple[int, int]:
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info()[0] - _working_memory(settings, decoder)
+    adapters = settings.adapter_memory or int(min(free * ADAPTER_SHARE, free - (settings.kv_memory or 0))) // MIB * MIB
+    kv = settings.kv_memory or min(free - adapters, useful_kv)
+    if min(adapters, kv) <= 0 or adapters + kv > free:
+        raise ModelRejected(
+            f"The weights leave {max(free, 0) // MIB} MiB of the GPU for adapters and the KV cache, too little. "
+            "Lower --adapter-memory, --kv-memory or --max-step-tokens, or use --quantize fp8."
+        )
+    return adapters, kv
+
+
+def _working_memory(settings: EngineSettings, decoder: Decoder) -> int:
+    """An upper estimate: activations twice, for the graphs and for larger steps; the adapters' scratch; sampling."""
+    config = decoder.config
+    activations = 2 * (8 * config.intermediate + 24 * config.hidden)
+    return (
+        FIXED_RESERVE
+        + settings.max_step_tokens * (activations + 24 * settings.max_rank)
+        + settings.max_running * config.vocab_size * 32
+    )

@@ -1,0 +1,155 @@
+"""Runs steps on the model: the embedding, the decoder, and then the head as a stage of its own."""
+
+import time
+from array import array
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import structlog
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from loramux.app.engine.graphs import Graphs, Shape
+from loramux.app.engine.layout import StepBuffers, StepLayout, acts
+from loramux.app.engine.memory import plan_memory
+from loramux.app.engine.step import PAGE_SIZE, Span
+from loramux.app.engine.support import check_support
+from loramux.app.messages import EngineSettings
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.decoder import Batch, Decoder
+from loramux.base_model.joints import BaseJoints, Joints
+from loramux.base_model.rotary import rotary_table
+from loramux.kernels.attention_reference import Attention, TorchAttention
+from loramux.lora import ends
+from loramux.lora.backends.backend import Capacity, Rows
+from loramux.lora.backends.select import select_backend
+from loramux.lora.pool import Pool
+
+log = structlog.get_logger()
+
+
+class Runner:
+    def __init__(self, settings: EngineSettings, host: Tensor) -> None:
+        started = time.perf_counter()
+        checkpoint = Checkpoint(Path(settings.model_folder), settings.quantize)
+        self.config = config = checkpoint.config
+        check_support(settings, config)
+        self.device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
+        self.dtype: torch.dtype = getattr(torch, settings.dtype)
+        self.decoder = Decoder(checkpoint, self.dtype, self.device)
+        adapter_bytes, self.pages, self.max_context = plan_memory(settings, self.decoder)
+        self.max_vocab_size = config.vocab_size + ends.SPARE_COLUMNS
+        self.pool = Pool(adapter_bytes, host, checkpoint.sites, self.dtype, self.device)
+        log.info("weights loaded", seconds=round(time.perf_counter() - started, 1), kv_tokens=self.pages * PAGE_SIZE)
+
+        tokens, seats = settings.max_step_tokens, settings.max_running
+        self._buffers = StepBuffers(tokens, seats, seats * -(-self.max_context // PAGE_SIZE) + tokens, self.device)
+        self.last_tokens = self._buffers.last_tokens
+        self._batch = self._allocate(tokens)
+        self._base_joints = BaseJoints(self.decoder.kernels)
+        capacity = Capacity(
+            tokens, 2 * seats, settings.max_rank
+        )  # a span has rows before its adapter starts, and after
+        self.backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
+        self._graphs: Graphs | None = None
+        self._attention: Attention = TorchAttention(PAGE_SIZE)
+        if self.device.type == "cuda":
+            from loramux.kernels.attention import PagedAttention  # needs the `cuda` extra
+
+            started = time.perf_counter()
+            self._attention = PagedAttention(config.heads, self._batch.caches[0], self._buffers.pages)
+            self._staged = torch.cuda.Event()
+            self._graphs = Graphs(min(seats, tokens), tokens)
+            self._capture(self._graphs, tokens)
+            log.info("kernels and graphs built", seconds=round(time.perf_counter() - started, 1))
+
+    def _allocate(self, tokens: int) -> Batch:
+        config, like = self.config, self.decoder.embedding
+        # A CPU's pages take memory only once they are used, and its attention reads no slot that was not written.
+        new_cache = like.new_zeros if like.is_cuda else like.new_empty
+        return Batch(
+            embedded=like.new_zeros(tokens, config.hidden),
+            hidden=like.new_zeros(tokens, config.hidden),
+            positions=self._buffers.positions,
+            slots=self._buffers.slots,
+            queries=like.new_zeros(tokens, config.heads, config.head_dim),
+            attended=like.new_zeros(tokens, config.heads, config.head_dim),
+            angles=rotary_table(config, self.max_context).to(self.device),
+            caches=[new_cache(self.decoder.cache_shape(self.pages, PAGE_SIZE)) for _ in range(config.layers)],
+        )
+
+    def _capture(self, graphs: Graphs, most_tokens: int) -> None:
+        for adapted in (False, True) if self.backend.capturable else (False,):
+            for shape in dict.fromkeys([Shape(most_tokens, False, adapted), *graphs.shapes(adapted)]):
+                length = 1 if shape.whole else min(shape.rows, self.max_context)
+                span = Span([0] * length, 0, length, array("i", [0] * -(-length // PAGE_SIZE)), 0, None, 0, 1)
+                _, joints = self._stage([span], shape)
+                forward = partial(self.decoder.forward, self._batch.first(shape.rows), joints)
+                if shape in graphs.shapes(adapted):
+                    graphs.capture(shape, forward, self._attention)
+                else:
+                    forward(self._attention)
+
+    def _stage(self, spans: list[Span], shape: Shape) -> tuple[StepLayout, Joints]:
+        """Put all that the step needs to know on the device."""
+        if self._graphs:
+            self._staged.synchronize()  # host-device sync, with the last step's copies out of the pinned buffers
+        layout = self._buffers.fill(spans, shape.rows, pad_sequences=shape.whole)
+        self._attention.plan(layout.sequences, fixed=shape.whole)
+        joints: Joints = self._base_joints
+        if shape.adapted:
+            runs = [Rows(start, end, None if key is None else self.pool[key]) for start, end, key in layout.runs]
+            joints = self.backend.prepare(runs, shape.rows)
+        if self._graphs:
+            self._staged.record()
+        return layout, joints
+
+    def run(self, spans: list[Span]) -> Tensor:
+        """The hidden states that the spans want, in their order, before the final norm. Does not wait for them."""
+        tokens, adapted = sum(span.length for span in spans), any(acts(span) for span in spans)
+        captured = self._graphs and self._graphs.fit(tokens, tokens == len(spans), adapted)
+        shape = captured or Shape(tokens, False, adapted)
+        layout, joints = self._stage(spans, shape)
+        batch = self._batch.first(shape.rows)
+        self._embed(layout, batch.embedded)
+        if self._graphs and captured:
+            self._graphs.replay(captured, self._attention)
+        else:
+            self.decoder.forward(batch, joints, self._attention)
+        return batch.hidden.index_select(0, layout.wanted)
+
+    def _embed(self, layout: StepLayout, out: Tensor) -> None:
+        table = self.decoder.embedding
+        ids = self._buffers.known.index_select(0, self._buffers.sources[: len(out)])
+        torch.index_select(table, 0, ids.clamp(max=len(table) - 1), out=out)
+        for start, end, key in layout.runs:
+            if key is not None and self.pool[key].layout.has_ends:
+                out[start:end] = ends.embed(self.pool[key].adapter.ends, ids[start:end], table)
+
+    def logits(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
+        """[rows, vocabulary], for each row's adapter. Columns past a row's own vocabulary hold -inf."""
+        (weight, eps), vocab, shape = self.decoder.norm, self.config.vocab_size, hidden.shape[1:]
+        special: dict[str, list[int]] = defaultdict(list)
+        for row, key in enumerate(adapters):
+            if key is not None and self.pool[key].layout.has_ends:
+                special[key].append(row)
+        groups = [
+            (
+                self.pool[key].adapter.ends,
+                torch.tensor(rows, pin_memory=hidden.is_cuda).to(self.device, non_blocking=True),
+            )
+            for key, rows in special.items()
+        ]
+        normed = functional.rms_norm(hidden, shape, weight, eps)
+        for own, rows in groups:
+            normed[rows] = functional.rms_norm(hidden[rows], shape, ends.final_norm_weight(own, weight), eps)
+        logits = functional.linear(normed, self.decoder.head)
+        width = max([vocab, *(ends.vocab_size(own, vocab) for own, _ in groups)])
+        if width > vocab:
+            logits = functional.pad(logits, (0, width - vocab), value=-torch.inf)
+        for own, rows in groups:
+            changed = ends.head(own, normed[rows], logits[rows, :vocab])
+            logits[rows] = functional.pad(changed, (0, width - changed.shape[1]), value=-torch.inf)
+        return logits

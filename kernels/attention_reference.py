@@ -1,0 +1,72 @@
+"""Causal attention over paged keys and values in plain torch: the CPU path, and the reference for `attention`."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+
+class Sequences(NamedTuple):
+    """A step's sequences in row order. The first `decoding` have one new token each."""
+
+    decoding: int
+    new_tokens: NDArray[np.int32]
+    lengths: NDArray[np.int32]  # with the new tokens
+    page_starts: NDArray[np.int32]  # [sequences + 1], into `pages`
+    pages: Tensor  # int32, on the device
+
+
+class Attention(Protocol):
+    def plan(self, sequences: Sequences, fixed: bool = False) -> None: ...
+
+    def __call__(self, queries: Tensor, cache: Tensor, out: Tensor) -> None: ...
+
+
+class _Group(NamedTuple):
+    rows: slice
+    slots: Tensor  # [sequences, longest]
+    mask: Tensor  # [sequences, 1, new tokens, longest]
+
+
+class TorchAttention:
+    def __init__(self, page_size: int) -> None:
+        self._page_size = page_size
+        self._groups: list[_Group] = []
+
+    def plan(self, sequences: Sequences, fixed: bool = False) -> None:
+        """Decoding rows of like length attend together, so that padding at most doubles the work."""
+        lengths, new = sequences.lengths.tolist(), sequences.new_tokens.tolist()
+        self._groups, first, row = [], 0, 0
+        while first < len(lengths):
+            end, longest, total = first + 1, lengths[first], lengths[first]
+            while end < sequences.decoding and max(longest, lengths[end]) * (end + 1 - first) <= 2 * (
+                total + lengths[end]
+            ):
+                longest, total, end = max(longest, lengths[end]), total + lengths[end], end + 1
+            rows = (end - first) * new[first]
+            self._groups.append(self._group(sequences, slice(first, end), slice(row, row + rows), longest))
+            first, row = end, row + rows
+
+    def _group(self, sequences: Sequences, members: slice, rows: slice, longest: int) -> _Group:
+        device, new = sequences.pages.device, int(sequences.new_tokens[members.start])
+        lengths = torch.tensor(sequences.lengths[members], device=device)[:, None]
+        starts = torch.tensor(sequences.page_starts[members], device=device)[:, None]
+        position = torch.arange(longest, device=device)
+        own = torch.minimum(position, lengths - 1)  # padding repeats a sequence's own last token, never another's
+        slots = sequences.pages[starts + own // self._page_size] * self._page_size + own % self._page_size
+        query = lengths - new + torch.arange(new, device=device)
+        return _Group(rows, slots, (position <= query[:, :, None])[:, None])
+
+    def __call__(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+        """queries and out are [tokens, heads, head_dim]; cache is [2, pages, page size, kv heads, head_dim]."""
+        for rows, slots, mask in self._groups:
+            keys, values = (
+                half.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+                for half in cache
+            )
+            q = queries[rows].unflatten(0, (len(slots), -1)).transpose(1, 2)
+            attended = functional.scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True)
+            out[rows] = attended.transpose(1, 2).flatten(0, 1)

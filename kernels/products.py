@@ -1,0 +1,40 @@
+"""FP8 products on the GPU: sgl-kernel's, unless the tuning table has a faster one for the shape."""
+
+import sgl_kernel
+import torch
+from torch import Tensor
+
+from loramux.kernels.operands import Input
+from loramux.kernels.thin_product import thin_product
+from loramux.kernels.tuning import Product, ProductChoice, product_choices
+
+TUNED_ON = (9, 0)
+
+
+class Fp8Products:
+    """Called as `reference.fp8_product` is."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._arrivals = torch.zeros(1 << 14, dtype=torch.int32, device=device)
+        self._choices: dict[tuple[int, ...], list[ProductChoice]] = {}
+        if torch.cuda.get_device_capability(device) == TUNED_ON:
+            for choice in product_choices():
+                self._choices.setdefault((choice.outputs, choice.inputs), []).append(choice)
+
+    def __call__(self, x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        choices = self._choices.get(weight.shape, ())
+        best = next((choice.best for choice in choices if len(x.values) <= choice.tokens), "sgl-kernel")
+        return self.run(best, x, weight, scales, bias, dtype)
+
+    def run(
+        self, how: Product | str, x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        assert x.scales is not None
+        if isinstance(how, Product):
+            return thin_product(x, weight, scales, bias, dtype, self._arrivals, how)
+        if how == "torch":
+            return torch._scaled_mm(
+                x.values, weight.T, x.scales[:, None], scales[None], bias, out_dtype=dtype, use_fast_accum=True
+            )
+        y: Tensor = sgl_kernel.fp8_scaled_mm(x.values, weight.T, x.scales, scales, dtype, bias)
+        return y

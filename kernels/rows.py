@@ -1,0 +1,149 @@
+"""Kernels that take a token each. `reference` has the same functions, with their shapes."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loramux.kernels import operands
+from loramux.kernels.chaining import await_inputs, chained
+from loramux.kernels.operands import Input, Norm, Placement
+
+FP8_MAX = tl.constexpr(operands.FP8_MAX)
+SMALLEST_PEAK = tl.constexpr(operands.SMALLEST_PEAK)
+
+
+def new_input(like: Tensor, width: int, fp8: bool) -> Input:
+    if not fp8:
+        return Input(like.new_empty(len(like), width))
+    return Input(
+        like.new_empty(len(like), width, dtype=torch.float8_e4m3fn), like.new_empty(len(like), dtype=torch.float)
+    )
+
+
+def _row_options(x: Tensor, width: int) -> dict[str, int]:
+    block = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16), **chained(x.device)}
+
+
+def quantize(x: Tensor) -> Input:
+    out = new_input(x, x.shape[1], fp8=True)
+    quantize_kernel[(len(x),)](x, *out, **_row_options(x, x.shape[1]))
+    return out
+
+
+def add_norm(y: Tensor, hidden: Tensor, norm: Norm, fp8: bool) -> Input:
+    out = new_input(y, y.shape[1], fp8)
+    add_norm_kernel[(len(y),)](y, hidden, *norm, *out, **_row_options(y, y.shape[1]))
+    return out
+
+
+def activate(y: Tensor, fp8: bool) -> Input:
+    width = y.shape[1] // 2
+    out = new_input(y, width, fp8)
+    activate_kernel[(len(y),)](y, *out, **_row_options(y, width))
+    return out
+
+
+def rotate(y: Tensor, to: Placement) -> None:
+    heads, (kv_heads, head_dim) = to.queries.shape[1], to.cache.shape[-2:]
+    rotate_kernel[(len(y),)](
+        y, to.angles, to.positions, to.slots, to.queries, *to.cache,
+        HEADS=heads, KV_HEADS=kv_heads, HALF=head_dim // 2,
+        BLOCK_HEADS=triton.next_power_of_2(heads + 2 * kv_heads), BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
+        num_warps=8, **chained(y.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def fp8_scale(peak: tl.tensor) -> tl.tensor:
+    return tl.maximum(peak, SMALLEST_PEAK) * (1 / FP8_MAX)
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def _store_input(x: tl.tensor, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    if scales is not None:
+        scale = fp8_scale(tl.max(tl.abs(x)))
+        tl.store(scales + row, scale)
+        x *= 1 / scale
+    tl.store(values + row * WIDTH + column, x.to(values.dtype.element_ty), column < WIDTH)
+
+
+@triton.jit
+def quantize_kernel(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    column = tl.arange(0, BLOCK)
+    await_inputs(CHAINED)
+    row = tl.load(x + tl.program_id(0) * WIDTH + column, column < WIDTH, 0.0)
+    _store_input(row.to(tl.float32), values, scales, WIDTH, BLOCK)
+
+
+@triton.jit
+def add_norm_kernel(
+    y: tl.tensor, hidden: tl.tensor, weight: tl.tensor, eps: float, values: tl.tensor, scales: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0) * WIDTH + column, column < WIDTH
+    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    await_inputs(CHAINED)
+    total = tl.load(hidden + at, inside, 0.0).to(tl.float32) + tl.load(y + at, inside, 0.0).to(tl.float32)
+    total = total.to(hidden.dtype.element_ty)
+    tl.store(hidden + at, total, inside)
+    x = total.to(tl.float32)
+    _store_input(x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, values, scales, WIDTH, BLOCK)
+
+
+@triton.jit
+def activate_kernel(
+    y: tl.tensor, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    column = tl.arange(0, BLOCK)
+    at, inside = y + tl.program_id(0) * 2 * WIDTH + column, column < WIDTH
+    await_inputs(CHAINED)
+    x = gated(tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + WIDTH, inside, 0.0).to(tl.float32))
+    _store_input(x, values, scales, WIDTH, BLOCK)
+
+
+@triton.jit
+def rotate_kernel(
+    y: tl.tensor, angles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    row, head, pair = tl.program_id(0), tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
+    angle = angles + tl.load(positions + row) * 2 * HALF + pair
+    is_value = head >= HEADS + KV_HEADS
+    cos = tl.where(is_value, 1.0, tl.load(angle, pair < HALF, 0.0))
+    sin = tl.where(is_value, 0.0, tl.load(angle + HALF, pair < HALF, 0.0))
+    cached = tl.load(slots + row).to(tl.int64) * KV_HEADS
+    await_inputs(CHAINED)
+    inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
+    source = y + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pair
+    low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    low, high = (low * cos - high * sin).to(y.dtype.element_ty), (high * cos + low * sin).to(y.dtype.element_ty)
+    _store_heads(queries, row * HEADS + head, pair, low, high, inside & (head < HEADS), HALF)
+    _store_heads(keys, cached + head - HEADS, pair, low, high, inside & (head >= HEADS) & ~is_value, HALF)
+    _store_heads(values, cached + head - HEADS - KV_HEADS, pair, low, high, inside & is_value, HALF)
+
+
+@triton.jit
+def _store_heads(
+    out: tl.tensor,
+    head: tl.tensor,
+    pair: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    mask: tl.tensor,
+    HALF: tl.constexpr,
+) -> None:
+    tl.store(out + head * 2 * HALF + pair, low, mask)
+    tl.store(out + head * 2 * HALF + HALF + pair, high, mask)

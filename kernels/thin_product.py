@@ -1,0 +1,72 @@
+"""An FP8 product for few tokens, where the time goes to reading the weight.
+
+The weight takes the tensor cores' long side, and its inputs are split so that every SM reads a share. The last
+thread block to finish adds the splits up, always in the same order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loramux.kernels.chaining import await_inputs, chained, prefetch
+from loramux.kernels.operands import Input
+from loramux.kernels.tuning import Product
+
+
+def thin_product(
+    x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype, arrivals: Tensor, launch: Product
+) -> Tensor:
+    """As `reference.fp8_product`. `arrivals` is int32 zeros, one for each block of outputs, and is left so."""
+    (tokens, inputs), outputs = x.values.shape, len(weight)
+    y = weight.new_empty(tokens, outputs, dtype=dtype)
+    shares = weight.new_empty(launch.splits, tokens, outputs, dtype=torch.float32) if launch.splits > 1 else None
+    product_kernel[triton.cdiv(outputs, launch.block_outputs), launch.splits](
+        *x, weight, scales, bias, y, shares, arrivals, tokens,
+        OUTPUTS=outputs, INPUTS=inputs, SPLITS=launch.splits, AHEAD=launch.ahead,
+        BLOCK_TOKENS=max(triton.next_power_of_2(tokens), 16),
+        BLOCK_OUTPUTS=launch.block_outputs, BLOCK_INPUTS=launch.block_inputs,
+        num_warps=launch.warps, num_stages=launch.stages, **chained(weight.device),
+    )  # fmt: skip
+    return y
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def product_kernel(
+    x: tl.tensor, x_scales: tl.tensor, weight: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
+    shares: tl.tensor, arrivals: tl.tensor, tokens: tl.tensor,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr, AHEAD: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    SHARE: tl.constexpr = INPUTS // SPLITS
+    tl.static_assert(OUTPUTS % BLOCK_OUTPUTS == 0 and INPUTS % (SPLITS * BLOCK_INPUTS) == 0)
+    block, split = tl.program_id(0), tl.program_id(1)
+    output, token = block * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None], tl.arange(0, BLOCK_TOKENS)[None, :]
+    step = split * SHARE + tl.arange(0, BLOCK_INPUTS)
+    if AHEAD:
+        corner = weight + block * BLOCK_OUTPUTS * INPUTS + split * SHARE
+        prefetch(corner, BLOCK_OUTPUTS, INPUTS, min(AHEAD, SHARE), CHAINED)
+    scale = tl.load(weight_scales + output)
+    await_inputs(CHAINED)
+    live = token < tokens
+    scale *= tl.load(x_scales + token, live, 0.0)
+    weights, inputs = weight + output * INPUTS + step[None, :], x + token * INPUTS + step[:, None]
+    total = tl.zeros([BLOCK_OUTPUTS, BLOCK_TOKENS], tl.float32)
+    for start in range(0, SHARE, BLOCK_INPUTS):
+        total = tl.dot(
+            tl.load(weights + start, eviction_policy="evict_first"), tl.load(inputs + start, live, 0.0), total
+        )
+    total *= scale
+    at = token * OUTPUTS + output
+    if SPLITS > 1:
+        tl.store(shares + split * tokens * OUTPUTS + at, total, live)
+        tl.debug_barrier()  # the whole block has stored before one thread says so
+        if tl.atomic_add(arrivals + block, 1) < SPLITS - 1:
+            return
+        tl.store(arrivals + block, 0)
+        total = tl.load(shares + at, live, 0.0, cache_modifier=".cg")
+        for other in tl.static_range(1, SPLITS):
+            total += tl.load(shares + other * tokens * OUTPUTS + at, live, 0.0, cache_modifier=".cg")
+    if bias is not None:
+        total += tl.load(bias + output).to(tl.float32)
+    tl.store(y + at, total.to(y.dtype.element_ty), live)

@@ -1,0 +1,57 @@
+"""The torch backend: a loop over the step's adapters. The CPU path, and the reference for the other two."""
+
+from torch import Tensor
+from torch.nn import functional
+
+from loramux.base_model.joints import Joints, UnfusedJoints
+from loramux.base_model.sites import Site
+from loramux.kernels.operands import Norm
+from loramux.kernels.reference import normalize
+from loramux.kernels.select import Kernels
+from loramux.lora.adapter import SiteUpdate
+from loramux.lora.backends.backend import Rows
+
+
+class LoopedAdapters:
+    def __init__(self, runs: list[Rows]) -> None:
+        self._runs = [(slice(start, end), resident.adapter.sites) for start, end, resident in runs if resident]
+        self._shrunk: list[Tensor] = []
+
+    def _updates(self, site: Site) -> list[tuple[slice, SiteUpdate]]:
+        return [(rows, sites[site.index]) for rows, sites in self._runs if site.index in sites]
+
+    def renormalize(self, site: Site, hidden: Tensor, eps: float, x: Tensor) -> None:
+        for rows, update in self._updates(site):
+            if update.norm is not None:
+                x[rows] = normalize(hidden[rows], Norm(update.norm, eps))
+
+    def shrink(self, site: Site, x: Tensor) -> None:
+        self._shrunk = []
+        for rows, update in self._updates(site):
+            own = x[rows]
+            self._shrunk += [functional.linear(own, pair.a) for pair in update.pairs if pair]
+
+    def expand(self, site: Site, y: Tensor) -> None:
+        shrunk, parts = iter(self._shrunk), y.split_with_sizes(site.widths, 1)
+        for rows, update in self._updates(site):
+            for pair, part in zip(update.pairs, parts, strict=True):
+                if pair:
+                    part[rows].addmm_(next(shrunk), pair.b.T, alpha=pair.scale)
+
+    def finish(self, site: Site, y: Tensor) -> None:
+        self.expand(site, y)
+        for rows, update in self._updates(site):
+            if update.gain is not None:
+                y[rows] *= update.gain
+            if update.bias is not None:
+                y[rows] += update.bias
+
+
+class LoopedBackend:
+    capturable = False
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+
+    def prepare(self, runs: list[Rows], tokens: int) -> Joints:
+        return UnfusedJoints(self._kernels, LoopedAdapters(runs))
