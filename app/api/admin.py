@@ -1,0 +1,99 @@
+"""The routes under /admin/adapters."""
+
+import re
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from litestar import Request, Response, Router, delete, get, put
+from litestar.exceptions import InternalServerException
+from litestar.params import Parameter
+from msgspec import Meta, Struct
+
+from loramux.app.api.body import read_json
+from loramux.app.errors import Problem
+from loramux.app.registry.limits import too_large
+from loramux.app.registry.registry import Registry
+from loramux.app.registry.upload import FRAMING
+from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord
+from loramux.app.settings import Settings
+
+MAX_PAGE = 1000
+_TAG = re.compile(r'\*|"([^"]*)"|([0-9]+)')
+AnyRequest = Request[Any, Any, Any]
+
+
+class PutAdapter(Struct, forbid_unknown_fields=True):
+    """New content from `source`, or an earlier `version` again, or only a change of `pinned`."""
+
+    source: str | None = None
+    version: Annotated[int, Meta(ge=1)] | None = None
+    pinned: bool | None = None
+
+
+def _id(request: AnyRequest) -> str:
+    """As it was sent: the router would make a//b into a/b, and so change an adapter that was not named."""
+    path = request.scope["raw_path"].partition(b"?")[0].decode("latin-1")
+    return unquote(path).partition("/adapters/")[2]
+
+
+def _if_match(request: AnyRequest) -> set[str] | None:
+    values = request.headers.getall("if-match", [])
+    tags = [_TAG.fullmatch(tag.strip()) for tag in ",".join(values).split(",")]
+    if values and not all(tags):
+        raise Problem(400, "invalid_if_match", 'If-Match takes versions in quotes, as in "3", or *.')
+    return {tag[1] or tag[0] for tag in tags if tag} if values else None
+
+
+async def _body(request: AnyRequest) -> AsyncIterator[bytes]:
+    try:
+        async for chunk in request.stream():
+            yield chunk
+    except InternalServerException as error:  # how Litestar reports that the client has gone
+        raise Problem(400, "invalid_upload", "The connection closed during the upload. Repeat it.") from error
+
+
+def admin_router(registry: Registry, settings: Settings) -> Router:
+    async def change(request: AnyRequest) -> tuple[AdapterRecord, bool]:
+        id, if_match = _id(request), _if_match(request)
+        media_type, options = request.content_type
+        if media_type.lower() == "multipart/form-data":
+            if (request.content_length or 0) > settings.max_adapter_bytes + FRAMING:
+                raise too_large(settings.max_adapter_bytes)
+            return await registry.upload(id, _body(request), options.get("boundary", ""), if_match)
+        match await read_json(request, PutAdapter, settings):
+            case PutAdapter(source=str(source), version=None, pinned=pinned):
+                return await registry.put(id, source, pinned, if_match)
+            case PutAdapter(source=None, version=int(version), pinned=pinned):
+                return await registry.roll_back(id, version, pinned, if_match), False
+            case PutAdapter(source=None, version=None, pinned=bool(pinned)):
+                return await registry.set_pinned(id, pinned, if_match), False
+        raise Problem(400, "invalid_request", "Give either `source` or `version`, or only `pinned`, or upload files.")
+
+    @put("/{id:path}", request_max_body_size=None)
+    async def put_adapter(request: AnyRequest, id: str) -> Response[AdapterRecord]:
+        """Register content from {"source"} or from multipart parts named `files`, or roll back to {"version"}."""
+        record, created = await change(request)
+        return Response(record, status_code=201 if created else 200, headers={"ETag": f'"{record.version}"'})
+
+    @get("/")
+    async def list_adapters(
+        prefix: Annotated[str, Parameter(max_length=128)] = "",
+        cursor: Annotated[str, Parameter(max_length=128)] = "",
+        limit: Annotated[int, Parameter(ge=1, le=MAX_PAGE)] = 100,
+    ) -> AdapterPage:
+        """List adapters in order of id. Pass `next` as `cursor` for the following page."""
+        return await registry.page(prefix, cursor, limit)
+
+    @get("/{id:path}")
+    async def get_adapter(request: AnyRequest, id: str) -> Response[AdapterDetail]:
+        """Show ID or ID@VERSION, with the versions that are kept and the replicas that hold them."""
+        detail = await registry.describe(_id(request))
+        return Response(detail, headers={"ETag": f'"{detail.version}"'})
+
+    @delete("/{id:path}")
+    async def delete_adapter(request: AnyRequest, id: str) -> None:
+        """Delete every version. Running requests finish."""
+        await registry.delete(_id(request), _if_match(request))
+
+    return Router("/admin/adapters", route_handlers=[put_adapter, list_adapters, get_adapter, delete_adapter])

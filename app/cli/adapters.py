@@ -1,0 +1,149 @@
+"""`loramux adapters`: manage a running server's adapters."""
+
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+from rich.table import Table
+
+from loramux.app.cli.client import (
+    DEFAULT_URL,
+    AdminKey,
+    AsJson,
+    Url,
+    adapter_path,
+    connect,
+    console,
+    plain,
+    print_json,
+    progress,
+)
+from loramux.app.cli.importer import import_adapters
+from loramux.app.errors import Problem
+
+adapters_app = typer.Typer(help="Manage a running server's adapters.", no_args_is_help=True)
+adapters_app.command("import")(import_adapters)
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="The adapter's id, such as acme/support.")]
+IfMatch = Annotated[int | None, typer.Option(metavar="VERSION", help="Only if this is the current version.")]
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    return table
+
+
+def _when(created: str) -> str:
+    return datetime.fromisoformat(created).astimezone().strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _announce(record: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(record)
+        return
+    pinned = ", pinned" if record["pinned"] else ""
+    typer.echo(f"{record['id']}@{record['version']}: rank {record['rank']}, {decimal(record['bytes'])}{pinned}")
+    for warning in record["warnings"]:
+        typer.echo(f"Warning: {plain(warning)}", err=True)
+
+
+@adapters_app.command()
+def add(
+    id: Id,
+    source: Annotated[str, typer.Argument(help="A folder, hf://org/repo[@rev][/subfolder], or a bucket's URL.")],
+    pin: Annotated[bool | None, typer.Option("--pin/--unpin", help="Keep it on the device.")] = None,
+    upload: Annotated[bool, typer.Option(help="Send a folder's files. With --no-upload the server reads it.")] = True,
+    if_match: IfMatch = None,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Register an adapter, or its next version."""
+    with connect(url, admin_key) as client:
+        if "://" in source or not upload:
+            record = client.call("PUT", adapter_path(id), if_match, json={"source": source, "pinned": pin})
+        elif os.path.isdir(source):
+            with progress() as bar:
+                record = client.upload(id, Path(source), pin, if_match, bar)
+        else:
+            advice = "For one on the server add --no-upload; for the hub write hf://org/repo."
+            raise Problem(422, "source_not_found", f"{source!r} is not a folder here. {advice}")
+    _announce(record, as_json)
+
+
+@adapters_app.command("list")
+def list_adapters(
+    prefix: Annotated[str, typer.Option(help="Only ids that start with this.")] = "",
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the adapters."""
+    with connect(url, admin_key) as client:
+        records = list(client.adapters(prefix))
+    if as_json:
+        print_json(records)
+    elif not records:
+        typer.echo("No adapters. Add one with `loramux adapters add ID FOLDER`.")
+    else:
+        table = _table("ID", "VERSION", "RANK", "SIZE", "PINNED", "CREATED")
+        for r in records:
+            pinned = "yes" if r["pinned"] else ""
+            table.add_row(r["id"], str(r["version"]), str(r["rank"]), decimal(r["bytes"]), pinned, _when(r["created"]))
+        console().print(table)
+
+
+@adapters_app.command()
+def show(id: Id, url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: AsJson = False) -> None:
+    """Show an adapter, its versions, and where they are in memory."""
+    with connect(url, admin_key) as client:
+        record = client.call("GET", adapter_path(id))
+    _announce(record, as_json)
+    if as_json:
+        return
+    typer.echo(f"Modules: {plain(', '.join(record['modules']))}")
+    typer.echo(f"Trained on: {plain(record['trained_on'] or 'not recorded')}\n")
+    table = _table("VERSION", "DIGEST", "RANK", "CREATED", "SOURCE", "IN MEMORY")
+    for v in record["versions"]:
+        places = [f"{at['replica']} ({at['tier']})" for at in record["residency"] if at["version"] == v["version"]]
+        cells = v["version"], v["digest"][:12], v["rank"], _when(v["created"]), v["source"], ", ".join(places)
+        table.add_row(*map(plain, cells))
+    console().print(table)
+
+
+@adapters_app.command()
+def remove(
+    id: Id, if_match: IfMatch = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: AsJson = False
+) -> None:
+    """Delete an adapter and all its versions."""
+    with connect(url, admin_key) as client:
+        client.call("DELETE", adapter_path(id), if_match)
+    if as_json:
+        print_json({"id": id, "deleted": True})
+    else:
+        typer.echo(f"Removed {id}")
+
+
+@adapters_app.command()
+def rollback(
+    id: Id,
+    version: Annotated[int | None, typer.Argument(min=1, help="By default, the one before the current one.")] = None,
+    if_match: IfMatch = None,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make an earlier version's content current again, as the next version."""
+    with connect(url, admin_key) as client:
+        if version is None:
+            kept = [v["version"] for v in client.call("GET", adapter_path(id))["versions"]]
+            if len(kept) < 2:
+                raise Problem(404, "version_not_found", f"Adapter {id!r} keeps no earlier version.")
+            version, if_match = kept[-2], kept[-1] if if_match is None else if_match
+        record = client.call("PUT", adapter_path(id), if_match, json={"version": version})
+    _announce(record, as_json)

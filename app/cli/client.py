@@ -1,0 +1,120 @@
+"""What the commands that talk to a running server share."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO
+from urllib.parse import quote
+
+import httpx
+import msgspec
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from loramux.app.errors import Problem
+from loramux.app.registry.ids import parse_reference
+from loramux.app.registry.limits import choose_files
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Url = Annotated[str, typer.Option("--url", envvar="LORAMUX_URL", help="The server's address.")]
+AdminKey = Annotated[
+    str | None, typer.Option("--admin-key", envvar="LORAMUX_ADMIN_KEY", help="The server's admin key.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def console(stderr: bool = False) -> Console:
+    """Ids, paths and messages come from users, so none of them is read as markup. Pipes get lines uncut."""
+    screen = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not screen.is_terminal:
+        screen.width = 1000
+    return screen
+
+
+def progress(*columns: Any) -> Progress:
+    screen = console(stderr=True)
+    return Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal)
+
+
+def plain(text: object) -> str:
+    """Without control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def print_json(value: object) -> None:
+    typer.echo(msgspec.json.encode(value))
+
+
+@contextmanager
+def connect(url: str, key: str | None) -> Iterator["Client"]:
+    """Ends the command with a message and status 1 on any failure."""
+    try:
+        headers = {"Authorization": b"Bearer " + key.encode()} if key else {}
+        address = url if "://" in url else f"http://{url}"
+        with httpx.Client(base_url=address, headers=headers, timeout=httpx.Timeout(None, connect=10)) as http:
+            yield Client(http)
+        return
+    except Problem as problem:
+        message = problem.detail
+    except (httpx.TransportError, httpx.InvalidURL) as error:
+        message = f"No answer from {url}: {error}. Start `loramux serve`, or set --url."
+    typer.echo(f"Error: {plain(message)}", err=True)
+    raise typer.Exit(1)
+
+
+def check(response: httpx.Response) -> httpx.Response:
+    if response.is_success:
+        return response
+    try:
+        problem = msgspec.json.decode(response.read())
+        code, detail = problem["code"], problem["detail"]
+    except (ValueError, KeyError, TypeError):
+        code, detail = "unknown", f"{response.url} answered {response.status_code}: {response.text[:200]}"
+    raise Problem(response.status_code, code, detail)
+
+
+def adapter_path(reference: str) -> str:
+    parse_reference(reference)  # httpx would resolve a '..' in it
+    return f"/admin/adapters/{quote(reference)}"
+
+
+class Client:
+    def __init__(self, http: httpx.Client) -> None:
+        self.http = http
+
+    def call(self, method: str, path: str, if_match: int | None = None, **options: Any) -> Any:
+        headers = {} if if_match is None else {"If-Match": f'"{if_match}"'}
+        response = check(self.http.request(method, path, headers=headers, **options))
+        try:
+            return response.json() if response.content else None
+        except ValueError:
+            raise Problem(502, "unknown", f"{response.url} is not a loramux server. Set --url.") from None
+
+    def adapters(self, prefix: str = "") -> Iterator[dict[str, Any]]:
+        cursor = ""
+        while cursor is not None:
+            page = self.call("GET", "/admin/adapters", params={"prefix": prefix, "cursor": cursor, "limit": 1000})
+            yield from page["adapters"]
+            cursor = page["next"]
+
+    def upload(
+        self,
+        id: str,
+        folder: Path,
+        pinned: bool | None = None,
+        if_match: int | None = None,
+        bar: Progress | None = None,
+    ) -> Any:
+        with ExitStack() as stack:
+            files: list[tuple[str, tuple[str, BinaryIO]]] = []
+            try:
+                for name in choose_files(os.listdir(folder)):
+                    file = bar.open(folder / name, "rb", description=name) if bar else (folder / name).open("rb")
+                    files.append(("files", (name, stack.enter_context(file))))
+            except OSError as error:
+                raise Problem(422, "source_unreadable", f"Cannot read {folder}: {error}.") from error
+            fields = {} if pinned is None else {"pinned": str(pinned).lower()}
+            return self.call("PUT", adapter_path(id), if_match, files=files, data=fields)

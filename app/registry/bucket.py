@@ -1,0 +1,97 @@
+"""The store's objects in a bucket."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+
+from obstore.exceptions import AlreadyExistsError, PreconditionError
+from platformdirs import user_cache_path
+
+from loramux.app.errors import Problem
+from loramux.app.registry.buckets import BUCKET_ERRORS, connect, describe, download, parse_bucket_url
+from loramux.app.registry.records import File
+from loramux.app.registry.staging import Draft, Staging
+
+PART = 8 << 20
+
+
+class Bucket:
+    """Each method is described on `objects.Objects`."""
+
+    def __init__(self, url: str) -> None:
+        path = parse_bucket_url(url)
+        self.location = str(path)
+        self._prefix = "".join(f"{part}/" for part in path.parts)
+        with self._errors():
+            self._client = connect(path.bucket)
+        self.staging = Staging(user_cache_path("loramux") / "staging")
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BUCKET_ERRORS as error:
+            raise Problem(
+                503,
+                "store_unreachable",
+                f"Cannot use the store at {self.location}: {describe(error)}. "
+                "Check the bucket, its endpoint and the credentials, and repeat.",
+            ) from error
+
+    async def read(self, key: str) -> bytes | None:
+        with self._errors(), suppress(FileNotFoundError):
+            return bytes(await (await self._client.get_async(self._prefix + key)).bytes_async())
+        return None
+
+    async def create(self, key: str, data: bytes) -> bool:
+        with self._errors(), suppress(AlreadyExistsError, PreconditionError):
+            await self._client.put_async(self._prefix + key, data, mode="create")
+            return True
+        return False
+
+    async def note(self, key: str) -> None:
+        with self._errors():
+            await self._client.put_async(self._prefix + key, b"")
+
+    async def settle(self, key: str) -> None:
+        """What a bucket shows is durable already."""
+
+    async def names(self, prefix: str) -> list[str]:
+        with self._errors():
+            found = await self._client.list_with_delimiter_async(self._prefix + prefix)
+        paths = [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
+        return [path.rpartition("/")[2] for path in paths]
+
+    async def remove(self, key: str) -> None:
+        with self._errors(), suppress(FileNotFoundError):
+            await self._client.delete_async(self._prefix + key)
+
+    async def remove_folder(self, prefix: str) -> None:
+        for name in await self.names(prefix):
+            await self.remove(f"{prefix}/{name}")
+
+    async def prepare(self, file: Path) -> None:
+        """Nothing can be sent before the folder has its name."""
+
+    async def publish(self, draft: Draft, prefix: str) -> None:
+        with self._errors():
+            for name in draft.files:
+                key = f"{self._prefix}{prefix}/{name}"
+                # In a thread, because the asynchronous call reads the file on the runtime that answers `read`.
+                await asyncio.to_thread(self._client.put, key, draft.path / name, chunk_size=PART, max_concurrency=8)
+
+    @asynccontextmanager
+    async def checkout(self, prefix: str, files: dict[str, File]) -> AsyncIterator[Path | None]:
+        async def chunks(name: str) -> AsyncIterator[bytes]:
+            with self._errors(), suppress(FileNotFoundError):
+                async for chunk in download(self._client, f"{self._prefix}{prefix}/{name}"):
+                    yield chunk
+
+        async with self.staging.draft() as draft:
+            for name in files:
+                await draft.write(name, chunks(name))
+            yield draft.path if draft.files == files else None
+
+    def close(self) -> None:
+        self.staging.close()

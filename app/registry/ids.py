@@ -1,0 +1,46 @@
+"""Adapter ids: what users may type, and how the store spells them."""
+
+import re
+from base64 import b32hexdecode, b32hexencode
+
+from loramux.app.errors import Problem
+
+MAX_ID = 128
+_PART = r"[A-Za-z0-9][A-Za-z0-9._:-]*"
+_ID = re.compile(f"{_PART}(?:/{_PART})*")
+_VERSION = re.compile(r"[1-9][0-9]{0,17}")
+
+
+def check_id(id: str) -> str:
+    if len(id) > MAX_ID or not _ID.fullmatch(id):
+        raise Problem(
+            400,
+            "invalid_adapter_id",
+            f"{id[: 2 * MAX_ID]!r} is not an adapter id. An id is up to {MAX_ID} characters: parts of letters, "
+            "digits, '.', '_', ':' and '-', each starting with a letter or digit, joined by '/'.",
+        )
+    return id
+
+
+def parse_reference(reference: str) -> tuple[str, int | None]:
+    """Split ID or ID@VERSION."""
+    id, at, version = reference.partition("@")
+    check_id(id)
+    if at and not _VERSION.fullmatch(version):
+        raise Problem(
+            400, "invalid_adapter_id", f"{version[:40]!r} is not a version of {id!r}. Versions count up from 1."
+        )
+    return id, int(version) if at else None
+
+
+def encode_id(id: str) -> str:
+    """One file name that sorts as the id does, whether or not the file system tells case apart."""
+    return b32hexencode(id.encode()).rstrip(b"=").lower().decode()
+
+
+def decode_id(name: str) -> str | None:
+    """None for a name that we did not write, such as .DS_Store."""
+    try:
+        return b32hexdecode(name + "=" * (-len(name) % 8), casefold=True).decode() or None
+    except ValueError:
+        return None

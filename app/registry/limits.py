@@ -1,0 +1,41 @@
+"""Which of a source's files are taken, and how large they may be."""
+
+from collections.abc import Iterable
+
+from loramux.app.errors import Problem
+from loramux.lora.adapter import AdapterRejected
+from loramux.lora.files import adapter_files
+
+MAX_TEXT_FILE = 128 << 20  # configs and tokenizers are read whole
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin"))
+
+
+def choose_files(names: Iterable[str]) -> list[str]:
+    try:
+        return adapter_files(names)
+    except AdapterRejected as error:
+        raise Problem(422, "adapter_refused", str(error)) from error
+
+
+def too_large(max_bytes: int) -> Problem:
+    return Problem(
+        413,
+        "adapter_too_large",
+        f"The adapter's files are over the limit of {max_bytes:,} bytes. Raise --max-adapter-bytes.",
+    )
+
+
+def check_sizes(sizes: dict[str, int], max_bytes: int) -> None:
+    if sum(sizes.values()) > max_bytes:
+        raise too_large(max_bytes)
+    for name, size in sizes.items():
+        if size > MAX_TEXT_FILE and not is_weights(name):
+            detail = f"{name} has {size:,} bytes, and a file other than weights may have {MAX_TEXT_FILE:,}. Remove it."
+            raise Problem(413, "adapter_too_large", detail)
+
+
+def not_found(source: str) -> Problem:
+    return Problem(422, "source_not_found", f"The server finds nothing at {source!r}. Check it, or upload the files.")

@@ -1,0 +1,94 @@
+"""Keeps the current version of each pinned id in host and device memory."""
+
+import asyncio
+import re
+from collections.abc import Callable
+
+import structlog
+
+from loramux.app.engine_client import EngineClient
+from loramux.app.errors import Problem
+from loramux.app.registry.host_tier import Copy
+from loramux.app.registry.ids import decode_id
+from loramux.app.registry.records import Entry
+from loramux.app.registry.residents import Residents
+from loramux.app.registry.store import Store
+
+log = structlog.get_logger()
+
+_MARK = re.compile(r"([0-9a-v]+)\.([1-9][0-9]*)")
+
+
+class Pins:
+    """Callers hold the id's lock, but for `follow_store`, which takes it."""
+
+    def __init__(
+        self, store: Store, residents: Residents, engine: EngineClient, lock: Callable[[str], asyncio.Lock]
+    ) -> None:
+        self.held: dict[str, Copy] = {}
+        self.failures: dict[str, str] = {}  # why this replica cannot pin an id that the store says is pinned
+        self._store, self._residents, self._engine, self._lock = store, residents, engine, lock
+
+    async def pin(self, id: str, copy: Copy) -> None:
+        """Pin a held copy in place of the id's earlier one, so that a swap needs room for only one of them."""
+        if self.held.get(id) is copy:
+            return
+        self.unpin(id)
+        self.held[id] = copy
+        copy.holds += 1
+        copy.pins += 1
+        try:
+            await self._engine.pin(copy.adapter)
+        except BaseException:
+            self.unpin(id)
+            raise
+
+    def unpin(self, id: str) -> None:
+        if copy := self.held.pop(id, None):
+            copy.pins -= 1
+            if not copy.pins:  # ids with the same content share a copy
+                self._engine.unpin(copy.key)
+            self._residents.host.release(copy)
+
+    async def follow(self, head: Entry) -> None:
+        """Bring one id's pin into line with its entry. Without room it stays unpinned here, and says so."""
+        id, held = head.id, self.held.get(head.id)
+        if held and head.pinned_at and head.content and held.key == head.content.digest:
+            self._residents.label(held, head)
+            self.failures.pop(id, None)
+            return
+        self.unpin(id)
+        failure = self.failures.pop(id, None)
+        if not head.pinned_at:
+            return
+        try:
+            copy = await self._residents.hold([(head, 1.0)])
+            try:
+                await self.pin(id, copy)
+            finally:
+                self._residents.host.release(copy)
+        except Problem as problem:
+            self.failures[id] = problem.detail
+            if failure is None:
+                log.warning("Cannot pin an adapter on this replica", id=id, cause=problem.detail)
+
+    async def follow_store(self) -> None:
+        """Reads only pinned/, so that unpinned adapters add nothing to its cost."""
+        marks: dict[str, dict[int, str]] = {id: {} for id in (*self.held, *self.failures)}
+        for name in sorted(await self._store.objects.names("pinned")):
+            if (match := _MARK.fullmatch(name)) and (id := decode_id(match[1])):
+                marks.setdefault(id, {})[int(match[2])] = name
+        for id, names in marks.items():
+            async with self._lock(id):
+                try:
+                    head = await self._store.head(id)
+                except Problem as problem:
+                    if problem.code != "store_damaged":
+                        raise
+                    log.warning("Cannot pin an adapter on this replica", id=id, cause=problem.detail)
+                    continue
+                await self.follow(head)
+            for number, name in names.items():
+                if number <= head.number and number != head.pinned_at:  # a later one is a writer's, under way
+                    await self._store.settle(head)
+                    await self._store.objects.remove(f"pinned/{name}")

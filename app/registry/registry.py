@@ -1,0 +1,290 @@
+"""Adapters by name: what the routes call to change them, and what a request calls to use one."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import structlog
+from msgspec.structs import asdict
+
+from loramux.app.engine_client import EngineClient
+from loramux.app.errors import Problem
+from loramux.app.messages import HostAdapter
+from loramux.app.packer.client import Packer
+from loramux.app.registry.base_identity import default_store, identify_base
+from loramux.app.registry.ids import check_id, parse_reference
+from loramux.app.registry.objects import open_objects
+from loramux.app.registry.pins import Pins
+from loramux.app.registry.records import Entry
+from loramux.app.registry.residency import Fleet, Residency
+from loramux.app.registry.residents import Mix, Residents
+from loramux.app.registry.sources import Sources
+from loramux.app.registry.staging import Draft
+from loramux.app.registry.store import Store
+from loramux.app.registry.sweeper import sweep
+from loramux.app.registry.text_files import TextCache, TextFiles, text_key
+from loramux.app.registry.upload import receive_upload
+from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord, record_of, version_of
+from loramux.app.registry.writer import Change, Writer, unknown_adapter
+from loramux.app.settings import Settings
+
+log = structlog.get_logger()
+T = TypeVar("T")
+IfMatch = Collection[str] | None
+
+POLL = 5.0  # seconds between looks at other replicas' pins and deletes
+PROBE = 0.25  # seconds between looks at a store that is unreachable
+PARALLEL_FALLBACKS = 8
+
+
+@dataclass
+class Lease:
+    """Keeps a request's adapter in host memory, whatever happens to its id meanwhile."""
+
+    adapter: HostAdapter
+    versions: list[tuple[str, int]]
+    vocab_size: int
+    invocation_tokens: list[int] | None
+    text: TextFiles | None
+    _release: Callable[[], None] | None
+
+    def release(self) -> None:
+        release, self._release = self._release, None
+        if release:
+            release()
+
+
+class Registry:
+    def __init__(self, settings: Settings, arena_fd: int, engine: EngineClient) -> None:
+        self._settings, self._engine = settings, engine
+        self._base = identify_base(Path(settings.engine.model_folder), settings.model)
+        self._sources = Sources(settings.adapter_roots, settings.max_adapter_bytes)
+        self._packer = Packer(settings.engine, settings.model, arena_fd)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._chores: list[asyncio.Task[None]] = []
+        self._writes: set[asyncio.Task[Any]] = set()
+        self._fallbacks: dict[str, asyncio.Task[Entry]] = {}
+        self._fallback_slots = asyncio.Semaphore(PARALLEL_FALLBACKS)
+        self._fleet: Fleet | None = None
+        self.replica = f"{socket.gethostname()}:{settings.port}:{os.getpid()}"
+        self.store = Store(open_objects(settings.store or default_store(self._base)), self._changed)
+        size, wait = os.fstat(arena_fd).st_size, settings.engine.max_queue_wait
+        self.residents = Residents(self.store, engine, self._packer, size, wait)
+        self._pins = Pins(self.store, self.residents, engine, self._lock)
+        self._writer = Writer(self.store, self._packer, self.residents, self._pins, self._lock, settings.keep_versions)
+        self._texts = TextCache(self.store)
+
+    async def start(self) -> None:
+        settings, grace = self._settings, self._settings.sweep_after
+        await self.store.open(self._base)
+        log.info("Opened the store", store=self.store.objects.location)
+        if settings.redis_url:
+            self._fleet = Fleet(settings.redis_url, self.store.uid, self.replica, self.residents, self._engine)
+            self._chores.append(asyncio.create_task(self._fleet.run()))
+        await self._packer.start()
+        self.residents.device_budget = (await self._engine.ready()).adapter_memory
+        await self._pins.follow_store()
+        anywhere = Sources(None, settings.max_adapter_bytes)
+        for id, source in settings.adapters:
+            try:
+                entry, _ = await self._fetch(Change(id), source, anywhere)
+            except Problem as problem:
+                raise Problem(problem.status, problem.code, f"--adapter {id}={source}: {problem}") from problem
+            log.info("Registered an adapter", id=id, version=entry.version)
+        self._repeat(PROBE, self._probe)
+        self._repeat(min(POLL, grace / 2), self._pins.follow_store)
+        self._repeat(min(POLL, grace / 2), lambda: sweep(self.store, grace, self.residents.by_id))
+
+    async def close(self) -> None:
+        tasks = [*self._chores, *self._writes]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self.residents.host.close()
+        if self._fleet:
+            await self._fleet.close()
+        await self._packer.close()
+        await asyncio.to_thread(self.store.objects.close)
+
+    async def put(
+        self, id: str, source: str, pinned: bool | None = None, if_match: IfMatch = None
+    ) -> tuple[AdapterRecord, bool]:
+        """Returns the current version's record, and whether the id is new."""
+        entry, created = await self._fetch(Change(id, pinned, if_match), source, self._sources)
+        return self._record(entry), created
+
+    async def upload(
+        self, id: str, body: AsyncIterable[bytes], boundary: str, if_match: IfMatch = None
+    ) -> tuple[AdapterRecord, bool]:
+        change = Change(id, None, if_match)
+
+        async def fill(draft: Draft) -> None:
+            change.pinned = await receive_upload(body, boundary, draft, self._settings.max_adapter_bytes)
+
+        entry, created = await self._register(change, "upload", fill)
+        return self._record(entry), created
+
+    async def roll_back(
+        self, id: str, version: int, pinned: bool | None = None, if_match: IfMatch = None
+    ) -> AdapterRecord:
+        """Make an earlier version's content current, as the next version."""
+
+        async def fill(draft: Draft) -> None:
+            old = await self._pick(await self.store.head(id), version)
+            assert old.content
+            async with self.store.checkout(old) as folder:
+                for name in old.content.files:
+                    await draft.copy_path(name, folder / name)
+            if draft.files != old.content.files:
+                raise self.store.damaged(id, f"files/{old.folder} is altered")
+
+        return self._record((await self._register(Change(id, pinned, if_match), f"version {version}", fill))[0])
+
+    async def set_pinned(self, id: str, pinned: bool, if_match: IfMatch = None) -> AdapterRecord:
+        return self._record(await self._finish(self._writer.set_pinned(Change(check_id(id), pinned, if_match))))
+
+    async def delete(self, id: str, if_match: IfMatch = None) -> None:
+        await self._finish(self._writer.delete(Change(check_id(id), None, if_match)))
+
+    async def describe(self, reference: str) -> AdapterDetail:
+        id, version = parse_reference(reference)
+        head = await self.store.head(id)
+        record = record_of(await self._pick(head, version), bool(head.pinned_at) and version in (None, head.version))
+        versions = [version_of(entry) for entry in await self.store.history(head)]
+        others = await self._fleet.others(id) if self._fleet else []
+        if others is None:
+            record.warnings.append("Redis is unreachable, so residency shows only this replica.")
+        if failure := self._pins.failures.get(id):
+            record.warnings.append(f"It is not pinned on {self.replica}: {failure}")
+        mine = [Residency(self.replica, *place) for place in self.residents.tiers(id)]
+        residency = sorted(place for place in mine + (others or []) if place.version >= head.oldest)
+        return AdapterDetail(**asdict(record), versions=versions, residency=residency)
+
+    async def page(self, prefix: str = "", cursor: str = "", limit: int = 100) -> AdapterPage:
+        heads, more = await self.store.page(prefix, cursor, limit)
+        return AdapterPage([self._record(head) for head in heads], heads[-1].id if more else None)
+
+    async def lease(self, refs: list[tuple[str, float]]) -> Lease:
+        """Fix the versions that a request will use, and have them in host memory."""
+        mix = [(await self._resolve(reference), weight) for reference, weight in refs]
+        try:
+            return await self._lease(mix)
+        except Problem as problem:
+            if problem.code not in ("store_damaged", "adapter_refused"):
+                raise
+        # The files may have been swept while it waited to load. Then the log now says what became of them.
+        return await self._lease([(await self._resolve(reference), weight) for reference, weight in refs])
+
+    async def _lease(self, mix: Mix) -> Lease:
+        contents = [entry.content for entry, _ in mix if entry.content]
+        texts = {key: entry for entry, _ in mix if (key := text_key(entry))}
+        if len(texts) > 1 or any(content.invocation_tokens != contents[0].invocation_tokens for content in contents):
+            detail = "These adapters have different tokenizers, templates or invocation tokens. Use them apart."
+            raise Problem(422, "adapters_do_not_mix", detail)
+        text = await self._texts.get(*texts.values()) if texts else None
+        copy = await self.residents.hold(mix)
+        return Lease(
+            copy.adapter,
+            [(entry.id, entry.version) for entry, _ in mix],
+            max(content.vocab_size for content in contents),
+            contents[0].invocation_tokens,
+            text,
+            lambda: self.residents.host.release(copy),
+        )
+
+    async def _resolve(self, reference: str) -> Entry:
+        id, version = parse_reference(reference)
+        head = await self.store.head_or_last_seen(id)
+        if not head.version and version is None and self._settings.adapter_fallback:
+            if id not in self._fallbacks:
+                self._fallbacks[id] = self._spawn(self._fall_back(id, self._settings.adapter_fallback))
+            head = await asyncio.shield(self._fallbacks[id])
+        return await self._pick(head, version)
+
+    async def _pick(self, head: Entry, version: int | None) -> Entry:
+        if head.content is None:
+            raise unknown_adapter(head.id)
+        if version is None:
+            return head
+        if head.oldest <= version <= head.version:
+            return await self.store.version(head, version)
+        kept = f"Use one of versions {head.oldest} to {head.version}."
+        if version > head.version:
+            raise Problem(404, "version_not_found", f"Adapter {head.id!r} has no version {version}. {kept}")
+        detail = f"Version {version} of {head.id!r} was deleted, or is older than --keep-versions keeps. {kept}"
+        raise Problem(410, "version_retired", detail)
+
+    async def _fall_back(self, id: str, prefix: str) -> Entry:
+        settings = self._settings
+        try:
+            async with self._fallback_slots:
+                prefix = prefix if "://" in prefix else os.path.abspath(prefix)  # noqa: ASYNC240 (touches no disk)
+                sources = await asyncio.to_thread(
+                    Sources, (prefix, *settings.adapter_roots), settings.max_adapter_bytes
+                )
+                source = f"{prefix}{'' if prefix.endswith('/') else '/'}{id}"
+                return (await self._fetch(Change(id, only_if_new=True), source, sources))[0]
+        except Problem as problem:
+            if problem.code in ("source_not_found", "invalid_source"):
+                raise unknown_adapter(id) from problem
+            raise
+        finally:
+            del self._fallbacks[id]
+
+    async def _fetch(self, change: Change, source: str, sources: Sources) -> tuple[Entry, bool]:
+        return await self._register(change, source, lambda draft: sources.fetch(source, draft))
+
+    async def _register(
+        self, change: Change, source: str, fill: Callable[[Draft], Awaitable[None]]
+    ) -> tuple[Entry, bool]:
+        if check_id(change.id) == self._settings.served_model_name:
+            raise Problem(400, "invalid_adapter_id", f"{change.id!r} is the base model's name. Choose another id.")
+        return await self._finish(self._writer.register(change, source, fill))
+
+    def _record(self, head: Entry) -> AdapterRecord:
+        return record_of(head, bool(head.pinned_at))
+
+    def _changed(self, head: Entry) -> None:
+        self.residents.retire(head)
+
+    def _lock(self, id: str) -> asyncio.Lock:
+        return self._locks.setdefault(id, asyncio.Lock())
+
+    def _spawn(self, write: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        def done(task: asyncio.Task[T]) -> None:
+            self._writes.remove(task)
+            if not task.cancelled():
+                task.exception()  # its caller may have gone
+
+        task = asyncio.create_task(write)
+        self._writes.add(task)
+        task.add_done_callback(done)
+        return task
+
+    async def _finish(self, write: Coroutine[Any, Any, T]) -> T:
+        """A change runs to its end even if its caller is cancelled, as threads and the packer are using its files."""
+        return await asyncio.shield(self._spawn(write))
+
+    async def _probe(self) -> None:
+        if not self.store.reachable:
+            await self.store.probe()
+
+    def _repeat(self, period: float, chore: Callable[[], Awaitable[None]]) -> None:
+        async def loop() -> None:
+            failing = False
+            while True:
+                await asyncio.sleep(period)
+                try:
+                    await chore()
+                    failing = False
+                except Exception as error:
+                    if not failing:
+                        log.warning("Upkeep of the store failed, and will be tried again", cause=str(error))
+                    failing = True
+
+        self._chores.append(asyncio.create_task(loop()))

@@ -1,0 +1,130 @@
+"""The fleet's map in Redis: which replica has which version in which tier.
+
+Each replica owns one hash, under a lease that it renews. Nothing that serves a request ever waits for Redis,
+and all that is written there can be rebuilt from the replica's own memory.
+"""
+
+import asyncio
+from contextlib import suppress
+
+import msgspec
+import structlog
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from loramux.app.engine_client import EngineClient
+from loramux.app.errors import Problem
+from loramux.app.registry.residents import Residents, Tier
+
+log = structlog.get_logger()
+
+LEASE = 10.0  # seconds
+HEARTBEAT = 1.0
+GATHER = 0.05  # changes within this time go out together
+TIMEOUT = 2.0
+LOOKUP_TIMEOUT = 0.25
+BATCH = 256
+_SERIAL = "#"  # no id looks like this
+
+
+class Residency(msgspec.Struct, frozen=True, order=True):
+    replica: str
+    version: int
+    tier: Tier
+
+
+class Fleet:
+    def __init__(self, url: str, store_uid: str, replica: str, residents: Residents, engine: EngineClient) -> None:
+        try:
+            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), decode_responses=True)
+        except ValueError as error:
+            raise Problem(400, "invalid_redis_url", f"--redis-url cannot be used: {error}") from error
+        self.reachable = True
+        self._prefix = f"loramux:{{{store_uid}}}"  # fleets with other stores may share the Redis
+        self._replica, self._residents, self._engine = replica, residents, engine
+        self._serial = 0  # of our last write, kept in the hash too; 0 asks for a rebuild
+        self._changed: set[str] = set()
+        self._on_device: set[str] = set()
+        self._wake = asyncio.Event()
+        residents.on_change = self._mark
+        engine.on_residency = self._wake.set
+
+    def _mark(self, id: str) -> None:
+        if self._serial:
+            self._changed.add(id)
+            self._wake.set()
+
+    async def run(self) -> None:
+        while True:
+            self._wake.clear()
+            try:
+                await self._publish()
+            except (RedisError, OSError) as error:
+                if self.reachable:
+                    log.warning("Redis is unreachable: residency shows only this replica", cause=repr(error))
+                self.reachable, self._serial = False, 0
+                await asyncio.sleep(HEARTBEAT)
+                continue
+            if not self.reachable:
+                log.info("Redis is reachable again")
+            self.reachable = True
+            await asyncio.sleep(GATHER)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT if self._serial else 0):
+                    await self._wake.wait()
+
+    async def _publish(self) -> None:
+        rebuild = not self._serial
+        now = set(self._engine.on_device)
+        for key in now ^ self._on_device:
+            if copy := self._residents.host.copies.get(key):
+                self._changed.update(id for id, _ in copy.versions)
+        ids = list(self._residents.by_id if rebuild else self._changed)
+        self._on_device, self._changed = now, set()
+        mine, replicas = f"{self._prefix}:replica:{self._replica}", f"{self._prefix}:replicas"
+        for start in range(0, len(ids) or 1, BATCH):
+            async with asyncio.timeout(TIMEOUT), self._redis.pipeline() as writes:
+                if not self._serial:
+                    writes.delete(mine)
+                self._serial += 1
+                for id in ids[start : start + BATCH]:
+                    if tiers := self._residents.tiers(id):
+                        writes.hset(mine, id, msgspec.json.encode(tiers))
+                    else:
+                        writes.hdel(mine, id)
+                writes.hincrby(mine, _SERIAL).pexpire(mine, int(LEASE * 1000))
+                writes.sadd(replicas, self._replica).pexpire(replicas, int(LEASE * 1000))
+                if (await writes.execute())[-4] != self._serial:  # flushed, expired, or restarted from a snapshot
+                    self._serial = 0
+                    return
+
+    async def others(self, id: str) -> list[Residency] | None:
+        """Where the other replicas have an id, or None if Redis cannot say."""
+        if not self.reachable:
+            return None
+        try:
+            async with asyncio.timeout(LOOKUP_TIMEOUT), self._redis.pipeline(transaction=False) as reads:
+                names = sorted(map(str, await self._redis.smembers(f"{self._prefix}:replicas") - {self._replica}))
+                for name in names:
+                    reads.hmget(f"{self._prefix}:replica:{name}", [id, _SERIAL])
+                found = dict(zip(names, await reads.execute(), strict=True))
+                if expired := [name for name, (_, serial) in found.items() if serial is None]:
+                    await self._redis.srem(f"{self._prefix}:replicas", *expired)  # one that lives adds itself again
+            return [
+                Residency(name, version, tier)
+                for name, (tiers, _) in found.items()
+                for version, tier in msgspec.json.decode(tiers or "[]", type=list[tuple[int, Tier]])
+            ]
+        except (RedisError, OSError, msgspec.DecodeError):
+            return None
+
+    async def close(self) -> None:
+        with suppress(RedisError, OSError):
+            async with asyncio.timeout(LOOKUP_TIMEOUT):
+                await self._redis.srem(f"{self._prefix}:replicas", self._replica)
+                await self._redis.delete(f"{self._prefix}:replica:{self._replica}")
+        with suppress(RedisError, OSError):
+            async with asyncio.timeout(LOOKUP_TIMEOUT):
+                await self._redis.aclose()

@@ -1,0 +1,140 @@
+"""Copies an adapter's files from where a user names into a draft, within the roots and the limits."""
+
+import asyncio
+import os
+import stat
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from loramux.app.errors import Problem
+from loramux.app.registry.buckets import BUCKET_ERRORS, BucketPath, connect, describe, download, parse_bucket_url
+from loramux.app.registry.hub import fetch_from_hub
+from loramux.app.registry.limits import check_sizes, choose_files, not_found
+from loramux.app.registry.staging import Draft
+
+MAX_SOURCE = 4096
+
+
+class Sources:
+    def __init__(self, roots: Sequence[str] | None, max_bytes: int) -> None:
+        """Roots of None allow any source: for those that the operator names on the command line."""
+        self._max_bytes = max_bytes
+        self._roots = roots
+        folders = ["/"] if roots is None else [root for root in roots if "://" not in root]
+        self._folders = [Path(folder).expanduser().resolve() for folder in folders]
+        self._buckets = [parse_bucket_url(root) for root in roots or () if "://" in root and root[:5] != "hf://"]
+
+    async def fetch(self, source: str, draft: Draft) -> None:
+        if not source or len(source) > MAX_SOURCE or "\0" in source:
+            detail = f"A source is a folder, hf://org/repo or a bucket's URL, of 1 to {MAX_SOURCE} characters."
+            raise Problem(400, "invalid_source", detail)
+        if source.startswith("hf://"):
+            await fetch_from_hub(source, draft, self._max_bytes)
+        elif "://" in source:
+            await self._from_bucket(parse_bucket_url(source), draft)
+        else:
+            await self._from_folder(source, draft)
+
+    def _outside(self, source: str) -> Problem:
+        return Problem(
+            422,
+            "source_outside_roots",
+            f"{source!r} is outside the places that this server may read, once links are resolved. "
+            "Upload the adapter's files, or start the server with an --adapter-root that holds it.",
+        )
+
+    async def _from_bucket(self, path: BucketPath, draft: Draft) -> None:
+        inside = (root.bucket == path.bucket and path.parts[: len(root.parts)] == root.parts for root in self._buckets)
+        if self._roots is not None and not any(inside):
+            raise self._outside(str(path))
+
+        def failed(error: BaseException) -> Problem:
+            detail = f"Cannot read {str(path)!r}: {describe(error)}. Check the bucket and the server's credentials."
+            return Problem(503, "source_unreachable", detail)
+
+        async def chunks(name: str) -> AsyncIterator[bytes]:
+            left = sizes[name]
+            try:
+                async for chunk in download(client, "/".join((*path.parts, name))):
+                    if (left := left - len(chunk)) < 0:
+                        break
+                    yield chunk
+            except BUCKET_ERRORS as error:
+                raise failed(error) from error
+            if left:
+                raise _changed(f"{path}/{name}")
+
+        try:
+            client = await asyncio.to_thread(connect, path.bucket)
+            found = await client.list_with_delimiter_async(path.key)
+        except BUCKET_ERRORS as error:
+            raise failed(error) from error
+        sizes = {item["path"].rpartition("/")[2]: item["size"] for item in found["objects"]}
+        if not sizes and not found["common_prefixes"]:
+            raise not_found(str(path))
+        names = choose_files([*sizes, *(prefix.rpartition("/")[2] for prefix in found["common_prefixes"])])
+        names = [name for name in names if name in sizes]
+        check_sizes({name: sizes[name] for name in names}, self._max_bytes)
+        for name in names:
+            await draft.write(name, chunks(name))
+
+    async def _from_folder(self, source: str, draft: Draft) -> None:
+        with ExitStack() as opened:
+            files = await asyncio.to_thread(self._open_folder, source, opened)
+            check_sizes({name: before.st_size for name, (_, before) in files.items()}, self._max_bytes)
+            for name, (descriptor, before) in files.items():
+                await draft.copy(name, descriptor, before.st_size)
+            for name, after in await asyncio.to_thread(lambda: [(n, os.fstat(d)) for n, (d, _) in files.items()]):
+                before = files[name][1]
+                if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+                    raise _changed(f"{source}/{name}")
+
+    def _open_folder(self, source: str, opened: ExitStack) -> dict[str, tuple[int, os.stat_result]]:
+        """A relative source is sought in the working directory, and then in each root."""
+        files = {}
+        try:
+            places = [Path(os.path.realpath(base / source)) for base in (Path.cwd(), *self._folders)]
+            places = [place for place in places if self._root_of(place)]
+            if not places:  # before any look at it, so that the answer tells nothing of what is there
+                raise self._outside(source)
+            folder = next((place for place in places if place.exists()), None)
+            if folder is None:
+                raise not_found(source)
+            if not folder.is_dir():
+                raise Problem(422, "adapter_refused", f"{source!r} is a file. Name the folder that PEFT saved.")
+            for name in choose_files(os.listdir(folder)):
+                descriptor = self._open_file(Path(os.path.realpath(folder / name)), f"{source}/{name}")
+                opened.callback(os.close, descriptor)
+                files[name] = descriptor, os.fstat(descriptor)
+                if not stat.S_ISREG(files[name][1].st_mode):
+                    raise Problem(422, "adapter_refused", f"{name} in {source!r} is not a plain file. Replace it.")
+        except (OSError, UnicodeError) as error:
+            detail = f"Cannot read {source!r}: {error}. Check the path, its links and the server's permissions."
+            raise Problem(422, "source_unreadable", detail) from error
+        return files
+
+    def _root_of(self, path: Path) -> Path | None:
+        return next((root for root in self._folders if path.is_relative_to(root)), None)
+
+    def _open_file(self, resolved: Path, shown: str) -> int:
+        """Walks down from the root and follows no link, so that one made since the check cannot lead out."""
+        root = self._root_of(resolved)
+        if root is None:
+            raise self._outside(shown)
+        return _walk(root, resolved.relative_to(root).parts)
+
+
+def _walk(root: Path, parts: Iterable[str]) -> int:
+    descriptor = os.open(root, os.O_RDONLY)
+    for part in parts:
+        parent = descriptor
+        try:
+            descriptor = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)  # a FIFO would block
+        finally:
+            os.close(parent)
+    return descriptor
+
+
+def _changed(file: str) -> Problem:
+    return Problem(409, "source_changed", f"{file!r} changed while it was copied. Repeat once it is saved.")

@@ -1,0 +1,163 @@
+"""Private copies of adapters on their way in. Bytes are hashed as they are written, in parallel, off the event loop."""
+
+import asyncio
+import errno
+import fcntl
+import hashlib
+import os
+import secrets
+import shutil
+import time
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from loramux.app.errors import Problem
+from loramux.app.registry.records import File
+
+BLOCK = 4 << 20  # part of the store's format: a file's hash is that of its blocks' hashes
+COPIERS = 4
+
+
+@contextmanager
+def disk_errors(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            detail = f"No room is left in {place} ({error.strerror}). Free some, or lower --keep-versions, and repeat."
+            raise Problem(503, "store_full", detail) from error
+        raise Problem(503, "store_unreachable", f"Cannot use {place}: {error}. Repair it, and repeat.") from error
+
+
+class Draft:
+    """A folder that only this process writes to."""
+
+    def __init__(self, path: Path, copiers: ThreadPoolExecutor) -> None:
+        self.path = path
+        self.files: dict[str, File] = {}
+        self._copiers = copiers
+
+    async def copy(self, name: str, source: int, size: int) -> None:
+        """Add the first `size` bytes of an open file."""
+
+        async def blocks() -> AsyncIterator[Callable[[], bytes]]:
+            for start in range(0, size, BLOCK):
+                yield partial(os.pread, source, min(BLOCK, size - start), start)
+
+        await self._add(name, blocks())
+
+    async def copy_path(self, name: str, source: Path) -> None:
+        with disk_errors(source.parent), await asyncio.to_thread(source.open, "rb") as file:
+            await self.copy(name, file.fileno(), os.fstat(file.fileno()).st_size)
+
+    async def write(self, name: str, chunks: AsyncIterable[bytes | bytearray]) -> None:
+        async def blocks() -> AsyncIterator[Callable[[], bytes]]:
+            pieces: list[memoryview] = []
+            room = BLOCK
+            async for chunk in chunks:
+                rest = memoryview(chunk)
+                while len(rest) >= room:
+                    yield partial(b"".join, [*pieces, rest[:room]])
+                    rest, pieces, room = rest[room:], [], BLOCK
+                if rest:
+                    pieces.append(rest)
+                    room -= len(rest)
+                if len(pieces) > 4096:  # a sender of single bytes must not cost an object for each
+                    pieces = [memoryview(b"".join(pieces))]
+            if pieces:
+                yield partial(b"".join, pieces)
+
+        await self._add(name, blocks())
+
+    async def keep(self, names: dict[str, str]) -> None:
+        """Keep only these files, each under its new name."""
+
+        def move(files: list[str]) -> None:
+            for name in files:
+                if name not in names:
+                    (self.path / name).unlink()
+                elif names[name] != name:
+                    (self.path / name).rename(self.path / names[name])
+
+        if names != {name: name for name in self.files}:
+            with disk_errors(self.path.parent.parent):
+                await asyncio.to_thread(move, list(self.files))
+        self.files = {new: self.files[old] for old, new in names.items()}
+
+    async def _add(self, name: str, blocks: AsyncIterator[Callable[[], bytes]]) -> None:
+        run = partial(asyncio.get_running_loop().run_in_executor, self._copiers)
+        writing: deque[asyncio.Future[tuple[int, bytes]]] = deque()
+        written: list[tuple[int, bytes]] = []
+        with disk_errors(self.path.parent.parent):
+            target = await asyncio.to_thread(os.open, self.path / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            try:
+                async for read in blocks:
+                    writing.append(run(_write_block, target, (len(written) + len(writing)) * BLOCK, read))
+                    if len(writing) > COPIERS:
+                        written.append(await asyncio.shield(writing[0]))
+                        writing.popleft()
+            finally:
+                last = await asyncio.gather(*writing, return_exceptions=True)  # they still use the descriptor
+                await asyncio.to_thread(os.close, target)
+            for result in last:
+                if isinstance(result, BaseException):
+                    raise result
+                written.append(result)
+        hashes = b"".join(hash for _, hash in written)
+        self.files[name] = File(sum(size for size, _ in written), hashlib.sha256(hashes).hexdigest())
+
+
+def _write_block(target: int, start: int, read: Callable[[], bytes]) -> tuple[int, bytes]:
+    block = memoryview(read())
+    done = 0
+    while done < len(block):
+        done += os.pwrite(target, block[done:], start + done)
+    return done, hashlib.sha256(block).digest()
+
+
+class Staging:
+    """This process's corner of a staging folder. A lock shows that its owner lives; the kernel lifts it on death."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._mine = root / secrets.token_hex(8)
+        self._copiers = ThreadPoolExecutor(COPIERS, "copier")
+        with disk_errors(root):
+            root.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self._mine.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            self._mine.mkdir()
+
+    def new_path(self) -> Path:
+        return self._mine / secrets.token_hex(8)
+
+    @asynccontextmanager
+    async def draft(self) -> AsyncIterator[Draft]:
+        path = self.new_path()
+        with disk_errors(self._root):
+            await asyncio.to_thread(path.mkdir)
+        try:
+            yield Draft(path, self._copiers)
+        finally:
+            await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
+
+    def sweep(self, grace: float) -> None:
+        """Remove what dead processes left. The grace covers one that has made its lock but not yet taken it."""
+        for lock in self._root.glob("*.lock"):
+            with suppress(BlockingIOError, FileNotFoundError, PermissionError):
+                if lock.stem != self._mine.name and lock.stat().st_mtime < time.time() - grace:
+                    with lock.open("r+b") as file:
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+                        lock.unlink()
+
+    def close(self) -> None:
+        self._copiers.shutdown()
+        shutil.rmtree(self._mine, ignore_errors=True)
+        with suppress(OSError):
+            self._mine.with_suffix(".lock").unlink()
+        os.close(self._lock)

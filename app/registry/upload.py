@@ -1,0 +1,85 @@
+"""A multipart upload as a source, streamed to disk in bounded memory."""
+
+from collections.abc import AsyncIterable, AsyncIterator
+from pathlib import PurePosixPath
+
+from multipart import MultipartError, MultipartSegment, PushMultipartParser
+
+from loramux.app.errors import Problem
+from loramux.app.registry.limits import check_sizes, choose_files, too_large
+from loramux.app.registry.staging import Draft
+
+MAX_FILES = 256
+FRAMING = 1 << 20  # what boundaries and headers may add to the files
+
+
+def _malformed(detail: str) -> Problem:
+    return Problem(400, "invalid_upload", detail)
+
+
+async def receive_upload(body: AsyncIterable[bytes], boundary: str, draft: Draft, max_bytes: int) -> bool | None:
+    """Fill the draft from the parts named `files`, and return the `pinned` field, if one was sent.
+
+    Files are saved under numbers. A name from the sender becomes a path only if it is one that PEFT writes.
+    """
+    events = _events(body, boundary, max_bytes)
+
+    async def content() -> AsyncIterator[bytes | bytearray]:
+        while isinstance(chunk := await anext(events, None), bytes | bytearray):
+            yield chunk
+
+    saved: dict[PurePosixPath, str] = {}
+    pinned = None
+    async for part in events:
+        assert isinstance(part, MultipartSegment)
+        if part.name == "pinned":
+            pinned = await _read_flag(content())
+        elif part.name != "files":
+            raise _malformed(f"Unknown part {part.name!r}. Name each file's part 'files'.")
+        elif (path := _check_name(part.filename)) in saved:
+            raise _malformed(f"{part.filename!r} was sent twice. Send one adapter's files.")
+        elif len(saved) == MAX_FILES:
+            raise Problem(413, "adapter_too_large", f"An upload may have {MAX_FILES} files. Send only the adapter's.")
+        else:
+            saved[path] = str(len(saved))
+            await draft.write(saved[path], content())
+    # A browser sends a whole folder, with its own name in front of each file's.
+    depth = min((len(path.parts) for path in saved), default=1) - 1
+    if len({path.parts[:depth] for path in saved}) > 1:
+        raise _malformed("The files are from several folders. Send one adapter's files.")
+    top = {path.name: number for path, number in saved.items() if len(path.parts) == depth + 1}
+    await draft.keep({top[name]: name for name in choose_files({path.parts[depth] for path in saved}) if name in top})
+    check_sizes({name: file.size for name, file in draft.files.items()}, max_bytes)
+    return pinned
+
+
+async def _events(
+    body: AsyncIterable[bytes], boundary: str, max_bytes: int
+) -> AsyncIterator[MultipartSegment | bytes | bytearray | None]:
+    received = 0
+    try:
+        with PushMultipartParser(boundary, max_segment_count=2 * MAX_FILES) as parser:
+            async for chunk in body:
+                if (received := received + len(chunk)) > max_bytes + FRAMING:
+                    raise too_large(max_bytes)
+                for event in parser.parse(chunk) if chunk else ():
+                    yield event
+    except MultipartError as error:
+        raise _malformed(f"The multipart body is malformed: {error}. Send it as `curl -F files=@FILE` does.") from error
+
+
+def _check_name(name: str | None) -> PurePosixPath:
+    path = PurePosixPath(name or "")
+    if not path.parts or path.is_absolute() or ".." in path.parts or "\\" in str(path) or not str(path).isprintable():
+        raise _malformed(f"{name!r} is not a name within the adapter's folder. Send names like adapter_config.json.")
+    return path
+
+
+async def _read_flag(chunks: AsyncIterator[bytes | bytearray]) -> bool:
+    text = b""
+    async for chunk in chunks:
+        if len(text := text + chunk) > len("false"):
+            break
+    if text.lower() not in (b"true", b"false"):
+        raise _malformed("The part 'pinned' must be true or false.")
+    return text.lower() == b"true"

@@ -1,0 +1,65 @@
+"""Adapters as the admin routes show them."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from loramux.app.registry.records import Entry
+from loramux.app.registry.residency import Residency
+
+
+class AdapterRecord(Struct, kw_only=True):
+    id: str
+    version: int
+    digest: str
+    rank: int
+    modules: list[str]
+    bytes: int
+    pinned: bool
+    trained_on: str | None
+    warnings: list[str]
+    source: str
+    created: datetime
+
+
+class AdapterDetail(AdapterRecord, kw_only=True):
+    versions: list["Version"]
+    residency: list[Residency]
+
+
+class Version(Struct):
+    version: int
+    digest: str
+    rank: int
+    bytes: int
+    source: str
+    created: datetime
+
+
+class AdapterPage(Struct):
+    adapters: list[AdapterRecord]
+    next: str | None
+
+
+def record_of(entry: Entry, pinned: bool) -> AdapterRecord:
+    content = entry.content
+    assert content
+    return AdapterRecord(
+        id=entry.id,
+        version=entry.version,
+        digest=content.digest,
+        rank=content.rank,
+        modules=content.modules,
+        bytes=content.bytes,
+        pinned=pinned,
+        trained_on=content.trained_on,
+        warnings=list(content.warnings),
+        source=content.source,
+        created=content.created,
+    )
+
+
+def version_of(entry: Entry) -> Version:
+    content = entry.content
+    assert content
+    return Version(entry.version, content.digest, content.rank, content.bytes, content.source, content.created)
