@@ -24,7 +24,6 @@ class PagedAttention:
         self._types = {"q_data_type": cache.dtype, "kv_data_type": cache.dtype}
         self._pages = pages
         self._workspace = cache.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
-        self._resident_blocks = 2 * torch.cuda.get_device_properties(cache.device).multi_processor_count
         hopper = torch.cuda.get_device_capability(cache.device)[0] == 9
         self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             self._workspace, backend="fa3" if hopper else "fa2"
@@ -44,7 +43,6 @@ class PagedAttention:
             self._decode.plan(
                 _pinned(starts[: decoding + 1]), pages, _pinned(in_last_page[:decoding]), *self._shape,
                 seq_lens=torch.from_numpy(lengths[:decoding]), **self._types,
-                disable_split_kv=decoding * self._shape[1] >= self._resident_blocks,  # saves a merge of nothing
             )  # fmt: skip
         if decoding < len(lengths):
             rows = np.concatenate([[0], new[decoding:].cumsum()]).astype(np.int32)

@@ -51,11 +51,11 @@ def _store_stat(item: Item, stats: tl.tensor, stat: tl.tensor, ROWS: tl.constexp
     tl.store(stats + (item.first_row + row) * 2 * MAX_PARTS + item.part, stat, row < item.rows)
 
 
-@triton.jit(do_not_specialize=["site", "following"])
+@triton.jit(do_not_specialize=["ahead", "site", "following"])
 def add_kernel(
     work: tl.tensor, arena: tl.tensor, scratch: tl.tensor, stats: tl.tensor, site: tl.tensor,
     y: tl.tensor, hidden: tl.tensor, following: tl.tensor, weight: tl.tensor, WIDTH: tl.constexpr,
-    TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr, LONE_BLOCK: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr, LONE_BLOCK: tl.constexpr, ahead: tl.tensor, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     item = open_item(work, arena, scratch)
     if item.rows == 0:
@@ -63,7 +63,7 @@ def add_kernel(
     part = open_slice(item, site, 0, y, WIDTH, 0, WIDTH)
     weight = norm_weight(item, following, weight)
     start, end = share(item, WIDTH)
-    prefetch_slice(part, start, end, AHEAD, CHAINED)
+    prefetch_slice(part, start, end, ahead, CHAINED)
     await_inputs(CHAINED)
     if item.rows == 1:
         _add(item, part, start, end, hidden, weight, stats, 1, LONE_BLOCK)
@@ -94,11 +94,11 @@ def _add(
     _store_stat(item, stats + MAX_PARTS, peak, ROWS)
 
 
-@triton.jit(do_not_specialize=["site"])
+@triton.jit(do_not_specialize=["ahead", "site"])
 def activate_kernel(
     work: tl.tensor, arena: tl.tensor, scratch: tl.tensor, stats: tl.tensor, site: tl.tensor,
     y: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr,
-    TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr, LONE_BLOCK: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr, LONE_BLOCK: tl.constexpr, ahead: tl.tensor, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     item = open_item(work, arena, scratch)
     if item.rows == 0:
@@ -106,8 +106,8 @@ def activate_kernel(
     gate = open_slice(item, site, 0, y, 2 * WIDTH, 0, WIDTH)
     up = open_slice(item, site, 1, y, 2 * WIDTH, WIDTH, WIDTH)
     start, end = share(item, WIDTH)
-    prefetch_slice(gate, start, end, AHEAD, CHAINED)
-    prefetch_slice(up, start, end, AHEAD, CHAINED)
+    prefetch_slice(gate, start, end, ahead, CHAINED)
+    prefetch_slice(up, start, end, ahead, CHAINED)
     await_inputs(CHAINED)
     if item.rows == 1:
         _activate(item, gate, up, start, end, out, stats, 1, LONE_BLOCK)
@@ -136,12 +136,12 @@ def _activate(
     _store_stat(item, stats + MAX_PARTS, peak, ROWS)
 
 
-@triton.jit(do_not_specialize=["site"])
+@triton.jit(do_not_specialize=["ahead", "site"])
 def rotate_kernel(
     work: tl.tensor, arena: tl.tensor, scratch: tl.tensor, stats: tl.tensor, site: tl.tensor,
     y: tl.tensor, angles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, Q: tl.constexpr, KV: tl.constexpr, HALF: tl.constexpr,
-    TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr, LONE_BLOCK: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_ROWS: tl.constexpr, BLOCK: tl.constexpr, LONE_BLOCK: tl.constexpr, ahead: tl.tensor, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     item = open_item(work, arena, scratch)
     if item.rows == 0:
@@ -154,7 +154,7 @@ def rotate_kernel(
         high = tl.multiple_of(tl.minimum(end - offset // 2, width // 2), 8)
         if low < high:
             part = open_slice(item, site, index, y, Q + 2 * KV, offset, width)
-            prefetch_slice(part, 2 * low, 2 * high, AHEAD, CHAINED)
+            prefetch_slice(part, 2 * low, 2 * high, ahead, CHAINED)
             await_inputs(CHAINED)
             out = tl.where(index == 0, queries, tl.where(index == 1, keys, values))
             if item.rows == 1:

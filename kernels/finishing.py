@@ -37,6 +37,11 @@ class Slice(NamedTuple):
     bias: tl.tensor
 
 
+class Fetched(NamedTuple):
+    y: tl.tensor
+    b: tl.tensor
+
+
 @triton.jit
 def open_slice(
     item: Item, site: tl.tensor, index: tl.tensor, y: tl.tensor, outputs: tl.tensor, offset: tl.tensor, width: tl.tensor
@@ -48,8 +53,8 @@ def open_slice(
         offset,
         width,
         locate(item, read_field(item, site, at + B), y.dtype.element_ty),
-        tl.multiple_of(read_field(item, site, at + RANK), RANK_STEP),
-        tl.multiple_of(read_field(item, site, at + FIRST), RANK_STEP),
+        read_field(item, site, at + RANK) // RANK_STEP * RANK_STEP,  # so that the compiler knows that it is aligned
+        read_field(item, site, at + FIRST) // RANK_STEP * RANK_STEP,
         read_field(item, site, at + SCALE).to(tl.float32, bitcast=True),
         read_field(item, site, GAIN),
         read_field(item, site, BIAS),
@@ -57,9 +62,9 @@ def open_slice(
 
 
 @triton.jit
-def prefetch_slice(part: Slice, start: tl.tensor, end: tl.tensor, AHEAD: tl.constexpr, CHAINED: tl.constexpr) -> None:
-    if AHEAD:
-        prefetch(part.b + start, part.rank, part.width, tl.minimum(end - start, AHEAD), CHAINED)
+def prefetch_slice(part: Slice, start: tl.tensor, end: tl.tensor, ahead: tl.tensor, CHAINED: tl.constexpr) -> None:
+    if ahead > 0:
+        prefetch(part.b + start, part.rank, part.width, tl.minimum(end - start, ahead), CHAINED)
 
 
 @triton.jit
@@ -93,18 +98,16 @@ def _add_parts(item: Item, part: Slice, first: tl.tensor, ROWS: tl.constexpr) ->
 
 
 @triton.jit
-def fetch(
-    item: Item, part: Slice, column: tl.tensor, inside: tl.tensor, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def fetch(item: Item, part: Slice, column: tl.tensor, inside: tl.tensor, ROWS: tl.constexpr) -> Fetched:
     """The block of y and of B's first chunk. Apart from `finish`, so that a kernel can have several on their way."""
     row = tl.arange(0, ROWS)[:, None]
     y = tl.load(part.y + row * part.outputs + column, (row < item.rows) & inside, 0.0)
-    return y, _load_b(part, 0, column, inside)
+    return Fetched(y, _load_b(part, 0, column, inside))
 
 
 @triton.jit
 def finish(
-    item: Item, part: Slice, shrunk: tl.tensor, fetched: tuple[tl.tensor, tl.tensor], column: tl.tensor,
+    item: Item, part: Slice, shrunk: tl.tensor, fetched: Fetched, column: tl.tensor,
     inside: tl.tensor, ROWS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[ROWS, columns] float32, for `column` and `inside` of [1, columns]."""

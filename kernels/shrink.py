@@ -10,6 +10,7 @@ from loramux.kernels.chaining import await_inputs, chained, prefetch
 from loramux.kernels.items import (
     MAX_PARTS,
     RANK,
+    RANK_STEP,
     SLICE_FIELDS,
     SLICES,
     A,
@@ -48,12 +49,12 @@ class Source(NamedTuple):
     end: tl.tensor
 
 
-@triton.jit(do_not_specialize=["site"])
+@triton.jit(do_not_specialize=["ahead", "site"])
 def shrink_kernel(
     work: tl.tensor, arena: tl.tensor, scratch: tl.tensor, stats: tl.tensor, site: tl.tensor,
     x: tl.tensor, weight: tl.tensor, eps: float, values: tl.tensor, scales: tl.tensor,
     INPUTS: tl.constexpr, BLOCK_RANK: tl.constexpr, STAGES: tl.constexpr, TILE_ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, LONE_BLOCK: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, LONE_BLOCK: tl.constexpr, ahead: tl.tensor, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     item = open_item(work, arena, scratch)
     if item.rows == 0:
@@ -62,11 +63,13 @@ def shrink_kernel(
     rank += read_field(item, site, SLICES + SLICE_FIELDS + RANK)
     rank += read_field(item, site, SLICES + 2 * SLICE_FIELDS + RANK)
     start, end = share(item, INPUTS)
-    source = Source(x, locate(item, read_field(item, site, A), x.dtype.element_ty), rank, start, end)
+    source = Source(
+        x, locate(item, read_field(item, site, A), x.dtype.element_ty), rank // RANK_STEP * RANK_STEP, start, end
+    )
     if weight is not None:
         weight = norm_weight(item, site, weight)
-    if AHEAD:
-        prefetch(source.a + start, rank, INPUTS, tl.minimum(end - start, AHEAD), CHAINED)
+    if ahead > 0:
+        prefetch(source.a + start, rank, INPUTS, tl.minimum(end - start, ahead), CHAINED)
     await_inputs(CHAINED)
     if item.rows == 1:
         _shrink(item, source, stats, weight, eps, values, scales, INPUTS, 1, LONE_BLOCK, BLOCK_RANK, STAGES)

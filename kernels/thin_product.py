@@ -23,7 +23,7 @@ def thin_product(
     shares = weight.new_empty(launch.splits, tokens, outputs, dtype=torch.float32) if launch.splits > 1 else None
     product_kernel[triton.cdiv(outputs, launch.block_outputs), launch.splits](
         *x, weight, scales, bias, y, shares, arrivals, tokens,
-        OUTPUTS=outputs, INPUTS=inputs, SPLITS=launch.splits, AHEAD=launch.ahead,
+        OUTPUTS=outputs, INPUTS=inputs, SPLITS=launch.splits, ahead=launch.ahead,
         BLOCK_TOKENS=max(triton.next_power_of_2(tokens), 16),
         BLOCK_OUTPUTS=launch.block_outputs, BLOCK_INPUTS=launch.block_inputs,
         num_warps=launch.warps, num_stages=launch.stages, **chained(weight.device),
@@ -31,11 +31,11 @@ def thin_product(
     return y
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["ahead", "tokens"])
 def product_kernel(
     x: tl.tensor, x_scales: tl.tensor, weight: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
     shares: tl.tensor, arrivals: tl.tensor, tokens: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr, AHEAD: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr, ahead: tl.tensor,
     BLOCK_TOKENS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     SHARE: tl.constexpr = INPUTS // SPLITS
@@ -43,9 +43,9 @@ def product_kernel(
     block, split = tl.program_id(0), tl.program_id(1)
     output, token = block * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None], tl.arange(0, BLOCK_TOKENS)[None, :]
     step = split * SHARE + tl.arange(0, BLOCK_INPUTS)
-    if AHEAD:
+    if ahead > 0:
         corner = weight + block * BLOCK_OUTPUTS * INPUTS + split * SHARE
-        prefetch(corner, BLOCK_OUTPUTS, INPUTS, min(AHEAD, SHARE), CHAINED)
+        prefetch(corner, BLOCK_OUTPUTS, INPUTS, tl.minimum(ahead, SHARE), CHAINED)
     scale = tl.load(weight_scales + output)
     await_inputs(CHAINED)
     live = token < tokens

@@ -18,10 +18,11 @@ class Launch(Struct, frozen=True):
     ahead: int  # columns of adapter weights to prefetch
     warps: int
     stages: int
+    registers: int = 255  # for each thread: fewer let more thread blocks share an SM
 
     def options(self) -> dict[str, int]:
-        sizes = {"TILE_ROWS": self.tile_rows, "BLOCK": self.block, "LONE_BLOCK": self.lone_block, "AHEAD": self.ahead}
-        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+        sizes = {"TILE_ROWS": self.tile_rows, "BLOCK": self.block, "LONE_BLOCK": self.lone_block, "ahead": self.ahead}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
 class Tiling(Struct, frozen=True):

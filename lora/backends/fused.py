@@ -12,8 +12,10 @@ from loramux.kernels.operands import Input, Placement
 from loramux.kernels.rows import new_input
 from loramux.kernels.select import Kernels
 from loramux.kernels.shrink import shrink
-from loramux.kernels.tuning import Tiling, tiling_for, tilings
+from loramux.kernels.tuning import Tiling, tiling_for
 from loramux.lora.backends.backend import Capacity, Rows
+
+MOST_ITEMS = 8192  # that a tiling may aim at
 
 
 class FusedJoints:
@@ -59,7 +61,7 @@ class FusedBackend:
     def __init__(self, kernels: Kernels, arena: Tensor, capacity: Capacity) -> None:
         self._kernels = kernels
         self._capacity = capacity
-        items = max(self._grid(tiling, capacity.tokens) for tiling in tilings())
+        items = max(capacity.tokens, MOST_ITEMS)
         widest = table.MAX_SLICES * (capacity.rank + table.RANK_STEP)
         self._staged = torch.zeros(items, work.ITEM_FIELDS, dtype=torch.int32, pin_memory=arena.is_cuda)
         self._space = Workspace(
@@ -73,13 +75,16 @@ class FusedBackend:
         wanted = min(tiling.items, tokens * work.MAX_PARTS)
         return max(wanted, work.most_tiles(tokens, self._capacity.runs, tiling.tile_rows))
 
-    def prepare(self, runs: list[Rows], tokens: int, tiling: Tiling | None = None) -> Joints:
-        tiling = tiling or tiling_for(tokens)
+    def prepare(self, runs: list[Rows], tokens: int) -> Joints:
+        tiling = tiling_for(tokens)
+        return FusedJoints(self._kernels, self.plan(runs, tokens, tiling), tiling)
+
+    def plan(self, runs: list[Rows], tokens: int, tiling: Tiling) -> Workspace:
+        """Put the step's work list on the device."""
         grid = self._grid(tiling, tokens)
         listed = [
             work.Run(end - start, resident.offset, resident.layout.width) if resident else work.Run(end - start, -1, 0)
             for start, end, resident in runs
         ]
         work.plan_work(listed, tiling.tile_rows, tiling.items, len(self._space.scratch), self._staged[:grid].numpy())
-        items = self._space.work[:grid].copy_(self._staged[:grid], non_blocking=True)
-        return FusedJoints(self._kernels, self._space._replace(work=items), tiling)
+        return self._space._replace(work=self._space.work[:grid].copy_(self._staged[:grid], non_blocking=True))
