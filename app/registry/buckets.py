@@ -1,5 +1,6 @@
 """Clients of S3, Google Cloud Storage and Azure, for the store, for sources and for the importer."""
 
+import os
 import re
 from collections.abc import AsyncIterator
 from datetime import timedelta
@@ -10,7 +11,7 @@ from obstore.store import ObjectStore, from_url
 
 from loramux.app.errors import Problem
 
-SCHEMES = "s3", "gs", "az"
+SCHEMES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}  # and how their environment variables begin
 BUCKET_ERRORS = BaseError, OSError, ValueError  # obstore raises built-in errors too
 
 
@@ -43,9 +44,11 @@ def parse_bucket_url(url: str) -> BucketPath:
 
 def connect(bucket: str) -> ObjectStore:
     """Credentials, region and endpoint come from the environment. Gives up in seconds, not obstore's minutes."""
+    # Giving any client option makes obstore forget this one from the environment.
+    allow_http = os.environ.get(f"{SCHEMES[bucket[:2]]}_ALLOW_HTTP", "").lower() in ("1", "true", "yes", "on")
     return from_url(
         bucket,
-        client_options={"connect_timeout": "5s", "read_timeout": "30s", "timeout": "1h"},
+        client_options={"allow_http": allow_http, "connect_timeout": "5s", "read_timeout": "30s", "timeout": "1h"},
         retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
     )
 
