@@ -1,0 +1,1 @@
+"""HTTP routes: one module a protocol, all giving the same internal request."""

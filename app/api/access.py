@@ -1,0 +1,54 @@
+"""Who may call a route. One guard covers the whole app, so a new route needs a key unless it says otherwise."""
+
+import hmac
+import ipaddress
+from typing import Any
+from urllib.parse import urlsplit
+
+from litestar.connection import ASGIConnection
+
+from loramux.app.errors import Problem
+from loramux.app.settings import Settings
+
+OPEN = {"access": "open"}  # values for a route's or a router's `opt`
+ADMIN = {"access": "admin"}
+
+
+def check_access(connection: ASGIConnection[Any, Any, Any, Any], access: str | None, settings: Settings) -> None:
+    headers = connection.headers
+    if not settings.admin_key:
+        refuse_foreign(headers.get("host", "localhost"), headers.get("origin"))
+    if access == "open" or not (settings.admin_key or settings.api_key):
+        return
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    if settings.admin_key and hmac.compare_digest(given, settings.admin_key.encode()):
+        return
+    if not (settings.api_key and hmac.compare_digest(given, settings.api_key.encode())):
+        cause = "The key is not one of this server's." if given else "This route needs a key."
+        raise Problem(401, "unauthorized", f"{cause} Send it in the header `Authorization: Bearer KEY`.")
+    if access == "admin":
+        remedy = "Send the admin key." if settings.admin_key else "Start the server with --admin-key, and send that."
+        raise Problem(403, "forbidden", f"The API key can only generate. {remedy}")
+
+
+def refuse_foreign(host: str, origin: str | None) -> None:
+    """Without a key, keep out web pages: they can reach loopback, directly or by pointing their own name at it."""
+    remedy = "Use localhost, or start the server with --admin-key."
+    port = loopback_port(f"http://{host}")
+    if port is None:
+        raise Problem(403, "foreign_host", f"A server with no admin key refuses the Host {host[:100]!r}. {remedy}")
+    if origin is not None and loopback_port(origin) != port:
+        raise Problem(
+            403, "foreign_origin", f"A server with no admin key refuses the Origin {origin[:100]!r}. {remedy}"
+        )
+
+
+def loopback_port(url: str) -> int | None:
+    """The URL's port, if it names this machine."""
+    try:
+        parts = urlsplit(url)
+        local = parts.hostname == "localhost" or ipaddress.ip_address(parts.hostname or "").is_loopback
+        return (parts.port or 80) if local else None
+    except ValueError:
+        return None

@@ -1,0 +1,108 @@
+"""The Litestar app: every route, behind one guard."""
+
+from typing import Any
+
+from litestar import Litestar, Request, Router, get, post
+from litestar.connection import ASGIConnection
+from litestar.handlers import BaseRouteHandler
+from litestar.types import ASGIApp
+from msgspec import Raw, Struct
+
+from loramux.app.api import native, sglang
+from loramux.app.api.access import ADMIN, OPEN, check_access
+from loramux.app.api.admin import admin_router
+from loramux.app.api.body import decode_json, read_body
+from loramux.app.api.problems import answer_error
+from loramux.app.api.reply import reply
+from loramux.app.api.schema import openapi_config
+from loramux.app.api.service import Service
+from loramux.app.errors import Problem
+
+
+class Status(Struct):
+    model: str
+    max_context: int
+    vocab_size: int
+    sequences: int
+    waiting: int
+    running: int
+    used_pages: int
+    device_adapter_bytes: int
+    host_adapter_bytes: int
+    preemptions: int
+    steps: int
+    store_reachable: bool
+    stale_reads: int
+
+
+def create_app(service: Service) -> Litestar:
+    settings, registry = service.settings, service.registry
+
+    async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
+        access = handler.opt.get("access")
+        check_access(connection, access, settings)
+        if access != "open":
+            service.check_ready()
+
+    @get("/health", opt=OPEN)
+    async def health() -> dict[str, str]:
+        """200 while the engine is loading or working, 503 once it is dead or stuck."""
+        service.check_alive()
+        return {"status": "alive"}
+
+    @get("/ready", opt=OPEN)
+    async def ready() -> dict[str, str]:
+        """200 once requests are served."""
+        service.check_ready()
+        return {"status": "ready"}
+
+    @get("/status")
+    async def status() -> Status:
+        """The model, and how busy this replica is."""
+        load = service.engine.load
+        return Status(
+            model=settings.served_model_name,
+            max_context=service.max_context,
+            vocab_size=service.codecs.base.model_vocab_size,
+            sequences=service.sequences,
+            waiting=load.waiting,
+            running=load.running,
+            used_pages=load.used_pages,
+            device_adapter_bytes=load.adapter_bytes,
+            host_adapter_bytes=registry.residents.host.extents.used,
+            preemptions=load.preemptions,
+            steps=load.steps,
+            store_reachable=registry.store.reachable,
+            stale_reads=registry.store.stale_reads,
+        )
+
+    @post("/generate", status_code=200)
+    async def generate(request: Request[Any, Any, Any]) -> ASGIApp:
+        """Generate with the base model, an adapter or a mix. A body with SGLang's fields gets SGLang's reply."""
+        content = await read_body(request, settings)
+        if sglang.OWN_FIELDS.isdisjoint(decode_json(content, dict[str, Raw])):
+            body = decode_json(content, native.GenerateBody)
+            generation = await service.generate([native.translate(body)])
+            return await reply(generation, native.NativeWriter(generation, body), bool(body.stream), request.receive)
+        try:
+            theirs = decode_json(content, sglang.SGLangBody)
+            generation = await service.generate(sglang.translate(theirs, settings))
+            return await reply(generation, sglang.SGLangWriter(generation, theirs), theirs.stream, request.receive)
+        except Problem as problem:
+            return sglang.refusal(problem, sglang.error_body(problem)).to_asgi_response(None, request)
+
+    return Litestar(
+        [
+            health,
+            ready,
+            status,
+            generate,
+            Router("/", route_handlers=[admin_router(registry, settings)], opt=ADMIN),
+            sglang.sglang_admin_router(registry, settings),
+        ],
+        guards=[guard],
+        exception_handlers={Exception: answer_error},
+        openapi_config=openapi_config(),
+        request_max_body_size=None,  # each route bounds its own
+        logging_config=None,
+    )

@@ -1,0 +1,84 @@
+"""JSON request bodies: bounded in size and depth, and decoded strictly."""
+
+import asyncio
+import codecs
+import re
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from litestar import Request
+
+from loramux.app.errors import Problem
+from loramux.app.settings import Settings
+
+T = TypeVar("T")
+
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+async def read_json(request: Request[Any, Any, Any], type: type[T], settings: Settings) -> T:
+    return decode_json(await read_body(request, settings), type)
+
+
+async def read_body(request: Request[Any, Any, Any], settings: Settings) -> bytes:
+    """Return a body that is within the limits of size and nesting."""
+    limit = settings.max_body_bytes
+    size, chunks = 0, []
+    declared = int(request.headers.get("content-length", 0))
+    while max(size, declared) <= limit:
+        message = await request.receive()
+        if message["type"] != "http.request":
+            raise Problem(400, "malformed_request", "The connection closed before the body ended.")
+        chunks.append(message["body"])
+        size += len(message["body"])
+        if not message["more_body"]:
+            break
+    if max(size, declared) > limit:
+        raise Problem(
+            413, "body_too_large", f"The body is larger than {limit:,} bytes. Send less, or raise --max-body-bytes."
+        )
+    body = b"".join(chunks).removeprefix(codecs.BOM_UTF8)
+    deepest = settings.max_json_depth
+    if body.count(b"[") + body.count(b"{") > deepest and await asyncio.to_thread(json_depth, body) > deepest:
+        raise Problem(
+            400, "json_too_deep", f"The JSON nests more than {deepest} deep. Flatten it, or raise --max-json-depth."
+        )
+    return body
+
+
+def json_depth(body: bytes) -> int:
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
+    in_string = np.logical_xor.accumulate(marks == ord('"'))
+    return int(DEPTH_CHANGE[marks[~in_string]].cumsum(dtype=np.int32).max(initial=0))
+
+
+def decode_json(body: bytes, type: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=type)
+    except msgspec.ValidationError as error:
+        raise Problem(400, "invalid_request", f"{shorten(str(error))}. GET /schema lists the fields.") from None
+    except UnicodeDecodeError:
+        raise Problem(400, "malformed_json", "The body is not UTF-8. Send JSON in that encoding.") from None
+    except msgspec.DecodeError as error:
+        raise Problem(400, "malformed_json", describe_malformed(body, str(error))) from None
+
+
+def describe_malformed(body: bytes, reason: str) -> str:
+    if not body.strip():
+        return "The body is empty. Send a JSON object."
+    position = re.search(r"\(byte (\d+)\)", reason)
+    if not position:
+        return f"The body is not valid JSON: {reason}."
+    at = int(position[1])
+    near = body[max(0, at - 32) : at + 12].decode(errors="replace")
+    if body.startswith((b"NaN", b"Infinity", b"-Infinity"), at):
+        return f"JSON has no NaN or Infinity, found near `{near}`. Send a finite number."
+    return f"{reason}, near `{near}`."
+
+
+def shorten(message: str) -> str:
+    """Messages quote the caller's own field names, which can be of any length."""
+    return message if len(message) <= 300 else f"{message[:200]}…{message[-100:]}"

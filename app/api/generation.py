@@ -1,0 +1,158 @@
+"""Requests while they run. The engine's outputs are folded in as they come, whatever the pace of the client."""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from msgspec.structs import replace
+
+from loramux.app.api.request import Chat, GenerationRequest
+from loramux.app.engine_client import EngineClient, as_problem
+from loramux.app.errors import Problem
+from loramux.app.messages import HostAdapter, Output, Sampling, Score, Submit
+from loramux.app.text.codec import Codec
+from loramux.app.text.detokenizer import Detokenizer, StopStrings
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A request that is ready for the engine: tokenized and checked, with its adapters' versions fixed."""
+
+    request: GenerationRequest
+    input_ids: list[int]
+    sampling: Sampling
+    codec: Codec
+    vocab_size: int
+    versions: list[tuple[str, int]]  # one for each of the request's adapters
+    adapter: HostAdapter | None
+    adapter_start: int
+
+
+class Choice:
+    """One sequence. Its lists only grow, so a reader needs only to remember how far it has read."""
+
+    def __init__(self, index: int, prompt: Prompt) -> None:
+        self.index = index
+        self.prompt = prompt
+        self.ids: list[int] = []
+        self.pieces: list[str] = []  # of the text
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []
+        self.cached_tokens = 0
+        self.finish: Literal["stop", "length"] | None = None
+        self.matched: str | int | None = None  # the string or token that stopped it
+
+        options, codec = prompt.request.options, prompt.codec
+        skipped = set() if options.skip_special_tokens is False else codec.special_ids
+        continued = () if isinstance(prompt.request.input, Chat) else prompt.input_ids
+        self._detokenizer = Detokenizer(codec.tokenizer, skipped, continued)
+        self._stops = StopStrings(options.stops) if options.stops else None
+
+    def take(self, output: Output) -> None:
+        if output.cached_tokens:
+            self.cached_tokens = output.cached_tokens
+        if output.prompt_scores:
+            self.prompt_scores = output.prompt_scores
+        stop_token = output.finish == "stop"
+        for token in output.tokens[:-1] if stop_token else output.tokens:
+            self.ids.append(token)
+            self._add_text(self._detokenizer.push(token))
+            if self.finish:
+                break
+        else:
+            if stop_token:
+                self.matched = output.tokens[-1]
+                self.ids.append(self.matched)
+            if output.finish:
+                self._end("stop" if stop_token else "length")
+        if output.scores:
+            self.scores += output.scores[: len(self.ids) - len(self.scores)]
+
+    def _add_text(self, piece: str) -> None:
+        if self._stops:
+            piece = self._stops.push(piece, armed=len(self.ids) >= self.prompt.sampling.min_new_tokens)
+            if self._stops.matched:
+                self.finish, self.matched = "stop", self._stops.matched
+        self.pieces.append(piece)
+
+    def _end(self, finish: Literal["stop", "length"]) -> None:
+        self._add_text(self._detokenizer.flush())
+        if self._stops:
+            self.pieces.append(self._stops.held)
+        self.finish = self.finish or finish
+
+
+class Generation:
+    """The choices of one HTTP request. `on_end` is called once the engine has ended them all."""
+
+    def __init__(self, prompts: list[Prompt], engine: EngineClient, on_end: Callable[[], None]) -> None:
+        self.id = uuid.uuid4().hex
+        self.choices: list[Choice] = []
+        self.problem: Problem | None = None
+        self._engine = engine
+        self._on_end = on_end
+        self._changed: dict[Choice, None] = {}  # an ordered set
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
+
+        commands = []
+        for prompt in prompts:
+            for n in range(prompt.request.options.n or 1):
+                self.choices.append(Choice(len(self.choices), prompt))
+                commands.append(
+                    Submit(
+                        id=next(engine.ids),
+                        input_ids=prompt.input_ids,
+                        sampling=replace(prompt.sampling, seed=(prompt.sampling.seed + n) % 2**63),
+                        vocab_size=prompt.vocab_size,
+                        adapter=prompt.adapter,
+                        adapter_start=prompt.adapter_start,
+                        cache_salt=prompt.request.options.cache_salt or "",
+                    )
+                )
+        self.unfinished = len(commands)
+        self._in_engine = {command.id for command in commands}
+        for command, choice in zip(commands, self.choices, strict=True):
+            engine.submit(command, partial(self._receive, choice))
+
+    async def changes(self) -> dict[Choice, None]:
+        """Wait for the choices that have moved since the last call. Raises the Problem that ended the request."""
+        if not self._changed and not self.problem:
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        if self.problem and not self._changed:
+            raise self.problem
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def fail(self, problem: Problem) -> None:
+        """Cancel whatever still runs. Without effect on a request that has ended."""
+        if self.unfinished and not self.problem:
+            self.problem = problem
+            for id in list(self._in_engine):
+                self._engine.cancel(id)
+            self._wake()
+
+    def _receive(self, choice: Choice, output: Output) -> None:
+        if output.finish:
+            self._in_engine.remove(output.id)
+            if not self._in_engine:
+                self._on_end()
+        if choice.finish or self.problem:
+            return  # the engine ran on until it saw the Cancel
+        if output.failure:
+            self.fail(as_problem(output.failure))
+            return
+        choice.take(output)
+        if choice.finish:
+            self.unfinished -= 1
+            self._engine.cancel(output.id)
+        self._changed[choice] = None
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,142 @@
+"""loramux's own POST /generate."""
+
+import math
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from loramux.app.api.generation import Choice, Generation, Prompt
+from loramux.app.api.problems import details
+from loramux.app.api.request import Chat, GenerationRequest, Options, invalid
+from loramux.app.errors import Problem
+from loramux.app.messages import Score
+
+encode = msgspec.json.Encoder().encode
+
+
+class Message(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    role: str
+    content: str
+    name: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+
+
+class WeightedAdapter(Struct, forbid_unknown_fields=True):
+    id: str
+    weight: Annotated[float, Meta(ge=-100, le=100)] = 1.0
+
+
+class GenerateBody(Options, kw_only=True):
+    """Give exactly one of `prompt`, `messages` and `input_ids`."""
+
+    prompt: str | None = None
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    input_ids: list[int] | None = None
+    adapter_id: str | None = None
+    adapters: Annotated[list[WeightedAdapter], Meta(min_length=1)] | None = None
+    stream: bool | None = None
+    json_schema: Annotated[Any, Meta(description="Not supported.")] = None
+    regex: Annotated[Any, Meta(description="Not supported.")] = None
+
+
+class AdapterVersion(Struct):
+    id: str
+    version: int
+
+
+class MixedVersion(AdapterVersion):
+    weight: float
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class Alternative(Struct):
+    id: int
+    text: str
+    logprob: float
+
+
+class GenerateReply(Struct, kw_only=True, gc=False):
+    """A whole reply, or one event of a stream."""
+
+    id: str
+    index: int | UnsetType = UNSET
+    text: str
+    output_ids: list[int]
+    output_logprobs: list[float] | UnsetType = UNSET
+    top_logprobs: list[list[Alternative]] | UnsetType = UNSET
+    prompt_logprobs: list[float | None] | UnsetType = UNSET
+    prompt_top_logprobs: list[list[Alternative] | None] | UnsetType = UNSET
+    finish_reason: Literal["stop", "length"] | UnsetType = UNSET
+    adapter: AdapterVersion | UnsetType | None = UNSET
+    adapters: list[MixedVersion] | UnsetType = UNSET
+    usage: Usage | UnsetType = UNSET
+
+
+def translate(body: GenerateBody) -> GenerationRequest:
+    for field in ("json_schema", "regex"):
+        if getattr(body, field) is not None:
+            raise Problem(400, "not_supported", f"`{field}` is not supported: output cannot be constrained. Remove it.")
+    chat = Chat(msgspec.to_builtins(body.messages)) if body.messages else None
+    inputs = [given for given in (body.prompt, chat, body.input_ids) if given is not None]
+    if len(inputs) != 1:
+        raise invalid(f"Give exactly one of `prompt`, `messages` and `input_ids`. This request has {len(inputs)}.")
+    adapters = [(adapter.id, adapter.weight) for adapter in body.adapters or []]
+    if body.adapter_id is not None:
+        if adapters:
+            raise invalid("Give `adapter_id` or `adapters`, not both.")
+        adapters = [(body.adapter_id, 1.0)]
+    return GenerationRequest(input=inputs[0], adapters=adapters, options=body)
+
+
+class NativeWriter:
+    def __init__(self, generation: Generation, body: GenerateBody) -> None:
+        self._generation = generation
+        self._mixed = body.adapters is not None
+        self._many = len(generation.choices) > 1
+        self._read = [(0, 0)] * len(generation.choices)  # ids and pieces
+
+    def event(self, choice: Choice) -> bytes:
+        return encode(self._news(choice))
+
+    def whole(self) -> bytes:
+        replies = [self._news(choice) for choice in self._generation.choices]
+        return encode(replies if self._many else replies[0])
+
+    def error(self, problem: Problem) -> bytes:
+        return encode({"id": self._generation.id, "error": details(problem)})
+
+    def _news(self, choice: Choice) -> GenerateReply:
+        ids, pieces = self._read[choice.index]
+        self._read[choice.index] = len(choice.ids), len(choice.pieces)
+        reply = GenerateReply(id=self._generation.id, text="".join(choice.pieces[pieces:]), output_ids=choice.ids[ids:])
+        prompt, sampling = choice.prompt, choice.prompt.sampling
+        if self._many:
+            reply.index = choice.index
+        if sampling.logprobs:
+            reply.output_logprobs = [score.logprob for score in choice.scores[ids:]]
+            if sampling.top_logprobs:
+                reply.top_logprobs = [alternatives(score, prompt) for score in choice.scores[ids:]]
+        if sampling.prompt_logprobs and not ids:
+            reply.prompt_logprobs = [None, *(score.logprob for score in choice.prompt_scores)]
+            if sampling.top_logprobs:
+                reply.prompt_top_logprobs = [None, *(alternatives(score, prompt) for score in choice.prompt_scores)]
+        if choice.finish:
+            reply.finish_reason = choice.finish
+            reply.usage = Usage(len(prompt.input_ids), len(choice.ids), choice.cached_tokens)
+            reply.adapter = AdapterVersion(*prompt.versions[0]) if len(prompt.versions) == 1 else None
+            if self._mixed:
+                weights = (weight for _, weight in prompt.request.adapters)
+                reply.adapters = [MixedVersion(*v, weight) for v, weight in zip(prompt.versions, weights, strict=True)]
+        return reply
+
+
+def alternatives(score: Score, prompt: Prompt) -> list[Alternative]:
+    """Processed logprobs can leave fewer possible tokens than were asked for."""
+    return [Alternative(id, prompt.codec.token_text(id), logprob) for id, logprob in score.top if logprob > -math.inf]

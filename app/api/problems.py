@@ -1,0 +1,53 @@
+"""Where errors become HTTP: RFC 9457 problem details."""
+
+from http import HTTPStatus
+from typing import Any
+
+import structlog
+from litestar import Request, Response
+from litestar.exceptions import HTTPException
+from msgspec import Struct
+
+from loramux.app.errors import Problem
+
+log = structlog.get_logger()
+
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+class ProblemDetails(Struct):
+    title: str
+    status: int
+    code: str
+    detail: str
+
+
+def details(problem: Problem) -> ProblemDetails:
+    return ProblemDetails(HTTPStatus(problem.status).phrase, problem.status, problem.code, problem.detail)
+
+
+def answer_error(request: Request[Any, Any, Any], error: Exception) -> Response[ProblemDetails]:
+    headers: dict[str, str] = {}
+    if isinstance(error, Problem):
+        problem = error
+    elif isinstance(error, HTTPException) and error.status_code < 500:
+        problem, headers = from_litestar(request, error), error.headers or {}
+    else:
+        log.error("request failed", method=request.method, path=repr(request.scope["path"]), exc_info=error)
+        problem = Problem(500, "internal_error", "The server failed on this request. Its log has the cause.")
+    return Response(
+        details(problem),
+        status_code=problem.status,
+        media_type="application/problem+json",
+        headers=HEADERS.get(problem.status, {}) | headers,
+    )
+
+
+def from_litestar(request: Request[Any, Any, Any], error: HTTPException) -> Problem:
+    if error.status_code in (404, 405):
+        code = "no_such_route" if error.status_code == 404 else "method_not_allowed"
+        route = f"{request.method} {request.scope['path'][:200]}"
+        return Problem(error.status_code, code, f"There is no route {route}. GET /schema lists the routes.")
+    fields = error.extra if isinstance(error.extra, list) else []
+    detail = "; ".join(f"`{field.get('key')}`: {field.get('message')}" for field in fields) or error.detail
+    return Problem(error.status_code, "invalid_request", detail)

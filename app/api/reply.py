@@ -1,0 +1,87 @@
+"""Sends a generation to its client, whole or as server-sent events, and cancels it if the client leaves.
+
+This is the path of every token. A stream costs one wake-up of the request's own task and one write for each step,
+and a client that reads slowly gets all that has piled up in one event.
+"""
+
+import asyncio
+from typing import Protocol
+
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+from loramux.app.api.generation import Choice, Generation
+from loramux.app.errors import Problem
+
+JSON = [(b"content-type", b"application/json")]
+EVENT_STREAM = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # nginx would hold the events back
+]
+DONE = b"data: [DONE]\n\n"
+GONE = Problem(400, "client_gone", "The client closed the connection.")
+
+
+class Writer(Protocol):
+    """A protocol's side of a reply. Each method returns JSON."""
+
+    def event(self, choice: Choice) -> bytes:
+        """What is new in the choice since its last event."""
+
+    def whole(self) -> bytes:
+        """The finished generation."""
+
+    def error(self, problem: Problem) -> bytes:
+        """The event that ends a stream which has failed."""
+
+
+async def reply(generation: Generation, writer: Writer, stream: bool, receive: Receive) -> ASGIApp:
+    """Raises a Problem that comes before the first event, so that it can still have its own status."""
+    watcher = asyncio.create_task(cancel_on_disconnect(generation, receive))
+    try:
+        changed = await generation.changes()
+        while generation.unfinished and not stream:
+            await generation.changes()
+    except BaseException:
+        watcher.cancel()
+        generation.fail(GONE)
+        raise
+
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if stream:
+                await send_events(generation, writer, changed, send)
+            else:
+                await send_whole(writer.whole(), send)
+        finally:
+            watcher.cancel()
+            generation.fail(GONE)
+
+    return respond
+
+
+async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    generation.fail(GONE)
+
+
+async def send_whole(body: bytes, send: Send) -> None:
+    headers = [*JSON, (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body, "more_body": False})
+
+
+async def send_events(generation: Generation, writer: Writer, changed: dict[Choice, None], send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+    while True:
+        body = b"".join([b"data: %b\n\n" % writer.event(choice) for choice in changed])
+        if not generation.unfinished:
+            break
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        try:
+            changed = await generation.changes()
+        except Problem as problem:
+            body = b"data: %b\n\n" % writer.error(problem)
+            break
+    await send({"type": "http.response.body", "body": body + DONE, "more_body": False})

@@ -1,0 +1,166 @@
+"""The internal request, which every protocol is translated to, and its translation for the engine."""
+
+import random
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from loramux.app.errors import Problem
+from loramux.app.messages import Sampling
+from loramux.app.settings import Settings
+from loramux.app.text.codec import Codec
+
+T = TypeVar("T")
+
+DEFAULT_NEW_TOKENS = 256
+GREEDY_BELOW = 1e-5  # logits divided by less can overflow
+
+# Protocols declare their fields with these, so that an error names the field as the caller spelt it.
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Choices = Annotated[int, Meta(ge=1)]
+Temperature = Annotated[float, Meta(ge=0, le=1000)]
+TopP = Annotated[float, Meta(gt=0, le=1)]
+MinP = Annotated[float, Meta(ge=0, le=1)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+Seed = Annotated[int, Meta(ge=0)]
+Stop = Annotated[str, Meta(min_length=1)]
+
+
+class Options(Struct, kw_only=True, forbid_unknown_fields=True):
+    """How to generate. None is the model's default."""
+
+    max_new_tokens: Count | None = None
+    min_new_tokens: Count | None = None
+    temperature: Temperature | None = None
+    top_k: Count | None = None
+    top_p: TopP | None = None
+    min_p: MinP | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: dict[int, Bias] | None = None
+    seed: Seed | None = None
+    n: Choices | None = None
+    ignore_eos: bool | None = None
+    stop: Stop | list[Stop] | None = None
+    stop_token_ids: list[int] | None = None
+    skip_special_tokens: bool | None = None
+    logprobs: bool | None = None
+    prompt_logprobs: bool | None = None
+    top_logprobs: Count | None = None
+    logprobs_mode: Literal["raw", "processed"] | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+class Chat(Struct):
+    messages: list[dict[str, Any]]
+
+
+class GenerationRequest(Struct, kw_only=True):
+    input: str | list[int] | Chat
+    adapters: list[tuple[str, float]]  # ID or ID@VERSION, and weight. None of them is the base model
+    options: Options
+    default_new_tokens: int = DEFAULT_NEW_TOKENS  # if neither the caller nor the model says; cut to fit the context
+
+
+def invalid(detail: str) -> Problem:
+    return Problem(400, "invalid_request", detail)
+
+
+def check_limits(requests: list[GenerationRequest], settings: Settings) -> None:
+    """All that can be refused before any adapter is loaded or any text is tokenized."""
+    check_limit(sum(request.options.n or 1 for request in requests), "choices (`n`)", settings, "max_choices")
+    for request in requests:
+        check_limit(len(request.adapters), "`adapters`", settings, "max_mixed_adapters")
+        check_limit(len(request.options.stops), "`stop` strings", settings, "max_stop_strings")
+        check_limit(request.options.top_logprobs or 0, "`top_logprobs`", settings, "max_top_logprobs")
+
+
+def check_limit(count: int, what: str, settings: Settings, setting: str) -> None:
+    limit, flag = getattr(settings, setting), setting.replace("_", "-")
+    if count > limit:
+        raise invalid(
+            f"The request asks for {count} {what}, and the limit is {limit}. Ask for fewer, or raise --{flag}."
+        )
+
+
+def check_ids(ids: list[int], what: str, vocab_size: int) -> None:
+    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+        wrong = next(id for id in ids if not 0 <= id < vocab_size)
+        raise invalid(f"{what} has the token id {wrong}, and this model's ids run from 0 to {vocab_size - 1}.")
+
+
+def fit_context(request: GenerationRequest, prompt_tokens: int, codec: Codec, max_context: int) -> int:
+    """The most tokens to generate."""
+    if not prompt_tokens:
+        raise invalid("The prompt has no tokens. Send at least one.")
+    asked, room = request.options.max_new_tokens, max_context - prompt_tokens
+    needed = asked if asked is not None else request.options.min_new_tokens or 1
+    if room < 0:
+        detail = f"The prompt is longer than the context of {max_context} tokens. Shorten it."
+        raise Problem(422, "prompt_too_long", detail)
+    if needed > room:
+        detail = (
+            f"The prompt's {prompt_tokens} tokens and {needed} new ones do not fit the context of {max_context}. "
+            "Shorten the prompt, or lower `max_new_tokens`."
+        )
+        raise Problem(422, "prompt_too_long", detail)
+    if asked is not None:
+        return asked
+    return max(needed, min(room, codec.defaults.max_new_tokens or request.default_new_tokens))
+
+
+def resolve_sampling(
+    options: Options, max_new_tokens: int, codec: Codec, vocab_size: int, settings: Settings
+) -> Sampling:
+    defaults = codec.defaults
+    min_new_tokens = options.min_new_tokens or 0
+    if min_new_tokens > max_new_tokens:
+        raise invalid(f"`min_new_tokens` ({min_new_tokens}) is above `max_new_tokens` ({max_new_tokens}). Lower it.")
+    logit_bias = options.logit_bias or {}
+    check_ids(list(logit_bias), "`logit_bias`", vocab_size)
+    check_ids(options.stop_token_ids or [], "`stop_token_ids`", vocab_size)
+    stop_ids = set(options.stop_token_ids or [])
+    if not options.ignore_eos:
+        stop_ids.update(id for id in codec.eos_ids if 0 <= id < vocab_size)
+    if min_new_tokens and len(stop_ids) == vocab_size:
+        raise invalid("`stop_token_ids` leaves no token to reach `min_new_tokens` with. Name fewer.")
+    temperature = first(options.temperature, defaults.temperature if defaults.do_sample else 0.0, 1.0)
+    top_k = first(options.top_k, defaults.top_k, 0)
+    top_logprobs = min(options.top_logprobs or 0, vocab_size)
+    return Sampling(
+        max_new_tokens=max_new_tokens,
+        min_new_tokens=min_new_tokens,
+        temperature=temperature if temperature >= GREEDY_BELOW else 0.0,
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        top_p=max(first(options.top_p, defaults.top_p, 1.0), 1e-9),  # still above zero in float32
+        min_p=first(options.min_p, defaults.min_p, 0.0),
+        repetition_penalty=first(options.repetition_penalty, defaults.repetition_penalty, 1.0),
+        presence_penalty=options.presence_penalty or 0.0,
+        frequency_penalty=options.frequency_penalty or 0.0,
+        logit_bias=logit_bias,
+        seed=random.getrandbits(63) if options.seed is None else options.seed % 2**63,
+        stop_token_ids=sorted(stop_ids),
+        logprobs=bool(options.logprobs or top_logprobs),
+        prompt_logprobs=bool(options.prompt_logprobs),
+        top_logprobs=top_logprobs,
+        processed_logprobs=(options.logprobs_mode or settings.logprobs_mode) == "processed",
+    )
+
+
+def first(given: T | None, model: T | None, otherwise: T) -> T:
+    return given if given is not None else model if model is not None else otherwise
+
+
+def last_match(ids: list[int], pattern: list[int]) -> int | None:
+    """Where the last occurrence of `pattern` starts."""
+    for start in range(len(ids) - len(pattern), -1, -1):
+        if ids[start] == pattern[0] and ids[start : start + len(pattern)] == pattern:
+            return start
+    return None

@@ -1,0 +1,93 @@
+"""From an internal request to a running generation: admission, adapter versions, tokens."""
+
+import asyncio
+from contextlib import ExitStack
+
+from loramux.app.api.generation import Generation, Prompt
+from loramux.app.api.request import (
+    Chat,
+    GenerationRequest,
+    check_ids,
+    check_limits,
+    fit_context,
+    last_match,
+    resolve_sampling,
+)
+from loramux.app.engine_client import EngineClient, as_problem
+from loramux.app.errors import Problem
+from loramux.app.registry.registry import Registry
+from loramux.app.settings import Settings
+from loramux.app.text.codec import Codec
+from loramux.app.text.codecs import Codecs
+
+INLINE_CHARACTERS = 512  # tokenizing up to this many costs about as much as a trip to a thread
+
+
+class Service:
+    def __init__(self, settings: Settings, engine: EngineClient, registry: Registry, codecs: Codecs) -> None:
+        self.settings = settings
+        self.engine = engine
+        self.registry = registry
+        self.codecs = codecs
+        self.max_context = 0  # known once started
+        self.sequences = 0  # admitted, and not yet ended by the engine
+
+    async def start(self) -> None:
+        await self.registry.start()
+        self.max_context = (await self.engine.ready()).max_context
+
+    def check_alive(self) -> None:
+        if self.engine.failure:
+            raise as_problem(self.engine.failure)
+
+    def check_ready(self) -> None:
+        self.check_alive()
+        if not self.max_context:
+            raise Problem(503, "not_ready", "The model is still loading. Try again once GET /ready answers 200.")
+
+    async def generate(self, requests: list[GenerationRequest]) -> Generation:
+        """Start all the requests, or none."""
+        check_limits(requests, self.settings)
+        count = sum(request.options.n or 1 for request in requests)
+        if self.sequences - self.engine.load.running >= self.settings.max_queue:
+            detail = f"The queue is full, at {self.settings.max_queue} requests (--max-queue). Try again shortly."
+            raise Problem(429, "queue_full", detail)
+        with ExitStack() as held:
+            self._admit(count)
+            held.callback(self._admit, -count)
+            prompts = [await self._prepare(request, held) for request in requests]
+            return Generation(prompts, self.engine, on_end=held.pop_all().close)
+
+    def _admit(self, count: int) -> None:
+        self.sequences += count
+
+    async def _prepare(self, request: GenerationRequest, held: ExitStack) -> Prompt:
+        codec = self.codecs.base
+        base_vocab = codec.model_vocab_size
+        lease = await self.registry.lease(request.adapters) if request.adapters else None
+        if lease:
+            held.callback(lease.release)
+            if lease.text:
+                codec = await self.codecs.of_adapter(lease.text.key, lease.text.files)
+        ids = await self._tokenize(request.input, codec)
+        max_new_tokens = fit_context(request, len(ids), codec, self.max_context)
+
+        adapter, start, vocab_size = None, 0, base_vocab
+        if lease:
+            # An aLoRA adapter acts from its last invocation on, and not at all without one.
+            match = last_match(ids, lease.invocation_tokens) if lease.invocation_tokens else 0
+            if match is not None:
+                adapter, start, vocab_size = lease.adapter, match, lease.vocab_size
+        check_ids(ids, "The prompt", vocab_size)
+        check_ids(ids[:start], "The prompt before the adapter's invocation", base_vocab)
+        sampling = resolve_sampling(request.options, max_new_tokens, codec, vocab_size, self.settings)
+        return Prompt(request, ids, sampling, codec, vocab_size, lease.versions if lease else [], adapter, start)
+
+    async def _tokenize(self, input: str | list[int] | Chat, codec: Codec) -> list[int]:
+        if isinstance(input, list):
+            return input
+        if isinstance(input, Chat):
+            return await asyncio.to_thread(codec.encode_chat, input.messages, self.max_context)
+        if len(input) <= INLINE_CHARACTERS:
+            return codec.encode(input, self.max_context)
+        return await asyncio.to_thread(codec.encode, input, self.max_context)

@@ -1,0 +1,137 @@
+"""`loramux serve`: its flags, each also an environment variable, become Settings."""
+
+import os
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+UNITS = {"": 1} | {
+    f"{unit}{i}b": base ** (n + 1) for n, unit in enumerate("kmgt") for i, base in (("", 1000), ("i", 1024))
+}
+MODEL, MEMORY, STORE, ACCESS, LIMITS = "Model", "Memory", "Adapters", "Address and keys", "Limits"
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:b|([kmgt]i?b))?", text.strip().lower())
+    size = int(Decimal(match[1]) * UNITS[match[2] or ""]) if match else 0
+    if not 0 < size < 2**62:
+        raise typer.BadParameter(f"{text!r} is not a size. Write it like 512MiB or 4GiB.")
+    return size
+
+
+def flag(panel: str, help: str, **settings: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel=panel, **settings)
+
+
+def size(panel: str, help: str, default: str | bool = True) -> Any:
+    return flag(panel, help, parser=parse_size, metavar="SIZE", show_default=default)
+
+
+def serve(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(envvar="LORAMUX_MODEL", help="A folder or a Hugging Face name.")],
+    host: Annotated[str, flag(ACCESS, "Any but a loopback address needs --admin-key.")] = "127.0.0.1",
+    port: Annotated[int, flag(ACCESS, "0 takes a free one.", min=0, max=65535)] = 8000,
+    admin_key: Annotated[str | None, flag(ACCESS, "The bearer token for every route.")] = None,
+    api_key: Annotated[str | None, flag(ACCESS, "A bearer token that can only generate.")] = None,
+    device: Annotated[Literal["auto", "cuda", "cpu"], flag(MODEL, "auto is cuda if there is a GPU.")] = "auto",
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"], flag(MODEL, "auto is float32 on a CPU.")
+    ] = "auto",
+    quantize: Annotated[Literal["fp8"] | None, flag(MODEL, "Quantize a 16-bit checkpoint while loading.")] = None,
+    lora_backend: Annotated[
+        Literal["auto", "triton", "flashinfer", "torch"], flag(MODEL, "The kernels that apply adapters.")
+    ] = "auto",
+    max_context: Annotated[
+        int | None, flag(MODEL, "Prompt and new tokens.", min=2, show_default="the model's, as memory allows")
+    ] = None,
+    served_model_name: Annotated[str | None, flag(MODEL, "The base's name.", show_default="MODEL")] = None,
+    revision: Annotated[str | None, flag(MODEL, "A branch, tag or commit on the hub.")] = None,
+    chat_template: Annotated[str | None, flag(MODEL, "A Jinja file, or the template itself.")] = None,
+    logprobs_mode: Annotated[
+        Literal["raw", "processed"], flag(MODEL, "processed: those of the distribution sampled from.")
+    ] = "raw",
+    adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the device.", "from what is free")] = None,
+    host_adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the host.", "from what is free")] = None,
+    kv_memory: Annotated[int | None, size(MEMORY, "For the KV cache.", "from what is free")] = None,
+    max_running: Annotated[int, flag(MEMORY, "Sequences in a batch.", min=1, max=65536)] = 256,
+    max_step_tokens: Annotated[int, flag(MEMORY, "Tokens in a step.", min=1, max=1 << 20)] = 8192,
+    store: Annotated[
+        str | None, flag(STORE, "A folder, s3://, gs:// or az://.", show_default="in the user's data folder")
+    ] = None,
+    keep_versions: Annotated[int, flag(STORE, "Older versions' files are removed.", min=1)] = 10,
+    sweep_after: Annotated[float, flag(STORE, "Seconds until retired files are removed.", min=0.01)] = 60,
+    redis_url: Annotated[str | None, flag(STORE, "Replicas that share a store and a Redis are one fleet.")] = None,
+    adapter_root: Annotated[
+        list[str] | None,
+        flag(STORE, "A folder or bucket prefix that sources may name. Repeatable.", show_default="working directory"),
+    ] = None,
+    adapter: Annotated[list[str] | None, flag(STORE, "Register at start. Repeatable.", metavar="ID=SOURCE")] = None,
+    adapter_fallback: Annotated[
+        str | None, flag(STORE, "Register an unknown id from PREFIX/id on first use.", metavar="PREFIX")
+    ] = None,
+    max_body_bytes: Annotated[int | None, size(LIMITS, "A JSON body.", "16MiB")] = None,
+    max_json_depth: Annotated[int, flag(LIMITS, "JSON nesting.", min=4, max=500)] = 64,
+    max_adapter_bytes: Annotated[int | None, size(LIMITS, "An adapter's files.", "8GiB")] = None,
+    max_rank: Annotated[int, flag(LIMITS, "An adapter's rank.", min=1)] = 1024,
+    max_queue: Annotated[int, flag(LIMITS, "Requests that wait.", min=1)] = 4096,
+    max_queue_wait: Annotated[float, flag(LIMITS, "Seconds that a request waits.", min=0.01)] = 60,
+    max_stop_strings: Annotated[int, flag(LIMITS, "`stop` strings in a request.", min=0)] = 32,
+    max_top_logprobs: Annotated[int, flag(LIMITS, "`top_logprobs` in a request.", min=0)] = 20,
+    max_choices: Annotated[int, flag(LIMITS, "Sequences in a request: prompts times `n`.", min=1)] = 128,
+    max_mixed_adapters: Annotated[int, flag(LIMITS, "`adapters` in a request.", min=1)] = 16,
+    engine_timeout: Annotated[
+        float | None,
+        flag(LIMITS, "Seconds in one step until the engine counts as stuck.", min=2, show_default="60; CPU 600"),
+    ] = None,
+) -> None:
+    """Serve a base model and its adapters."""
+    flags = dict(locals())
+    hooks = flags.pop("context").obj or {}  # from commands that start a server of their own
+
+    from loramux.app.hardware import choose_device, choose_dtype
+    from loramux.app.launch import CannotStart, keep_torch_out, launch, take_port
+    from loramux.app.messages import EngineSettings
+    from loramux.app.settings import Settings
+    from loramux.base_model.config import ModelRejected
+    from loramux.base_model.download import fetch_model
+
+    keep_torch_out()
+    flags["adapters"] = tuple(map(parse_adapter, flags.pop("adapter") or []))
+    flags["adapter_roots"] = tuple(flags.pop("adapter_root") or ["."])
+    flags["chat_template"] = chat_template and read_template(chat_template)
+    flags["served_model_name"] = served_model_name or model
+    try:
+        listener = take_port(host, port, bool(admin_key))
+        flags["device"] = choose_device(device)
+        folder = fetch_model(model, flags.pop("revision"))
+        flags["dtype"] = choose_dtype(flags["device"], folder) if dtype == "auto" else dtype
+    except (CannotStart, ModelRejected) as error:
+        raise SystemExit(f"Error: {error}") from None
+    flags["engine_timeout"] = engine_timeout or (60 if flags["device"] == "cuda" else 600)
+    given = {name: value for name, value in flags.items() if value not in (None, "")}
+    engine = {name: given.pop(name) for name in EngineSettings.__struct_fields__ if name in given}
+    launch(Settings(engine=EngineSettings(model_folder=str(folder), **engine), **given), listener, **hooks)
+
+
+def parse_adapter(text: str) -> tuple[str, str]:
+    id, _, source = text.partition("=")
+    if not (id and source):
+        raise typer.BadParameter(f"{text!r} is not ID=SOURCE, as in support=./out.", param_hint="--adapter")
+    return id, source
+
+
+def read_template(given: str) -> str:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        is_text = "{" in given and not os.path.exists(given)
+        template = given if is_text else Path(given).read_text("utf-8-sig")
+        render_jinja_template([], chat_template=template)  # only compiles it
+    except (OSError, UnicodeError, TemplateSyntaxError) as error:
+        raise typer.BadParameter(f"{error}. Give a Jinja template or its file.", param_hint="--chat-template") from None
+    return template

@@ -1,0 +1,77 @@
+"""Starting a server. The port is taken and the engine started before the slow imports, which then overlap its load."""
+
+import ipaddress
+import logging
+import os
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from typing import NoReturn
+
+import structlog
+from msgspec.structs import replace
+
+from loramux.app.engine_client import ENGINE_COMMAND, EngineClient
+from loramux.app.host_arena import create_arena
+from loramux.app.registry.host_tier import default_budget
+from loramux.app.settings import Settings
+
+OnReady = Callable[[str], Awaitable[None]]
+
+
+class CannotStart(Exception):
+    """The message names the cause and the remedy."""
+
+
+def keep_torch_out() -> None:
+    """This process needs transformers only for tokenizers. Without torch, that imports five times as fast."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+def take_port(host: str, port: int, has_admin_key: bool) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
+        if not has_admin_key and not ipaddress.ip_address(address[0]).is_loopback:
+            raise CannotStart(f"{host} is not a loopback address, so others could load adapters. Set --admin-key.")
+        listener = socket.socket(family)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise CannotStart(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error
+    return listener
+
+
+def launch(
+    settings: Settings,
+    listener: socket.socket,
+    on_ready: OnReady | None = None,
+    engine_command: tuple[str, ...] = ENGINE_COMMAND,
+) -> NoReturn:
+    """Serve until a signal or a failure, then exit. `on_ready` is given the server's URL."""
+    configure_logging()
+    settings = replace(settings, port=listener.getsockname()[1])
+    arena = create_arena(settings.host_adapter_memory or default_budget())
+    with closing(EngineClient(settings.engine, arena, engine_command)) as engine:
+        structlog.get_logger().info("Loading", model=settings.model, device=settings.engine.device, engine=engine.pid)
+        from loramux.app.server import run_server
+
+        failure = run_server(settings, listener, arena, engine, on_ready)
+    sys.exit(failure and f"Error: {failure}")
+
+
+def configure_logging() -> None:
+    logging.basicConfig(level=logging.WARNING)
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False),
+            # The default formatter prints local variables, which hold keys and prompts.
+            structlog.dev.ConsoleRenderer(
+                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
+            ),
+        ],
+        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+    )

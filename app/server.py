@@ -1,0 +1,119 @@
+"""The API process's life: it serves HTTP for as long as its engine lives."""
+
+import asyncio
+import gc
+import signal
+import socket
+from pathlib import Path
+
+import structlog
+import uvicorn
+import uvloop
+
+from loramux.app.api.app import create_app
+from loramux.app.api.service import Service
+from loramux.app.engine_client import EngineClient
+from loramux.app.errors import Problem
+from loramux.app.launch import OnReady
+from loramux.app.messages import Failure
+from loramux.app.registry.registry import Registry
+from loramux.app.settings import Settings
+from loramux.app.text.codecs import Codecs
+
+log = structlog.get_logger()
+
+BACKLOG = 4096
+KEEP_ALIVE = 75  # seconds; longer than the 60 of common load balancers, so that they close first
+DRAIN = 20  # seconds that running requests get after SIGTERM
+LAST_WORDS = 1  # seconds for errors to reach clients, and for /health to fail, before the process exits
+
+
+def run_server(
+    settings: Settings, listener: socket.socket, arena: int, engine: EngineClient, on_ready: OnReady | None
+) -> str | None:
+    """Returns why it failed, or None if it was asked to stop."""
+    try:
+        codecs = Codecs(Path(settings.engine.model_folder), settings.chat_template)
+    except ValueError as error:
+        return f"Cannot serve {settings.model}: {error}. Name a folder that transformers saved, with its tokenizer."
+
+    async def main() -> str | None:
+        registry = Registry(settings, arena, engine)
+        try:
+            return await serve(Service(settings, engine, registry, codecs), listener, on_ready)
+        finally:
+            await registry.close()
+
+    try:
+        return uvloop.run(main())
+    except Problem as problem:
+        return problem.detail
+
+
+async def serve(service: Service, listener: socket.socket, on_ready: OnReady | None) -> str | None:
+    engine = service.engine
+    config = uvicorn.Config(
+        create_app(service),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE,
+        timeout_graceful_shutdown=DRAIN + LAST_WORDS,
+        proxy_headers=False,
+        server_header=False,
+        access_log=False,
+        log_config=None,
+    )
+    server = uvicorn.Server(config)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)  # uvicorn raises these again when done, which must not end us early
+    failure: str | None = None
+
+    async def start() -> None:
+        nonlocal failure
+        try:
+            await service.start()
+            gc.collect()
+            gc.freeze()  # what is loaded by now stays, and walking it would stall every stream
+            log.info("Ready", url=url, max_context=service.max_context)
+            if on_ready:
+                await on_ready(url)
+        except Exception as error:
+            if not isinstance(error, Problem):
+                log.exception("Failed to start")
+            failure, server.should_exit = str(error), True
+
+    async def watch_engine() -> None:
+        nonlocal failure
+        failure = (await engine.run(service.settings.engine_timeout)).detail
+        if service.max_context:
+            await asyncio.sleep(LAST_WORDS)
+        config.timeout_graceful_shutdown, server.should_exit = LAST_WORDS, True
+
+    async def end_requests() -> None:
+        while not server.should_exit:  # noqa: ASYNC110 (a signal handler sets it)
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(DRAIN)
+        watcher.cancel()
+        engine.stop(Failure(503, "shutting_down", "The server is shutting down. Send the request again."))
+
+    url = local_url(listener)
+    listener.listen(BACKLOG)
+    log.info("Listening", url=url)
+    watcher = asyncio.create_task(watch_engine())
+    tasks = [watcher, asyncio.create_task(start()), asyncio.create_task(end_requests())]
+    watcher.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    await server.serve([listener])
+    for task in tasks:
+        task.cancel()
+    for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+        if isinstance(outcome, Exception):
+            raise outcome
+    return failure
+
+
+def local_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,69 @@
+"""A tokenizer with its chat template, EOS ids and sampling defaults: the base model's, or an adapter's own."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from loramux.app.errors import Problem
+from loramux.app.text.files import GenerationDefaults, ModelTokens, read_file
+
+
+class Codec:
+    """Any thread may use it."""
+
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        """Raises ValueError if the folder's files cannot be read."""
+        model = read_file(folder / "config.json", ModelTokens)
+        generation = folder / "generation_config.json"
+        self.defaults = read_file(generation, GenerationDefaults) if generation.exists() else GenerationDefaults()
+        try:
+            self._chat: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self.tokenizer: Tokenizer = self._chat.backend_tokenizer
+        except Exception as error:  # tokenizers raises Exception itself
+            raise ValueError(f"the tokenizer does not load ({str(error).strip()[:300]})") from error
+        self.tokenizer.no_truncation()  # trainers save these two into tokenizer.json
+        self.tokenizer.no_padding()
+        if chat_template is not None:
+            self._chat.chat_template = chat_template
+        self.chat_template = self._chat.chat_template
+        self.model_vocab_size = model.vocab_size
+        self.special_ids = {id for id, token in self.tokenizer.get_added_tokens_decoder().items() if token.special}
+        self._token_texts: dict[int, str] = {}
+        self.eos_ids: set[int] = set()
+        for ids in (self.defaults.eos_token_id, model.eos_token_id, self._chat.eos_token_id):
+            self.eos_ids.update([ids] if isinstance(ids, int) else ids or [])
+
+    def token_text(self, id: int) -> str:
+        if id not in self._token_texts:
+            self._token_texts[id] = self.tokenizer.decode([id], False)
+        return self._token_texts[id]
+
+    def encode(self, text: str, limit: int, special_tokens: bool = True) -> list[int]:
+        """The text's ids, or only those of its start if these already number more than `limit`.
+
+        Refusing a huge text thus costs no more than taking the longest one that fits.
+        """
+        length = 8 * limit + 4096
+        while True:
+            # Unlike `encode`, this releases the GIL.
+            ids: list[int] = self.tokenizer.encode_batch_fast([text[:length]], add_special_tokens=special_tokens)[0].ids
+            if length >= len(text) or len(ids) > limit + 256:  # the cut can add tokens to the word that it splits
+                return ids
+            length *= 2
+
+    def encode_chat(self, messages: list[dict[str, Any]], limit: int) -> list[int]:
+        if not self.chat_template:
+            raise Problem(
+                400,
+                "no_chat_template",
+                "This model has no chat template. Send `prompt`, or start the server with --chat-template.",
+            )
+        try:
+            text = self._chat.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template is a program, and fails in any way on messages it does not expect
+            raise Problem(
+                400, "invalid_messages", f"The chat template refuses these messages: {str(error)[:300]}"
+            ) from None
+        return self.encode(text, limit, special_tokens=False)  # the template writes its own BOS

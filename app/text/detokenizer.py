@@ -1,0 +1,84 @@
+"""Token ids to text, one token at a time, at a cost that does not grow with the length of the text."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
+LONGEST_WAIT = 16  # tokens
+
+
+class Detokenizer:
+    """The pieces add up to what decoding all the tokens at once gives.
+
+    `tokenizers.DecodeStream` does the same for clean text, but it cannot flush its last bytes, raises on some invalid
+    ones, and decodes a run of them again for each token.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, skipped: set[int], prompt: Sequence[int] = ()) -> None:
+        """With `prompt`, the text continues it: SentencePiece drops the space that starts a text of its own."""
+        self._decode = tokenizer.decode
+        self._skipped = skipped
+        self._pending: list[int] = []
+        self._context = [token for token in prompt[-4:] if token not in skipped]
+        self._context_text: str = self._decode(self._context, False)
+        if self._context_text.endswith(INCOMPLETE):
+            self._context, self._context_text = [], ""
+
+    def push(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        self._pending.append(token)
+        text = self._pending_text(self._pending)
+        if not text.endswith(INCOMPLETE):
+            self._advance(len(self._pending))
+            return text
+        if len(self._pending) > LONGEST_WAIT:
+            # Bytes that make no character. Let go of them up to a point that no character straddles.
+            for count in range(len(self._pending) - 3, len(self._pending) - 7, -1):
+                head = self._pending_text(self._pending[:count])
+                if head + self._decode(self._pending[count:], False) == text:
+                    self._advance(count)
+                    return head
+        return ""
+
+    def flush(self) -> str:
+        return self._pending_text(self._pending) if self._pending else ""
+
+    def _pending_text(self, tokens: list[int]) -> str:
+        text: str = self._decode(self._context + tokens, False)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        return str(self._decode(tokens, False))  # byte fallback spoils a whole run of bytes if one is invalid
+
+    def _advance(self, count: int) -> None:
+        done, self._pending = self._pending[:count], self._pending[count:]
+        text = self._decode(done, False)
+        if not text:  # a lone space or an unassigned id: without more context, the next token would start a text
+            done = self._context[-4:] + done
+            text = self._decode(done, False)
+        self._context, self._context_text = done, text
+
+
+class StopStrings:
+    """Passes text on up to the first stop string, holding back whatever may turn out to start one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.matched: str | None = None
+        self.held = ""
+        self._stops = stops
+
+    def push(self, piece: str, armed: bool = True) -> str:
+        """Return the text that is now certain. A stop string that ends in this piece counts only if `armed`."""
+        text = self.held + piece
+        if armed:
+            starts = [(text.find(stop, max(0, len(self.held) - len(stop) + 1)), stop) for stop in self._stops]
+            if found := [(start, stop) for start, stop in starts if start >= 0]:
+                start, self.matched = min(found)
+                self.held = ""
+                return text[:start]
+        certain = 0
+        while certain < len(text) and not any(stop.startswith(text[certain:]) for stop in self._stops):
+            certain += 1
+        self.held = text[certain:]
+        return text[:certain]
