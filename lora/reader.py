@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.sites import EMBEDDING, Site
+from loramux.base_model.sites import EMBEDDING, HEAD, Site
 from loramux.lora import ends as e
 from loramux.lora.adapter import Adapter, AdapterRejected, Pair, SiteUpdate, quote
 from loramux.lora.base_rows import base_rows
@@ -49,6 +49,16 @@ def replacements(saved: SavedAdapter, adapter: Adapter) -> list[str]:
         "trained biases": any(Role.BIAS in module.tensors for module in saved.modules.values()),
     }
     return [kind for kind, found in present.items() if found]
+
+
+def compared_modules(saved: SavedAdapter, checkpoint: Checkpoint) -> set[str]:
+    """The modules of the base whose weights an outline reads."""
+    names = {
+        name for name in saved.modules if getattr(saved.tensor(name, Role.WEIGHT, Role.UNDERLYING), "ndim", 0) == 2
+    }
+    if checkpoint.config.tied and HEAD in names:
+        names.add(EMBEDDING)
+    return names.union(part.module for site in checkpoint.sites if site.fused_module in names for part in site.slices)
 
 
 def _check_alora(saved: SavedAdapter, adapter: Adapter) -> None:

@@ -1,0 +1,108 @@
+"""Whether an adapter can be served on a base, what it changes and costs, and what its owner should be told."""
+
+import re
+from pathlib import Path
+
+import torch
+
+from loramux.app.packer.protocol import Summary
+from loramux.app.packer.text_changes import TextChanges, TextComparer
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.sites import EMBEDDING, HEAD
+from loramux.lora import ends as e
+from loramux.lora.adapter import Adapter, quote
+from loramux.lora.keys import Role
+from loramux.lora.packed import packed_size
+from loramux.lora.reader import build_adapter, replacements
+from loramux.lora.saved import SavedAdapter, open_adapter
+
+MAX_NAME_LENGTH = 512
+COPY_SUFFIX = re.compile(
+    r"[-_.](?:unsloth|bnb|[48]-?bit|nf4|fp8|fp16|bf16|int[48]|w\d+a\d+|nvfp4|dynamic|static|block|kv|awq|gptq|"
+    r"quantized|hf)$"
+)
+
+
+class Inspector:
+    def __init__(self, checkpoint: Checkpoint, base_name: str, dtype: torch.dtype, max_rank: int) -> None:
+        self._checkpoint, self._base_name, self._dtype, self._max_rank = checkpoint, base_name, dtype, max_rank
+        self._text = TextComparer(checkpoint.folder)
+
+    def inspect(self, folder: Path) -> Summary:
+        """Raises AdapterRejected. Of the base's weights it reads only those that the adapter saved a copy of."""
+        saved = open_adapter(folder, self._checkpoint, self._max_rank)
+        has_effect = saved.check_values(self._dtype)
+        adapter = build_adapter(saved, self._checkpoint, outline=True)
+        text = self._text.compare(folder)
+        name = saved.config.base_model_name_or_path[:MAX_NAME_LENGTH]
+        trained_on = "".join(filter(str.isprintable, name)) or None
+        warnings = self._base_warnings(trained_on) + self._text_warnings(saved, text)
+        if not has_effect:
+            warnings.append(
+                "Every low-rank update is zero, as it is before training or with lora_alpha 0. "
+                "Check that this is the trained adapter."
+            )
+        return Summary(
+            rank=saved.rank,
+            modules=_changed_modules(saved, adapter),
+            bytes=packed_size(adapter, self._checkpoint.sites, self._dtype),
+            trained_on=trained_on,
+            warnings=warnings,
+            vocab_size=saved.vocab_size,
+            invocation_tokens=saved.config.alora_invocation_tokens or None,
+            text_files=text.files,
+            kinds=_kinds(saved, adapter),
+        )
+
+    def _base_warnings(self, trained_on: str | None) -> list[str]:
+        if not trained_on or model_family(trained_on) in map(model_family, (self._base_name, self._checkpoint.folder)):
+            return []
+        return [
+            f"The adapter was trained on {quote(trained_on)}, and the base is {quote(self._base_name)}. Its shapes "
+            "fit, but its answers are the trained ones only if those are the same weights."
+        ]
+
+    def _text_warnings(self, saved: SavedAdapter, text: TextChanges) -> list[str]:
+        if text.tokens is None and saved.vocab_size > self._checkpoint.config.vocab_size:
+            return [
+                "The adapter adds tokens but has no tokenizer of its own, so they cannot be written or read as text. "
+                "Save the tokenizer that it was trained with into its folder."
+            ]
+        if text.tokens is not None and text.tokens > saved.vocab_size:
+            return [
+                f"The adapter's tokenizer has {text.tokens} tokens, but its weights cover {saved.vocab_size}, so a "
+                "prompt that holds one of the others is refused. To use them, call resize_token_embeddings before "
+                "training."
+            ]
+        return []
+
+
+def model_family(name: str | Path) -> str:
+    """A model's name without its owner or folder, and without the suffixes of mirrors and quantized copies."""
+    parts = [part for part in re.split(r"[/\\]", str(name).lower()) if part] or [""]
+    cached = [part.rpartition("--")[2] for part in parts if part.startswith("models--")]  # the hub's cache
+    family = (cached or parts)[-1].removeprefix("meta-")
+    while suffix := COPY_SUFFIX.search(family):
+        family = family[: suffix.start()]
+    return re.sub(r"[-_.]", "", family)
+
+
+def _changed_modules(saved: SavedAdapter, adapter: Adapter) -> list[str]:
+    """A saved matrix counts only if it differs from the base's."""
+    names = {name for name, ids in ((EMBEDDING, e.EMBED_IDS), (HEAD, e.HEAD_IDS)) if ids in adapter.ends}
+    for name, module in saved.modules.items():
+        if name in saved.pairs or any(tensor.ndim == 1 for tensor in module.tensors.values()):
+            names.add(name)
+    return sorted({name.rpartition(".")[2] for name in names})
+
+
+def _kinds(saved: SavedAdapter, adapter: Adapter) -> list[str]:
+    config = saved.config
+    present = {
+        "LoRA": saved.pairs and not (config.use_rslora or config.use_dora or config.alora_invocation_tokens),
+        "rsLoRA": config.use_rslora,
+        "aLoRA": config.alora_invocation_tokens,
+        "per-module ranks or alphas": config.rank_pattern or config.alpha_pattern,
+        "LoRA biases": any(Role.B_BIAS in module.tensors for module in saved.modules.values()),
+    }
+    return [kind for kind, found in present.items() if found] + replacements(saved, adapter)

@@ -1,0 +1,83 @@
+"""Inspects an adapter with no server, downloading only the base's files that the answer depends on."""
+
+import asyncio
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import httpx
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.utils import disable_progress_bars
+
+from loramux.app.errors import Problem
+from loramux.app.hardware import choose_dtype
+from loramux.app.packer.inspector import Inspector
+from loramux.app.packer.protocol import Summary
+from loramux.app.registry.hub import fetch_from_hub
+from loramux.app.registry.staging import Draft
+from loramux.app.text.files import read_file
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.config import ModelRejected
+from loramux.base_model.download import fetch_model
+from loramux.base_model.shards import INDEX
+from loramux.lora.adapter import AdapterRejected
+from loramux.lora.reader import compared_modules
+from loramux.lora.saved import open_adapter
+
+MAX_DOWNLOAD = 8 << 30
+
+
+def inspect_offline(model: str, revision: str | None, adapter: str, dtype: str, max_rank: int) -> tuple[Summary, str]:
+    """The summary, and the dtype that it holds for. Raises AdapterRejected or ModelRejected."""
+    disable_progress_bars("huggingface_hub.snapshot_download")
+    checkpoint = Checkpoint(fetch_model(model, revision, weights=False))
+    if dtype == "auto":
+        dtype = choose_dtype("cuda", checkpoint.folder)
+    with tempfile.TemporaryDirectory(prefix="loramux-") as scratch:
+        folder = _fetch_adapter(adapter, Path(scratch, "adapter"))
+        if not Path(model).is_dir() and (
+            modules := compared_modules(open_adapter(folder, checkpoint, max_rank), checkpoint)
+        ):
+            checkpoint = Checkpoint(_fetch_weights(model, checkpoint.folder, modules, Path(scratch)))
+        return Inspector(checkpoint, model, getattr(torch, dtype), max_rank).inspect(folder), dtype
+
+
+def _fetch_adapter(source: str, into: Path) -> Path:
+    if not source.startswith("hf://"):
+        if not Path(source).is_dir():
+            raise AdapterRejected(f"{source!r} is not a folder. Name the adapter's folder, or hf://org/repo.")
+        return Path(source)
+    into.mkdir()
+    try:
+        with ThreadPoolExecutor(2) as copiers:
+            asyncio.run(fetch_from_hub(source, Draft(into, copiers), MAX_DOWNLOAD))
+    except Problem as problem:
+        raise AdapterRejected(problem.detail) from problem
+    return into
+
+
+def _fetch_weights(name: str, snapshot: Path, modules: set[str], scratch: Path) -> Path:
+    """A folder with the snapshot's small files, and only the shards that hold these modules."""
+    try:
+        if not (snapshot / INDEX).exists():
+            hf_hub_download(name, "model.safetensors", revision=snapshot.name)
+            return snapshot
+        shards = read_file(snapshot / INDEX, dict[str, Any])["weight_map"]
+        shards = {key: shard for key, shard in shards.items() if key.rpartition(".")[0] in modules}
+        for shard in set(shards.values()):
+            hf_hub_download(name, shard, revision=snapshot.name)
+    except (OSError, ValueError, KeyError, httpx.HTTPError) as error:
+        raise ModelRejected(
+            f"The adapter holds whole matrices to compare with {name!r}, whose weights did not download: {error}. "
+            "Check the network and HF_TOKEN."
+        ) from error
+    folder = scratch / "base" / snapshot.name
+    folder.mkdir(parents=True)
+    for path in snapshot.iterdir():
+        if path.name != INDEX:
+            (folder / path.name).symlink_to(path)
+    (folder / INDEX).write_text(json.dumps({"weight_map": shards}))
+    return folder

@@ -1,0 +1,89 @@
+"""The packer's loop. Each job has a thread, and torch releases the GIL, so a long job does not hold up the others."""
+
+import os
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
+from typing import BinaryIO
+
+import torch
+
+from loramux.app.host_arena import map_arena
+from loramux.app.messages import EngineSettings, Failure
+from loramux.app.packer.inspector import Inspector
+from loramux.app.packer.protocol import Inspect, Job, Measure, Part, Reply, Summary, frame
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.config import ModelRejected
+from loramux.lora.adapter import Adapter, AdapterRejected
+from loramux.lora.mix import mix_adapters
+from loramux.lora.packed import pack, packed_size
+from loramux.lora.reader import build_adapter
+from loramux.lora.saved import open_adapter
+
+THREADS = 32
+
+
+class Worker:
+    def __init__(self, settings: EngineSettings, base_name: str, arena_fd: int) -> None:
+        self._checkpoint = Checkpoint(Path(settings.model_folder), settings.quantize)
+        self._dtype: torch.dtype = getattr(torch, settings.dtype)
+        self._max_rank = settings.max_rank
+        self._inspector = Inspector(self._checkpoint, base_name, self._dtype, settings.max_rank)
+        self._arena = torch.frombuffer(map_arena(arena_fd), dtype=torch.uint8)
+
+    def answer(self, job: Job) -> Reply:
+        try:
+            return Reply(job.id, self._do(job))
+        except AdapterRejected as error:
+            failure = Failure(422, "adapter_refused", str(error))
+        except ModelRejected as error:
+            failure = Failure(503, "base_unreadable", f"This adapter needs the base model's files. {error}")
+        except Exception as error:
+            traceback.print_exc()
+            failure = Failure(500, "internal_error", f"Reading the adapter failed with {error!r}. See the log.")
+        failure.detail = failure.detail.encode(errors="backslashreplace").decode()  # a path need not be UTF-8
+        return Reply(job.id, failure=failure)
+
+    def _do(self, job: Job) -> Summary | int | None:
+        if isinstance(job, Inspect):
+            return self._inspector.inspect(Path(os.fsdecode(job.folder)))
+        sites = self._checkpoint.sites
+        if isinstance(job, Measure):
+            return packed_size(self._read(job.parts, outline=True), sites, self._dtype)
+        pack(self._read(job.parts, outline=False), sites, self._dtype, self._arena[job.offset : job.offset + job.size])
+        return None
+
+    def _read(self, parts: list[Part], outline: bool) -> Adapter:
+        opened = [
+            (open_adapter(Path(os.fsdecode(folder)), self._checkpoint, self._max_rank), weight)
+            for folder, weight in parts
+        ]
+        if not outline:  # again, since the replica that registered it may serve another dtype
+            for saved, _ in opened:
+                saved.check_values(self._dtype)
+        if len(opened) == 1 and opened[0][1] == 1:
+            return build_adapter(opened[0][0], self._checkpoint, outline)
+        return mix_adapters(opened, self._checkpoint, self._max_rank)
+
+
+def work(settings: EngineSettings, base_name: str, arena_fd: int, jobs: SimpleQueue[Job], replies: BinaryIO) -> None:
+    """Returns only if the base cannot be served, which the engine reports."""
+    sys.setswitchinterval(0.0005)  # a job takes the GIL back after each of thousands of short torch calls
+    try:
+        worker = Worker(settings, base_name, arena_fd)
+    except ModelRejected:
+        return
+    writing = threading.Lock()
+
+    def run(job: Job) -> None:
+        reply = frame(worker.answer(job))
+        with writing:
+            replies.write(reply)
+            replies.flush()
+
+    threads = ThreadPoolExecutor(THREADS)
+    while True:
+        threads.submit(run, jobs.get())
