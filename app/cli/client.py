@@ -52,7 +52,7 @@ def print_json(value: object) -> None:
 def connect(url: str, key: str | None) -> Iterator["Client"]:
     """Ends the command with a message and status 1 on any failure."""
     try:
-        headers = {"Authorization": b"Bearer " + key.encode()} if key else {}
+        headers = {b"Authorization": b"Bearer " + key.encode()} if key else {}
         address = url if "://" in url else f"http://{url}"
         with httpx.Client(base_url=address, headers=headers, timeout=httpx.Timeout(None, connect=10)) as http:
             yield Client(http)

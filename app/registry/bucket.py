@@ -14,6 +14,7 @@ from loramux.app.registry.records import File
 from loramux.app.registry.staging import Draft, Staging
 
 PART = 8 << 20
+ANSWER_TIMEOUT = 10.0  # every change starts with a read, so this is how soon a hanging bucket gives a 503
 
 
 class Bucket:
@@ -41,7 +42,9 @@ class Bucket:
 
     async def read(self, key: str) -> bytes | None:
         with self._errors(), suppress(FileNotFoundError):
-            return bytes(await (await self._client.get_async(self._prefix + key)).bytes_async())
+            async with asyncio.timeout(ANSWER_TIMEOUT):
+                found = await self._client.get_async(self._prefix + key)
+            return bytes(await found.bytes_async())
         return None
 
     async def create(self, key: str, data: bytes) -> bool:

@@ -94,8 +94,10 @@ class Fleet:
                         writes.hset(mine, id, msgspec.json.encode(tiers))
                     else:
                         writes.hdel(mine, id)
-                writes.hincrby(mine, _SERIAL).pexpire(mine, int(LEASE * 1000))
-                writes.sadd(replicas, self._replica).pexpire(replicas, int(LEASE * 1000))
+                writes.hincrby(mine, _SERIAL)
+                writes.sadd(replicas, self._replica)
+                for key in mine, replicas:
+                    writes.pexpire(key, int(LEASE * 1000))
                 if (await writes.execute())[-4] != self._serial:  # flushed, expired, or restarted from a snapshot
                     self._serial = 0
                     return

@@ -251,5 +251,5 @@ class Store:
             503,
             "store_damaged",
             f"Adapter {id!r} is damaged in the store at {self.objects.location}: {cause}. "
-            "Restore that from a backup, or register the adapter again.",
+            "Restore that from a backup, or delete the adapter and register it again.",
         )
