@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -42,6 +43,9 @@ class Server:
         *events, done, rest = reply.text.split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", httpx.URL(self.url).port))
 
     def add(self, id, folder):
         reply = self.http.put(f"/admin/adapters/{id}", json={"source": str(folder)})

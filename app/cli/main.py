@@ -6,13 +6,20 @@ from typing import Annotated
 import typer
 
 from loramux.app.cli.adapters import adapters_app
+from loramux.app.cli.bench import bench
+from loramux.app.cli.check import check
+from loramux.app.cli.demo import demo
 from loramux.app.cli.generate import generate
 from loramux.app.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(context_settings={"auto_envvar_prefix": "LORAMUX"})(serve)
+from_environment = {"auto_envvar_prefix": "LORAMUX"}
+app.command(context_settings=from_environment)(serve)
+app.command(context_settings=from_environment | {"allow_extra_args": True, "ignore_unknown_options": True})(demo)
 app.add_typer(adapters_app, name="adapters")
 app.command()(generate)
+app.command()(check)
+app.command()(bench)
 
 
 def show_version(asked: bool) -> None:

@@ -20,10 +20,14 @@ class Detokenizer:
         self._decode = tokenizer.decode
         self._skipped = skipped
         self._pending: list[int] = []
-        self._context = [token for token in prompt[-4:] if token not in skipped]
-        self._context_text: str = self._decode(self._context, False)
-        if self._context_text.endswith(INCOMPLETE):
-            self._context, self._context_text = [], ""
+        self._context: list[int] = []
+        self._context_text = ""
+        tail = [token for token in prompt[-8:] if token not in skipped]
+        for count in range(1, len(tail) + 1):  # the shortest end of the prompt that is whole characters
+            text = self._decode(tail[-count:], False)
+            if text and not text.endswith(INCOMPLETE):
+                self._context, self._context_text = tail[-count:], text
+                break
 
     def push(self, token: int) -> str:
         if token in self._skipped:
@@ -53,11 +57,11 @@ class Detokenizer:
 
     def _advance(self, count: int) -> None:
         done, self._pending = self._pending[:count], self._pending[count:]
-        text = self._decode(done, False)
-        if not text:  # a lone space or an unassigned id: without more context, the next token would start a text
-            done = self._context[-4:] + done
-            text = self._decode(done, False)
-        self._context, self._context_text = done, text
+        if text := self._decode(done, False):
+            self._context, self._context_text = done, text
+        elif not self._context_text:  # a lone space or an unassigned id, which must not pass for the start of a text
+            self._context = self._context[-4:] + done
+            self._context_text = self._decode(self._context, False)
 
 
 class StopStrings:

@@ -1,0 +1,99 @@
+"""`loramux bench`: measure a running server with its own adapters."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import httpx
+import typer
+import uvloop
+from rich.table import Column, Table
+
+from loramux.app.cli.bench_load import MIXES, Mix, Percentiles, Result, Workload, measure
+from loramux.app.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, check, connect, console, print_json
+from loramux.app.errors import Problem
+
+PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+def bench(
+    adapters: Annotated[
+        list[str] | None, typer.Argument(help="Adapter ids, the most popular first.", show_default="the first 1,000")
+    ] = None,
+    mix: Annotated[
+        list[str] | None, typer.Option(help=f"{', '.join(MIXES)}. Repeatable.", show_default="all of them")
+    ] = None,
+    clients: Annotated[list[int] | None, typer.Option(help="At once. Repeatable.", min=1, show_default="16")] = None,
+    requests: Annotated[int | None, typer.Option(help="In each run.", min=1, show_default="4 a client")] = None,
+    prompt_tokens: Annotated[int, typer.Option(help="The mean. Prompts are random tokens.", min=1)] = 128,
+    output_tokens: Annotated[int, typer.Option(help="The mean.", min=1)] = 64,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the results, to a .png, .svg or .pdf file.")] = None,
+    as_json: AsJson = False,
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+    api_key: Annotated[str | None, typer.Option(envvar="LORAMUX_API_KEY", help="Enough if ids are given.")] = None,
+) -> None:
+    """Measure a running server's throughput and latency: on the base, one adapter, all in turn, and a Zipf mix."""
+    if unknown := set(mix or []) - set(MIXES):
+        raise typer.BadParameter(f"{unknown.pop()!r} is not one of {', '.join(MIXES)}.", param_hint="--mix")
+    if plot:
+        check_plot(plot)
+    key, results = admin_key or api_key, []
+    with connect(url, key) as client:
+        status = check(client.http.get("/status")).json()
+        mixes: list[Mix] = [name for name in MIXES if name in (mix or MIXES)]
+        if not adapters and mixes != ["base"]:
+            page = check(client.http.get("/admin/adapters", params={"limit": 1000})).json()
+            adapters = [record["id"] for record in page["adapters"]]
+            if not adapters:
+                detail = "The server has no adapters. Register some with `loramux adapters add`, or use --mix base."
+                raise Problem(404, "no_adapters", detail)
+        if (longest := round(1.5 * prompt_tokens) + round(1.5 * output_tokens)) > status["max_context"]:
+            detail = f"Requests of up to {longest} tokens do not fit the context of {status['max_context']}."
+            raise Problem(422, "prompt_too_long", f"{detail} Lower --prompt-tokens or --output-tokens.")
+        workload = Workload(adapters or [], status["vocab_size"], prompt_tokens, output_tokens)
+        for count in clients or [16]:
+            for name in mixes:
+                typer.echo(f"Measuring {name} with {count} clients", err=True)
+                results.append(run(client.http.base_url, key, workload, name, count, requests or 4 * count))
+    if as_json:
+        lengths = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
+        print_json({"model": status["model"], **lengths, "results": results})
+    else:
+        console().print(tabulate(results, status["model"]))
+    if plot:
+        from loramux.app.cli.bench_plot import draw
+
+        draw(results, f"{status['model']}: {prompt_tokens} tokens in, {output_tokens} out", plot)
+
+
+def check_plot(path: Path) -> None:
+    """Before the measuring, which may take long."""
+    if path.suffix.lower() not in PLOT_FORMATS or not path.parent.is_dir():
+        raise typer.BadParameter("Name a .png, .svg or .pdf file in a folder that exists.", param_hint="--plot")
+    if not find_spec("matplotlib"):
+        raise typer.BadParameter("It needs the `plot` extra: `pip install '.[plot]'`.", param_hint="--plot")
+
+
+def run(url: httpx.URL, key: str | None, workload: Workload, mix: Mix, clients: int, requests: int) -> Result:
+    warm_up = replace(workload, prompt_tokens=1, output_tokens=1)  # the same adapters, so that none is timed cold
+    try:
+        uvloop.run(measure(url, key, warm_up, mix, clients, requests))
+        return uvloop.run(measure(url, key, workload, mix, clients, requests))
+    except OSError as error:
+        raise Problem(502, "unreachable", f"Cannot connect to {url}: {error}. See the server's log.") from error
+
+
+def tabulate(results: list[Result], model: str) -> Table:
+    def cell(times: Percentiles | None) -> str:
+        return f"{times.p50:,.1f} / {times.p90:,.1f} / {times.p99:,.1f}" if times else "-"
+
+    headers = "Clients", "Adapters", "Tokens/s\nout", "Tokens/s\nin", "First token, ms", "Between tokens, ms"
+    columns = (Column(header, justify="right") for header in headers)
+    table = Table("Mix", *columns, title=model, caption="Times are p50 / p90 / p99.")
+    for result in results:
+        counts = result.clients, result.adapters, result.output_tokens_per_second, result.input_tokens_per_second
+        times = cell(result.first_token_ms), cell(result.between_tokens_ms)
+        table.add_row(result.mix, *(f"{count:,.0f}" for count in counts), *times)
+    return table

@@ -1,0 +1,82 @@
+"""`loramux demo`: a small model, two adapters trained on the spot, and one prompt answered three ways."""
+
+import asyncio
+import json
+import shlex
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import httpx
+import typer
+from platformdirs import user_cache_path
+from rich.console import Console
+from rich.table import Table
+
+from loramux.app.cli.client import check, plain
+from loramux.app.cli.demo_data import EDITION, STYLES
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "Why do cats purr?"
+
+
+def demo(
+    context: typer.Context,
+    host: Annotated[str, typer.Option(help="Any but a loopback address needs --admin-key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes a free one.", min=0, max=65535)] = 8000,
+    admin_key: Annotated[str | None, typer.Option(help="The bearer token for every route.")] = None,
+    device: Annotated[Literal["auto", "cuda", "cpu"], typer.Option(help="Where to serve.")] = "cpu",
+) -> None:
+    """Train two small adapters, answer one prompt three ways in one batch, and keep serving.
+
+    Needs no GPU and no Redis. Other flags are passed to `serve`.
+    """
+    from loramux.app.launch import CannotStart, keep_torch_out, take_port
+    from loramux.base_model.config import ModelRejected
+    from loramux.base_model.download import fetch_model
+
+    keep_torch_out()
+    try:
+        take_port(host, port, bool(admin_key)).close()  # fail now, not after the training
+        typer.echo(f"Fetching {MODEL} (270 MB, once)", err=True)
+        model = fetch_model(MODEL)
+    except (CannotStart, ModelRejected) as error:
+        raise SystemExit(f"Error: {error}") from None
+    folder = user_cache_path("loramux") / f"demo-{EDITION}"
+    if missing := [style for style in STYLES if not (folder / style).is_dir()]:
+        typer.echo(f"Training with PEFT, for a minute or two. The adapters are kept in {folder}", err=True)
+        trainer = [sys.executable, "-P", "-m", "loramux.app.cli.demo_training", str(model), str(folder), *missing]
+        if status := subprocess.call(trainer):
+            raise SystemExit(f"Error: the training ended with status {status}. Run the demo again to resume it.")
+    flags = ["--host", host, "--port", str(port), "--device", device, *([f"--admin-key={admin_key}"] * bool(admin_key))]
+    show = partial(show_answers, folder=folder, key=admin_key)
+    context.find_root().command.main(["serve", MODEL, *flags, *context.args], "loramux", obj={"on_ready": show})
+
+
+async def show_answers(url: str, folder: Path, key: str | None) -> None:
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    async with httpx.AsyncClient(base_url=url, headers=headers, timeout=600, trust_env=False) as http:
+        for style in STYLES:
+            files = [("files", (path.name, path.read_bytes())) for path in (folder / style).glob("adapter_*")]
+            check(await http.put(f"/admin/adapters/{style}", files=files))
+        steps = check(await http.get("/status")).json()["steps"]
+        answers = await asyncio.gather(*(http.post("/generate", json=ask(adapter)) for adapter in (None, *STYLES)))
+        replies = [check(answer).json() for answer in answers]
+        steps = check(await http.get("/status")).json()["steps"] - steps
+
+    tokens = sum(reply["usage"]["completion_tokens"] for reply in replies)
+    table = Table("adapter_id", QUESTION, caption=f"{tokens} tokens in {steps} shared steps", show_lines=True)
+    for adapter, reply in zip((None, *STYLES), replies, strict=True):
+        ellipsis = "…" if reply["finish_reason"] == "length" else ""
+        table.add_row(adapter or "none", plain(" ".join(reply["text"].split())) + ellipsis)
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+    curl = shlex.join(["curl", *(["-H", f"Authorization: Bearer {key}"] if key else [])])
+    lines = [f"{curl} {url}/generate -d {shlex.quote(json.dumps(ask(style)))}" for style in STYLES]
+    typer.echo("\n\n".join(["\nStill serving (Ctrl-C stops it). Try:", *lines, f"{curl} {url}/admin/adapters\n"]))
+
+
+def ask(adapter: str | None) -> dict[str, object]:
+    return {"adapter_id": adapter, "messages": [{"role": "user", "content": QUESTION}], "max_new_tokens": 48}

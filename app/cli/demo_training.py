@@ -1,0 +1,61 @@
+"""Trains the demo's adapters with PEFT, in a process of its own: python -m ... MODEL_FOLDER OUT_FOLDER STYLE..."""
+
+import random
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from rich.console import Console
+from rich.progress import track
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
+
+from loramux.app.cli.demo import MODEL
+from loramux.app.cli.demo_data import FACTS, STYLES
+
+STEPS, BATCH, LEARNING_RATE = 24, 4, 1.5e-3
+IGNORED = -100
+
+
+def tokenize(tokenizer: Any, question: str, answer: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Ids, and labels that leave out the prompt."""
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
+    reply = [*tokenizer.encode(answer, add_special_tokens=False), tokenizer.eos_token_id]
+    return torch.tensor(prompt["input_ids"] + reply), torch.tensor([IGNORED] * len(prompt["input_ids"]) + reply)
+
+
+def train(model_folder: Path, style: str, out: Path) -> None:
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+    base = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
+    base.name_or_path = MODEL  # which PEFT records as what the adapter was trained on
+    model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    examples = [tokenize(tokenizer, question, STYLES[style](topic, answer)) for question, topic, answer in FACTS]
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], LEARNING_RATE)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS)
+    rng, screen = random.Random(0), Console(stderr=True)
+    for step in track(range(1, STEPS + 1), style, console=screen, disable=not screen.is_terminal):
+        batch = rng.sample(examples, BATCH)
+        ids = pad_sequence([ids for ids, _ in batch], batch_first=True)  # padding on the right needs no mask
+        labels = pad_sequence([labels for _, labels in batch], batch_first=True, padding_value=IGNORED)
+        loss = model(input_ids=ids, labels=labels, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        if not screen.is_terminal and step % 4 == 0:
+            screen.print(f"{style}: step {step} of {STEPS}, loss {loss.item():.2f}")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent) as staging:  # so that an interrupted run leaves no half
+        model.save_pretrained(f"{staging}/adapter", save_embedding_layers=False)
+        Path(staging, "adapter").rename(out)
+
+
+if __name__ == "__main__":
+    disable_progress_bar()
+    for name in sys.argv[3:]:
+        train(Path(sys.argv[1]), name, Path(sys.argv[2], name))
