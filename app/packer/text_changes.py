@@ -68,7 +68,7 @@ class TextComparer:
     def _load_and_compare(self, files: dict[str, bytes]) -> TextChanges:
         loader, base = self._base
         try:
-            codec = loader._load(files)
+            codec = loader.load(files)
         except (ValueError, RecursionError) as error:
             raise AdapterRejected(
                 f"The adapter's own text files ({', '.join(files)}) are unusable: {quote(str(error), 400)}. "

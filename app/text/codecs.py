@@ -23,7 +23,7 @@ class Codecs:
 
     async def of_adapter(self, key: str, files: dict[str, bytes]) -> Codec:
         if key not in self._own:
-            self._own[key] = asyncio.create_task(asyncio.to_thread(self._load, files))
+            self._own[key] = asyncio.create_task(asyncio.to_thread(self.load, files))
             if len(self._own) > KEPT:
                 self._own.popitem(last=False)
         self._own.move_to_end(key)
@@ -38,7 +38,7 @@ class Codecs:
                 "again.",
             ) from None
 
-    def _load(self, files: dict[str, bytes]) -> Codec:
+    def load(self, files: dict[str, bytes]) -> Codec:
         """Lay the adapter's files over the base's, less those of the base's that would override them."""
         files = {name: content.removeprefix(codecs.BOM_UTF8) for name, content in files.items()}
         hidden = set(files)
