@@ -43,6 +43,32 @@ class Extents:
         self._remove_hole(offset + size, end)
         self._add_hole(start, end)
 
+    def compact(self, size: int) -> list[tuple[int, int]]:
+        """Merge holes into one of at least `size`, moving as few bytes as can be. That much must be free.
+
+        Returns each moved extent's old and new offset, in the order to move them. All move downwards.
+        """
+        size = aligned(size)
+        holes = sorted(self._hole_ends.items())
+        runs = []  # (bytes between the holes, first hole, last hole)
+        first = free = 0
+        for last, (start, end) in enumerate(holes):
+            free += end - start
+            while free >= size:
+                runs.append((end - holes[first][0] - free, first, last))
+                free -= holes[first][1] - holes[first][0]
+                first += 1
+        _, first, last = min(runs)
+        for start, end in holes[first : last + 1]:
+            self._remove_hole(start, end)
+        moves, cursor = [], holes[first][0]
+        for offset in sorted(offset for offset in self._taken if holes[first][0] < offset < holes[last][0]):
+            moves.append((offset, cursor))
+            self._taken[cursor] = self._taken.pop(offset)
+            cursor += self._taken[cursor]
+        self._add_hole(cursor, holes[last][1])
+        return moves
+
     def _add_hole(self, start: int, end: int) -> None:
         if start < end:
             insort(self._holes, (end - start, start))

@@ -1,0 +1,57 @@
+"""python -m loramux.app.engine SETTINGS_JSON COMMANDS_ADDRESS EVENTS_ADDRESS ARENA_FD"""
+
+import os
+import sys
+import threading
+import time
+
+import msgspec
+import structlog
+import zmq
+
+from loramux.app.messages import EngineSettings, Failed
+
+log = structlog.get_logger()
+
+
+def exit_with_parent() -> None:
+    """The API process holds the other end of stdin, which closes however that process ends."""
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os._exit(0)
+
+
+def main(settings_json: str, commands_address: str, events_address: str, arena_fd: str) -> None:
+    started = time.perf_counter()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    commands, events = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+    for socket, address in ((commands, commands_address), (events, events_address)):
+        socket.hwm = 0
+        socket.connect(address)
+    encode = msgspec.msgpack.Encoder().encode
+    explained: tuple[type[Exception], ...] = ()  # those whose message names the cause and the remedy
+    try:
+        # These take seconds, during which the parent may end, and they can fail.
+        from loramux.app.engine import process
+        from loramux.app.engine.host_memory import PageLockFailed
+        from loramux.base_model.config import ModelRejected
+
+        explained = ModelRejected, PageLockFailed
+        log.info("engine imported", seconds=round(time.perf_counter() - started, 1))
+        engine = process.start(msgspec.json.decode(settings_json, type=EngineSettings), int(arena_fd))
+        log.info("engine ready", seconds=round(time.perf_counter() - started, 1))
+        process.serve(engine, commands, lambda event: events.send(encode(event)))
+    except explained as error:
+        detail = str(error)
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        detail = f"The engine crashed with {type(error).__name__}: {error}. The server's log has the traceback."
+    events.send(encode(Failed(detail.encode(errors="replace").decode())))
+    context.destroy(linger=2000)
+    os._exit(1)  # a normal exit would wait for threads, and for a device that may have hung
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,67 @@
+"""KV pages, and the prefix cache that keeps them once their sequences have ended."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class Pages:
+    """A page is free, held by sequences, or idle: kept for its key alone, until the room is needed."""
+
+    def __init__(self, count: int) -> None:
+        self.total = count - 1  # page 0 takes the runner's padding
+        self._free = list(range(count - 1, 0, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._holders = [0] * count
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    @property
+    def used(self) -> int:
+        return self.total - self.available
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The cached pages for the longest run at the start of `keys`."""
+        pages = []
+        for key in keys:
+            if (page := self._by_key.get(key)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def count_idle(self, pages: list[int]) -> int:
+        return sum(page in self._idle for page in pages)
+
+    def share(self, pages: list[int]) -> None:
+        for page in pages:
+            self._holders[page] += 1
+            self._idle.pop(page, None)
+
+    def take(self) -> int:
+        """An empty page. One must be available."""
+        if self._free:
+            page = self._free.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._by_key[self._keys.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offer a held page to later sequences. The steps that fill it must come before any that is planned later."""
+        if key not in self._by_key:
+            self._by_key[key], self._keys[page] = page, key
+
+    def release(self, pages: Iterable[int]) -> None:
+        """Those given first are evicted first."""
+        for page in pages:
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self._keys:
+                self._idle[page] = None
+            else:
+                self._free.append(page)

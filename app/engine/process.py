@@ -1,0 +1,60 @@
+"""The engine as a process: start-up, then commands from one socket and reports to another."""
+
+import gc
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
+
+import msgspec
+import structlog
+import torch
+import zmq
+
+from loramux.app.engine.engine import Engine
+from loramux.app.engine.host_memory import open_host, page_lock
+from loramux.app.messages import Command, EngineSettings, Event, Ready
+
+log = structlog.get_logger()
+HEARTBEAT = 0.5  # seconds between reports while nothing happens
+COMMANDS_A_TURN = 512  # handled before the next step is planned, so that a flood cannot stall the running ones
+
+
+def start(settings: EngineSettings, arena_fd: int) -> Engine:
+    host = open_host(arena_fd)
+    on_gpu = settings.device == "cuda"
+    locking = ThreadPoolExecutor(1).submit(page_lock, host) if on_gpu else None
+    engine = Engine(settings, host)
+    if locking:
+        started = time.perf_counter()
+        engine.warm()
+        log.info("sampler warmed", seconds=round(time.perf_counter() - started, 1))
+        locking.result()
+    gc.freeze()  # or each full collection would walk every object of torch and transformers, between two steps
+    return engine
+
+
+@torch.inference_mode()
+def serve(engine: Engine, commands: "zmq.Socket[bytes]", send: Callable[[Event], None]) -> NoReturn:
+    decode = msgspec.msgpack.Decoder(Command).decode
+
+    def receive() -> None:
+        for _ in range(COMMANDS_A_TURN):
+            try:
+                frame = commands.recv(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+            engine.handle(decode(frame))
+
+    runner = engine.runner
+    send(Ready(runner.max_context, runner.pages, runner.pool.capacity, runner.max_vocab_size))
+    load, sent = None, time.monotonic()
+    while True:
+        if not engine.busy:
+            commands.poll(int(HEARTBEAT * 1000))
+        receive()
+        report = engine.step(meanwhile=receive)
+        news = report.outputs or report.loaded or report.evicted or report.load != load
+        if news or time.monotonic() - sent >= HEARTBEAT:
+            send(report)
+            load, sent = report.load, time.monotonic()

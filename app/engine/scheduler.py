@@ -1,0 +1,228 @@
+"""Continuous batching over integers: which tokens each step runs, and in which pages."""
+
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from loramux.app.engine.fair_queue import FairQueue
+from loramux.app.engine.outbox import Outbox
+from loramux.app.engine.pages import Pages
+from loramux.app.engine.sequence import Sequence
+from loramux.app.engine.step import PAGE_SIZE, Span
+from loramux.app.messages import EngineSettings, Failure, Output, Score, Submit
+from loramux.lora.pool import Pool
+
+WORTH_WAITING = 4  # pages: a sequence waits one step for this many that another is computing, and then shares them
+
+
+class PromptRows(NamedTuple):
+    """Hidden rows from `row` on, of the prompt positions in `positions`, whose next tokens are to be scored."""
+
+    sequence: Sequence
+    row: int
+    positions: range
+
+
+@dataclass(slots=True)
+class Plan:
+    budget: int  # tokens that the step still has room for
+    spans: list[Span] = field(default_factory=list)
+    wanted: int = 0  # hidden rows
+    drawing: list[Sequence] = field(default_factory=list)  # those that get a token
+    rows: list[int] = field(default_factory=list)  # the hidden row of each of those
+    fresh: list[Sequence] = field(default_factory=list)  # those among them that are new to their seats
+    prompts: list[PromptRows] = field(default_factory=list)
+    complete: list[Sequence] = field(default_factory=list)  # those that asked for no tokens, and end with this step
+    filled: list[Sequence] = field(default_factory=list)  # those that run a chunk of their prompt
+    filling: set[bytes] = field(default_factory=set)  # the keys of the pages that those chunks complete
+
+
+class Scheduler:
+    """A step may be planned while the one before is still running, but no further ahead.
+
+    Pages, seats and adapters are given up without waiting for the device: it runs steps in order, so whoever
+    gets them next comes after every step that was launched with them.
+    """
+
+    def __init__(self, settings: EngineSettings, pages: int, max_context: int, pool: Pool) -> None:
+        seats = min(settings.max_running, settings.max_step_tokens)
+        self.pages = Pages(pages)
+        self.outbox = Outbox(pool)
+        self.queue = FairQueue(pool, self.outbox, seats, settings.max_queue_wait)
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.preempted: deque[Sequence] = deque()  # oldest first
+        self.preemptions = 0
+        self._settings = settings
+        self._max_context = max_context
+        self._seats = list(reversed(range(seats)))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.preempted or self.queue.busy or self.outbox)
+
+    def submit(self, request: Submit, now: float) -> None:
+        self.queue.add(Sequence(request, self._max_context, now + self._settings.max_queue_wait))
+
+    def cancel(self, id: int) -> None:
+        sequence = self.running.get(id) or next((each for each in self.preempted if each.id == id), None)
+        if sequence is None:
+            self.queue.cancel(id)
+        else:
+            self._end(sequence, Output(id), "cancelled")
+
+    def plan(self, now: float) -> Plan:
+        """The next step: a token for each decoding sequence, then prompts in what room is left. It must be launched."""
+        self.queue.grant()
+        plan = Plan(self._settings.max_step_tokens)
+        preemptions = self.preemptions
+        for sequence in self._plan_decodes(plan):
+            if plan.budget and sequence.seat >= 0:
+                self._plan_chunk(sequence, plan)
+        if preemptions == self.preemptions:
+            self._admit(plan)
+        for sequence in plan.filled:
+            self._publish(sequence)
+        self.queue.expire(now)
+        return plan
+
+    def accept(self, sequence: Sequence, token: int, score: Score | None) -> None:
+        """Take in a token that a step drew."""
+        if sequence.ended:
+            return
+        tokens = sequence.tokens
+        output = Output(sequence.id, [token])
+        if score is not None:
+            output.scores = [score]
+        if len(tokens) == sequence.prompt_length:
+            output.cached_tokens, output.prompt_scores = sequence.cached_tokens, sequence.prompt_scores
+        tokens.append(token)
+        if token in sequence.stops:
+            self._end(sequence, output, "stop")
+        elif len(tokens) == sequence.limit:
+            self._end(sequence, output, "length")
+        else:
+            self.outbox.outputs.append(output)
+
+    def complete(self, sequence: Sequence) -> None:
+        if not sequence.ended:
+            self._end(sequence, Output(sequence.id, prompt_scores=sequence.prompt_scores), "length")
+
+    def fail(self, sequence: Sequence, failure: Failure) -> None:
+        if not sequence.ended:
+            self._end(sequence, Output(sequence.id, failure=failure), "error")
+
+    def _plan_decodes(self, plan: Plan) -> list[Sequence]:
+        """Returns the running sequences that are part of the way through their prompts."""
+        spans, drawing, unfilled = plan.spans, plan.drawing, []
+        for sequence in list(self.running.values()):
+            if not sequence.decoding:
+                if sequence.computed < sequence.length:
+                    unfilled.append(sequence)
+                continue
+            if sequence.length == sequence.limit:  # its last token is on the way
+                continue
+            start, pages = sequence.computed, sequence.pages
+            if start == len(pages) * PAGE_SIZE and not self._grow(sequence):
+                continue
+            spans.append(Span(None, start, 1, pages, sequence.seat, sequence.key, sequence.adapter_start, 1))
+            drawing.append(sequence)
+            sequence.computed = start + 1
+            sequence.length += 1
+        plan.rows = list(range(len(spans)))
+        plan.wanted = len(spans)
+        plan.budget -= len(spans)
+        return unfilled
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Add a page, preempting the youngest sequences for it if need be. False if that reached this one."""
+        while not self.pages.available:
+            youngest = self.running[next(reversed(self.running))]
+            self._vacate(youngest)
+            self.preempted.appendleft(youngest)
+            self.preemptions += 1
+            if youngest is sequence:
+                return False
+        sequence.pages.append(self.pages.take())
+        return True
+
+    def _plan_chunk(self, sequence: Sequence, plan: Plan) -> None:
+        start = sequence.computed
+        end = min(sequence.length, start + plan.budget)
+        last = end == sequence.length
+        draws = last and sequence.length < sequence.limit
+        wanted = int(draws)
+        if sequence.unscored and end > sequence.scored:
+            first = max(start, sequence.scored)
+            wanted = end - first
+            sequence.scored = min(end, sequence.prompt_length - 1)
+            plan.prompts.append(PromptRows(sequence, plan.wanted, range(first, sequence.scored)))
+        tokens, key = sequence.tokens[start:end], sequence.key
+        plan.spans.append(
+            Span(tokens, start, end - start, sequence.pages, sequence.seat, key, sequence.adapter_start, wanted)
+        )
+        plan.budget -= end - start
+        plan.wanted += wanted
+        plan.filled.append(sequence)
+        plan.filling.update(sequence.page_keys(end // PAGE_SIZE)[start // PAGE_SIZE :])
+        sequence.computed = end
+        if draws:
+            plan.drawing.append(sequence)
+            plan.fresh.append(sequence)
+            plan.rows.append(plan.wanted - 1)
+            sequence.decoding = True
+            sequence.length += 1
+        elif last:
+            plan.complete.append(sequence)
+
+    def _admit(self, plan: Plan) -> None:
+        """Start sequences in turn. One that lacks pages is passed by none, so a long prompt cannot starve."""
+        deferred: set[str | None] = set()
+        while plan.budget and (sequence := self.preempted[0] if self.preempted else self.queue.peek(deferred)):
+            if not self._seats:
+                return self.queue.batch_is_full()
+            keys = sequence.page_keys(sequence.reusable // PAGE_SIZE)
+            cached = self.pages.match(keys)
+            ahead = len(cached) + WORTH_WAITING - 1
+            if not self.preempted and ahead < len(keys) and keys[ahead] in plan.filling:
+                deferred.add(sequence.key)
+                continue
+            missing = -(-sequence.length // PAGE_SIZE) - len(cached)
+            headroom = len(self.running)  # a page each, or the next steps would preempt it again
+            if missing + self.pages.count_idle(cached) + headroom > self.pages.available:
+                return self.queue.batch_is_full()
+            if self.preempted:
+                self.preempted.popleft()
+            else:
+                self.queue.start(sequence)
+                sequence.cached_tokens = len(cached) * PAGE_SIZE
+            self.pages.share(cached)
+            sequence.pages = array("i", cached + [self.pages.take() for _ in range(missing)])
+            sequence.published, sequence.computed = len(cached), len(cached) * PAGE_SIZE
+            sequence.seat = self._seats.pop()
+            self.running[sequence.id] = sequence
+            self._plan_chunk(sequence, plan)
+
+    def _publish(self, sequence: Sequence) -> None:
+        full = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE
+        keys = sequence.page_keys(full)
+        for index in range(sequence.published, full):
+            self.pages.publish(sequence.pages[index], keys[index])
+        sequence.published = full
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        self.pages.release(reversed(sequence.pages))  # a prefix is of no use without its start, so that goes last
+        self._seats.append(sequence.seat)
+        del self.running[sequence.id]
+        sequence.pages, sequence.seat, sequence.computed, sequence.decoding = array("i"), -1, 0, False
+
+    def _end(self, sequence: Sequence, output: Output, finish: Literal["stop", "length", "cancelled", "error"]) -> None:
+        if sequence.seat >= 0:
+            self._vacate(sequence)
+        else:
+            self.preempted.remove(sequence)
+        sequence.ended = True
+        self.queue.finish(sequence)
+        output.finish, output.cached_tokens = finish, sequence.cached_tokens
+        self.outbox.add_last(output, sequence.key)

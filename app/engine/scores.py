@@ -1,0 +1,40 @@
+"""Logprobs, from the device to the messages that carry them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from loramux.app.engine.transfer import download
+from loramux.app.messages import Score
+
+IMPOSSIBLE = -9999.0  # stands for -inf, which JSON cannot carry
+
+
+class Scores(NamedTuple):
+    """Host tensors, to be read once their step has finished."""
+
+    chosen: Tensor  # [rows]
+    top_values: Tensor  # [rows, most alternatives]
+    top_ids: Tensor
+    counts: list[int]  # alternatives that each row asked for
+
+    def read(self) -> list[Score]:
+        """Tokens that cannot be drawn are no alternatives, so a row may have fewer than it asked for."""
+        chosen = self.chosen.nan_to_num(IMPOSSIBLE, neginf=IMPOSSIBLE).tolist()
+        scores = []
+        for logprob, ids, values, count in zip(
+            chosen, self.top_ids.tolist(), self.top_values.tolist(), self.counts, strict=True
+        ):
+            top = [pair for pair in zip(ids[:count], values, strict=False) if pair[1] > -torch.inf]
+            scores.append(Score(logprob, top))
+        return scores
+
+
+def score(logits: Tensor, tokens: Tensor, counts: list[int]) -> Scores:
+    """logits [rows, width], tokens [rows] int64. A token past the width is impossible."""
+    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    width = logprobs.shape[1]
+    chosen = logprobs.gather(1, tokens.clamp(max=width - 1)[:, None])[:, 0].masked_fill_(tokens >= width, -torch.inf)
+    values, ids = logprobs.topk(min(max(counts), width))
+    return Scores(download(chosen), download(values), download(ids), counts)

@@ -1,0 +1,64 @@
+"""One request's state inside the engine."""
+
+from array import array
+from hashlib import sha256
+
+from loramux.app.engine.step import PAGE_SIZE
+from loramux.app.messages import Score, Submit
+
+
+class Sequence:
+    """Planning runs a step ahead of results, so `length` and `computed` count work that has only been launched."""
+
+    def __init__(self, request: Submit, max_context: int, deadline: float) -> None:
+        self.id = request.id
+        self.sampling = request.sampling
+        self.vocab_size = request.vocab_size
+        self.adapter = request.adapter
+        self.key = request.adapter.key if request.adapter else None
+        self.adapter_start = request.adapter_start
+        self.deadline = deadline  # for leaving the queue
+        self.stops = frozenset(self.sampling.stop_token_ids)
+
+        self.tokens = array("i", request.input_ids)  # those that the host has seen
+        self.prompt_length = len(self.tokens)
+        self.length = self.prompt_length  # with the tokens that launched steps will give
+        self.limit = min(self.prompt_length + self.sampling.max_new_tokens, max_context)
+        self.computed = 0  # positions that have their KV
+        self.decoding = False  # the device holds its next input
+        self.ended = False
+
+        self.seat = -1
+        self.pages = array("i")
+        self.published = 0  # pages offered to the prefix cache
+        self.cached_tokens = 0
+
+        self.scored = 0  # prompt positions whose next token has been scored
+        self.prompt_scores: list[Score] | None = [] if self.sampling.prompt_logprobs else None
+
+        self._root = sha256(b"salt:" + request.cache_salt.encode()).digest()
+        self._adapter_tag = sha256(f"{self.adapter_start}:{self.key}".encode()).digest() if self.adapter else b""
+        self._page_keys: list[bytes] = []
+
+    @property
+    def unscored(self) -> bool:
+        return self.sampling.prompt_logprobs and self.scored < self.prompt_length - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many positions may come from the prefix cache: none whose hidden state is still wanted."""
+        return self.scored if self.unscored else len(self.tokens) - 1
+
+    def page_keys(self, count: int) -> list[bytes]:
+        """Keys of the first `count` pages. Each covers all that its KV depends on, so equal keys mean equal KV.
+
+        Pages that end before the adapter starts have the base model's keys.
+        """
+        keys = self._page_keys
+        key = keys[-1] if keys else self._root
+        for start in range(len(keys) * PAGE_SIZE, count * PAGE_SIZE, PAGE_SIZE):
+            end = start + PAGE_SIZE
+            tag = self._adapter_tag if end > self.adapter_start else b""
+            key = sha256(key + self.tokens[start:end].tobytes() + tag).digest()
+            keys.append(key)
+        return keys[:count]
