@@ -71,7 +71,7 @@ def wait_until(condition, seconds=60, describe=lambda: "The condition never held
 
 
 @contextmanager
-def serve(model_folder, *flags, env=None, wait=True):
+def serve(model_folder, *flags, env=None, wait=True, command=(sys.executable, "-m", "loramux")):
     """Yields the Server once it is ready, or with `wait=False` once it listens.
 
     The defaults below are environment variables, so `flags` and `env` override them. "" unsets one.
@@ -94,7 +94,7 @@ def serve(model_folder, *flags, env=None, wait=True):
         key = flags[flags.index("--admin-key") + 1] if "--admin-key" in flags else environment["LORAMUX_ADMIN_KEY"]
         log_path = Path(folder, "log")
         with log_path.open("wb") as log:
-            command = [sys.executable, "-m", "loramux", "serve", str(model_folder), *flags]
+            command = [*command, "serve", str(model_folder), *flags]
             process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         server = Server(process, log_path)
         try:

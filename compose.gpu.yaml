@@ -1,0 +1,21 @@
+# docker compose -f compose.yaml -f compose.gpu.yaml up
+services:
+  server:
+    image: loramux-gpu # not the name that the CPU image is built under
+    pull_policy: build
+    build:
+      target: gpu
+    volumes:
+      - kernels:/kernels
+    ulimits:
+      memlock: -1 # host adapter memory is pinned
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]
+
+volumes:
+  kernels:
