@@ -81,8 +81,7 @@ class Bucket:
         with self._errors():
             for name in draft.files:
                 key = f"{self._prefix}{prefix}/{name}"
-                # In a thread, because the asynchronous call reads the file on the runtime that answers `read`.
-                await asyncio.to_thread(self._client.put, key, draft.path / name, chunk_size=PART, max_concurrency=8)
+                await self._client.put_async(key, draft.path / name, chunk_size=PART, max_concurrency=8)
 
     @asynccontextmanager
     async def checkout(self, prefix: str, files: dict[str, File]) -> AsyncIterator[Path | None]:

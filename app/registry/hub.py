@@ -3,28 +3,38 @@
 import asyncio
 import re
 import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 from urllib.parse import unquote
 
 import httpx
 from huggingface_hub import HfApi, errors
 
 from loramux.app.errors import Problem
-from loramux.app.registry.limits import check_sizes, choose_files, not_found
+from loramux.app.registry.limits import NoAdapter, check_sizes, choose_files, not_found
 from loramux.app.registry.staging import Draft
 
 _SOURCE = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/[0-9]+|[^/]+))?((?:/[^/\\]+)*)/?", re.ASCII)
 TIMEOUT = 30
+_DOWNLOADERS = ThreadPoolExecutor(8, "hub")  # the loop's own few threads must stay free for short work
+T = TypeVar("T")
+
+
+async def _run(call: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_DOWNLOADERS, call)
 
 
 async def fetch_from_hub(source: str, draft: Draft, max_bytes: int) -> None:
     match = _SOURCE.fullmatch(source)
     if not match or {".", ".."} & set(unquote(source).replace("@", "/").split("/")):
-        raise Problem(400, "invalid_source", f"{source!r} is not of the form hf://org/repo[@revision][/subfolder].")
+        raise NoAdapter(400, "invalid_source", f"{source!r} is not of the form hf://org/repo[@revision][/subfolder].")
     repo, revision = match[1], match[2] and unquote(match[2])
     inside = match[3][1:] + "/" if match[3] else ""
     api = HfApi()
     try:
-        info = await asyncio.to_thread(api.model_info, repo, revision=revision, files_metadata=True, timeout=TIMEOUT)
+        info = await _run(partial(api.model_info, repo, revision=revision, files_metadata=True, timeout=TIMEOUT))
         below = {s.rfilename[len(inside) :]: s.size or 0 for s in info.siblings or () if s.rfilename.startswith(inside)}
         if not below:
             raise not_found(source)
@@ -32,7 +42,7 @@ async def fetch_from_hub(source: str, draft: Draft, max_bytes: int) -> None:
         check_sizes({name: below[name] for name in names}, max_bytes)
         scratch = draft.path / ".hub"  # not the hub's cache, which nothing would ever empty
         for name in names:  # by commit, so that a push meanwhile cannot mix two versions
-            await asyncio.to_thread(api.hf_hub_download, repo, inside + name, revision=info.sha, local_dir=scratch)
+            await _run(partial(api.hf_hub_download, repo, inside + name, revision=info.sha, local_dir=scratch))
             await draft.copy_path(name, scratch / inside / name)
         await asyncio.to_thread(shutil.rmtree, scratch)
     except errors.GatedRepoError as error:
@@ -40,7 +50,7 @@ async def fetch_from_hub(source: str, draft: Draft, max_bytes: int) -> None:
         raise Problem(422, "source_unreadable", detail) from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
         detail = f"The hub has no {source!r}. Check the name and the revision; if it is private, set HF_TOKEN."
-        raise Problem(422, "source_not_found", detail) from error
+        raise NoAdapter(422, "source_not_found", detail) from error
     except (httpx.HTTPError, OSError, ValueError) as error:
         refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (400, 401, 403, 404)
         detail = f"Cannot fetch {source!r}: {' '.join(str(error).split())[:500]}. Check the network and HF_TOKEN."

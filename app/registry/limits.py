@@ -9,6 +9,10 @@ from loramux.lora.files import adapter_files
 MAX_TEXT_FILE = 128 << 20  # configs and tokenizers are read whole
 
 
+class NoAdapter(Problem):
+    """The source is absent, or its file names are not an adapter's."""
+
+
 def is_weights(name: str) -> bool:
     return name.endswith((".safetensors", ".bin"))
 
@@ -17,7 +21,7 @@ def choose_files(names: Iterable[str]) -> list[str]:
     try:
         return adapter_files(names)
     except AdapterRejected as error:
-        raise Problem(422, "adapter_refused", str(error)) from error
+        raise NoAdapter(422, "adapter_refused", str(error)) from error
 
 
 def too_large(max_bytes: int) -> Problem:
@@ -38,4 +42,4 @@ def check_sizes(sizes: dict[str, int], max_bytes: int) -> None:
 
 
 def not_found(source: str) -> Problem:
-    return Problem(422, "source_not_found", f"The server finds nothing at {source!r}. Check it, or upload the files.")
+    return NoAdapter(422, "source_not_found", f"The server finds nothing at {source!r}. Check it, or upload the files.")

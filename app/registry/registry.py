@@ -18,6 +18,7 @@ from loramux.app.messages import HostAdapter
 from loramux.app.packer.client import Packer
 from loramux.app.registry.base_identity import default_store, identify_base
 from loramux.app.registry.ids import check_id, parse_reference
+from loramux.app.registry.limits import NoAdapter
 from loramux.app.registry.objects import open_objects
 from loramux.app.registry.pins import Pins
 from loramux.app.registry.records import Entry
@@ -229,10 +230,8 @@ class Registry:
                 )
                 source = f"{prefix}{'' if prefix.endswith('/') else '/'}{id}"
                 return (await self._fetch(Change(id, only_if_new=True), source, sources))[0]
-        except Problem as problem:
-            if problem.code in ("source_not_found", "invalid_source"):
-                raise unknown_adapter(id) from problem
-            raise
+        except NoAdapter as problem:  # its text may list a folder, which is not for every caller to see
+            raise unknown_adapter(id) from problem
         finally:
             del self._fallbacks[id]
 

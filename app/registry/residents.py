@@ -83,7 +83,8 @@ class Residents:
                 self._unlabel(copy, retired)
                 if not copy.versions or copy.key.startswith("mix:"):
                     self.host.discard(copy)
-        self.on_change(head.id)
+        if head.id in self.by_id:
+            self.on_change(head.id)
 
     def tiers(self, id: str) -> list[tuple[int, Tier]]:
         """The fastest tier of each of an id's versions."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from loramux.app.errors import Problem
 from loramux.app.registry.buckets import BUCKET_ERRORS, BucketPath, connect, describe, download, parse_bucket_url
 from loramux.app.registry.hub import fetch_from_hub
-from loramux.app.registry.limits import check_sizes, choose_files, not_found
+from loramux.app.registry.limits import NoAdapter, check_sizes, choose_files, not_found
 from loramux.app.registry.staging import Draft
 
 MAX_SOURCE = 4096
@@ -102,7 +102,7 @@ class Sources:
             if folder is None:
                 raise not_found(source)
             if not folder.is_dir():
-                raise Problem(422, "adapter_refused", f"{source!r} is a file. Name the folder that PEFT saved.")
+                raise NoAdapter(422, "adapter_refused", f"{source!r} is a file. Name the folder that PEFT saved.")
             for name in choose_files(os.listdir(folder)):
                 descriptor = self._open_file(Path(os.path.realpath(folder / name)), f"{source}/{name}")
                 opened.callback(os.close, descriptor)

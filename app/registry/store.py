@@ -49,10 +49,14 @@ class Store:
     async def open(self, base: Base) -> None:
         """Claim an empty store for this base, or check that it is this base's."""
         place = self.objects.location
-        data = await self.objects.read(MARKER)
-        if data is None:
-            await self.objects.create(MARKER, msgspec.json.encode(Marker(FORMAT, secrets.token_hex(8), base)))
-            data = await self.objects.read(MARKER) or b""
+        while (data := await self.objects.read(MARKER)) is None:
+            mine = msgspec.json.encode(Marker(FORMAT, secrets.token_hex(8), base))
+            if not await self.objects.create(MARKER, mine):
+                await asyncio.sleep(0.1)  # another replica is making it
+            elif await self.objects.create(MARKER, mine):
+                await self.objects.remove(MARKER)
+                detail = f"The server of {place} ignores put-if-absent, so it could lose versions. Upgrade it."
+                raise Problem(409, "store_unfit", detail)
         try:
             found = msgspec.json.decode(data, type=dict[str, Any]).get("format")
             if isinstance(found, int) and found != FORMAT:
@@ -139,6 +143,8 @@ class Store:
         if seen and seen.number >= entry.number:
             self._heads.move_to_end(entry.id)
             return seen
+        if seen and seen.content and seen.version >= entry.oldest:
+            _remember(self._versions, (seen.id, seen.version), seen, CACHED_VERSIONS)
         if entry.number:
             _remember(self._heads, entry.id, entry, CACHED_HEADS)
             self._on_change(entry)
