@@ -36,10 +36,6 @@ class AdapterConfig(msgspec.Struct, frozen=True, kw_only=True):
     def scale(self, alpha: float, rank: int) -> float:
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
-    def saves(self, path: str) -> bool:
-        """Whether PEFT trained its own copy of this module."""
-        return path.endswith(tuple(self.modules_to_save))
-
 
 # These steer training, or say what the tensors' names and shapes say too.
 HARMLESS = frozenset(

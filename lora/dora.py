@@ -13,7 +13,8 @@ def dora_gain(module: str, magnitude: Tensor, pair: Pair, weight_blocks: Iterabl
 
     A row's squared norm is |w|² + 2·b·(A·w) + b·(A·Aᵀ)·b, where b is that row of s·B, so s·B·A is never formed.
     """
-    a, b = pair.a.float(), pair.b.double() * pair.scale
+    a = pair.a.to(torch.float32, copy=True)  # BLAS rounds by alignment, which a mapped file leaves to chance
+    b = pair.b.double() * pair.scale
     parts = [(torch.linalg.vector_norm(block, dim=1), block @ a.T) for block in weight_blocks]
     norms, projected = (torch.cat(column).double() for column in zip(*parts, strict=True))
     squares = norms.square() + (b * (2 * projected + b @ (a @ a.T).double())).sum(1)

@@ -160,10 +160,11 @@ def _check_complete(modules: dict[str, SavedModule], config: AdapterConfig, expe
             if (role in held) != getattr(config, flag):
                 state, has = ("false", "a") if role in held else ("true", "no")
                 raise AdapterRejected(f"{flag} is {state}, but {quote(module.path)} has {has} {role.value}. {SAME_RUN}")
-    if config.modules_to_save:
+    if copied := tuple(f".{target}" for target in config.modules_to_save):
         for name, shapes in expected.items():
             whole = name in (EMBEDDING, HEAD) or Role.A not in shapes
-            if whole and config.saves(name) and (name not in modules or Role.WEIGHT not in modules[name].tensors):
+            missing = name not in modules or Role.WEIGHT not in modules[name].tensors
+            if whole and missing and f".{name}".endswith(copied):
                 raise AdapterRejected(
                     f"modules_to_save names {name}, but the weights hold no copy of it. {SAME_RUN} "
                     "If the copy was removed on purpose, remove it from modules_to_save too."

@@ -67,8 +67,9 @@ def _saved_table(saved: SavedAdapter, name: str, tied: bool) -> Tensor | None:
     other = HEAD if name == EMBEDDING else EMBEDDING
     if table is not None or not tied or other not in saved.modules:
         return table
-    copied = saved.config.saves(saved.modules[other].path) and not saved.config.ensure_weight_tying
-    return saved.tensor(other, Role.UNDERLYING) if copied else saved.tensor(other, Role.WEIGHT, Role.UNDERLYING)
+    if saved.modules[other].path.endswith(tuple(saved.config.modules_to_save)) and not saved.config.ensure_weight_tying:
+        return saved.tensor(other, Role.UNDERLYING)
+    return saved.tensor(other, Role.WEIGHT, Role.UNDERLYING)
 
 
 def _replaced_rows(saved: SavedAdapter, checkpoint: Checkpoint, name: str) -> Rows:

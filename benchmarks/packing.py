@@ -1,0 +1,99 @@
+"""How long the packer takes over adapters of Llama 3.1 8B's shapes, alone and beside a DoRA adapter.
+
+python benchmarks/packing.py [--layers 32] [--quantize fp8]
+
+The base's weights are one sparse file of zeros, so DoRA's figure leaves out reading them from a disk.
+"""
+
+import argparse
+import asyncio
+import json
+import math
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from loramux.app.host_arena import create_arena
+from loramux.app.messages import EngineSettings
+from loramux.app.packer.client import Packer
+from loramux.base_model.checkpoint import Checkpoint
+
+LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+RANK, RUNS = 16, 9
+
+
+def write_base(folder, layers):
+    (folder / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": layers}))
+    shapes = {name: (width, site.inputs) for site in Checkpoint(folder).sites for name, width in site.slices}
+    header, size = {}, 0
+    for name, shape in shapes.items():
+        offsets = [size, size := size + 2 * math.prod(shape)]
+        header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + size)
+    return shapes
+
+
+def write_adapter(folder, shapes, dtype, dora=False):
+    folder.mkdir()
+    tensors = {}
+    for name, (outputs, inputs) in shapes.items():
+        tensors[f"base_model.model.{name}.lora_A.weight"] = torch.rand(RANK, inputs, dtype=dtype)
+        tensors[f"base_model.model.{name}.lora_B.weight"] = torch.rand(outputs, RANK, dtype=dtype)
+        if dora:
+            tensors[f"base_model.model.{name}.lora_magnitude_vector"] = torch.rand(outputs, dtype=dtype)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": RANK, "lora_alpha": 32, "use_dora": dora}))
+    return folder
+
+
+async def timed(job):
+    start = time.perf_counter()
+    await job
+    return (time.perf_counter() - start) * 1000
+
+
+async def median(job):
+    return f"{statistics.median([await timed(job(run)) for run in range(RUNS)]):.0f} ms"
+
+
+async def report(packer, label, folder, fresh):
+    parts = [(folder, 1.0)]
+    size = await packer.measure(parts)
+    print(f"{label}, {size / 1e6:.0f} MB packed")
+    print("  inspect", await median(lambda _: packer.inspect(folder)))
+    print("  measure", await median(lambda _: packer.measure(parts)))
+    print("  pack into new memory", await median(lambda run: packer.pack(parts, fresh + run * size, size)))
+    print("  pack into used memory", await median(lambda _: packer.pack(parts, fresh, size)))
+
+
+async def main(root, layers, quantize):
+    shapes = write_base(root, layers)
+    settings = EngineSettings(model_folder=str(root), dtype="bfloat16", quantize=quantize)
+    packer = Packer(settings, "base", create_arena(3 << 30))
+    await packer.start()
+    plain = write_adapter(root / "bfloat16", shapes, torch.bfloat16)
+    await report(packer, "bfloat16 file", plain, 0)
+    await report(packer, "float32 file", write_adapter(root / "float32", shapes, torch.float32), 1 << 30)
+    dora = [(write_adapter(root / "dora", shapes, torch.bfloat16, dora=True), 1.0)]
+    size = await packer.measure(dora)
+    slow = asyncio.create_task(timed(packer.pack(dora, 2 << 30, size)))
+    print("bfloat16 file, packed beside DoRA", await median(lambda _: packer.pack([(plain, 1.0)], 0, size)))
+    print(f"DoRA {await slow / 1000:.1f} s")
+    await packer.close()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--quantize", choices=["fp8"])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        asyncio.run(main(Path(scratch), options.layers, options.quantize))

@@ -1,0 +1,117 @@
+"""Every kind of adapter, in one batch with base rows, against transformers with PEFT."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from loramux.app.messages import EngineSettings
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.sites import HEAD
+from loramux.lora import ends
+from loramux.lora.packed import packed_size
+from loramux.lora.reader import read_adapter
+from tests.engines import Harness
+from tests.kinds import KINDS, TRAINED, kinds_for, misscaled
+from tests.tiny import VOCAB, load_oracle, make_model, oracle_logprobs
+
+TOLERANCE = 1e-3
+BASES = {"untied": {}, "tied": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}}
+CASES = [(base, name) for base in BASES for name, kind in KINDS.items() if not kind.needs or kind.needs in BASES[base]]
+SCORING = {"max_new_tokens": 4, "logprobs": True, "prompt_logprobs": True, "top_logprobs": 20}
+
+
+def start(model, adapters, **settings):
+    memory = {"kv_memory": 16 << 20, "adapter_memory": 32 << 20}
+    return Harness(EngineSettings(model_folder=str(model), **memory, **settings), adapters)
+
+
+def error(result, expected):
+    """The largest difference from the oracle's logprobs, over the sequence's tokens and their alternatives."""
+    assert result.finish == "length", result.failure
+    scores = result.prompt_scores + result.scores
+    ids, logprobs = (torch.tensor([[top[n] for top in score.top] for score in scores]) for n in (0, 1))
+    alternatives = (logprobs - expected[:-1].gather(1, ids)).abs().max()
+    return max(alternatives, (result.logprobs - result.expected(expected)).abs().max())
+
+
+@dataclass
+class Batch:
+    model: object
+    folders: dict
+    results: dict  # by kind; None is the base
+    misscaled: dict
+
+
+@pytest.fixture(scope="module")
+def batches(tmp_path_factory):
+    made = {}
+    for base, overrides in BASES.items():
+        root = tmp_path_factory.mktemp(base)
+        model = make_model(root / "model", **overrides)
+        folders = {name: kind.write(model, root / name, n) for n, (name, kind) in enumerate(kinds_for(model).items())}
+        wrong = {f"{name}!": misscaled(folder, root / f"{name}!") for name, folder in folders.items()}
+        harness = start(model, folders | wrong)
+        requests = {}
+        for key in [*folders, None, *wrong]:
+            kind = KINDS[key.rstrip("!") if key else "plain"]
+            ids = kind.prompt(model)
+            requests[key] = harness.request(ids, key, adapter_start=kind.adapter_start(ids), **SCORING)
+        results = dict(zip(requests, harness.run(requests.values()), strict=True))
+        made[base] = Batch(model, folders, results, {name: results[f"{name}!"] for name in folders})
+    return made
+
+
+@pytest.mark.parametrize(("base", "name"), CASES)
+def test_a_kind_matches_peft_and_a_wrong_scale_does_not(batches, base, name):
+    batch = batches[base]
+    oracle = KINDS[name].oracle(batch.model, batch.folders[name])
+    right, wrong = batch.results[name], batch.misscaled[name]
+    assert right.request.vocab_size == KINDS[name].vocab_size(batch.model)
+    assert error(right, oracle_logprobs(oracle, right.ids)) < TOLERANCE
+    assert error(wrong, oracle_logprobs(oracle, wrong.ids)) > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_base_rows_beside_them_are_untouched(batches, base):
+    result = batches[base].results[None]
+    assert error(result, oracle_logprobs(load_oracle(batches[base].model), result.ids)) < TOLERANCE
+
+
+def test_alora_starts_from_the_bases_cached_prefix(batches):
+    batch, kind = batches["untied"], KINDS["alora"]
+    harness = start(batch.model, {"alora": batch.folders["alora"]})
+    ids = kind.prompt(batch.model, 90)
+    harness.run([harness.request(ids)])
+    [result] = harness.run([harness.request(ids, "alora", adapter_start=kind.adapter_start(ids), logprobs=True)])
+    assert result.cached_tokens == kind.adapter_start(ids) // 16 * 16 > 0
+    expected = oracle_logprobs(kind.oracle(batch.model, batch.folders["alora"]), result.ids)
+    assert (result.logprobs - result.expected(expected)).abs().max() < TOLERANCE
+
+
+def test_saved_tables_cost_only_the_rows_that_changed(batches):
+    batch = batches["tied"]
+    checkpoint = Checkpoint(batch.model)
+    read = {name: read_adapter(folder, checkpoint) for name, folder in batch.folders.items()}
+    assert read["head"].ends.keys() == {ends.HEAD_A, ends.HEAD_B, ends.HEAD_SCALE}
+    assert read["tokens"].ends[ends.HEAD_IDS].tolist() == sorted(TRAINED)
+    assert read["added_untrained"].ends[ends.EMBED_IDS].tolist() == [VOCAB, VOCAB + 1, VOCAB + 2]
+    plain, tied = (packed_size(read[name], checkpoint.sites, torch.float32) for name in ("plain", "saved_tied"))
+    assert 1 < (tied - plain) / checkpoint.weight(HEAD).nbytes < 1.1  # one table serves both ends
+
+
+@pytest.mark.parametrize("name", ["dora", "fused_dora"])
+def test_dora_normalizes_the_quantized_weights(batches, name):
+    batch = batches["untied"]
+    checkpoint = Checkpoint(batch.model, "fp8")
+    adapter = read_adapter(batch.folders[name], checkpoint)
+    unquantized = read_adapter(batch.folders[name], Checkpoint(batch.model))
+    oracle = KINDS[name].oracle(batch.model, batch.folders[name])
+    for site in checkpoint.sites:
+        names = [site.fused_module] if KINDS[name].fused and site.fused_module else [n for n, _ in site.slices]
+        layers = [oracle.model.get_submodule(n) for n in names]
+        weight = torch.cat([checkpoint.weight(n) for n, _ in site.slices])
+        weight += torch.cat([layer.get_delta_weight("default") for layer in layers])
+        magnitude = torch.cat([layer.lora_magnitude_vector["default"].weight for layer in layers])
+        torch.testing.assert_close(adapter.sites[site.index].gain, magnitude / weight.norm(dim=1))
+        assert not torch.allclose(adapter.sites[site.index].gain, unquantized.sites[site.index].gain, rtol=1e-3)
