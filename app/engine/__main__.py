@@ -9,6 +9,7 @@ import msgspec
 import structlog
 import zmq
 
+from loramux.app.launch import configure_logging
 from loramux.app.messages import EngineSettings, Failed
 
 log = structlog.get_logger()
@@ -24,7 +25,7 @@ def exit_with_parent() -> None:
 def main(settings_json: str, commands_address: str, events_address: str, arena_fd: str) -> None:
     started = time.perf_counter()
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
+    configure_logging()
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     commands, events = context.socket(zmq.PULL), context.socket(zmq.PUSH)
     for socket, address in ((commands, commands_address), (events, events_address)):

@@ -135,7 +135,7 @@ class FairQueue:
             self._remove(sequence, Output(sequence.id, finish="error", failure=Failure(429, "queue_timeout", detail)))
         for lane, deadline in list(self._pins.values()):
             if lane in self._held:
-                if self._pool.ready(self._held[lane]):
+                if not self._pool.reading(self._held[lane]):
                     self._answer_pins(lane, "stop")
             elif deadline < now and lane.pin:
                 detail = (

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
-    """A copy from pageable memory would wait for the running step. Torch keeps a pinned block until its copy is done."""
+    """A copy from pageable memory would wait for the running step. Torch keeps the pinned block until it is read."""
     tensor = torch.from_numpy(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
