@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -18,6 +19,7 @@ from obstore.store import S3Store
 from platformdirs import user_cache_path
 
 KEY, SECRET, BUCKET = "loramux-tests", "loramux-tests-secret", "adapters"
+GRPC = 10000  # each of SeaweedFS's servers also listens this far above its port
 INSTALL = """
 import asyncio, os, sys, rattler
 async def main(package, prefix):
@@ -40,9 +42,17 @@ def program(name, package):
     return str(prefix / "bin" / name)
 
 
-def free_ports(count):
+def free_ports(count, twin=0):
+    """Below the range that the system hands out itself, and each with `port + twin` free as well."""
+    ports = []
     with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        while len(ports) < count:
+            port = 12000 + secrets.randbelow(10000)
+            with suppress(OSError):
+                for number in {port, port + twin}:
+                    stack.enter_context(socket.create_server(("127.0.0.1", number)))
+                ports.append(port)
+    return ports
 
 
 def eventually(check, seconds=60):
@@ -114,8 +124,8 @@ def redis_server(folder):
 
 def s3_server(folder):
     """Has `.env` for processes and `.client()`. Both name static credentials and the loopback endpoint."""
-    ports, parts = iter(free_ports(8)), ("master", "volume", "filer", "s3")
-    flags = {f"-{part}.port{kind}": next(ports) for part in parts for kind in ("", ".grpc")}
+    parts = "master", "volume", "filer", "s3"
+    flags = {f"-{part}.port": port for part, port in zip(parts, free_ports(4, twin=GRPC), strict=True)}
     identity = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     flags |= {
@@ -132,8 +142,7 @@ def s3_server(folder):
         "-volume.max": 32,
         "-volume.minFreeSpace": 0,
     }
-    command = ["env", "WEED_MASTER_VOLUME_GROWTH_COPY_1=1"]  # making a second volume would wait 15 s for more servers
-    command += [program("weed", "seaweedfs"), "server", "-s3", *(f"{flag}={value}" for flag, value in flags.items())]
+    command = [program("weed", "seaweedfs"), "server", "-s3", *(f"{flag}={value}" for flag, value in flags.items())]
     endpoint = f"http://127.0.0.1:{flags['-s3.port']}"
 
     def client():
@@ -149,9 +158,9 @@ def s3_server(folder):
     def writable():
         httpx.get(f"{endpoint}/status", trust_env=False).raise_for_status()
         httpx.post(f"http://127.0.0.1:{flags['-filer.port']}/buckets/{BUCKET}/", trust_env=False)
-        return client().put("ready", b"ready")
+        return [client().put(key, b"ready") for key in "ab"]  # the second waits out the master's warm-up of 10 s
 
-    sockets = [Path(f"/tmp/seaweedfs-{part}-grpc-{flags[f'-{part}.port.grpc']}.sock") for part in parts]
+    sockets = [Path(f"/tmp/seaweedfs-{part}-grpc-{flags[f'-{part}.port'] + GRPC}.sock") for part in parts]
     service = Service(command, folder, writable, sockets)
     service.client, service.url = client, f"s3://{BUCKET}"
     service.env = {
