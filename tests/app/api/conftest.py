@@ -58,10 +58,8 @@ def world(tmp_path_factory):
 
     def greedy(name, ids, count):
         """What transformers generates if nothing stops it."""
-        with torch.no_grad():
-            output = oracle(name).generate(
-                input_ids=torch.tensor([ids]), max_new_tokens=count, do_sample=False, eos_token_id=None, pad_token_id=0
-            )
+        prompt = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}
+        output = oracle(name).generate(**prompt, max_new_tokens=count, do_sample=False, eos_token_id=None)
         return output[0, len(ids) :].tolist()
 
     return SimpleNamespace(root=root, model=model, tokenizer=tokenizer, oracle=oracle, greedy=greedy)

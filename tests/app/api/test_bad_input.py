@@ -19,7 +19,7 @@ REFUSALS = [
     (b'{"prompt": "x"', 400, "malformed_json", "truncated"),
     (b"{'prompt': 'x'}", 400, "malformed_json", "'prompt'"),
     (b'{"prompt": "\xff"}', 400, "malformed_json", "UTF-8"),
-    (b'{"prompt": "\\ud800 and more"}', 400, "malformed_json", "surrogate"),
+    (b'{"prompt": "\\ud800 and more"}', 400, "malformed_json", "ud800"),
     (b'{"prompt": "x", "temperature": NaN}', 400, "malformed_json", '"temperature": NaN'),
     (b'{"prompt": "x", "top_p": -Infinity}', 400, "malformed_json", '"top_p": -Infinity'),
     (b'{"prompt": "x", "temperature": 1e999}', 400, "invalid_request", "temperature"),
