@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+import structlog
 from msgspec.structs import replace
 
 from loramux.app.api.request import Chat, GenerationRequest
@@ -15,6 +16,8 @@ from loramux.app.errors import Problem
 from loramux.app.messages import HostAdapter, Output, Sampling, Score, Submit
 from loramux.app.text.codec import Codec
 from loramux.app.text.detokenizer import Detokenizer, StopStrings
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,12 @@ class Generation:
         if output.failure:
             self.fail(as_problem(output.failure))
             return
-        choice.take(output)
+        try:
+            choice.take(output)
+        except Exception:  # an adapter can bring any tokenizer, and the rest of this step's outputs must go out
+            log.exception("Decoding failed", adapters=choice.prompt.versions)
+            self.fail(Problem(500, "internal_error", "The tokenizer failed on the output. The log has the cause."))
+            return
         if choice.finish:
             self.unfinished -= 1
             self._engine.cancel(output.id)

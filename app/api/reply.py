@@ -51,6 +51,8 @@ async def reply(generation: Generation, writer: Writer, stream: bool, receive: R
         try:
             if stream:
                 await send_events(generation, writer, changed, send)
+            elif any(choice.prompt.sampling.top_logprobs for choice in generation.choices):
+                await send_whole(await asyncio.to_thread(writer.whole), send)  # it can have millions of entries
             else:
                 await send_whole(writer.whole(), send)
         finally:
