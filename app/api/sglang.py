@@ -120,7 +120,8 @@ def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:
     if not inputs:
         raise invalid("`text` is an empty list. Send at least one prompt.")
     check_limit(len(inputs), "prompts", settings, "max_choices")
-    each(body.rid, len(inputs), "rid")
+    if isinstance(body.rid, list):
+        each(body.rid, len(inputs), "rid")
     params = each(body.sampling_params or SamplingParams(), len(inputs), "sampling_params")
     adapters: list[str | None] = each(body.lora_path, len(inputs), "lora_path")
     return [
@@ -148,7 +149,7 @@ def translate_options(body: SGLangBody, params: SamplingParams) -> Options:
         if given.pop(name, None):
             raise Problem(400, "not_supported", f"`sampling_params.{name}` is not supported. Remove it.")
     given.pop("spaces_between_special_tokens", None)
-    defaults = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+    defaults: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
     options = Options(seed=given.pop("sampling_seed", None), cache_salt=body.extra_key, **(defaults | given))
     if body.return_logprob:
         options.logprobs, options.top_logprobs = True, body.top_logprobs_num
@@ -178,7 +179,8 @@ class Transcript:
         meta.cached_tokens = choice.cached_tokens
         if choice.finish:
             meta.finish_reason = Stopped(choice.matched) if choice.finish == "stop" else Length(len(choice.ids))
-        return b'{"text":"%b","output_ids":[%b],"meta_info":%b%b}' % (self._text, self._ids[1:], encode(meta), suffix)
+        parts = b'{"text":"', self._text, b'","output_ids":[', self._ids[1:], b'],"meta_info":', encode(meta), suffix
+        return b"".join((*parts, b"}"))
 
     def _add_logprobs(self, start: int) -> None:
         choice, meta, tops = self._choice, self._meta, self._body.top_logprobs_num
@@ -193,9 +195,9 @@ class Transcript:
             self._logprobs += b"," + encode(self._entry(id, score.logprob))
             if tops:
                 self._top += b"," + encode(self._alternatives(score))
-        meta.output_token_logprobs = Raw(b"[%b]" % self._logprobs[1:])
+        meta.output_token_logprobs = Raw(b"[" + self._logprobs[1:] + b"]")
         if tops:
-            meta.output_top_logprobs = Raw(b"[%b]" % self._top[1:])
+            meta.output_top_logprobs = Raw(b"[" + self._top[1:] + b"]")
 
     def _entry(self, id: int, logprob: float | None) -> tuple[float | None, int, str | None]:
         return logprob, id, self._choice.prompt.codec.token_text(id) if self._body.return_text_in_logprobs else None
