@@ -32,6 +32,7 @@ class AdapterConfig(msgspec.Struct, frozen=True, kw_only=True):
     target_parameters: list[str] = []
     ensure_weight_tying: bool = False
     base_model_name_or_path: str = ""
+    peft_version: str = ""
 
     def scale(self, alpha: float, rank: int) -> float:
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
@@ -40,7 +41,7 @@ class AdapterConfig(msgspec.Struct, frozen=True, kw_only=True):
 # These steer training, or say what the tensors' names and shapes say too.
 HARMLESS = frozenset(
     {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "bias"}
-    | {"lora_dropout", "inference_mode", "auto_mapping", "revision", "runtime_config", "peft_version"}
+    | {"lora_dropout", "inference_mode", "auto_mapping", "revision", "runtime_config"}
     | {"megatron_core", "qalora_group_size", "merge_weights", "velora_config", "monteclora_config"}
     | {"loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"}
     | {"peft_type", "task_type", "init_lora_weights"}  # checked by themselves

@@ -19,7 +19,7 @@ from loramux.lora.saved import SavedAdapter, open_adapter
 from loramux.lora.vocabulary import read_ends
 
 # DoRA reads the whole base. All adapters share these threads, which leave most cores to the API and the engine.
-_DORA_THREADS = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 4)), "dora")
+_DORA_THREADS = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 4)), "dora", torch.init_num_threads)
 
 
 def read_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int = 1024) -> Adapter:

@@ -19,6 +19,7 @@ from loramux.lora.tensors import largest_value, read_tensors
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 SAME_RUN = f"{CONFIG} and the weights must come from the same save_pretrained call."
+SORTED_PATTERNS = "PEFT before 0.22 sorts a pattern's keys when it saves; put them back in the order of training."
 Shapes = dict[Role, tuple[int | str, ...]]  # a name stands for a size that the adapter chooses
 
 
@@ -189,7 +190,7 @@ def _pairs(modules: dict[str, SavedModule], config: AdapterConfig, max_rank: int
         if len(a) != rank:
             raise AdapterRejected(
                 f"{quote(path)} has rank {len(a)}, but r and rank_pattern give it {rank:.0f}, "
-                f"so its scale is not known. {SAME_RUN}"
+                f"so its scale is not known. {SAME_RUN}" + f" {SORTED_PATTERNS}" * (len(config.rank_pattern) > 1)
             )
         pairs[name] = Pair(a, b, config.scale(alpha, len(a)))
     return pairs

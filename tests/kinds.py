@@ -174,8 +174,9 @@ KINDS = {
         {
             "use_rslora": True,
             "lora_alpha": 4,
-            "rank_pattern": {"q_proj": 3, r"layers\.1\..*_proj": 12, "^model.layers.0.mlp.up_proj": 20, "proj": 5},
-            "alpha_pattern": {"(k|v)_proj": 9, "k_proj": 1, "0.mlp.down_proj": 0, "_proj": 50},
+            # In sorted order, which is how PEFT before 0.22 saves them whatever order it trained with.
+            "rank_pattern": {"(q|o)_proj": 3, "^model.layers.0.mlp.up_proj": 20, r"layers\.1\..*_proj": 12, "proj": 5},
+            "alpha_pattern": {"(k|v)_proj": 9, "0.mlp.down_proj": 0, "_proj": 50, "k_proj": 1},
         }
     ),
     "parameters": Kind(

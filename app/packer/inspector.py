@@ -13,8 +13,9 @@ from loramux.lora import ends as e
 from loramux.lora.adapter import Adapter, quote
 from loramux.lora.keys import Role
 from loramux.lora.packed import packed_size
+from loramux.lora.patterns import match_patterns
 from loramux.lora.reader import build_adapter, replacements
-from loramux.lora.saved import SavedAdapter, open_adapter
+from loramux.lora.saved import SORTED_PATTERNS, SavedAdapter, open_adapter
 
 MAX_NAME_LENGTH = 512
 COPY_SUFFIX = re.compile(
@@ -36,7 +37,7 @@ class Inspector:
         text = self._text.compare(folder)
         name = saved.config.base_model_name_or_path[:MAX_NAME_LENGTH]
         trained_on = "".join(filter(str.isprintable, name)) or None
-        warnings = self._base_warnings(trained_on) + self._text_warnings(saved, text)
+        warnings = self._base_warnings(trained_on) + self._text_warnings(saved, text) + _order_warnings(saved)
         if not has_effect:
             warnings.append(
                 "Every low-rank update is zero, as it is before training or with lora_alpha 0. "
@@ -85,6 +86,20 @@ def model_family(name: str | Path) -> str:
     while suffix := COPY_SUFFIX.search(family):
         family = family[: suffix.start()]
     return re.sub(r"[-_.]", "", family)
+
+
+def _order_warnings(saved: SavedAdapter) -> list[str]:
+    pattern = saved.config.alpha_pattern
+    version = [int(part) for part in re.findall(r"\d{1,9}", saved.config.peft_version)[:2]]
+    if version >= [0, 22] or list(pattern) != sorted(pattern):
+        return []
+    paths = [saved.modules[name].path for name in saved.pairs]
+    first, last = (
+        match_patterns("alpha_pattern", keys, paths, 0) for keys in (pattern, dict(reversed(pattern.items())))
+    )
+    if first == last:
+        return []
+    return [f"Several keys of alpha_pattern match one module, and the first is used. {SORTED_PATTERNS}"]
 
 
 def _changed_modules(saved: SavedAdapter, adapter: Adapter) -> list[str]:

@@ -137,6 +137,11 @@ def test_only_the_adapters_own_files_are_copied():
     assert adapter_files(names) == [CONFIG, WEIGHTS, "tokenizer.json"]
 
 
+def replace(path, data):
+    path.unlink()  # ext4 flushes a file that is truncated and written again
+    path.write_bytes(data)
+
+
 def mutated(data, rng, end):
     data = bytearray(data)
     at = rng.randrange(end)
@@ -174,7 +179,7 @@ def test_any_field_set_to_anything(clean, folder, checkpoint):
     changed = set()
     for key in config:
         for value in ODD:
-            (folder / CONFIG).write_text(json.dumps(config | {key: value}))
+            replace(folder / CONFIG, json.dumps(config | {key: value}).encode())
             if outcome(folder, checkpoint) not in (None, expected):
                 changed.add(key)
     assert changed == {"lora_alpha", "alpha_pattern", "use_rslora"}
@@ -185,7 +190,7 @@ def test_mutated_config_bytes(clean, folder, checkpoint):
     meaning = ("lora_alpha", "alpha_pattern", "trainable_token_indices")
     same = 0
     for _ in range(400):
-        (folder / CONFIG).write_bytes(data := mutated(whole, rng, len(whole)))
+        replace(folder / CONFIG, data := mutated(whole, rng, len(whole)))
         result = outcome(folder, checkpoint)
         same += result == expected
         if result not in (None, expected):
@@ -221,7 +226,7 @@ def test_mutated_safetensors_headers(clean, folder, checkpoint):
         edited = json.dumps(header | {key: entry | {field: value}}).encode()
         text = rng.choice([edited, mutated(whole[8:end], rng, end - 8)])
         for data in (len(text).to_bytes(8, "little") + text + whole[end:], mutated(whole, rng, end)):
-            (folder / WEIGHTS).write_bytes(data)
+            replace(folder / WEIGHTS, data)
             result = outcome(folder, checkpoint)
             assert result in (None, expected), data[:end]
 
@@ -236,6 +241,6 @@ def test_mutated_pickles(clean, folder, checkpoint):
     refused = 0
     for _ in range(100):
         at = rng.randrange(3000)
-        (folder / "adapter_model.bin").write_bytes(whole[:at] + rng.randbytes(1) + whole[at + 1 :])
+        replace(folder / "adapter_model.bin", whole[:at] + rng.randbytes(1) + whole[at + 1 :])
         refused += outcome(folder, checkpoint) is None
     assert refused > 50
