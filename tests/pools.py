@@ -15,7 +15,7 @@ class Shelf:
 
     def __init__(self, ranks, width=32, device="cpu"):
         self.device = torch.device(device)
-        self.sites = [Site(0, width, (Slice("proj", width),), False)]
+        self.sites = [Site(0, "out", width, (Slice("proj", width),), False)]
         torch.manual_seed(0)
         self.pairs = [Pair(torch.randn(rank, width), torch.randn(width, rank), 1.0) for rank in ranks]
         contents = [Adapter({0: SiteUpdate((pair,))}) for pair in self.pairs]

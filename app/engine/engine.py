@@ -29,12 +29,6 @@ from loramux.app.messages import (
 )
 
 SCORED_ROWS = 256  # prompt rows whose logits exist at once
-NO_TOKEN = Failure(
-    422,
-    "no_valid_token",
-    "No token can be chosen: the logits are not numbers, or min_new_tokens and the stop tokens rule out all of them. "
-    "If the adapter overflows float16, serve it with --dtype bfloat16.",
-)
 
 
 class Flight(NamedTuple):
@@ -141,19 +135,11 @@ class Engine:
         return scores
 
     def _finish(self, flight: Flight) -> None:
-        scheduler = self.scheduler
         for sequence, scores in flight.prompt_scores:
             assert sequence.prompt_scores is not None
             sequence.prompt_scores += scores.read()
-        for sequence in flight.plan.complete:
-            scheduler.complete(sequence)
-        if flight.draw is not None:
-            tokens, by_row = flight.draw.read()
-            for row, (sequence, token) in enumerate(zip(flight.plan.drawing, tokens, strict=True)):
-                if token < 0:
-                    scheduler.fail(sequence, NO_TOKEN)
-                else:
-                    scheduler.accept(sequence, token, by_row.get(row))
+        drawn, by_row = flight.draw.read() if flight.draw else ([], {})
+        self.scheduler.accept(flight.plan, drawn, by_row)
         self.steps += 1
 
     def _check(self, request: Submit) -> Failure | None:

@@ -14,6 +14,12 @@ from loramux.app.messages import EngineSettings, Failure, Output, Score, Submit
 from loramux.lora.pool import Pool
 
 WORTH_WAITING = 4  # pages: a sequence waits one step for this many that another is computing, and then shares them
+NO_TOKEN = Failure(
+    422,
+    "no_valid_token",
+    "No token can be chosen: the logits are not numbers, or min_new_tokens and the stop tokens rule out all of them. "
+    "If the adapter overflows float16, serve it with --dtype bfloat16.",
+)
 
 
 class PromptRows(NamedTuple):
@@ -86,31 +92,30 @@ class Scheduler:
         self.queue.expire(now)
         return plan
 
-    def accept(self, sequence: Sequence, token: int, score: Score | None) -> None:
-        """Take in a token that a step drew."""
-        if sequence.ended:
-            return
-        tokens = sequence.tokens
-        output = Output(sequence.id, [token])
-        if score is not None:
-            output.scores = [score]
-        if len(tokens) == sequence.prompt_length:
-            output.cached_tokens, output.prompt_scores = sequence.cached_tokens, sequence.prompt_scores
-        tokens.append(token)
-        if token in sequence.stops:
-            self._end(sequence, output, "stop")
-        elif len(tokens) == sequence.limit:
-            self._end(sequence, output, "length")
-        else:
-            self.outbox.outputs.append(output)
-
-    def complete(self, sequence: Sequence) -> None:
-        if not sequence.ended:
-            self._end(sequence, Output(sequence.id, prompt_scores=sequence.prompt_scores), "length")
-
-    def fail(self, sequence: Sequence, failure: Failure) -> None:
-        if not sequence.ended:
-            self._end(sequence, Output(sequence.id, failure=failure), "error")
+    def accept(self, plan: Plan, drawn: list[int], scores: dict[int, Score]) -> None:
+        """Take in a step's results: for each row a token, or -1 if it had no choice, and a score if it wanted one."""
+        for sequence in plan.complete:
+            if not sequence.ended:
+                self._end(sequence, Output(sequence.id, prompt_scores=sequence.prompt_scores), "length")
+        outputs = self.outbox.outputs
+        for row, (sequence, token) in enumerate(zip(plan.drawing, drawn, strict=True)):
+            if sequence.ended:
+                continue
+            if token < 0:
+                self._end(sequence, Output(sequence.id, failure=NO_TOKEN), "error")
+                continue
+            output, tokens = Output(sequence.id, [token]), sequence.tokens
+            if row in scores:
+                output.scores = [scores[row]]
+            if len(tokens) == sequence.prompt_length:
+                output.cached_tokens, output.prompt_scores = sequence.cached_tokens, sequence.prompt_scores
+            tokens.append(token)
+            if token in sequence.stops:
+                self._end(sequence, output, "stop")
+            elif len(tokens) == sequence.limit:
+                self._end(sequence, output, "length")
+            else:
+                outputs.append(output)
 
     def _plan_decodes(self, plan: Plan) -> list[Sequence]:
         """Returns the running sequences that are part of the way through their prompts."""

@@ -71,11 +71,7 @@ class Simulation:
         if self.overlap:
             flight, self.flight = self.flight, flight
         if flight:
-            plan, tokens = flight
-            for sequence in plan.complete:
-                self.scheduler.complete(sequence)
-            for sequence, token in zip(plan.drawing, tokens, strict=True):
-                self.scheduler.accept(sequence, token, None)
+            self.scheduler.accept(*flight, {})
         outputs = self.scheduler.outbox.take()
         for output in outputs:
             assert output.id not in self.ended
