@@ -20,6 +20,7 @@ class Site:
     """One product of the decoder. Projections that read the same input lie side by side in its output."""
 
     index: int  # its place in `list_sites`
+    kind: str  # qkv, out, gate_up or down
     inputs: int
     slices: tuple[Slice, ...]
     has_bias: bool
@@ -46,9 +47,17 @@ def list_sites(config: ModelConfig) -> list[Site]:
         qkv = Slice(f"{attention}.q_proj", q), Slice(f"{attention}.k_proj", kv), Slice(f"{attention}.v_proj", kv)
         gate_up = Slice(f"{mlp}.gate_proj", wide), Slice(f"{mlp}.up_proj", wide)
         sites += [
-            Site(n, hidden, qkv, config.attention_bias, f"{at}.input_layernorm", f"{attention}.qkv_proj"),
-            Site(n + 1, q, (Slice(f"{attention}.o_proj", hidden),), config.attention_bias),
-            Site(n + 2, hidden, gate_up, config.mlp_bias, f"{at}.post_attention_layernorm", f"{mlp}.gate_up_proj"),
-            Site(n + 3, wide, (Slice(f"{mlp}.down_proj", hidden),), config.mlp_bias),
+            Site(n, "qkv", hidden, qkv, config.attention_bias, f"{at}.input_layernorm", f"{attention}.qkv_proj"),
+            Site(n + 1, "out", q, (Slice(f"{attention}.o_proj", hidden),), config.attention_bias),
+            Site(
+                n + 2,
+                "gate_up",
+                hidden,
+                gate_up,
+                config.mlp_bias,
+                f"{at}.post_attention_layernorm",
+                f"{mlp}.gate_up_proj",
+            ),
+            Site(n + 3, "down", wide, (Slice(f"{mlp}.down_proj", hidden),), config.mlp_bias),
         ]
     return sites

@@ -1,39 +1,56 @@
-"""Each shrink and expand beside the time to move its bytes, on a GPU: python -m benchmarks.adapter_kernels."""
+"""Shrink and expand beside the time to move their bytes, on a GPU: python -m benchmarks.adapter_kernels."""
+
+from functools import partial
 
 import torch
 
 from benchmarks.rig import LLAMA_8B, MIXES, RANKS, Rig, Timer, tokens_of
-from loramux.kernels.tuning import tiling_for
+from loramux.kernels.low_rank import expand, shrink
+from loramux.kernels.products import Fp8Products
+from loramux.kernels.tuning import adapter_tables, tiling_for
+
+LAYERS = 32
 
 
-def bytes_moved(sites):
-    """By kernel: for each rank of each adapter, and for each token. Each is read or written once."""
-    qkv, out, gate_up, down = sites[:4]
-    return {
-        "shrink_qkv": (6 * qkv.inputs, 3 * qkv.inputs),
-        "rotate": (2 * qkv.outputs, 4 * qkv.outputs),
-        "shrink_out": (2 * out.inputs, 2 * out.inputs),
-        "add": (2 * out.outputs, 6 * out.outputs),
-        "shrink_gate_up": (4 * gate_up.inputs, 3 * gate_up.inputs),
-        "activate": (2 * gate_up.outputs, 3 * gate_up.outputs),
-        "shrink_down": (2 * down.inputs, 3 * down.inputs),
+def alone(rig, timer, mix, tiling):
+    """Microseconds for a layer's four shrinks, and for its four expands, with nothing beside them."""
+    plan, tokens = rig.joints(mix, tiling).plan, tokens_of(mix)
+    operands = {
+        site.kind: (rig.normal(tokens, site.inputs), rig.normal(tokens, site.outputs)) for site in rig.sites[:4]
     }
+
+    def launch(kernel, name, n):
+        site = rig.sites[n]
+        x, delta = operands[site.kind]
+        arguments = (len(site.slices), x) if kernel is shrink else (site.widths, delta)
+        kernel(plan, n, *arguments, tiling, tiling.launches[f"{name}_{site.kind}"])
+
+    return [4 * timer.microseconds(partial(launch, k, k.__name__), len(rig.sites)) for k in (shrink, expand)]
 
 
 def main():
     timer, device = Timer(), torch.device("cuda", 0)
     source, target = torch.randn(2, 1 << 28, device=device)
     speed = 2 * source.nbytes / timer.microseconds(lambda _: target.copy_(source), 4)
-    rig = Rig(LLAMA_8B, layers=32, ranks=RANKS, tokens=8192, device=device)
-    moved = bytes_moved(rig.sites)
-    print(f"Microseconds: measured / to move the bytes at {speed / 1e6:.2f} TB/s, as a large copy does.\n")
-    print("| Mix |", " | ".join(moved), "|\n" + "|---" * (len(moved) + 1) + "|")
+    rig, products = Rig(LLAMA_8B, LAYERS, RANKS, tokens=8192, device=device), Fp8Products(device)
+    a, b = (
+        sum(widths) * 2 for widths in zip(*((s.inputs * len(s.slices), s.outputs) for s in rig.sites[:4]), strict=True)
+    )
+    print(f"Microseconds a layer. Bytes: the adapters' A or B at {speed / 1e6:.2f} TB/s, the speed of a large copy.\n")
+    print("| Mix | Shrinks | Bytes | Expands | Bytes | Base layer | With adapters |\n" + "|---" * 7 + "|")
     for name, mix in MIXES.items():
         tokens, ranks = tokens_of(mix), sum(RANKS[n] for n in {n for _, n in mix})
-        cells = [
-            f"{timer.microseconds(launch, rig.layers):.1f} / {(moved[k][0] * ranks + moved[k][1] * tokens) / speed:.1f}"
-            for k, launch in rig.adapter_kernels(mix, tiling_for(tokens)).items()
-        ]
+        tiling = adapter_tables()[-1] if name == "prefill" else tiling_for(tokens)
+        shrinks, expands = [f"{t:.1f}" for t in alone(rig, timer, mix, tiling)] if tiling.slots else ["fused"] * 2
+        base, adapted = (timer.microseconds(rig.forward(mix, t, products), repeats=3) / LAYERS for t in (None, tiling))
+        cells = (
+            shrinks,
+            f"{a * ranks / speed:.1f}",
+            expands,
+            f"{b * ranks / speed:.1f}",
+            f"{base:.1f}",
+            f"{adapted:.1f}",
+        )
         print(f"| {name} |", " | ".join(cells), "|")
 
 

@@ -1,4 +1,4 @@
-"""Random operands of a model's shape, the mixes of adapters to time them on, and a timer."""
+"""A few random FP8 layers of a model's shape, adapters for them, the mixes to time them on, and a timer."""
 
 import random
 from collections import Counter
@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 import torch
 
+from loramux.base_model.decoder import Batch, Decoder, Layer
+from loramux.base_model.joints import BaseJoints
+from loramux.base_model.projection import Projection
 from loramux.base_model.sites import list_sites
+from loramux.base_model.weights import Dense, Fp8
 from loramux.kernels import rows
-from loramux.kernels.expand import expand_activate, expand_add, expand_rotate
-from loramux.kernels.operands import Norm, Placement
-from loramux.kernels.shrink import shrink
+from loramux.kernels.operands import Norm
+from loramux.kernels.select import Kernels
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
 from loramux.lora.backends.backend import Capacity, Rows
-from loramux.lora.backends.fused import FusedBackend
+from loramux.lora.backends.tiled import TiledBackend
 from loramux.lora.packed import pack, packed_size, read_layout
 
 DTYPE = torch.bfloat16
@@ -31,16 +34,27 @@ class Shape(NamedTuple):
 
 LLAMA_8B = Shape(4096, 14336, 32, 8, 128)
 RANKS = [16] * 64 + [8] * 8 + [32] * 8 + [64] * 8
-_zipf = Counter(random.Random(0).choices(range(64), [1 / n for n in range(1, 65)], k=256))
-MIXES = {  # (rows, index into RANKS)
+
+
+def spread(tokens, adapters):
+    """(rows, index into RANKS) for tokens dealt to the adapters in turn."""
+    return [(count, n) for n, count in Counter(adapters[t % len(adapters)] for t in range(tokens)).items()]
+
+
+def zipf(tokens):
+    drawn = random.Random(0).choices(range(64), [1 / n for n in range(1, 65)], k=tokens)
+    return [(count, n) for n, count in Counter(drawn).items()]
+
+
+MIXES = {
     "solo": [(1, 0)],
     "one": [(64, 0)],
-    "eight": [(8, n) for n in range(8)],
-    "distinct": [(1, n) for n in range(64)],
-    "ranks": [(2, n) for n in range(56, 88)],
-    "crowd": [(count, n) for n, count in _zipf.items()],
-    "eight+prompt": [(8, n) for n in range(8)] + [(512, 0)],
-    "distinct+prompt": [(1, n) for n in range(63)] + [(513, 63)],
+    "eight": spread(64, range(8)),
+    "distinct": spread(64, range(64)),
+    "ranks": spread(64, range(56, 88)),
+    "crowd": zipf(256),
+    "eight+prompt": [*spread(64, range(8)), (512, 0)],
+    "distinct+prompt": [*spread(63, range(63)), (513, 63)],
     "prefill": [(4096, 0), (4096, 1)],
 }
 
@@ -50,26 +64,36 @@ def tokens_of(mix):
 
 
 class Rig:
-    """Every layer has its own adapter weights, so that a pass over the layers finds none in the cache."""
+    """Every layer has its own weights, so that a pass over the layers finds none in the cache."""
 
     def __init__(self, shape, layers, ranks, tokens, device, fp8=True):
-        self.layers, self.device, self.fp8 = layers, device, fp8
+        self.device = device
         self.sites = list_sites(SimpleNamespace(**shape._asdict(), layers=layers, attention_bias=False, mlp_bias=False))
+        projections = [self._projection(site, fp8) for site in self.sites]
+        self.layers = [Layer(*projections[n : n + 4]) for n in range(0, len(projections), 4)]
         packed = {rank: self._pack(rank) for rank in set(ranks)}
         offsets = accumulate([0] + [len(packed[rank][0]) for rank in ranks[:-1]])
         self.residents = [SimpleNamespace(offset=o, layout=packed[r][1]) for o, r in zip(offsets, ranks, strict=True)]
-        arena = torch.cat([packed[rank][0] for rank in ranks])
-        self.backend = FusedBackend(None, arena, Capacity(max(tokens, 1024), 512, 1024))
-        self.hidden, self.norm = self.normal(tokens, shape.hidden), Norm(self.normal(shape.hidden), 1e-5)
-        self.inputs = [self.normal(tokens, site.inputs) for site in self.sites[:4]]
-        self.products = [self.normal(tokens, site.outputs) for site in self.sites[:4]]
+        self.backend = TiledBackend(torch.cat([packed[rank][0] for rank in ranks]), Capacity(tokens, 512, 1024))
         places = torch.arange(tokens, dtype=torch.int32, device=device)
-        queries = self.normal(tokens, shape.heads, shape.head_dim)
-        cache = self.normal(2, -(-tokens // 16), 16, shape.kv_heads, shape.head_dim)
-        self.placement = Placement(self.normal(tokens, shape.head_dim).float(), places, places, queries, cache)
+        self.batch = Batch(
+            *(self.normal(tokens, shape.hidden) for _ in range(2)),
+            places,
+            places,
+            *(self.normal(tokens, shape.heads, shape.head_dim) for _ in range(2)),
+            self.normal(tokens, shape.head_dim).float(),
+            [self.normal(2, -(-tokens // 16), 16, shape.kv_heads, shape.head_dim) for _ in self.layers],
+        )
 
     def normal(self, *shape):
+        if self.device.type == "cpu":  # where kernels are only compiled
+            return torch.empty(shape, dtype=DTYPE)
         return torch.randn(shape, dtype=DTYPE, device=self.device)
+
+    def _projection(self, site, fp8):
+        values, scales = self.normal(site.outputs, site.inputs), self.normal(site.outputs).float() / 50
+        weight = Fp8(values.to(torch.float8_e4m3fn), scales) if fp8 else Dense(values)
+        return Projection(site, weight, None, Norm(self.normal(site.inputs), 1e-5) if site.norm else None, DTYPE)
 
     def _pack(self, rank):
         pairs = [
@@ -81,30 +105,19 @@ class Rig:
         pack(adapter, self.sites, DTYPE, host)
         return host.to(self.device), read_layout(host, self.sites)
 
-    def runs(self, mix):
+    def joints(self, mix, tiling):
         ends = accumulate(count for count, _ in mix)
-        return [Rows(end - count, end, self.residents[n]) for (count, n), end in zip(mix, ends, strict=True)]
+        runs = [Rows(end - count, end, self.residents[n]) for (count, n), end in zip(mix, ends, strict=True)]
+        return (
+            self.backend.overlapped(runs, tokens_of(mix), tiling) if tiling.slots else self.backend.fused(runs, tiling)
+        )
 
-    def adapter_kernels(self, mix, tiling):
-        """By name, a function that launches the kernel for a layer."""
-        tokens, launches = tokens_of(mix), tiling.launches
-        space = self.backend.plan(self.runs(mix), tokens, tiling)
-        hidden, y = self.hidden[:tokens], [product[:tokens] for product in self.products]
-
-        def shrinks(name, n, norm, quantized):
-            x = self.inputs[n][:tokens]
-            out = rows.new_input(x, x.shape[1], self.fp8) if norm or (quantized and self.fp8) else None
-            return lambda layer: shrink(space, 4 * layer + n, len(self.sites[n].slices), x, norm, out, launches[name])
-
-        return {
-            "shrink_qkv": shrinks("shrink_qkv", 0, self.norm, True),
-            "rotate": lambda layer: expand_rotate(space, 4 * layer, y[0], self.placement, launches["rotate"]),
-            "shrink_out": shrinks("shrink_out", 1, None, False),
-            "add": lambda n: expand_add(space, 4 * n + 1, y[1], hidden, 4 * n + 2, self.norm.weight, launches["add"]),
-            "shrink_gate_up": shrinks("shrink_gate_up", 2, self.norm, True),
-            "activate": lambda layer: expand_activate(space, 4 * layer + 2, y[2], launches["activate"]),
-            "shrink_down": shrinks("shrink_down", 3, None, True),
-        }
+    def forward(self, mix, tiling, product):
+        """A function that runs the layers, without attention. With no tiling, it runs the base alone."""
+        kernels = Kernels(rows.quantize, rows.add_norm, rows.activate, rows.rotate, product)
+        joints = self.joints(mix, tiling) if tiling else BaseJoints(kernels)
+        decoder, batch = SimpleNamespace(kernels=kernels, layers=self.layers), self.batch.first(tokens_of(mix))
+        return lambda *_: Decoder.forward(decoder, batch, joints, lambda *_: None)
 
 
 class Timer:
@@ -115,7 +128,7 @@ class Timer:
         torch.cuda.set_stream(torch.cuda.Stream())
         self._graph = None  # the last one keeps the memory pool that all share
 
-    def microseconds(self, launch, count, repeats=5):
+    def microseconds(self, launch, count=1, repeats=5):
         """The median time of one of `launch(0)` … `launch(count - 1)`, replayed as a CUDA graph."""
         launch(0)
         graph = torch.cuda.CUDAGraph()

@@ -21,10 +21,23 @@ def chained(device: torch.device) -> dict[str, Any]:
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr) -> None:
+def await_previous(CHAINED: tl.constexpr) -> None:
+    """Wait until the kernel before this one has ended."""
     if CHAINED:
         gdc_wait()
+
+
+@triton.jit
+def release_next(CHAINED: tl.constexpr) -> None:
+    """The next kernel may start once every thread block of this one has said so, or ended."""
+    if CHAINED:
         gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr) -> None:
+    await_previous(CHAINED)
+    release_next(CHAINED)
 
 
 @triton.jit

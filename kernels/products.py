@@ -1,4 +1,4 @@
-"""FP8 products on the GPU: sgl-kernel's, unless the tuning table has a faster one for the shape."""
+"""FP8 products on the GPU: sgl-kernel's, torch's or ours, whichever is fastest for the shape."""
 
 import sgl_kernel
 import torch
@@ -9,6 +9,7 @@ from loramux.kernels.thin_product import thin_product
 from loramux.kernels.tuning import Product, ProductChoice, product_choices
 
 TUNED_ON = (9, 0)
+MANY_TOKENS = 128  # above it, sgl-kernel is as fast as torch at multiples of 256 tokens, and much slower between them
 
 
 class Fp8Products:
@@ -17,14 +18,17 @@ class Fp8Products:
     def __init__(self, device: torch.device) -> None:
         self._arrivals = torch.zeros(1 << 14, dtype=torch.int32, device=device)
         self._choices: dict[tuple[int, ...], list[ProductChoice]] = {}
-        if torch.cuda.get_device_capability(device) == TUNED_ON:
+        self._tuned = torch.cuda.get_device_capability(device) == TUNED_ON
+        if self._tuned:
             for choice in product_choices():
                 self._choices.setdefault((choice.outputs, choice.inputs), []).append(choice)
 
     def __call__(self, x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        choices = self._choices.get(weight.shape, ())
-        best = next((choice.best for choice in choices if len(x.values) <= choice.tokens), "sgl-kernel")
-        return self.run(best, x, weight, scales, bias, dtype)
+        return self.run(self.choose(len(x.values), weight.shape), x, weight, scales, bias, dtype)
+
+    def choose(self, tokens: int, shape: tuple[int, ...]) -> Product | str:
+        library = "torch" if self._tuned and tokens > MANY_TOKENS else "sgl-kernel"
+        return next((choice.best for choice in self._choices.get(shape, ()) if tokens <= choice.tokens), library)
 
     def run(
         self, how: Product | str, x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype

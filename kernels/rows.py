@@ -1,4 +1,8 @@
-"""Kernels that take a token each. `reference` has the same functions, with their shapes."""
+"""Kernels that take a token each. `reference` has the same functions, with their shapes.
+
+Given `changes`, each first finishes y for the token's adapter. Given `plain`, it also writes its result there
+unquantized, for the shrink.
+"""
 
 import torch
 import triton
@@ -7,6 +11,8 @@ from torch import Tensor
 
 from loramux.kernels import operands
 from loramux.kernels.chaining import await_inputs, chained
+from loramux.kernels.changes import NO_CHANGES, Changes, apply_vectors, clear_shrunk, load_sum, open_change
+from loramux.kernels.lookup import norm_weight
 from loramux.kernels.operands import Input, Norm, Placement
 
 FP8_MAX = tl.constexpr(operands.FP8_MAX)
@@ -16,39 +22,40 @@ SMALLEST_PEAK = tl.constexpr(operands.SMALLEST_PEAK)
 def new_input(like: Tensor, width: int, fp8: bool) -> Input:
     if not fp8:
         return Input(like.new_empty(len(like), width))
-    return Input(
-        like.new_empty(len(like), width, dtype=torch.float8_e4m3fn), like.new_empty(len(like), dtype=torch.float)
-    )
+    values = like.new_empty(len(like), width, dtype=torch.float8_e4m3fn)
+    return Input(values, like.new_empty(len(like), dtype=torch.float32))
 
 
 def _row_options(x: Tensor, width: int) -> dict[str, int]:
     block = triton.next_power_of_2(width)
-    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16), **chained(x.device)}
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 32), **chained(x.device)}
 
 
 def quantize(x: Tensor) -> Input:
     out = new_input(x, x.shape[1], fp8=True)
-    quantize_kernel[(len(x),)](x, *out, **_row_options(x, x.shape[1]))
+    quantize_kernel[(len(x),)](x, out.values, out.scales, **_row_options(x, x.shape[1]))
     return out
 
 
-def add_norm(y: Tensor, hidden: Tensor, norm: Norm, fp8: bool) -> Input:
+def add_norm(
+    y: Tensor, hidden: Tensor, norm: Norm, fp8: bool, changes: Changes = NO_CHANGES, plain: Tensor | None = None
+) -> Input:
     out = new_input(y, y.shape[1], fp8)
-    add_norm_kernel[(len(y),)](y, hidden, *norm, *out, **_row_options(y, y.shape[1]))
+    add_norm_kernel[(len(y),)](*changes, y, hidden, *norm, out.values, out.scales, plain, **_row_options(y, y.shape[1]))
     return out
 
 
-def activate(y: Tensor, fp8: bool) -> Input:
+def activate(y: Tensor, fp8: bool, changes: Changes = NO_CHANGES, plain: Tensor | None = None) -> Input:
     width = y.shape[1] // 2
     out = new_input(y, width, fp8)
-    activate_kernel[(len(y),)](y, *out, **_row_options(y, width))
+    activate_kernel[(len(y),)](*changes, y, out.values, out.scales, plain, **_row_options(y, width))
     return out
 
 
-def rotate(y: Tensor, to: Placement) -> None:
+def rotate(y: Tensor, to: Placement, changes: Changes = NO_CHANGES) -> None:
     heads, (kv_heads, head_dim) = to.queries.shape[1], to.cache.shape[-2:]
     rotate_kernel[(len(y),)](
-        y, to.angles, to.positions, to.slots, to.queries, *to.cache,
+        *changes, y, to.angles, to.positions, to.slots, to.queries, *to.cache,
         HEADS=heads, KV_HEADS=kv_heads, HALF=head_dim // 2,
         BLOCK_HEADS=triton.next_power_of_2(heads + 2 * kv_heads), BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
         num_warps=8, **chained(y.device),
@@ -66,8 +73,12 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_input(x: tl.tensor, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _store_input(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, plain: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    if plain is not None:
+        tl.store(plain + row * WIDTH + column, x.to(plain.dtype.element_ty), column < WIDTH)
     if scales is not None:
         scale = fp8_scale(tl.max(tl.abs(x)))
         tl.store(scales + row, scale)
@@ -82,53 +93,70 @@ def quantize_kernel(
     column = tl.arange(0, BLOCK)
     await_inputs(CHAINED)
     row = tl.load(x + tl.program_id(0) * WIDTH + column, column < WIDTH, 0.0)
-    _store_input(row.to(tl.float32), values, scales, WIDTH, BLOCK)
+    _store_input(row.to(tl.float32), values, scales, None, WIDTH, BLOCK)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["site", "following"])
 def add_norm_kernel(
+    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, following: tl.tensor,
     y: tl.tensor, hidden: tl.tensor, weight: tl.tensor, eps: float, values: tl.tensor, scales: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    plain: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0) * WIDTH + column, column < WIDTH
+    change = open_change(header, arena, site)
+    if arena is not None:
+        weight = norm_weight(arena, change.adapter, following, weight)
     gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
     await_inputs(CHAINED)
-    total = tl.load(hidden + at, inside, 0.0).to(tl.float32) + tl.load(y + at, inside, 0.0).to(tl.float32)
-    total = total.to(hidden.dtype.element_ty)
-    tl.store(hidden + at, total, inside)
-    x = total.to(tl.float32)
-    _store_input(x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, values, scales, WIDTH, BLOCK)
+    before = tl.load(hidden + at, inside, 0.0)
+    finished = apply_vectors(load_sum(y, delta, column, inside, change, site, WIDTH), column, inside, change, arena)
+    after = (before.to(tl.float32) + finished).to(before.dtype)
+    tl.store(hidden + at, after, inside)
+    clear_shrunk(shrunk, change)
+    x = after.to(tl.float32)
+    _store_input(x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, values, scales, plain, WIDTH, BLOCK)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["site", "following"])
 def activate_kernel(
-    y: tl.tensor, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
+    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, following: tl.tensor,
+    y: tl.tensor, values: tl.tensor, scales: tl.tensor, plain: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
-    at, inside = y + tl.program_id(0) * 2 * WIDTH + column, column < WIDTH
+    inside, change = column < WIDTH, open_change(header, arena, site)
     await_inputs(CHAINED)
-    x = gated(tl.load(at, inside, 0.0).to(tl.float32), tl.load(at + WIDTH, inside, 0.0).to(tl.float32))
-    _store_input(x, values, scales, WIDTH, BLOCK)
+    gate = load_sum(y, delta, column, inside, change, site, 2 * WIDTH)
+    up = load_sum(y, delta, WIDTH + column, inside, change, site, 2 * WIDTH)
+    gate = apply_vectors(gate, column, inside, change, arena)
+    up = apply_vectors(up, WIDTH + column, inside, change, arena)
+    clear_shrunk(shrunk, change)
+    _store_input(gated(gate, up), values, scales, plain, WIDTH, BLOCK)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["site", "following"])
 def rotate_kernel(
+    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, following: tl.tensor,
     y: tl.tensor, angles: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    OUTPUTS: tl.constexpr = (HEADS + 2 * KV_HEADS) * 2 * HALF
     row, head, pair = tl.program_id(0), tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
     angle = angles + tl.load(positions + row) * 2 * HALF + pair
     is_value = head >= HEADS + KV_HEADS
     cos = tl.where(is_value, 1.0, tl.load(angle, pair < HALF, 0.0))
     sin = tl.where(is_value, 0.0, tl.load(angle + HALF, pair < HALF, 0.0))
-    cached = tl.load(slots + row).to(tl.int64) * KV_HEADS
+    cached, change = tl.load(slots + row).to(tl.int64) * KV_HEADS, open_change(header, arena, site)
     await_inputs(CHAINED)
-    inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
-    source = y + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + pair
-    low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    column, inside = head * 2 * HALF + pair, (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
+    low = load_sum(y, delta, column, inside, change, site, OUTPUTS)
+    high = load_sum(y, delta, column + HALF, inside, change, site, OUTPUTS)
+    low = apply_vectors(low, column, inside, change, arena)
+    high = apply_vectors(high, column + HALF, inside, change, arena)
+    clear_shrunk(shrunk, change)
     low, high = (low * cos - high * sin).to(y.dtype.element_ty), (high * cos + low * sin).to(y.dtype.element_ty)
     _store_heads(queries, row * HEADS + head, pair, low, high, inside & (head < HEADS), HALF)
     _store_heads(keys, cached + head - HEADS, pair, low, high, inside & (head >= HEADS) & ~is_value, HALF)
@@ -137,13 +165,8 @@ def rotate_kernel(
 
 @triton.jit
 def _store_heads(
-    out: tl.tensor,
-    head: tl.tensor,
-    pair: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    mask: tl.tensor,
+    out: tl.tensor, head: tl.tensor, pair: tl.tensor, low: tl.tensor, high: tl.tensor, mask: tl.tensor,
     HALF: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     tl.store(out + head * 2 * HALF + pair, low, mask)
     tl.store(out + head * 2 * HALF + HALF + pair, high, mask)

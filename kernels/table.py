@@ -4,6 +4,7 @@ Offsets count UNIT bytes from the start of the adapter, and 0 means absent. Rank
 a multiple of RANK_STEP.
 """
 
+ALIGNMENT = 256  # of an adapter in the arena. Kernels take its offset in these units
 UNIT = 16
 RANK_STEP = 8
 MAX_SLICES = 3

@@ -9,29 +9,30 @@ from msgspec import Struct
 TABLES = Path(__file__).parent / "tables"
 
 
-class Launch(Struct, frozen=True):
+class Launch(Struct, frozen=True, omit_defaults=True):
     """Of one adapter kernel."""
 
-    tile_rows: int
     block: int  # columns at a time
-    lone_block: int  # the same, for a tile of one row
-    ahead: int  # columns of adapter weights to prefetch
     warps: int
     stages: int
+    grid: int = 0  # of a kernel that is not fused
     registers: int = 255  # for each thread: fewer let more thread blocks share an SM
 
-    def options(self) -> dict[str, int]:
-        sizes = {"TILE_ROWS": self.tile_rows, "BLOCK": self.block, "LONE_BLOCK": self.lone_block, "ahead": self.ahead}
-        return sizes | {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
-
-class Tiling(Struct, frozen=True):
-    """Of the adapter kernels, for steps of up to so many tokens."""
+class Tiling(Struct, frozen=True, omit_defaults=True):
+    """Of the adapter kernels, for steps of up to so many tokens. The table's last is that of the fused ones."""
 
     tokens: int
     tile_rows: int
-    items: int
     launches: dict[str, Launch]
+    slots: int = 0
+    items: int = 0  # of the fused kernels
+    overlap: str = "chain"
+
+    def options(self, name: str) -> dict[str, int]:
+        launch = self.launches[name]
+        sizes = {"ROWS": self.tile_rows, "BLOCK": launch.block}
+        return sizes | {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
 
 
 class Product(Struct, frozen=True):
@@ -40,7 +41,7 @@ class Product(Struct, frozen=True):
     block_outputs: int
     block_inputs: int
     splits: int
-    ahead: int
+    ahead: int  # inputs of each row to prefetch
     warps: int
     stages: int
 
@@ -55,14 +56,16 @@ class ProductChoice(Struct, frozen=True):
 
 
 @cache
-def tilings() -> list[Tiling]:
+def adapter_tables() -> list[Tiling]:
     return msgspec.json.decode((TABLES / "adapters.json").read_bytes(), type=list[Tiling])
+
+
+def tiling_for(tokens: int) -> Tiling:
+    """Of the kernels that are not fused."""
+    *tilings, _ = adapter_tables()
+    return next((tiling for tiling in tilings if tokens <= tiling.tokens), tilings[-1])
 
 
 @cache
 def product_choices() -> list[ProductChoice]:
     return msgspec.json.decode((TABLES / "products.json").read_bytes(), type=list[ProductChoice])
-
-
-def tiling_for(tokens: int) -> Tiling:
-    return next((tiling for tiling in tilings() if tokens <= tiling.tokens), tilings()[-1])

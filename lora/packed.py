@@ -6,6 +6,7 @@ First comes the kernels' table (kernels/table.py), then a directory of the tenso
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
@@ -39,6 +40,11 @@ class Layout:
     width: int  # the most rows that any site's A has
     ends: dict[str, Entry]
     ends_start: int
+
+    @cached_property
+    def rank(self) -> int:
+        """The largest of any slice."""
+        return int(self.table[:, t.SLICES + t.RANK :: t.SLICE_FIELDS].max())
 
     @property
     def has_ends(self) -> bool:

@@ -82,7 +82,7 @@ class Kind:
         return max(n for n in range(len(ids)) if ids[n : n + len(INVOCATION)] == INVOCATION)
 
     def _base(self, model_folder, dtype, device):
-        model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=dtype).to(device)
+        model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=dtype, device_map=device)
         if self.added:
             model.resize_token_embeddings(self.vocab_size(model_folder), mean_resizing=False)
         if self.fused:

@@ -3,6 +3,7 @@
 import time
 from array import array
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from loramux.app.engine.step import PAGE_SIZE, Span
 from loramux.app.engine.support import check_support
 from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.decoder import Batch, Decoder
+from loramux.base_model.decoder import Attend, Batch, Decoder
 from loramux.base_model.joints import BaseJoints, Joints
 from loramux.base_model.rotary import rotary_table
 from loramux.kernels.attention_reference import Attention, TorchAttention
@@ -82,17 +83,19 @@ class Runner:
 
     def _capture(self, graphs: Graphs, most_tokens: int) -> None:
         for adapted in (False, True) if self.backend.capturable else (False,):
-            for shape in dict.fromkeys([Shape(most_tokens, False, adapted), *graphs.shapes(adapted)]):
-                length = 1 if shape.whole else min(shape.rows, self.max_context)
-                span = Span([0] * length, 0, length, array("i", [0] * -(-length // PAGE_SIZE)), 0, None, 0, 1)
-                _, joints = self._stage([span], shape)
-                forward = partial(self.decoder.forward, self._batch.first(shape.rows), joints)
-                if shape in graphs.shapes(adapted):
-                    graphs.capture(shape, forward, self._attention)
-                else:
-                    forward(self._attention)
+            for shape in graphs.shapes(adapted):
+                graphs.capture(shape, self._rehearse(shape, captured=True), self._attention)
+            self._rehearse(Shape(most_tokens, False, adapted), captured=False)(self._attention)
 
-    def _stage(self, spans: list[Span], shape: Shape) -> tuple[StepLayout, Joints]:
+    def _rehearse(self, shape: Shape, captured: bool) -> Callable[[Attend], None]:
+        """Stage a step of that shape that touches only page 0, and return its forward pass."""
+        longest = 1 if shape.whole else self.max_context
+        lengths = [min(longest, shape.rows - start) for start in range(0, shape.rows, longest)]
+        spans = [Span([0] * n, 0, n, array("i", [0] * -(-n // PAGE_SIZE)), 0, None, 0, 1) for n in lengths]
+        _, joints = self._stage(spans, shape, captured)
+        return partial(self.decoder.forward, self._batch.first(shape.rows), joints)
+
+    def _stage(self, spans: list[Span], shape: Shape, captured: bool) -> tuple[StepLayout, Joints]:
         """Put all that the step needs to know on the device."""
         if self._graphs:
             self._staged.synchronize()  # host-device sync, with the last step's copies out of the pinned buffers
@@ -101,7 +104,7 @@ class Runner:
         joints: Joints = self._base_joints
         if shape.adapted:
             runs = [Rows(start, end, None if key is None else self.pool[key]) for start, end, key in layout.runs]
-            joints = self.backend.prepare(runs, shape.rows)
+            joints = self.backend.prepare(runs, shape.rows, captured)
         if self._graphs:
             self._staged.record()
         return layout, joints
@@ -109,9 +112,9 @@ class Runner:
     def run(self, spans: list[Span]) -> Tensor:
         """The hidden states that the spans want, in their order, before the final norm. Does not wait for them."""
         tokens, adapted = sum(span.length for span in spans), any(acts(span) for span in spans)
-        captured = self._graphs and self._graphs.fit(tokens, tokens == len(spans), adapted)
+        captured = self._graphs.fit(tokens, tokens == len(spans), adapted) if self._graphs else None
         shape = captured or Shape(tokens, False, adapted)
-        layout, joints = self._stage(spans, shape)
+        layout, joints = self._stage(spans, shape, captured is not None)
         batch = self._batch.first(shape.rows)
         self._embed(layout, batch.embedded)
         if self._graphs and captured:

@@ -25,5 +25,5 @@ class Capacity(NamedTuple):
 class Backend(Protocol):
     capturable: bool  # whether a CUDA graph of its joints serves every later step of that size
 
-    def prepare(self, runs: list[Rows], tokens: int) -> Joints:
-        """The joints for a step that is padded to so many tokens."""
+    def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> Joints:
+        """The joints for a step that is padded to so many tokens. Those of a captured size serve every such step."""

@@ -53,5 +53,5 @@ class LoopedBackend:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
-    def prepare(self, runs: list[Rows], tokens: int) -> Joints:
+    def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> Joints:
         return UnfusedJoints(self._kernels, LoopedAdapters(runs))

@@ -11,9 +11,9 @@ def select_backend(name: str, decoder: Decoder, arena: Tensor, capacity: Capacit
     if name == "torch" or (name == "auto" and arena.device.type == "cpu"):
         return LoopedBackend(decoder.kernels)
     if name == "flashinfer":  # this and the next need the `cuda` extra
-        from loramux.lora.backends.segmented import SegmentedBackend
+        from loramux.lora.backends.grouped import GroupedBackend
 
-        return SegmentedBackend(decoder, arena)
-    from loramux.lora.backends.fused import FusedBackend
+        return GroupedBackend(decoder, arena)
+    from loramux.lora.backends.tiled import TiledBackend
 
-    return FusedBackend(decoder.kernels, arena, capacity)
+    return TiledBackend(arena, capacity)

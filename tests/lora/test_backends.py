@@ -13,25 +13,25 @@ pytest.importorskip("triton", reason="Triton has no build for this platform")
 from loramux.base_model.projection import Projection
 from loramux.base_model.sites import Site, Slice
 from loramux.base_model.weights import Dense, Fp8
-from loramux.kernels import rows
 from loramux.kernels.operands import Norm, Placement
 from loramux.kernels.select import select_kernels
-from loramux.kernels.tuning import tilings
+from loramux.kernels.tuning import adapter_tables
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
 from loramux.lora.backends.backend import Capacity, Rows
-from loramux.lora.backends.fused import FusedBackend, FusedJoints
 from loramux.lora.backends.looped import LoopedBackend
+from loramux.lora.backends.tiled import TiledBackend
 from loramux.lora.packed import pack, packed_size, read_layout, unpack
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
 
 HEADS, KV_HEADS, HEAD_DIM, HIDDEN, WIDE = 3, 1, 64, 144, 400
 SITES = [
-    Site(n, inputs, tuple(Slice("", width) for width in widths), has_bias=False)
+    Site(n, ("qkv", "out", "gate_up", "down")[n], inputs, tuple(Slice("", width) for width in widths), has_bias=False)
     for n, (inputs, widths) in enumerate(
         [(HIDDEN, (192, 64, 64)), (192, (HIDDEN,)), (HIDDEN, (WIDE, WIDE)), (WIDE, (HIDDEN,))]
     )
 ]
 TORCH = select_kernels(torch.device("cpu"))
+CAPACITY = Capacity(tokens=128, runs=8, rank=200)
 MIXES = {  # (rows, rank), with rank 0 for the base
     "alone": [(1, 16)],
     "distinct": [(1, 1), (1, 7), (1, 0), (1, 33), (1, 16)],
@@ -116,20 +116,32 @@ def compare(prepare, mix, general, fp8):
         for (count, rank), end, resident in zip(MIXES[mix], ends, residents, strict=True)
     ]
     found = run_layer(prepare(arena, runs, ends[-1]), ends[-1], fp8)
-    expected = run_layer(LoopedBackend(TORCH).prepare(runs, ends[-1]), ends[-1], fp8)
+    expected = run_layer(LoopedBackend(TORCH).prepare(runs, ends[-1], captured=False), ends[-1], fp8)
     for ours, theirs in zip(found, expected, strict=True):
         assert_near(ours, theirs, roundings=2)
 
 
+def few(tiling):
+    """The interpreter takes a while for each thread block."""
+    if DEVICE.type == "cuda":
+        return tiling
+    return replace(tiling, items=9, launches={name: replace(old, grid=5) for name, old in tiling.launches.items()})
+
+
 @pytest.mark.parametrize("general", [False, True])
-@pytest.mark.parametrize(("mix", "tiling"), [(mix, 0) for mix in MIXES] + [("prompt beside decode", -1)])
-def test_triton(mix, tiling, general):
+@pytest.mark.parametrize(("mix", "size"), [(mix, 2) for mix in MIXES] + [("prompt beside decode", -2)])
+def test_overlapped(mix, size, general):
     def prepare(arena, runs, tokens):
-        kernels, settings = TORCH._replace(quantize=rows.quantize), tilings()[tiling]
-        if DEVICE.type == "cpu":  # the interpreter takes a while for each item
-            settings = replace(settings, items=2 * len(runs) + 2)
-        space = FusedBackend(kernels, arena, Capacity(128, 8, 200)).plan(runs, tokens, settings)
-        return FusedJoints(kernels, space, settings)
+        return TiledBackend(arena, CAPACITY).overlapped(runs, tokens, few(adapter_tables()[size]))
+
+    compare(prepare, mix, general, fp8=not general)
+
+
+@pytest.mark.parametrize("general", [False, True])
+@pytest.mark.parametrize("mix", ["prompt beside decode", "large"])
+def test_fused(mix, general):
+    def prepare(arena, runs, tokens):
+        return TiledBackend(arena, CAPACITY).fused(runs, few(adapter_tables()[-1]))
 
     compare(prepare, mix, general, fp8=not general)
 
@@ -138,9 +150,9 @@ def test_triton(mix, tiling, general):
 @pytest.mark.parametrize("general", [False, True])
 @pytest.mark.parametrize("mix", MIXES)
 def test_flashinfer(mix, general):
-    from loramux.lora.backends.segmented import SegmentedBackend
+    from loramux.lora.backends.grouped import GroupedBackend
 
     decoder = SimpleNamespace(
         kernels=TORCH, embedding=normal(1), layers=[[SimpleNamespace(site=site) for site in SITES]]
     )
-    compare(lambda arena, *step: SegmentedBackend(decoder, arena).prepare(*step), mix, general, fp8=False)
+    compare(lambda arena, *step: GroupedBackend(decoder, arena).prepare(*step, captured=False), mix, general, fp8=False)

@@ -48,7 +48,7 @@ def _plan(present: NDArray[np.bool_], fields: list[Ints | int], device: torch.de
     )
 
 
-class SegmentedAdapters(LoopedAdapters):
+class GroupedAdapters(LoopedAdapters):
     def __init__(self, runs: list[Rows], sites: list[Site], arena: Tensor, gemm: SegmentGemm, like: Tensor) -> None:
         super().__init__(runs)
         self._gemm = gemm
@@ -94,7 +94,7 @@ class SegmentedAdapters(LoopedAdapters):
                 part.addcmul_(change, self._scales[site.index, :, n, None])
 
 
-class SegmentedBackend:
+class GroupedBackend:
     capturable = False
 
     def __init__(self, decoder: Decoder, arena: Tensor) -> None:
@@ -103,6 +103,6 @@ class SegmentedBackend:
         self._arena = arena
         self._gemm = SegmentGemm(decoder.embedding.dtype, arena.device)
 
-    def prepare(self, runs: list[Rows], tokens: int) -> Joints:
-        adapters = SegmentedAdapters(runs, self._sites, self._arena, self._gemm, self._decoder.embedding)
+    def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> Joints:
+        adapters = GroupedAdapters(runs, self._sites, self._arena, self._gemm, self._decoder.embedding)
         return UnfusedJoints(self._decoder.kernels, adapters)

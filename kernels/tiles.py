@@ -1,0 +1,68 @@
+"""The tiles that `shrink` and `expand` walk, planned on the host once a step.
+
+A tile is some consecutive rows, and so many rank slots, in groups of RANK_STEP. Adapters with few rows share a tile:
+their A and B are gathered into one matrix, and each row keeps only what its own adapter's slots give. So one row
+costs the tensor cores no tile of its own, and ranks differ at no cost. An adapter with more ranks than slots has a
+tile to itself, takes several passes over it, and is listed once for each so that it gets its share of the grid.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loramux.kernels.table import ALIGNMENT, RANK_STEP
+
+# The plan is int32: this header, each row's adapter, then the tiles.
+TILES, STRIDE = 0, 1  # their count; the largest rank of the step
+HEADER = 4
+FIRST_ROW, ROWS, SHARE, PASSES = range(4)  # a tile's fields, followed by these for each group:
+ADAPTER, FIRST_RANK, LOW_ROW, HIGH_ROW = range(4)  # rows count from the tile's first
+GROUP_FIELDS = 4
+
+
+class Run(NamedTuple):
+    """Consecutive rows with the same adapter."""
+
+    rows: int
+    offset: int  # of the adapter in the arena, in bytes; -1 for none
+    rank: int  # the largest of any of its slices, padded
+    width: int  # the most rows that its A has at any site
+
+
+def tile_fields(slots: int) -> int:
+    return GROUP_FIELDS * (1 + slots // RANK_STEP)
+
+
+def plan_tiles(runs: list[Run], tokens: int, tile_rows: int, slots: int, out: NDArray[np.int32]) -> int:
+    """Write the plan for a step that is padded to so many tokens, and return its length."""
+    tiles: list[list[int]] = []
+    fields, row, tile = tile_fields(slots), 0, None
+    owners = out[HEADER : HEADER + tokens]
+    owners[:] = -1
+    for rows, offset, rank, _ in runs:
+        adapter, end = offset // ALIGNMENT, row + rows
+        owners[row:end] = adapter
+        groups, passes = max(min(rank, slots) // RANK_STEP, 1), max(-(-rank // slots), 1)
+        while offset >= 0 and row < end:
+            count = min(end - row, tile_rows)
+            follows = tile is not None and tile[FIRST_ROW] + tile[ROWS] == row
+            if not (
+                tile and follows and tile[ROWS] + count <= tile_rows and len(tile) + groups * GROUP_FIELDS <= fields
+            ):
+                tiles.append(tile := [row, 0, 0, passes])
+            for group in range(groups):
+                tile += (adapter, group * RANK_STEP, tile[ROWS], tile[ROWS] + count)
+            tile[ROWS] += count
+            row += count
+        row = end
+
+    listed: list[int] = []
+    for tile in tiles:
+        tile += [-1, 0, 0, 0] * ((fields - len(tile)) // GROUP_FIELDS)
+        for share in range(tile[PASSES]):
+            tile[SHARE] = share
+            listed += tile
+    out[TILES], out[STRIDE] = len(listed) // fields, max(run.rank for run in runs)
+    out[HEADER + tokens : HEADER + tokens + len(listed)] = listed
+    return HEADER + tokens + len(listed)
