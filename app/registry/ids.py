@@ -2,6 +2,7 @@
 
 import re
 from base64 import b32hexdecode, b32hexencode
+from functools import lru_cache
 
 from loramux.app.errors import Problem
 
@@ -33,6 +34,7 @@ def parse_reference(reference: str) -> tuple[str, int | None]:
     return id, int(version) if at else None
 
 
+@lru_cache(4096)
 def encode_id(id: str) -> str:
     """One file name that sorts as the id does, whether or not the file system tells case apart."""
     return b32hexencode(id.encode()).rstrip(b"=").lower().decode()

@@ -24,7 +24,7 @@ from loramux.app.registry.pins import Pins
 from loramux.app.registry.records import Entry
 from loramux.app.registry.residency import Fleet, Residency
 from loramux.app.registry.residents import Mix, Residents
-from loramux.app.registry.sources import Sources
+from loramux.app.registry.sources import Sources, resolve_folder
 from loramux.app.registry.staging import Draft
 from loramux.app.registry.store import Store
 from loramux.app.registry.sweeper import sweep
@@ -176,7 +176,7 @@ class Registry:
         try:
             return await self._lease(mix)
         except Problem as problem:
-            if problem.code not in ("store_damaged", "adapter_refused"):
+            if problem.code not in ("store_damaged", "adapter_refused", "internal_error"):
                 raise
         # The files may have been swept while it waited to load. Then the log now says what became of them.
         return await self._lease([(await self._resolve(reference), weight) for reference, weight in refs])
@@ -224,7 +224,7 @@ class Registry:
         settings = self._settings
         try:
             async with self._fallback_slots:
-                prefix = prefix if "://" in prefix else os.path.abspath(prefix)  # noqa: ASYNC240 (touches no disk)
+                prefix = prefix if "://" in prefix else str(await asyncio.to_thread(resolve_folder, prefix))
                 sources = await asyncio.to_thread(
                     Sources, (prefix, *settings.adapter_roots), settings.max_adapter_bytes
                 )

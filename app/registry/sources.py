@@ -16,13 +16,17 @@ from loramux.app.registry.staging import Draft
 MAX_SOURCE = 4096
 
 
+def resolve_folder(folder: str) -> Path:
+    return Path(folder).expanduser().resolve()
+
+
 class Sources:
     def __init__(self, roots: Sequence[str] | None, max_bytes: int) -> None:
         """Roots of None allow any source: for those that the operator names on the command line."""
         self._max_bytes = max_bytes
         self._roots = roots
         folders = ["/"] if roots is None else [root for root in roots if "://" not in root]
-        self._folders = [Path(folder).expanduser().resolve() for folder in folders]
+        self._folders = [resolve_folder(folder) for folder in folders]
         self._buckets = [parse_bucket_url(root) for root in roots or () if "://" in root and root[:5] != "hf://"]
 
     async def fetch(self, source: str, draft: Draft) -> None:
@@ -94,7 +98,9 @@ class Sources:
         """A relative source is sought in the working directory, and then in each root."""
         files = {}
         try:
-            places = [Path(os.path.realpath(base / source)) for base in (Path.cwd(), *self._folders)]
+            places = [
+                Path(os.path.realpath(base / os.path.expanduser(source))) for base in (Path.cwd(), *self._folders)
+            ]
             places = [place for place in places if self._root_of(place)]
             if not places:  # before any look at it, so that the answer tells nothing of what is there
                 raise self._outside(source)

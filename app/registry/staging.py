@@ -48,7 +48,15 @@ class Draft:
             for start in range(0, size, BLOCK):
                 yield partial(os.pread, source, min(BLOCK, size - start), start)
 
-        await self._add(name, blocks())
+        def at_once() -> tuple[int, bytes]:
+            with (self.path / name).open("xb") as target:
+                return _write_block(target.fileno(), 0, partial(os.pread, source, size, 0))
+
+        if 0 < size <= BLOCK:  # one trip to a thread instead of three
+            with disk_errors(self.path.parent.parent):
+                self.files[name] = _describe([await asyncio.to_thread(at_once)])
+        else:
+            await self._add(name, blocks())
 
     async def copy_path(self, name: str, source: Path) -> None:
         with disk_errors(source.parent), await asyncio.to_thread(source.open, "rb") as file:
@@ -107,8 +115,11 @@ class Draft:
                 if isinstance(result, BaseException):
                     raise result
                 written.append(result)
-        hashes = b"".join(hash for _, hash in written)
-        self.files[name] = File(sum(size for size, _ in written), hashlib.sha256(hashes).hexdigest())
+        self.files[name] = _describe(written)
+
+
+def _describe(blocks: list[tuple[int, bytes]]) -> File:
+    return File(sum(size for size, _ in blocks), hashlib.sha256(b"".join(hash for _, hash in blocks)).hexdigest())
 
 
 def _write_block(target: int, start: int, read: Callable[[], bytes]) -> tuple[int, bytes]:

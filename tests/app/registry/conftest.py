@@ -1,6 +1,7 @@
 import asyncio
 import os
 import secrets
+from unittest.mock import patch
 
 import pytest
 
@@ -39,7 +40,8 @@ def scores(model_folder, adapters):
 async def rig(anyio_backend, model_folder, tmp_path_factory):
     settings = EngineSettings(model_folder=str(model_folder), adapter_memory=1 << 20, kv_memory=4 << 20)
     arena = create_arena(ARENA)
-    engine, packer = EngineClient(settings, arena), Packer(settings, "tiny", arena)
+    with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        engine, packer = EngineClient(settings, arena), Packer(settings, "tiny", arena)
     running = asyncio.create_task(engine.run(timeout=3600))
     try:
         await asyncio.gather(packer.start(), engine.ready())

@@ -35,17 +35,19 @@ def test_a_thousand_swaps_under_streaming_load(replicas, adapters, scores, tmp_p
 
     def load(server):
         versions = set()
-        while not stop.is_set():
-            versions.add(ask(server, 8))
+        while wake[server.url].wait() and not stop.is_set():  # paced by the swaps, or they would get little CPU
+            wake[server.url].clear()
+            versions.add(ask(server, 6))
         return versions
 
     def swap(version):
         folder = variant(adapters[0], tmp_path / "latest", version % 8)
         with (folder / "adapter_config.json").open("a") as config:
             config.write(" " * version)
+        wake[replicas[version % 2].url].set()
         assert replicas[version // 3 % 2].add("swap", folder)["version"] == version
 
-    continuations = {}
+    continuations, wake = {}, {server.url: threading.Event() for server in replicas}
     swap(answered := 1)
     with ThreadPoolExecutor() as threads:
         loads = [threads.submit(load, server) for server in replicas]
@@ -57,6 +59,8 @@ def test_a_thousand_swaps_under_streaming_load(replicas, adapters, scores, tmp_p
                     assert ask(replicas[1 - version // 3 % 2], 1) == version
         finally:
             stop.set()
+            for event in wake.values():
+                event.set()
     assert all(len(load.result()) > 20 for load in loads)
 
 

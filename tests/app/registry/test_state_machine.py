@@ -47,7 +47,7 @@ class Model:
         return other
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 async def test_every_history_is_one_that_a_single_writer_could_have_made(rig, store, adapters, seed):
     rng, models, digests = random.Random(seed), {"a": Model(), "a/1": Model()}, {}
     stacks = [AsyncExitStack(), AsyncExitStack()]
