@@ -28,7 +28,7 @@ def disk_errors(place: Path) -> Iterator[None]:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            detail = f"No room is left in {place} ({error.strerror}). Free some, or lower --keep-versions, and repeat."
+            detail = f"No room is left in {place} ({error.strerror}). Free some, and repeat."
             raise Problem(503, "store_full", detail) from error
         raise Problem(503, "store_unreachable", f"Cannot use {place}: {error}. Repair it, and repeat.") from error
 
