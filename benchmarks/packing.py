@@ -1,14 +1,13 @@
 """How long the packer takes over adapters of Llama 3.1 8B's shapes, alone and beside a DoRA adapter.
 
-python benchmarks/packing.py [--layers 32] [--quantize fp8]
+python benchmarks/packing.py [--layers 32] [--base bfloat16|fp8|quantize]
 
-The base's weights are one sparse file of zeros, so DoRA's figure leaves out reading them from a disk.
+The base, stored in bfloat16 or FP8 or quantized while loading, is written first and so is read from the page cache.
 """
 
 import argparse
 import asyncio
 import json
-import math
 import statistics
 import tempfile
 import time
@@ -23,21 +22,24 @@ from loramux.app.packer.client import Packer
 from loramux.base_model.checkpoint import Checkpoint
 
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
-RANK, RUNS = 16, 9
+RANK, RUNS = 16, 5
 
 
-def write_base(folder, layers):
+def write_base(folder, layers, fp8):
+    """Every layer's shard is written from the same random tensors."""
     (folder / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": layers}))
     shapes = {name: (width, site.inputs) for site in Checkpoint(folder).sites for name, width in site.slices}
-    header, size = {}, 0
+    first = {}
     for name, shape in shapes.items():
-        offsets = [size, size := size + 2 * math.prod(shape)]
-        header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + size)
+        if name.startswith("model.layers.0."):
+            first[f"{name}.weight"] = torch.rand(shape).to(torch.float8_e4m3fn if fp8 else torch.bfloat16)
+            first |= {f"{name}.weight_scale": torch.ones(shape[0], 1)} if fp8 else {}
+    index = {}
+    for layer in range(layers):
+        tensors = {key.replace(".0.", f".{layer}."): tensor for key, tensor in first.items()}
+        save_file(tensors, folder / f"{layer}.safetensors")
+        index |= dict.fromkeys(tensors, f"{layer}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     return shapes
 
 
@@ -74,8 +76,9 @@ async def report(packer, label, folder, fresh):
     print("  pack into used memory", await median(lambda _: packer.pack(parts, fresh, size)))
 
 
-async def main(root, layers, quantize):
-    shapes = write_base(root, layers)
+async def main(root, layers, base):
+    shapes = write_base(root, layers, base == "fp8")
+    quantize = "fp8" if base == "quantize" else None
     settings = EngineSettings(model_folder=str(root), dtype="bfloat16", quantize=quantize)
     packer = Packer(settings, "base", create_arena(3 << 30))
     await packer.start()
@@ -93,7 +96,7 @@ async def main(root, layers, quantize):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--quantize", choices=["fp8"])
+    parser.add_argument("--base", choices=["bfloat16", "fp8", "quantize"], default="fp8")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(main(Path(scratch), options.layers, options.quantize))
+        asyncio.run(main(Path(scratch), options.layers, options.base))

@@ -14,7 +14,7 @@ MAX_CONFIG_BYTES = 4 << 20
 MAX_SCALE = 1e9
 
 Alpha = Annotated[float, msgspec.Meta(ge=-MAX_SCALE, le=MAX_SCALE)]
-Rank = Annotated[float, msgspec.Meta(ge=1, le=1 << 31, multiple_of=1)]  # some JSON writers turn 8 into 8.0
+Rank = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
 Tokens = list[Annotated[int, msgspec.Meta(ge=0, le=1 << 31)]]
 
 
@@ -86,7 +86,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     if len(data) > MAX_CONFIG_BYTES:
         raise AdapterRejected(f"{CONFIG} is larger than the limit of {MAX_CONFIG_BYTES >> 20} MiB. {cure}")
     try:
-        stored = json.loads(data)  # given bytes, it takes UTF-8, -16 and -32, with or without a byte-order mark
+        stored = json.loads(data, parse_float=_number)  # given bytes, it takes UTF-8, -16 and a byte-order mark
     except (ValueError, RecursionError) as error:
         raise AdapterRejected(f"{CONFIG} is not valid JSON: {error}. {cure}") from error
     if not isinstance(stored, dict):
@@ -94,15 +94,21 @@ def _read_json(path: Path) -> dict[str, Any]:
     return stored
 
 
+def _number(text: str) -> float:
+    """Some JSON writers turn 8 into 8.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
 def _refuse_other_methods(stored: dict[str, Any]) -> None:
     if "lora_parameters" in stored:
         raise AdapterRejected(MLX)
-    if (method := stored.get("peft_type", "LORA")) != "LORA":
+    if str(method := stored.get("peft_type", "")).strip().upper() not in ("LORA", ""):
         raise AdapterRejected(
             f"The adapter's peft_type is {quote(method)}, and only LORA is served. Train it as LoRA or, if the method "
             "allows, convert it with peft.save_as_lora() or merge it into its base with merge_and_unload()."
         )
-    if (task := stored.get("task_type", "CAUSAL_LM")) != "CAUSAL_LM":
+    if str(task := stored.get("task_type", "")).strip().upper() not in ("CAUSAL_LM", ""):
         raise AdapterRejected(
             f"The adapter's task_type is {quote(task)}, and this server generates text. "
             "Use an adapter trained with task_type CAUSAL_LM."

@@ -28,7 +28,7 @@ def mix_adapters(parts: Sequence[tuple[SavedAdapter, float]], checkpoint: Checkp
         )
         if any(pairs):
             sites[site.index] = SiteUpdate(pairs, bias=_sum([update.bias for update in updates], weights))
-    ends = {}
+    ends: dict[str, Tensor] = {}
     for name in (EMBEDDING, HEAD):
         if pair := _join(name, [saved.pairs.get(name) for saved, _ in parts], weights, max_rank):
             ends |= pair_tensors(name, pair)

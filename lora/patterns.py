@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ MAX_REPEATS = 1000  # compiling unrolls counted repeats, and has no timeout
 MAX_SECONDS = 2.0  # of this thread's processor time
 
 
-def match_patterns(field: str, patterns: dict[str, float], paths: list[str], default: float) -> list[float]:
+def match_patterns(field: str, patterns: Mapping[str, float], paths: list[str], default: float) -> list[float]:
     """For each module path, the value of the first key that matches all of it, or its tail after a dot."""
     if not patterns:
         return [default] * len(paths)

@@ -189,7 +189,7 @@ def _pairs(modules: dict[str, SavedModule], config: AdapterConfig, max_rank: int
             )
         if len(a) != rank:
             raise AdapterRejected(
-                f"{quote(path)} has rank {len(a)}, but r and rank_pattern give it {rank:.0f}, "
+                f"{quote(path)} has rank {len(a)}, but r and rank_pattern give it {rank}, "
                 f"so its scale is not known. {SAME_RUN}" + f" {SORTED_PATTERNS}" * (len(config.rank_pattern) > 1)
             )
         pairs[name] = Pair(a, b, config.scale(alpha, len(a)))

@@ -14,6 +14,8 @@ from loramux.lora.dora import dora_gain
 from loramux.lora.keys import Role
 from loramux.lora.saved import SavedAdapter
 
+UNDERFLOW = 2.0**-25  # the most that a bfloat16 weight moves when a trainer holds it in float16
+
 
 class Rows(NamedTuple):
     """The rows of a table that differ from the base's."""
@@ -83,7 +85,7 @@ def _replaced_rows(saved: SavedAdapter, checkpoint: Checkpoint, name: str) -> Ro
         start = 0
         for block in base_rows(checkpoint, name):
             theirs = table[start : start + len(block)]
-            differs[start : start + len(theirs)] = (theirs - block[: len(theirs)]).abs_().amax(1) != 0
+            differs[start : start + len(theirs)] = (theirs - block[: len(theirs)]).abs_().amax(1) > UNDERFLOW
             start += len(block)
     token_ids = torch.tensor(list(tokens), dtype=torch.int64)
     differs[token_ids] = True

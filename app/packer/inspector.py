@@ -56,7 +56,8 @@ class Inspector:
         )
 
     def _base_warnings(self, trained_on: str | None) -> list[str]:
-        if not trained_on or model_family(trained_on) in map(model_family, (self._base_name, self._checkpoint.folder)):
+        names = (self._base_name, str(self._checkpoint.folder))
+        if not trained_on or model_family(trained_on) in map(model_family, names):
             return []
         return [
             f"The adapter was trained on {quote(trained_on)}, and the base is {quote(self._base_name)}. Its shapes "
@@ -78,9 +79,9 @@ class Inspector:
         return []
 
 
-def model_family(name: str | Path) -> str:
+def model_family(name: str) -> str:
     """A model's name without its owner or folder, and without the suffixes of mirrors and quantized copies."""
-    parts = [part for part in re.split(r"[/\\]", str(name).lower()) if part] or [""]
+    parts = [part for part in re.split(r"[/\\]", name.lower()) if part] or [""]
     cached = [part.rpartition("--")[2] for part in parts if part.startswith("models--")]  # the hub's cache
     family = (cached or parts)[-1].removeprefix("meta-")
     while suffix := COPY_SUFFIX.search(family):

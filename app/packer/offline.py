@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 import torch
 from huggingface_hub import hf_hub_download
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from loramux.app.errors import Problem
 from loramux.app.hardware import choose_dtype

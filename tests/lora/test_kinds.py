@@ -9,6 +9,7 @@ from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.sites import HEAD
 from loramux.lora import ends
+from loramux.lora.base_rows import base_rows
 from loramux.lora.packed import packed_size
 from loramux.lora.reader import read_adapter
 from tests.engines import Harness
@@ -78,6 +79,21 @@ def test_base_rows_beside_them_are_untouched(batches, base):
     assert error(result, oracle_logprobs(load_oracle(batches[base].model), result.ids)) < TOLERANCE
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_stay_near_float32(batches, dtype):
+    batch = batches["tied"]
+    harness = start(batch.model, batch.folders, dtype=dtype)
+    exact = {name: batch.results[name] for name in batch.folders}
+    scoring = {"max_new_tokens": 0, "prompt_logprobs": True}
+    requests = [
+        harness.request(r.ids, name, adapter_start=r.request.adapter_start, **scoring) for name, r in exact.items()
+    ]
+    for name, result in zip(exact, harness.run(requests), strict=True):
+        assert (result.logprobs - exact[name].logprobs).square().mean().sqrt() < 6 * torch.finfo(
+            getattr(torch, dtype)
+        ).eps, name
+
+
 def test_alora_starts_from_the_bases_cached_prefix(batches):
     batch, kind = batches["untied"], KINDS["alora"]
     harness = start(batch.model, {"alora": batch.folders["alora"]})
@@ -98,6 +114,14 @@ def test_saved_tables_cost_only_the_rows_that_changed(batches):
     assert read["added_untrained"].ends[ends.EMBED_IDS].tolist() == [VOCAB, VOCAB + 1, VOCAB + 2]
     plain, tied = (packed_size(read[name], checkpoint.sites, torch.float32) for name in ("plain", "saved_tied"))
     assert 1 < (tied - plain) / checkpoint.weight(HEAD).nbytes < 1.1  # one table serves both ends
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+def test_the_bases_rows_in_blocks_are_its_weights(model_folder, monkeypatch, quantize):
+    monkeypatch.setattr("loramux.lora.base_rows.BLOCK_VALUES", 1000)
+    checkpoint = Checkpoint(model_folder, quantize)
+    for name in [HEAD, *(name for site in checkpoint.sites for name, _ in site.slices)]:
+        assert torch.cat(list(base_rows(checkpoint, name))).equal(checkpoint.weight(name))
 
 
 @pytest.mark.parametrize("name", ["dora", "fused_dora"])

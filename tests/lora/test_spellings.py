@@ -9,11 +9,13 @@ import torch
 from safetensors.torch import load_file
 
 from loramux.base_model.checkpoint import Checkpoint
+from loramux.lora import ends
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.files import adapter_files
 from loramux.lora.packed import pack, packed_size
 from loramux.lora.reader import read_adapter
-from tests.kinds import WEIGHTS, Kind, edit_config, edit_tensors
+from tests.kinds import KINDS, WEIGHTS, Kind, edit_config, edit_tensors
+from tests.tiny import make_model
 
 CONFIG = "adapter_config.json"
 KIND = Kind(
@@ -70,10 +72,7 @@ def outcome(folder, checkpoint):
         lambda config: json.dumps({key: value for key, value in config.items() if value}).encode(),
         lambda config: json.dumps({key: value or None for key, value in config.items()}).encode(),
         lambda config: json.dumps({key: value for key, value in config.items() if key != "peft_type"}).encode(),
-        lambda config: json.dumps(
-            json.loads(json.dumps(config | {"trainable_token_indices": None}), parse_int=float)
-            | {"trainable_token_indices": [7, 3]}
-        ).encode(),
+        lambda config: json.dumps(json.loads(json.dumps(config), parse_int=float)).encode(),
     ],
 )
 def test_a_config_saved_another_way(clean, folder, checkpoint, save):
@@ -87,6 +86,7 @@ def test_a_config_saved_another_way(clean, folder, checkpoint, save):
         {"target_modules": ".*_proj"},
         {"target_modules": "all-linear"},
         {"target_modules": None, "fan_in_fan_out": None, "task_type": None},
+        {"peft_type": "lora", "task_type": "causal_lm"},
         {"merge_weights": True, "enable_lora": None},
         {"use_new_variant": False, "new_config": None, "new_pattern": {}, "peft_version": "9.0"},
         {"init_lora_weights": "eva", "eva_config": {"rho": 2.0}},
@@ -130,6 +130,14 @@ def test_what_only_training_needs_is_dropped(clean, folder, checkpoint):
     }
     edit_tensors(folder, lambda tensors: tensors | extra)
     assert packed(folder, checkpoint) == packed(clean, checkpoint)
+
+
+def test_a_frozen_table_that_was_held_in_float16_is_the_bases(tmp_path):
+    model = make_model(tmp_path / "model", dtype=torch.bfloat16, hidden_size=256, num_hidden_layers=1)
+    folder, checkpoint = KINDS["head"].write(model, tmp_path / "adapter"), Checkpoint(model)
+    edit_tensors(folder, lambda tensors: {key: tensor.half() for key, tensor in tensors.items()})
+    assert not checkpoint.weight("lm_head").half().float().equal(checkpoint.weight("lm_head"))
+    assert ends.HEAD_IDS not in read_adapter(folder, checkpoint).ends
 
 
 def test_only_the_adapters_own_files_are_copied():

@@ -153,6 +153,9 @@ def test_the_check_command(model_folder, folder, inspect):
     assert refused.exit_code == 1 and json.loads(refused.stdout)["code"] == "adapter_refused"
     assert "is not a folder" in check(model_folder, folder / "absent").stderr
     assert "Model refused" in check(folder, folder).stderr
+    config = json.loads((model_folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "bitsandbytes"}}))
+    assert "16-bit original" in check(folder, folder).stderr
 
 
 def test_check_asks_the_hub_only_for_the_shard_that_it_compares(model_folder, tmp_path, monkeypatch):
