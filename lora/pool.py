@@ -1,6 +1,7 @@
 """The device tier: one arena at a fixed address, in which each adapter is one extent."""
 
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -97,15 +98,18 @@ class Pool:
         self._residents[key] = self._unsent[key] = Resident(self, place, self._host[offset : offset + size])
         self.advance()
 
+    def mark_used(self, keys: Iterable[str], done: Any) -> None:
+        """Note that a launched step reads these adapters until the event `done`. No copy overwrites them before."""
+        for key in keys:
+            self._residents[key].last_use = done
+
     def release(self, key: str) -> None:
-        """Every step that uses the adapter must have been launched."""
+        """Every step that uses the adapter must have been launched and marked."""
         resident = self._residents[key]
         self.room += aligned(resident.size)
         if self._unsent.pop(key, None):
             self._extents.give(self._residents.pop(key).offset)
             return
-        resident.last_use = self._device.Event()
-        resident.last_use.record()
         self._idle[key] = None
 
     def evict(self, key: str) -> None:
@@ -113,7 +117,8 @@ class Pool:
         if key in self._idle:
             del self._idle[key]
             resident = self._residents.pop(key)
-            self._stream.wait_event(resident.last_use)
+            if resident.last_use is not None:
+                self._stream.wait_event(resident.last_use)
             self._extents.give(resident.offset)
             self._note(key, False)
 

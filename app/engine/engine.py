@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loramux.app.engine.pacing import Pacer
 from loramux.app.engine.runner import Runner
 from loramux.app.engine.sampler import Draw, Sampler
 from loramux.app.engine.scheduler import Plan, PromptRows, Scheduler
@@ -50,6 +51,7 @@ class Engine:
         self._overlap = runner.device.type == "cuda" if overlap is None else overlap
         self._event = torch.get_device_module(runner.device).Event
         self._flight: Flight | None = None
+        self._pacer = Pacer()
 
     @property
     def busy(self) -> bool:
@@ -92,20 +94,33 @@ class Engine:
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> Report:
         """Launch the next step, then finish the one before it. `meanwhile` is called while the device is busy."""
         pool, scheduler = self.runner.pool, self.scheduler
-        pool.advance()
+        queued, deadline = len(scheduler.queue), self._pacer.deadline()
+
+        def time_to_plan() -> bool:
+            return len(scheduler.queue) > queued or time.perf_counter() > deadline
+
+        idle = self._wait(self._flight, meanwhile, time_to_plan)
         plan = scheduler.plan(time.monotonic())
         flight = self._launch(plan) if plan.spans else None
         if self._overlap:
             flight, self._flight = self._flight, flight
+        idle += self._wait(flight, meanwhile, lambda: False)
         if flight is not None:
-            while not flight.done.query():  # the host's only wait for the device
-                meanwhile()
-                pool.advance()
             self._finish(flight)
-        pool.advance()
+            if plan.spans and not plan.filled:
+                self._pacer.record(idle)
         waiting = len(scheduler.queue) + len(scheduler.preempted)
         load = Load(waiting, len(scheduler.running), scheduler.pages.used, pool.used, scheduler.preemptions, self.steps)
         return Report(scheduler.outbox.take(), load, *pool.take_changes())
+
+    def _wait(self, flight: Flight | None, meanwhile: Callable[[], None], enough: Callable[[], bool]) -> float:
+        """The host's only wait for the device. Commands and adapter copies go on during it. Returns its seconds."""
+        started = time.perf_counter()
+        while flight is not None and not (enough() or flight.done.query()):
+            meanwhile()
+            self.runner.pool.advance()
+        self.runner.pool.advance()
+        return time.perf_counter() - started
 
     def _launch(self, plan: Plan) -> Flight:
         runner = self.runner
@@ -121,6 +136,7 @@ class Engine:
             draw = self._sampler.sample(runner.logits(hidden, adapters), [each.seat for each in plan.drawing])
         done = self._event()
         done.record()
+        runner.pool.mark_used({span.adapter for span in plan.spans if span.adapter is not None}, done)
         return Flight(plan, prompt_scores, draw, done)
 
     def _score(self, hidden: Tensor, rows: PromptRows) -> list[Scores]:

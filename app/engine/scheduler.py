@@ -116,6 +116,7 @@ class Scheduler:
                 self._end(sequence, output, "length")
             else:
                 outputs.append(output)
+        self.queue.grant()  # copies into the room that this freed then run beside the next step
 
     def _plan_decodes(self, plan: Plan) -> list[Sequence]:
         """Returns the running sequences that are part of the way through their prompts."""

@@ -55,6 +55,9 @@ def test_steps_read_the_right_bytes_through_loads_evictions_and_moves(shelf, see
         if CUDA and rng.random() < 0.3:
             torch.cuda._sleep(2_000_000)  # a long step, so that the reads below are still queued when the next copy is
         reads += [(each, pool[each.key].data.clone()) for each in ready]
+        done = torch.get_device_module(shelf.device).Event()
+        done.record()
+        pool.mark_used([each.key for each in ready], done)
         moves += sum(pool[each.key].offset != offset for each, offset in held.items())
         held = {each: pool[each.key].offset for each in held}
 
