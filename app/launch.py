@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import os
+import resource
 import socket
 import sys
 from collections.abc import Awaitable, Callable
@@ -17,6 +18,7 @@ from loramux.app.host_arena import create_arena
 from loramux.app.registry.host_tier import default_budget
 from loramux.app.settings import Settings
 
+OPEN_FILES = 10240  # the usual 1024 is less than the queue holds; macOS may refuse more than this
 OnReady = Callable[[str], Awaitable[None]]
 
 
@@ -52,6 +54,8 @@ def launch(
 ) -> NoReturn:
     """Serve until a signal or a failure, then exit. `on_ready` is given the server's URL."""
     configure_logging()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
     settings = replace(settings, port=listener.getsockname()[1])
     arena = create_arena(settings.host_adapter_memory or default_budget())
     with closing(EngineClient(settings.engine, arena, engine_command)) as engine:

@@ -23,6 +23,9 @@ from loramux.app.text.codecs import Codecs
 log = structlog.get_logger()
 
 BACKLOG = 4096
+# libuv accepts one connection from each descriptor in a turn of the loop, and a turn can write to every stream.
+# With one descriptor, the last of a burst of clients would wait for as many steps as there are clients before it.
+ACCEPTS_A_TURN = 64
 KEEP_ALIVE = 75  # seconds; longer than the 60 of common load balancers, so that they close first
 DRAIN = 20  # seconds that running requests get after SIGTERM
 LAST_WORDS = 1  # seconds for errors to reach clients, and for /health to fail, before the process exits
@@ -104,7 +107,7 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
     watcher = asyncio.create_task(watch_engine())
     tasks = [watcher, asyncio.create_task(start()), asyncio.create_task(end_requests())]
     watcher.add_done_callback(lambda _: setattr(server, "should_exit", True))
-    await server.serve([listener])
+    await server.serve([listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))])
     for task in tasks:
         task.cancel()
     for outcome in await asyncio.gather(*tasks, return_exceptions=True):

@@ -66,13 +66,14 @@ class Reader(asyncio.Protocol):
     """A client that does next to nothing, so that it leaves the machine to the server."""
 
     def __init__(self, request: bytes) -> None:
-        self.request, self.events, self.tail = request, 0, b""
+        self.request, self.events, self.tail, self.first = request, 0, b"", 0.0
         self.closed = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         transport.write(self.request)
 
     def data_received(self, data: bytes) -> None:
+        self.first = self.first or time.perf_counter()
         self.events += data.count(b"data: {")
         self.tail = self.tail[-256:] + data[-1024:]
 
@@ -80,9 +81,9 @@ class Reader(asyncio.Protocol):
         self.closed.set_result(None)
 
 
-async def drive(port: int, protocol: str, clients: int, requests: int) -> tuple[int, int]:
-    """Returns the tokens and the events received."""
-    rng, jobs, events = random.Random(0), [], 0
+async def drive(port: int, protocol: str, clients: int, requests: int) -> tuple[int, int, list[float]]:
+    """Returns the tokens and the events received, and the milliseconds to each first token, sorted."""
+    rng, jobs, events, firsts = random.Random(0), [], 0, []
     for _ in range(requests):
         count = rng.randint(128, 384)
         sampling = {"max_new_tokens": count, "ignore_eos": True}
@@ -95,13 +96,15 @@ async def drive(port: int, protocol: str, clients: int, requests: int) -> tuple[
     async def client() -> None:
         nonlocal events
         for count, request in queue:
+            sent = time.perf_counter()
             _, reader = await loop.create_connection(partial(Reader, request), "127.0.0.1", port)
             await reader.closed
             assert b'"completion_tokens":%d,' % count in reader.tail and b"[DONE]" in reader.tail, reader.tail
             events += reader.events
+            firsts.append(1000 * (reader.first - sent))
 
     await asyncio.gather(*(client() for _ in range(clients)))
-    return sum(count for count, _ in jobs), events
+    return sum(count for count, _ in jobs), events, sorted(firsts)
 
 
 def wait_until_ready(server: subprocess.Popen, port: int) -> None:
@@ -132,11 +135,12 @@ def main() -> None:
             process = psutil.Process(server.pid)
             for protocol in ("native", "sglang"):
                 cpu, wall = sum(process.cpu_times()[:2]), time.perf_counter()
-                tokens, events = uvloop.run(drive(port, protocol, args.clients, args.requests))
+                tokens, events, firsts = uvloop.run(drive(port, protocol, args.clients, args.requests))
                 cpu, wall = sum(process.cpu_times()[:2]) - cpu, time.perf_counter() - wall
                 print(
                     f"{protocol}: {tokens / wall:,.0f} tokens a second, {tokens / events:.2f} tokens an event, "
-                    f"{tokens / cpu:,.0f} tokens a CPU second"
+                    f"{tokens / cpu:,.0f} tokens a CPU second, "
+                    f"first token p50 {firsts[len(firsts) // 2]:.0f} ms, p99 {firsts[len(firsts) * 99 // 100]:.0f} ms"
                 )
         finally:
             server.terminate()

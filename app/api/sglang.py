@@ -120,8 +120,8 @@ def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:
     if not inputs:
         raise invalid("`text` is an empty list. Send at least one prompt.")
     check_limit(len(inputs), "prompts", settings, "max_choices")
-    if isinstance(body.rid, list):
-        each(body.rid, len(inputs), "rid")
+    if isinstance(body.rid, list) and len(body.rid) != len(inputs):
+        raise invalid(f"`rid` has {len(body.rid)} items for {len(inputs)} prompts. Send one for each.")
     params = each(body.sampling_params or SamplingParams(), len(inputs), "sampling_params")
     adapters: list[str | None] = each(body.lora_path, len(inputs), "lora_path")
     return [

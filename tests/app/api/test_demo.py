@@ -1,0 +1,23 @@
+"""The demo's training and its show, on the routes' tiny model in place of the one that it downloads."""
+
+import asyncio
+import json
+import shlex
+
+from loramux.app.cli import demo_training
+from loramux.app.cli.demo import show_answers
+from loramux.app.cli.demo_data import STYLES
+from tests.serving import ADMIN_KEY
+
+
+def test_it_trains_loads_and_prints_commands_that_work(server, world, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(demo_training, "STEPS", 3)
+    for style in STYLES:
+        demo_training.train(world.model, style, tmp_path / style)
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(STYLES)
+    asyncio.run(show_answers(server.url, tmp_path, ADMIN_KEY))
+    commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if line.startswith("curl")]
+    for style, (_, _, header, url, _, body) in zip(STYLES, commands[:-1], strict=True):
+        assert (header, url) == (f"Authorization: Bearer {ADMIN_KEY}", f"{server.url}/generate")
+        assert server.generate(**json.loads(body))["adapter"] == {"id": style, "version": 1}
+        server.http.delete(f"/admin/adapters/{style}").raise_for_status()

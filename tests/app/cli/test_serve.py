@@ -1,0 +1,23 @@
+import inspect
+from pathlib import Path
+
+from msgspec import NODEFAULT
+from msgspec.structs import fields
+
+from loramux.app.cli.serve import serve
+from loramux.app.messages import EngineSettings
+from loramux.app.settings import Settings
+
+FLAGS = {name: flag.default for name, flag in inspect.signature(serve).parameters.items() if name != "context"}
+
+
+def test_every_setting_has_a_flag_with_its_default():
+    derived = {"engine", "model_folder", "adapters", "adapter_roots", "device", "dtype"}
+    for field in (*fields(Settings), *fields(EngineSettings)):
+        if field.name not in derived:
+            assert field.default is NODEFAULT or FLAGS[field.name] in (None, field.default), field.name
+
+
+def test_every_flag_is_documented():
+    page = (Path(__file__).parents[3] / "docs/deploy.md").read_text()
+    assert [name for name in FLAGS if name != "model" and f"`--{name.replace('_', '-')}" not in page] == []

@@ -1,0 +1,56 @@
+import json
+import shutil
+
+import pytest
+
+from loramux.app.errors import Problem
+from loramux.app.text.codec import Codec
+from loramux.app.text.codecs import Codecs
+from tests.tiny import EOS, VOCAB, make_tokenizer
+
+HI = [{"role": "user", "content": "hi"}]
+
+
+def rendered(codec):
+    return codec.tokenizer.decode(codec.encode_chat(HI, 512), False)
+
+
+def test_a_long_text_is_tokenized_whole_only_if_it_fits(model_folder):
+    codec = Codec(model_folder)
+    assert 100 < len(codec.encode("x" * 10_000_000, 100)) < 10_000
+    roomy = "y" * 40_000
+    codec.tokenizer.add_tokens(["y" * 100])
+    assert codec.encode(roomy, 401) == codec.tokenizer.encode(roomy).ids
+    assert len(codec.encode(roomy, 401)) == 401
+
+
+def test_a_template_that_refuses_or_is_missing_gives_a_400(model_folder):
+    for template, code, named in [
+        ("{{ raise_exception('Roles must alternate') }}", "invalid_messages", "Roles must alternate"),
+        ("", "no_chat_template", "--chat-template"),
+    ]:
+        with pytest.raises(Problem, match=named) as caught:
+            Codec(model_folder, template).encode_chat(HI, 512)
+        assert (caught.value.status, caught.value.code) == (400, code)
+
+
+def test_an_adapters_template_comes_before_the_flags_and_the_bases(model_folder):
+    settings = json.loads((model_folder / "tokenizer_config.json").read_text())
+    in_settings = {"tokenizer_config.json": json.dumps(settings | {"chat_template": "old way"}).encode("utf-8-sig")}
+    for flag in (None, "the flag's"):
+        codecs = Codecs(model_folder, flag)
+        assert rendered(codecs.base) == (flag or "<s>[user]hi\n[assistant]")
+        assert rendered(codecs.load({"chat_template.jinja": b"new way"})) == "new way"
+        assert rendered(codecs.load(in_settings)) == "old way"
+        assert rendered(codecs.load({"generation_config.json": b"{}"})) == rendered(codecs.base)
+
+
+def test_the_bases_older_files_do_not_override_an_adapters_eos(model_folder, tmp_path):
+    base = shutil.copytree(model_folder, tmp_path / "base")
+    (base / "special_tokens_map.json").write_text(json.dumps({"eos_token": "</s>"}))
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<|end|>"})
+    tokenizer.save_pretrained(tmp_path / "own")
+    codecs = Codecs(base, None)
+    own = codecs.load({path.name: path.read_bytes() for path in (tmp_path / "own").iterdir()})
+    assert (codecs.base.eos_ids, own.eos_ids) == ({EOS}, {EOS, VOCAB})
