@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from huggingface_hub.errors import StrictDataclassError
 
 ARCHITECTURES = ("llama",)
+ROTARY_TYPES = ("default", "linear", "llama3")
 
 
 class ModelRejected(Exception):
@@ -44,7 +46,12 @@ def read_config(folder: Path) -> ModelConfig:
     model_type = stored.pop("model_type", None)
     if model_type not in ARCHITECTURES:
         raise ModelRejected(f"The model type {model_type!r} is not supported. Supported: {', '.join(ARCHITECTURES)}.")
-    config: Any = AutoConfig.for_model(model_type, **stored)
+    try:
+        config: Any = AutoConfig.for_model(model_type, **stored)
+    except (StrictDataclassError, ValueError, TypeError, KeyError) as error:
+        raise ModelRejected(f"transformers cannot read {path}: {error}") from error
+    if (rotary := config.rope_parameters["rope_type"]) not in ROTARY_TYPES:
+        raise ModelRejected(f"The rotary type {rotary!r} is not supported. Supported: {', '.join(ROTARY_TYPES)}.")
     if config.hidden_act != "silu":
         raise ModelRejected(f"The activation {config.hidden_act!r} is not supported. Supported: silu.")
     return ModelConfig(

@@ -1,6 +1,7 @@
 """The one decoder, for every quantization and device."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD
 from loramux.base_model.weights import Dense
 from loramux.kernels.operands import Placement
 from loramux.kernels.select import select_kernels
+
+READERS = 6
 
 
 class Layer(NamedTuple):
@@ -46,10 +49,15 @@ class Decoder:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
         self.config = checkpoint.config
         self.kernels = select_kernels(device)
-        self.embedding = _load_table(checkpoint, EMBEDDING, dtype, device)
-        self.head = self.embedding if self.config.tied else _load_table(checkpoint, HEAD, dtype, device)
         self.norm = load_norm(checkpoint, FINAL_NORM, dtype, device)
-        projections = [load_projection(checkpoint, site, dtype, device) for site in checkpoint.sites]
+        with ThreadPoolExecutor(READERS) as readers:
+            modules = [EMBEDDING] if self.config.tied else [EMBEDDING, HEAD]
+            tables = readers.map(lambda module: _load_table(checkpoint, module, dtype, device), modules)
+            projections = list(
+                readers.map(lambda site: load_projection(checkpoint, site, dtype, device), checkpoint.sites)
+            )
+        self.embedding = next(tables)
+        self.head = next(tables, self.embedding)
         self.layers = [Layer(*projections[n : n + 4]) for n in range(0, len(projections), 4)]
         checkpoint.check_all_read()
 

@@ -30,7 +30,7 @@ def check_format(quantization: dict[str, Any] | None) -> None:
 
 
 def read_weight(shards: Shards, module: str, device: torch.device) -> Weight:
-    values = shards[f"{module}.weight"].to(device)
+    values = shards.load(f"{module}.weight", device)
     if values.dtype != torch.float8_e4m3fn:
         return Dense(values)
     scales = shards[f"{module}.weight_scale"].to(device, torch.float32)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from loramux.base_model.config import ModelConfig, ModelRejected
+from loramux.base_model.config import ModelConfig
 
 
 def rotary_table(config: ModelConfig, positions: int) -> Tensor:
@@ -17,17 +17,11 @@ def rotary_table(config: ModelConfig, positions: int) -> Tensor:
 def _frequencies(config: ModelConfig) -> Tensor:
     rope = config.rope
     plain: Tensor = 1 / rope["rope_theta"] ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
-    match rope["rope_type"]:
-        case "default":
-            return plain
-        case "linear":
-            return plain / float(rope["factor"])
-        case "llama3":
-            # Waves that turn often within the original context are kept, slow ones are stretched.
-            turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
-            kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(
-                0, 1
-            )
-            return torch.lerp(plain / rope["factor"], plain, kept)
-        case other:
-            raise ModelRejected(f"The rotary type {other!r} is not supported. Supported: default, linear, llama3.")
+    if rope["rope_type"] == "linear":
+        return plain / float(rope["factor"])
+    if rope["rope_type"] == "llama3":
+        # Waves that turn often within the original context are kept, slow ones are stretched.
+        turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
+        kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+        return torch.lerp(plain / rope["factor"], plain, kept.clamp(0, 1))
+    return plain

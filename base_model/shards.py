@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from loramux.base_model.config import ModelRejected
 
 INDEX = "model.safetensors.index.json"
+CHUNK_BYTES = 16 << 20
 
 
 class _Index(msgspec.Struct):
@@ -54,6 +56,17 @@ class Shards:
         self.read.add(name)
         tensor: Tensor = self._files[name].get_tensor(name)
         return tensor
+
+    def load(self, name: str, device: torch.device) -> Tensor:
+        """To a GPU through pinned memory, so that several threads can read the file at once."""
+        stored = self[name]
+        if device.type == "cpu":
+            return stored
+        loaded = torch.empty_like(stored, device=device)
+        step = CHUNK_BYTES // stored.itemsize
+        for into, chunk in zip(loaded.view(-1).split(step), stored.view(-1).split(step), strict=True):
+            into.copy_(chunk.pin_memory())
+        return loaded
 
     def unread(self) -> list[str]:
         return sorted(self._files.keys() - self.read)

@@ -9,6 +9,7 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
 from loramux.kernels.operands import Input
+from loramux.kernels.sampling_cuda import gumbel_argmax
 from loramux.kernels.thin_product import thin_product
 from loramux.kernels.tuning import Product, adapter_tables, product_choices
 
@@ -37,7 +38,7 @@ def compile_instead_of_launching(capability):
     chained = {"CHAINED": True, "launch_pdl": True} if capability >= 90 else {}
 
     def compile_only(self, *args, grid, warmup, **options):
-        kernel = launch(self, *args, grid=grid, warmup=True, **options | chained)
+        kernel = launch(self, *args, grid=grid, warmup=True, **options | (chained if "CHAINED" in options else {}))
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], (kernel.name, options, kernel.metadata.shared)
         compiled[kernel.hash] = kernel
@@ -63,6 +64,7 @@ def main():
     rig = Rig(LLAMA_8B, layers=1, ranks=[8], tokens=4, device=torch.device("cpu"), fp8=fp8)
     for tiling in [None, *adapter_tables()]:
         rig.forward([(4, 0)], tiling, no_product)()
+    gumbel_argmax(torch.empty(1, 8), torch.empty(1, dtype=torch.int64))
     for choice in product_choices() if fp8 else []:
         if isinstance(choice.best, Product):
             launch_product(choice.outputs, choice.inputs, choice.tokens, choice.best)

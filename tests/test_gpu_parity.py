@@ -1,0 +1,132 @@
+"""On a GPU, two layers of Llama-3.1-8B's width: our error against float32 PEFT is at most twice that of PEFT in bfloat16."""
+
+import shutil
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from loramux.app.messages import EngineSettings
+from tests.engines import Harness
+from tests.kinds import KINDS, Kind, misscaled
+from tests.quantized import round_activations, write_dequantized
+from tests.tiny import make_model, oracle_logprobs
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICE = "cuda"
+SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+KV_BYTES_A_TOKEN = 2 * 2 * SHAPE["hidden_size"] // 4 * 2
+# Strong, so that a tenth of the effect stands out of FP8's rounding; but not on q and k, where that makes chaos.
+RANKS = {f"rank {r}": Kind({"r": r, "lora_alpha": 6 * r, "alpha_pattern": {"(q|k)_proj": r}}) for r in (1, 7, 16, 64)}
+SCORED = {"logprobs": True, "temperature": 1.0}
+GROUPS = 4
+
+
+class Base(NamedTuple):
+    folder: object
+    oracle_folder: object
+    quantize: str | None
+
+    def serve(self, adapters, **settings):
+        sizes = {"adapter_memory": 2 << 30, "kv_memory": 8192 * KV_BYTES_A_TOKEN, "max_running": 16} | settings
+        place = {"model_folder": str(self.folder), "device": DEVICE, "dtype": "bfloat16", "quantize": self.quantize}
+        return Harness(EngineSettings(**place, max_step_tokens=2560, **sizes), adapters)
+
+    def expected(self, kind, folder, dtype, results):
+        oracle = (
+            kind.oracle(self.oracle_folder, folder, dtype, DEVICE)
+            if folder
+            else kind._base(self.oracle_folder, dtype, DEVICE)
+        )
+        oracle = round_activations(oracle) if self.quantize else oracle
+        return [result.expected(oracle_logprobs(oracle, result.ids)) for result in results]
+
+
+@pytest.fixture(scope="module", params=[None, "fp8"])
+def base(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("wide")
+    with torch.device(DEVICE):
+        folder = make_model(
+            root / "model", dtype=torch.bfloat16, attention_bias=True, max_position_embeddings=1024, **SHAPE
+        )
+    yield Base(folder, write_dequantized(folder, root / "oracle", DEVICE) if request.param else folder, request.param)
+    shutil.rmtree(root)
+
+
+def rms(found, expected):
+    return (torch.cat(found) - torch.cat(expected)).square().mean().sqrt().item()
+
+
+def errors(base, kind, folder, results):
+    """Ours, and that of PEFT in bfloat16."""
+    exact = base.expected(kind, folder, torch.float32, results)
+    ours, theirs = (
+        rms([r.logprobs for r in results], exact),
+        rms(base.expected(kind, folder, torch.bfloat16, results), exact),
+    )
+    return ours, theirs
+
+
+@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+def test_ranks_and_base_rows_in_one_batch(base, backend, tmp_path):
+    folders = {name: kind.write(base.folder, tmp_path / name, seed) for seed, (name, kind) in enumerate(RANKS.items())}
+    harness = base.serve(folders, lora_backend=backend, kv_memory=2720 * KV_BYTES_A_TOKEN)
+    names = [None, *RANKS]
+    prompts = [Kind().prompt(base.folder, 500, seed) for seed in range(len(names))]
+
+    def wave(prompts, **sampling):
+        return harness.run(
+            [harness.request(ids, name, **SCORED, **sampling) for name, ids in zip(names, prompts, strict=True)]
+        )
+
+    long = wave(prompts, max_new_tokens=1, prompt_logprobs=True)  # one step, too large for a graph
+    decoded = wave(prompts, max_new_tokens=120)  # outgrows the KV cache
+    short = wave([ids[-131:] for ids in prompts], max_new_tokens=1, prompt_logprobs=True)  # a graph cut at attention
+    assert all(result.cached_tokens >= 480 for result in decoded)
+    assert harness.load.preemptions > 0
+
+    failed = []
+    for n, name in enumerate(names):
+        kind, folder = RANKS.get(name, Kind()), folders.get(name)
+        for stage, results in {"long": long, "decoded": decoded, "short": short}.items():
+            ours, theirs = errors(base, kind, folder, [results[n]])
+            print(f"{base.quantize} {backend} {name} {stage}: {ours:.4f} against {theirs:.4f}")
+            failed += [] if ours <= 2 * theirs else [(name, stage)]
+        if folder:
+            results = [long[n], decoded[n], short[n]]
+            wrong = base.expected(kind, misscaled(folder, tmp_path / f"{name} wrong"), torch.float32, results)
+            missed, bound = (
+                rms([result.logprobs for result in results], wrong),
+                2 * errors(base, kind, folder, results)[1],
+            )
+            print(f"{base.quantize} {backend} {name}, scale off by 10%: {missed:.4f} against a bound of {bound:.4f}")
+            failed += [] if missed > bound else [(name, "a wrong scale passes")]
+    assert not failed
+
+
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_every_kind_beside_plain_and_base_rows(base, group, tmp_path):
+    kinds = {"plain": KINDS["plain"]} | dict(list(KINDS.items())[group::GROUPS])
+    folders = {
+        name: kind.write(base.oracle_folder, tmp_path / name, seed) for seed, (name, kind) in enumerate(kinds.items())
+    }
+    harness, kinds = base.serve(folders), kinds | {None: Kind()}
+
+    def wave(length, **sampling):
+        prompts = {name: kind.prompt(base.folder, length, seed) for seed, (name, kind) in enumerate(kinds.items())}
+        starts = {name: kinds[name].adapter_start(ids) for name, ids in prompts.items()}
+        return harness.run(
+            [
+                harness.request(ids, name, adapter_start=starts[name], prompt_logprobs=True, **SCORED, **sampling)
+                for name, ids in prompts.items()
+            ]
+        )
+
+    waves = wave(180, max_new_tokens=1), wave(60, max_new_tokens=80)
+    failed = {}
+    for (name, kind), *results in zip(kinds.items(), *waves, strict=True):
+        ours, theirs = errors(base, kind, folders.get(name), results)
+        print(f"{base.quantize} {name}: {ours:.4f} against {theirs:.4f}")
+        if not ours <= 2 * theirs:
+            failed[name] = ours, theirs
+    assert not failed
