@@ -3,7 +3,8 @@
 python -m benchmarks.step_host [--clients 256]
 
 The model is tiny and on the CPU, and its own time is taken out. Clients ask as soon as they are answered, for about
-256 tokens after 512, from 64 adapters by Zipf's law. The figures are CPU time, so a busy machine changes them little.
+256 tokens after 512, from 64 adapters by Zipf's law. The figures are CPU time, and high for a GPU host: here the
+model also empties the processor's caches in every step.
 """
 
 import argparse

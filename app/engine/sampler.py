@@ -50,7 +50,7 @@ class Draw(NamedTuple):
 
     def read(self) -> tuple[list[int], dict[int, Score]]:
         """Each row's token, or -1 where its logits were NaN or left no choice, and the scores by row."""
-        tokens = self.tokens.masked_fill(~(self.peaks > -torch.inf), -1).tolist()
+        tokens = np.where(self.peaks.float().numpy() > -np.inf, self.tokens.numpy(), -1).tolist()
         by_row: dict[int, Score] = {}
         for mask, scores in self.scores:
             by_row.update(zip(np.flatnonzero(mask).tolist(), scores.read(), strict=True))
