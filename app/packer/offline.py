@@ -10,7 +10,6 @@ from typing import Any
 import httpx
 import torch
 from huggingface_hub import hf_hub_download
-from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from loramux.app.errors import Problem
 from loramux.app.hardware import choose_dtype
@@ -32,7 +31,6 @@ MAX_DOWNLOAD = 8 << 30
 
 def inspect_offline(model: str, revision: str | None, adapter: str, dtype: str, max_rank: int) -> tuple[Summary, str]:
     """The summary, and the dtype that it holds for. Raises AdapterRejected or ModelRejected."""
-    disable_progress_bars("huggingface_hub.snapshot_download")
     checkpoint = Checkpoint(fetch_model(model, revision, weights=False))
     if dtype == "auto":
         dtype = choose_dtype("cuda", checkpoint.folder)
