@@ -51,7 +51,8 @@ def main(args: argparse.Namespace, root: Path) -> None:
     times: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
 
     def start(count: int):
-        return serve(model, "--store", root / f"store{count}", "--host-adapter-memory", "512MiB")
+        budgets = "--host-adapter-memory", "512MiB", "--adapter-memory", args.adapter_memory
+        return serve(model, "--store", root / f"store{count}", *budgets)
 
     @contextmanager
     def timed(name: str, count: int) -> Iterator[None]:
@@ -103,6 +104,7 @@ if __name__ == "__main__":
     parser.add_argument("--many", type=int, default=10_000)
     parser.add_argument("--starts", type=int, default=7)
     parser.add_argument("--samples", type=int, default=500)
+    parser.add_argument("--adapter-memory", default="512MiB", help="the default holds 10,000")
     parser.add_argument("--folder", help="where the stores go")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:

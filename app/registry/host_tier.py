@@ -23,7 +23,7 @@ from loramux.lora.extents import Extents, aligned
 Parts = list[tuple[Path, float]]
 OpenParts = Callable[[], AbstractAsyncContextManager[Parts]]
 
-PARALLEL_LOADS = 8
+PARALLEL_LOADS = 24  # below the packer's threads; many, because a DoRA load takes seconds
 PATIENCE = 0.5  # seconds that a load waits before it holds back requests for other adapters
 
 
