@@ -5,7 +5,7 @@
 A real API process is fed by token_source.py in place of the engine, with a vocabulary of Llama 3's size. Each request
 has 512 tokens in and 256 out, and a connection of its own. The source offers clients / step tokens a second.
 "tokens an event" above 1 means that the server fell behind and joined tokens. "a CPU second" divides by the API
-process's own CPU time, so it is the rate at which one core would be full, whatever else the machine is doing.
+process's own CPU time, so it is the rate at which one core would be full, at that many tokens an event.
 """
 
 import argparse
