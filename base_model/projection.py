@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.sites import Site
-from loramux.base_model.weights import Fp8, Weight, stack
+from loramux.base_model.weights import Fp8, stack
+from loramux.kernels.dense import DenseProduct, dense_product
 from loramux.kernels.operands import Input, Norm
 from loramux.kernels.select import Kernels
 
@@ -16,7 +16,7 @@ from loramux.kernels.select import Kernels
 @dataclass(frozen=True)
 class Projection:
     site: Site
-    weight: Weight
+    weight: Fp8 | DenseProduct
     bias: Tensor | None
     norm: Norm | None  # of its input
     dtype: torch.dtype
@@ -29,7 +29,7 @@ class Projection:
     def multiply(self, x: Input, kernels: Kernels) -> Tensor:
         if isinstance(self.weight, Fp8):
             return kernels.fp8_product(x, self.weight.values, self.weight.scales, self.bias, self.dtype)
-        return functional.linear(x.values, self.weight.values, self.bias)
+        return self.weight(x.values)
 
 
 def load_norm(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: torch.device) -> Norm:
@@ -40,4 +40,7 @@ def load_projection(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, devi
     modules = [part.module for part in site.slices]
     weight = stack([checkpoint.load(module, device) for module in modules], dtype)
     bias = torch.cat([checkpoint.tensor(f"{m}.bias") for m in modules]).to(device, dtype) if site.has_bias else None
-    return Projection(site, weight, bias, load_norm(checkpoint, site.norm, dtype, device) if site.norm else None, dtype)
+    norm = load_norm(checkpoint, site.norm, dtype, device) if site.norm else None
+    return Projection(
+        site, weight if isinstance(weight, Fp8) else dense_product(weight.values, bias), bias, norm, dtype
+    )

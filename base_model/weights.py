@@ -31,7 +31,7 @@ Weight = Dense | Fp8
 
 
 def to_fp8(weight: Dense) -> Fp8:
-    values, scales, _ = reference.quantize(weight.values)
+    values, scales = reference.quantize(weight.values)
     assert scales is not None
     return Fp8(values, scales)
 

@@ -33,6 +33,7 @@ def main():
     source, target = torch.randn(2, 1 << 28, device=device)
     speed = 2 * source.nbytes / timer.microseconds(lambda _: target.copy_(source), 4)
     rig, products = Rig(LLAMA_8B, LAYERS, RANKS, tokens=8192, device=device), Fp8Products(device)
+    rig.forward(MIXES["crowd"], None, products)()  # the libraries set themselves up outside a capture
     a, b = (
         sum(widths) * 2 for widths in zip(*((s.inputs * len(s.slices), s.outputs) for s in rig.sites[:4]), strict=True)
     )

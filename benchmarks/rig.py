@@ -12,8 +12,9 @@ from loramux.base_model.decoder import Batch, Decoder, Layer
 from loramux.base_model.joints import BaseJoints
 from loramux.base_model.projection import Projection
 from loramux.base_model.sites import list_sites
-from loramux.base_model.weights import Dense, Fp8
+from loramux.base_model.weights import Fp8
 from loramux.kernels import rows
+from loramux.kernels.dense import dense_product
 from loramux.kernels.operands import Norm
 from loramux.kernels.select import Kernels
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
@@ -92,7 +93,7 @@ class Rig:
 
     def _projection(self, site, fp8):
         values, scales = self.normal(site.outputs, site.inputs), self.normal(site.outputs).float() / 50
-        weight = Fp8(values.to(torch.float8_e4m3fn), scales) if fp8 else Dense(values)
+        weight = Fp8(values.to(torch.float8_e4m3fn), scales) if fp8 else dense_product(values)
         return Projection(site, weight, None, Norm(self.normal(site.inputs), 1e-5) if site.norm else None, DTYPE)
 
     def _pack(self, rank):
@@ -130,9 +131,8 @@ class Timer:
 
     def microseconds(self, launch, count=1, repeats=5):
         """The median time of one of `launch(0)` … `launch(count - 1)`, replayed as a CUDA graph."""
-        launch(0)
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._graph and self._graph.pool())
+        graph.capture_begin(self._graph and self._graph.pool(), capture_error_mode="relaxed")
         for n in range(count):
             launch(n)
         graph.capture_end()

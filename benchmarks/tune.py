@@ -15,20 +15,21 @@ from msgspec.structs import astuple, replace
 
 from benchmarks.rig import LLAMA_8B, MIXES, RANKS, Rig, Shape, Timer, spread
 from loramux.kernels.products import Fp8Products
-from loramux.kernels.tuning import TABLES, Launch, Product, ProductChoice, Tiling, adapter_tables, product_choices
+from loramux.kernels.tuning import TABLES, Product, ProductChoice, Tiling, adapter_tables, product_choices
 
 THIN = 128  # the most tokens for which our product is a candidate
 SIZES = {  # up to so many tokens: the mixes, and (rows, slots) of a tile
-    16: ([MIXES["solo"], MIXES["solo"], spread(8, range(8))], [(16, 32), (16, 64)]),
+    16: ([MIXES["solo"], spread(8, range(8))], [(16, 64)]),
     32: ([spread(32, range(8)), spread(32, range(32))], [(16, 64)]),
-    64: ([MIXES["eight"], MIXES["distinct"], MIXES["ranks"]], [(16, 32), (16, 64)]),
+    64: ([MIXES["eight"], MIXES["distinct"], MIXES["ranks"]], [(16, 64)]),
     128: ([spread(128, range(8)), spread(128, range(64))], [(16, 64), (32, 64)]),
-    320: ([MIXES["crowd"]], [(16, 64), (32, 64)]),
-    2048: ([MIXES["eight+prompt"], MIXES["distinct+prompt"]], [(32, 32), (32, 64), (64, 32), (64, 64)]),
+    320: ([MIXES["crowd"]], [(16, 64), (32, 64), (16, 32)]),
+    2048: ([MIXES["eight+prompt"], MIXES["distinct+prompt"]], [(16, 32), (32, 32), (32, 64), (64, 32), (64, 64)]),
     8192: ([MIXES["prefill"]], [(64, 0)]),
 }
-SETTINGS = [(64, 4, 3), (64, 4, 5), (128, 4, 2), (128, 4, 3), (128, 4, 4), (256, 4, 2)]  # block, warps, stages
-GRIDS = [66, 132, 264, 396, 660]
+SETTINGS = [(64, 4, 3), (64, 4, 5), (128, 4, 2), (128, 4, 3), (256, 4, 2)]  # block, warps, stages
+GRIDS = [132, 264, 528]
+AHEAD = [0, 256, 512, 1024, 4096]
 FUSED_SETTINGS = [
     (32, 4, 1, 96),
     (32, 4, 1, 128),
@@ -39,7 +40,7 @@ FUSED_SETTINGS = [
     (128, 8, 3, 128),
 ]
 FUSED_ITEMS = [528, 660, 792, 1056, 1584]
-OVERLAPS = ["chain", "stream", "none"]
+PRIORITIES = [-1, 0, None]
 
 
 class Choice(NamedTuple):
@@ -50,9 +51,7 @@ class Choice(NamedTuple):
 def thin_products(outputs, inputs, tokens):
     for deep, splits in product((128, 256), (1, 2, 4)):
         if outputs % 64 == 0 and inputs % (deep * splits) == 0 and (splits == 1 or outputs // 64 * splits <= 300):
-            depths = {
-                min(memory // ((64 + tokens) * deep), 10) for memory in (54 << 10, 80 << 10, 108 << 10, 160 << 10)
-            }
+            depths = {min(memory // ((64 + tokens) * deep), 10) for memory in (72 << 10, 108 << 10, 160 << 10)}
             if outputs // 64 * splits >= 90:
                 yield from (Product(64, deep, splits, 512, 4, depth) for depth in sorted(depths) if depth >= 3)
 
@@ -63,6 +62,7 @@ class Tuner:
         self.timer, self.products = Timer(), Fp8Products(device)
         self.rig = Rig(shape, layers=4, ranks=RANKS, tokens=8192, device=device)
         self.shapes = list(dict.fromkeys((site.outputs, site.inputs) for site in self.rig.sites))
+        self.rig.forward(MIXES["crowd"], None, self.products)()  # the libraries set themselves up outside a capture
 
     def time(self, mix, tiling, products):
         def multiply(x, weight, *rest):
@@ -82,14 +82,18 @@ class Tuner:
         )
         return choices[fastest]
 
-    def launches(self, mixes, choice, names):
-        """The best launch for those kernels, all alike."""
-        if choice.tiling.slots:
-            launches = [Launch(*setting, grid) for setting, grid in product(SETTINGS, GRIDS)]
-        else:
-            launches = [Launch(block, warps, stages, 0, most) for block, warps, stages, most in FUSED_SETTINGS]
-        tilings = [replace(choice.tiling, launches=choice.tiling.launches | dict.fromkeys(names, n)) for n in launches]
-        return self.best(names[0], mixes, [choice, *(choice._replace(tiling=tiling) for tiling in tilings)])
+    def launches(self, mixes, choice, names, changes):
+        """The best of those changes to the launches of those kernels, all alike."""
+        old = choice.tiling.launches
+        tilings = [
+            replace(choice.tiling, launches=old | {n: replace(old[n], **change) for n in names}) for change in changes
+        ]
+        return self.best(
+            f"{names[0]} {list(changes[0])}", mixes, [choice._replace(tiling=tiling) for tiling in tilings]
+        )
+
+    def vary(self, mixes, choice, field, values):
+        return self.best(field, mixes, [choice._replace(tiling=replace(choice.tiling, **{field: v})) for v in values])
 
     def thin(self, mixes, choice, tokens):
         for shape in self.shapes:
@@ -97,23 +101,33 @@ class Tuner:
             choice = self.best(shape, mixes, [choice._replace(products=choice.products | {shape: how}) for how in hows])
         return choice
 
+    def overlapped(self, start, mixes, tiles):
+        shapes = [{"block": b, "warps": w, "stages": s, "grid": grid} for (b, w, s), grid in product(SETTINGS, GRIDS)]
+        found = []
+        for tile_rows, slots in tiles:
+            print(start.tokens, tile_rows, slots)
+            choice = Choice(replace(start, tile_rows=tile_rows, slots=slots), {})
+            for kind in ("shrink", "expand"):
+                choice = self.launches(
+                    mixes, choice, [name for name in start.launches if name.startswith(kind)], shapes
+                )
+            found.append(self.vary(mixes, choice, "priority", PRIORITIES))
+        choice = self.best("tiles", mixes, found)
+        for changes in [{"ahead": n} for n in AHEAD], [{"grid": n} for n in GRIDS]:
+            for name in start.launches:
+                choice = self.launches(mixes, choice, [name], changes)
+        return self.thin(mixes, choice, start.tokens) if start.tokens <= THIN else choice
+
+    def fused(self, start, mixes):
+        choice = self.vary(mixes, Choice(start, {}), "items", FUSED_ITEMS)
+        changes = [dict(zip(("block", "warps", "stages", "registers"), each, strict=True)) for each in FUSED_SETTINGS]
+        for name in start.launches:
+            choice = self.launches(mixes, choice, [name], changes)
+        return choice
+
     def tune(self, start):
         tokens, (mixes, tiles) = start.tokens, SIZES[start.tokens]
-        choice, found = Choice(start, {}), []
-        if start.slots:
-            for (tile_rows, slots), overlap in product(tiles, OVERLAPS if tokens <= THIN else OVERLAPS[1:]):
-                print(tokens, tile_rows, slots, overlap)
-                tried = Choice(replace(start, tile_rows=tile_rows, slots=slots, overlap=overlap), {})
-                tried = self.thin(mixes, tried, tokens) if tokens <= THIN else tried
-                for kind in ("shrink", "expand"):
-                    tried = self.launches(mixes, tried, [name for name in start.launches if name.startswith(kind)])
-                found.append(tried)
-            choice = self.best("tiles", mixes, found)
-        else:
-            choice = self.best("items", mixes, [Choice(replace(start, items=n), {}) for n in FUSED_ITEMS])
-        for name in start.launches:
-            choice = self.launches(mixes, choice, [name])
-        choice = self.thin(mixes, choice, tokens) if tokens <= THIN else choice
+        choice = self.overlapped(start, mixes, tiles) if start.slots else self.fused(start, mixes)
         print(tokens, "tokens, µs a layer (base, with adapters):", *(
             (round(self.time(mix, None, choice.products)), round(self.time(mix, *choice))) for mix in mixes
         ))  # fmt: skip

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from loramux.kernels import tiles
-from loramux.kernels.chaining import await_inputs, await_previous, chained, release_next
+from loramux.kernels.chaining import THREADS, await_inputs, chained, prefetch
 from loramux.kernels.lookup import (
     FIRST,
     MAX_SLICES,
@@ -49,13 +49,11 @@ def shrink(plan: Plan, site: int, slices: int, x: Tensor, tiling: Tiling, launch
 def expand(plan: Plan, site: int, widths: tuple[int, ...], delta: Tensor, tiling: Tiling, launch: Launch) -> None:
     """Write the rows of delta [tokens, outputs] that have an adapter."""
     ends = [sum(widths[: n + 1]) for n in range(MAX_SLICES)]
-    expand_kernel[(launch.grid,)](
-        *plan, site, delta, *ends, EARLY=tiling.overlap == "chain", **_options(delta, tiling, launch)
-    )
+    expand_kernel[(launch.grid,)](*plan, site, delta, *ends, **_options(delta, tiling, launch))
 
 
 def _options(like: Tensor, tiling: Tiling, launch: Launch) -> dict[str, int]:
-    sizes = {"TILE_ROWS": tiling.tile_rows, "SLOTS": tiling.slots, "BLOCK": launch.block}
+    sizes = {"TILE_ROWS": tiling.tile_rows, "SLOTS": tiling.slots, "BLOCK": launch.block, "ahead": launch.ahead}
     return sizes | {"num_warps": launch.warps, "num_stages": launch.stages} | chained(like.device)
 
 
@@ -71,14 +69,37 @@ class Slots(NamedTuple):
 
 @triton.jit
 def _open_slots(
-    tile: tl.tensor, arena: tl.tensor, site: tl.tensor, field: tl.tensor, done: tl.tensor, SLOTS: tl.constexpr
-) -> Slots:
-    slot = tl.arange(0, SLOTS)
-    group = tile + (1 + slot // RANK_STEP) * GROUP_FIELDS
+    slot: tl.tensor, tile: tl.tensor, arena: tl.tensor, site: tl.tensor, field: tl.tensor, done: tl.tensor,
+    SLOTS: tl.constexpr,
+) -> Slots:  # fmt: skip
+    group = tile + (1 + slot % SLOTS // RANK_STEP) * GROUP_FIELDS
     adapter = tl.load(group + ADAPTER)
     rank = done * SLOTS + tl.load(group + FIRST_RANK) + slot % RANK_STEP
-    used = rank < read_field(arena, adapter, site, field + RANK)
+    used = (slot < SLOTS) & (rank < read_field(arena, adapter, site, field + RANK))
     return Slots(adapter, rank, used, tl.load(group + LOW_ROW), tl.load(group + HIGH_ROW))
+
+
+@triton.jit
+def _rows_of_a(
+    slots: Slots, arena: tl.tensor, site: tl.tensor, field: tl.tensor, inputs: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    a = locate(arena, slots.adapter, read_field(arena, slots.adapter, site, A), dtype)
+    return a + (read_field(arena, slots.adapter, site, field + FIRST) + slots.rank) * inputs
+
+
+@triton.jit
+def _rows_of_b(
+    slots: Slots,
+    arena: tl.tensor,
+    site: tl.tensor,
+    field: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """Shifted, so that they take the site's columns, of which the slice has `left` to `right`."""
+    b = locate(arena, slots.adapter, read_field(arena, slots.adapter, site, field + B), dtype)
+    return b + (slots.rank * (right - left) - left) // 16 * 16
 
 
 @triton.jit
@@ -100,10 +121,10 @@ def _share(
     return part * blocks // parts * BLOCK, tl.minimum((part + 1) * blocks // parts * BLOCK, columns)
 
 
-@triton.jit(do_not_specialize=["site", "slices"])
+@triton.jit(do_not_specialize=["ahead", "site", "slices"])
 def shrink_kernel(
     header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, slices: tl.tensor,
-    x: tl.tensor, inputs: tl.tensor,
+    x: tl.tensor, inputs: tl.tensor, ahead: tl.tensor,
     TILE_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     pairs, stride = tl.load(header + TILES) * slices, tl.load(header + STRIDE)
@@ -115,9 +136,11 @@ def shrink_kernel(
         row, column, field = tl.arange(0, TILE_ROWS)[None, :], tl.arange(0, BLOCK), index * SLICE_FIELDS + SLICES
         rows, live = x + (first_row + row) * inputs + column[:, None], row < tl.load(tile + ROWS)
         for done in range(tl.where(start < end, tl.load(tile + PASSES), 0)):
-            slots = _open_slots(tile, arena, site, field, done, SLOTS)
-            a = locate(arena, slots.adapter, read_field(arena, slots.adapter, site, A), x.dtype.element_ty)
-            a += (read_field(arena, slots.adapter, site, field + FIRST) + slots.rank) * inputs
+            slots = _open_slots(tl.arange(0, SLOTS), tile, arena, site, field, done, SLOTS)
+            a = _rows_of_a(slots, arena, site, field, inputs, x.dtype.element_ty)
+            each = _open_slots(tl.arange(0, THREADS), tile, arena, site, field, done, SLOTS)
+            starts = _rows_of_a(each, arena, site, field, inputs, x.dtype.element_ty) + start
+            prefetch(starts, tl.where(each.used, tl.minimum(end - start, ahead), 0), CHAINED)
             await_inputs(CHAINED)
             total = tl.zeros([SLOTS, TILE_ROWS], tl.float32)
             for at in range(start, end, BLOCK):
@@ -126,17 +149,15 @@ def shrink_kernel(
                 total = tl.dot(weights, tl.load(rows + at, live & inside[:, None], 0.0), total)
             sums, own = _sums(shrunk, stride, first_row, index, slots, TILE_ROWS)
             tl.atomic_add(sums, (total * FIXED_POINT).to(tl.int64), own, sem="relaxed")
-    await_previous(CHAINED)
+    await_inputs(CHAINED)
 
 
-@triton.jit(do_not_specialize=["site"])
+@triton.jit(do_not_specialize=["ahead", "site"])
 def expand_kernel(
     header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, delta: tl.tensor,
-    first_end: tl.tensor, second_end: tl.tensor, outputs: tl.tensor, EARLY: tl.constexpr,
+    first_end: tl.tensor, second_end: tl.tensor, outputs: tl.tensor, ahead: tl.tensor,
     TILE_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    if EARLY:
-        release_next(CHAINED)  # the base product needs only what the shrink has waited for
     count, stride = tl.load(header + TILES), tl.load(header + STRIDE)
     parts = tl.maximum(tl.num_programs(0) // tl.maximum(count, 1), 1)
     for item in range(tl.program_id(0), count * parts, tl.num_programs(0)):
@@ -150,12 +171,12 @@ def expand_kernel(
             low, high = tl.maximum(start, left) // 16 * 16, tl.minimum(end, right) // 16 * 16  # tells of alignment
             field = index * SLICE_FIELDS + SLICES
             for done in range(tl.where(low < high, tl.load(tile + PASSES), 0)):
-                slots = _open_slots(tile, arena, site, field, done, SLOTS)
+                slots = _open_slots(tl.arange(0, SLOTS), tile, arena, site, field, done, SLOTS)
                 scale = read_field(arena, slots.adapter, site, field + SCALE).to(tl.float32, bitcast=True) / FIXED_POINT
-                b = locate(
-                    arena, slots.adapter, read_field(arena, slots.adapter, site, field + B), delta.dtype.element_ty
-                )
-                b += (slots.rank * (right - left) - left) // 16 * 16
+                b = _rows_of_b(slots, arena, site, field, left, right, delta.dtype.element_ty)
+                each = _open_slots(tl.arange(0, THREADS), tile, arena, site, field, done, SLOTS)
+                starts = _rows_of_b(each, arena, site, field, left, right, delta.dtype.element_ty) + low
+                prefetch(starts, tl.where(each.used, tl.minimum(high - low, ahead), 0), CHAINED)
                 await_inputs(CHAINED)
                 sums, own = _sums(shrunk, stride, first_row, index, slots, TILE_ROWS)
                 low_rank = (tl.load(sums, own, 0).to(tl.float32) * scale[:, None]).to(delta.dtype.element_ty)
@@ -168,4 +189,4 @@ def expand_kernel(
                         total += tl.load(out, inside, 0.0)
                     tl.store(out, total, inside)
                 tl.debug_barrier()  # the next pass reads what this one wrote
-    await_previous(CHAINED)
+    await_inputs(CHAINED)

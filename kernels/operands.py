@@ -13,7 +13,6 @@ class Input(NamedTuple):
 
     values: Tensor
     scales: Tensor | None = None
-    settled: bool = False  # complete already: a product may run beside the kernel before it, if it ends after it
 
 
 class Norm(NamedTuple):

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loramux.kernels.chaining import await_previous, chained, prefetch, release_next
+from loramux.kernels.chaining import THREADS, await_inputs, chained, prefetch
 from loramux.kernels.operands import Input
 from loramux.kernels.tuning import Product
 
@@ -22,7 +22,7 @@ def thin_product(
     y = weight.new_empty(tokens, outputs, dtype=dtype)
     shares = weight.new_empty(launch.splits, tokens, outputs, dtype=torch.float32) if launch.splits > 1 else None
     product_kernel[triton.cdiv(outputs, launch.block_outputs), launch.splits](
-        x.values, x.scales, weight, scales, bias, y, shares, arrivals, tokens, int(x.settled),
+        x.values, x.scales, weight, scales, bias, y, shares, arrivals, tokens,
         OUTPUTS=outputs, INPUTS=inputs, SPLITS=launch.splits, ahead=launch.ahead,
         BLOCK_TOKENS=max(triton.next_power_of_2(tokens), 16),
         BLOCK_OUTPUTS=launch.block_outputs, BLOCK_INPUTS=launch.block_inputs,
@@ -31,10 +31,10 @@ def thin_product(
     return y
 
 
-@triton.jit(do_not_specialize=["ahead", "tokens", "settled"])
+@triton.jit(do_not_specialize=["ahead", "tokens"])
 def product_kernel(
     x: tl.tensor, x_scales: tl.tensor, weight: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
-    shares: tl.tensor, arrivals: tl.tensor, tokens: tl.tensor, settled: tl.tensor,
+    shares: tl.tensor, arrivals: tl.tensor, tokens: tl.tensor,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr, ahead: tl.tensor,
     BLOCK_TOKENS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -43,15 +43,13 @@ def product_kernel(
     block, split = tl.program_id(0), tl.program_id(1)
     output, token = block * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None], tl.arange(0, BLOCK_TOKENS)[None, :]
     step = split * SHARE + tl.arange(0, BLOCK_INPUTS)
-    if (ahead > 0) & (settled == 0):
-        corner = weight + block * BLOCK_OUTPUTS * INPUTS + split * SHARE
-        prefetch(corner, BLOCK_OUTPUTS, INPUTS, tl.minimum(ahead, SHARE), CHAINED)
+    thread = tl.arange(0, THREADS)
+    starts = weight + (block * BLOCK_OUTPUTS + thread) * INPUTS + split * SHARE
+    prefetch(starts, tl.where(thread < BLOCK_OUTPUTS, tl.minimum(ahead, SHARE), 0), CHAINED)
     scale = tl.load(weight_scales + output)
-    if settled == 0:
-        await_previous(CHAINED)
-    release_next(CHAINED)
+    await_inputs(CHAINED)
     live = token < tokens
-    scale *= tl.load(x_scales + token, live, 0.0, cache_modifier=".cg")
+    scale *= tl.load(x_scales + token, live, 0.0)
     weights, inputs = weight + output * INPUTS + step[None, :], x + token * INPUTS + step[:, None]
     total = tl.zeros([BLOCK_OUTPUTS, BLOCK_TOKENS], tl.float32)
     for start in range(0, SHARE, BLOCK_INPUTS):
@@ -72,5 +70,3 @@ def product_kernel(
     if bias is not None:
         total += tl.load(bias + output).to(tl.float32)
     tl.store(y + at, total.to(y.dtype.element_ty), live)
-    if block == tl.num_programs(0) - 1:
-        await_previous(CHAINED)

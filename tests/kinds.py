@@ -12,7 +12,9 @@ import random
 import shutil
 import warnings
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -48,7 +50,7 @@ class Kind:
         config = {"r": 8, "lora_alpha": 16, "target_modules": PROJECTIONS, "task_type": "CAUSAL_LM"} | config
         with warnings.catch_warnings(action="ignore"):
             torch.manual_seed(seed)
-            model = get_peft_model(self._base(model_folder, torch.float32, DEVICE), LoraConfig(**_copy(config)))
+            model = get_peft_model(self.base(model_folder, torch.float32, DEVICE), LoraConfig(**_copy(config)))
             perturb(model, seed)
             model.save_pretrained(folder, **self.save)
         if self.rewrite:
@@ -60,7 +62,7 @@ class Kind:
 
     def oracle(self, model_folder, folder, dtype=torch.float32, device="cpu"):
         with warnings.catch_warnings(action="ignore"):
-            base = self._base(model_folder, dtype, device)
+            base = self.base(model_folder, dtype, device)
             return PeftModel.from_pretrained(base, folder / CLEAN if self.rewrite else folder).eval()
 
     def vocab_size(self, model_folder):
@@ -81,8 +83,8 @@ class Kind:
             return 0
         return max(n for n in range(len(ids)) if ids[n : n + len(INVOCATION)] == INVOCATION)
 
-    def _base(self, model_folder, dtype, device):
-        model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=dtype, device_map=device)
+    def base(self, model_folder, dtype, device):
+        model = deepcopy(_load(model_folder, dtype, device))
         if self.added:
             model.resize_token_embeddings(self.vocab_size(model_folder), mean_resizing=False)
         if self.fused:
@@ -90,6 +92,11 @@ class Kind:
                 _fuse(layer.self_attn, "qkv_proj", ["q_proj", "k_proj", "v_proj"])
                 _fuse(layer.mlp, "gate_up_proj", ["gate_proj", "up_proj"])
         return model
+
+
+@lru_cache(maxsize=2)
+def _load(model_folder, dtype, device):
+    return AutoModelForCausalLM.from_pretrained(model_folder, dtype=dtype, device_map=device)
 
 
 def _copy(config):

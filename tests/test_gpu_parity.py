@@ -28,7 +28,7 @@ class Base(NamedTuple):
     quantize: str | None
 
     def serve(self, adapters, **settings):
-        sizes = {"adapter_memory": 2 << 30, "kv_memory": 8192 * KV_BYTES_A_TOKEN, "max_running": 16} | settings
+        sizes = {"adapter_memory": 512 << 20, "kv_memory": 8192 * KV_BYTES_A_TOKEN, "max_running": 16} | settings
         place = {"model_folder": str(self.folder), "device": DEVICE, "dtype": "bfloat16", "quantize": self.quantize}
         return Harness(EngineSettings(**place, max_step_tokens=2560, **sizes), adapters)
 
@@ -36,7 +36,7 @@ class Base(NamedTuple):
         oracle = (
             kind.oracle(self.oracle_folder, folder, dtype, DEVICE)
             if folder
-            else kind._base(self.oracle_folder, dtype, DEVICE)
+            else kind.base(self.oracle_folder, dtype, DEVICE)
         )
         oracle = round_activations(oracle) if self.quantize else oracle
         return [result.expected(oracle_logprobs(oracle, result.ids)) for result in results]

@@ -23,6 +23,7 @@ from loramux.base_model.decoder import Attend, Batch, Decoder
 from loramux.base_model.joints import BaseJoints, Joints
 from loramux.base_model.rotary import rotary_table
 from loramux.kernels.attention_reference import Attention, TorchAttention
+from loramux.kernels.dense import dense_product
 from loramux.lora import ends
 from loramux.lora.backends.backend import Capacity, Rows
 from loramux.lora.backends.select import select_backend
@@ -40,6 +41,7 @@ class Runner:
         self.device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self.decoder = Decoder(checkpoint, self.dtype, self.device)
+        self._head = dense_product(self.decoder.head)
         adapter_bytes, self.pages, self.max_context = plan_memory(settings, self.decoder)
         self.max_vocab_size = config.vocab_size + ends.SPARE_COLUMNS
         self.pool = Pool(adapter_bytes, host, checkpoint.sites, self.dtype, self.device)
@@ -148,7 +150,7 @@ class Runner:
         normed = functional.rms_norm(hidden, shape, weight, eps)
         for own, rows in groups:
             normed[rows] = functional.rms_norm(hidden[rows], shape, ends.final_norm_weight(own, weight), eps)
-        logits = functional.linear(normed, self.decoder.head)
+        logits = self._head(normed)
         width = max([vocab, *(ends.vocab_size(own, vocab) for own, _ in groups)])
         if width > vocab:
             logits = functional.pad(logits, (0, width - vocab), value=-torch.inf)

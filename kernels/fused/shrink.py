@@ -30,7 +30,7 @@ def shrink(
     x is [tokens, inputs]. A norm, or an `out` in FP8, needs the stats that the expand before this left of x.
     """
     shrink_kernel[(len(space.work),)](
-        *space, site, x, *(norm or (None, 0.0)), *(out or (None, None))[:2],
+        *space, site, x, *(norm or (None, 0.0)), *(out or (None, None)),
         INPUTS=x.shape[1], BLOCK_RANK=16 * triton.next_power_of_2(slices), **options, **chained(x.device),
     )  # fmt: skip
 

@@ -15,7 +15,7 @@ class OverlappedJoints:
     def __init__(self, plan: Plan, tiling: Tiling, side: "torch.cuda.Stream | None") -> None:
         self.plan = plan
         self._tiling = tiling
-        self._side = side if tiling.overlap == "stream" else None
+        self._side = side
         self._held: tuple[Tensor, Tensor] | None = None  # x and delta: no other tensor may take their memory yet
 
     def _start(self, following: Projection, x: Tensor, out: Input) -> Input:
@@ -27,7 +27,7 @@ class OverlappedJoints:
         with torch.cuda.stream(self._side):
             shrink(self.plan, site.index, len(site.slices), x, tiling, launches[f"shrink_{site.kind}"])
             expand(self.plan, site.index, site.widths, delta, tiling, launches[f"expand_{site.kind}"])
-        return out._replace(settled=tiling.overlap == "chain")
+        return out
 
     def _changes(self, done: Projection | None, y: Tensor, following: Projection | None = None) -> Changes:
         if self._side and done:

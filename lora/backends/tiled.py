@@ -35,7 +35,7 @@ class TiledBackend:
         self._plan = torch.zeros_like(self._staged, device=arena.device)
         self._scratch = arena.new_empty(capacity.tokens * table.MAX_SLICES * rank, dtype=torch.int64)
         self._stats = arena.new_zeros(capacity.tokens, 2, work.MAX_PARTS, dtype=torch.float32)
-        self._side = torch.cuda.Stream(priority=-1) if arena.is_cuda else None
+        self._streams = {n: torch.cuda.Stream(priority=n) for n in (0, -1)} if arena.is_cuda else {}
 
     def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> Joints:
         fused = adapter_tables()[-1]
@@ -48,7 +48,7 @@ class TiledBackend:
         rows = -(-tokens // 4) * 4  # Triton specializes on 16-byte alignment
         plan = self._send(tiles.plan_tiles(_listed(runs), rows, tiling.tile_rows, tiling.slots, self._staged.numpy()))
         where = Plan(plan, self._plan[tiles.HEADER + rows :], self._arena, self._scratch)
-        return OverlappedJoints(where, tiling, self._side)
+        return OverlappedJoints(where, tiling, None if tiling.priority is None else self._streams.get(tiling.priority))
 
     def fused(self, runs: list[Rows], tiling: Tiling) -> Joints:
         scratch = self._scratch.view(torch.float32)

@@ -47,7 +47,7 @@ def test_rotate(heads, kv_heads, head_dim):
 
 def check_product(tokens, outputs, inputs, multiply):
     torch.manual_seed(tokens)
-    x, (weight, scales, _) = reference.quantize(normal(tokens, inputs)), reference.quantize(normal(outputs, inputs))
+    x, (weight, scales) = reference.quantize(normal(tokens, inputs)), reference.quantize(normal(outputs, inputs))
     for bias in (None, normal(outputs) * inputs**0.5):
         found = multiply(x, weight, scales, bias, DTYPE)
         assert_near(Input(found), Input(reference.fp8_product(x, weight, scales, bias, DTYPE)))

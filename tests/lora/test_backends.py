@@ -12,7 +12,7 @@ pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 from loramux.base_model.projection import Projection
 from loramux.base_model.sites import Site, Slice
-from loramux.base_model.weights import Dense, Fp8
+from loramux.base_model.weights import Fp8
 from loramux.kernels.operands import Norm, Placement
 from loramux.kernels.select import select_kernels
 from loramux.kernels.tuning import adapter_tables
@@ -84,7 +84,7 @@ def place(adapters):
 def run_layer(joints, tokens, fp8):
     """Every joint once. The products are stood in for by the same random numbers each time."""
     torch.manual_seed(1)
-    weight = Fp8(None, None) if fp8 else Dense(None)
+    weight = Fp8(None, None) if fp8 else None
     qkv, out, gate_up, down = (
         Projection(site, weight, None, Norm(normal(HIDDEN), 1e-5) if site.inputs == HIDDEN else None, DTYPE)
         for site in SITES
