@@ -49,6 +49,9 @@ class Residents:
         async def open_parts() -> AsyncIterator[Parts]:
             async with AsyncExitStack() as stack:
                 yield [(await stack.enter_async_context(self._store.checkout(e)), weight) for e, weight in mix]
+            if (loaded := self.host.copies.get(key)) and loaded.ready:  # even if every request for it was cancelled
+                for entry, _ in mix:
+                    self.label(loaded, entry)
 
         copy = await self.host.hold(key, open_parts)
         for entry, _ in mix:

@@ -203,3 +203,20 @@ async def test_a_pin_that_the_device_refuses_changes_nothing(rig, model_folder, 
         assert caught.value.status == 409
         assert [record.id for record in (await registry.page()).adapters] == ["a"]
         assert len(registry.residents.host.copies) == 1
+
+
+async def test_a_load_that_outlives_its_request_is_still_freed_by_a_delete(rig, adapters, tmp_path):
+    async with rig.registry(tmp_path) as registry:
+        await registry.put("a", str(adapters[0]))
+        host = registry.residents.host
+
+        async def cancel_and_pack(*job):
+            request.cancel()
+            await rig.packer.pack(*job)
+
+        host._packer.pack = cancel_and_pack
+        request = asyncio.create_task(registry.lease([("a", 0.5)]))
+        await until(lambda: request.cancelled() and not host._loads)
+        assert len(host.copies) == 2
+        await registry.delete("a")
+        assert host.copies == {}
