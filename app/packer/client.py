@@ -12,7 +12,7 @@ import msgspec
 
 from loramux.app.errors import Problem
 from loramux.app.messages import EngineSettings, Failure
-from loramux.app.packer.protocol import LENGTH_BYTES, Inspect, Job, Measure, Pack, Part, Reply, Summary, frame
+from loramux.app.packer.protocol import LENGTH_BYTES, Forget, Inspect, Job, Measure, Pack, Part, Reply, Summary, frame
 
 STOPPED = Failure(
     503,
@@ -72,10 +72,15 @@ class Packer:
                 self._worker.process.kill()
             await self._worker.reading
 
-    async def inspect(self, folder: Path) -> Summary:
-        summary = await self._run(Inspect(next(self._ids), os.fsencode(folder)))
+    async def inspect(self, folder: Path, keep: bool = False) -> Summary:
+        """With `keep`, a pack of the folder skips reading and checking it again. It must not change until `forget`."""
+        summary = await self._run(Inspect(next(self._ids), os.fsencode(folder), keep))
         assert isinstance(summary, Summary)
         return summary
+
+    def forget(self, folder: Path) -> None:
+        if self._worker and not self._worker.reading.done():  # a new worker has kept nothing
+            self._worker.send(Forget(next(self._ids), os.fsencode(folder)))
 
     async def measure(self, parts: list[tuple[Path, float]]) -> int:
         size = await self._run(Measure(next(self._ids), _encode(parts)))

@@ -31,7 +31,9 @@ class Inspector:
 
     def inspect(self, folder: Path) -> Summary:
         """Raises AdapterRejected. Of the base's weights it reads only those that the adapter saved a copy of."""
-        saved = open_adapter(folder, self._checkpoint, self._max_rank)
+        return self.summarize(folder, open_adapter(folder, self._checkpoint, self._max_rank))
+
+    def summarize(self, folder: Path, saved: SavedAdapter) -> Summary:
         has_effect = saved.check_values(self._dtype)
         adapter = build_adapter(saved, self._checkpoint, outline=True)
         text = self._text.compare(folder)

@@ -25,6 +25,12 @@ class Summary(Struct, kw_only=True):
 class Inspect(Struct, tag=True):
     id: int
     folder: bytes
+    keep: bool = False  # hold it open and checked, for a Pack, until Forget
+
+
+class Forget(Struct, tag=True):
+    id: int
+    folder: bytes
 
 
 class Measure(Struct, tag=True):
@@ -39,7 +45,7 @@ class Pack(Struct, tag=True):
     size: int
 
 
-Job = Inspect | Measure | Pack
+Job = Inspect | Forget | Measure | Pack
 
 
 class Reply(Struct):

@@ -1,5 +1,6 @@
 """The packer's loop. Each job has a thread, and torch releases the GIL, so a long job does not hold up the others."""
 
+import mmap
 import os
 import sys
 import threading
@@ -14,16 +15,17 @@ import torch
 from loramux.app.host_arena import map_arena
 from loramux.app.messages import EngineSettings, Failure
 from loramux.app.packer.inspector import Inspector
-from loramux.app.packer.protocol import Inspect, Job, Measure, Part, Reply, Summary, frame
+from loramux.app.packer.protocol import Forget, Inspect, Job, Measure, Part, Reply, Summary, frame
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
 from loramux.lora.adapter import Adapter, AdapterRejected
 from loramux.lora.mix import mix_adapters
 from loramux.lora.packed import pack, packed_size
 from loramux.lora.reader import build_adapter
-from loramux.lora.saved import open_adapter
+from loramux.lora.saved import SavedAdapter, open_adapter
 
 THREADS = 32
+TOUCHERS, TOUCH_BYTES = 4, 8 << 20
 
 
 class Worker:
@@ -33,6 +35,8 @@ class Worker:
         self._max_rank = settings.max_rank
         self._inspector = Inspector(self._checkpoint, base_name, self._dtype, settings.max_rank)
         self._arena = torch.frombuffer(map_arena(arena_fd), dtype=torch.uint8)
+        self._kept: dict[bytes, SavedAdapter] = {}
+        self._touchers = ThreadPoolExecutor(TOUCHERS)
 
     def answer(self, job: Job) -> Reply:
         try:
@@ -49,21 +53,34 @@ class Worker:
 
     def _do(self, job: Job) -> Summary | int | None:
         if isinstance(job, Inspect):
-            return self._inspector.inspect(Path(os.fsdecode(job.folder)))
+            saved = self._open(job.folder)
+            summary = self._inspector.summarize(Path(os.fsdecode(job.folder)), saved)
+            if job.keep:
+                self._kept[job.folder] = saved
+            return summary
+        if isinstance(job, Forget):
+            self._kept.pop(job.folder, None)
+            return None
         sites = self._checkpoint.sites
         if isinstance(job, Measure):
             return packed_size(self._read(job.parts, outline=True), sites, self._dtype)
-        pack(self._read(job.parts, outline=False), sites, self._dtype, self._arena[job.offset : job.offset + job.size])
+        adapter, extent = self._read(job.parts, outline=False), self._arena[job.offset : job.offset + job.size]
+        if job.size > TOUCH_BYTES:  # faulting in fresh pages costs thrice the copy, and threads can share it
+            list(self._touchers.map(lambda part: part[:: mmap.PAGESIZE].zero_(), extent.split(TOUCH_BYTES)))
+        pack(adapter, sites, self._dtype, extent)
         return None
 
+    def _open(self, folder: bytes) -> SavedAdapter:
+        return open_adapter(Path(os.fsdecode(folder)), self._checkpoint, self._max_rank)
+
     def _read(self, parts: list[Part], outline: bool) -> Adapter:
-        opened = [
-            (open_adapter(Path(os.fsdecode(folder)), self._checkpoint, self._max_rank), weight)
-            for folder, weight in parts
-        ]
-        if not outline:  # again, since the replica that registered it may serve another dtype
-            for saved, _ in opened:
-                saved.check_values(self._dtype)
+        opened = []
+        for folder, weight in parts:
+            if (saved := self._kept.get(folder)) is None:
+                saved = self._open(folder)
+                if not outline:  # again, since the replica that registered it may serve another dtype
+                    saved.check_values(self._dtype)
+            opened.append((saved, weight))
         if len(opened) == 1 and opened[0][1] == 1:
             return build_adapter(opened[0][0], self._checkpoint, outline)
         return mix_adapters(opened, self._checkpoint, self._max_rank)

@@ -7,6 +7,7 @@ import hashlib
 import os
 import secrets
 import shutil
+import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
@@ -20,6 +21,8 @@ from loramux.app.registry.records import File
 
 BLOCK = 4 << 20  # part of the store's format: a file's hash is that of its blocks' hashes
 COPIERS = 4
+Read = Callable[[], bytes | memoryview]
+_copier = threading.local()
 
 
 @contextmanager
@@ -44,9 +47,9 @@ class Draft:
     async def copy(self, name: str, source: int, size: int) -> None:
         """Add the first `size` bytes of an open file."""
 
-        async def blocks() -> AsyncIterator[Callable[[], bytes]]:
+        async def blocks() -> AsyncIterator[Read]:
             for start in range(0, size, BLOCK):
-                yield partial(os.pread, source, min(BLOCK, size - start), start)
+                yield partial(_read_block, source, min(BLOCK, size - start), start)
 
         def at_once() -> tuple[int, bytes]:
             with (self.path / name).open("xb") as target:
@@ -63,7 +66,7 @@ class Draft:
             await self.copy(name, file.fileno(), os.fstat(file.fileno()).st_size)
 
     async def write(self, name: str, chunks: AsyncIterable[bytes | bytearray]) -> None:
-        async def blocks() -> AsyncIterator[Callable[[], bytes]]:
+        async def blocks() -> AsyncIterator[Read]:
             pieces: list[memoryview] = []
             room = BLOCK
             async for chunk in chunks:
@@ -96,7 +99,7 @@ class Draft:
                 await asyncio.to_thread(move, list(self.files))
         self.files = {new: self.files[old] for old, new in names.items()}
 
-    async def _add(self, name: str, blocks: AsyncIterator[Callable[[], bytes]]) -> None:
+    async def _add(self, name: str, blocks: AsyncIterator[Read]) -> None:
         run = partial(asyncio.get_running_loop().run_in_executor, self._copiers)
         writing: deque[asyncio.Future[tuple[int, bytes]]] = deque()
         written: list[tuple[int, bytes]] = []
@@ -122,7 +125,17 @@ def _describe(blocks: list[tuple[int, bytes]]) -> File:
     return File(sum(size for size, _ in blocks), hashlib.sha256(b"".join(hash for _, hash in blocks)).hexdigest())
 
 
-def _write_block(target: int, start: int, read: Callable[[], bytes]) -> tuple[int, bytes]:
+def _read_block(source: int, size: int, start: int) -> memoryview:
+    """Into the thread's own buffer, as fresh memory for each block would have to be faulted in."""
+    if not hasattr(_copier, "buffer"):
+        _copier.buffer = bytearray(BLOCK)
+    block, done = memoryview(_copier.buffer)[:size], 0
+    while done < size and (count := os.preadv(source, [block[done:]], start + done)):
+        done += count
+    return block[:done]
+
+
+def _write_block(target: int, start: int, read: Read) -> tuple[int, bytes]:
     block = memoryview(read())
     done = 0
     while done < len(block):

@@ -71,6 +71,7 @@ class Writer:
                 async with self._lock(change.id):
                     return await self._commit(change, lambda head: self._next(change, head, content), draft, copy)
             finally:
+                self._packer.forget(draft.path)
                 if copy:
                     self._residents.release_draft(copy)
                 await syncing
@@ -94,7 +95,7 @@ class Writer:
             await self._commit(change, step)
 
     async def _inspect(self, draft: Draft, source: str) -> Content:
-        summary = await self._packer.inspect(draft.path)
+        summary = await self._packer.inspect(draft.path, keep=True)
         self._residents.check_fits(summary.bytes)
         await draft.keep({n: n for n in draft.files if n.startswith("adapter_") or n in summary.text_files})
         return Content(

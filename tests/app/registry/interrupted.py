@@ -79,7 +79,7 @@ async def run(mode, step, stores, model, summary, old, new):
         adapter_roots=(old, new),
         keep_versions=1,
     )
-    packer = AsyncMock(**{"inspect.return_value": msgspec.json.decode(summary, type=Summary)})
+    packer = AsyncMock(forget=Mock(), **{"inspect.return_value": msgspec.json.decode(summary, type=Summary)})
     engine = Mock(pin=AsyncMock(), ready=AsyncMock(return_value=SimpleNamespace(adapter_memory=1 << 30)))
     with patch("loramux.app.registry.registry.Packer", return_value=packer):
         registry = Registry(settings, create_arena(1 << 20), engine)

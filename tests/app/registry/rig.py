@@ -65,6 +65,7 @@ class Lent:
 
     def __init__(self, packer):
         self.inspect, self.measure, self.pack = packer.inspect, packer.measure, packer.pack
+        self.forget = packer.forget
 
     async def start(self):
         pass

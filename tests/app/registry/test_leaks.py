@@ -4,6 +4,7 @@ import asyncio
 import gc
 import random
 import shutil
+import sys
 from contextlib import suppress
 
 import psutil
@@ -56,6 +57,8 @@ async def test_ten_thousand_rounds_leave_nothing_behind(rig, model_folder, tmp_p
         gc.collect()
         me = psutil.Process()
         processes = [me, *(child for child in me.children() if "loramux" in " ".join(child.cmdline()))]
+        if sys.platform == "linux":
+            await until(lambda: not any(str(tmp_path) in area.path for p in processes for area in p.memory_maps()))
         return [(process.num_fds(), process.memory_info().rss) for process in processes]
 
     async with rig.registry(tmp_path / "store", sweep_after=1.0) as registry:
