@@ -27,7 +27,7 @@ class CannotStart(Exception):
 
 
 def keep_torch_out() -> None:
-    """This process needs transformers only for tokenizers. Without torch, that imports five times as fast."""
+    """For a process that needs no model from transformers. Without torch, that imports five times as fast."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

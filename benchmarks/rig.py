@@ -56,6 +56,7 @@ MIXES = {
     "crowd": zipf(256),
     "eight+prompt": [*spread(64, range(8)), (512, 0)],
     "distinct+prompt": [*spread(63, range(63)), (513, 63)],
+    "ranks+prompt": [*spread(64, range(56, 88)), (512, 72)],
     "prefill": [(4096, 0), (4096, 1)],
 }
 

@@ -23,13 +23,13 @@ SIZES = {  # up to so many tokens: the mixes, and (rows, slots) of a tile
     32: ([spread(32, range(8)), spread(32, range(32))], [(16, 64)]),
     64: ([MIXES["eight"], MIXES["distinct"], MIXES["ranks"]], [(16, 64)]),
     128: ([spread(128, range(8)), spread(128, range(64))], [(16, 64), (32, 64)]),
-    320: ([MIXES["crowd"]], [(16, 64), (32, 64), (16, 32)]),
-    2048: ([MIXES["eight+prompt"], MIXES["distinct+prompt"]], [(16, 32), (32, 32), (32, 64), (64, 32), (64, 64)]),
+    320: ([MIXES["crowd"]], [(16, 32), (32, 64)]),
+    2048: ([MIXES[f"{mix}+prompt"] for mix in ("eight", "distinct", "ranks")], [(16, 32), (32, 32), (32, 64)]),
     8192: ([MIXES["prefill"]], [(64, 0)]),
 }
 SETTINGS = [(64, 4, 3), (64, 4, 5), (128, 4, 2), (128, 4, 3), (256, 4, 2)]  # block, warps, stages
 GRIDS = [132, 264, 528]
-AHEAD = [0, 256, 512, 1024, 4096]
+AHEAD = [0, 512, 1024, 2048, 4096]
 FUSED_SETTINGS = [
     (32, 4, 1, 96),
     (32, 4, 1, 128),
@@ -40,7 +40,7 @@ FUSED_SETTINGS = [
     (128, 8, 3, 128),
 ]
 FUSED_ITEMS = [528, 660, 792, 1056, 1584]
-PRIORITIES = [-1, 0, None]
+STREAMS = [{"priority": priority, "late": late} for priority, late in product((-1, 0), (False, True))]
 
 
 class Choice(NamedTuple):
@@ -62,10 +62,13 @@ class Tuner:
         self.timer, self.products = Timer(), Fp8Products(device)
         self.rig = Rig(shape, layers=4, ranks=RANKS, tokens=8192, device=device)
         self.shapes = list(dict.fromkeys((site.outputs, site.inputs) for site in self.rig.sites))
+        self.outputs = {shape: self.rig.normal(8192, shape[0]) for shape in self.shapes}
         self.rig.forward(MIXES["crowd"], None, self.products)()  # the libraries set themselves up outside a capture
 
     def time(self, mix, tiling, products):
         def multiply(x, weight, *rest):
+            if len(x.values) > 2048:  # such products heat the card, and its clock would then decide
+                return self.outputs[weight.shape]
             how = products.get(weight.shape) or self.products.choose(len(x.values), weight.shape)
             return self.products.run(how, x, weight, *rest)
 
@@ -92,13 +95,19 @@ class Tuner:
             f"{names[0]} {list(changes[0])}", mixes, [choice._replace(tiling=tiling) for tiling in tilings]
         )
 
-    def vary(self, mixes, choice, field, values):
-        return self.best(field, mixes, [choice._replace(tiling=replace(choice.tiling, **{field: v})) for v in values])
+    def vary(self, mixes, choice, changes):
+        return self.best(
+            list(changes[0]), mixes, [choice._replace(tiling=replace(choice.tiling, **c)) for c in changes]
+        )
 
     def thin(self, mixes, choice, tokens):
+        def best(choice, shape, hows):
+            return self.best(shape, mixes, [choice._replace(products=choice.products | {shape: how}) for how in hows])
+
         for shape in self.shapes:
-            hows = ["sgl-kernel", "torch", *thin_products(*shape, tokens)]
-            choice = self.best(shape, mixes, [choice._replace(products=choice.products | {shape: how}) for how in hows])
+            choice = best(choice, shape, ["sgl-kernel", "torch", *thin_products(*shape, tokens)])
+            if isinstance(how := choice.products[shape], Product):
+                choice = best(choice, shape, [replace(how, ahead=ahead) for ahead in AHEAD])
         return choice
 
     def overlapped(self, start, mixes, tiles):
@@ -111,15 +120,14 @@ class Tuner:
                 choice = self.launches(
                     mixes, choice, [name for name in start.launches if name.startswith(kind)], shapes
                 )
-            found.append(self.vary(mixes, choice, "priority", PRIORITIES))
+            found.append(self.vary(mixes, choice, STREAMS))
         choice = self.best("tiles", mixes, found)
-        for changes in [{"ahead": n} for n in AHEAD], [{"grid": n} for n in GRIDS]:
-            for name in start.launches:
-                choice = self.launches(mixes, choice, [name], changes)
+        for name in start.launches:
+            choice = self.launches(mixes, choice, [name], [{"grid": n} for n in GRIDS])
         return self.thin(mixes, choice, start.tokens) if start.tokens <= THIN else choice
 
     def fused(self, start, mixes):
-        choice = self.vary(mixes, Choice(start, {}), "items", FUSED_ITEMS)
+        choice = self.vary(mixes, Choice(start, {}), [{"items": n} for n in FUSED_ITEMS])
         changes = [dict(zip(("block", "warps", "stages", "registers"), each, strict=True)) for each in FUSED_SETTINGS]
         for name in start.launches:
             choice = self.launches(mixes, choice, [name], changes)

@@ -28,42 +28,43 @@ NO_CHANGES = Changes(None, None, None, None, -1, -1)
 
 class Change(NamedTuple):
     adapter: tl.tensor
-    gain: tl.tensor  # offsets in the adapter
-    bias: tl.tensor
     sums: tl.tensor  # how many the row has in `shrunk`
 
 
 @triton.jit
-def open_change(header: tl.tensor, arena: tl.tensor, site: tl.tensor) -> Change:
-    change = Change(site, site, site, site)  # never read without a header
+def open_change(header: tl.tensor) -> Change:
+    change = Change(-1, 0)
     if header is not None:
-        adapter = tl.load(header + HEADER + tl.program_id(0))
-        gain, bias = read_field(arena, adapter, site, GAIN), read_field(arena, adapter, site, BIAS)
-        change = Change(adapter, gain, bias, tl.load(header + STRIDE) * MAX_SLICES)
+        change = Change(tl.load(header + HEADER + tl.program_id(0)), tl.load(header + STRIDE) * MAX_SLICES)
     return change
 
 
 @triton.jit
-def load_sum(
-    y: tl.tensor, delta: tl.tensor, column: tl.tensor, inside: tl.tensor, change: Change,
-    site: tl.tensor, OUTPUTS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """y + delta in float32, for those columns of this block's row."""
+def load_finished(
+    y: tl.tensor, delta: tl.tensor, column: tl.tensor, apart: tl.constexpr, inside: tl.tensor, change: Change,
+    arena: tl.tensor, site: tl.tensor, OUTPUTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Those columns of this block's row in float32, and the ones that lie `apart` from them.
+
+    The row's loads come first, so that they are under way while the adapter's table is looked up.
+    """
     at = tl.program_id(0) * OUTPUTS + column
-    out = tl.load(y + at, inside, 0.0).to(tl.float32)
-    if delta is not None:
-        out += tl.load(delta + at, inside & (change.adapter >= 0) & (site >= 0), 0.0).to(tl.float32)
-    return out
-
-
-@triton.jit
-def apply_vectors(x: tl.tensor, column: tl.tensor, inside: tl.tensor, change: Change, arena: tl.tensor) -> tl.tensor:
-    if arena is not None:
-        if change.gain != 0:
-            x *= tl.load(locate(arena, change.adapter, change.gain, tl.float32) + column, inside, 0.0)
-        if change.bias != 0:
-            x += tl.load(locate(arena, change.adapter, change.bias, tl.float32) + column, inside, 0.0)
-    return x
+    near, far = tl.load(y + at, inside, 0.0), tl.load(y + at + apart, inside, 0.0)
+    if delta is None:
+        near, far = near.to(tl.float32), far.to(tl.float32)
+    else:
+        near_delta, far_delta = tl.load(delta + at, inside, 0.0), tl.load(delta + at + apart, inside, 0.0)
+        gain, bias = read_field(arena, change.adapter, site, GAIN), read_field(arena, change.adapter, site, BIAS)
+        written = (change.adapter >= 0) & (site >= 0)
+        near = near.to(tl.float32) + tl.where(written, near_delta, 0.0)
+        far = far.to(tl.float32) + tl.where(written, far_delta, 0.0)
+        if gain != 0:
+            gains = locate(arena, change.adapter, gain, tl.float32) + column
+            near, far = near * tl.load(gains, inside, 0.0), far * tl.load(gains + apart, inside, 0.0)
+        if bias != 0:
+            biases = locate(arena, change.adapter, bias, tl.float32) + column
+            near, far = near + tl.load(biases, inside, 0.0), far + tl.load(biases + apart, inside, 0.0)
+    return near, far
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from loramux.kernels import tiles
-from loramux.kernels.chaining import THREADS, await_inputs, chained, prefetch
+from loramux.kernels.chaining import await_inputs, chained
 from loramux.kernels.lookup import (
     FIRST,
     MAX_SLICES,
@@ -53,7 +53,7 @@ def expand(plan: Plan, site: int, widths: tuple[int, ...], delta: Tensor, tiling
 
 
 def _options(like: Tensor, tiling: Tiling, launch: Launch) -> dict[str, int]:
-    sizes = {"TILE_ROWS": tiling.tile_rows, "SLOTS": tiling.slots, "BLOCK": launch.block, "ahead": launch.ahead}
+    sizes = {"TILE_ROWS": tiling.tile_rows, "SLOTS": tiling.slots, "BLOCK": launch.block}
     return sizes | {"num_warps": launch.warps, "num_stages": launch.stages} | chained(like.device)
 
 
@@ -69,13 +69,14 @@ class Slots(NamedTuple):
 
 @triton.jit
 def _open_slots(
-    slot: tl.tensor, tile: tl.tensor, arena: tl.tensor, site: tl.tensor, field: tl.tensor, done: tl.tensor,
+    tile: tl.tensor, arena: tl.tensor, site: tl.tensor, field: tl.tensor, done: tl.tensor,
     SLOTS: tl.constexpr,
 ) -> Slots:  # fmt: skip
-    group = tile + (1 + slot % SLOTS // RANK_STEP) * GROUP_FIELDS
+    slot = tl.arange(0, SLOTS)
+    group = tile + (1 + slot // RANK_STEP) * GROUP_FIELDS
     adapter = tl.load(group + ADAPTER)
     rank = done * SLOTS + tl.load(group + FIRST_RANK) + slot % RANK_STEP
-    used = (slot < SLOTS) & (rank < read_field(arena, adapter, site, field + RANK))
+    used = rank < read_field(arena, adapter, site, field + RANK)
     return Slots(adapter, rank, used, tl.load(group + LOW_ROW), tl.load(group + HIGH_ROW))
 
 
@@ -121,10 +122,10 @@ def _share(
     return part * blocks // parts * BLOCK, tl.minimum((part + 1) * blocks // parts * BLOCK, columns)
 
 
-@triton.jit(do_not_specialize=["ahead", "site", "slices"])
+@triton.jit(do_not_specialize=["site", "slices"])
 def shrink_kernel(
     header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, slices: tl.tensor,
-    x: tl.tensor, inputs: tl.tensor, ahead: tl.tensor,
+    x: tl.tensor, inputs: tl.tensor,
     TILE_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     pairs, stride = tl.load(header + TILES) * slices, tl.load(header + STRIDE)
@@ -136,11 +137,8 @@ def shrink_kernel(
         row, column, field = tl.arange(0, TILE_ROWS)[None, :], tl.arange(0, BLOCK), index * SLICE_FIELDS + SLICES
         rows, live = x + (first_row + row) * inputs + column[:, None], row < tl.load(tile + ROWS)
         for done in range(tl.where(start < end, tl.load(tile + PASSES), 0)):
-            slots = _open_slots(tl.arange(0, SLOTS), tile, arena, site, field, done, SLOTS)
+            slots = _open_slots(tile, arena, site, field, done, SLOTS)
             a = _rows_of_a(slots, arena, site, field, inputs, x.dtype.element_ty)
-            each = _open_slots(tl.arange(0, THREADS), tile, arena, site, field, done, SLOTS)
-            starts = _rows_of_a(each, arena, site, field, inputs, x.dtype.element_ty) + start
-            prefetch(starts, tl.where(each.used, tl.minimum(end - start, ahead), 0), CHAINED)
             await_inputs(CHAINED)
             total = tl.zeros([SLOTS, TILE_ROWS], tl.float32)
             for at in range(start, end, BLOCK):
@@ -152,10 +150,10 @@ def shrink_kernel(
     await_inputs(CHAINED)
 
 
-@triton.jit(do_not_specialize=["ahead", "site"])
+@triton.jit(do_not_specialize=["site"])
 def expand_kernel(
     header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, delta: tl.tensor,
-    first_end: tl.tensor, second_end: tl.tensor, outputs: tl.tensor, ahead: tl.tensor,
+    first_end: tl.tensor, second_end: tl.tensor, outputs: tl.tensor,
     TILE_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     count, stride = tl.load(header + TILES), tl.load(header + STRIDE)
@@ -171,12 +169,9 @@ def expand_kernel(
             low, high = tl.maximum(start, left) // 16 * 16, tl.minimum(end, right) // 16 * 16  # tells of alignment
             field = index * SLICE_FIELDS + SLICES
             for done in range(tl.where(low < high, tl.load(tile + PASSES), 0)):
-                slots = _open_slots(tl.arange(0, SLOTS), tile, arena, site, field, done, SLOTS)
+                slots = _open_slots(tile, arena, site, field, done, SLOTS)
                 scale = read_field(arena, slots.adapter, site, field + SCALE).to(tl.float32, bitcast=True) / FIXED_POINT
                 b = _rows_of_b(slots, arena, site, field, left, right, delta.dtype.element_ty)
-                each = _open_slots(tl.arange(0, THREADS), tile, arena, site, field, done, SLOTS)
-                starts = _rows_of_b(each, arena, site, field, left, right, delta.dtype.element_ty) + low
-                prefetch(starts, tl.where(each.used, tl.minimum(high - low, ahead), 0), CHAINED)
                 await_inputs(CHAINED)
                 sums, own = _sums(shrunk, stride, first_row, index, slots, TILE_ROWS)
                 low_rank = (tl.load(sums, own, 0).to(tl.float32) * scale[:, None]).to(delta.dtype.element_ty)

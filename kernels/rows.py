@@ -11,8 +11,8 @@ from torch import Tensor
 
 from loramux.kernels import operands
 from loramux.kernels.chaining import await_inputs, chained
-from loramux.kernels.changes import NO_CHANGES, Changes, apply_vectors, clear_shrunk, load_sum, open_change
-from loramux.kernels.lookup import norm_weight
+from loramux.kernels.changes import NO_CHANGES, Changes, clear_shrunk, load_finished, open_change
+from loramux.kernels.lookup import NORM, locate, read_field
 from loramux.kernels.operands import Input, Norm, Placement
 
 FP8_MAX = tl.constexpr(operands.FP8_MAX)
@@ -104,13 +104,13 @@ def add_norm_kernel(
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0) * WIDTH + column, column < WIDTH
-    change = open_change(header, arena, site)
-    if arena is not None:
-        weight = norm_weight(arena, change.adapter, following, weight)
-    gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
+    change, gain = open_change(header), tl.load(weight + column, inside, 0.0)
     await_inputs(CHAINED)
     before = tl.load(hidden + at, inside, 0.0)
-    finished = apply_vectors(load_sum(y, delta, column, inside, change, site, WIDTH), column, inside, change, arena)
+    own_norm = 0 if arena is None else read_field(arena, change.adapter, following, NORM)
+    finished, _ = load_finished(y, delta, column, 0, inside, change, arena, site, WIDTH)
+    if arena is not None and own_norm != 0:
+        gain = tl.load(locate(arena, change.adapter, own_norm, gain.dtype) + column, inside, 0.0)
     after = (before.to(tl.float32) + finished).to(before.dtype)
     tl.store(hidden + at, after, inside)
     clear_shrunk(shrunk, change)
@@ -125,12 +125,9 @@ def activate_kernel(
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
-    inside, change = column < WIDTH, open_change(header, arena, site)
+    change = open_change(header)
     await_inputs(CHAINED)
-    gate = load_sum(y, delta, column, inside, change, site, 2 * WIDTH)
-    up = load_sum(y, delta, WIDTH + column, inside, change, site, 2 * WIDTH)
-    gate = apply_vectors(gate, column, inside, change, arena)
-    up = apply_vectors(up, WIDTH + column, inside, change, arena)
+    gate, up = load_finished(y, delta, column, WIDTH, column < WIDTH, change, arena, site, 2 * WIDTH)
     clear_shrunk(shrunk, change)
     _store_input(gated(gate, up), values, scales, plain, WIDTH, BLOCK)
 
@@ -145,17 +142,13 @@ def rotate_kernel(
 ) -> None:  # fmt: skip
     OUTPUTS: tl.constexpr = (HEADS + 2 * KV_HEADS) * 2 * HALF
     row, head, pair = tl.program_id(0), tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
-    angle = angles + tl.load(positions + row) * 2 * HALF + pair
-    is_value = head >= HEADS + KV_HEADS
-    cos = tl.where(is_value, 1.0, tl.load(angle, pair < HALF, 0.0))
-    sin = tl.where(is_value, 0.0, tl.load(angle + HALF, pair < HALF, 0.0))
-    cached, change = tl.load(slots + row).to(tl.int64) * KV_HEADS, open_change(header, arena, site)
+    change, position, slot = open_change(header), tl.load(positions + row), tl.load(slots + row)
     await_inputs(CHAINED)
     column, inside = head * 2 * HALF + pair, (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
-    low = load_sum(y, delta, column, inside, change, site, OUTPUTS)
-    high = load_sum(y, delta, column + HALF, inside, change, site, OUTPUTS)
-    low = apply_vectors(low, column, inside, change, arena)
-    high = apply_vectors(high, column + HALF, inside, change, arena)
+    angle, is_value = angles + position * 2 * HALF + pair, head >= HEADS + KV_HEADS
+    cos, sin = tl.load(angle, pair < HALF, 0.0), tl.load(angle + HALF, pair < HALF, 0.0)
+    low, high = load_finished(y, delta, column, HALF, inside, change, arena, site, OUTPUTS)
+    cos, sin, cached = tl.where(is_value, 1.0, cos), tl.where(is_value, 0.0, sin), slot.to(tl.int64) * KV_HEADS
     clear_shrunk(shrunk, change)
     low, high = (low * cos - high * sin).to(y.dtype.element_ty), (high * cos + low * sin).to(y.dtype.element_ty)
     _store_heads(queries, row * HEADS + head, pair, low, high, inside & (head < HEADS), HALF)

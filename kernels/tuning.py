@@ -16,7 +16,6 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     warps: int
     stages: int
     grid: int = 0  # of a kernel that is not fused
-    ahead: int = 0  # columns of the adapters' weights that it prefetches
     registers: int = 255  # for each thread: fewer let more thread blocks share an SM
 
 
@@ -28,7 +27,8 @@ class Tiling(Struct, frozen=True, omit_defaults=True):
     launches: dict[str, Launch]
     slots: int = 0
     items: int = 0  # of the fused kernels
-    priority: int | None = -1  # of the stream for the others; None runs them before the base product
+    priority: int = -1  # of the stream that the others run on, beside the base product
+    late: bool = False  # whether they are launched after that product
 
     def options(self, name: str) -> dict[str, int]:
         launch = self.launches[name]

@@ -130,3 +130,19 @@ def test_every_kind_beside_plain_and_base_rows(base, group, tmp_path):
         if not ours <= 2 * theirs:
             failed[name] = ours, theirs
     assert not failed
+
+
+@pytest.mark.parametrize("requests", [20, 60, 110, 200])
+def test_batches_of_every_tuned_size(base, requests, tmp_path):
+    kinds = {"rank 7": RANKS["rank 7"], "rank 64": RANKS["rank 64"], None: Kind()}
+    folders = {name: kind.write(base.folder, tmp_path / name) for name, kind in kinds.items() if name}
+    harness, names = base.serve(folders, max_running=256, kv_memory=16384 * KV_BYTES_A_TOKEN), list(kinds)
+    prompts = [Kind().prompt(base.folder, 12 + n % 9, seed=n) for n in range(requests)]
+    results = harness.run(
+        [harness.request(ids, names[n % 3], max_new_tokens=24, seed=n, **SCORED) for n, ids in enumerate(prompts)]
+    )
+    for n, (name, kind) in enumerate(kinds.items()):
+        own = results[n::3]
+        ours, theirs = errors(base, kind, folders.get(name), own[:4] + own[-3:])
+        print(f"{base.quantize} {requests} requests, {name}: {ours:.4f} against {theirs:.4f}")
+        assert ours <= 2 * theirs

@@ -4,12 +4,13 @@ import os
 import sys
 import threading
 import time
+from pathlib import Path
 
 import msgspec
 import structlog
 import zmq
 
-from loramux.app.launch import configure_logging
+from loramux.app.launch import configure_logging, keep_torch_out
 from loramux.app.messages import EngineSettings, Failed
 
 log = structlog.get_logger()
@@ -35,13 +36,19 @@ def main(settings_json: str, commands_address: str, events_address: str, arena_f
     explained: tuple[type[Exception], ...] = ()  # those whose message names the cause and the remedy
     try:
         # These take seconds, during which the parent may end, and they can fail.
+        from loramux.base_model.config import ModelRejected, read_config
+
+        explained = (ModelRejected,)
+        settings = msgspec.json.decode(settings_json, type=EngineSettings)
+        keep_torch_out()  # transformers is needed only for the config, and with torch it imports much else
+        read_config(Path(settings.model_folder))
+        del sys.modules["torch"]
         from loramux.app.engine import process
         from loramux.app.engine.host_memory import PageLockFailed
-        from loramux.base_model.config import ModelRejected
 
         explained = ModelRejected, PageLockFailed
         log.info("engine imported", seconds=round(time.perf_counter() - started, 1))
-        engine = process.start(msgspec.json.decode(settings_json, type=EngineSettings), int(arena_fd))
+        engine = process.start(settings, int(arena_fd))
         log.info("engine ready", seconds=round(time.perf_counter() - started, 1))
         process.serve(engine, commands, lambda event: events.send(encode(event)))
     except explained as error:

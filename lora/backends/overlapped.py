@@ -1,9 +1,12 @@
 """Joints whose shrink and expand run beside the base product. The kernel that reads the product adds their delta."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from loramux.base_model.projection import Projection
+from loramux.base_model.sites import Site
 from loramux.kernels import rows
 from loramux.kernels.changes import Changes
 from loramux.kernels.low_rank import Plan, expand, shrink
@@ -11,48 +14,66 @@ from loramux.kernels.operands import Input, Norm, Placement
 from loramux.kernels.tuning import Tiling
 
 
+class _Pending(NamedTuple):
+    """Held until the delta is read, so that no tensor of the main stream takes their memory."""
+
+    site: Site
+    x: Tensor
+    delta: Tensor
+
+
 class OverlappedJoints:
     def __init__(self, plan: Plan, tiling: Tiling, side: "torch.cuda.Stream | None") -> None:
+        """Without a `side` stream, as in Triton's interpreter, the kernels run one after another."""
         self.plan = plan
         self._tiling = tiling
         self._side = side
-        self._held: tuple[Tensor, Tensor] | None = None  # x and delta: no other tensor may take their memory yet
+        self._pending: _Pending | None = None
 
-    def _start(self, following: Projection, x: Tensor, out: Input) -> Input:
-        site, tiling = following.site, self._tiling
-        delta, launches = x.new_empty(len(x), site.outputs), tiling.launches
-        self._held = x, delta
+    def _start(self, following: Projection, x: Tensor) -> None:
+        self._pending = _Pending(following.site, x, x.new_empty(len(x), following.site.outputs))
         if self._side:
             self._side.wait_stream(torch.cuda.current_stream())
+        if not self._tiling.late:
+            self._launch(*self._pending)
+
+    def _launch(self, site: Site, x: Tensor, delta: Tensor) -> None:
+        tiling = self._tiling
         with torch.cuda.stream(self._side):
-            shrink(self.plan, site.index, len(site.slices), x, tiling, launches[f"shrink_{site.kind}"])
-            expand(self.plan, site.index, site.widths, delta, tiling, launches[f"expand_{site.kind}"])
-        return out
+            shrink(self.plan, site.index, len(site.slices), x, tiling, tiling.launches[f"shrink_{site.kind}"])
+            expand(self.plan, site.index, site.widths, delta, tiling, tiling.launches[f"expand_{site.kind}"])
 
     def _changes(self, done: Projection | None, y: Tensor, following: Projection | None = None) -> Changes:
-        if self._side and done:
-            torch.cuda.current_stream().wait_stream(self._side)
+        delta = y  # stands in where there is none
+        if done and self._pending:
+            delta = self._pending.delta
+            if self._tiling.late:
+                self._launch(*self._pending)
+            if self._side:
+                torch.cuda.current_stream().wait_stream(self._side)
         header, _, arena, shrunk = self.plan
-        delta = self._held[1] if done and self._held else y
         return Changes(header, arena, shrunk, delta, *(p.site.index if p else -1 for p in (done, following)))
 
     def add_norm(self, done: Projection | None, y: Tensor, hidden: Tensor, following: Projection) -> Input:
         assert following.norm
         plain = torch.empty_like(y) if following.fp8 else None
         out = rows.add_norm(y, hidden, following.norm, following.fp8, self._changes(done, y, following), plain)
-        return self._start(following, out.values if plain is None else plain, out)
+        self._start(following, out.values if plain is None else plain)
+        return out
 
     def add(self, done: Projection, y: Tensor, hidden: Tensor) -> None:
         rows.add_norm(y, hidden, Norm(y, 1.0), False, self._changes(done, y))  # the norm goes unused
-        self._held = None
+        self._pending = None
 
     def rotate(self, done: Projection, y: Tensor, to: Placement) -> None:
         rows.rotate(y, to, self._changes(done, y))
 
     def feed(self, x: Tensor, following: Projection) -> Input:
-        return self._start(following, x, rows.quantize(x) if following.fp8 else Input(x))
+        self._start(following, x)
+        return rows.quantize(x) if following.fp8 else Input(x)
 
     def activate(self, done: Projection, y: Tensor, following: Projection) -> Input:
         plain = y.new_empty(len(y), following.site.inputs) if following.fp8 else None
         out = rows.activate(y, following.fp8, self._changes(done, y), plain)
-        return self._start(following, out.values if plain is None else plain, out)
+        self._start(following, out.values if plain is None else plain)
+        return out

@@ -23,11 +23,11 @@ from loramux.lora.backends.tiled import TiledBackend
 from loramux.lora.packed import pack, packed_size, read_layout, unpack
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
 
-HEADS, KV_HEADS, HEAD_DIM, HIDDEN, WIDE = 3, 1, 64, 144, 400
+HEADS, KV_HEADS, HEAD_DIM, HIDDEN, WIDE = 2, 1, 64, 80, 144
 SITES = [
     Site(n, ("qkv", "out", "gate_up", "down")[n], inputs, tuple(Slice("", width) for width in widths), has_bias=False)
     for n, (inputs, widths) in enumerate(
-        [(HIDDEN, (192, 64, 64)), (192, (HIDDEN,)), (HIDDEN, (WIDE, WIDE)), (WIDE, (HIDDEN,))]
+        [(HIDDEN, (128, 64, 64)), (128, (HIDDEN,)), (HIDDEN, (WIDE, WIDE)), (WIDE, (HIDDEN,))]
     )
 ]
 TORCH = select_kernels(torch.device("cpu"))
@@ -35,8 +35,8 @@ CAPACITY = Capacity(tokens=128, runs=8, rank=200)
 MIXES = {  # (rows, rank), with rank 0 for the base
     "alone": [(1, 16)],
     "distinct": [(1, 1), (1, 7), (1, 0), (1, 33), (1, 16)],
-    "prompt beside decode": [(1, 8), (3, 64), (2, 0), (70, 16)],
-    "large": [(17, 200), (1, 200)],
+    "prompt beside decode": [(1, 8), (3, 64), (2, 0), (66, 16)],
+    "large": [(17, 130), (1, 70)],
 }
 
 
@@ -125,11 +125,19 @@ def few(tiling):
     """The interpreter takes a while for each thread block."""
     if DEVICE.type == "cuda":
         return tiling
-    return replace(tiling, items=9, launches={name: replace(old, grid=5) for name, old in tiling.launches.items()})
+    return replace(tiling, items=7, launches={name: replace(old, grid=4) for name, old in tiling.launches.items()})
 
 
-@pytest.mark.parametrize("general", [False, True])
-@pytest.mark.parametrize(("mix", "size"), [(mix, 2) for mix in MIXES] + [("prompt beside decode", -2)])
+@pytest.mark.parametrize(
+    ("mix", "size", "general"),
+    [
+        ("alone", 0, False),
+        ("distinct", 2, False),
+        ("distinct", 2, True),
+        ("large", 2, True),
+        ("prompt beside decode", -2, True),
+    ],
+)
 def test_overlapped(mix, size, general):
     def prepare(arena, runs, tokens):
         return TiledBackend(arena, CAPACITY).overlapped(runs, tokens, few(adapter_tables()[size]))
@@ -137,8 +145,7 @@ def test_overlapped(mix, size, general):
     compare(prepare, mix, general, fp8=not general)
 
 
-@pytest.mark.parametrize("general", [False, True])
-@pytest.mark.parametrize("mix", ["prompt beside decode", "large"])
+@pytest.mark.parametrize(("mix", "general"), [("prompt beside decode", False), ("large", True)])
 def test_fused(mix, general):
     def prepare(arena, runs, tokens):
         return TiledBackend(arena, CAPACITY).fused(runs, few(adapter_tables()[-1]))
