@@ -45,11 +45,24 @@ def test_add_list_show_rollback_generate_remove(run, replicas, adapters):
 
 
 def test_failures_are_one_line_that_names_the_remedy(run, tmp_path):
-    assert "key" in run("adapters", "list", status=1, LORAMUX_ADMIN_KEY="wrong")
+    assert "refuses this key" in run("adapters", "list", status=1, LORAMUX_ADMIN_KEY="wrong")
+    assert "--api-key" in run("generate", "Hi", status=1, LORAMUX_ADMIN_KEY=None)
+    assert "secret" not in run("adapters", "list", status=1, LORAMUX_ADMIN_KEY="secret\nkey")
+    assert "No id starts" in run("adapters", "list", "--prefix", "none/", LORAMUX_ADMIN_KEY=f"{ADMIN_KEY}\r\n")
+    assert "is a file" in run("adapters", "add", "a", __file__, status=1)
+    assert "not an adapter id" in run("adapters", "add", "./out", "acme/a", status=1)
     assert "--url" in run("adapters", "list", status=1, LORAMUX_URL=f"http://127.0.0.1:{free_ports(1)[0]}")
     assert "hf://" in run("adapters", "add", "a", "org/repo", status=1)
     assert "adapter_config.json" in run("adapters", "add", "a", tmp_path, status=1)
     assert "not an adapter id" in run("adapters", "remove", "../x", status=1)
+
+
+def test_a_prompt_file_reads_alike_however_it_was_saved(run):
+    def tokens(saved):
+        return run("generate", "-", "-n", 0, "--json", input=saved)["usage"]["prompt_tokens"]
+
+    assert tokens("é\r\n".encode("utf-8-sig")) == tokens("é\r\n".encode("utf-16")) == tokens("é\n".encode()) == 4
+    assert "UTF-8" in run("generate", "-", input=b"\xe9", status=2)
 
 
 def test_import_is_resumable_and_says_what_it_refused(run, adapters, tmp_path):

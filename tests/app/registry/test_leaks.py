@@ -59,12 +59,13 @@ async def test_ten_thousand_rounds_leave_nothing_behind(rig, model_folder, tmp_p
         processes = [me, *(child for child in me.children() if "loramux" in " ".join(child.cmdline()))]
         if sys.platform == "linux":
             await until(lambda: not any(str(tmp_path) in area.path for p in processes for area in p.memory_maps()))
-        return [(process.num_fds(), process.memory_info().rss) for process in processes]
+        return [(process, process.num_fds(), process.memory_info().rss) for process in processes]
 
     async with rig.registry(tmp_path / "store", sweep_after=1.0) as registry:
         before = await run(registry, range(WARM_UP))
         after = await run(registry, range(WARM_UP, WARM_UP + ROUNDS))
-        for (descriptors, memory), (later_descriptors, later_memory) in zip(before, after, strict=True):
-            assert later_descriptors == descriptors
-            assert later_memory - memory < 16 << 20
+        for (_, _, memory), (_, _, later) in zip(before, after, strict=True):
+            assert later - memory < 16 << 20
+        # Other tests' idle connections may have closed, and the sweeper may have a folder open for a moment.
+        await until(lambda: all(process.num_fds() <= descriptors for process, descriptors, _ in before))
     assert [path for path in tree(tmp_path / "store") if "/" in path and not path.startswith("ids/")] == []
