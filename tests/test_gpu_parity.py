@@ -1,4 +1,4 @@
-"""On a GPU, on two layers of an 8B model's width: our error against float32 PEFT is at most twice PEFT's in bfloat16."""
+"""On a GPU, at an 8B model's width: our error against float32 PEFT is at most twice that of PEFT in bfloat16."""
 
 import shutil
 from typing import NamedTuple
