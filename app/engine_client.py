@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import signal
 import subprocess
 import sys
@@ -57,6 +58,9 @@ class EngineClient:
 
         self._folder = tempfile.TemporaryDirectory(prefix="loramux-")  # only this user can reach the sockets in it
         addresses = [f"ipc://{self._folder.name}/{name}" for name in ("commands", "events")]
+        if 0 < zmq.IPC_PATH_MAX_LEN < len(os.fsencode(f"{self._folder.name}/commands")):
+            self._folder.cleanup()
+            sys.exit(f"Error: {tempfile.gettempdir()} is too long a path for a socket. Set TMPDIR to a shorter one.")
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._commands = self._context.socket(zmq.PUSH)
         self._events = self._context.socket(zmq.PULL)

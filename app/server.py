@@ -4,7 +4,9 @@ import asyncio
 import gc
 import signal
 import socket
+import time
 from pathlib import Path
+from types import FrameType
 
 import structlog
 import uvicorn
@@ -29,6 +31,16 @@ ACCEPTS_A_TURN = 64
 KEEP_ALIVE = 75  # seconds; longer than the 60 of common load balancers, so that they close first
 DRAIN = 20  # seconds that running requests get after SIGTERM
 LAST_WORDS = 1  # seconds for errors to reach clients, and for /health to fail, before the process exits
+TICK = 0.1  # seconds between looks at what a signal handler sets
+
+
+class Server(uvicorn.Server):
+    hurry = False  # running requests get no more time
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """On a second Ctrl-C, uvicorn's own would drop the requests without an answer."""
+        self.hurry |= self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
 
 
 def run_server(
@@ -62,15 +74,12 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
         lifespan="off",
         backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE,
-        timeout_graceful_shutdown=DRAIN + LAST_WORDS,
         proxy_headers=False,
         server_header=False,
         access_log=False,
         log_config=None,
     )
-    server = uvicorn.Server(config)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)  # uvicorn raises these again when done, which must not end us early
+    server = Server(config)
     failure: str | None = None
 
     async def start() -> None:
@@ -83,6 +92,8 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
             if on_ready:
                 await on_ready(url)
         except Exception as error:
+            if server.should_exit:  # the stop is the cause
+                return
             if not isinstance(error, Problem):
                 log.exception("Failed to start")
             failure, server.should_exit = str(error), True
@@ -92,17 +103,29 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
         failure = (await engine.run(service.settings.engine_timeout)).detail
         if service.max_context:
             await asyncio.sleep(LAST_WORDS)
-        config.timeout_graceful_shutdown, server.should_exit = LAST_WORDS, True
+        server.hurry = True
 
     async def end_requests() -> None:
-        while not server.should_exit:  # noqa: ASYNC110 (a signal handler sets it)
-            await asyncio.sleep(0.1)
-        await asyncio.sleep(DRAIN)
+        while not server.should_exit:  # noqa: ASYNC110
+            await asyncio.sleep(TICK)
+        if server.server_state.tasks and not server.hurry:
+            log.info(f"Stopping. Running requests get {DRAIN} s, or until the next Ctrl-C")
+        deadline = time.monotonic() + DRAIN
+        while not server.hurry and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(TICK)
         watcher.cancel()
         engine.stop(Failure(503, "shutting_down", "The server is shutting down. Send the request again."))
+        await asyncio.sleep(LAST_WORDS)
+        for connection in list(server.server_state.connections):  # clients that are still sending, or do not read
+            connection.transport.abort()
+        await asyncio.sleep(LAST_WORDS)
+        server.force_exit = True
 
     url = local_url(listener)
-    listener.listen(BACKLOG)
+    try:
+        listener.listen(BACKLOG)
+    except OSError as error:  # a port that is only bound can still be taken, as by a server started beside this one
+        return f"Cannot listen on {url}: {error}. Choose another --host or --port."
     log.info("Listening", url=url)
     watcher = asyncio.create_task(watch_engine())
     tasks = [watcher, asyncio.create_task(start()), asyncio.create_task(end_requests())]

@@ -14,7 +14,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.serving import serve, wait_until
+from tests.serving import ADMIN_KEY, serve, wait_until
 from tests.tiny import make_tokenizer
 
 LONG = {"prompt": "x", "n": 4, "max_new_tokens": 500, "ignore_eos": True}
@@ -103,13 +103,33 @@ def test_a_server_without_keys_from_its_start_to_sigterm(model_folder, tmp_path)
         wait_until(lambda: all(map(gone, family)))
 
 
-def fail_to_start(*arguments):
+def test_a_second_ctrl_c_ends_every_request_cleanly(model_folder):
+    with serve(model_folder, "--max-running", "1") as server, server.connect() as stalled:
+        stalled.sendall(
+            b"POST /generate HTTP/1.1\r\nAuthorization: Bearer %b\r\nContent-Length: 9\r\n\r\n{" % ADMIN_KEY.encode()
+        )
+        with server.http.stream("POST", "/generate", json=LONG | {"n": 128, "stream": True}) as stream:
+            server.process.send_signal(signal.SIGINT)
+            server.wait_for_log("Stopping")
+            server.process.send_signal(signal.SIGINT)
+            *_, last, done = filter(None, stream.iter_lines())
+        assert "shutting_down" in last and done == "data: [DONE]"
+        assert (server.process.wait(15), stalled.recv(99)) == (0, b"")
+        assert "Traceback" not in server.log()
+
+
+def fail_to_start(*arguments, meanwhile=lambda stderr: None, **env):
     command = [sys.executable, "-m", "loramux", "serve", "--port", "0", *map(str, arguments)]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "COLUMNS": "300"}
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=env)
-    assert result.returncode != 0
-    assert "Traceback" not in result.stderr
-    return result.stderr
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "COLUMNS": "300"} | env
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+        try:
+            meanwhile(process.stderr)
+            _, stderr = process.communicate(timeout=300)
+        finally:
+            process.kill()
+    assert process.returncode != 0
+    assert "Traceback" not in stderr
+    return stderr
 
 
 @pytest.mark.parametrize(
@@ -129,6 +149,25 @@ def test_a_bad_flag_is_named(model_folder, flags, named):
 def test_a_port_in_use_is_named(model_folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port" in fail_to_start(model_folder, "--port", taken.getsockname()[1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets two sockets bind one port")
+def test_a_port_that_is_taken_during_the_start_is_named(model_folder, tmp_path):
+    with socket.socket() as rival:
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        rival.bind(("127.0.0.1", 0))
+
+        def take(stderr):
+            stderr.readline()  # the server has bound the port too, and has its slow imports ahead
+            rival.listen()
+
+        flags = "--port", rival.getsockname()[1], "--store", tmp_path
+        assert "--port" in fail_to_start(model_folder, *flags, meanwhile=take)
+
+
+def test_a_temporary_folder_too_deep_for_sockets_is_named(model_folder, tmp_path):
+    (deep := tmp_path / ("x" * 100)).mkdir()
+    assert "TMPDIR" in fail_to_start(model_folder, TMPDIR=str(deep))
 
 
 def test_a_model_that_the_engine_refuses_ends_the_start(model_folder, tmp_path):
