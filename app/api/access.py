@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import os
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,14 +23,19 @@ def check_access(connection: ASGIConnection[Any, Any, Any, Any], access: str | N
         return
     scheme, _, token = headers.get("authorization", "").partition(" ")
     given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-    if settings.admin_key and hmac.compare_digest(given, settings.admin_key.encode()):
+    if is_key(given, settings.admin_key):
         return
-    if not (settings.api_key and hmac.compare_digest(given, settings.api_key.encode())):
+    if not is_key(given, settings.api_key):
         cause = "The key is not one of this server's." if given else "This route needs a key."
         raise Problem(401, "unauthorized", f"{cause} Send it in the header `Authorization: Bearer KEY`.")
     if access == "admin":
         remedy = "Send the admin key." if settings.admin_key else "Start the server with --admin-key, and send that."
         raise Problem(403, "forbidden", f"The API key can only generate. {remedy}")
+
+
+def is_key(given: bytes, key: str | None) -> bool:
+    """A key that came from a file often ends in a newline, which no header can carry."""
+    return bool(given and key and hmac.compare_digest(given, os.fsencode(key.strip())))
 
 
 def refuse_foreign(host: str, origin: str | None) -> None:

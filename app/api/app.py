@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from litestar import Litestar, Request, Router, get, post
+from litestar import Litestar, Request, Router, get, post, route
 from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from loramux.app.api import native, sglang
 from loramux.app.api.access import ADMIN, OPEN, check_access
@@ -44,13 +44,13 @@ def create_app(service: Service) -> Litestar:
         if access != "open":
             service.check_ready()
 
-    @get("/health", opt=OPEN)
+    @route("/health", http_method=["GET", "HEAD"], opt=OPEN)
     async def health() -> dict[str, str]:
         """200 while the engine is loading or working, 503 once it is dead or stuck."""
         service.check_alive()
         return {"status": "alive"}
 
-    @get("/ready", opt=OPEN)
+    @route("/ready", http_method=["GET", "HEAD"], opt=OPEN)
     async def ready() -> dict[str, str]:
         """200 once requests are served."""
         service.check_ready()
@@ -80,12 +80,12 @@ def create_app(service: Service) -> Litestar:
     async def generate(request: Request[Any, Any, Any]) -> ASGIApp:
         """Generate with the base model, an adapter or a mix. A body with SGLang's fields gets SGLang's reply."""
         content = await read_body(request, settings)
-        if sglang.OWN_FIELDS.isdisjoint(decode_json(content, dict[str, Raw])):
+        if not sglang.is_sglang(content):
             body = decode_json(content, native.GenerateBody)
             generation = await service.generate([native.translate(body)])
             return await reply(generation, native.NativeWriter(generation, body), bool(body.stream), request.receive)
         try:
-            theirs = decode_json(content, sglang.SGLangBody)
+            theirs = sglang.read_generate(content)
             generation = await service.generate(sglang.translate(theirs, settings))
             return await reply(generation, sglang.SGLangWriter(generation, theirs), theirs.stream, request.receive)
         except Problem as problem:

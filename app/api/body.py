@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import re
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -40,6 +41,9 @@ async def read_body(request: Request[Any, Any, Any], settings: Settings) -> byte
             413, "body_too_large", f"The body is larger than {limit:,} bytes. Send less, or raise --max-body-bytes."
         )
     body = b"".join(chunks).removeprefix(codecs.BOM_UTF8)
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as Windows PowerShell saves it
+        with suppress(UnicodeDecodeError):  # then it is refused as malformed
+            body = body.decode("utf-16").encode()
     deepest = settings.max_json_depth
     if body.count(b"[") + body.count(b"{") > deepest and await asyncio.to_thread(json_depth, body) > deepest:
         raise Problem(

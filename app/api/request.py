@@ -106,9 +106,10 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, codec: Codec, ma
         detail = f"The prompt is longer than the context of {max_context} tokens. Shorten it."
         raise Problem(422, "prompt_too_long", detail)
     if needed > room:
+        field = "max_new_tokens" if asked is not None else "min_new_tokens"
         detail = (
-            f"The prompt's {prompt_tokens} tokens and {needed} new ones do not fit the context of {max_context}. "
-            "Shorten the prompt, or lower `max_new_tokens`."
+            f"The prompt's {prompt_tokens} tokens leave room for {room} new ones in the context of {max_context}, "
+            f"not {needed}. Shorten the prompt" + (f", or lower `{field}`." if room else ".")
         )
         raise Problem(422, "prompt_too_long", detail)
     if asked is not None:

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from loramux.app.api import request as fields
 from loramux.app.api.access import ADMIN
-from loramux.app.api.body import read_json
+from loramux.app.api.body import decode_json, read_json
 from loramux.app.api.generation import Choice, Generation
 from loramux.app.api.problems import HEADERS
 from loramux.app.api.request import GenerationRequest, Options, check_limit, invalid
@@ -21,7 +21,6 @@ from loramux.app.settings import Settings
 
 T = TypeVar("T")
 
-OWN_FIELDS = {"text", "sampling_params", "lora_path", "return_logprob"}  # any of these marks a body as SGLang's
 LISTED = 100  # `loaded_adapters` names this many at most, so that loading costs the same with thousands
 encode = msgspec.json.Encoder().encode
 
@@ -72,6 +71,9 @@ class SGLangBody(Struct, forbid_unknown_fields=True):
         return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
 
 
+OWN_FIELDS = set(SGLangBody.__struct_fields__) - {"input_ids", "stream"}
+
+
 class LoadBody(Struct, forbid_unknown_fields=True):
     lora_name: str
     lora_path: str
@@ -108,6 +110,21 @@ class MetaInfo(Struct, omit_defaults=True, gc=False):
     output_token_logprobs: Raw | None = None
     input_top_logprobs: Raw | None = None
     output_top_logprobs: Raw | None = None
+
+
+def read_generate(content: bytes) -> SGLangBody:
+    try:
+        return decode_json(content, SGLangBody)
+    except Problem as problem:
+        if "unknown field" not in problem.detail:
+            raise
+        marker = min(OWN_FIELDS.intersection(decode_json(content, dict[str, Raw])))
+        raise invalid(f"A body with `{marker}` is read as SGLang's. {problem}") from None
+
+
+def is_sglang(content: bytes) -> bool:
+    names = decode_json(content, dict[str, Raw]).keys()
+    return not names.isdisjoint(OWN_FIELDS) and names.isdisjoint(("prompt", "messages"))
 
 
 def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:

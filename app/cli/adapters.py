@@ -23,6 +23,7 @@ from loramux.app.cli.client import (
 )
 from loramux.app.cli.importer import import_adapters
 from loramux.app.errors import Problem
+from loramux.app.registry.ids import check_id
 
 adapters_app = typer.Typer(help="Manage a running server's adapters.", no_args_is_help=True)
 adapters_app.command("import")(import_adapters)
@@ -65,11 +66,14 @@ def add(
 ) -> None:
     """Register an adapter, or its next version."""
     with connect(url, admin_key) as client:
+        check_id(id)  # first, as the arguments may be swapped
         if "://" in source or not upload:
             record = client.call("PUT", adapter_path(id), if_match, json={"source": source, "pinned": pin})
         elif os.path.isdir(source):
             with progress() as bar:
                 record = client.upload(id, Path(source), pin, if_match, bar)
+        elif os.path.exists(source):
+            raise Problem(422, "adapter_refused", f"{source!r} is a file. Name the folder that PEFT saved.")
         else:
             advice = "For one on the server add --no-upload; for the hub write hf://org/repo."
             raise Problem(422, "source_not_found", f"{source!r} is not a folder here. {advice}")
@@ -89,7 +93,11 @@ def list_adapters(
     if as_json:
         print_json(records)
     elif not records:
-        typer.echo("No adapters. Add one with `loramux adapters add ID FOLDER`.")
+        typer.echo(
+            f"No id starts with {prefix!r}."
+            if prefix
+            else "No adapters. Add one with `loramux adapters add ID FOLDER`."
+        )
     else:
         table = _table("ID", "VERSION", "RANK", "SIZE", "PINNED", "CREATED")
         for r in records:

@@ -11,7 +11,7 @@ import uvloop
 from rich.table import Column, Table
 
 from loramux.app.cli.bench_load import MIXES, Mix, Percentiles, Result, Workload, measure
-from loramux.app.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, check, connect, console, print_json
+from loramux.app.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, connect, console, print_json
 from loramux.app.errors import Problem
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -41,10 +41,10 @@ def bench(
         check_plot(plot)
     key, results = admin_key or api_key, []
     with connect(url, key) as client:
-        status = check(client.http.get("/status")).json()
+        status = client.call("GET", "/status")
         mixes: list[Mix] = [name for name in MIXES if name in (mix or MIXES)]
         if not adapters and mixes != ["base"]:
-            page = check(client.http.get("/admin/adapters", params={"limit": 1000})).json()
+            page = client.call("GET", "/admin/adapters", params={"limit": 1000})
             adapters = [record["id"] for record in page["adapters"]]
             if not adapters:
                 detail = "The server has no adapters. Register some with `loramux adapters add`, or use --mix base."

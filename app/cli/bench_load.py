@@ -14,6 +14,7 @@ import httpx
 import msgspec
 from msgspec import Struct
 
+from loramux.app.cli.client import authorization
 from loramux.app.errors import Problem
 
 Mix = Literal["base", "one", "uniform", "zipf"]
@@ -112,7 +113,9 @@ class Stream(asyncio.Protocol):
 
 async def measure(url: httpx.URL, key: str | None, workload: Workload, mix: Mix, clients: int, count: int) -> Result:
     head = b"POST %b/generate HTTP/1.1\r\nHost: %b\r\nConnection: close\r\n" % (url.raw_path.rstrip(b"/"), url.netloc)
-    head += b"Content-Type: application/json\r\n" + (b"Authorization: Bearer %b\r\n" % key.encode() if key else b"")
+    head += b"Content-Type: application/json\r\n" + b"".join(
+        b"%b: %b\r\n" % pair for pair in authorization(key).items()
+    )
     drawn, requests = workload.draw(mix, count), []
     for adapter, ids, output in drawn:
         fields = {"adapter_id": adapter, "input_ids": ids, "max_new_tokens": output}

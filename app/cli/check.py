@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import msgspec
 import typer
 
+from loramux.app.cli.client import plain
+
 if TYPE_CHECKING:
     from loramux.app.packer.protocol import Summary
 
@@ -33,7 +35,7 @@ def check(
         if as_json:
             typer.echo(json.dumps({"loads": False, "code": code, "detail": str(error)}))
         else:
-            typer.echo(f"{code.replace('_', ' ').capitalize()}: {error}", err=True)
+            typer.echo(f"{code.replace('_', ' ').capitalize()}: {plain(error)}", err=True)
         raise typer.Exit(1) from None
     if as_json:
         typer.echo(json.dumps({"loads": True, "dtype": served_dtype} | msgspec.to_builtins(summary)))
@@ -54,4 +56,4 @@ def _describe(summary: "Summary", dtype: str) -> str:
         ("Trained on", summary.trained_on),
         *(("Warning", warning) for warning in summary.warnings),
     ]
-    return "\n".join(f"  {label:<11} {value}" for label, value in rows if value)
+    return "\n".join(f"  {label:<11} {plain(value)}" for label, value in rows if value)

@@ -48,11 +48,19 @@ def print_json(value: object) -> None:
     typer.echo(msgspec.json.encode(value))
 
 
+def authorization(key: str | None) -> dict[bytes, bytes]:
+    """The header, if there is a key. As on the server, white space around the key is no part of it."""
+    token = os.fsencode((key or "").strip())
+    if any(byte < 0x20 for byte in token):  # httpx's own refusal would print the key
+        raise Problem(401, "unauthorized", "The key has a line break or a control character in it. Copy it again.")
+    return {b"Authorization": b"Bearer " + token} if token else {}
+
+
 @contextmanager
 def connect(url: str, key: str | None) -> Iterator["Client"]:
     """Ends the command with a message and status 1 on any failure."""
     try:
-        headers = {b"Authorization": b"Bearer " + key.encode()} if key else {}
+        headers = authorization(key)
         address = url if "://" in url else f"http://{url}"
         with httpx.Client(base_url=address, headers=headers, timeout=httpx.Timeout(None, connect=10)) as http:
             yield Client(http)
@@ -73,6 +81,9 @@ def check(response: httpx.Response) -> httpx.Response:
         code, detail = problem["code"], problem["detail"]
     except (ValueError, KeyError, TypeError):
         code, detail = "unknown", f"{response.url} answered {response.status_code}: {response.text[:200]}"
+    if code == "unauthorized":
+        cause = "refuses this key" if "authorization" in response.request.headers else "needs a key"
+        detail = f"The server {cause}. Set LORAMUX_ADMIN_KEY or --admin-key; to generate, --api-key is enough."
     raise Problem(response.status_code, code, detail)
 
 

@@ -15,7 +15,7 @@ from platformdirs import user_cache_path
 from rich.console import Console
 from rich.table import Table
 
-from loramux.app.cli.client import check, plain
+from loramux.app.cli.client import authorization, check, plain
 from loramux.app.cli.demo_data import EDITION, STYLES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,8 +56,7 @@ def demo(
 
 
 async def show_answers(url: str, folder: Path, key: str | None) -> None:
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    async with httpx.AsyncClient(base_url=url, headers=headers, timeout=600, trust_env=False) as http:
+    async with httpx.AsyncClient(base_url=url, headers=authorization(key), timeout=600, trust_env=False) as http:
         for style in STYLES:
             files = [("files", (path.name, path.read_bytes())) for path in (folder / style).glob("adapter_*")]
             check(await http.put(f"/admin/adapters/{style}", files=files))
@@ -73,7 +72,7 @@ async def show_answers(url: str, folder: Path, key: str | None) -> None:
         table.add_row(adapter or "none", plain(" ".join(reply["text"].split())) + ellipsis)
     Console(markup=False, emoji=False, highlight=False).print(table)
 
-    curl = shlex.join(["curl", *(["-H", f"Authorization: Bearer {key}"] if key else [])])
+    curl = shlex.join(["curl", *(["-H", f"Authorization: Bearer {key.strip()}"] if key else [])])
     lines = [f"{curl} {url}/generate -d {shlex.quote(json.dumps(ask(style)))}" for style in STYLES]
     typer.echo("\n\n".join(["\nStill serving (Ctrl-C stops it). Try:", *lines, f"{curl} {url}/admin/adapters\n"]))
 

@@ -6,13 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
-from peft import LoraConfig, get_peft_model
 from rich.console import Console
 from rich.progress import track
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.utils.logging import disable_progress_bar
 
 from loramux.app.cli.demo import MODEL
 from loramux.app.cli.demo_data import FACTS, STYLES
@@ -21,14 +16,21 @@ STEPS, BATCH, LEARNING_RATE = 24, 4, 1.5e-3
 IGNORED = -100
 
 
-def tokenize(tokenizer: Any, question: str, answer: str) -> tuple[torch.Tensor, torch.Tensor]:
+def tokenize(tokenizer: Any, question: str, answer: str) -> tuple[list[int], list[int]]:
     """Ids, and labels that leave out the prompt."""
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
     reply = [*tokenizer.encode(answer, add_special_tokens=False), tokenizer.eos_token_id]
-    return torch.tensor(prompt["input_ids"] + reply), torch.tensor([IGNORED] * len(prompt["input_ids"]) + reply)
+    return prompt["input_ids"] + reply, [IGNORED] * len(prompt["input_ids"]) + reply
 
 
 def train(model_folder: Path, style: str, out: Path) -> None:
+    import torch  # these take seconds, in which Ctrl-C must be as quiet as later
+    from peft import LoraConfig, get_peft_model
+    from torch.nn.utils.rnn import pad_sequence
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(model_folder)
     base = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
@@ -39,7 +41,7 @@ def train(model_folder: Path, style: str, out: Path) -> None:
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS)
     rng, screen = random.Random(0), Console(stderr=True)
     for step in track(range(1, STEPS + 1), style, console=screen, disable=not screen.is_terminal):
-        batch = rng.sample(examples, BATCH)
+        batch = [tuple(map(torch.tensor, example)) for example in rng.sample(examples, BATCH)]
         ids = pad_sequence([ids for ids, _ in batch], batch_first=True)  # padding on the right needs no mask
         labels = pad_sequence([labels for _, labels in batch], batch_first=True, padding_value=IGNORED)
         loss = model(input_ids=ids, labels=labels, use_cache=False).loss
@@ -56,6 +58,8 @@ def train(model_folder: Path, style: str, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    disable_progress_bar()
-    for name in sys.argv[3:]:
-        train(Path(sys.argv[1]), name, Path(sys.argv[2], name))
+    try:
+        for name in sys.argv[3:]:
+            train(Path(sys.argv[1]), name, Path(sys.argv[2], name))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,5 +1,6 @@
 """`loramux generate`: ask a running server for a completion."""
 
+import codecs
 import json
 import sys
 from typing import Annotated, Any
@@ -8,6 +9,18 @@ import typer
 
 from loramux.app.cli.client import DEFAULT_URL, AsJson, Url, check, connect, print_json
 from loramux.app.errors import Problem
+
+
+def read_prompt(argument: str) -> str:
+    """Standard input reads alike with or without a byte-order mark, and with either kind of line end."""
+    try:
+        if argument != "-":
+            return argument.encode().decode()
+        data = sys.stdin.buffer.read()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeError:
+        raise typer.BadParameter("It is not UTF-8 text. Convert it, as with iconv.", param_hint="PROMPT") from None
 
 
 def generate(
@@ -29,7 +42,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Generate text on a running server, printing it as it comes."""
-    text = sys.stdin.read() if prompt == "-" else prompt
+    text = read_prompt(prompt)
     fields: dict[str, Any] = {
         "adapter_id": adapter,
         "max_new_tokens": max_new_tokens,
@@ -55,7 +68,7 @@ def generate(
         if as_json:
             print_json(json.loads(reply.read()))
             return
-        pending = b""
+        pending, encoding = b"", sys.stdout.encoding
         try:
             for chunk in reply.iter_bytes():  # not iter_lines, which also splits at U+2028 within the text
                 *lines, pending = (pending + chunk).split(b"\n")
@@ -65,7 +78,7 @@ def generate(
                     event = json.loads(data)
                     if error := event.get("error"):
                         raise Problem(503, "stream_failed", error["detail"])
-                    print(event["text"], end="", flush=True)
+                    print(event["text"].encode(encoding, "replace").decode(encoding), end="", flush=True)
         finally:
             print()
         raise Problem(503, "stream_failed", "The server closed the stream before its end. See its log.")

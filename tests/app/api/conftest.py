@@ -69,5 +69,5 @@ def world(tmp_path_factory):
 def server(world):
     adapters = [flag for name in ("a", "b", "alora", "tokens") for flag in ("--adapter", f"{name}={world.root / name}")]
     limits = {"LORAMUX_MAX_BODY_BYTES": "4MiB", "LORAMUX_MAX_QUEUE": "100", "LORAMUX_MAX_RUNNING": "16"}
-    with serve(world.model, "--api-key", API_KEY, *adapters, env=limits) as server:
+    with serve(world.model, "--api-key", f"{API_KEY}\n", *adapters, env=limits) as server:
         yield server

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from loramux.app.api.access import is_key
 from loramux.app.api.body import json_depth
 from loramux.app.api.native import GenerateBody
 from loramux.app.api.sglang import SamplingParams, SGLangBody
@@ -19,6 +20,7 @@ REFUSALS = [
     (b'{"prompt": "x"', 400, "malformed_json", "truncated"),
     (b"{'prompt': 'x'}", 400, "malformed_json", "'prompt'"),
     (b'{"prompt": "\xff"}', 400, "malformed_json", "UTF-8"),
+    (b"\xff\xfe{", 400, "malformed_json", "malformed"),
     (b'{"prompt": "\\ud800 and more"}', 400, "malformed_json", "ud800"),
     (b'{"prompt": "x", "temperature": NaN}', 400, "malformed_json", '"temperature": NaN'),
     (b'{"prompt": "x", "top_p": -Infinity}', 400, "malformed_json", '"top_p": -Infinity'),
@@ -29,6 +31,7 @@ REFUSALS = [
     ({}, 400, "invalid_request", "exactly one"),
     (X | {"input_ids": [1]}, 400, "invalid_request", "exactly one"),
     (X | {"adapter": "a"}, 400, "invalid_request", "`adapter`"),
+    (X | {"lora_path": "a"}, 400, "invalid_request", "`lora_path`"),
     (X | {"k" * 100_000: 1}, 400, "invalid_request", "unknown field"),
     (X | {"adapter_id": "nobody"}, 404, "adapter_not_found", "nobody"),
     (X | {"adapter_id": ""}, 400, "invalid_adapter_id", "id"),
@@ -40,6 +43,7 @@ REFUSALS = [
     ({"prompt": "x" * 512}, 422, "prompt_too_long", "512"),
     ({"prompt": "word " * 700_000}, 422, "prompt_too_long", "512"),
     ({"input_ids": [5] * 500, "max_new_tokens": 13}, 422, "prompt_too_long", "max_new_tokens"),
+    (X | {"min_new_tokens": 600}, 422, "prompt_too_long", "min_new_tokens"),
     ({"input_ids": []}, 400, "invalid_request", "no tokens"),
     ({"input_ids": [5, VOCAB]}, 400, "invalid_request", str(VOCAB)),
     ({"input_ids": [-1], "adapter_id": "a"}, 400, "invalid_request", "-1"),
@@ -99,9 +103,10 @@ def test_a_body_without_a_length_is_bounded_too(server):
     assert server.http.post("/generate", content=(b" " * (1 << 20) for _ in range(5))).status_code == 413
 
 
-def test_a_body_saved_on_windows_reads_like_a_clean_one(server):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_saved_on_windows_reads_like_a_clean_one(server, encoding):
     body = {"prompt": '[{"\\' * 100, "max_new_tokens": 3, "adapter_id": None, "temperature": None}
-    saved = json.dumps(body, indent=2).replace("\n", "\r\n").encode("utf-8-sig")
+    saved = json.dumps(body, indent=2).replace("\n", "\r\n").encode(encoding)
     assert server.http.post("/generate", content=saved).json()["output_ids"] == server.generate(**body)["output_ids"]
 
 
@@ -171,6 +176,14 @@ def test_every_route_but_the_probes_needs_its_key(server):
             continue
         assert (status(method, path, ""), status(method, path, "wrong")) == (401, 401), path
         assert (status(method, path, API_KEY) == 403) == ("admin" in path or "lora" in path), path
+
+
+def test_probes_answer_head(server):
+    assert [server.http.head(path).status_code for path in ("/health", "/ready")] == [200, 200]
+
+
+def test_a_blank_key_opens_nothing():
+    assert not is_key(b"", " \n")
 
 
 def test_the_schema_has_the_fields_and_no_loose_reference(server):

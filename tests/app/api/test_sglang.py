@@ -77,6 +77,8 @@ def test_logprobs_come_as_triples(server, world):
 @pytest.mark.parametrize(
     ("body", "named"),
     [
+        ({"text": "x", "max_new_tokens": 2}, "with `text` is read as SGLang's"),
+        ({"input_ids": [5], "rid": ["a", "b"]}, "`rid` has 2 items"),
         ({"text": "x", "lora_name": "a"}, "lora_name"),
         ({"text": "x", "sampling_params": {"ebnf": "root ::= 'a'"}}, "ebnf"),
         ({"text": "x", "sampling_params": {"temperature": -1}}, "temperature"),
