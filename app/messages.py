@@ -14,7 +14,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     model_folder: str
     device: Device = "cpu"
     dtype: DType = "float32"
-    quantize: Literal["fp8"] | None = None
+    quantize: Literal["fp8", "int8"] | None = None
+    kv_dtype: Literal["auto", "fp8"] = "auto"
     lora_backend: Literal["auto", "triton", "flashinfer", "torch"] = "auto"
     adapter_memory: int | None = None
     kv_memory: int | None = None

@@ -1,53 +1,100 @@
 """A base model on disk, and its weights as they are served."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from loramux.base_model.config import ModelRejected, read_config
-from loramux.base_model.formats import check_format, read_weight
+from loramux.base_model.formats.declared import read_declared
+from loramux.base_model.formats.reader import WEIGHT_NAMES, read_module
+from loramux.base_model.formats.stored import Stored
 from loramux.base_model.shards import Shards
 from loramux.base_model.sites import EMBEDDING, HEAD, list_sites
-from loramux.base_model.weights import Dense, Weight, to_fp8
+from loramux.base_model.weights import Dense, Weight, quantized
 
 CPU = torch.device("cpu")
-UNUSED = ("rotary_emb.inv_freq", ".k_scale", ".v_scale", ".kv_scale")  # derived, or for a quantized KV cache
+# Weights are converted a block at a time, which bounds the memory that loading needs beyond their own.
+MOST_BLOCKS, SMALLEST_BLOCK = 2048, 1 << 18
+UNUSED = (
+    *("rotary_emb.inv_freq", ".weight_shape"),  # derived
+    *(".input_scale", ".activation_scale", ".input_zero_point", ".input_global_scale"),  # each token gets its own
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"),  # for a quantized KV cache
+)
 
 
 class Checkpoint:
     def __init__(self, folder: Path, quantize: str | None = None) -> None:
         self.folder = folder
         self.config = read_config(folder)
-        check_format(self.config.quantization)
-        if quantize and self.config.quantization:
+        self._declared = read_declared(folder, self.config.quantization)
+        if quantize and self._declared.method:
             raise ModelRejected(f"The model in {folder} is quantized already. Serve it without --quantize.")
-        self.sites = list_sites(self.config)
+        self.sites = list_sites(self.config, self.config.family)
         self._quantize = quantize
         self._shards = Shards(folder)
         self._shapes = {part.module: (part.width, site.inputs) for site in self.sites for part in site.slices}
         self._shapes |= dict.fromkeys((EMBEDDING, HEAD), (self.config.vocab_size, self.config.hidden))
+        self._block_values = max(sum(s.outputs * s.inputs for s in self.sites) // MOST_BLOCKS, SMALLEST_BLOCK)
+        self._fusable = {
+            part.module: (site.fused_module, sum(site.widths[:n]), site.outputs)
+            for site in self.sites
+            if site.fused_module
+            for n, part in enumerate(site.slices)
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
 
     def tensor(self, name: str) -> Tensor:
+        """As stored, or its share of the fused tensor that stands for it."""
+        module, _, suffix = name.rpartition(".")
+        if name not in self._shards and module in self._fusable:
+            fused, start, _ = self._fusable[module]
+            if f"{fused}.{suffix}" in self._shards:
+                return self._shards[f"{fused}.{suffix}"][start : start + self._shapes[module][0]]
         return self._shards[name]
 
     def weight(self, module: str) -> Tensor:
         """[outputs, inputs] float32: the values that the served model multiplies by."""
-        return self.load(module, CPU).dequantized()
+        return self.table(module, torch.float32, CPU)
 
-    def load(self, module: str, device: torch.device) -> Weight:
-        weight = read_weight(self._shards, EMBEDDING if module == HEAD and self.config.tied else module, device)
-        if weight.values.shape != self._shapes[module]:
-            raise ModelRejected(
-                f"{module}.weight in {self.folder} is {list(weight.values.shape)}, but config.json makes it "
-                f"{list(self._shapes[module])}. The two must come from the same model."
-            )
-        if self._quantize and isinstance(weight, Dense) and module not in (EMBEDDING, HEAD):
-            return to_fp8(weight)
-        return weight
+    def table(self, module: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A module's weight with no quantization left, in memory of its own."""
+        table, start = torch.empty(self._shapes[module], dtype=dtype, device=device), 0
+        for block in self.blocks(module, device):
+            values = block.values if isinstance(block, Dense) else block.dequantized()
+            table[start : (start := start + len(values))] = values
+        return table
+
+    def blocks(self, module: str, device: torch.device, values: int | None = None) -> Iterator[Weight]:
+        """A module's weight as it is served, in consecutive blocks of rows with about so many values."""
+        (outputs, inputs), (source, start, stored_outputs) = self._shapes[module], self._source(module)
+        rows = read_module(Stored(self._shards, source, stored_outputs, inputs, device), self._declared)
+        step, end = max(1, (values or self._block_values) // inputs), start + outputs
+        for first in range(start, end, step):
+            block = rows(slice(first, min(first + step, end)))
+            if self._quantize and isinstance(block, Dense) and module not in (EMBEDDING, HEAD):
+                block = quantized(block, self._quantize)
+            yield block
+
+    def _source(self, module: str) -> tuple[str, int, int]:
+        """The stored module that holds this one, the row at which it starts there, and that module's outputs."""
+        fused = self._fusable.get(module)
+        if fused and any(f"{fused[0]}.{name}" in self._shards for name in WEIGHT_NAMES):
+            return fused
+        return EMBEDDING if module == HEAD and self.config.tied else module, 0, self._shapes[module][0]
+
+    def is_quantized(self, module: str) -> bool:
+        """As stored."""
+        weight = f"{self._source(module)[0]}.weight"
+        return self._declared.method is not None and (weight not in self._shards or self._shards[weight].itemsize < 2)
 
     def check_all_read(self) -> None:
         unread = [name for name in self._shards.unread() if not name.endswith(UNUSED)]
+        if self._declared.method == "gptq":  # AutoGPTQ gives every projection a bias, of zeros where it had none
+            unread = [name for name in unread if not name.endswith(".bias") or self.tensor(name).any()]
         head = f"{HEAD}.weight"
         if self.config.tied and head in unread and self.tensor(head).equal(self.tensor(f"{EMBEDDING}.weight")):
             unread.remove(head)

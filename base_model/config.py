@@ -7,8 +7,11 @@ from typing import Any
 import msgspec
 from huggingface_hub.errors import StrictDataclassError
 
-ARCHITECTURES = ("llama",)
-ROTARY_TYPES = ("default", "linear", "llama3")
+from loramux.base_model.families import FAMILIES, LLAMA, WITH_VISION, Family
+
+ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+FULL, SLIDING = "full_attention", "sliding_attention"
+UNSERVED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
 class ModelRejected(Exception):
@@ -33,6 +36,21 @@ class ModelConfig:
     mlp_bias: bool
     dtype: str  # of the tensors that are not quantized
     quantization: dict[str, Any] | None
+    family: Family = LLAMA
+    windows: tuple[int | None, ...] = ()  # for each layer: how many tokens a token sees, itself among them
+    window_rope: dict[str, Any] | None = None  # where layers with a window have their own
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None
+    logit_scale: float = 1.0
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rope.get("partial_rotary_factor", 1.0))
+
+    @property
+    def short_context(self) -> int | None:
+        """With LongRoPE: a sequence that is longer than this turns all of its positions by other angles."""
+        return self.rope["original_max_position_embeddings"] if self.rope["rope_type"] == "longrope" else None
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -43,18 +61,37 @@ def read_config(folder: Path) -> ModelConfig:
         stored = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
     except (OSError, ValueError) as error:
         raise ModelRejected(f"Cannot read {path}: {error}. Name a folder that holds a transformers model.") from error
-    model_type = stored.pop("model_type", None)
-    if model_type not in ARCHITECTURES:
-        raise ModelRejected(f"The model type {model_type!r} is not supported. Supported: {', '.join(ARCHITECTURES)}.")
+    model_type, supported = stored.pop("model_type", None), [*FAMILIES, *WITH_VISION]
+    if model_type not in supported:
+        raise ModelRejected(f"The model type {model_type!r} is not supported. Supported: {', '.join(supported)}.")
     try:
-        config: Any = AutoConfig.for_model(model_type, **stored)
-    except (StrictDataclassError, ValueError, TypeError, KeyError) as error:
+        return _describe(model_type, AutoConfig.for_model(model_type, **stored), stored.get("quantization_config"))
+    except (StrictDataclassError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
         raise ModelRejected(f"transformers cannot read {path}: {error}") from error
-    if (rotary := config.rope_parameters["rope_type"]) not in ROTARY_TYPES:
-        raise ModelRejected(f"The rotary type {rotary!r} is not supported. Supported: {', '.join(ROTARY_TYPES)}.")
-    if config.hidden_act != "silu":
-        raise ModelRejected(f"The activation {config.hidden_act!r} is not supported. Supported: silu.")
-    return ModelConfig(
+
+
+def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) -> ModelConfig:
+    family, config = FAMILIES[WITH_VISION.get(model_type, model_type)], whole.get_text_config()
+    activation = config.hidden_activation if hasattr(type(config), "hidden_activation") else config.hidden_act
+    if activation != family.activation:
+        raise ModelRejected(f"The activation {activation!r} is not supported. Supported: {family.activation}.")
+    for field in UNSERVED:
+        if hasattr(type(config), field) and getattr(config, field):
+            raise ModelRejected(f"The model sets {field}, which is not supported. Serve a model that leaves it unset.")
+    rope = _rope(config.rope_parameters.get(FULL, config.rope_parameters), family)
+    window_rope = _rope(config.rope_parameters[SLIDING], family) if SLIDING in config.rope_parameters else None
+    positions = config.max_position_embeddings
+    if rope["rope_type"] in ("yarn", "longrope"):
+        original = rope["original_max_position_embeddings"]
+        rope["factor"] = rope.get("factor") or positions / original
+        if rope["rope_type"] == "yarn":  # Qwen's model cards add it and leave max_position_embeddings alone
+            positions = max(positions, int(original * rope["factor"]))
+    windows = _windows(config)
+    if not window_rope:
+        windows = tuple(window if window and window < positions else None for window in windows)
+    # Only norms read the hidden state. So we keep it divided by the residual scale, and no kernel applies that.
+    scales = family.scales(config)
+    described = ModelConfig(
         model_type=model_type,
         vocab_size=config.vocab_size,
         hidden=config.hidden_size,
@@ -62,13 +99,45 @@ def read_config(folder: Path) -> ModelConfig:
         layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        norm_eps=config.rms_norm_eps,
-        max_positions=config.max_position_embeddings,
-        rope=dict(config.rope_parameters),
-        tied=config.tie_word_embeddings,
-        attention_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-        dtype=str(config.dtype or "float32").removeprefix("torch."),
-        quantization=stored.get("quantization_config"),
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        norm_eps=config.rms_norm_eps / scales.residual**2,
+        max_positions=positions,
+        rope=rope,
+        tied=bool(whole.tie_word_embeddings),
+        attention_bias=getattr(config, "attention_bias", False),
+        mlp_bias=hasattr(type(config), "mlp_bias") and config.mlp_bias,
+        dtype=str(whole.dtype or "float32").removeprefix("torch."),
+        quantization=quantization,
+        family=family,
+        windows=windows,
+        window_rope=window_rope,
+        embedding_scale=scales.embedding / scales.residual,
+        attention_scale=scales.attention,
+        logit_scale=scales.logits,
     )
+    pairs = described.rotary_dim // 2
+    if described.short_context and not len(rope["short_factor"]) == len(rope["long_factor"]) == pairs:
+        raise ModelRejected(f"short_factor and long_factor must each hold {pairs} numbers. Correct config.json.")
+    return described
+
+
+def _rope(parameters: dict[str, Any], family: Family) -> dict[str, Any]:
+    if (rotary := parameters["rope_type"]) not in ROTARY_TYPES:
+        raise ModelRejected(f"The rotary type {rotary!r} is not supported. Supported: {', '.join(ROTARY_TYPES)}.")
+    if parameters.get("partial_rotary_factor", 1.0) != 1 and not family.partial_rotary:
+        raise ModelRejected("Models of this type rotate whole heads. Remove partial_rotary_factor from config.json.")
+    for name in ("rope_theta", "factor", "original_max_position_embeddings"):
+        if parameters.get(name) is not None and not parameters[name] > 0:
+            raise ModelRejected(f"The rotary {name} is {parameters[name]}. Make it positive in config.json.")
+    return dict(parameters)
+
+
+def _windows(config: Any) -> tuple[int | None, ...]:
+    """Fields that the family's own config class lacks are ones that transformers ignores."""
+    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
+    kinds = getattr(config, "layer_types", None) or [SLIDING] * config.num_hidden_layers
+    if unknown := set(kinds) - {FULL, SLIDING}:
+        raise ModelRejected(f"The layer type {min(unknown)!r} is not supported. Supported: {FULL}, {SLIDING}.")
+    if window is not None and window < 1:
+        raise ModelRejected(f"sliding_window is {window}. Make it positive in config.json, or null for no window.")
+    return tuple(window if kind == SLIDING else None for kind in kinds)

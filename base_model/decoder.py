@@ -7,13 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from loramux.base_model.cache import cache_view, cached_width
 from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.joints import Joints
+from loramux.base_model.joints import BaseJoints, Joints
+from loramux.base_model.norms import load_output_norm
+from loramux.base_model.progress import with_progress
 from loramux.base_model.projection import Projection, load_norm, load_projection
 from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD
-from loramux.base_model.weights import Dense
+from loramux.base_model.variants import SettlingBaseJoints, Variant, VariantJoints, select_variant_kernels
+from loramux.kernels.attention_reference import CacheView
 from loramux.kernels.operands import Placement
 from loramux.kernels.select import select_kernels
+from loramux.kernels.variant_reference import Heads
 
 READERS = 6
 
@@ -23,6 +28,7 @@ class Layer(NamedTuple):
     out: Projection
     gate_up: Projection
     down: Projection
+    view: CacheView = CacheView()
 
 
 class Batch(NamedTuple):
@@ -36,49 +42,70 @@ class Batch(NamedTuple):
     attended: Tensor  # [tokens, heads, head_dim]
     angles: Tensor
     caches: list[Tensor]  # one for each layer, of `Decoder.cache_shape`
+    window_angles: Tensor | None = None  # for layers with a window
 
     def first(self, tokens: int) -> "Batch":
         embedded, hidden, positions, slots, queries, attended = (buffer[:tokens] for buffer in self[:6])
-        return Batch(embedded, hidden, positions, slots, queries, attended, self.angles, self.caches)
+        return Batch(
+            embedded, hidden, positions, slots, queries, attended, self.angles, self.caches, self.window_angles
+        )
 
 
-Attend = Callable[[Tensor, Tensor, Tensor], None]  # (queries, cache, out)
+Attend = Callable[[Tensor, Tensor, Tensor, CacheView], None]  # (queries, cache, out, view)
 
 
 class Decoder:
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, fp8_cache: bool = False
+    ) -> None:
         self.config = checkpoint.config
+        self.head_width = cached_width(self.config.head_dim, device)
+        self.cache_dtype = torch.float8_e4m3fn if fp8_cache else dtype
         self.kernels = select_kernels(device)
         self.norm = load_norm(checkpoint, FINAL_NORM, dtype, device)
         with ThreadPoolExecutor(READERS) as readers:
             modules = [EMBEDDING] if self.config.tied else [EMBEDDING, HEAD]
-            tables = readers.map(lambda module: _load_table(checkpoint, module, dtype, device), modules)
-            projections = list(
-                readers.map(lambda site: load_projection(checkpoint, site, dtype, device), checkpoint.sites)
-            )
+            tables = readers.map(lambda module: checkpoint.table(module, dtype, device), modules)
+            loading = readers.map(lambda site: load_projection(checkpoint, site, dtype, device), checkpoint.sites)
+            projections = list(with_progress(loading, len(checkpoint.sites)))
         self.embedding = next(tables)
         self.head = next(tables, self.embedding)
-        self.layers = [Layer(*projections[n : n + 4]) for n in range(0, len(projections), 4)]
+        views = [cache_view(checkpoint, layer, fp8_cache) for layer in range(self.config.layers)]
+        self.layers = [Layer._make([*projections[4 * n : 4 * n + 4], view]) for n, view in enumerate(views)]
+        self.variant = self._variant(checkpoint, dtype, device)
         checkpoint.check_all_read()
+
+    def _variant(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Variant | None:
+        """None if Llama's joints can run every layer."""
+        config, family = self.config, self.config.family
+        norms = {s.index: load_output_norm(checkpoint, s, dtype, device) for s in checkpoint.sites if s.output_norms}
+        plain = config.rotary_dim == self.head_width and self.cache_dtype == dtype
+        heads = {
+            qkv.site.index: Heads(config.head_dim, family.interleaved, view.key_scale or 1.0, view.value_scale or 1.0)
+            for qkv, _, _, _, view in self.layers
+            if family.head_norms or family.interleaved or not plain
+        }
+        gelu = family.activation != "silu"
+        return Variant(select_variant_kernels(device), norms, heads, gelu) if norms or heads or gelu else None
+
+    def base_joints(self) -> Joints:
+        if self.variant:
+            return VariantJoints(self.variant, SettlingBaseJoints(self.kernels, self.variant))
+        return BaseJoints(self.kernels)
 
     def cache_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
         """The state that each layer keeps."""
-        return 2, pages, page_size, self.config.kv_heads, self.config.head_dim
+        return 2, pages, page_size, self.config.kv_heads, self.head_width
 
     def forward(self, batch: Batch, joints: Joints, attend: Attend) -> None:
         kernels, hidden = self.kernels, batch.hidden.zero_()
         done, y = None, batch.embedded
-        for (qkv, out, gate_up, down), cache in zip(self.layers, batch.caches, strict=True):
+        for (qkv, out, gate_up, down, view), cache in zip(self.layers, batch.caches, strict=True):
+            angles = batch.window_angles if view.window and batch.window_angles is not None else batch.angles
             y = qkv.multiply(joints.add_norm(done, y, hidden, qkv), kernels)
-            joints.rotate(qkv, y, Placement(batch.angles, batch.positions, batch.slots, batch.queries, cache))
-            attend(batch.queries, cache, batch.attended)
+            joints.rotate(qkv, y, Placement(angles, batch.positions, batch.slots, batch.queries, cache))
+            attend(batch.queries, cache, batch.attended, view)
             y = out.multiply(joints.feed(batch.attended.flatten(1), out), kernels)
             y = gate_up.multiply(joints.add_norm(out, y, hidden, gate_up), kernels)
             done, y = down, down.multiply(joints.activate(gate_up, y, down), kernels)
         joints.add(down, y, hidden)
-
-
-def _load_table(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    weight = checkpoint.load(module, device)
-    values = weight.values if isinstance(weight, Dense) else weight.dequantized()
-    return values.to(dtype, copy=device.type == "cpu")  # on a CPU it would still be a view of the file

@@ -8,6 +8,7 @@ from loramux.base_model.projection import Projection
 from loramux.base_model.sites import Site
 from loramux.kernels.operands import Input, Placement
 from loramux.kernels.select import Kernels
+from loramux.kernels.variant_reference import OutputNorm
 
 
 class Joints(Protocol):
@@ -36,6 +37,9 @@ class SiteAdapters(Protocol):
 
     def finish(self, site: Site, y: Tensor) -> None:
         """Make y gain·(y + scale·B·A·x) + bias, in place."""
+
+    def normalize_output(self, site: Site, y: Tensor, norm: OutputNorm) -> None:
+        """In place, with the weights of each row's adapter where it replaces them."""
 
 
 class BaseJoints:
@@ -91,3 +95,8 @@ class UnfusedJoints:
     def activate(self, done: Projection, y: Tensor, following: Projection) -> Input:
         self._adapters.finish(done.site, y)
         return self.feed(self._kernels.activate(y, False).values, following)
+
+    def settle(self, done: Projection, y: Tensor, norm: OutputNorm | None) -> None:
+        self._adapters.finish(done.site, y)
+        if norm:
+            self._adapters.normalize_output(done.site, y, norm)

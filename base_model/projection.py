@@ -6,17 +6,19 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.norms import norm_weight
 from loramux.base_model.sites import Site
-from loramux.base_model.weights import Fp8, stack
+from loramux.base_model.weights import Dense, Fp8, Int8, Weight, stack, weight_only
 from loramux.kernels.dense import DenseProduct, dense_product
 from loramux.kernels.operands import Input, Norm
-from loramux.kernels.select import Kernels
+from loramux.kernels.packing import Packed
+from loramux.kernels.select import Kernels, has_fp8_units, quantized_products, select_kernels
 
 
 @dataclass(frozen=True)
 class Projection:
     site: Site
-    weight: Fp8 | DenseProduct
+    weight: Fp8 | DenseProduct  # or the product with any other form, which takes its input in 16 bits
     bias: Tensor | None
     norm: Norm | None  # of its input
     dtype: torch.dtype
@@ -33,14 +35,37 @@ class Projection:
 
 
 def load_norm(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: torch.device) -> Norm:
-    return Norm(checkpoint.tensor(f"{module}.weight").to(device, dtype, copy=True), checkpoint.config.norm_eps)
+    return Norm(norm_weight(checkpoint, module, checkpoint.config.hidden).to(device, dtype), checkpoint.config.norm_eps)
 
 
 def load_projection(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> Projection:
     modules = [part.module for part in site.slices]
-    weight = stack([checkpoint.load(module, device) for module in modules], dtype)
+    weights = stack([_usable(block, dtype, device) for m in modules for block in checkpoint.blocks(m, device)])
     bias = torch.cat([checkpoint.tensor(f"{m}.bias") for m in modules]).to(device, dtype) if site.has_bias else None
     norm = load_norm(checkpoint, site.norm, dtype, device) if site.norm else None
-    return Projection(
-        site, weight if isinstance(weight, Fp8) else dense_product(weight.values, bias), bias, norm, dtype
-    )
+    if len(weights) == 1:
+        [weight] = weights
+        product = weight if isinstance(weight, Fp8) else _product(weight, bias, device)
+        return Projection(site, product, bias, norm, dtype)
+    widths = [weight.shape[0] if isinstance(weight, Packed) else len(weight.values) for weight in weights]
+    biases = [None] * len(weights) if bias is None else [share.clone() for share in bias.split(widths)]
+    products = [_product(weight, share, device) for weight, share in zip(weights, biases, strict=True)]
+    return Projection(site, lambda x: torch.cat([product(x) for product in products], 1), bias, norm, dtype)
+
+
+def _usable(weight: Weight, dtype: torch.dtype, device: torch.device) -> Weight:
+    if isinstance(weight, Dense):
+        return Dense(weight.values.to(dtype))
+    return weight_only(weight) if isinstance(weight, Fp8) and not has_fp8_units(device) else weight
+
+
+def _product(weight: Weight, bias: Tensor | None, device: torch.device) -> DenseProduct:
+    if isinstance(weight, Dense):
+        return dense_product(weight.values, bias)
+    if isinstance(weight, Fp8):  # beside other forms in one site
+        kernels = select_kernels(device)
+        return lambda x: kernels.fp8_product(kernels.quantize(x), weight.values, weight.scales, bias, x.dtype)
+    products = quantized_products(device)
+    if isinstance(weight, Int8):
+        return lambda x: products.int8(x, weight.values, weight.scales, bias)
+    return lambda x: products.packed(x, weight, bias)

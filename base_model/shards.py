@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from loramux.base_model.config import ModelRejected
+from loramux.base_model.sites import VISION, decoder_name
 
 INDEX = "model.safetensors.index.json"
 CHUNK_BYTES = 16 << 20
@@ -27,7 +28,8 @@ class Shards:
         self.read: set[str] = set()
 
     @cached_property
-    def _files(self) -> dict[str, Any]:
+    def _files(self) -> dict[str, tuple[Any, str]]:
+        """Each tensor's file, and its name there."""
         names = {"model.safetensors"}
         if (self.folder / INDEX).exists():
             try:
@@ -36,7 +38,8 @@ class Shards:
                 raise ModelRejected(f"Cannot read {self.folder / INDEX}: {error}. Download the model again.") from error
             names = set(index.weight_map.values())
         files = [self._open(name) for name in sorted(names)]
-        return {key: file for file in files for key in file.keys()}  # noqa: SIM118 (not a dict)
+        stored = [(file, key) for file in files for key in file.keys()]  # noqa: SIM118 (not a dict)
+        return {decoder_name(key): (file, key) for file, key in stored if not VISION.match(key)}
 
     def _open(self, name: str) -> Any:
         try:
@@ -54,19 +57,20 @@ class Shards:
         if name not in self._files:
             raise ModelRejected(f"The checkpoint in {self.folder} lacks the tensor {name}. Download the model again.")
         self.read.add(name)
-        tensor: Tensor = self._files[name].get_tensor(name)
+        file, key = self._files[name]
+        tensor: Tensor = file.get_tensor(key)
         return tensor
-
-    def load(self, name: str, device: torch.device) -> Tensor:
-        """To a GPU through pinned memory, so that several threads can read the file at once."""
-        stored = self[name]
-        if device.type == "cpu":
-            return stored
-        loaded = torch.empty_like(stored, device=device)
-        step = CHUNK_BYTES // stored.itemsize
-        for into, chunk in zip(loaded.view(-1).split(step), stored.view(-1).split(step), strict=True):
-            into.copy_(chunk.pin_memory())
-        return loaded
 
     def unread(self) -> list[str]:
         return sorted(self._files.keys() - self.read)
+
+
+def to_device(stored: Tensor, device: torch.device) -> Tensor:
+    """To a GPU through pinned memory, so that several threads can read the file at once."""
+    if device.type == "cpu":
+        return stored
+    loaded = torch.empty_like(stored, device=device)
+    step = CHUNK_BYTES // stored.itemsize
+    for into, chunk in zip(loaded.view(-1).split(step), stored.view(-1).split(step), strict=True):
+        into.copy_(chunk.pin_memory())
+    return loaded

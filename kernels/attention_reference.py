@@ -19,27 +19,36 @@ class Sequences(NamedTuple):
     pages: Tensor  # int32, on the device
 
 
+class CacheView(NamedTuple):
+    """How a layer reads its cache."""
+
+    window: int | None = None  # how many tokens a token sees, itself among them
+    key_scale: float | None = None  # what an FP8 cache's keys are multiplied by
+    value_scale: float | None = None
+
+
 class Attention(Protocol):
     def plan(self, sequences: Sequences, fixed: bool = False) -> None: ...
 
-    def __call__(self, queries: Tensor, cache: Tensor, out: Tensor) -> None: ...
+    def __call__(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None: ...
 
 
 class _Group(NamedTuple):
     rows: slice
-    slots: Tensor  # [sequences, longest]
-    mask: Tensor  # [sequences, 1, new tokens, longest]
+    slots: Tensor  # [sequences, keys]
+    mask: Tensor  # [sequences, 1, new tokens, keys]
 
 
 class TorchAttention:
-    def __init__(self, page_size: int) -> None:
+    def __init__(self, page_size: int, windows: set[int | None], scale: float) -> None:
         self._page_size = page_size
-        self._groups: list[_Group] = []
+        self._scale = scale
+        self._groups: dict[int | None, list[_Group]] = {window: [] for window in windows}
 
     def plan(self, sequences: Sequences, fixed: bool = False) -> None:
         """Decoding rows of like length attend together, so that padding at most doubles the work."""
         lengths, new = sequences.lengths.tolist(), sequences.new_tokens.tolist()
-        self._groups, first, row = [], 0, 0
+        self._groups, first, row = {window: [] for window in self._groups}, 0, 0
         while first < len(lengths):
             end, longest, total = first + 1, lengths[first], lengths[first]
             while end < sequences.decoding and max(longest, lengths[end]) * (end + 1 - first) <= 2 * (
@@ -47,26 +56,35 @@ class TorchAttention:
             ):
                 longest, total, end = max(longest, lengths[end]), total + lengths[end], end + 1
             rows = (end - first) * new[first]
-            self._groups.append(self._group(sequences, slice(first, end), slice(row, row + rows), longest))
+            for window, groups in self._groups.items():
+                groups.append(
+                    self._group(sequences, slice(first, end), slice(row, row + rows), longest, window or longest)
+                )
             first, row = end, row + rows
 
-    def _group(self, sequences: Sequences, members: slice, rows: slice, longest: int) -> _Group:
+    def _group(self, sequences: Sequences, members: slice, rows: slice, longest: int, window: int) -> _Group:
         device, new = sequences.pages.device, int(sequences.new_tokens[members.start])
         lengths = torch.tensor(sequences.lengths[members], device=device)[:, None]
         starts = torch.tensor(sequences.page_starts[members], device=device)[:, None]
-        position = torch.arange(longest, device=device)
+        keys = min(longest, window + new - 1)
+        position = (lengths - keys).clamp(min=0) + torch.arange(keys, device=device)
         own = torch.minimum(position, lengths - 1)  # padding repeats a sequence's own last token, never another's
         slots = sequences.pages[starts + own // self._page_size] * self._page_size + own % self._page_size
-        query = lengths - new + torch.arange(new, device=device)
-        return _Group(rows, slots, (position <= query[:, :, None])[:, None])
+        query, key = (lengths - new + torch.arange(new, device=device))[:, None, :, None], position[:, None, None]
+        return _Group(rows, slots, (key <= query) & (key > query - window))
 
-    def __call__(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+    def __call__(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
         """queries and out are [tokens, heads, head_dim]; cache is [2, pages, page size, kv heads, head_dim]."""
-        for rows, slots, mask in self._groups:
+        for rows, slots, mask in self._groups[view.window]:
             keys, values = (
                 half.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
                 for half in cache
             )
+            if cache.dtype != queries.dtype:
+                keys = keys.to(queries.dtype) * (view.key_scale or 1.0)
+                values = values.to(queries.dtype) * (view.value_scale or 1.0)
             q = queries[rows].unflatten(0, (len(slots), -1)).transpose(1, 2)
-            attended = functional.scaled_dot_product_attention(q, keys, values, mask, enable_gqa=True)
+            attended = functional.scaled_dot_product_attention(
+                q, keys, values, mask, scale=self._scale, enable_gqa=True
+            )
             out[rows] = attended.transpose(1, 2).flatten(0, 1)

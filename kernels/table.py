@@ -10,7 +10,7 @@ RANK_STEP = 8
 MAX_SLICES = 3
 
 A = 0  # [sum of the slices' ranks, inputs], in the model's dtype
-NORM = 1  # [inputs], in the model's dtype: replaces the weight of the norm before the site
+NORM = 1  # in the model's dtype: replaces the weight of the norm before the site, [inputs], then those after it
 GAIN = 2  # [outputs] float32
 BIAS = 3  # [outputs] float32
 SLICES = 4  # then these, for each slice:

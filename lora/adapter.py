@@ -33,7 +33,7 @@ class SiteUpdate:
     pairs: tuple[Pair | None, ...]  # one for each slice
     gain: Tensor | None = None  # [outputs] float32
     bias: Tensor | None = None  # [outputs] float32
-    norm: Tensor | None = None  # [inputs]: replaces the weight of the norm before the site
+    norm: Tensor | None = None  # [Site.norm_size]: replaces the weights of the norms before and after the site
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ def unpack(layout: Layout, data: Tensor, sites: list[Site], dtype: torch.dtype) 
             tuple(pairs),
             gain=vector(row[t.GAIN], torch.float32, site.outputs),
             bias=vector(row[t.BIAS], torch.float32, site.outputs),
-            norm=vector(row[t.NORM], dtype, site.inputs),
+            norm=vector(row[t.NORM], dtype, site.norm_size),
         )
     return Adapter(updates, unpack_ends(layout, data))
 
@@ -165,7 +165,7 @@ def _plan(adapter: Adapter, sites: list[Site], dtype: torch.dtype) -> _Plan:
                 row[at + t.RANK] = ranks[n]
                 row.view(np.float32)[at + t.SCALE] = pair.scale
         if update.norm is not None:
-            row[t.NORM] = take(site.inputs, dtype)
+            row[t.NORM] = take(site.norm_size, dtype)
         if update.gain is not None:
             row[t.GAIN] = take(site.outputs, torch.float32)
         if update.bias is not None:

@@ -109,8 +109,22 @@ def _site_update(saved: SavedAdapter, checkpoint: Checkpoint, site: Site, outlin
         bias = torch.zeros(site.outputs)
     if not outline and (gain is not None or bias is not None):
         _fill(checkpoint, site, slices, gain, bias)
-    norm = saved.tensor(site.norm, Role.WEIGHT, Role.UNDERLYING) if site.norm else None
+    norm = _norm_vector(saved, checkpoint, site, outline)
     return SiteUpdate(pairs, gain, bias, norm) if any(pairs) or bias is not None or norm is not None else None
+
+
+def _norm_vector(saved: SavedAdapter, checkpoint: Checkpoint, site: Site, outline: bool) -> Tensor | None:
+    """All of the site's norms, if the adapter replaces any."""
+    norms = [(site.norm, site.inputs), *site.output_norms]
+    own = [saved.tensor(name, Role.WEIGHT, Role.UNDERLYING) if name else None for name, _ in norms]
+    if all(weight is None for weight in own):
+        return None
+    parts = []
+    for (name, width), weight in zip(norms, own, strict=True):
+        if weight is None:
+            weight = checkpoint.tensor(f"{name}.weight") if name and not outline else torch.zeros(width)
+        parts.append(weight.float())
+    return torch.cat(parts) + checkpoint.config.family.norm_offset
 
 
 def _fill(
@@ -134,8 +148,8 @@ def _fill(
 
 
 def _check_unchanged(checkpoint: Checkpoint, name: str, weight: Tensor) -> None:
-    base = checkpoint.tensor(f"{name}.weight")
-    if base.element_size() < 2 or not base.to(weight.dtype).equal(weight):  # a quantized base cannot be compared
+    # A quantized base cannot be compared.
+    if checkpoint.is_quantized(name) or not checkpoint.tensor(f"{name}.weight").to(weight.dtype).equal(weight):
         raise AdapterRejected(
             f"The adapter replaces the whole weight of {quote(name)}, and a projection can only take a low-rank "
             "update. Move that module from modules_to_save to target_modules and train again, or merge the adapter "

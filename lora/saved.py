@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD
+from loramux.base_model.families import WITH_VISION
+from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, VISION
 from loramux.lora.adapter import AdapterRejected, Pair, quote
 from loramux.lora.config import AdapterConfig, read_adapter_config
 from loramux.lora.ends import SPARE_COLUMNS
@@ -68,6 +69,12 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
             f"{weights} holds no tensors, as happens when a sharded or compiled model is saved without unwrapping it. "
             "Save the adapter again with the trainer's save_model()."
         )
+    if checkpoint.config.model_type in WITH_VISION:  # a target such as q_proj names the tower's modules too
+        modules = {name: module for name, module in modules.items() if not VISION.match(name)}
+        if not modules:
+            raise AdapterRejected(
+                "The adapter changes only the vision tower, and only text is served. Train it on the language model."
+            )
     expected = _expected_shapes(checkpoint)
     sizes = {name: _check_shapes(module, expected.get(name), config) for name, module in modules.items()}
     _check_complete(modules, config, expected)
@@ -96,6 +103,7 @@ def _expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
             linears[site.fused_module] = _Linear(site.outputs, site.inputs, site.has_bias)
         if site.norm:
             norms[site.norm] = site.inputs
+        norms |= dict(site.output_norms)
     shapes: dict[str, Shapes] = {name: {Role.WEIGHT: (size,), Role.UNDERLYING: (size,)} for name, size in norms.items()}
     for name, (outputs, inputs, has_bias) in linears.items():
         shapes[name] = {Role.A: ("rank", inputs), Role.B: (outputs, "rank")}

@@ -30,7 +30,7 @@ def read_ends(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool) -> dic
     if saved.vocab_size != checkpoint.config.vocab_size:
         ends[e.VOCABULARY] = torch.empty(saved.vocab_size, 0)
     if (norm := saved.tensor(FINAL_NORM, Role.WEIGHT, Role.UNDERLYING)) is not None:
-        ends[e.NORM] = norm
+        ends[e.NORM] = norm.float() + checkpoint.config.family.norm_offset
     rows = {name: _replaced_rows(saved, checkpoint, name) for name in (EMBEDDING, HEAD)}
     if all(map(_equal, rows[EMBEDDING], rows[HEAD])):
         rows[HEAD] = rows[EMBEDDING]  # packed once

@@ -41,7 +41,10 @@ def serve(
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], flag(MODEL, "auto is float32 on a CPU.")
     ] = "auto",
-    quantize: Annotated[Literal["fp8"] | None, flag(MODEL, "Quantize a 16-bit checkpoint while loading.")] = None,
+    kv_dtype: Annotated[
+        Literal["auto", "fp8"], flag(MODEL, "fp8 holds twice the tokens in the KV cache, less exactly.")
+    ] = "auto",
+    quantize: Annotated[Literal["fp8", "int8"] | None, flag(MODEL, "Quantize a 16-bit model while loading.")] = None,
     lora_backend: Annotated[
         Literal["auto", "triton", "flashinfer", "torch"], flag(MODEL, "The kernels that apply adapters.")
     ] = "auto",

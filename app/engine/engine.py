@@ -45,7 +45,7 @@ class Engine:
     def __init__(self, settings: EngineSettings, host: Tensor, overlap: bool | None = None) -> None:
         """With `overlap`, each step is launched before the last one's results are read. That helps only a GPU."""
         self.runner = runner = Runner(settings, host)
-        self.scheduler = Scheduler(settings, runner.pages, runner.max_context, runner.pool)
+        self.scheduler = Scheduler(settings, runner.pages, runner.max_context, runner.pool, runner.config.short_context)
         self.steps = 0
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size)
         self._overlap = runner.device.type == "cuda" if overlap is None else overlap

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.decoder import Attend
+from loramux.kernels.attention_reference import CacheView
 
 WHOLE_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1025, 64)]
 CUT_SIZES = [16, 32, *range(64, 1024, 64), *range(1024, 2049, 128)]
@@ -25,7 +26,7 @@ class Shape(NamedTuple):
 
 class _Piece(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    attention: tuple[Tensor, Tensor, Tensor] | None  # the arguments of the attention that follows it
+    attention: tuple[Tensor, Tensor, Tensor, CacheView] | None  # the arguments of the attention that follows it
 
 
 class Graphs:
@@ -52,10 +53,10 @@ class Graphs:
         pieces: list[_Piece] = []
         graph = torch.cuda.CUDAGraph()
 
-        def cut(queries: Tensor, cache: Tensor, out: Tensor) -> None:
+        def cut(queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
             nonlocal graph
             graph.capture_end()
-            pieces.append(_Piece(graph, (queries, cache, out)))
+            pieces.append(_Piece(graph, (queries, cache, out, view)))
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
 

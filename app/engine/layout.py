@@ -32,7 +32,10 @@ def acts(span: Span) -> str | None:
 class StepBuffers:
     """Fixed device buffers, and their twin in pinned memory. The caller waits for one copy before the next `fill`."""
 
-    def __init__(self, tokens: int, seats: int, pages: int, device: torch.device) -> None:
+    def __init__(
+        self, tokens: int, seats: int, pages: int, device: torch.device, short_context: int | None = None
+    ) -> None:
+        self._short_context = short_context
         tokens = -(-tokens // 4) * 4  # Triton specializes on 16-byte alignment
         self._seats = seats + seats % 2
         sizes = [2 * self._seats, 2 * tokens, tokens, tokens, tokens, tokens, pages]
@@ -75,6 +78,9 @@ class StepBuffers:
         np.cumsum(-(-lengths // PAGE_SIZE), out=page_starts[1:])
         self._pages[: len(pages)] = pages
         self._place(starts, new, page_starts, rows)
+        if short := self._short_context:  # the angles of long sequences follow those of short ones
+            long = [spans[n].long or spans[n].start >= short for n in order]
+            self._positions[:tokens] += np.repeat(long, new[: len(order)]) * short
         self._sources[:tokens], self._sources[tokens:rows] = sources, 0
         wanted = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.wanted, end)]
         self._wanted[: len(wanted)] = wanted

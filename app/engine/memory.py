@@ -24,11 +24,16 @@ class Budget(NamedTuple):
 
 
 def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
-    config, device, itemsize = decoder.config, decoder.embedding.device, decoder.embedding.itemsize
+    config, device, itemsize = decoder.config, decoder.embedding.device, decoder.cache_dtype.itemsize
     context = settings.max_context or config.max_positions
     if context > config.max_positions:
         raise ModelRejected(
             f"--max-context is {context}, but the model has {config.max_positions} positions. Lower it."
+        )
+    if config.short_context and config.short_context < context and config.short_context % PAGE_SIZE:
+        raise ModelRejected(
+            f"LongRoPE's original_max_position_embeddings is {config.short_context}, and longer sequences need it "
+            f"to be a multiple of {PAGE_SIZE}. Use --max-context {config.short_context}."
         )
     page_bytes = config.layers * math.prod(decoder.cache_shape(1, PAGE_SIZE)) * itemsize
     useful = (settings.max_running * -(-context // PAGE_SIZE) + 1) * page_bytes

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import structlog
 import torch
@@ -20,7 +21,7 @@ from loramux.app.engine.support import check_support
 from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Attend, Batch, Decoder
-from loramux.base_model.joints import BaseJoints, Joints
+from loramux.base_model.joints import Joints
 from loramux.base_model.rotary import rotary_table
 from loramux.kernels.attention_reference import Attention, TorchAttention
 from loramux.kernels.dense import dense_product
@@ -40,7 +41,7 @@ class Runner:
         check_support(settings, config)
         self.device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
-        self.decoder = Decoder(checkpoint, self.dtype, self.device)
+        self.decoder = Decoder(checkpoint, self.dtype, self.device, settings.kv_dtype == "fp8")
         self._head = dense_product(self.decoder.head)
         adapter_bytes, self.pages, self.max_context = plan_memory(settings, self.decoder)
         self.max_vocab_size = config.vocab_size + ends.SPARE_COLUMNS
@@ -48,39 +49,49 @@ class Runner:
         log.info("weights loaded", seconds=round(time.perf_counter() - started, 1), kv_tokens=self.pages * PAGE_SIZE)
 
         tokens, seats = settings.max_step_tokens, settings.max_running
-        self._buffers = StepBuffers(tokens, seats, seats * -(-self.max_context // PAGE_SIZE) + tokens, self.device)
+        listed_pages = seats * -(-self.max_context // PAGE_SIZE) + tokens
+        self._buffers = StepBuffers(tokens, seats, listed_pages, self.device, config.short_context)
         self.last_tokens = self._buffers.last_tokens
         self._batch = self._allocate(tokens)
-        self._base_joints = BaseJoints(self.decoder.kernels)
+        self._base_joints = self.decoder.base_joints()
         capacity = Capacity(
             tokens, 2 * seats, settings.max_rank
         )  # a span has rows before its adapter starts, and after
         self.backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
         self._graphs: Graphs | None = None
-        self._attention: Attention = TorchAttention(PAGE_SIZE)
+        scale = config.attention_scale or config.head_dim**-0.5
+        self._attention: Attention = TorchAttention(PAGE_SIZE, set(config.windows), scale)
         if self.device.type == "cuda":
             from loramux.kernels.attention import PagedAttention  # needs the `cuda` extra
 
             started = time.perf_counter()
-            self._attention = PagedAttention(config.heads, self._batch.caches[0], self._buffers.pages)
+            self._attention = PagedAttention(
+                self._batch.queries, self._batch.caches[0], self._buffers.pages, set(config.windows), scale
+            )
             self._staged = torch.cuda.Event()
             self._graphs = Graphs(min(seats, tokens), tokens)
             self._capture(self._graphs, tokens)
             log.info("kernels and graphs built", seconds=round(time.perf_counter() - started, 1))
 
     def _allocate(self, tokens: int) -> Batch:
-        config, like = self.config, self.decoder.embedding
+        config, decoder, like = self.config, self.decoder, self.decoder.embedding
         # A CPU's pages take memory only once they are used, and its attention reads no slot that was not written.
         new_cache = like.new_zeros if like.is_cuda else like.new_empty
+        cache_shape = decoder.cache_shape(self.pages, PAGE_SIZE)
+
+        def angles(rope: dict[str, Any]) -> Tensor:
+            return rotary_table(rope, config.rotary_dim, self.max_context).to(self.device)
+
         return Batch(
             embedded=like.new_zeros(tokens, config.hidden),
             hidden=like.new_zeros(tokens, config.hidden),
             positions=self._buffers.positions,
             slots=self._buffers.slots,
-            queries=like.new_zeros(tokens, config.heads, config.head_dim),
-            attended=like.new_zeros(tokens, config.heads, config.head_dim),
-            angles=rotary_table(config, self.max_context).to(self.device),
-            caches=[new_cache(self.decoder.cache_shape(self.pages, PAGE_SIZE)) for _ in range(config.layers)],
+            queries=like.new_zeros(tokens, config.heads, decoder.head_width),
+            attended=like.new_zeros(tokens, config.heads, decoder.head_width),
+            angles=angles(config.rope),
+            caches=[new_cache(cache_shape, dtype=decoder.cache_dtype) for _ in range(config.layers)],
+            window_angles=angles(config.window_rope) if config.window_rope else None,
         )
 
     def _capture(self, graphs: Graphs, most_tokens: int) -> None:
@@ -132,6 +143,8 @@ class Runner:
         for start, end, key in layout.runs:
             if key is not None and self.pool[key].layout.has_ends:
                 out[start:end] = ends.embed(self.pool[key].adapter.ends, ids[start:end], table)
+        if self.config.embedding_scale != 1:
+            out *= self.config.embedding_scale
 
     def logits(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
         """[rows, vocabulary], for each row's adapter. Columns past a row's own vocabulary hold -inf."""
@@ -157,4 +170,4 @@ class Runner:
         for own, rows in groups:
             changed = ends.head(own, normed[rows], logits[rows, :vocab])
             logits[rows] = functional.pad(changed, (0, width - changed.shape[1]), value=-torch.inf)
-        return logits
+        return logits if self.config.logit_scale == 1 else logits.mul_(self.config.logit_scale)

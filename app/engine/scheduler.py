@@ -51,7 +51,9 @@ class Scheduler:
     gets them next comes after every step that was launched with them.
     """
 
-    def __init__(self, settings: EngineSettings, pages: int, max_context: int, pool: Pool) -> None:
+    def __init__(
+        self, settings: EngineSettings, pages: int, max_context: int, pool: Pool, short_context: int | None = None
+    ) -> None:
         seats = min(settings.max_running, settings.max_step_tokens)
         self.pages = Pages(pages)
         self.outbox = Outbox(pool)
@@ -61,6 +63,7 @@ class Scheduler:
         self.preemptions = 0
         self._settings = settings
         self._max_context = max_context
+        self._short_context = short_context
         self._seats = list(reversed(range(seats)))
 
     @property
@@ -142,15 +145,21 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Add a page, preempting the youngest sequences for it if need be. False if that reached this one."""
+        if sequence.computed == self._short_context:  # LongRoPE's angles change here, so it is computed again
+            self._preempt(sequence)
+            return False
         while not self.pages.available:
             youngest = self.running[next(reversed(self.running))]
-            self._vacate(youngest)
-            self.preempted.appendleft(youngest)
-            self.preemptions += 1
+            self._preempt(youngest)
             if youngest is sequence:
                 return False
         sequence.pages.append(self.pages.take())
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        self.preempted.appendleft(sequence)
+        self.preemptions += 1
 
     def _plan_chunk(self, sequence: Sequence, plan: Plan) -> None:
         start = sequence.computed
@@ -165,7 +174,17 @@ class Scheduler:
             plan.prompts.append(PromptRows(sequence, plan.wanted, range(first, sequence.scored)))
         tokens, key = sequence.tokens[start:end], sequence.key
         plan.spans.append(
-            Span(tokens, start, end - start, sequence.pages, sequence.seat, key, sequence.adapter_start, wanted)
+            Span(
+                tokens,
+                start,
+                end - start,
+                sequence.pages,
+                sequence.seat,
+                key,
+                sequence.adapter_start,
+                wanted,
+                sequence.long,
+            )
         )
         plan.budget -= end - start
         plan.wanted += wanted
@@ -187,6 +206,8 @@ class Scheduler:
         while plan.budget and (sequence := self.preempted[0] if self.preempted else self.queue.peek(deferred)):
             if not self._seats:
                 return self.queue.batch_is_full()
+            if self._short_context and sequence.length > self._short_context and not sequence.long:
+                sequence.lengthen()
             keys = sequence.page_keys(sequence.reusable // PAGE_SIZE)
             cached = self.pages.match(keys)
             ahead = len(cached) + WORTH_WAITING - 1

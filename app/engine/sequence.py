@@ -27,6 +27,7 @@ class Sequence:
         self.computed = 0  # positions that have their KV
         self.decoding = False  # the device holds its next input
         self.ended = False
+        self.long = False
 
         self.seat = -1
         self.pages = array("i")
@@ -48,6 +49,10 @@ class Sequence:
     def reusable(self) -> int:
         """How many positions may come from the prefix cache: none whose hidden state is still wanted."""
         return self.scored if self.unscored else len(self.tokens) - 1
+
+    def lengthen(self) -> None:
+        """Take LongRoPE's long angles, with which no page of a short sequence is of use."""
+        self.long, self._root, self._page_keys = True, sha256(b"long:" + self._root).digest(), []
 
     def page_keys(self, count: int) -> list[bytes]:
         """Keys of the first `count` pages. Each covers all that its KV depends on, so equal keys mean equal KV.

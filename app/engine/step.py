@@ -18,3 +18,4 @@ class Span(NamedTuple):
     adapter: str | None  # the key of an adapter that is on the device
     adapter_start: int  # the first position that the adapter acts on
     wanted: int  # how many of its last rows' hidden states to return
+    long: bool = False  # for LongRoPE: its sequence is past the short context, though `start` may not be

@@ -3,9 +3,8 @@
 import torch
 
 from loramux.app.messages import EngineSettings
+from loramux.base_model.cache import GPU_HEAD_WIDTHS
 from loramux.base_model.config import ModelConfig, ModelRejected
-
-HEAD_DIMS = (64, 128, 256)  # FlashInfer's
 
 
 def check_support(settings: EngineSettings, config: ModelConfig) -> None:
@@ -18,12 +17,12 @@ def check_support(settings: EngineSettings, config: ModelConfig) -> None:
         raise ModelRejected(f"The {card} is too old: the kernels need Ampere or later. Use --device cpu.")
     if settings.dtype == "float32":
         raise ModelRejected("Attention on a GPU runs in 16 bits. Use --dtype bfloat16 or float16, or --device cpu.")
-    if (settings.quantize or config.quantization) and capability < (8, 9):
-        raise ModelRejected(f"The {card} has no FP8 units. Serve the model's 16-bit weights, without --quantize.")
     if settings.lora_backend == "flashinfer" and capability[0] != 9:
         raise ModelRejected(f"--lora-backend flashinfer needs a Hopper GPU, and this is a {card}. Use triton.")
-    if config.head_dim not in HEAD_DIMS or config.hidden % 16 or config.intermediate % 16:
+    if settings.kv_dtype == "fp8" and capability < (8, 9):
+        raise ModelRejected(f"The {card} has no FP8 units. Serve the model without --kv-dtype fp8.")
+    if config.head_dim > GPU_HEAD_WIDTHS[-1] or config.head_dim % 16 or config.hidden % 16 or config.intermediate % 16:
         raise ModelRejected(
-            f"On a GPU, heads must be {HEAD_DIMS} wide and layers a multiple of 16. This model's heads are "
-            f"{config.head_dim} wide, and its layers {config.hidden} and {config.intermediate}. Use --device cpu."
+            f"On a GPU, widths must be multiples of 16, and a head's at most {GPU_HEAD_WIDTHS[-1]}. The heads are "
+            f"{config.head_dim} wide, and the layers {config.hidden} and {config.intermediate}. Use --device cpu."
         )

@@ -14,7 +14,7 @@ from platformdirs import user_data_path
 
 from loramux.app.errors import Problem
 from loramux.app.registry.records import Base
-from loramux.base_model.sites import EMBEDDING
+from loramux.base_model.sites import EMBEDDING, decoder_name
 
 ROWS = 64
 MAX_HEADER = 100_000_000  # safetensors' own limit
@@ -29,7 +29,7 @@ def identify_base(folder: Path, name: str) -> Base:
             with path.open("rb") as file:
                 signs = _embedding_signs(file)
             if signs is not None:
-                shape = msgspec.json.encode([config.get(field) for field in SHAPE])
+                shape = msgspec.json.encode([(config.get("text_config") or config).get(field) for field in SHAPE])
                 return Base(name, config["model_type"], hashlib.sha256(shape + signs).hexdigest()[:32])
         cause = f"no safetensors file holds {EMBEDDING}.weight"
     except (OSError, ValueError, KeyError) as error:
@@ -43,7 +43,8 @@ def _embedding_signs(file: BinaryIO) -> bytes | None:
     length = int.from_bytes(file.read(8), "little")
     if length > MAX_HEADER:
         raise ValueError(f"{file.name} is not a safetensors file (a Git LFS pointer, perhaps)")
-    tensor = msgspec.json.decode(file.read(length), type=dict[str, Any]).get(f"{EMBEDDING}.weight")
+    header = msgspec.json.decode(file.read(length), type=dict[str, Any])
+    tensor = next((entry for name, entry in header.items() if decoder_name(name) == f"{EMBEDDING}.weight"), None)
     if tensor is None:
         return None
     (rows, width), (start, end) = tensor["shape"], tensor["data_offsets"]

@@ -4,10 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from loramux.app.errors import Problem
 from loramux.app.text.files import GenerationDefaults, ModelTokens, read_file
+
+
+def _text_vocab_size(folder: Path) -> int:
+    return int(AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config().vocab_size)
 
 
 class Codec:
@@ -28,7 +32,7 @@ class Codec:
         if chat_template is not None:
             self._chat.chat_template = chat_template
         self.chat_template = self._chat.chat_template
-        self.model_vocab_size = model.vocab_size
+        self.model_vocab_size = model.vocab_size or _text_vocab_size(folder)
         self.special_ids = {id for id, token in self.tokenizer.get_added_tokens_decoder().items() if token.special}
         self._token_texts: dict[int, str] = {}
         self.eos_ids: set[int] = set()

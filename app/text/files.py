@@ -25,7 +25,7 @@ class GenerationDefaults(Struct):
 class ModelTokens(Struct):
     """The fields of config.json that are used."""
 
-    vocab_size: int
+    vocab_size: int | None = None  # absent where the text model has a config of its own, within this one
     eos_token_id: int | list[int] | None = None
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.base_model.decoder import Decoder
-from loramux.base_model.joints import Joints, UnfusedJoints
+from loramux.base_model.joints import UnfusedJoints
 from loramux.base_model.sites import Site
 from loramux.kernels import table
 from loramux.kernels.segment_gemm import SegmentGemm, Segments
@@ -99,10 +99,10 @@ class GroupedBackend:
 
     def __init__(self, decoder: Decoder, arena: Tensor) -> None:
         self._decoder = decoder
-        self._sites = [projection.site for layer in decoder.layers for projection in layer]
+        self._sites = [projection.site for layer in decoder.layers for projection in layer[:4]]
         self._arena = arena
         self._gemm = SegmentGemm(decoder.embedding.dtype, arena.device)
 
-    def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> Joints:
+    def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> UnfusedJoints:
         adapters = GroupedAdapters(runs, self._sites, self._arena, self._gemm, self._decoder.embedding)
         return UnfusedJoints(self._decoder.kernels, adapters)

@@ -3,11 +3,12 @@
 from torch import Tensor
 from torch.nn import functional
 
-from loramux.base_model.joints import Joints, UnfusedJoints
+from loramux.base_model.joints import UnfusedJoints
 from loramux.base_model.sites import Site
 from loramux.kernels.operands import Norm
 from loramux.kernels.reference import normalize
 from loramux.kernels.select import Kernels
+from loramux.kernels.variant_reference import OutputNorm, normalize_output
 from loramux.lora.adapter import SiteUpdate
 from loramux.lora.backends.backend import Rows
 
@@ -23,7 +24,16 @@ class LoopedAdapters:
     def renormalize(self, site: Site, hidden: Tensor, eps: float, x: Tensor) -> None:
         for rows, update in self._updates(site):
             if update.norm is not None:
-                x[rows] = normalize(hidden[rows], Norm(update.norm, eps))
+                x[rows] = normalize(hidden[rows], Norm(update.norm[: site.inputs], eps))
+
+    def normalize_output(self, site: Site, y: Tensor, norm: OutputNorm) -> None:
+        done = 0
+        for rows, update in self._updates(site):
+            if update.norm is not None:
+                normalize_output(y[done : rows.start], norm)
+                normalize_output(y[rows], norm._replace(weight=update.norm[site.inputs :].view_as(norm.weight)))
+                done = rows.stop
+        normalize_output(y[done:], norm)
 
     def shrink(self, site: Site, x: Tensor) -> None:
         self._shrunk = []
@@ -53,5 +63,5 @@ class LoopedBackend:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
-    def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> Joints:
+    def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> UnfusedJoints:
         return UnfusedJoints(self._kernels, LoopedAdapters(runs))

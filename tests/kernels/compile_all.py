@@ -8,10 +8,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
-from loramux.kernels.operands import Input
+from loramux.kernels import variant_rows
+from loramux.kernels.int8_product import int8_product
+from loramux.kernels.operands import Input, Placement
+from loramux.kernels.packing import pack, pack_fp4
 from loramux.kernels.sampling_cuda import gumbel_argmax
 from loramux.kernels.thin_product import thin_product
 from loramux.kernels.tuning import Product, adapter_tables, product_choices
+from loramux.kernels.variant_reference import Heads, OutputNorm
+from loramux.kernels.weight_only import packed_product
 
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # the least of the cards that run such code
 
@@ -58,12 +63,42 @@ def launch_product(outputs, inputs, tokens, launch):
     thin_product(Input(x, scales), weight, scales, None, DTYPE, torch.empty(1, dtype=torch.int32), launch)
 
 
+def launch_variants(rig, fp8):
+    """Qwen3's and Gemma 3's norms, Phi-3's narrow and partly rotated heads, GLM's pairs, and an FP8 cache."""
+    batch, y = rig.batch, rig.normal(4, 48 * 128)
+    changes = rig.joints([(4, 0)], adapter_tables()[0])._changes(rig.layers[0].qkv, y)
+    for norm in (OutputNorm(rig.normal(2, 128), 1e-6, (32, 8)), OutputNorm(rig.normal(1, 5376), 1e-6, (1,))):
+        variant_rows.settle(y, norm)
+        variant_rows.settle(y, norm, changes, 4096)
+    variant_rows.settle(y, None, changes)
+    variant_rows.gelu(y)
+    to = Placement(batch.angles, batch.positions, batch.slots, batch.queries, batch.caches[0])
+    variant_rows.turn(y, to._replace(angles=torch.empty(4, 96)), Heads(96, interleaved=False))
+    variant_rows.turn(y, to._replace(angles=torch.empty(4, 64)), Heads(128, interleaved=True))
+    if fp8:
+        variant_rows.turn(y, to._replace(cache=to.cache.to(torch.float8_e4m3fn)), Heads(128, False, 0.5, 2.0))
+
+
+def launch_quantized_products():
+    """Each kind of code, both 16-bit types and the largest tiles, though not every combination."""
+    codes, ones = torch.zeros(128, 1024, dtype=torch.uint8), torch.ones(128, 8)
+    x, arrivals = torch.empty(300, 1024, dtype=DTYPE), torch.empty(1, dtype=torch.int32)
+    packed_product(x[:1], pack("int4", codes, ones, 128), x[0], arrivals)
+    packed_product(x.half(), pack("int4", codes, ones, 128), None, arrivals)
+    packed_product(x[:64], pack("int8", codes, ones, 128), None, arrivals)
+    packed_product(x[:1], pack("fp8", codes, ones, 128), None, arrivals)
+    packed_product(x[:1], pack_fp4(codes, codes[:, :64], ones[0, 0]), None, arrivals)
+    int8_product(x, codes.view(torch.int8), ones[0], None, arrivals)
+
+
 def main():
     capability = int(sys.argv[1])
     compiled, fp8 = compile_instead_of_launching(capability), capability >= 89
     rig = Rig(LLAMA_8B, layers=1, ranks=[8], tokens=4, device=torch.device("cpu"), fp8=fp8)
     for tiling in [None, *adapter_tables()]:
         rig.forward([(4, 0)], tiling, no_product)()
+    launch_variants(rig, fp8)
+    launch_quantized_products()
     gumbel_argmax(torch.empty(1, 8), torch.empty(1, dtype=torch.int64))
     for choice in product_choices() if fp8 else []:
         if isinstance(choice.best, Product):

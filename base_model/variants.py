@@ -1,0 +1,89 @@
+"""Joints for layers that differ from Llama's. They wrap any others, and leave to those what does not differ."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from loramux.base_model.joints import BaseJoints, Joints
+from loramux.base_model.projection import Projection
+from loramux.kernels import variant_reference
+from loramux.kernels.operands import Input, Placement
+from loramux.kernels.select import Kernels
+from loramux.kernels.variant_reference import Heads, OutputNorm
+
+
+class SettlingJoints(Joints, Protocol):
+    def settle(self, done: Projection, y: Tensor, norm: OutputNorm | None) -> None:
+        """Apply the adapters to y and then the norm, in place."""
+
+
+class VariantKernels(NamedTuple):
+    normalize: Callable[[Tensor, OutputNorm], None]
+    gelu: Callable[[Tensor], Tensor]
+    turn: Callable[[Tensor, Placement, Heads], None]
+
+
+def select_variant_kernels(device: torch.device) -> VariantKernels:
+    if device.type == "cpu":
+        return VariantKernels(variant_reference.normalize_output, variant_reference.gelu, variant_reference.turn)
+    from loramux.kernels import variant_rows  # needs the `cuda` extra
+
+    return VariantKernels(variant_rows.settle, variant_rows.gelu, variant_rows.turn)
+
+
+class Variant(NamedTuple):
+    """How a model's layers differ. The dicts are by Site.index."""
+
+    kernels: VariantKernels
+    norms: dict[int, OutputNorm]
+    heads: dict[int, Heads]  # where the ordinary rotary kernel will not do
+    gelu: bool
+
+
+class SettlingBaseJoints(BaseJoints):
+    def __init__(self, kernels: Kernels, variant: Variant) -> None:
+        super().__init__(kernels)
+        self._normalize = variant.kernels.normalize
+
+    def settle(self, done: Projection, y: Tensor, norm: OutputNorm | None) -> None:
+        if norm:
+            self._normalize(y, norm)
+
+
+class VariantJoints:
+    def __init__(self, variant: Variant, inner: SettlingJoints) -> None:
+        self._variant = variant
+        self._inner = inner
+
+    def _settle(self, done: Projection, y: Tensor) -> None:
+        self._inner.settle(done, y, self._variant.norms.get(done.site.index))
+
+    def add_norm(self, done: Projection | None, y: Tensor, hidden: Tensor, following: Projection) -> Input:
+        if done and done.site.index in self._variant.norms:
+            self._settle(done, y)
+            done = None
+        return self._inner.add_norm(done, y, hidden, following)
+
+    def add(self, done: Projection, y: Tensor, hidden: Tensor) -> None:
+        self._settle(done, y)
+        hidden.add_(y)
+
+    def rotate(self, done: Projection, y: Tensor, to: Placement) -> None:
+        if done.site.index not in self._variant.heads:
+            return self._inner.rotate(done, y, to)
+        self._settle(done, y)
+        self._variant.kernels.turn(y, to, self._variant.heads[done.site.index])
+
+    def feed(self, x: Tensor, following: Projection) -> Input:
+        if x.shape[1] != following.site.inputs:  # attention's heads were padded
+            width = self._variant.heads[following.site.index - 1].width
+            x = x.unflatten(1, (following.site.inputs // width, -1))[..., :width].flatten(1).contiguous()
+        return self._inner.feed(x, following)
+
+    def activate(self, done: Projection, y: Tensor, following: Projection) -> Input:
+        if not self._variant.gelu:
+            return self._inner.activate(done, y, following)
+        self._settle(done, y)
+        return self._inner.feed(self._variant.kernels.gelu(y), following)

@@ -1,0 +1,78 @@
+"""The Triton backend against the torch one, through whole layers of the families that differ from Llama."""
+
+from itertools import accumulate
+from types import SimpleNamespace
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+pytest.importorskip("triton", reason="Triton has no build for this platform")
+
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.decoder import Batch, Decoder
+from loramux.base_model.rotary import rotary_table
+from loramux.base_model.variants import VariantKernels
+from loramux.kernels import variant_rows
+from loramux.kernels.tuning import tiling_for
+from loramux.lora.backends import settling
+from loramux.lora.backends.backend import Capacity, Rows
+from loramux.lora.backends.select import select_backend
+from loramux.lora.extents import aligned
+from loramux.lora.packed import pack, packed_size, read_layout, unpack
+from loramux.lora.reader import read_adapter
+from tests.families import KINDS, make_family
+from tests.numerics import DEVICE, DTYPE, assert_near, normal
+
+RUNS = [("dora", 1), (None, 1), ("norms", 2), ("some norms", 1)]
+TOKENS = sum(rows for _, rows in RUNS)
+
+
+def place(adapters, sites):
+    offsets = list(accumulate([0] + [aligned(packed_size(adapter, sites, DTYPE)) for adapter in adapters.values()]))
+    host = torch.zeros(offsets[-1], dtype=torch.uint8)
+    for adapter, offset in zip(adapters.values(), offsets, strict=False):
+        pack(adapter, sites, DTYPE, host[offset:])
+    arena, residents = host.to(DEVICE), {}
+    for name, offset in zip(adapters, offsets, strict=False):
+        layout = read_layout(host[offset:], sites)
+        adapter = unpack(layout, arena[offset:], sites, DTYPE)
+        residents[name] = SimpleNamespace(offset=offset, layout=layout, adapter=adapter)
+    return arena, residents
+
+
+def forward(decoder, backend, runs):
+    """With attention that returns its queries."""
+    torch.manual_seed(0)
+    config, places = decoder.config, torch.arange(TOKENS, dtype=torch.int32, device=DEVICE)
+    batch = Batch(
+        *(normal(TOKENS, config.hidden) for _ in range(2)),
+        places + 3,
+        places,
+        *(normal(TOKENS, config.heads, decoder.head_width) for _ in range(2)),
+        rotary_table(config.rope, config.rotary_dim, 16).to(DEVICE),
+        [normal(*decoder.cache_shape(1, 16))],
+    )
+    decoder.forward(batch, backend.prepare(runs, TOKENS, False), lambda queries, _, out, view: out.copy_(queries))
+    return batch.hidden, batch.caches[0].flatten(0, 2)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_a_layer(tmp_path, monkeypatch, family):
+    if DEVICE.type == "cpu":  # the interpreter takes a while for each thread block
+        tiling = tiling_for(TOKENS)
+        few = replace(tiling, launches={name: replace(old, grid=2) for name, old in tiling.launches.items()})
+        monkeypatch.setattr(settling, "tiling_for", lambda _: few)
+    model = make_family(tmp_path / "model", family, head_dim=48, num_hidden_layers=1, attention_bias=True)
+    checkpoint = Checkpoint(model)
+    adapters = {name: read_adapter(KINDS[name].write(model, tmp_path / name), checkpoint) for name, _ in RUNS if name}
+    arena, residents = place(adapters, checkpoint.sites)
+    ends = accumulate(rows for _, rows in RUNS)
+    runs = [Rows(end - rows, end, residents.get(name)) for (name, rows), end in zip(RUNS, ends, strict=True)]
+    decoder, capacity = Decoder(checkpoint, DTYPE, DEVICE), Capacity(16, 8, 16)
+    expected = forward(decoder, select_backend("torch", decoder, arena, capacity), runs)
+    kernels = VariantKernels(variant_rows.settle, variant_rows.gelu, variant_rows.turn)
+    decoder.variant = decoder.variant._replace(kernels=kernels)
+    found = forward(decoder, select_backend("triton", decoder, arena, capacity), runs)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_near(ours, theirs, roundings=4)
