@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from loramux.kernels.chaining import await_inputs, chained
-from loramux.kernels.changes import NO_CHANGES, Changes, apply_vectors, clear_shrunk, load_sum, open_change
-from loramux.kernels.lookup import NORM, locate, read_field
+from loramux.kernels.changes import HEADER, NO_CHANGES, STRIDE, Changes
+from loramux.kernels.lookup import BIAS, GAIN, MAX_SLICES, NORM, locate, read_field
 from loramux.kernels.operands import Placement
 from loramux.kernels.rows import FP8_MAX
 from loramux.kernels.variant_reference import Heads, OutputNorm
@@ -57,19 +57,27 @@ def settle_kernel(
 ) -> None:  # fmt: skip
     group, place = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None], tl.arange(0, BLOCK)[None, :]
     column = group * WIDTH + place
-    inside, change = (place < WIDTH) & (column < OUTPUTS), open_change(header, arena, site)
+    at, inside = tl.program_id(0) * OUTPUTS + column, (place < WIDTH) & (column < OUTPUTS)
     await_inputs(CHAINED)
-    x = apply_vectors(load_sum(y, delta, column, inside, change, site, OUTPUTS), column, inside, change, arena)
+    x = tl.load(y + at, inside, 0.0).to(tl.float32)
+    if header is not None:
+        adapter = tl.load(header + HEADER + tl.program_id(0))
+        x += tl.load(delta + at, inside & (adapter >= 0), 0.0).to(tl.float32)
+        gains, biases = read_field(arena, adapter, site, GAIN), read_field(arena, adapter, site, BIAS)
+        x *= tl.load(locate(arena, adapter, gains, tl.float32) + column, inside & (gains != 0), 1.0)
+        x += tl.load(locate(arena, adapter, biases, tl.float32) + column, inside & (biases != 0), 0.0)
+        sums = tl.load(header + STRIDE) * MAX_SLICES
+        for start in range(tl.program_id(1) * 256, sums, tl.num_programs(1) * 256):  # ready for the next shrink
+            cleared = start + tl.arange(0, 256)
+            tl.store(shrunk + tl.program_id(0) * sums + cleared, 0, cleared < sums)
     if weight is not None:
-        if arena is not None:
-            own = read_field(arena, change.adapter, site, NORM)
-            weight = tl.where(own != 0, locate(arena, change.adapter, own, weight.dtype.element_ty) + SKIP, weight)
+        if header is not None:
+            own = read_field(arena, adapter, site, NORM)
+            weight = tl.where(own != 0, locate(arena, adapter, own, weight.dtype.element_ty) + SKIP, weight)
         gain = tl.load(weight + tl.where(group < FIRST, 0, WIDTH) + place, inside & (group < NORMED), 0.0)
         normed = x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps) * gain.to(tl.float32)
         x = tl.where(group < NORMED, normed, x)
-    tl.store(y + tl.program_id(0) * OUTPUTS + column, x.to(y.dtype.element_ty), inside)
-    if tl.program_id(1) == 0:
-        clear_shrunk(shrunk, change)
+    tl.store(y + at, x.to(y.dtype.element_ty), inside)
 
 
 @triton.jit

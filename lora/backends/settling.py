@@ -12,11 +12,15 @@ from loramux.lora.backends.tiled import TiledBackend
 
 
 class SettlingOverlappedJoints(OverlappedJoints):
+    def __init__(self, planned: OverlappedJoints) -> None:
+        super().__init__(planned.plan, planned._tiling, planned._side)
+
     def settle(self, done: Projection, y: Tensor, norm: OutputNorm | None) -> None:
         settle(y, norm, self._changes(done, y), skip=done.site.inputs)
-        self._held = None
 
 
 class SettlingBackend(TiledBackend):
     def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> SettlingOverlappedJoints:
-        return SettlingOverlappedJoints(*self.plan_overlap(runs, tokens, tiling_for(tokens)))
+        planned = self.overlapped(runs, tokens, tiling_for(tokens))
+        assert isinstance(planned, OverlappedJoints)
+        return SettlingOverlappedJoints(planned)

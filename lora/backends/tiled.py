@@ -45,15 +45,10 @@ class TiledBackend:
         return self.overlapped(runs, tokens, tiling_for(tokens))
 
     def overlapped(self, runs: list[Rows], tokens: int, tiling: Tiling) -> Joints:
-        return OverlappedJoints(*self.plan_overlap(runs, tokens, tiling))
-
-    def plan_overlap(
-        self, runs: list[Rows], tokens: int, tiling: Tiling
-    ) -> "tuple[Plan, Tiling, torch.cuda.Stream | None]":
         rows = -(-tokens // 4) * 4  # Triton specializes on 16-byte alignment
         plan = self._send(tiles.plan_tiles(_listed(runs), rows, tiling.tile_rows, tiling.slots, self._staged.numpy()))
         where = Plan(plan, self._plan[tiles.HEADER + rows :], self._arena, self._scratch)
-        return where, tiling, None if tiling.priority is None else self._streams.get(tiling.priority)
+        return OverlappedJoints(where, tiling, None if tiling.priority is None else self._streams.get(tiling.priority))
 
     def fused(self, runs: list[Rows], tiling: Tiling) -> Joints:
         scratch = self._scratch.view(torch.float32)
