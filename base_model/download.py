@@ -6,6 +6,7 @@ import httpx
 from huggingface_hub import snapshot_download
 
 from loramux.base_model.config import ModelRejected, read_config
+from loramux.base_model.formats.declared import read_declared
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 OTHER_FORMATS = ["original/*", "onnx/*", "consolidated*"]
@@ -18,7 +19,8 @@ def fetch_model(name: str, revision: str | None = None, weights: bool = True) ->
     if not weights:
         return folder
     if not any(folder.glob("*.safetensors")):
-        read_config(folder)  # refuse a model that cannot be served before fetching gigabytes of it
+        # Refuse a model that cannot be served before fetching gigabytes of it.
+        read_declared(folder, read_config(folder).quantization)
     return _download(name, revision, [*SMALL_FILES, "*.safetensors"])
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loramux.kernels.operands import FP8_MAX, SMALLEST_PEAK, Input, Norm, Placement
+from loramux.kernels.operands import FP8_MAX, INT8_MAX, SMALLEST_PEAK, Input, Norm, Placement
 
 
 def quantize(x: Tensor) -> Input:
@@ -50,3 +50,17 @@ def fp8_product(x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, d
     assert x.scales is not None
     y = functional.linear(x.values.float(), weight.float()) * x.scales[:, None] * scales
     return (y if bias is None else y + bias).to(dtype)
+
+
+def quantize_int8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Round each row of x to INT8, scaled so that its largest magnitude is 127. Returns the scales too."""
+    x = x.float()
+    scales = x.abs().amax(1).clamp(min=SMALLEST_PEAK) * (1 / INT8_MAX)
+    return (x / scales[:, None]).round_().to(torch.int8), scales
+
+
+def int8_product(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    """x [tokens, inputs], rounded to INT8, times weight [outputs, inputs] in INT8; scales and bias are [outputs]."""
+    rounded, x_scales = quantize_int8(x)
+    y = functional.linear(rounded.float(), weight.float()) * x_scales[:, None] * scales
+    return (y if bias is None else y + bias).to(x.dtype)

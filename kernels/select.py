@@ -1,12 +1,13 @@
 """The base model's kernels for a device."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from loramux.kernels import reference
+from loramux.kernels import packing, reference
 from loramux.kernels.operands import Input, Norm, Placement
 
 
@@ -26,3 +27,26 @@ def select_kernels(device: torch.device) -> Kernels:
     from loramux.kernels import products, rows  # these need the `cuda` extra
 
     return Kernels(rows.quantize, rows.add_norm, rows.activate, rows.rotate, products.Fp8Products(device))
+
+
+class QuantizedProducts(NamedTuple):
+    """Both take their input in 16 bits."""
+
+    packed: Callable[[Tensor, packing.Packed, Tensor | None], Tensor]
+    int8: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+
+def quantized_products(device: torch.device) -> QuantizedProducts:
+    if device.type == "cpu":
+        return QuantizedProducts(packing.packed_product, reference.int8_product)
+    from loramux.kernels import int8_product, splitting, weight_only  # these need the `cuda` extra
+
+    arrivals = splitting.new_arrivals(device)
+    return QuantizedProducts(
+        partial(weight_only.packed_product, arrivals=arrivals), partial(int8_product.int8_product, arrivals=arrivals)
+    )
+
+
+def has_fp8_units(device: torch.device) -> bool:
+    """A CPU imitates them."""
+    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 9)

@@ -1,4 +1,4 @@
-"""The oracle for an FP8 base: transformers on the same weights dequantized, with activations rounded where ours are."""
+"""The oracle for a quantized base: transformers on the same weights dequantized, rounding activations where we do."""
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -11,6 +11,11 @@ def round_rows(x):
     return ((x.float() / scale).to(FP8).float() * scale).to(x.dtype)
 
 
+def round_rows_int8(x):
+    scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) * (1 / 127)
+    return ((x.float() / scale).round() * scale).to(x.dtype)
+
+
 def base_projections(model):
     return [
         module
@@ -19,16 +24,18 @@ def base_projections(model):
     ]
 
 
-def write_dequantized(model_folder, folder, device="cpu"):
+def write_dequantized(model_folder, folder, device="cpu", rounding=round_rows):
     model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32, device_map=device)
     for module in base_projections(model):
-        module.weight.data = round_rows(module.weight.data)
+        module.weight.data = rounding(module.weight.data)
     model.save_pretrained(folder)
     return folder
 
 
-def round_activations(oracle):
+def round_activations(oracle, rounding=lambda module: round_rows):
     """Only for the base's products: adapters keep their input as it is."""
-    for module in base_projections(oracle):
-        module.register_forward_pre_hook(lambda _, inputs: round_rows(inputs[0]))
+    projections = base_projections(oracle)
+    for name, module in oracle.named_modules():
+        if module in projections and (rounded := rounding(name.removesuffix(".base_layer"))):
+            module.register_forward_pre_hook(lambda _, inputs, rounded=rounded: rounded(inputs[0]))
     return oracle

@@ -1,0 +1,28 @@
+"""Read one module's weight, however the checkpoint stores it, into an in-memory form."""
+
+import torch
+
+from loramux.base_model.formats.declared import Declared
+from loramux.base_model.formats.integers import read_awq, read_compressed, read_gptq
+from loramux.base_model.formats.scaled import read_bytes, read_nvfp4
+from loramux.base_model.formats.stored import Rows, Stored
+from loramux.base_model.weights import Dense
+
+WEIGHT_NAMES = ("weight", "qweight", "weight_packed")
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def read_module(stored: Stored, declared: Declared) -> Rows:
+    if stored.has("qweight"):
+        if declared.method not in ("gptq", "awq"):
+            stored.refuse("qweight", "is packed, but config.json names neither gptq nor awq")
+        return read_awq(stored) if declared.method == "awq" else read_gptq(stored, declared.zeros_less_one)
+    dtype = stored.peek("weight_packed" if stored.has("weight_packed") else "weight").dtype
+    if dtype == torch.uint8:
+        return read_nvfp4(stored)
+    if stored.has("weight_packed"):
+        return read_compressed(stored)
+    if dtype not in FLOATS:
+        return read_bytes(stored, declared.rounds_inputs(stored.module))
+    values = stored.by_rows("weight", (stored.outputs, stored.inputs))
+    return lambda rows: Dense(values(rows))

@@ -1,0 +1,180 @@
+"""The product of 16-bit inputs with a `Packed` weight, on the GPU.
+
+For few tokens the time goes to reading the weight, so it is decoded in registers on its way to the tensor cores,
+whose long side it takes. For many, it is decoded once into a scratch matrix, and cuBLAS multiplies.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loramux.kernels.chaining import THREADS, await_inputs, chained, prefetch
+from loramux.kernels.packing import PLANES, Packed
+from loramux.kernels.splitting import Tiles, split_tiles, store_sum
+
+MANY_TOKENS = 256
+WIDE = 16384  # outputs that fill a card in larger tiles, which take fewer instructions for each weight
+SCRATCH_VALUES = 1 << 26
+DECODED_ROWS = 64
+AHEAD = tl.constexpr(8)  # chunks to prefetch while the kernel before still runs
+
+
+def choose_tiles(tokens: int, weight: Packed) -> Tiles:
+    if tokens <= 32:
+        tiles = Tiles(16 if tokens <= 16 else 32, 128 if weight.shape[0] >= WIDE else 64, 1, warps=4, stages=4)
+    else:
+        tiles = Tiles(64, 128, 1, warps=4, stages=3)
+    return split_tiles(tiles, tokens, weight.shape[0], len(weight.words))
+
+
+def packed_product(x: Tensor, weight: Packed, bias: Tensor | None, arrivals: Tensor) -> Tensor:
+    """As `packing.packed_product`."""
+    x = x.contiguous() if weight.order is None else x.index_select(1, weight.order)
+    if len(x) > MANY_TOKENS:
+        return decode_then_multiply(x, weight, bias)
+    return multiply_packed(x, weight, bias, arrivals, choose_tiles(len(x), weight))
+
+
+def multiply_packed(x: Tensor, weight: Packed, bias: Tensor | None, arrivals: Tensor, tiles: Tiles) -> Tensor:
+    y = x.new_empty(len(x), weight.shape[0])
+    weight_only_kernel[tiles.grid(*y.shape)](
+        x, weight.words, weight.scales, weight.factors, bias, y, tiles.shares(y), arrivals, len(x),
+        **_layout(weight), **tiles.options(), **chained(x.device),
+    )  # fmt: skip
+    return y
+
+
+def decode_then_multiply(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    outputs, inputs = weight.shape
+    pieces = triton.cdiv(outputs * inputs, SCRATCH_VALUES)
+    step = triton.cdiv(outputs, pieces * DECODED_ROWS) * DECODED_ROWS
+    y, scratch = x.new_empty(len(x), outputs), x.new_empty(step, inputs)
+    for start in range(0, outputs, step):
+        rows = min(step, outputs - start)
+        decode_kernel[len(weight.words), triton.cdiv(rows, DECODED_ROWS)](
+            weight.words, weight.scales, weight.factors, scratch, start, BLOCK_OUTPUTS=DECODED_ROWS, **_layout(weight)
+        )
+        if bias is None:
+            torch.mm(x, scratch[:rows].T, out=y[:, start : start + rows])
+        else:
+            torch.addmm(bias[start : start + rows], x, scratch[:rows].T, out=y[:, start : start + rows])
+    return y
+
+
+def _layout(weight: Packed) -> dict[str, Any]:
+    _, outputs, plane = weight.words.shape
+    sizes = {"OUTPUTS": outputs, "INPUTS": weight.inputs, "GROUP": weight.group, "PLANE": plane}
+    return sizes | {"CODE": weight.code, "PLANES": PLANES[weight.code], "PTX": not triton.knobs.runtime.interpret}
+
+
+@triton.jit
+def _as_half(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def _decode_pairs(words: tl.tensor, scale: tl.tensor, zero: tl.tensor, n: tl.constexpr, DTYPE: tl.constexpr) -> Any:
+    """4-bit integers in two instructions each, which keeps up with memory.
+
+    Or-ed into the mantissa of 128 in bfloat16, or 1024 in float16, a code is added to that number.
+    """
+    if n > 0:
+        words = tl.inline_asm_elementwise(f"shr.b32 $0, $1, {4 * n};", "=r,r", [words], tl.int16, True, 2)
+    if tl.bfloat16 == DTYPE:
+        values = tl.inline_asm_elementwise(
+            """{ .reg .b32 t, one, nought; mov.b32 one, 0x3f803f80; mov.b32 nought, 0x80008000;
+            lop3.b32 t, $1, 0x000f000f, 0x43004300, 0xea;
+            fma.rn.bf16x2 t, t, one, $2; fma.rn.bf16x2 $0, t, $3, nought; }""",
+            "=r,r,r,r", [words, (zero | 0xC300).to(tl.int16), scale.to(tl.bfloat16)], tl.bfloat16, True, 2,
+        )  # fmt: skip
+    else:
+        values = tl.inline_asm_elementwise(
+            """{ .reg .b32 t; lop3.b32 t, $1, 0x000f000f, 0x64006400, 0xea;
+            add.rn.f16x2 t, t, $2; mul.rn.f16x2 $0, t, $3; }""",
+            "=r,r,r,r", [words, (zero | 0xE400).to(tl.int16), scale.to(tl.float16)], tl.float16, True, 2,
+        )  # fmt: skip
+    return values
+
+
+@triton.jit
+def _decode(
+    words: tl.tensor, bits: tl.tensor, factor: tl.tensor,
+    n: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr,
+) -> Any:  # fmt: skip
+    """Plane n of words [rows, plane], whose word of scales is bits [rows, 1]. No card needs FP8 units for this."""
+    if CODE == "fp4":
+        code = words >> 4 * n
+        scale = _as_half((bits >> 8 * n & 0x7F) << 7) * (factor * 2.0**22)
+        values = (_as_half((code & 7) << 9 | (code & 8) << 12) * scale).to(DTYPE)
+    elif CODE == "fp8":
+        code = words >> 8 * n
+        scale = bits.to(tl.float32, bitcast=True) * 256
+        values = (_as_half((code & 0x7F) << 7 | (code & 0x80) << 8) * scale).to(DTYPE)
+    else:
+        scale, zero = (bits & -256).to(tl.float32, bitcast=True), bits & 0xFF
+        if CODE == "int4" and PTX:
+            values = _decode_pairs(words, scale, zero, n, DTYPE)
+        else:
+            code = words >> 4 * n & 0xF if CODE == "int4" else words >> 8 * n & 0xFF
+            values = ((_as_half(code | 0x6400) - _as_half(zero | 0x6400)) * scale).to(DTYPE)
+    return values
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def weight_only_kernel(
+    x: tl.tensor, words: tl.tensor, scales: tl.tensor, factors: tl.tensor, bias: tl.tensor, y: tl.tensor,
+    shares: tl.tensor, arrivals: tl.tensor, tokens: tl.tensor,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, PLANE: tl.constexpr, PLANES: tl.constexpr,
+    CODE: tl.constexpr, PTX: tl.constexpr, SPLITS: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    CHUNK: tl.constexpr = PLANE * PLANES
+    CHUNKS: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
+    SPAN: tl.constexpr = CHUNK if CODE == "fp4" else GROUP  # inputs to a word of scales
+    top, split = tl.program_id(1) * BLOCK_OUTPUTS, tl.program_id(2)
+    first, last = split * CHUNKS // SPLITS, (split + 1) * CHUNKS // SPLITS
+    thread = tl.arange(0, THREADS)
+    early = thread < tl.minimum(last - first, AHEAD)
+    starts = words + (tl.where(early, first + thread, 0) * OUTPUTS + top) * PLANE
+    prefetch(starts, tl.where(early, tl.minimum(OUTPUTS - top, BLOCK_OUTPUTS) * PLANE, 0), CHAINED)
+    output = top + tl.arange(0, BLOCK_OUTPUTS)[:, None]
+    row = output if OUTPUTS % BLOCK_OUTPUTS == 0 else tl.minimum(output, OUTPUTS - 1)
+    token, place = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[None, :], tl.arange(0, PLANE)
+    factor = 1.0 if factors is None else tl.load(factors + row)
+    await_inputs(CHAINED)
+    total = tl.zeros([BLOCK_OUTPUTS, BLOCK_TOKENS], tl.float32)
+    for chunk in range(first, last):
+        block = tl.load(words + (chunk * OUTPUTS + row) * PLANE + place[None, :])
+        for n in tl.static_range(PLANES):
+            start = chunk * CHUNK + n * PLANE
+            if n * PLANE % SPAN == 0:
+                bits = tl.load(scales + start // SPAN * OUTPUTS + row)
+            live = token < tokens
+            if INPUTS % CHUNK != 0:
+                live &= start + place[:, None] < INPUTS
+            inputs = tl.load(x + token * INPUTS + start + place[:, None], live, 0.0)
+            total = tl.dot(_decode(block, bits, factor, n, CODE, x.dtype.element_ty, PTX), inputs, total)
+    store_sum(total, bias, y, shares, arrivals, token, output, tokens, OUTPUTS, SPLITS)
+
+
+@triton.jit(do_not_specialize=["top"])
+def decode_kernel(
+    words: tl.tensor, scales: tl.tensor, factors: tl.tensor, out: tl.tensor, top: tl.tensor,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, PLANE: tl.constexpr, PLANES: tl.constexpr,
+    CODE: tl.constexpr, PTX: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The rows from `top` on go to `out`, which has room for whole blocks."""
+    SPAN: tl.constexpr = PLANE * PLANES if CODE == "fp4" else GROUP
+    chunk, place = tl.program_id(0), tl.arange(0, PLANE)[None, :]
+    into = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
+    row = tl.minimum(top + into, OUTPUTS - 1)
+    factor = 1.0 if factors is None else tl.load(factors + row)
+    block = tl.load(words + (chunk * OUTPUTS + row) * PLANE + place)
+    for n in tl.static_range(PLANES):
+        start = (chunk * PLANES + n) * PLANE
+        bits = tl.load(scales + start // SPAN * OUTPUTS + row)
+        values = _decode(block, bits, factor, n, CODE, out.dtype.element_ty, PTX)
+        tl.store(out + into * INPUTS + start + place, values, start + place < INPUTS)

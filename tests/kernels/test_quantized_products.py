@@ -1,0 +1,96 @@
+"""The weight-only and INT8 products, against the matrix that was packed."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from loramux.kernels import packing, reference
+from loramux.kernels.operands import Input
+from tests.numerics import DEVICE, DTYPE, assert_near, normal
+
+pytest.importorskip("triton", reason="Triton has no build for this platform")
+from loramux.kernels import weight_only
+from loramux.kernels.int8_product import int8_product
+from loramux.kernels.splitting import Tiles, new_arrivals
+
+FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+FORMS = [
+    ("int4", 128, 384),
+    ("int4", 128, 320),  # a short last group
+    ("int4", 32, 256),
+    ("int4", 16, 176),  # a short last chunk
+    ("int8", 32, 192),
+    ("int8", 512, 384),  # one group
+    ("fp8", 128, 256),
+    ("fp4", 16, 176),
+]
+ON_GPU = DEVICE.type == "cuda"
+
+
+def random_weight(code, group, outputs, inputs):
+    """A packed weight on the device, and its values."""
+    torch.manual_seed(inputs)
+    with DEVICE:
+        groups, limit = torch.arange(inputs) // group, 16 if code.endswith("4") else 256
+        codes = torch.randint(limit, (outputs, inputs), dtype=torch.uint8)
+        scales = (torch.randn(outputs, -(-inputs // group)) / limit / 16).half()
+        if code == "fp4":
+            scales = (scales.abs() * 2000).to(torch.float8_e4m3fn)
+            values = FP4.to(DEVICE)[codes.long()] * scales.float()[:, groups] / 512
+            return packing.pack_fp4(codes, scales, torch.tensor(1 / 512)), values
+        if code == "fp8":
+            codes[codes & 0x7F == 0x7F] = 0  # not a number
+            return packing.pack(code, codes, scales, group), codes.view(torch.float8_e4m3fn).float() * scales[:, groups]
+        zeros = torch.randint(limit, scales.shape, dtype=torch.uint8)
+        return packing.pack(code, codes, scales, group, zeros), (codes.float() - zeros[:, groups]) * scales[:, groups]
+
+
+def check(found, x, values, bias):
+    expected = x.float() @ values.T + (0 if bias is None else bias)
+    assert_near(Input(found), Input(expected.to(x.dtype)))
+
+
+@pytest.mark.parametrize(("code", "group", "inputs"), FORMS)
+def test_every_way_to_multiply(code, group, inputs, monkeypatch):
+    monkeypatch.setattr(weight_only, "SCRATCH_VALUES", 64 * inputs)
+    (weight, values), arrivals = random_weight(code, group, 80, inputs), new_arrivals(DEVICE)
+    assert weight.dequantized().equal(values)
+    for tokens, splits, bias in [(1, 2, normal(80)), (19, 1, None)]:
+        x = normal(tokens, inputs)
+        check(weight_only.multiply_packed(x, weight, bias, arrivals, Tiles(16, 64, splits, 4, 3)), x, values, bias)
+        check(weight_only.decode_then_multiply(x, weight, bias), x, values, bias)
+        check(packing.packed_product(x, weight, bias), x, values, bias)
+    assert not arrivals.any()
+
+
+def test_inputs_in_another_order():
+    (weight, values), order = random_weight("int4", 32, 16, 128), torch.randperm(128, device=DEVICE)
+    weight, values, x = replace(weight, order=order.int()), values[:, order.argsort()], normal(3, 128)
+    assert weight.dequantized().equal(values)
+    check(weight_only.packed_product(x, weight, None, new_arrivals(DEVICE)), x, values, None)
+    check(packing.packed_product(x, weight, None), x, values, None)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"),
+    [(2, 80, 1072), (70, 144, 176), *[(tokens, 6144, 4096) for tokens in (1, 30, 200, 700) if ON_GPU]],
+)
+def test_int8_product(tokens, outputs, inputs):
+    torch.manual_seed(tokens)
+    x, (weight, scales) = normal(tokens, inputs), reference.quantize_int8(normal(outputs, inputs))
+    bias, arrivals = normal(outputs) * inputs**0.5, new_arrivals(DEVICE)
+    x[0] = 0
+    expected = reference.int8_product(x, weight, scales, bias)
+    assert_near(Input(int8_product(x, weight, scales, bias, arrivals)), Input(expected), roundings=0.5)
+    assert not arrivals.any()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize(("code", "dtype"), [("int4", DTYPE), ("int4", torch.float16), ("fp8", DTYPE)])
+def test_a_real_shape_from_one_token_to_thousands(code, dtype):
+    (weight, values), arrivals = random_weight(code, 128, 4096, 14336), new_arrivals(DEVICE)
+    for tokens in (1, 30, 200, 2000):
+        x = normal(tokens, 14336).to(dtype)
+        check(weight_only.packed_product(x, weight, None, arrivals), x, values, None)
+    assert not arrivals.any()
