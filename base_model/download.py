@@ -13,8 +13,12 @@ OTHER_FORMATS = ["original/*", "onnx/*", "consolidated*"]
 
 
 def fetch_model(name: str, revision: str | None = None, weights: bool = True) -> Path:
-    if Path(name).is_dir():
+    if name and Path(name).is_dir():
+        if (Path(name) / "adapter_config.json").exists() and not (Path(name) / "config.json").exists():
+            raise ModelRejected(f"{name} is an adapter. Serve its base model, then use `loramux adapters add`.")
         return Path(name).resolve()
+    if name[:1] in "./~":
+        raise ModelRejected(f"There is no folder {name!r}. Name a model's folder, or a model on the Hugging Face hub.")
     folder = _download(name, revision, SMALL_FILES)
     if not weights:
         return folder

@@ -42,6 +42,10 @@ def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
     else:
         share = int(psutil.virtual_memory().available * CPU_SHARE) // MIB * MIB
         adapter_bytes, kv_bytes = settings.adapter_memory or share, settings.kv_memory or min(share, useful)
+        if adapter_bytes + kv_bytes > (total := psutil.virtual_memory().total):
+            raise ModelRejected(
+                f"This machine has {total // MIB} MiB of memory. Lower --adapter-memory or --kv-memory."
+            )
     pages = kv_bytes // page_bytes
     fits, needed = (pages - 1) * PAGE_SIZE, settings.max_context or 1
     if fits < needed:

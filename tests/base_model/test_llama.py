@@ -15,6 +15,7 @@ from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
+from loramux.base_model.download import fetch_model
 from tests.engines import Harness
 from tests.kinds import KINDS, misscaled
 from tests.quantized import base_projections, round_activations, write_dequantized
@@ -143,9 +144,17 @@ def test_refusals_name_the_cause(model_folder, tmp_path, damage, cause):
     [
         ({"max_context": 513}, "512 positions"),
         ({"max_context": 500, "kv_memory": 100_000}, "Raise --kv-memory"),
+        ({"kv_memory": 1 << 50}, "Lower --adapter-memory or --kv-memory"),
         ({"lora_backend": "triton"}, "needs a GPU"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(model_folder, settings, cause):
     with pytest.raises(ModelRejected, match=cause):
         generate(model_folder, **settings)
+
+
+def test_a_name_that_is_no_model_is_refused_without_the_hub(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    for name, cause in {"": "no folder", "./typo": "no folder", str(tmp_path): "is an adapter"}.items():
+        with pytest.raises(ModelRejected, match=cause):
+            fetch_model(name)
