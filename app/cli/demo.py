@@ -48,7 +48,11 @@ def demo(
     if missing := [style for style in STYLES if not (folder / style).is_dir()]:
         typer.echo(f"Training with PEFT, for a minute or two. The adapters are kept in {folder}", err=True)
         trainer = [sys.executable, "-P", "-m", "loramux.app.cli.demo_training", str(model), str(folder), *missing]
-        if status := subprocess.call(trainer):
+        try:
+            status = subprocess.call(trainer)
+        finally:
+            Console(stderr=True).show_cursor()  # a progress bar that is interrupted leaves it hidden
+        if status:
             raise SystemExit(f"Error: the training ended with status {status}. Run the demo again to resume it.")
     flags = ["--host", host, "--port", str(port), "--device", device, *([f"--admin-key={admin_key}"] * bool(admin_key))]
     show = partial(show_answers, folder=folder, key=admin_key)

@@ -1,6 +1,7 @@
 """Trains the demo's adapters with PEFT, in a process of its own: python -m ... MODEL_FOLDER OUT_FOLDER STYLE..."""
 
 import random
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -58,8 +59,6 @@ def train(model_folder: Path, style: str, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        for name in sys.argv[3:]:
-            train(Path(sys.argv[1]), name, Path(sys.argv[2], name))
-    except KeyboardInterrupt:
-        sys.exit(130)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback
+    for name in sys.argv[3:]:
+        train(Path(sys.argv[1]), name, Path(sys.argv[2], name))
