@@ -14,6 +14,9 @@ _VERSION = re.compile(r"[1-9][0-9]{0,17}")
 
 def check_id(id: str) -> str:
     if len(id) > MAX_ID or not _ID.fullmatch(id):
+        if _ID.fullmatch(bare := id.partition("@")[0]) and len(bare) <= MAX_ID:
+            detail = f"This applies to a whole adapter, and takes no @VERSION. Name {bare!r} alone."
+            raise Problem(400, "invalid_adapter_id", detail)
         raise Problem(
             400,
             "invalid_adapter_id",

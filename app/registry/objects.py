@@ -7,6 +7,7 @@ from typing import Protocol
 from loramux.app.registry.bucket import Bucket
 from loramux.app.registry.folder import Folder
 from loramux.app.registry.records import File
+from loramux.app.registry.sources import resolve_folder
 from loramux.app.registry.staging import Draft, Staging
 
 
@@ -45,4 +46,4 @@ class Objects(Protocol):
 
 
 def open_objects(location: str) -> Objects:
-    return Bucket(location) if "://" in location else Folder(Path(location).expanduser().resolve())
+    return Bucket(location) if "://" in location else Folder(resolve_folder(location))

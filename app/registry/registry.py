@@ -84,6 +84,11 @@ class Registry:
         settings, grace = self._settings, self._settings.sweep_after
         await self.store.open(self._base)
         log.info("Opened the store", store=self.store.objects.location)
+        for root in filter(None, (*settings.adapter_roots, settings.adapter_fallback)):
+            if "://" not in root and not await asyncio.to_thread(
+                os.path.isdir, resolve_folder(root)
+            ):  # it may come later
+                log.warning("An --adapter-root or --adapter-fallback is not a folder", path=root)
         if settings.redis_url:
             self._fleet = Fleet(settings.redis_url, self.store.uid, self.replica, self.residents, self._engine)
             self._chores.append(asyncio.create_task(self._fleet.run()))
@@ -201,6 +206,9 @@ class Registry:
     async def _resolve(self, reference: str) -> Entry:
         id, version = parse_reference(reference)
         head = await self.store.head_or_last_seen(id)
+        if not head.version and id == self._settings.served_model_name:
+            detail = f"{id!r} is the base model's name, not an adapter's. For the base model, name no adapter."
+            raise Problem(404, "adapter_not_found", detail)
         if not head.version and version is None and self._settings.adapter_fallback:
             if id not in self._fallbacks:
                 self._fallbacks[id] = self._spawn(self._fall_back(id, self._settings.adapter_fallback))

@@ -17,7 +17,7 @@ MAX_SOURCE = 4096
 
 
 def resolve_folder(folder: str) -> Path:
-    return Path(folder).expanduser().resolve()
+    return Path(os.path.realpath(os.path.expanduser(folder)))  # Path's own methods raise on ~nobody and on link loops
 
 
 class Sources:

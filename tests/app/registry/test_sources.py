@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 import httpx
 import huggingface_hub.constants
 import pytest
+from structlog.testing import capture_logs
 
 from loramux.app.registry.staging import Draft
 from tests.app.registry.rig import refused, stored_folders, tree
@@ -29,6 +30,21 @@ async def registry(rig, tmp_path):
     async with rig.registry(tmp_path / "store", adapter_roots=roots, max_adapter_bytes=64 << 20) as registry:
         yield registry
         assert len(tree(tmp_path / "store/staging")) == 2
+
+
+async def test_a_root_that_is_no_folder_is_logged(rig, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    roots = str(tmp_path), str(tmp_path / "loop"), "~no-such-user/out"
+    with capture_logs() as logs:
+        async with rig.registry(tmp_path / "store", adapter_roots=roots):
+            assert tuple(line["path"] for line in logs if "path" in line) == roots[1:]
+
+
+async def test_a_name_that_is_nearly_an_id_is_explained(registry):
+    with refused(404, "adapter_not_found", "name no adapter"):
+        await registry.lease([("tiny", 1.0)])
+    with refused(400, "invalid_adapter_id", "no @VERSION"):
+        await registry.delete("a@1")
 
 
 async def test_paths_and_links_that_leave_the_root_are_refused(registry, adapters, tmp_path):
