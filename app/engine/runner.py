@@ -146,23 +146,35 @@ class Runner:
         if self.config.embedding_scale != 1:
             out *= self.config.embedding_scale
 
-    def logits(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
-        """[rows, vocabulary], for each row's adapter. Columns past a row's own vocabulary hold -inf."""
-        (weight, eps), vocab, shape = self.decoder.norm, self.config.vocab_size, hidden.shape[1:]
+    def normed(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
+        """[rows, hidden] after the final norm of each row's adapter."""
+        return self._final_norm(hidden, self._own_ends(adapters))
+
+    def _own_ends(self, adapters: list[str | None]) -> list[tuple[dict[str, Tensor], Tensor]]:
+        """The ends of each adapter that changes any, and its rows."""
         special: dict[str, list[int]] = defaultdict(list)
         for row, key in enumerate(adapters):
             if key is not None and self.pool[key].layout.has_ends:
                 special[key].append(row)
-        groups = [
+        return [
             (
                 self.pool[key].adapter.ends,
-                torch.tensor(rows, pin_memory=hidden.is_cuda).to(self.device, non_blocking=True),
+                torch.tensor(rows, pin_memory=self.device.type == "cuda").to(self.device, non_blocking=True),
             )
             for key, rows in special.items()
         ]
+
+    def _final_norm(self, hidden: Tensor, groups: list[tuple[dict[str, Tensor], Tensor]]) -> Tensor:
+        (weight, eps), shape = self.decoder.norm, hidden.shape[1:]
         normed = functional.rms_norm(hidden, shape, weight, eps)
         for own, rows in groups:
             normed[rows] = functional.rms_norm(hidden[rows], shape, ends.final_norm_weight(own, weight), eps)
+        return normed
+
+    def logits(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
+        """[rows, vocabulary], for each row's adapter. Columns past a row's own vocabulary hold -inf."""
+        vocab, groups = self.config.vocab_size, self._own_ends(adapters)
+        normed = self._final_norm(hidden, groups)
         logits = self._head(normed)
         width = max([vocab, *(ends.vocab_size(own, vocab) for own, _ in groups)])
         if width > vocab:
