@@ -1,5 +1,6 @@
 """Shrink and expand beside the time to move their bytes, on a GPU: python -m benchmarks.adapter_kernels."""
 
+import time
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ from benchmarks.rig import LLAMA_8B, MIXES, RANKS, Rig, Timer, tokens_of
 from loramux.kernels.low_rank import expand, shrink
 from loramux.kernels.products import Fp8Products
 from loramux.kernels.tuning import adapter_tables, tiling_for
+from loramux.lora.backends.grouped import GroupedBackend
 
 LAYERS = 32
 
@@ -28,17 +30,30 @@ def alone(rig, timer, mix, tiling):
     return [4 * timer.microseconds(partial(launch, k, k.__name__), len(rig.sites)) for k in (shrink, expand)]
 
 
+def with_flashinfer(rig, backend, mix, products):
+    """Microseconds for a layer, launches included, since that backend runs outside CUDA graphs."""
+    forward, seconds = rig.forward(mix, None, products, backend.prepare(rig.runs(mix), tokens_of(mix), False)), []
+    for _ in range(2):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        forward()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds) * 1e6 / LAYERS
+
+
 def main():
     timer, device = Timer(), torch.device("cuda", 0)
     source, target = torch.randn(2, 1 << 28, device=device)
     speed = 2 * source.nbytes / timer.microseconds(lambda _: target.copy_(source), 4)
     rig, products = Rig(LLAMA_8B, LAYERS, RANKS, tokens=8192, device=device), Fp8Products(device)
     rig.forward(MIXES["crowd"], None, products)()  # the libraries set themselves up outside a capture
+    grouped = GroupedBackend(rig.decoder(products), rig.arena)
     a, b = (
         sum(widths) * 2 for widths in zip(*((s.inputs * len(s.slices), s.outputs) for s in rig.sites[:4]), strict=True)
     )
     print(f"Microseconds a layer. Bytes: the adapters' A or B at {speed / 1e6:.2f} TB/s, the speed of a large copy.\n")
-    print("| Mix | Shrinks | Bytes | Expands | Bytes | Base layer | With adapters |\n" + "|---" * 7 + "|")
+    print("| Mix | Shrinks | Bytes | Expands | Bytes | Base layer | Triton | FlashInfer |\n" + "|---" * 8 + "|")
     for name, mix in MIXES.items():
         tokens, ranks = tokens_of(mix), sum(RANKS[n] for n in {n for _, n in mix})
         tiling = adapter_tables()[-1] if name == "prefill" else tiling_for(tokens)
@@ -51,6 +66,7 @@ def main():
             f"{b * ranks / speed:.1f}",
             f"{base:.1f}",
             f"{adapted:.1f}",
+            f"{with_flashinfer(rig, grouped, mix, products):.0f}",
         )
         print(f"| {name} |", " | ".join(cells), "|")
 

@@ -75,8 +75,9 @@ class Rig:
         self.layers = [Layer(*projections[n : n + 4]) for n in range(0, len(projections), 4)]
         packed = {rank: self._pack(rank) for rank in set(ranks)}
         offsets = accumulate([0] + [len(packed[rank][0]) for rank in ranks[:-1]])
-        self.residents = [SimpleNamespace(offset=o, layout=packed[r][1]) for o, r in zip(offsets, ranks, strict=True)]
-        self.backend = TiledBackend(torch.cat([packed[rank][0] for rank in ranks]), Capacity(tokens, 512, 1024))
+        self.residents = [SimpleNamespace(offset=o, **packed[r][1]) for o, r in zip(offsets, ranks, strict=True)]
+        self.arena = torch.cat([packed[rank][0] for rank in ranks])
+        self.backend = TiledBackend(self.arena, Capacity(tokens, 512, 1024))
         places = torch.arange(tokens, dtype=torch.int32, device=device)
         self.batch = Batch(
             *(self.normal(tokens, shape.hidden) for _ in range(2)),
@@ -105,20 +106,26 @@ class Rig:
         adapter = Adapter({site.index: SiteUpdate(pairs[site.index % 4]) for site in self.sites})
         host = torch.zeros(-(-packed_size(adapter, self.sites, DTYPE) // 256) * 256, dtype=torch.uint8)
         pack(adapter, self.sites, DTYPE, host)
-        return host.to(self.device), read_layout(host, self.sites)
+        return host.to(self.device), {"layout": read_layout(host, self.sites), "adapter": adapter}
+
+    def runs(self, mix):
+        ends = accumulate(count for count, _ in mix)
+        return [Rows(end - count, end, self.residents[n]) for (count, n), end in zip(mix, ends, strict=True)]
 
     def joints(self, mix, tiling):
-        ends = accumulate(count for count, _ in mix)
-        runs = [Rows(end - count, end, self.residents[n]) for (count, n), end in zip(mix, ends, strict=True)]
+        runs = self.runs(mix)
         return (
             self.backend.overlapped(runs, tokens_of(mix), tiling) if tiling.slots else self.backend.fused(runs, tiling)
         )
 
-    def forward(self, mix, tiling, product):
-        """A function that runs the layers, without attention. With no tiling, it runs the base alone."""
+    def decoder(self, product):
         kernels = Kernels(rows.quantize, rows.add_norm, rows.activate, rows.rotate, product)
-        joints = self.joints(mix, tiling) if tiling else BaseJoints(kernels)
-        decoder, batch = SimpleNamespace(kernels=kernels, layers=self.layers), self.batch.first(tokens_of(mix))
+        return SimpleNamespace(kernels=kernels, layers=self.layers, embedding=self.batch.embedded)
+
+    def forward(self, mix, tiling, product, joints=None):
+        """A function that runs the layers, without attention. With no tiling or joints, it runs the base alone."""
+        decoder, batch = self.decoder(product), self.batch.first(tokens_of(mix))
+        joints = joints or (self.joints(mix, tiling) if tiling else BaseJoints(decoder.kernels))
         return lambda *_: Decoder.forward(decoder, batch, joints, lambda *_: None)
 
 
