@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+import numpy as np
 import structlog
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from loramux.app.api.request import Chat, GenerationRequest
 from loramux.app.engine_client import EngineClient, as_problem
@@ -44,6 +46,7 @@ class Choice:
         self.pieces: list[str] = []  # of the text
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
+        self.embedding: NDArray[np.float32] | None = None
         self.cached_tokens = 0
         self.finish: Literal["stop", "length"] | None = None
         self.matched: str | int | None = None  # the string or token that stopped it

@@ -1,6 +1,7 @@
 """The internal request, which every protocol is translated to, and its translation for the engine."""
 
 import random
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
@@ -8,6 +9,7 @@ from msgspec import Meta, Struct
 from loramux.app.errors import Problem
 from loramux.app.messages import Sampling
 from loramux.app.settings import Settings
+from loramux.app.text.codec import Chat as Chat
 from loramux.app.text.codec import Codec
 
 T = TypeVar("T")
@@ -46,6 +48,8 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     ignore_eos: bool | None = None
     stop: Stop | list[Stop] | None = None
     stop_token_ids: list[int] | None = None
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
     skip_special_tokens: bool | None = None
     logprobs: bool | None = None
     prompt_logprobs: bool | None = None
@@ -58,8 +62,12 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
 
-class Chat(Struct):
-    messages: list[dict[str, Any]]
+class Pooling(Struct, kw_only=True):
+    """How to make one vector of a prompt's hidden states."""
+
+    method: Literal["last", "mean"] = "last"
+    normalize: bool = True
+    dimensions: int | None = None  # only so many of the first are kept, before normalizing
 
 
 class GenerationRequest(Struct, kw_only=True):
@@ -67,6 +75,10 @@ class GenerationRequest(Struct, kw_only=True):
     adapters: list[tuple[str, float]]  # ID or ID@VERSION, and weight. None of them is the base model
     options: Options
     default_new_tokens: int = DEFAULT_NEW_TOKENS  # if neither the caller nor the model says; cut to fit the context
+    add_special_tokens: bool = True  # to a text; a chat's template writes its own
+    # In llguidance's Lark. A function gets the codec of the version that will run, and the prompt's ids.
+    grammar: str | Callable[[Codec, list[int]], str | None] | None = None
+    pooling: Pooling | None = None  # asks for an embedding in place of tokens
 
 
 def invalid(detail: str) -> Problem:

@@ -1,13 +1,23 @@
 """A tokenizer with its chat template, EOS ids and sampling defaults: the base model's, or an adapter's own."""
 
+import json
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
 from loramux.app.errors import Problem
 from loramux.app.text.files import GenerationDefaults, ModelTokens, read_file
+
+
+class Chat(Struct):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 def _text_vocab_size(folder: Path) -> int:
@@ -33,7 +43,9 @@ class Codec:
             self._chat.chat_template = chat_template
         self.chat_template = self._chat.chat_template
         self.model_vocab_size = model.vocab_size or _text_vocab_size(folder)
-        self.special_ids = {id for id, token in self.tokenizer.get_added_tokens_decoder().items() if token.special}
+        added = self.tokenizer.get_added_tokens_decoder()
+        self.special_ids = {id for id, token in added.items() if token.special}
+        self._added_ids = set(added)
         self._token_texts: dict[int, str] = {}
         self.eos_ids: set[int] = set()
         for ids in (self.defaults.eos_token_id, model.eos_token_id, self._chat.eos_token_id):
@@ -43,6 +55,13 @@ class Codec:
         if id not in self._token_texts:
             self._token_texts[id] = self.tokenizer.decode([id], False)
         return self._token_texts[id]
+
+    def lark_literal(self, text: str) -> str:
+        """`text` in a grammar. To llguidance, an added token that is special or looks like <this> is not text."""
+        id = self.tokenizer.token_to_id(text)
+        if id in self.special_ids or (id in self._added_ids and text.startswith("<") and text.endswith(">")):
+            return f"<[{id}]>"
+        return json.dumps(text, ensure_ascii=False)
 
     def encode(self, text: str, limit: int, special_tokens: bool = True) -> list[int]:
         """The text's ids, or only those of its start if these already number more than `limit`.
