@@ -1,0 +1,81 @@
+// The table of adapters, a page at a time.
+
+import { call, latestOnly } from "./api.js";
+import { compare } from "./compare.js";
+import { showDetail, shownId } from "./detail.js";
+import { $, cell, el, redraw, residency, setText, tag } from "./dom.js";
+import { ago, bytes } from "./format.js";
+
+const PAGE = 10;
+const TYPING = 150; // ms without a key before the filter is sent
+
+const filter = $("#filter");
+const note = $("#adapters-note");
+const problem = $("#adapters-problem");
+const nextSignal = latestOnly();
+let cursors = [""]; // of each page up to the one shown
+let next = null;
+let forbidden = false;
+
+function row({ id, version, rank, bytes: size, tier, created, pinned, warnings }) {
+  const open = { className: "link", "data-focus": id, onclick: () => showDetail(id) };
+  const add = { "aria-label": `Compare ${id}`, "data-focus": `compare ${id}`, onclick: () => compare(id) };
+  return el(
+    "tr",
+    { "aria-current": id === shownId() },
+    cell("id", el("button", open, id), pinned && tag("pinned"), warnings.length > 0 && tag("warning")),
+    cell("number", version),
+    cell("number wide", rank),
+    cell("number wide", bytes(size)),
+    cell("", residency(tier)),
+    cell("wide muted", el("time", { title: created }, ago(created))),
+    cell("actions", el("button", add, "Compare")),
+  );
+}
+
+function draw(adapters, emptyNote) {
+  redraw($("#adapters tbody"), adapters.map(row));
+  redraw($("#suggestions"), adapters.map(({ id }) => el("option", { value: id })));
+  $("#adapters table").hidden = !adapters.length;
+  setText(note, adapters.length ? "" : emptyNote);
+  $("#adapters-tools").hidden = forbidden;
+  $("#pages").hidden = cursors.length === 1 && !next;
+  setText($("#pages small"), `Page ${cursors.length}`);
+  $("#previous").ariaDisabled = cursors.length === 1; // `disabled` would take the keyboard's place away
+  $("#next").ariaDisabled = !next;
+}
+
+export async function refreshAdapters() {
+  if (forbidden) return;
+  const signal = nextSignal();
+  const prefix = filter.value.trim();
+  const query = new URLSearchParams({ prefix, cursor: cursors.at(-1), limit: PAGE });
+  try {
+    const page = await call("GET", `admin/adapters?${query}`, { signal });
+    if (!page.adapters.length && cursors.length > 1) return turnTo(cursors.slice(0, -1)); // its last row was deleted
+    next = page.next;
+    const none = "No adapters yet. Upload a folder that PEFT saved, or run: loramux adapters add ID FOLDER";
+    draw(page.adapters, prefix ? `No id starts with “${prefix}”.` : none);
+    setText(problem, "");
+  } catch (error) {
+    if (signal.aborted) return;
+    forbidden = error.status === 403;
+    if (forbidden) return draw([], `${error.message} To compare an adapter, type its id above.`);
+    setText(note, "");
+    setText(problem, error.message);
+  }
+}
+
+function turnTo(page) {
+  [cursors, next] = [page, null];
+  return refreshAdapters();
+}
+
+let typing;
+filter.oninput = () => {
+  clearTimeout(typing);
+  typing = setTimeout(() => turnTo([""]), TYPING);
+};
+$("#next").onclick = () => next && turnTo([...cursors, next]);
+$("#previous").onclick = () => cursors.length > 1 && turnTo(cursors.slice(0, -1));
+document.addEventListener("adapters-changed", refreshAdapters);

@@ -1,0 +1,97 @@
+// Calls to the server. Paths are relative, so the console also works behind a proxy that adds a prefix.
+
+const KEY = "loramux-key";
+
+export const keptKey = () => sessionStorage.getItem(KEY);
+
+export const keepKey = (key) => (key ? sessionStorage.setItem(KEY, key) : sessionStorage.removeItem(KEY));
+
+/** A failed call. The status is 0 if nothing answered. */
+export class Problem extends Error {
+  constructor(status, detail) {
+    super(detail);
+    this.status = status;
+  }
+}
+
+const unreachable = () => new Problem(0, "The server cannot be reached. Check that it is running.");
+
+function refusal(status, text) {
+  let detail = `The answer was HTTP ${status}, and not from loramux. Check any proxy in front of it.`;
+  try {
+    detail = JSON.parse(text).detail ?? detail;
+  } catch {
+    // a proxy's error page
+  }
+  return new Problem(status, detail);
+}
+
+function headersFor(key, version) {
+  const headers = {};
+  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  if (version) headers["If-Match"] = `"${version}"`;
+  return headers;
+}
+
+async function send(method, path, { body, version, signal, key = keptKey() } = {}) {
+  const headers = { ...headersFor(key, version), ...(body && { "Content-Type": "application/json" }) };
+  const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) }).catch((error) => {
+    throw signal?.aborted ? error : unreachable();
+  });
+  if (!response.ok) throw refusal(response.status, await response.text());
+  return response;
+}
+
+/** Options: a JSON `body`, the `version` that must be current, a `signal`, and a `key` other than the kept one. */
+export async function call(method, path, options) {
+  const response = await send(method, path, options);
+  return response.status === 204 ? null : response.json();
+}
+
+/** Slashes are escaped too, or the browser would turn a/../b into b, which is another adapter. */
+export const adapterPath = (id) => `admin/adapters/${encodeURIComponent(id)}`;
+
+/** Of the two ways to make a request, only XMLHttpRequest reports an upload's progress. */
+export function upload(path, form, { version, signal, onprogress }) {
+  return new Promise((resolve, reject) => {
+    const request = new XMLHttpRequest();
+    request.open("PUT", path);
+    for (const header of Object.entries(headersFor(keptKey(), version))) request.setRequestHeader(...header);
+    request.upload.onprogress = onprogress;
+    request.onloadend = ({ target: { status, responseText } }) => {
+      if (status === 200 || status === 201) resolve(responseText);
+      else if (status) reject(refusal(status, responseText));
+      else reject(new Problem(0, "The upload was cut off. Check the server, choose the folder again, and repeat it."));
+    };
+    signal.onabort = () => request.abort();
+    request.send(form);
+  }).then(JSON.parse);
+}
+
+/** The events of a streamed generation. */
+export async function* generate(body, signal) {
+  const response = await send("POST", "generate", { body: { ...body, stream: true }, signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let pending = ""; ; ) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Problem(0, "The connection closed before the reply ended.");
+    const events = (pending + value).split("\n\n");
+    pending = events.pop();
+    for (const data of events.map((event) => event.slice("data: ".length))) {
+      if (data === "[DONE]") return;
+      const event = JSON.parse(data);
+      if (event.error) throw new Problem(event.error.status, event.error.detail);
+      yield event;
+    }
+  }
+}
+
+/** A source of signals, each of which aborts the one before it: a slow answer must not replace a newer one. */
+export function latestOnly() {
+  let controller;
+  return () => {
+    controller?.abort();
+    controller = new AbortController();
+    return controller.signal;
+  };
+}

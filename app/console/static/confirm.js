@@ -1,0 +1,14 @@
+// Asks before a change that reaches every client of the server.
+
+import { $ } from "./dom.js";
+
+const dialog = $("#confirm");
+
+export function confirmed(title, consequence, verb) {
+  $("h2", dialog).textContent = title;
+  $("p", dialog).textContent = consequence;
+  $("[value=yes]", dialog).textContent = verb;
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+}
