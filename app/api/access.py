@@ -8,29 +8,34 @@ from urllib.parse import urlsplit
 
 from litestar.connection import ASGIConnection
 
+from loramux.app.api.callers import Caller
 from loramux.app.errors import Problem
 from loramux.app.settings import Settings
 
 OPEN = {"access": "open"}  # values for a route's or a router's `opt`
 ADMIN = {"access": "admin"}
+OPERATOR, USER, NOBODY = Caller("admin", admin=True), Caller("api"), Caller("", prefixes=())
 
 
-def check_access(connection: ASGIConnection[Any, Any, Any, Any], access: str | None, settings: Settings) -> None:
+def check_access(connection: ASGIConnection[Any, Any, Any, Any], access: str | None, settings: Settings) -> Caller:
     headers = connection.headers
     if not settings.admin_key:
         refuse_foreign(headers.get("host", "localhost"), headers.get("origin"))
-    if access == "open" or not (settings.admin_key or settings.api_key):
-        return
+    if access == "open":
+        return NOBODY
+    if not (settings.admin_key or settings.api_key):
+        return OPERATOR
     scheme, _, token = headers.get("authorization", "").partition(" ")
     given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
     if is_key(given, settings.admin_key):
-        return
+        return OPERATOR
     if not is_key(given, settings.api_key):
         cause = "The key is not one of this server's." if given else "This route needs a key."
         raise Problem(401, "unauthorized", f"{cause} Send it in the header `Authorization: Bearer KEY`.")
     if access == "admin":
         remedy = "Send the admin key." if settings.admin_key else "Start the server with --admin-key, and send that."
         raise Problem(403, "forbidden", f"The API key can only generate. {remedy}")
+    return USER
 
 
 def is_key(given: bytes, key: str | None) -> bool:

@@ -11,12 +11,12 @@ from litestar.params import Parameter
 from msgspec import Meta, Struct
 
 from loramux.app.api.body import read_json
+from loramux.app.api.callers import caller
+from loramux.app.api.service import Service
 from loramux.app.errors import Problem
 from loramux.app.registry.limits import too_large
-from loramux.app.registry.registry import Registry
 from loramux.app.registry.upload import FRAMING
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord
-from loramux.app.settings import Settings
 
 MAX_PAGE = 1000
 _TAG = re.compile(r'\*|"([^"]*)"|([0-9]+)')
@@ -53,21 +53,23 @@ async def _body(request: AnyRequest) -> AsyncIterator[bytes]:
         raise Problem(400, "invalid_upload", "The connection closed during the upload. Repeat it.") from error
 
 
-def admin_router(registry: Registry, settings: Settings) -> Router:
+def admin_router(service: Service) -> Router:
+    settings = service.settings
+
     async def change(request: AnyRequest) -> tuple[AdapterRecord, bool]:
-        id, if_match = _id(request), _if_match(request)
+        id, if_match, adapters = _id(request), _if_match(request), service.adapters(caller(request))
         media_type, options = request.content_type
         if media_type.lower() == "multipart/form-data":
             if (request.content_length or 0) > settings.max_adapter_bytes + FRAMING:
                 raise too_large(settings.max_adapter_bytes)
-            return await registry.upload(id, _body(request), options.get("boundary", ""), if_match)
+            return await adapters.upload(id, _body(request), options.get("boundary", ""), if_match)
         match await read_json(request, PutAdapter, settings):
             case PutAdapter(source=str(source), version=None, pinned=pinned):
-                return await registry.put(id, source, pinned, if_match)
+                return await adapters.put(id, source, pinned, if_match)
             case PutAdapter(source=None, version=int(version), pinned=pinned):
-                return await registry.roll_back(id, version, pinned, if_match), False
+                return await adapters.roll_back(id, version, pinned, if_match), False
             case PutAdapter(source=None, version=None, pinned=bool(pinned)):
-                return await registry.set_pinned(id, pinned, if_match), False
+                return await adapters.set_pinned(id, pinned, if_match), False
         raise Problem(400, "invalid_request", "Give either `source` or `version`, or only `pinned`, or upload files.")
 
     @put("/{id:path}", request_max_body_size=None)
@@ -78,22 +80,23 @@ def admin_router(registry: Registry, settings: Settings) -> Router:
 
     @get("/")
     async def list_adapters(
+        request: AnyRequest,
         prefix: Annotated[str, Parameter(max_length=128)] = "",
         cursor: Annotated[str, Parameter(max_length=128)] = "",
         limit: Annotated[int, Parameter(ge=1, le=MAX_PAGE)] = 100,
     ) -> AdapterPage:
         """List adapters in order of id. Pass `next` as `cursor` for the following page."""
-        return await registry.page(prefix, cursor, limit)
+        return await service.adapters(caller(request)).page(prefix, cursor, limit)
 
     @get("/{id:path}")
     async def get_adapter(request: AnyRequest, id: str) -> Response[AdapterDetail]:
         """Show ID or ID@VERSION, with the versions that are kept and the replicas that hold them."""
-        detail = await registry.describe(_id(request))
+        detail = await service.adapters(caller(request)).describe(_id(request))
         return Response(detail, headers={"ETag": f'"{detail.version}"'})
 
     @delete("/{id:path}")
     async def delete_adapter(request: AnyRequest, id: str) -> None:
         """Delete every version. Running requests finish."""
-        await registry.delete(_id(request), _if_match(request))
+        await service.adapters(caller(request)).delete(_id(request), _if_match(request))
 
     return Router("/admin/adapters", route_handlers=[put_adapter, list_adapters, get_adapter, delete_adapter])

@@ -2,21 +2,17 @@
 
 from typing import Any
 
-from litestar import Litestar, Request, Router, get, post, route
+from litestar import Litestar, Router, get, route
 from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
-from litestar.types import ASGIApp
 from msgspec import Struct
 
-from loramux.app.api import native, sglang
 from loramux.app.api.access import ADMIN, OPEN, check_access
 from loramux.app.api.admin import admin_router
-from loramux.app.api.body import decode_json, read_body
 from loramux.app.api.problems import answer_error
-from loramux.app.api.reply import reply
+from loramux.app.api.protocols import protocol_routers
 from loramux.app.api.schema import openapi_config
 from loramux.app.api.service import Service
-from loramux.app.errors import Problem
 
 
 class Status(Struct):
@@ -40,7 +36,7 @@ def create_app(service: Service) -> Litestar:
 
     async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
         access = handler.opt.get("access")
-        check_access(connection, access, settings)
+        connection.scope["state"]["caller"] = check_access(connection, access, settings)
         if access != "open":
             service.check_ready()
 
@@ -64,7 +60,7 @@ def create_app(service: Service) -> Litestar:
             model=settings.served_model_name,
             max_context=service.max_context,
             vocab_size=service.codecs.base.model_vocab_size,
-            sequences=service.sequences,
+            sequences=service.admission.sequences,
             waiting=load.waiting,
             running=load.running,
             used_pages=load.used_pages,
@@ -76,29 +72,13 @@ def create_app(service: Service) -> Litestar:
             stale_reads=registry.store.stale_reads,
         )
 
-    @post("/generate", status_code=200)
-    async def generate(request: Request[Any, Any, Any]) -> ASGIApp:
-        """Generate with the base model, an adapter or a mix. A body with SGLang's fields gets SGLang's reply."""
-        content = await read_body(request, settings)
-        if not sglang.is_sglang(content):
-            body = decode_json(content, native.GenerateBody)
-            generation = await service.generate([native.translate(body)])
-            return await reply(generation, native.NativeWriter(generation, body), bool(body.stream), request.receive)
-        try:
-            theirs = sglang.read_generate(content)
-            generation = await service.generate(sglang.translate(theirs, settings))
-            return await reply(generation, sglang.SGLangWriter(generation, theirs), theirs.stream, request.receive)
-        except Problem as problem:
-            return sglang.refusal(problem, sglang.error_body(problem)).to_asgi_response(None, request)
-
     return Litestar(
         [
             health,
             ready,
             status,
-            generate,
-            Router("/", route_handlers=[admin_router(registry, settings)], opt=ADMIN),
-            sglang.sglang_admin_router(registry, settings),
+            Router("/", route_handlers=[admin_router(service)], opt=ADMIN),
+            *protocol_routers(service),
         ],
         guards=[guard],
         exception_handlers={Exception: answer_error},

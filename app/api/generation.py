@@ -1,6 +1,7 @@
 """Requests while they run. The engine's outputs are folded in as they come, whatever the pace of the client."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class Prompt:
     versions: list[tuple[str, int]]  # one for each of the request's adapters
     adapter: HostAdapter | None
     adapter_start: int
+    cache_salt: str
 
 
 class Choice:
@@ -98,6 +100,7 @@ class Generation:
         self.id = uuid.uuid4().hex
         self.choices: list[Choice] = []
         self.problem: Problem | None = None
+        self.first_output = 0.0  # when it came, by time.monotonic
         self._engine = engine
         self._on_end = on_end
         self._changed: dict[Choice, None] = {}  # an ordered set
@@ -116,7 +119,7 @@ class Generation:
                         vocab_size=prompt.vocab_size,
                         adapter=prompt.adapter,
                         adapter_start=prompt.adapter_start,
-                        cache_salt=prompt.request.options.cache_salt or "",
+                        cache_salt=prompt.cache_salt,
                     )
                 )
         self.unfinished = len(commands)
@@ -152,6 +155,8 @@ class Generation:
         if output.failure:
             self.fail(as_problem(output.failure))
             return
+        if not self.first_output:
+            self.first_output = time.monotonic()
         try:
             choice.take(output)
         except Exception:  # an adapter can bring any tokenizer, and the rest of this step's outputs must go out

@@ -1,5 +1,6 @@
 """Where errors become HTTP: RFC 9457 problem details."""
 
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -14,6 +15,8 @@ log = structlog.get_logger()
 
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
+Shape = Callable[[Problem], Any]  # gives what is sent as JSON
+
 
 class ProblemDetails(Struct):
     title: str
@@ -26,7 +29,17 @@ def details(problem: Problem) -> ProblemDetails:
     return ProblemDetails(HTTPStatus(problem.status).phrase, problem.status, problem.code, problem.detail)
 
 
-def answer_error(request: Request[Any, Any, Any], error: Exception) -> Response[ProblemDetails]:
+def errors_as(shape: Shape) -> dict[str, Any]:
+    """For a route's or a router's `opt`: its errors, the guard's included, have this body."""
+    return {"shape": shape}
+
+
+def answer_as(request: Request[Any, Any, Any], shape: Shape) -> None:
+    """For a route that learns its protocol from the body: this request's errors have this shape from now on."""
+    request.scope["state"]["shape"] = shape
+
+
+def answer_error(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
     headers: dict[str, str] = {}
     if isinstance(error, Problem):
         problem = error
@@ -35,10 +48,13 @@ def answer_error(request: Request[Any, Any, Any], error: Exception) -> Response[
     else:
         log.error("request failed", method=request.method, path=repr(request.scope["path"]), exc_info=error)
         problem = Problem(500, "internal_error", "The server failed on this request. Its log has the cause.")
+    handler = request.scope.get("route_handler")
+    shape = request.scope["state"].get("shape") or (handler and handler.opt.get("shape")) or details
+    body = shape(problem)
     return Response(
-        details(problem),
+        body,
         status_code=problem.status,
-        media_type="application/problem+json",
+        media_type="application/problem+json" if isinstance(body, ProblemDetails) else "application/json",
         headers=HEADERS.get(problem.status, {}) | headers,
     )
 

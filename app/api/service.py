@@ -3,6 +3,9 @@
 import asyncio
 from contextlib import ExitStack
 
+from loramux.app.api.adapters import Adapters
+from loramux.app.api.admission import Admission
+from loramux.app.api.callers import Caller
 from loramux.app.api.generation import Generation, Prompt
 from loramux.app.api.request import (
     Chat,
@@ -30,7 +33,7 @@ class Service:
         self.registry = registry
         self.codecs = codecs
         self.max_context = 0  # known once started
-        self.sequences = 0  # admitted, and not yet ended by the engine
+        self.admission = Admission(settings, engine)
 
     async def start(self) -> None:
         await self.registry.start()
@@ -45,26 +48,21 @@ class Service:
         if not self.max_context:
             raise Problem(503, "not_ready", "The model is still loading. Try again once GET /ready answers 200.")
 
-    async def generate(self, requests: list[GenerationRequest]) -> Generation:
+    def adapters(self, caller: Caller) -> Adapters:
+        return Adapters(self.registry, caller)
+
+    async def generate(self, requests: list[GenerationRequest], caller: Caller) -> Generation:
         """Start all the requests, or none."""
         check_limits(requests, self.settings)
-        count = sum(request.options.n or 1 for request in requests)
-        if self.sequences - self.engine.load.running >= self.settings.max_queue:
-            detail = f"The queue is full, at {self.settings.max_queue} requests (--max-queue). Try again shortly."
-            raise Problem(429, "queue_full", detail)
         with ExitStack() as held:
-            self._admit(count)
-            held.callback(self._admit, -count)
-            prompts = [await self._prepare(request, held) for request in requests]
-            return Generation(prompts, self.engine, on_end=held.pop_all().close)
+            ticket = held.enter_context(self.admission.admit(caller, requests))
+            prompts = [await self._prepare(request, caller, held) for request in requests]
+            return ticket.follow(Generation(prompts, self.engine, on_end=held.pop_all().close))
 
-    def _admit(self, count: int) -> None:
-        self.sequences += count
-
-    async def _prepare(self, request: GenerationRequest, held: ExitStack) -> Prompt:
+    async def _prepare(self, request: GenerationRequest, caller: Caller, held: ExitStack) -> Prompt:
         codec = self.codecs.base
         base_vocab = codec.model_vocab_size
-        lease = await self.registry.lease(request.adapters) if request.adapters else None
+        lease = await self.adapters(caller).lease(request.adapters) if request.adapters else None
         if lease:
             held.callback(lease.release)
             if lease.text:
@@ -81,7 +79,8 @@ class Service:
         check_ids(ids, "The prompt", vocab_size)
         check_ids(ids[:start], "The prompt before the adapter's invocation", base_vocab)
         sampling = resolve_sampling(request.options, max_new_tokens, codec, vocab_size, self.settings)
-        return Prompt(request, ids, sampling, codec, vocab_size, lease.versions if lease else [], adapter, start)
+        versions, salt = lease.versions if lease else [], caller.cache_salt(request.options.cache_salt)
+        return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt)
 
     async def _tokenize(self, input: str | list[int] | Chat, codec: Codec) -> list[int]:
         if isinstance(input, list):

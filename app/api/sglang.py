@@ -3,19 +3,21 @@
 from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
-from litestar import Request, Response, Router, post
+from litestar import Request, Router, post
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import asdict
 
 from loramux.app.api import request as fields
 from loramux.app.api.access import ADMIN
+from loramux.app.api.adapters import Adapters
 from loramux.app.api.body import decode_json, read_json
+from loramux.app.api.callers import caller
 from loramux.app.api.generation import Choice, Generation
-from loramux.app.api.problems import HEADERS
+from loramux.app.api.problems import errors_as
 from loramux.app.api.request import GenerationRequest, Options, check_limit, invalid
+from loramux.app.api.service import Service
 from loramux.app.errors import Problem
 from loramux.app.messages import Score
-from loramux.app.registry.registry import Registry
 from loramux.app.registry.views import AdapterRecord
 from loramux.app.settings import Settings
 
@@ -249,30 +251,30 @@ def error_body(problem: Problem) -> dict[Literal["error"], dict[str, Any]]:
     return {"error": {"message": problem.detail, "type": problem.code, "code": problem.status}}
 
 
-def refusal(problem: Problem, content: T) -> Response[T]:
-    return Response(content, status_code=problem.status, headers=HEADERS.get(problem.status))
+def sglang_admin_router(service: Service) -> Router:
+    settings = service.settings
 
-
-def sglang_admin_router(registry: Registry, settings: Settings) -> Router:
-    async def loaded(*changed: AdapterRecord) -> UpdateReply:
-        records = [*(await registry.page(limit=LISTED)).adapters, *changed]
+    async def loaded(adapters: Adapters, *changed: AdapterRecord) -> UpdateReply:
+        records = [*(await adapters.page(limit=LISTED)).adapters, *changed]
         return UpdateReply(True, "", {record.id: f"{record.id}@{record.version}" for record in records})
 
-    def refuse(request: Request[Any, Any, Any], problem: Problem) -> Response[UpdateReply]:
-        return refusal(problem, UpdateReply(False, problem.detail, {}))
+    def refuse(problem: Problem) -> UpdateReply:
+        return UpdateReply(False, problem.detail, {})
 
     @post("/load_lora_adapter", status_code=200)
     async def load_lora_adapter(request: Request[Any, Any, Any]) -> UpdateReply:
         """SGLang's way to register an adapter. Loading a name again makes its next version."""
         body = await read_json(request, LoadBody, settings)
-        record, _ = await registry.put(body.lora_name, body.lora_path, body.pinned)
-        return await loaded(record)
+        adapters = service.adapters(caller(request))
+        record, _ = await adapters.put(body.lora_name, body.lora_path, body.pinned)
+        return await loaded(adapters, record)
 
     @post("/unload_lora_adapter", status_code=200)
     async def unload_lora_adapter(request: Request[Any, Any, Any]) -> UpdateReply:
         """SGLang's way to delete an adapter."""
-        await registry.delete((await read_json(request, UnloadBody, settings)).lora_name)
-        return await loaded()
+        adapters = service.adapters(caller(request))
+        await adapters.delete((await read_json(request, UnloadBody, settings)).lora_name)
+        return await loaded(adapters)
 
     handlers = [load_lora_adapter, unload_lora_adapter]
-    return Router("/", route_handlers=handlers, opt=ADMIN, exception_handlers={Problem: refuse})
+    return Router("/", route_handlers=handlers, opt=ADMIN | errors_as(refuse))

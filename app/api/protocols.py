@@ -1,0 +1,32 @@
+"""The routes of every protocol, and which of them a POST /generate is in."""
+
+from typing import Any
+
+from litestar import Request, Router, post
+from litestar.types import ASGIApp
+
+from loramux.app.api import native, sglang
+from loramux.app.api.body import decode_json, read_body
+from loramux.app.api.callers import caller
+from loramux.app.api.problems import answer_as
+from loramux.app.api.reply import reply
+from loramux.app.api.service import Service
+
+
+def protocol_routers(service: Service) -> list[Router]:
+    settings = service.settings
+
+    @post("/generate", status_code=200)
+    async def generate(request: Request[Any, Any, Any]) -> ASGIApp:
+        """Generate with the base model, an adapter or a mix. A body with SGLang's fields gets SGLang's reply."""
+        content = await read_body(request, settings)
+        if not sglang.is_sglang(content):
+            body = decode_json(content, native.GenerateBody)
+            generation = await service.generate([native.translate(body)], caller(request))
+            return await reply(generation, native.NativeWriter(generation, body), bool(body.stream), request.receive)
+        answer_as(request, sglang.error_body)
+        theirs = sglang.read_generate(content)
+        generation = await service.generate(sglang.translate(theirs, settings), caller(request))
+        return await reply(generation, sglang.SGLangWriter(generation, theirs), theirs.stream, request.receive)
+
+    return [Router("/", route_handlers=[generate]), sglang.sglang_admin_router(service)]
