@@ -13,6 +13,7 @@ from loramux.app.api.problems import answer_error
 from loramux.app.api.protocols import protocol_routers
 from loramux.app.api.schema import openapi_config
 from loramux.app.api.service import Service
+from loramux.app.console.routes import console_routes
 
 
 class Status(Struct):
@@ -79,6 +80,7 @@ def create_app(service: Service) -> Litestar:
             status,
             Router("/", route_handlers=[admin_router(service)], opt=ADMIN),
             *protocol_routers(service),
+            *console_routes(),
         ],
         guards=[guard],
         exception_handlers={Exception: answer_error},

@@ -50,6 +50,6 @@ async function poll(refresh, period) {
   }
 }
 
-$("#upload-open").onclick = () => askForUpload(showDetail, { id: "" });
+$("#upload-open").onclick = () => askForUpload(showDetail, { id: latest?.prefixes[0] ?? "" });
 poll(refreshStatus, STATUS_PERIOD);
 poll(refreshLists, ADAPTERS_PERIOD);

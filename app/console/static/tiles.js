@@ -39,11 +39,15 @@ function drawThroughput({ replica, generated_tokens: tokens, prompt_tokens: prom
 
 export function drawTiles(status) {
   drawThroughput(status);
-  fill("#requests", count(status.running), `${count(status.waiting)} waiting`);
+  const shared = "pages" in status; // a tenant is told only of its own requests
+  for (const tile of ["#kv", "#device", "#host"]) $(tile).hidden = !shared;
+  $("#tiles").classList.toggle("own", !shared);
+  if (!shared) return fill("#requests", count(status.sequences), `${count(status.requests)} ended`);
+  fill("#requests", count(status.sequences), `${count(status.running)} running, ${count(status.waiting)} waiting`);
   const { used_pages: used, pages } = status;
   meter("#kv", used, pages, `${rate((100 * used) / pages)}%`, `of ${plural(pages, "page")}`);
   for (const tier of ["device", "host"]) {
     const [size, budget] = [status[`${tier}_adapter_bytes`], status[`${tier}_adapter_budget`]];
-    meter(`#${tier}`, size, budget, bytes(size), `of ${bytes(budget)}`);
+    meter(`#${tier}`, size, budget, bytes(size), `of ${bytes(budget)}, ${plural(status[`${tier}_adapters`], "adapter")}`);
   }
 }
