@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 from loramux.app.api.body import read_json
 from loramux.app.api.callers import caller
+from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
 from loramux.app.errors import Problem
 from loramux.app.registry.limits import too_large
@@ -72,7 +73,7 @@ def admin_router(service: Service) -> Router:
                 return await adapters.set_pinned(id, pinned, if_match), False
         raise Problem(400, "invalid_request", "Give either `source` or `version`, or only `pinned`, or upload files.")
 
-    @put("/{id:path}", request_max_body_size=None)
+    @put("/{id:path}", request_max_body_size=None, opt=documented(takes=[PutAdapter], uploads=True))
     async def put_adapter(request: AnyRequest, id: str) -> Response[AdapterRecord]:
         """Register content from {"source"} or from multipart parts named `files`, or roll back to {"version"}."""
         record, created = await change(request)
