@@ -55,6 +55,8 @@ class Choice:
 
         options, codec = prompt.request.options, prompt.codec
         skipped = set() if options.skip_special_tokens is False else codec.special_ids
+        if prompt.request.kept_tokens:
+            skipped = skipped - set(map(codec.tokenizer.token_to_id, prompt.request.kept_tokens))
         continued = () if isinstance(prompt.request.input, Chat) else prompt.input_ids
         self._detokenizer = Detokenizer(codec.tokenizer, skipped, continued)
         self._stops = StopStrings(options.stops) if options.stops else None

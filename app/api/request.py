@@ -71,11 +71,13 @@ class Pooling(Struct, kw_only=True):
 
 
 class GenerationRequest(Struct, kw_only=True):
-    input: str | list[int] | Chat
+    input: str | list[int] | Chat | Callable[[Codec, int], list[int]]  # a function also gets the context's length
     adapters: list[tuple[str, float]]  # ID or ID@VERSION, and weight. None of them is the base model
     options: Options
     default_new_tokens: int = DEFAULT_NEW_TOKENS  # if neither the caller nor the model says; cut to fit the context
     add_special_tokens: bool = True  # to a text; a chat's template writes its own
+    samples_by_default: bool = False  # even if the model does not say `do_sample`
+    kept_tokens: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser
     # In llguidance's Lark. A function gets the codec of the version that will run, and the prompt's ids.
     grammar: str | Callable[[Codec, list[int]], str | None] | None = None
     pooling: Pooling | None = None  # asks for an embedding in place of tokens
@@ -130,9 +132,9 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, codec: Codec, ma
 
 
 def resolve_sampling(
-    options: Options, max_new_tokens: int, codec: Codec, vocab_size: int, settings: Settings
+    request: GenerationRequest, max_new_tokens: int, codec: Codec, vocab_size: int, settings: Settings
 ) -> Sampling:
-    defaults = codec.defaults
+    options, defaults = request.options, codec.defaults
     min_new_tokens = options.min_new_tokens or 0
     if min_new_tokens > max_new_tokens:
         raise invalid(f"`min_new_tokens` ({min_new_tokens}) is above `max_new_tokens` ({max_new_tokens}). Lower it.")
@@ -144,7 +146,8 @@ def resolve_sampling(
         stop_ids.update(id for id in codec.eos_ids if 0 <= id < vocab_size)
     if min_new_tokens and len(stop_ids) == vocab_size:
         raise invalid("`stop_token_ids` leaves no token to reach `min_new_tokens` with. Name fewer.")
-    temperature = first(options.temperature, defaults.temperature if defaults.do_sample else 0.0, 1.0)
+    samples = defaults.do_sample or request.samples_by_default
+    temperature = first(options.temperature, defaults.temperature if samples else 0.0, 1.0)
     top_k = first(options.top_k, defaults.top_k, 0)
     top_logprobs = min(options.top_logprobs or 0, vocab_size)
     return Sampling(

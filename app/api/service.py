@@ -67,7 +67,7 @@ class Service:
             held.callback(lease.release)
             if lease.text:
                 codec = await self.codecs.of_adapter(lease.text.key, lease.text.files)
-        ids = await self._tokenize(request.input, codec)
+        ids = await self._tokenize(request, codec)
         max_new_tokens = fit_context(request, len(ids), codec, self.max_context)
 
         adapter, start, vocab_size = None, 0, base_vocab
@@ -78,11 +78,14 @@ class Service:
                 adapter, start, vocab_size = lease.adapter, match, lease.vocab_size
         check_ids(ids, "The prompt", vocab_size)
         check_ids(ids[:start], "The prompt before the adapter's invocation", base_vocab)
-        sampling = resolve_sampling(request.options, max_new_tokens, codec, vocab_size, self.settings)
+        sampling = resolve_sampling(request, max_new_tokens, codec, vocab_size, self.settings)
         versions, salt = lease.versions if lease else [], caller.cache_salt(request.options.cache_salt)
         return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt)
 
-    async def _tokenize(self, input: str | list[int] | Chat, codec: Codec) -> list[int]:
+    async def _tokenize(self, request: GenerationRequest, codec: Codec) -> list[int]:
+        input = request.input
+        if callable(input):
+            return await asyncio.to_thread(input, codec, self.max_context)
         if isinstance(input, list):
             return input
         if isinstance(input, Chat):
