@@ -89,7 +89,7 @@ class Service:
         if isinstance(input, list):
             return input
         if isinstance(input, Chat):
-            return await asyncio.to_thread(codec.encode_chat, input.messages, self.max_context)
+            return await asyncio.to_thread(codec.encode_chat, input, self.max_context)
         if len(input) <= INLINE_CHARACTERS:
-            return codec.encode(input, self.max_context)
-        return await asyncio.to_thread(codec.encode, input, self.max_context)
+            return codec.encode(input, self.max_context, request.add_special_tokens)
+        return await asyncio.to_thread(codec.encode, input, self.max_context, request.add_special_tokens)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from loramux.app.errors import Problem
-from loramux.app.text.codec import Codec
+from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.codecs import Codecs
 from loramux.base_model.config import ModelRejected
 from loramux.lora.adapter import AdapterRejected, quote
@@ -97,7 +97,7 @@ def _read(path: Path) -> bytes:
 
 def _meaning(codec: Codec) -> _Meaning:
     try:
-        probe = codec.encode_chat(PROBE, 4096)
+        probe = codec.encode_chat(Chat(PROBE), 4096)
     except Problem:  # it has no template, or one that wants other messages
         probe = None
     return _Meaning(

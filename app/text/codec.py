@@ -1,5 +1,6 @@
 """A tokenizer with its chat template, EOS ids and sampling defaults: the base model's, or an adapter's own."""
 
+import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ from loramux.app.text.files import GenerationDefaults, ModelTokens, read_file
 class Chat(Struct):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
-    template_kwargs: dict[str, Any] = {}
+    template_kwargs: dict[str, Any] = {}  # variables for the template
     add_generation_prompt: bool = True
-    continue_final_message: bool = False
+    continue_final_message: bool = False  # leaves the last message open, so no generation prompt follows
 
 
 def _text_vocab_size(folder: Path) -> int:
@@ -42,6 +43,9 @@ class Codec:
         if chat_template is not None:
             self._chat.chat_template = chat_template
         self.chat_template = self._chat.chat_template
+        # transformers takes these as its own arguments. With `chat_template`, a request could run any template.
+        arguments = set(inspect.signature(self._chat.apply_chat_template).parameters)
+        self._reserved = arguments - {"documents"} | {"self", "messages", "conversations"}
         self.model_vocab_size = model.vocab_size or _text_vocab_size(folder)
         added = self.tokenizer.get_added_tokens_decoder()
         self.special_ids = {id for id, token in added.items() if token.special}
@@ -76,15 +80,25 @@ class Codec:
                 return ids
             length *= 2
 
-    def encode_chat(self, messages: list[dict[str, Any]], limit: int) -> list[int]:
+    def encode_chat(self, chat: Chat, limit: int) -> list[int]:
         if not self.chat_template:
             raise Problem(
                 400,
                 "no_chat_template",
                 "This model has no chat template. Send `prompt`, or start the server with --chat-template.",
             )
+        if reserved := self._reserved.intersection(chat.template_kwargs):
+            detail = f"`{min(reserved)}` is not a variable that a request may give the chat template. Remove it."
+            raise Problem(400, "invalid_request", detail)
         try:
-            text = self._chat.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            text = self._chat.apply_chat_template(
+                chat.messages,
+                tools=chat.tools or None,
+                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+                continue_final_message=chat.continue_final_message,
+                tokenize=False,
+                **chat.template_kwargs,
+            )
         except Exception as error:  # a template is a program, and fails in any way on messages it does not expect
             raise Problem(
                 400, "invalid_messages", f"The chat template refuses these messages: {str(error)[:300]}"

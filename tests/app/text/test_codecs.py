@@ -4,15 +4,15 @@ import shutil
 import pytest
 
 from loramux.app.errors import Problem
-from loramux.app.text.codec import Codec
+from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.codecs import Codecs
-from tests.tiny import EOS, VOCAB, make_tokenizer
+from tests.tiny import EOS, TEMPLATE, VOCAB, make_tokenizer
 
-HI = [{"role": "user", "content": "hi"}]
+HI = Chat([{"role": "user", "content": "hi"}])
 
 
-def rendered(codec):
-    return codec.tokenizer.decode(codec.encode_chat(HI, 512), False)
+def rendered(codec, chat=HI):
+    return codec.tokenizer.decode(codec.encode_chat(chat, 512), False)
 
 
 def test_a_long_text_is_tokenized_whole_only_if_it_fits(model_folder):
@@ -32,6 +32,27 @@ def test_a_template_that_refuses_or_is_missing_gives_a_400(model_folder):
         with pytest.raises(Problem, match=named) as caught:
             Codec(model_folder, template).encode_chat(HI, 512)
         assert (caught.value.status, caught.value.code) == (400, code)
+
+
+def test_a_chats_options_reach_the_template(model_folder):
+    extras = "{% if tools is not none %}{{ tools | tojson }}{% endif %}{{ mood }}{{ (documents or []) | length }}"
+    codec = Codec(model_folder, extras + TEMPLATE)
+    for options, expected in [
+        ({"tools": []}, "0<s>[user]hi\n[assistant]"),
+        ({"tools": [{"name": "é"}]}, '[{"name": "é"}]0<s>[user]hi\n[assistant]'),
+        ({"template_kwargs": {"mood": "glad", "documents": [{}]}}, "glad1<s>[user]hi\n[assistant]"),
+        ({"add_generation_prompt": False}, "0<s>[user]hi\n"),
+        ({"continue_final_message": True}, "0<s>[user]hi"),
+    ]:
+        assert rendered(codec, Chat(HI.messages, **options)) == expected
+
+
+def test_template_variables_cannot_replace_the_template_or_its_input(model_folder):
+    codec = Codec(model_folder)
+    for name in ("chat_template", "tokenize", "messages", "tools", "return_assistant_tokens_mask", "self"):
+        with pytest.raises(Problem, match=f"`{name}`") as caught:
+            codec.encode_chat(Chat(HI.messages, template_kwargs={name: "{{ 1 }}"}), 512)
+        assert caught.value.status == 400
 
 
 def test_an_adapters_template_comes_before_the_flags_and_the_bases(model_folder):
