@@ -1,13 +1,12 @@
 // The table of adapters, a page at a time.
 
-import { call, latestOnly } from "./api.js";
+import { latestOnly, list } from "./api.js";
 import { compare } from "./compare.js";
 import { showDetail, shownId } from "./detail.js";
-import { $, cell, el, redraw, residency, setText, tag } from "./dom.js";
+import { $, afterTyping, cell, el, redraw, residency, setText, tag } from "./dom.js";
 import { ago, bytes } from "./format.js";
 
 const PAGE = 10;
-const TYPING = 150; // ms without a key before the filter is sent
 
 const filter = $("#filter");
 const note = $("#adapters-note");
@@ -15,7 +14,6 @@ const problem = $("#adapters-problem");
 const nextSignal = latestOnly();
 let cursors = [""]; // of each page up to the one shown
 let next = null;
-let forbidden = false;
 
 function row({ id, version, rank, bytes: size, tier, created, pinned, warnings }) {
   const open = { className: "link", "data-focus": id, onclick: () => showDetail(id) };
@@ -35,10 +33,8 @@ function row({ id, version, rank, bytes: size, tier, created, pinned, warnings }
 
 function draw(adapters, emptyNote) {
   redraw($("#adapters tbody"), adapters.map(row));
-  redraw($("#suggestions"), adapters.map(({ id }) => el("option", { value: id })));
   $("#adapters table").hidden = !adapters.length;
   setText(note, adapters.length ? "" : emptyNote);
-  $("#adapters-tools").hidden = forbidden;
   $("#pages").hidden = cursors.length === 1 && !next;
   setText($("#pages small"), `Page ${cursors.length}`);
   $("#previous").ariaDisabled = cursors.length === 1; // `disabled` would take the keyboard's place away
@@ -46,12 +42,10 @@ function draw(adapters, emptyNote) {
 }
 
 export async function refreshAdapters() {
-  if (forbidden) return;
   const signal = nextSignal();
   const prefix = filter.value.trim();
-  const query = new URLSearchParams({ prefix, cursor: cursors.at(-1), limit: PAGE });
   try {
-    const page = await call("GET", `admin/adapters?${query}`, { signal });
+    const page = await list({ prefix, cursor: cursors.at(-1), limit: PAGE }, signal);
     if (!page.adapters.length && cursors.length > 1) return turnTo(cursors.slice(0, -1)); // its last row was deleted
     next = page.next;
     const none = "No adapters yet. Upload a folder that PEFT saved, or run: loramux adapters add ID FOLDER";
@@ -59,8 +53,6 @@ export async function refreshAdapters() {
     setText(problem, "");
   } catch (error) {
     if (signal.aborted) return;
-    forbidden = error.status === 403;
-    if (forbidden) return draw([], `${error.message} To compare an adapter, type its id above.`);
     setText(note, "");
     setText(problem, error.message);
   }
@@ -71,11 +63,13 @@ function turnTo(page) {
   return refreshAdapters();
 }
 
-let typing;
-filter.oninput = () => {
-  clearTimeout(typing);
-  typing = setTimeout(() => turnTo([""]), TYPING);
-};
+/** A key that can only generate may not list. */
+export function allowListing(allowed) {
+  $("#adapters-tools").hidden = !allowed;
+  if (!allowed) draw([], "This key can only generate. To compare an adapter, type its id above.");
+}
+
+afterTyping(filter, () => turnTo([""]));
 $("#next").onclick = () => next && turnTo([...cursors, next]);
 $("#previous").onclick = () => cursors.length > 1 && turnTo(cursors.slice(0, -1));
 document.addEventListener("adapters-changed", refreshAdapters);

@@ -1,6 +1,7 @@
 // Calls to the server. Paths are relative, so the console also works behind a proxy that adds a prefix.
 
 const KEY = "loramux-key";
+const DATA = "data: ";
 
 export const keptKey = () => sessionStorage.getItem(KEY);
 
@@ -13,8 +14,6 @@ export class Problem extends Error {
     this.status = status;
   }
 }
-
-const unreachable = () => new Problem(0, "The server cannot be reached. Check that it is running.");
 
 function refusal(status, text) {
   let detail = `The answer was HTTP ${status}, and not from loramux. Check any proxy in front of it.`;
@@ -36,7 +35,7 @@ function headersFor(key, version) {
 async function send(method, path, { body, version, signal, key = keptKey() } = {}) {
   const headers = { ...headersFor(key, version), ...(body && { "Content-Type": "application/json" }) };
   const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) }).catch((error) => {
-    throw signal?.aborted ? error : unreachable();
+    throw error.name === "AbortError" ? error : new Problem(0, "The server does not answer. Check that it is running.");
   });
   if (!response.ok) throw refusal(response.status, await response.text());
   return response;
@@ -47,6 +46,8 @@ export async function call(method, path, options) {
   const response = await send(method, path, options);
   return response.status === 204 ? null : response.json();
 }
+
+export const list = (query, signal) => call("GET", `admin/adapters?${new URLSearchParams(query)}`, { signal });
 
 /** Slashes are escaped too, or the browser would turn a/../b into b, which is another adapter. */
 export const adapterPath = (id) => `admin/adapters/${encodeURIComponent(id)}`;
@@ -75,9 +76,10 @@ export async function* generate(body, signal) {
   for (let pending = ""; ; ) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) throw new Problem(0, "The connection closed before the reply ended.");
-    const events = (pending + value).split("\n\n");
-    pending = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    const lines = (pending + value).split("\n");
+    pending = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith(DATA))) {
+      const data = line.slice(DATA.length);
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
       if (event.error) throw new Problem(event.error.status, event.error.detail);

@@ -1,5 +1,7 @@
 // Building the page. Strings become text nodes, never markup.
 
+const TYPING = 150; // ms between keys
+
 export const $ = (selector, root = document) => root.querySelector(selector);
 
 /** A property with a dash, such as aria-label, is set as an attribute. Children that are false or null are left out. */
@@ -25,6 +27,14 @@ export function redraw(parent, children) {
   const focused = parent.contains(document.activeElement) && document.activeElement.dataset.focus;
   parent.replaceChildren(...children);
   if (focused) $(`[data-focus="${CSS.escape(focused)}"]`, parent)?.focus();
+}
+
+export function afterTyping(input, act) {
+  let timer;
+  input.oninput = () => {
+    clearTimeout(timer);
+    timer = setTimeout(act, TYPING);
+  };
 }
 
 export const cell = (className, ...children) => el("td", { className }, ...children);

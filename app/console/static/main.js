@@ -1,11 +1,12 @@
 // Keeps the page up to date while it is in view.
 
-import { refreshAdapters } from "./adapters.js";
+import { allowListing, refreshAdapters } from "./adapters.js";
 import { call, keptKey } from "./api.js";
 import { refreshDetail, showDetail } from "./detail.js";
 import { $, setText } from "./dom.js";
 import { count } from "./format.js";
 import { askForKey } from "./key.js";
+import { offerSuggestions } from "./suggestions.js";
 import { drawTiles } from "./tiles.js";
 import { askForUpload } from "./upload.js";
 
@@ -38,10 +39,13 @@ async function refreshStatus() {
   if (latest.store_reachable) showState("Serving", "good");
   else showState("No store", "bad", "The store is unreachable. The versions that were last seen are served.");
   drawTiles(latest);
-  if (!wasUp) refreshLists();
+  if (wasUp) return;
+  allowListing(latest.admin);
+  if (latest.admin) offerSuggestions();
+  refreshLists();
 }
 
-const refreshLists = () => latest && Promise.all([refreshAdapters(), refreshDetail()]);
+const refreshLists = () => latest?.admin && Promise.all([refreshAdapters(), refreshDetail()]);
 
 async function poll(refresh, period) {
   while (!locked) {
