@@ -10,7 +10,7 @@ export class Answer {
     this.reference = reference;
     const name = reference ?? "Base model";
     this.version = el("span", { className: "tag" });
-    this.text = el("p", { className: "reply" });
+    this.text = el("p", { className: "reply", dir: "auto" });
     this.problem = el("p", { className: "problem", role: "alert" });
     this.figures = el("small");
     const remove = { className: "quiet", "aria-label": `Remove ${name}`, onclick: onRemove };
