@@ -47,7 +47,7 @@ function versionRow(record, { version, created, source, digest }) {
     cell("wide muted", el("time", { title: created }, ago(created))),
     cell(
       "actions",
-      !current && button("Roll back", () => rollBack(version)),
+      digest !== record.digest && button("Roll back", () => rollBack(version)),
       button("Compare", () => compare(`${record.id}@${version}`)),
     ),
   );
