@@ -11,13 +11,14 @@ const form = $("form", dialog);
 const problem = $(".problem", dialog);
 const progress = $("progress", dialog);
 let opened; // the arguments of askForUpload
+let offered; // the id that the form filled in; one that the user typed is left alone
 let sending;
 
 /** `onDone` gets the id. With a `version`, the upload is the next one of `id`, unless another came meanwhile. */
 export function askForUpload(onDone, { id, version }) {
   opened = { onDone, id, version };
   form.reset();
-  form.adapter.value = id;
+  form.adapter.value = offered = id;
   form.adapter.readOnly = Boolean(version);
   problem.textContent = "";
   dialog.showModal();
@@ -71,7 +72,7 @@ form.onsubmit = async (event) => {
 form.folder.onchange = () => {
   form.source.value = "";
   const folder = form.folder.files[0]?.webkitRelativePath.split("/")[0];
-  if (folder && !opened.version && form.adapter.value === opened.id) form.adapter.value += folder;
+  if (folder && !opened.version && form.adapter.value === offered) form.adapter.value = offered = opened.id + folder;
 };
 form.source.oninput = () => (form.folder.value = "");
 form.cancel.onclick = () => dialog.close();
