@@ -5,7 +5,7 @@ import { bytes, count, plural, rate } from "./format.js";
 
 const HISTORY = 60; // readings in the chart
 
-let last = null;
+const readings = new Map(); // each replica's last: a load balancer may choose another each time
 const rates = [];
 
 function fill(tile, figure, note) {
@@ -27,13 +27,13 @@ function drawChart() {
 
 function drawThroughput({ replica, generated_tokens: tokens, prompt_tokens: prompts }) {
   const now = performance.now();
-  // Counts of two processes cannot be subtracted: the server has restarted, or a load balancer chose another.
-  if (last?.replica === replica && tokens >= last.tokens) {
+  const last = readings.get(replica);
+  if (last && tokens >= last.tokens) {
     rates.push(((tokens - last.tokens) * 1000) / (now - last.now));
     if (rates.length > HISTORY) rates.shift();
     drawChart();
   }
-  last = { replica, tokens, now };
+  readings.set(replica, { tokens, now });
   fill("#throughput", rates.length ? rate(rates.at(-1)) : "–", `${count(tokens)} generated, ${count(prompts)} in prompts`);
 }
 
