@@ -46,6 +46,8 @@ class EngineClient:
         self.on_device: set[str] = set()
         self.on_residency: Callable[[], None] | None = None
         self.load = Load()
+        self.pages = 0  # of the KV cache; known once it is ready
+        self.loads = self.evictions = 0  # of adapters on the device
         self.failure: Failure | None = None
         self.ids = itertools.count(1)
 
@@ -167,7 +169,7 @@ class EngineClient:
             elif isinstance(event, Ready):
                 self._commands.poll(5000, zmq.POLLOUT)
                 self._folder.cleanup()  # both sockets are connected: leave no files, even if killed
-                self._ready = event
+                self._ready, self.pages = event, event.pages
                 self._settled.set()
             else:
                 self._died(event.detail)
@@ -176,6 +178,8 @@ class EngineClient:
     def _deliver(self, report: Report) -> None:
         self.load = report.load
         if report.loaded or report.evicted:
+            self.loads += len(report.loaded)
+            self.evictions += len(report.evicted)
             self.on_device.difference_update(report.evicted)
             self.on_device.update(report.loaded)
             if self.on_residency:

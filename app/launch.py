@@ -1,7 +1,6 @@
 """Starting a server. The port is taken and the engine started before the slow imports, which then overlap its load."""
 
 import ipaddress
-import logging
 import os
 import resource
 import socket
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from loramux.app.engine_client import ENGINE_COMMAND, EngineClient
 from loramux.app.host_arena import create_arena
+from loramux.app.logs import FORMAT, configure_logging
 from loramux.app.registry.host_tier import default_budget
 from loramux.app.settings import Settings
 
@@ -53,6 +53,7 @@ def launch(
     engine_command: tuple[str, ...] = ENGINE_COMMAND,
 ) -> NoReturn:
     """Serve until a signal or a failure, then exit. `on_ready` is given the server's URL."""
+    os.environ[FORMAT] = settings.log_format
     configure_logging()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
@@ -64,18 +65,3 @@ def launch(
 
         failure = run_server(settings, listener, arena, engine, on_ready)
     sys.exit(failure and f"Error: {failure}")
-
-
-def configure_logging() -> None:
-    logging.basicConfig(level=logging.WARNING)
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False),
-            # The default formatter prints local variables, which hold keys and prompts.
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
-            ),
-        ],
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
-    )

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+PAGE_SIZE = 16  # tokens in a page of the KV cache
+
 Device = Literal["cuda", "cpu"]
 DType = Literal["bfloat16", "float16", "float32"]
 

@@ -18,6 +18,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     logprobs_mode: Literal["raw", "processed"] = "raw"
 
+    log_format: Literal["text", "json"] = "text"
+    log_requests: Literal["none", "summary", "prompts"] = "summary"
+    gateway_metrics: bool = False
+    max_adapter_labels: int = 128
+
     store: str | None = None  # None: a folder for this base, in the user's data folder
     keep_versions: int = 10
     sweep_after: float = 60.0  # seconds that retired files stay, for replicas that are reading them

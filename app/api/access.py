@@ -14,6 +14,7 @@ from loramux.app.settings import Settings
 
 OPEN = {"access": "open"}  # values for a route's or a router's `opt`
 ADMIN = {"access": "admin"}
+METRICS = {"access": "metrics"}
 OPERATOR, USER, NOBODY = Caller("admin", admin=True), Caller("api"), Caller("", prefixes=())
 
 
@@ -27,12 +28,14 @@ def check_access(connection: ASGIConnection[Any, Any, Any, Any], access: str | N
         return OPERATOR
     scheme, _, token = headers.get("authorization", "").partition(" ")
     given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    if not given and access == "metrics" and settings.gateway_metrics:
+        return NOBODY
     if is_key(given, settings.admin_key):
         return OPERATOR
     if not is_key(given, settings.api_key):
         cause = "The key is not one of this server's." if given else "This route needs a key."
         raise Problem(401, "unauthorized", f"{cause} Send it in the header `Authorization: Bearer KEY`.")
-    if access == "admin":
+    if access in ("admin", "metrics"):
         remedy = "Send the admin key." if settings.admin_key else "Start the server with --admin-key, and send that."
         raise Problem(403, "forbidden", f"The API key can only generate. {remedy}")
     return USER

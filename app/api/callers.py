@@ -15,6 +15,10 @@ class Caller:
     prefixes: tuple[str, ...] = ("",)  # of the ids that exist for it
     tenant: str = ""  # callers of one tenant share cached prefixes
 
+    @property
+    def sees_all(self) -> bool:
+        return "" in self.prefixes
+
     def sees(self, reference: str) -> bool:
         return reference.startswith(self.prefixes)
 

@@ -9,6 +9,7 @@ from litestar import Request, Response
 from litestar.exceptions import HTTPException
 from msgspec import Struct
 
+from loramux.app.api.visit import current_visit
 from loramux.app.errors import Problem
 
 log = structlog.get_logger()
@@ -46,8 +47,9 @@ def answer_error(request: Request[Any, Any, Any], error: Exception) -> Response[
     elif isinstance(error, HTTPException) and error.status_code < 500:
         problem, headers = from_litestar(request, error), error.headers or {}
     else:
-        log.error("request failed", method=request.method, path=repr(request.scope["path"]), exc_info=error)
+        log.error("A request failed", exc_info=error)
         problem = Problem(500, "internal_error", "The server failed on this request. Its log has the cause.")
+    current_visit.get().refusal = problem.code
     handler = request.scope.get("route_handler")
     shape = request.scope["state"].get("shape") or (handler and handler.opt.get("shape")) or details
     body = shape(problem)

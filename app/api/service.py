@@ -16,6 +16,7 @@ from loramux.app.api.request import (
     last_match,
     resolve_sampling,
 )
+from loramux.app.api.usage import Usage
 from loramux.app.engine_client import EngineClient, as_problem
 from loramux.app.errors import Problem
 from loramux.app.registry.registry import Registry
@@ -34,6 +35,7 @@ class Service:
         self.codecs = codecs
         self.max_context = 0  # known once started
         self.admission = Admission(settings, engine)
+        self.usage = Usage(settings.max_adapter_labels, registry.has_seen)
 
     async def start(self) -> None:
         await self.registry.start()

@@ -55,6 +55,7 @@ def demo(
         if status:
             raise SystemExit(f"Error: the training ended with status {status}. Run the demo again to resume it.")
     flags = ["--host", host, "--port", str(port), "--device", device, *([f"--admin-key={admin_key}"] * bool(admin_key))]
+    flags += ["--log-requests", "none"]  # they would break into the answers
     show = partial(show_answers, folder=folder, key=admin_key)
     context.find_root().command.main(["serve", MODEL, *flags, *context.args], "loramux", obj={"on_ready": show})
 

@@ -12,6 +12,7 @@ UNITS = {"": 1} | {
     f"{unit}{i}b": base ** (n + 1) for n, unit in enumerate("kmgt") for i, base in (("", 1000), ("i", 1024))
 }
 MODEL, MEMORY, STORE, ACCESS, LIMITS = "Model", "Memory", "Adapters", "Address and keys", "Limits"
+WATCH = "Logs and metrics"
 
 
 def parse_size(text: str) -> int:
@@ -76,6 +77,14 @@ def serve(
     adapter_fallback: Annotated[
         str | None, flag(STORE, "Register an unknown id from PREFIX/id on first use.", metavar="PREFIX")
     ] = None,
+    log_format: Annotated[Literal["text", "json"], flag(WATCH, "json is one object a line.")] = "text",
+    log_requests: Annotated[
+        Literal["none", "summary", "prompts"], flag(WATCH, "What is logged of each request.")
+    ] = "summary",
+    gateway_metrics: Annotated[
+        bool, flag(WATCH, "With no key, /metrics gives a gateway's gauges, which name adapters.")
+    ] = False,
+    max_adapter_labels: Annotated[int, flag(WATCH, "Adapters that have series of their own.", min=0)] = 128,
     max_body_bytes: Annotated[int | None, size(LIMITS, "A JSON body.", "16MiB")] = None,
     max_json_depth: Annotated[int, flag(LIMITS, "JSON nesting.", min=4, max=500)] = 64,
     max_adapter_bytes: Annotated[int | None, size(LIMITS, "An adapter's files.", "8GiB")] = None,

@@ -10,7 +10,8 @@ import msgspec
 import structlog
 import zmq
 
-from loramux.app.launch import configure_logging, keep_torch_out
+from loramux.app.launch import keep_torch_out
+from loramux.app.logs import configure_logging
 from loramux.app.messages import EngineSettings, Failed
 
 log = structlog.get_logger()

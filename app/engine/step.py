@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-PAGE_SIZE = 16
+from loramux.app.messages import PAGE_SIZE as PAGE_SIZE
 
 
 class Span(NamedTuple):

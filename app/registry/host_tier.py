@@ -70,6 +70,7 @@ class HostTier:
         """`check` may refuse a packed size; `on_gone` hears of each copy that leaves."""
         self.extents = Extents(size)
         self.copies: dict[str, Copy] = {}
+        self.loads = self.evictions = 0
         self._packer, self._max_wait, self._check, self._on_gone = packer, max_wait, check, on_gone
         self._idle: OrderedDict[Copy, None] = OrderedDict()  # least recently used first
         self._line: deque[_Waiter] = deque()
@@ -158,6 +159,7 @@ class HostTier:
                 if copy.offset is not None:
                     await self._packer.pack(parts, copy.offset, copy.size)
                     copy.ready = True
+                    self.loads += 1
         except BaseException:
             copy.ready = False
             raise
@@ -263,6 +265,7 @@ class HostTier:
         if copy.offset is not None:
             self.extents.give(copy.offset)
         if copy.ready:
+            self.evictions += 1
             self._on_gone(copy)
 
 

@@ -71,7 +71,7 @@ class Registry:
         self._writes: set[asyncio.Task[Any]] = set()
         self._fallbacks: dict[str, asyncio.Task[Entry]] = {}
         self._fallback_slots = asyncio.Semaphore(PARALLEL_FALLBACKS)
-        self._fleet: Fleet | None = None
+        self.fleet: Fleet | None = None
         self.replica = f"{socket.gethostname()}:{settings.port}:{os.getpid()}"
         self.store = Store(open_objects(settings.store or default_store(self._base)), self._changed)
         size, wait = os.fstat(arena_fd).st_size, settings.engine.max_queue_wait
@@ -90,8 +90,8 @@ class Registry:
             ):  # it may come later
                 log.warning("An --adapter-root or --adapter-fallback is not a folder", path=root)
         if settings.redis_url:
-            self._fleet = Fleet(settings.redis_url, self.store.uid, self.replica, self.residents, self._engine)
-            self._chores.append(asyncio.create_task(self._fleet.run()))
+            self.fleet = Fleet(settings.redis_url, self.store.uid, self.replica, self.residents, self._engine)
+            self._chores.append(asyncio.create_task(self.fleet.run()))
         await self._packer.start()
         self.residents.device_budget = (await self._engine.ready()).adapter_memory
         await self._pins.follow_store()
@@ -112,8 +112,8 @@ class Registry:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self.residents.host.close()
-        if self._fleet:
-            await self._fleet.close()
+        if self.fleet:
+            await self.fleet.close()
         await self._packer.close()
         await asyncio.to_thread(self.store.objects.close)
 
@@ -162,7 +162,7 @@ class Registry:
         head = await self.store.head(id)
         record = record_of(await self._pick(head, version), bool(head.pinned_at) and version in (None, head.version))
         versions = [version_of(entry) for entry in await self.store.history(head)]
-        others = await self._fleet.others(id) if self._fleet else []
+        others = await self.fleet.others(id) if self.fleet else []
         if others is None:
             record.warnings.append("Redis is unreachable, so residency shows only this replica.")
         if failure := self._pins.failures.get(id):
@@ -174,6 +174,10 @@ class Registry:
     async def page(self, prefix: str = "", cursor: str = "", limit: int = 100) -> AdapterPage:
         heads, more = await self.store.page(prefix, cursor, limit)
         return AdapterPage([self._record(head) for head in heads], heads[-1].id if more else None)
+
+    def has_seen(self, id: str) -> bool:
+        """Whether this replica has seen the id registered, now or before."""
+        return self.store.last_seen(id) is not None
 
     async def lease(self, refs: list[tuple[str, float]]) -> Lease:
         """Fix the versions that a request will use, and have them in host memory."""

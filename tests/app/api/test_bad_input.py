@@ -175,7 +175,9 @@ def test_every_route_but_the_probes_needs_its_key(server):
             assert status(method, path, "") == 200
             continue
         assert (status(method, path, ""), status(method, path, "wrong")) == (401, 401), path
-        assert (status(method, path, API_KEY) == 403) == ("admin" in path or "lora" in path), path
+        assert (status(method, path, API_KEY) == 403) == any(word in path for word in ("admin", "lora", "metrics")), (
+            path
+        )
 
 
 def test_probes_answer_head(server):

@@ -1,0 +1,74 @@
+"""Around the whole app: each request gets an id, and at its end a line in the log and a share of the metrics."""
+
+import re
+import secrets
+import time
+from collections.abc import Awaitable
+from typing import Any
+
+import structlog
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+from loramux.app.api.request import Chat
+from loramux.app.api.usage import Usage
+from loramux.app.api.visit import Visit, current_visit
+from loramux.app.registry.ids import MAX_ID
+from loramux.app.settings import Settings
+
+log = structlog.get_logger()
+
+ID_HEADER = b"x-request-id"
+GIVEN_ID = re.compile(rb"[\w.:/+=-]{1,128}")
+POLLED = {"/health", "/ready", "/metrics", "/status"}
+LOGGED_ADAPTERS = 16
+
+
+class Journal:
+    def __init__(self, app: ASGIApp, usage: Usage, settings: Settings) -> None:
+        self._app, self._usage, self._detail = app, usage, settings.log_requests
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = dict(scope["headers"]).get(ID_HEADER, b"")
+        visit = Visit(given.decode() if GIVEN_ID.fullmatch(given) else secrets.token_hex(16))
+
+        def sending(message: Any) -> Awaitable[None]:  # no coroutine, as every token passes here
+            if not visit.status:
+                visit.status = message["status"]
+                message["headers"] = [*message["headers"], (ID_HEADER, visit.id.encode())]
+            return send(message)
+
+        token = current_visit.set(visit)
+        self._usage.open.add(visit)
+        with structlog.contextvars.bound_contextvars(request_id=visit.id):
+            try:
+                await self._app(scope, receive, sending)
+            finally:
+                current_visit.reset(token)  # a connection can keep this context for as long as it lives
+                route = scope.get("path_template", "")  # the path itself could hold anything, even a key
+                self._usage.end(visit, route)
+                if self._detail != "none" and (route not in POLLED or visit.status not in (200, 503)):
+                    log.info("Request", method=scope.get("method"), route=route, **self._describe(visit))
+
+    def _describe(self, visit: Visit) -> dict[str, Any]:
+        """The caller's own text goes in lists, whose items both formats escape."""
+        line: dict[str, Any] = {"status": visit.status, "outcome": visit.outcome, "ms": since(visit, time.monotonic())}
+        if visit.caller and visit.caller.name:
+            line["caller"] = visit.caller.name
+        named = [visit.changed] if visit.changed else [id for asked in visit.requests for id, _ in asked.adapters]
+        if generation := visit.generation:
+            named = [f"{id}@{version}" for choice in generation.choices for id, version in choice.prompt.versions]
+            line["reply_id"] = generation.id
+            if generation.first_output:
+                line["first_token_ms"] = since(visit, generation.first_output)
+            totals = map(sum, zip((0, 0, 0), *visit.counted.values(), strict=True))
+            line["prompt_tokens"], line["cached_tokens"], line["generated_tokens"] = totals
+            if self._detail == "prompts":
+                inputs = [request.input for request in visit.requests]
+                line["prompts"] = [input.messages if isinstance(input, Chat) else input for input in inputs]
+        if named:
+            line["adapters"] = [name[: 2 * MAX_ID] for name in list(dict.fromkeys(named))[:LOGGED_ADAPTERS]]
+        return line
+
+
+def since(visit: Visit, moment: float) -> float:
+    return round(1000 * (moment - visit.started), 1)

@@ -1,0 +1,34 @@
+"""What is known of the HTTP request in hand, for its line in the log and its share of the metrics."""
+
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from loramux.app.api.callers import Caller
+from loramux.app.api.generation import Choice, Generation
+from loramux.app.api.request import GenerationRequest
+
+Tokens = tuple[int, int, int]  # of the prompt, of those the cached, and generated
+
+
+@dataclass(eq=False, slots=True)
+class Visit:
+    id: str
+    started: float = field(default_factory=time.monotonic)
+    caller: Caller | None = None
+    requests: list[GenerationRequest] = field(default_factory=list)
+    generation: Generation | None = None
+    generated: float = 0.0  # when the engine ended it; a slow client reads on
+    counted: dict[Choice, Tokens] = field(default_factory=dict)  # those that the metrics hold already
+    changed: str | None = None  # the adapter that it registers, pins or deletes
+    refusal: str | None = None  # the code of the error that it was answered with
+    status: int = 0
+
+    @property
+    def outcome(self) -> str:
+        """A stream can fail after its status has gone out."""
+        problem = self.generation and self.generation.problem
+        return self.refusal or (problem.code if problem else "ok")
+
+
+current_visit: ContextVar[Visit] = ContextVar("visit")

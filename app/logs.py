@@ -1,0 +1,32 @@
+"""The log's format. Every process of a server writes to the same stderr."""
+
+import logging
+import os
+import sys
+
+import structlog
+from structlog.typing import Processor
+
+FORMAT = "LORAMUX_LOG_FORMAT"  # how the processes that a server starts learn it
+
+
+def configure_logging() -> None:
+    """Tracebacks are plain: structlog's richer ones print local variables, which hold keys and prompts."""
+    shared: list[Processor] = [structlog.contextvars.merge_contextvars, structlog.processors.add_log_level]
+    if os.environ.get(FORMAT) == "json":
+        shared += [structlog.processors.TimeStamper("iso"), structlog.processors.format_exc_info]
+        render: Processor = structlog.processors.JSONRenderer()
+    else:
+        shared.append(structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False))
+        render = structlog.dev.ConsoleRenderer(
+            colors=sys.stderr.isatty(), sort_keys=False, exception_formatter=structlog.dev.plain_traceback
+        )
+    structlog.configure(
+        processors=[*shared, render],
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),  # one write a line, so that processes do not mix
+        cache_logger_on_first_use=True,
+    )
+    libraries = logging.StreamHandler()
+    libraries.setFormatter(structlog.stdlib.ProcessorFormatter(processor=render, foreign_pre_chain=shared))
+    logging.basicConfig(level=logging.WARNING, handlers=[libraries])
+    logging.captureWarnings(True)
