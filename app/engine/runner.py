@@ -43,6 +43,8 @@ class Runner:
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self.decoder = Decoder(checkpoint, self.dtype, self.device, settings.kv_dtype == "fp8")
         self._head = dense_product(self.decoder.head)
+        if self.device.type == "cuda":
+            log.info("weights on the device", bytes=torch.cuda.memory_allocated())
         adapter_bytes, self.pages, self.max_context = plan_memory(settings, self.decoder)
         self.max_vocab_size = config.vocab_size + ends.SPARE_COLUMNS
         self.pool = Pool(adapter_bytes, host, checkpoint.sites, self.dtype, self.device)
