@@ -1,7 +1,7 @@
 """From logits to tokens, without waiting for the device.
 
-The order is transformers': bias, penalties, temperature, top-k, top-p, min-p. A sequence's state lives in its seat,
-because the host has not seen its last token when the next step is launched.
+The order is transformers': bias, penalties, the grammar's mask, temperature, top-k, top-p, min-p. A sequence's state
+lives in its seat, because the host has not seen its last token when the next step is launched.
 """
 
 from collections.abc import Callable, Sequence
@@ -73,6 +73,7 @@ class Sampler:
         self._seen = torch.empty(shape, dtype=torch.int32, device=self._device)
         self._seats = np.zeros(len(last_tokens), SEAT)
         self._plain = np.zeros(len(last_tokens), np.bool_)  # greedy, with nothing added and no scores
+        self._bits = upload(1 << np.arange(8, dtype=np.uint8), self._device)
         self._settings: dict[int, Sampling] = {}
         self._uploaded: tuple[list[int], Tensor] = [], last_tokens[:0]
 
@@ -118,8 +119,11 @@ class Sampler:
             seen[ids[:prompt_length]] |= 1
             self._seen[seat] = upload(seen, self._device)
 
-    def sample(self, logits: Tensor, seats: list[int]) -> Draw:
-        """logits [rows, width], which this may overwrite; one seat for each row."""
+    def sample(self, logits: Tensor, seats: list[int], masks: dict[int, bytes] | None = None) -> Draw:
+        """logits [rows, width], which this may overwrite; one seat for each row.
+
+        `masks` has, for some rows in rising order, one bit for each token, lowest first: whether it may be drawn.
+        """
         index = np.array(seats)
         if seats != self._uploaded[0]:
             self._uploaded = seats, upload(index, self._device)
@@ -129,10 +133,10 @@ class Sampler:
             columns = torch.arange(narrowest, logits.shape[1], device=self._device)
             logits[:, narrowest:].masked_fill_(columns >= self._upload(sizes)[:, None], -torch.inf)
         scores: list[tuple[Mask, Scores]] = []
-        if self._plain[index].all():
+        if not masks and self._plain[index].all():
             peaks, tokens = logits.max(1)
         else:
-            peaks, tokens, scores = self._sample_all_kinds(logits, index, self._uploaded[1])
+            peaks, tokens, scores = self._sample_all_kinds(logits, index, self._uploaded[1], masks)
         self._last_tokens.index_copy_(0, self._uploaded[1], tokens)
         return Draw(download(tokens), download(peaks), scores)
 
@@ -149,6 +153,7 @@ class Sampler:
             "min_p": 0.1,
             "top_logprobs": 20,
         }
+        anything = b"\xff" * -(-vocab_size // 8)
         plain, raw = Sampling(max_new_tokens=2), Sampling(max_new_tokens=2, **everything)
         processed = Sampling(max_new_tokens=2, processed_logprobs=True, **everything)
         for rows in sorted({len(self._seats), min(len(self._seats), 24), min(len(self._seats), 3), 1}, reverse=True):
@@ -156,11 +161,13 @@ class Sampler:
                 for seat in range(rows):
                     narrower = len(kinds) > 1 and seat == 1
                     self.start(seat, kinds[seat % len(kinds)], vocab_size - narrower, [0], 1)
-                for _ in range(2):
-                    self.sample(logits(rows), list(range(rows)))
+                for masked in (0, 0, 1, rows):
+                    self.sample(logits(rows), list(range(rows)), dict.fromkeys(range(masked), anything))
+        for power in range(len(self._seats).bit_length()):  # torch keeps pinned blocks by powers of two
+            self._upload_masks([anything] * 2**power, vocab_size)
 
     def _sample_all_kinds(
-        self, logits: Tensor, index: NDArray[np.int64], seats: Tensor
+        self, logits: Tensor, index: NDArray[np.int64], seats: Tensor, masks: dict[int, bytes] | None
     ) -> tuple[Tensor, Tensor, list[tuple[Mask, Scores]]]:
         rows, width = self._seats[index], logits.shape[1]
         self._seats["position"][index] += 1
@@ -180,6 +187,12 @@ class Sampler:
         x = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         x = self._change(x, rows["biased"], add_bias)
         x = self._change(x, rows["penalized"], penalize)
+        if masks:
+            guided = np.zeros(len(rows), np.bool_)
+            guided[list(masks)] = True
+            bits = self._upload_masks(list(masks.values()), width)
+            forbidden = ((bits[:, :, None] & self._bits) == 0).flatten(1)[:, :width]
+            x = self._change(x, guided, lambda x, _: x.masked_fill_(forbidden, -torch.inf))
         peaks, tokens = x.clamp_(max=torch.finfo(torch.float32).max).max(1)
         if rows["random"].any():
             x = self._filter(x.sub_(peaks[:, None]), rows)
@@ -214,6 +227,12 @@ class Sampler:
         x = self._change(x, (rows["top_k"] > 0) & (rows["top_k"] < x.shape[1]), top_k)
         x = self._change(x, rows["top_p"] < 1, top_p)
         return self._change(x, rows["log_min_p"] > -np.inf, min_p)
+
+    def _upload_masks(self, masks: list[bytes], width: int) -> Tensor:
+        """[masks, at least width / 8] uint8."""
+        size = -(-width // 8)
+        joined = bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks)
+        return upload(np.frombuffer(joined, np.uint8).reshape(len(masks), size), self._device)
 
     def _set_bias(self, seat: int, bans_stops: bool) -> None:
         settings = self._settings[seat]

@@ -5,6 +5,7 @@ import random
 from contextlib import contextmanager
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 from transformers.generation import logits_process as processors
@@ -40,10 +41,10 @@ class Batch:
             with no_sync():
                 self.sampler.start(seat, self.settings[row], sizes[row] if sizes else width, prompt, len(prompt))
 
-    def sample(self, logits):
+    def sample(self, logits, masks=None):
         logits = logits.to(DEVICE, copy=True)
         with no_sync():
-            draw = self.sampler.sample(logits, self.seats)
+            draw = self.sampler.sample(logits, self.seats, masks)
         on_device = self.last_tokens.cpu()[self.seats].tolist()  # which also waits for the draw
         tokens, scores = draw.read()
         assert all(token in (kept, -1) for token, kept in zip(tokens, on_device, strict=True))
@@ -99,11 +100,17 @@ def test_mixed_settings_match_transformers(seed, width):
         logits = torch.randn(len(rows), width + 2)
         logits[:, :12] += math.log(width)  # so that tokens repeat
         logits[:, -5:] += math.log(width)
-        tokens, scores = batch.sample(logits)
+        # Some rows may draw only a few tokens, or half of them.
+        masks = {row: torch.rand(sizes[row]) < rng.choice([0, 5 / width, 0.5]) for row in range(seed, len(rows), 3)}
+        for mask in masks.values():
+            mask[rng.randrange(3, len(mask))] = True
+        bits = {row: np.packbits(mask.numpy(), bitorder="little").tobytes() for row, mask in masks.items()}
+        tokens, scores = batch.sample(logits, bits)
         assert set(scores) == set(range(16))
         for row, (settings, token) in enumerate(zip(batch.settings, tokens, strict=True)):
             own = logits[row, : sizes[row]]
-            expected = processed(own, settings, prompts[row], replies[row])
+            left = own.masked_fill(~masks[row], -math.inf) if row in masks else own
+            expected = processed(left, settings, prompts[row], replies[row])
             assert expected[token] > -math.inf if settings.temperature else token == expected.argmax()
             replies[row].append(token)
             if row in scores:
