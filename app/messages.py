@@ -57,6 +57,19 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     processed_logprobs: bool = False
 
 
+class Grammar(Struct, frozen=True, array_like=True):
+    """What a sequence's new tokens must spell."""
+
+    kind: Literal["json_schema", "regex", "lark"]
+    text: str
+    tokenizer_file: str  # a tokenizer.json, which must stay until the sequence ends. Equal paths mean equal content
+    eos_ids: tuple[int, ...]  # at least one. They end a complete text even if they are not among the stop tokens
+
+    @property
+    def name(self) -> str:
+        return {"json_schema": "JSON schema", "regex": "regex", "lark": "grammar"}[self.kind]
+
+
 class Submit(Struct, tag=True, kw_only=True):
     """Start a sequence. The engine ends each one with exactly one Output whose `finish` is set."""
 
@@ -67,6 +80,8 @@ class Submit(Struct, tag=True, kw_only=True):
     adapter: HostAdapter | None = None
     adapter_start: int = 0  # the first position that the adapter acts on
     cache_salt: str = ""
+    grammar: Grammar | None = None
+    pooling: Literal["last", "mean"] | None = None  # asks for an embedding, with no new tokens and no scores
 
 
 class Cancel(Struct, tag=True):
@@ -116,6 +131,7 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     scores: list[Score] | None = None  # one for each of `tokens`
     prompt_scores: list[Score] | None = None  # on the first Output: one for each prompt token but the first
     failure: Failure | None = None
+    embedding: bytes | None = None  # [hidden] float32, on the last Output
 
 
 class Load(Struct, array_like=True):

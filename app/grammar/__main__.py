@@ -1,0 +1,45 @@
+"""python -m loramux.app.grammar FOLDER, where FOLDER is to hold its two sockets."""
+
+import os
+import shutil
+import sys
+import threading
+from typing import NoReturn
+
+import msgspec
+import zmq
+
+from loramux.app.grammar.protocol import Answer, Orders
+from loramux.app.grammar.worker import Worker
+
+
+def main(folder: str) -> NoReturn:
+    def exit_with_engine() -> None:
+        """The engine holds the other end of stdin, which closes however that process ends."""
+        os.read(sys.stdin.fileno(), 1)
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    orders, answers = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+    for socket, name in ((orders, "orders"), (answers, "answers")):
+        socket.hwm = 0
+        socket.bind(f"ipc://{folder}/{name}")
+    threading.Thread(target=exit_with_engine, daemon=True).start()
+    orders.poll()
+    answers.poll(flags=zmq.POLLOUT)
+    shutil.rmtree(folder)  # both are connected: leave no files, even if killed
+    sending = threading.Lock()
+
+    def send(answer: Answer) -> None:
+        frame = msgspec.msgpack.encode(answer)
+        with sending:
+            answers.send(frame)
+
+    worker, decode = Worker(send), msgspec.msgpack.Decoder(Orders).decode
+    while True:
+        worker.take(decode(orders.recv()))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

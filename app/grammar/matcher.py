@@ -1,0 +1,83 @@
+"""One sequence's place in its grammar."""
+
+import re
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from numpy.typing import NDArray
+
+from loramux.app.errors import Problem
+from loramux.app.grammar.protocol import Start
+from loramux.app.messages import Grammar
+
+LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the whole grammar and the text so far
+
+
+def load_vocabulary(tokenizer_file: str, eos_ids: tuple[int, ...]) -> LLTokenizer:
+    try:
+        return LLTokenizer(tokenizer_file, eos_token=list(eos_ids))
+    except ValueError as error:
+        detail = f"Grammars do not work with this model's tokenizer: {_brief(str(error))}. Send none."
+        raise Problem(400, "not_supported", detail) from None
+
+
+def _source(grammar: Grammar) -> str:
+    if grammar.kind == "regex":
+        return f"start: /{regex_to_lark(grammar.text)}/" if grammar.text else 'start: ""'
+    if grammar.kind == "json_schema":
+        return LLMatcher.grammar_from_json_schema(grammar.text)
+    return LLMatcher.grammar_from_lark(grammar.text)
+
+
+def _brief(error: str) -> str:
+    if error.startswith("NoExtensionBias"):
+        return "nothing that the model can write matches it"
+    # A place in a grammar that we wrote around the caller's would mean nothing to them.
+    error = re.sub(r"^at \d+\(\d+\): |\n +\d+ \| .*|<non-verbose/>", "", error, flags=re.DOTALL)
+    words = " ".join(error.split())
+    return (words if len(words) <= 500 else f"{words[:300]} … {words[-200:]}").rstrip(".")
+
+
+class Matcher:
+    """Raises Problem. One thread at a time may use it."""
+
+    def __init__(self, vocabulary: LLTokenizer, start: Start) -> None:
+        self._start = start
+        self._count = 0
+        # Compiled anew for each sequence: copies of a matcher share a lock, and a limit that fails them all.
+        self._matcher = LLMatcher(vocabulary, _source(start.grammar), log_level=0, limits=LIMITS)
+        stops, eos = ({id for id in ids if id < start.vocab_size} for ids in (start.stop_ids, start.grammar.eos_ids))
+        self._eos, self._stops, self._ends = (self._bits(ids) for ids in (eos, stops, stops | eos))
+        self._known = np.packbits(np.arange(start.vocab_size) < vocabulary.vocab_size, bitorder="little")
+
+    def advance(self, token: int) -> None:
+        self._count += 1
+        self._matcher.consume_token(token)
+
+    def mask(self) -> bytes:
+        """The tokens that may come next. `min_tokens` and an ignored EOS hold only while the grammar can go on."""
+        matcher = self._matcher
+        bits = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise self._problem(_brief(matcher.get_error()))
+        size = len(self._known)
+        allowed = np.frombuffer(bits[:size].ljust(size, b"\0"), np.uint8) & self._known
+        early, complete = self._count < self._start.min_tokens, matcher.is_accepting()
+        going_on = allowed & ~(self._ends if early else self._eos)
+        if going_on.any():
+            return (going_on | self._stops if complete and not early else going_on).tobytes()
+        last_resort = self._ends if complete else allowed & ~self._eos
+        if not last_resort.any():
+            raise self._problem("the model has no token that continues it")
+        return last_resort.tobytes()
+
+    def _bits(self, ids: set[int]) -> NDArray[np.uint8]:
+        chosen = np.zeros(self._start.vocab_size, np.bool_)
+        chosen[list(ids)] = True
+        return np.packbits(chosen, bitorder="little")
+
+    def _problem(self, cause: str) -> Problem:
+        name = self._start.grammar.name
+        if not self._count:
+            return Problem(400, "invalid_grammar", f"The {name} cannot be used: {cause}. Correct or simplify it.")
+        return Problem(422, "grammar_failed", f"The {name} failed after {self._count} tokens: {cause}. Simplify it.")

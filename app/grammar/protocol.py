@@ -1,0 +1,31 @@
+"""What the engine and the grammar process send each other. Each Start and Advance gets one Answer."""
+
+from msgspec import Struct
+
+from loramux.app.messages import Failure, Grammar
+
+
+class Start(Struct, tag=True, array_like=True):
+    id: int
+    grammar: Grammar
+    vocab_size: int
+    stop_ids: list[int]  # the request's
+    min_tokens: int
+
+
+class Advance(Struct, tag=True, array_like=True, gc=False):
+    id: int
+    token: int
+
+
+class End(Struct, tag=True, array_like=True, gc=False):
+    id: int
+
+
+Orders = list[Start | Advance | End]
+
+
+class Answer(Struct, array_like=True, gc=False):
+    id: int
+    mask: bytes = b""  # bit n % 8 of byte n // 8 allows token n next
+    failure: Failure | None = None
