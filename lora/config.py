@@ -108,10 +108,10 @@ def _refuse_other_methods(stored: dict[str, Any]) -> None:
             f"The adapter's peft_type is {quote(method)}, and only LORA is served. Train it as LoRA or, if the method "
             "allows, convert it with peft.save_as_lora() or merge it into its base with merge_and_unload()."
         )
-    if str(task := stored.get("task_type", "")).strip().upper() not in ("CAUSAL_LM", ""):
+    if str(task := stored.get("task_type", "")).strip().upper() not in ("CAUSAL_LM", "FEATURE_EXTRACTION", ""):
         raise AdapterRejected(
-            f"The adapter's task_type is {quote(task)}, and this server generates text. "
-            "Use an adapter trained with task_type CAUSAL_LM."
+            f"The adapter's task_type is {quote(task)}, and this server generates text and embeddings. "
+            "Use an adapter trained with task_type CAUSAL_LM or FEATURE_EXTRACTION."
         )
     for key, reason in VARIANTS.items():
         if stored.get(key):
