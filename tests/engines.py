@@ -26,6 +26,7 @@ class Result:
     cached_tokens: int = 0
     finish: str | None = None
     failure: Failure | None = None
+    embedding: torch.Tensor | None = None
 
     @property
     def ids(self):
@@ -68,15 +69,19 @@ class Harness:
         self.evicted = []
         self._ids = itertools.count(1)
 
-    def request(self, input_ids, adapter=None, *, adapter_start=0, cache_salt="", **sampling):
+    def request(
+        self, input_ids, adapter=None, *, adapter_start=0, cache_salt="", grammar=None, pooling=None, **sampling
+    ):
         return Submit(
             id=next(self._ids),
             input_ids=list(input_ids),
-            sampling=Sampling(**{"max_new_tokens": 8} | sampling),
+            sampling=Sampling(**{"max_new_tokens": 0 if pooling else 8} | sampling),
             vocab_size=self.vocab_sizes[adapter],
             adapter=None if adapter is None else self.adapters[adapter],
             adapter_start=adapter_start,
             cache_salt=cache_salt,
+            grammar=grammar,
+            pooling=pooling,
         )
 
     def submit(self, request):
@@ -95,6 +100,8 @@ class Harness:
             result.scores += output.scores or []
             if output.prompt_scores is not None:
                 result.prompt_scores = output.prompt_scores
+            if output.embedding:
+                result.embedding = torch.frombuffer(bytearray(output.embedding), dtype=torch.float32)
             if output.finish:
                 result.finish, result.failure = output.finish, output.failure
                 result.cached_tokens = output.cached_tokens

@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from loramux.app.engine.guides import Guides
 from loramux.app.engine.pacing import Pacer
+from loramux.app.engine.pooling import Sums, add_up, sum_rows
 from loramux.app.engine.runner import Runner
 from loramux.app.engine.sampler import Draw, Sampler
-from loramux.app.engine.scheduler import Plan, PromptRows, Scheduler
+from loramux.app.engine.scheduler import WITHDRAWN, Plan, PromptRows, Scheduler
 from loramux.app.engine.scores import Scores, score
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.transfer import upload
@@ -30,15 +33,28 @@ from loramux.app.messages import (
 )
 
 SCORED_ROWS = 256  # prompt rows whose logits exist at once
+MASK_GRACE = 0.002  # seconds that masks get even when the device would have to wait for them
 
 
-class Flight(NamedTuple):
+class Undrawn(NamedTuple):
+    """A step's logits, while its grammars work out what may follow the tokens of the step before."""
+
+    logits: Tensor
+    seats: list[int]
+    guided: dict[int, Sequence]  # by row
+
+
+@dataclass(slots=True)
+class Flight:
     """A step that has been launched."""
 
     plan: Plan
     prompt_scores: list[tuple[Sequence, Scores]]
-    draw: Draw | None
-    done: Any  # an event, after the copies of its results
+    sums: Sums | None
+    draw: Draw | None = None
+    undrawn: Undrawn | None = None
+    withdrawn: list[int] = field(default_factory=list)  # rows whose masks came too late
+    done: Any = None  # an event, after the copies of its results
 
 
 class Engine:
@@ -46,6 +62,7 @@ class Engine:
         """With `overlap`, each step is launched before the last one's results are read. That helps only a GPU."""
         self.runner = runner = Runner(settings, host)
         self.scheduler = Scheduler(settings, runner.pages, runner.max_context, runner.pool, runner.config.short_context)
+        self.guides = Guides(self.scheduler, settings.max_queue_wait)
         self.steps = 0
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size)
         self._overlap = runner.device.type == "cuda" if overlap is None else overlap
@@ -68,6 +85,8 @@ class Engine:
 
         self._sampler.warm(logits, runner.config.vocab_size)
         score(logits(SCORED_ROWS), upload(np.zeros(SCORED_ROWS, np.int64), runner.device), [1] * SCORED_ROWS)
+        for counts in ([1], [1, 2], [1, 40, 4000], [2] * 200):
+            add_up(torch.ones(sum(counts), runner.config.hidden, dtype=runner.dtype, device=runner.device), counts)
         torch.get_device_module(runner.device).synchronize()
 
     @torch.inference_mode()
@@ -78,7 +97,9 @@ class Engine:
                 if failure := self._check(command):
                     scheduler.outbox.add_last(Output(command.id, finish="error", failure=failure), None)
                 else:
-                    scheduler.submit(command, time.monotonic())
+                    sequence = scheduler.submit(command, time.monotonic())
+                    if command.grammar:
+                        self.guides.start(sequence, command)
             case Cancel():
                 scheduler.cancel(command.id)
             case Pin():
@@ -93,25 +114,35 @@ class Engine:
     @torch.inference_mode()
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> Report:
         """Launch the next step, then finish the one before it. `meanwhile` is called while the device is busy."""
-        pool, scheduler = self.runner.pool, self.scheduler
+        pool, scheduler, guides = self.runner.pool, self.scheduler, self.guides
         queued, deadline = len(scheduler.queue), self._pacer.deadline()
 
         def time_to_plan() -> bool:
             return len(scheduler.queue) > queued or time.perf_counter() > deadline
 
-        idle = self._wait(self._flight, meanwhile, time_to_plan)
+        idle = self._draw_guided(self._flight, meanwhile, deadline)
+        idle += self._wait(self._flight, meanwhile, time_to_plan)
+        if guides.sequences:
+            guides.receive()
         plan = scheduler.plan(time.monotonic())
         flight = self._launch(plan) if plan.spans else None
         if self._overlap:
             flight, self._flight = self._flight, flight
+        else:
+            self._draw_guided(flight, meanwhile, 0)
         idle += self._wait(flight, meanwhile, lambda: False)
         if flight is not None:
             self._finish(flight)
-            if plan.spans and not plan.filled:
+            if plan.spans and not plan.prefills:
                 self._pacer.record(idle)
+        elif guides.sequences and not plan.spans:
+            guides.receive(wait_ms=1)  # with nothing to run, leave the processor to the grammars
+        outputs = scheduler.outbox.take()
+        if guides.sequences:
+            guides.follow(outputs)
         waiting = len(scheduler.queue) + len(scheduler.preempted)
         load = Load(waiting, len(scheduler.running), scheduler.pages.used, pool.used, scheduler.preemptions, self.steps)
-        return Report(scheduler.outbox.take(), load, *pool.take_changes())
+        return Report(outputs, load, *pool.take_changes())
 
     def _wait(self, flight: Flight | None, meanwhile: Callable[[], None], enough: Callable[[], bool]) -> float:
         """The host's only wait for the device. Commands and adapter copies go on during it. Returns its seconds."""
@@ -126,24 +157,57 @@ class Engine:
         runner = self.runner
         hidden = runner.run(plan.spans)
         prompt_scores = [(rows.sequence, scores) for rows in plan.prompts for scores in self._score(hidden, rows)]
-        draw = None
+        flight = Flight(plan, prompt_scores, sum_rows(runner, hidden, plan.pooled) if plan.pooled else None)
         if plan.drawing:
             for each in plan.fresh:
                 self._sampler.start(each.seat, each.sampling, each.vocab_size, each.tokens, each.prompt_length)
             if len(plan.rows) < plan.wanted:
                 hidden = hidden.index_select(0, upload(np.array(plan.rows), runner.device))
             adapters = [each.key if each.computed > each.adapter_start else None for each in plan.drawing]
-            draw = self._sampler.sample(runner.logits(hidden, adapters), [each.seat for each in plan.drawing])
-        done = self._event()
+            logits, seats = runner.logits(hidden, adapters), [each.seat for each in plan.drawing]
+            following = self.guides.sequences
+            if following and (guided := {row: each for row, each in enumerate(plan.drawing) if each.id in following}):
+                flight.undrawn = Undrawn(logits, seats, guided)
+            else:
+                flight.draw = self._sampler.sample(logits, seats)
+        flight.done = done = self._event()
         done.record()
         runner.pool.mark_used({span.adapter for span in plan.spans if span.adapter is not None}, done)
-        return Flight(plan, prompt_scores, draw, done)
+        return flight
+
+    def _draw_guided(self, flight: Flight | None, meanwhile: Callable[[], None], deadline: float) -> float:
+        """Sample a step that has grammars, whose masks are made while its decoder runs. Returns the seconds waited.
+
+        A row whose mask misses the deadline is withdrawn, and the others go on.
+        """
+        if flight is None or flight.undrawn is None:
+            return 0.0
+        (logits, seats, guided), guides, flight.undrawn = flight.undrawn, self.guides, None
+        started, deadline, sequences = time.perf_counter(), max(deadline, guides.asked + MASK_GRACE), [*guided.values()]
+        guides.receive()
+        while not guides.ready(sequences) and time.perf_counter() < deadline:
+            meanwhile()
+            self.runner.pool.advance()
+            guides.receive()
+        waited, masks = time.perf_counter() - started, {}
+        for row, sequence in guided.items():
+            if sequence.ended:
+                continue
+            if sequence.id in guides.masks:
+                masks[row] = guides.masks.pop(sequence.id)
+            else:
+                self.scheduler.withdraw(sequence)
+                flight.withdrawn.append(row)
+        flight.draw = self._sampler.sample(logits, seats, masks)
+        flight.done = self._event()
+        flight.done.record()
+        return waited
 
     def _score(self, hidden: Tensor, rows: PromptRows) -> list[Scores]:
         sequence, scores = rows.sequence, []
         for skipped in range(0, len(rows.positions), SCORED_ROWS):
             positions, row = rows.positions[skipped : skipped + SCORED_ROWS], rows.row + skipped
-            adapters = [sequence.key if position >= sequence.adapter_start else None for position in positions]
+            adapters = sequence.adapters_at(positions)
             logits = self.runner.logits(hidden[row : row + len(positions)], adapters)[:, : sequence.vocab_size]
             following = np.array(sequence.tokens[positions.start + 1 : positions.stop + 1], np.int64)
             counts = [sequence.sampling.top_logprobs] * len(positions)
@@ -155,6 +219,10 @@ class Engine:
             assert sequence.prompt_scores is not None
             sequence.prompt_scores += scores.read()
         drawn, by_row = flight.draw.read() if flight.draw else ([], {})
+        for row in flight.withdrawn:
+            drawn[row] = WITHDRAWN
+        if flight.sums:
+            flight.sums.add_to_sequences()
         self.scheduler.accept(flight.plan, drawn, by_row)
         self.steps += 1
 

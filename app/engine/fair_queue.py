@@ -92,9 +92,9 @@ class FairQueue:
             self._closed[lane] = 0
             self._settle(lane)
 
-    def cancel(self, id: int) -> None:
+    def cancel(self, id: int, failure: Failure | None = None) -> None:
         if id in self._waiting:
-            self._remove(self._waiting[id], Output(id, finish="cancelled"))
+            self._remove(self._waiting[id], Output(id, finish="error" if failure else "cancelled", failure=failure))
 
     def pin(self, command: Pin, now: float) -> None:
         lane = self._lane(command.adapter)

@@ -5,6 +5,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from loramux.app.engine.fair_queue import FairQueue
 from loramux.app.engine.outbox import Outbox
 from loramux.app.engine.pages import Pages
@@ -14,16 +16,22 @@ from loramux.app.messages import EngineSettings, Failure, Output, Score, Submit
 from loramux.lora.pool import Pool
 
 WORTH_WAITING = 4  # pages: a sequence waits one step for this many that another is computing, and then shares them
+WITHDRAWN = -2  # in place of a token that is to be drawn again
 NO_TOKEN = Failure(
     422,
     "no_valid_token",
     "No token can be chosen: the logits are not numbers, or min_new_tokens and the stop tokens rule out all of them. "
     "If the adapter overflows float16, serve it with --dtype bfloat16.",
 )
+NO_EMBEDDING = Failure(
+    422,
+    "no_valid_embedding",
+    "The hidden states are not numbers. If the adapter overflows float16, serve it with --dtype bfloat16.",
+)
 
 
 class PromptRows(NamedTuple):
-    """Hidden rows from `row` on, of the prompt positions in `positions`, whose next tokens are to be scored."""
+    """Hidden rows from `row` on, of the prompt positions in `positions`."""
 
     sequence: Sequence
     row: int
@@ -38,9 +46,11 @@ class Plan:
     drawing: list[Sequence] = field(default_factory=list)  # those that get a token
     rows: list[int] = field(default_factory=list)  # the hidden row of each of those
     fresh: list[Sequence] = field(default_factory=list)  # those among them that are new to their seats
-    prompts: list[PromptRows] = field(default_factory=list)
+    prompts: list[PromptRows] = field(default_factory=list)  # whose next tokens are to be scored
+    pooled: list[PromptRows] = field(default_factory=list)  # which go into embeddings
     complete: list[Sequence] = field(default_factory=list)  # those that asked for no tokens, and end with this step
     filled: list[Sequence] = field(default_factory=list)  # those that run a chunk of their prompt
+    prefills: bool = False  # some chunk is longer than one token
     filling: set[bytes] = field(default_factory=set)  # the keys of the pages that those chunks complete
 
 
@@ -70,15 +80,26 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.running or self.preempted or self.queue.busy or self.outbox)
 
-    def submit(self, request: Submit, now: float) -> None:
-        self.queue.add(Sequence(request, self._max_context, now + self._settings.max_queue_wait))
+    def submit(self, request: Submit, now: float) -> Sequence:
+        sequence = Sequence(request, self._max_context, now + self._settings.max_queue_wait)
+        self.queue.add(sequence)
+        return sequence
 
-    def cancel(self, id: int) -> None:
+    def cancel(self, id: int, failure: Failure | None = None) -> None:
         sequence = self.running.get(id) or next((each for each in self.preempted if each.id == id), None)
         if sequence is None:
-            self.queue.cancel(id)
+            self.queue.cancel(id, failure)
         else:
-            self._end(sequence, Output(id), "cancelled")
+            self._end(sequence, Output(id, failure=failure), "error" if failure else "cancelled")
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Take back its draw in the last plan, once all plans before are accepted.
+
+        When it is no longer `held`, its last token runs again, as a chunk that sets up its seat anew.
+        """
+        sequence.computed -= 1
+        sequence.length -= 1
+        sequence.decoding, sequence.held = False, True
 
     def plan(self, now: float) -> Plan:
         """The next step: a token for each decoding sequence, then prompts in what room is left. It must be launched."""
@@ -86,7 +107,7 @@ class Scheduler:
         plan = Plan(self._settings.max_step_tokens)
         preemptions = self.preemptions
         for sequence in self._plan_decodes(plan):
-            if plan.budget and sequence.seat >= 0:
+            if plan.budget and sequence.seat >= 0 and not sequence.held:
                 self._plan_chunk(sequence, plan)
         if preemptions == self.preemptions:
             self._admit(plan)
@@ -99,13 +120,14 @@ class Scheduler:
         """Take in a step's results: for each row a token, or -1 if it had no choice, and a score if it wanted one."""
         for sequence in plan.complete:
             if not sequence.ended:
-                self._end(sequence, Output(sequence.id, prompt_scores=sequence.prompt_scores), "length")
+                self._complete(sequence)
         outputs = self.outbox.outputs
         for row, (sequence, token) in enumerate(zip(plan.drawing, drawn, strict=True)):
             if sequence.ended:
                 continue
             if token < 0:
-                self._end(sequence, Output(sequence.id, failure=NO_TOKEN), "error")
+                if token != WITHDRAWN:
+                    self._end(sequence, Output(sequence.id, failure=NO_TOKEN), "error")
                 continue
             output, tokens = Output(sequence.id, [token]), sequence.tokens
             if row in scores:
@@ -120,6 +142,14 @@ class Scheduler:
             else:
                 outputs.append(output)
         self.queue.grant()  # copies into the room that this freed then run beside the next step
+
+    def _complete(self, sequence: Sequence) -> None:
+        if sequence.embedding is None:
+            self._end(sequence, Output(sequence.id, prompt_scores=sequence.prompt_scores), "length")
+        elif np.isfinite(sequence.embedding).all():
+            self._end(sequence, Output(sequence.id, embedding=sequence.embedding.tobytes()), "length")
+        else:
+            self._end(sequence, Output(sequence.id, failure=NO_EMBEDDING), "error")
 
     def _plan_decodes(self, plan: Plan) -> list[Sequence]:
         """Returns the running sequences that are part of the way through their prompts."""
@@ -172,6 +202,10 @@ class Scheduler:
             wanted = end - first
             sequence.scored = min(end, sequence.prompt_length - 1)
             plan.prompts.append(PromptRows(sequence, plan.wanted, range(first, sequence.scored)))
+        elif sequence.pooling and end > sequence.pooled:
+            wanted = end - sequence.pooled
+            plan.pooled.append(PromptRows(sequence, plan.wanted, range(sequence.pooled, end)))
+            sequence.pooled = end
         tokens, key = sequence.tokens[start:end], sequence.key
         plan.spans.append(
             Span(
@@ -189,6 +223,7 @@ class Scheduler:
         plan.budget -= end - start
         plan.wanted += wanted
         plan.filled.append(sequence)
+        plan.prefills |= end - start > 1
         plan.filling.update(sequence.page_keys(end // PAGE_SIZE)[start // PAGE_SIZE :])
         sequence.computed = end
         if draws:

@@ -3,6 +3,10 @@
 from array import array
 from hashlib import sha256
 
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
 from loramux.app.engine.step import PAGE_SIZE
 from loramux.app.messages import Score, Submit
 
@@ -19,6 +23,9 @@ class Sequence:
         self.adapter_start = request.adapter_start
         self.deadline = deadline  # for leaving the queue
         self.stops = frozenset(self.sampling.stop_token_ids)
+        if request.grammar:  # its masks see to `min_new_tokens`, since only they know whether the text can go on
+            self.sampling = replace(self.sampling, min_new_tokens=0)
+            self.stops = self.stops.union(request.grammar.eos_ids)
 
         self.tokens = array("i", request.input_ids)  # those that the host has seen
         self.prompt_length = len(self.tokens)
@@ -26,6 +33,7 @@ class Sequence:
         self.limit = min(self.prompt_length + self.sampling.max_new_tokens, max_context)
         self.computed = 0  # positions that have their KV
         self.decoding = False  # the device holds its next input
+        self.held = False  # it sits out until its grammar's next mask has come
         self.ended = False
         self.long = False
 
@@ -36,6 +44,11 @@ class Sequence:
 
         self.scored = 0  # prompt positions whose next token has been scored
         self.prompt_scores: list[Score] | None = [] if self.sampling.prompt_logprobs else None
+
+        # The embedding is the mean of the positions from `pooled_from` on. Those below `pooled` are in it.
+        self.pooling = request.pooling is not None
+        self.pooled = self.pooled_from = 0 if request.pooling == "mean" else self.prompt_length - 1
+        self.embedding: NDArray[np.float32] | None = None
 
         self._root = sha256(b"salt:" + request.cache_salt.encode()).digest()
         self._adapter_tag = sha256(f"{self.adapter_start}:{self.key}".encode()).digest() if self.adapter else b""
@@ -48,7 +61,12 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many positions may come from the prefix cache: none whose hidden state is still wanted."""
+        if self.pooling:
+            return min(self.pooled, self.prompt_length - 1)
         return self.scored if self.unscored else len(self.tokens) - 1
+
+    def adapters_at(self, positions: range) -> list[str | None]:
+        return [self.key if position >= self.adapter_start else None for position in positions]
 
     def lengthen(self) -> None:
         """Take LongRoPE's long angles, with which no page of a short sequence is of use."""

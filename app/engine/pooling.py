@@ -1,0 +1,35 @@
+"""Embeddings: the mean of a prompt's last hidden states, which may come from several steps."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loramux.app.engine.runner import Runner
+from loramux.app.engine.scheduler import PromptRows
+from loramux.app.engine.transfer import download, upload
+
+
+class Sums(NamedTuple):
+    parts: list[PromptRows]
+    values: Tensor  # [parts, hidden] float32 on the host, to be read once its step has finished
+
+    def add_to_sequences(self) -> None:
+        for (sequence, _, _), values in zip(self.parts, self.values.numpy(), strict=True):
+            share = values / (sequence.prompt_length - sequence.pooled_from)
+            sequence.embedding = share if sequence.embedding is None else sequence.embedding + share
+
+
+def sum_rows(runner: Runner, hidden: Tensor, parts: list[PromptRows]) -> Sums:
+    """Each part's rows of `hidden`, after the final norm of its adapter, added up."""
+    rows = np.concatenate([np.arange(part.row, part.row + len(part.positions)) for part in parts])
+    adapters = [key for part in parts for key in part.sequence.adapters_at(part.positions)]
+    normed = runner.normed(hidden.index_select(0, upload(rows, runner.device)), adapters)
+    return Sums(parts, download(add_up(normed, [len(part.positions) for part in parts])))
+
+
+def add_up(normed: Tensor, counts: list[int]) -> Tensor:
+    if len(counts) == len(normed):
+        return normed.float()
+    return torch.stack([rows.sum(0, dtype=torch.float32) for rows in normed.split_with_sizes(counts)])
