@@ -40,4 +40,5 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_top_logprobs: int = 20
     max_choices: int = 128
     max_mixed_adapters: int = 16
+    max_grammar_bytes: int = 1 << 20
     engine_timeout: float = 600.0  # an engine that is silent for this many seconds is stuck

@@ -13,10 +13,10 @@ import structlog
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from loramux.app.api.request import Chat, GenerationRequest
+from loramux.app.api.request import Chat, GenerationRequest, Pooling
 from loramux.app.engine_client import EngineClient, as_problem
 from loramux.app.errors import Problem
-from loramux.app.messages import HostAdapter, Output, Sampling, Score, Submit
+from loramux.app.messages import Grammar, HostAdapter, Output, Sampling, Score, Submit
 from loramux.app.text.codec import Codec
 from loramux.app.text.detokenizer import Detokenizer, StopStrings
 
@@ -36,6 +36,7 @@ class Prompt:
     adapter: HostAdapter | None
     adapter_start: int
     cache_salt: str
+    grammar: Grammar | None = None
 
 
 class Choice:
@@ -57,8 +58,9 @@ class Choice:
         skipped = set() if options.skip_special_tokens is False else codec.special_ids
         if prompt.request.kept_tokens:
             skipped = skipped - set(map(codec.tokenizer.token_to_id, prompt.request.kept_tokens))
-        continued = () if isinstance(prompt.request.input, Chat) else prompt.input_ids
-        self._detokenizer = Detokenizer(codec.tokenizer, skipped, continued)
+        # A chat's reply is a text of its own, but a regex has counted the space that such a text may lose.
+        alone = isinstance(prompt.request.input, Chat) and not (prompt.grammar and prompt.grammar.kind == "regex")
+        self._detokenizer = Detokenizer(codec.tokenizer, skipped, () if alone else prompt.input_ids)
         self._stops = StopStrings(options.stops) if options.stops else None
 
     def take(self, output: Output) -> None:
@@ -66,6 +68,8 @@ class Choice:
             self.cached_tokens = output.cached_tokens
         if output.prompt_scores:
             self.prompt_scores = output.prompt_scores
+        if output.embedding and (pooling := self.prompt.request.pooling):
+            self.embedding = shape_embedding(output.embedding, pooling)
         stop_token = output.finish == "stop"
         for token in output.tokens[:-1] if stop_token else output.tokens:
             self.ids.append(token)
@@ -95,6 +99,12 @@ class Choice:
         self.finish = self.finish or finish
 
 
+def shape_embedding(raw: bytes, pooling: Pooling) -> NDArray[np.float32]:
+    vector = np.frombuffer(raw, np.float32)[: pooling.dimensions]
+    length = np.linalg.norm(vector.astype(np.float64)) if pooling.normalize else 0
+    return (vector / length).astype(np.float32) if length else vector
+
+
 class Generation:
     """The choices of one HTTP request. `on_end` is called once the engine has ended them all."""
 
@@ -122,6 +132,8 @@ class Generation:
                         adapter=prompt.adapter,
                         adapter_start=prompt.adapter_start,
                         cache_salt=prompt.cache_salt,
+                        grammar=prompt.grammar,
+                        pooling=prompt.request.pooling.method if prompt.request.pooling else None,
                     )
                 )
         self.unfinished = len(commands)

@@ -37,8 +37,6 @@ class GenerateBody(Options, kw_only=True):
     adapter_id: str | None = None
     adapters: Annotated[list[WeightedAdapter], Meta(min_length=1)] | None = None
     stream: bool | None = None
-    json_schema: Annotated[Any, Meta(description="Not supported.")] = None
-    regex: Annotated[Any, Meta(description="Not supported.")] = None
 
 
 class AdapterVersion(Struct):
@@ -80,9 +78,6 @@ class GenerateReply(Struct, kw_only=True, gc=False):
 
 
 def translate(body: GenerateBody) -> GenerationRequest:
-    for field in ("json_schema", "regex"):
-        if getattr(body, field) is not None:
-            raise Problem(400, "not_supported", f"`{field}` is not supported: output cannot be constrained. Remove it.")
     chat = Chat(msgspec.to_builtins(body.messages)) if body.messages else None
     inputs = [given for given in (body.prompt, chat, body.input_ids) if given is not None]
     if len(inputs) != 1:

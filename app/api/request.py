@@ -96,6 +96,13 @@ def check_limits(requests: list[GenerationRequest], settings: Settings) -> None:
         check_limit(request.options.top_logprobs or 0, "`top_logprobs`", settings, "max_top_logprobs")
 
 
+def check_pooling(pooling: Pooling | None, width: int) -> None:
+    if pooling and pooling.dimensions is not None and not 0 < pooling.dimensions <= width:
+        raise invalid(
+            f"`dimensions` is {pooling.dimensions}, and this model's embeddings have {width}. Give 1 to {width}."
+        )
+
+
 def check_limit(count: int, what: str, settings: Settings, setting: str) -> None:
     limit, flag = getattr(settings, setting), setting.replace("_", "-")
     if count > limit:
@@ -114,7 +121,7 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, codec: Codec, ma
     """The most tokens to generate."""
     if not prompt_tokens:
         raise invalid("The prompt has no tokens. Send at least one.")
-    asked, room = request.options.max_new_tokens, max_context - prompt_tokens
+    asked, room = 0 if request.pooling else request.options.max_new_tokens, max_context - prompt_tokens
     needed = asked if asked is not None else request.options.min_new_tokens or 1
     if room < 0:
         detail = f"The prompt is longer than the context of {max_context} tokens. Shorten it."

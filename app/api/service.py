@@ -6,12 +6,14 @@ from contextlib import ExitStack
 from loramux.app.api.adapters import Adapters
 from loramux.app.api.admission import Admission
 from loramux.app.api.callers import Caller
+from loramux.app.api.constraints import resolve_grammar
 from loramux.app.api.generation import Generation, Prompt
 from loramux.app.api.request import (
     Chat,
     GenerationRequest,
     check_ids,
     check_limits,
+    check_pooling,
     fit_context,
     last_match,
     resolve_sampling,
@@ -64,6 +66,7 @@ class Service:
     async def _prepare(self, request: GenerationRequest, caller: Caller, held: ExitStack) -> Prompt:
         codec = self.codecs.base
         base_vocab = codec.model_vocab_size
+        check_pooling(request.pooling, codec.model_hidden_size)
         lease = await self.adapters(caller).lease(request.adapters) if request.adapters else None
         if lease:
             held.callback(lease.release)
@@ -81,8 +84,9 @@ class Service:
         check_ids(ids, "The prompt", vocab_size)
         check_ids(ids[:start], "The prompt before the adapter's invocation", base_vocab)
         sampling = resolve_sampling(request, max_new_tokens, codec, vocab_size, self.settings)
+        grammar = await resolve_grammar(request, ids, codec, vocab_size, self.settings)
         versions, salt = lease.versions if lease else [], caller.cache_salt(request.options.cache_salt)
-        return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt)
+        return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt, grammar)
 
     async def _tokenize(self, request: GenerationRequest, codec: Codec) -> list[int]:
         input = request.input

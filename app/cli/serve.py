@@ -95,6 +95,7 @@ def serve(
     max_top_logprobs: Annotated[int, flag(LIMITS, "`top_logprobs` in a request.", min=0)] = 20,
     max_choices: Annotated[int, flag(LIMITS, "Sequences in a request: prompts times `n`.", min=1)] = 128,
     max_mixed_adapters: Annotated[int, flag(LIMITS, "`adapters` in a request.", min=1)] = 16,
+    max_grammar_bytes: Annotated[int | None, size(LIMITS, "A JSON schema, regex or grammar.", "1MiB")] = None,
     engine_timeout: Annotated[
         float | None,
         flag(LIMITS, "Seconds in one step until the engine counts as stuck.", min=2, show_default="60; CPU 600"),

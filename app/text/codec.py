@@ -1,5 +1,6 @@
 """A tokenizer with its chat template, EOS ids and sampling defaults: the base model's, or an adapter's own."""
 
+import asyncio
 import inspect
 import json
 from pathlib import Path
@@ -11,6 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from loramux.app.errors import Problem
 from loramux.app.text.files import GenerationDefaults, ModelTokens, read_file
+from loramux.app.text.saved import SavedTokenizer, save_tokenizer
 
 
 class Chat(Struct):
@@ -21,8 +23,13 @@ class Chat(Struct):
     continue_final_message: bool = False  # leaves the last message open, so no generation prompt follows
 
 
-def _text_vocab_size(folder: Path) -> int:
-    return int(AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config().vocab_size)
+def temporary_files_failed(error: OSError) -> Problem:
+    detail = f"The server cannot use its temporary files: {error.strerror}. Retry later, or make room in its TMPDIR."
+    return Problem(503, "temporary_files_failed", detail)
+
+
+def _text_config(folder: Path) -> Any:
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
 
 
 class Codec:
@@ -46,11 +53,15 @@ class Codec:
         # transformers takes these as its own arguments. With `chat_template`, a request could run any template.
         arguments = set(inspect.signature(self._chat.apply_chat_template).parameters)
         self._reserved = arguments - {"documents"} | {"self", "messages", "conversations"}
-        self.model_vocab_size = model.vocab_size or _text_vocab_size(folder)
+        sizes: Any = model if model.vocab_size and model.hidden_size else _text_config(folder)
+        self.model_vocab_size: int = sizes.vocab_size
+        self.model_hidden_size: int = sizes.hidden_size
         added = self.tokenizer.get_added_tokens_decoder()
         self.special_ids = {id for id, token in added.items() if token.special}
         self._added_ids = set(added)
         self._token_texts: dict[int, str] = {}
+        self._saved: SavedTokenizer | None = None
+        self._saving = asyncio.Lock()
         self.eos_ids: set[int] = set()
         for ids in (self.defaults.eos_token_id, model.eos_token_id, self._chat.eos_token_id):
             self.eos_ids.update([ids] if isinstance(ids, int) else ids or [])
@@ -59,6 +70,16 @@ class Codec:
         if id not in self._token_texts:
             self._token_texts[id] = self.tokenizer.decode([id], False)
         return self._token_texts[id]
+
+    async def tokenizer_file(self) -> str:
+        """The path of a tokenizer.json that has the added tokens too, and stays as long as this codec."""
+        async with self._saving:
+            if not (self._saved and self._saved.path.exists()):
+                try:
+                    self._saved = await asyncio.to_thread(save_tokenizer, self.tokenizer)
+                except OSError as error:
+                    raise temporary_files_failed(error) from error
+            return str(self._saved.path)
 
     def lark_literal(self, text: str) -> str:
         """`text` in a grammar. To llguidance, an added token that is special or looks like <this> is not text."""

@@ -26,6 +26,7 @@ class ModelTokens(Struct):
     """The fields of config.json that are used."""
 
     vocab_size: int | None = None  # absent where the text model has a config of its own, within this one
+    hidden_size: int | None = None
     eos_token_id: int | list[int] | None = None
 
 

@@ -18,13 +18,14 @@ OWN_TEMPLATE = "{% for m in messages %}<|turn|>{{ m.content }}{% endfor %}<|turn
 
 
 def make_adapter_with_tokens(model_folder, folder):
-    """Adds <|turn|> and <|end|> (its EOS), and has a template of its own."""
+    """Adds <|turn|>, <|end|> (its EOS) and the word purr, and has a template of its own."""
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["<|turn|>"])
     tokenizer.add_special_tokens({"eos_token": "<|end|>"})
+    tokenizer.add_tokens(["purr"])
     tokenizer.chat_template = OWN_TEMPLATE
     model = load_oracle(model_folder)
-    model.resize_token_embeddings(VOCAB + 2, mean_resizing=False)
+    model.resize_token_embeddings(VOCAB + 3, mean_resizing=False)
     config = LoraConfig(target_modules=PROJECTIONS, modules_to_save=["embed_tokens", "lm_head"], task_type="CAUSAL_LM")
     model = get_peft_model(model, config)
     perturb(model, 5)
@@ -53,7 +54,7 @@ def world(tmp_path_factory):
         if name != "tokens":
             return load_oracle(model, name and root / name)
         base = load_oracle(model)
-        base.resize_token_embeddings(VOCAB + 2, mean_resizing=False)
+        base.resize_token_embeddings(VOCAB + 3, mean_resizing=False)
         return PeftModel.from_pretrained(base, root / name).eval()
 
     def greedy(name, ids, count):

@@ -58,8 +58,6 @@ REFUSALS = [
     (X | {"top_logprobs": 21}, 400, "invalid_request", "--max-top-logprobs"),
     (X | {"n": 10**9}, 400, "invalid_request", "--max-choices"),
     (X | {"min_new_tokens": 3, "max_new_tokens": 2}, 400, "invalid_request", "min_new_tokens"),
-    (X | {"json_schema": {}}, 400, "not_supported", "json_schema"),
-    (X | {"regex": "a+"}, 400, "not_supported", "regex"),
     *(
         (X | {field: -3}, 400, "invalid_request", field)
         for field in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens", "n", "seed")
