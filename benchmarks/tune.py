@@ -40,7 +40,7 @@ FUSED_SETTINGS = [
     (128, 8, 3, 128),
 ]
 FUSED_ITEMS = [528, 660, 792, 1056, 1584]
-STREAMS = [{"priority": priority, "late": late} for priority, late in product((-1, 0), (False, True))]
+STREAMS = [{"priority": -1}, {"priority": 0}]
 
 
 class Choice(NamedTuple):

@@ -28,7 +28,6 @@ class Tiling(Struct, frozen=True, omit_defaults=True):
     slots: int = 0
     items: int = 0  # of the fused kernels
     priority: int = -1  # of the stream that the others run on, beside the base product
-    late: bool = False  # whether they are launched after that product
 
     def options(self, name: str) -> dict[str, int]:
         launch = self.launches[name]

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.projection import Projection
-from loramux.base_model.sites import Site
 from loramux.kernels import rows
 from loramux.kernels.changes import Changes
 from loramux.kernels.low_rank import Plan, expand, shrink
@@ -17,7 +16,6 @@ from loramux.kernels.tuning import Tiling
 class _Pending(NamedTuple):
     """Held until the delta is read, so that no tensor of the main stream takes their memory."""
 
-    site: Site
     x: Tensor
     delta: Tensor
 
@@ -31,14 +29,10 @@ class OverlappedJoints:
         self._pending: _Pending | None = None
 
     def _start(self, following: Projection, x: Tensor) -> None:
-        self._pending = _Pending(following.site, x, x.new_empty(len(x), following.site.outputs))
+        site, tiling, delta = following.site, self._tiling, x.new_empty(len(x), following.site.outputs)
+        self._pending = _Pending(x, delta)
         if self._side:
             self._side.wait_stream(torch.cuda.current_stream())
-        if not self._tiling.late:
-            self._launch(*self._pending)
-
-    def _launch(self, site: Site, x: Tensor, delta: Tensor) -> None:
-        tiling = self._tiling
         with torch.cuda.stream(self._side):
             shrink(self.plan, site.index, len(site.slices), x, tiling, tiling.launches[f"shrink_{site.kind}"])
             expand(self.plan, site.index, site.widths, delta, tiling, tiling.launches[f"expand_{site.kind}"])
@@ -47,8 +41,6 @@ class OverlappedJoints:
         delta = y  # stands in where there is none
         if done and self._pending:
             delta = self._pending.delta
-            if self._tiling.late:
-                self._launch(*self._pending)
             if self._side:
                 torch.cuda.current_stream().wait_stream(self._side)
         header, _, arena, shrunk = self.plan
