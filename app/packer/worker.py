@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 import torch
 
+from loramux.app.errors import Problem
 from loramux.app.host_arena import map_arena
 from loramux.app.messages import EngineSettings, Failure
 from loramux.app.packer.inspector import Inspector
@@ -41,6 +42,8 @@ class Worker:
     def answer(self, job: Job) -> Reply:
         try:
             return Reply(job.id, self._do(job))
+        except Problem as problem:
+            failure = Failure(problem.status, problem.code, problem.detail)
         except AdapterRejected as error:
             failure = Failure(422, "adapter_refused", str(error))
         except ModelRejected as error:
@@ -83,7 +86,10 @@ class Worker:
             opened.append((saved, weight))
         if len(opened) == 1 and opened[0][1] == 1:
             return build_adapter(opened[0][0], self._checkpoint, outline)
-        return mix_adapters(opened, self._checkpoint, self._max_rank)
+        try:
+            return mix_adapters(opened, self._checkpoint, self._max_rank)
+        except AdapterRejected as error:  # each of them is served by itself
+            raise Problem(422, "adapters_do_not_mix", str(error)) from error
 
 
 def work(settings: EngineSettings, base_name: str, arena_fd: int, jobs: SimpleQueue[Job], replies: BinaryIO) -> None:

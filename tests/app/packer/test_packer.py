@@ -76,7 +76,8 @@ def test_refusals_are_problems_and_leave_no_file_open(folders, rig, tmp_path):
     ]:
         with pytest.raises(Problem, match=cause) as raised:
             run(job)
-        assert (raised.value.status, raised.value.code) == (422, "adapter_refused")
+        code = "adapters_do_not_mix" if cause == "DoRA" else "adapter_refused"
+        assert (raised.value.status, raised.value.code) == (422, code)
     if sys.platform == "linux":
         held = [each.path for each in worker_of(packer).memory_maps() + worker_of(packer).open_files()]
         assert not [path for path in held if "adapter_model" in path]
