@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
 from loramux.app.errors import Problem
-from loramux.app.text.files import GenerationDefaults, ModelTokens, read_file
+from loramux.app.text.files import GenerationDefaults, ModelTokens, TokenizerSettings, read_file
 from loramux.app.text.saved import SavedTokenizer, save_tokenizer
 
 
@@ -40,8 +40,14 @@ class Codec:
         model = read_file(folder / "config.json", ModelTokens)
         generation = folder / "generation_config.json"
         self.defaults = read_file(generation, GenerationDefaults) if generation.exists() else GenerationDefaults()
+        # The files decide, as they did for the trainer. Unless told so, transformers warns of Mistral's regex, even
+        # for other families, and advises an argument that no user of a server can pass.
+        settings = folder / "tokenizer_config.json"
+        fix = settings.exists() and bool(read_file(settings, TokenizerSettings).fix_mistral_regex)
         try:
-            self._chat: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self._chat: Any = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, local_files_only=True, fix_mistral_regex=fix
+            )
             self.tokenizer: Tokenizer = self._chat.backend_tokenizer
         except Exception as error:  # tokenizers raises Exception itself
             raise ValueError(f"the tokenizer does not load ({str(error).strip()[:300]})") from error

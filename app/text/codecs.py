@@ -8,7 +8,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 from loramux.app.errors import Problem
-from loramux.app.text.codec import Codec
+from loramux.app.text.codec import Codec, temporary_files_failed
 
 KEPT = 16  # a large vocabulary takes about 100 MB, and adapters with equal files share one
 TEMPLATES = {"chat_template.jinja", "chat_template.json", "additional_chat_templates"}
@@ -23,14 +23,23 @@ class Codecs:
 
     async def of_adapter(self, key: str, files: dict[str, bytes]) -> Codec:
         if key not in self._own:
-            self._own[key] = asyncio.create_task(asyncio.to_thread(self.load, files))
+            self._own[key] = asyncio.create_task(self._load_or_forget(key, files))
             if len(self._own) > KEPT:
                 self._own.popitem(last=False)
         self._own.move_to_end(key)
+        return await asyncio.shield(self._own[key])
+
+    async def _load_or_forget(self, key: str, files: dict[str, bytes]) -> Codec:
+        """No failure is kept, even if the requests that waited for it have gone."""
         try:
-            return await asyncio.shield(self._own[key])
-        except ValueError as error:
+            return await asyncio.to_thread(self.load, files)
+        except Exception as error:
             self._own.pop(key, None)
+            for cause in (error, error.__cause__):
+                if isinstance(cause, OSError) and cause.errno:  # transformers also raises it for bad files, with none
+                    raise temporary_files_failed(cause) from error
+            if not isinstance(error, ValueError):
+                raise
             raise Problem(
                 422,
                 "adapter_refused",

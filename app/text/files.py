@@ -30,6 +30,12 @@ class ModelTokens(Struct):
     eos_token_id: int | list[int] | None = None
 
 
+class TokenizerSettings(Struct):
+    """The fields of tokenizer_config.json that are used."""
+
+    fix_mistral_regex: bool | None = None
+
+
 def read_file(path: Path, type: type[T]) -> T:
     try:
         return msgspec.json.decode(path.read_text("utf-8-sig"), type=type)

@@ -1,7 +1,14 @@
+import asyncio
+import gc
 import json
+import logging
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from loramux.app.errors import Problem
 from loramux.app.text.codec import Chat, Codec
@@ -75,3 +82,48 @@ def test_the_bases_older_files_do_not_override_an_adapters_eos(model_folder, tmp
     codecs = Codecs(base, None)
     own = codecs.load({path.name: path.read_bytes() for path in (tmp_path / "own").iterdir()})
     assert (codecs.base.eos_ids, own.eos_ids) == ({EOS}, {EOS, VOCAB})
+
+
+def test_a_failure_of_the_servers_disk_is_a_503_and_is_not_kept(model_folder, tmp_path, monkeypatch):
+    codecs, files = Codecs(model_folder, None), {"chat_template.jinja": b"own"}
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+
+    async def use():
+        for attempt in (codecs.of_adapter("key", files), codecs.base.tokenizer_file()):
+            with pytest.raises(Problem, match="TMPDIR") as caught:
+                await attempt
+            assert caught.value.status == 503
+        (tmp_path / "missing").mkdir()
+        return await codecs.of_adapter("key", files)
+
+    assert rendered(asyncio.run(use())) == "own"
+
+
+def test_equal_tokenizers_share_a_file_that_lasts_as_long_as_they_do(model_folder):
+    codecs = [Codec(model_folder), Codec(model_folder, "another template")]
+    codecs[0].tokenizer.add_tokens(["purr"])
+    codecs[1].tokenizer.add_tokens(["purr"])
+    Path(asyncio.run(codecs[0].tokenizer_file())).unlink()  # as a cleaner of old files would
+    [path] = {asyncio.run(codec.tokenizer_file()) for codec in codecs}
+    assert Tokenizer.from_file(path).token_to_id("purr") == VOCAB
+    codecs.clear()
+    gc.collect()
+    assert not Path(path).exists()
+
+
+@pytest.mark.parametrize("fix", [None, True])
+def test_mistrals_regex_is_as_the_files_say_with_no_warning(model_folder, tmp_path, caplog, monkeypatch, fix):
+    def edit(name, change):
+        (folder / name).write_text(json.dumps(change(json.loads((folder / name).read_text()))))
+
+    folder, large = shutil.copytree(model_folder, tmp_path / "base"), {f"w{n}": VOCAB + n for n in range(100_000)}
+    edit("tokenizer.json", lambda all: all | {"model": all["model"] | {"vocab": all["model"]["vocab"] | large}})
+    edit("config.json", lambda config: config | {"transformers_version": None})
+    edit("tokenizer_config.json", lambda config: config | ({"fix_mistral_regex": fix} if fix else {}))
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    ours = Codec(folder).tokenizer.pre_tokenizer.pre_tokenize_str("McDonald 123")
+    assert not caplog.text
+    assert ours == AutoTokenizer.from_pretrained(folder).backend_tokenizer.pre_tokenizer.pre_tokenize_str(
+        "McDonald 123"
+    )
+    assert (len(ours) > 2, "fix_mistral_regex" in caplog.text) == (bool(fix), not fix)
