@@ -3,6 +3,10 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
+from loramux.app.api.generation import Choice, Prompt
+from loramux.app.api.request import GenerationRequest, Options
+from loramux.app.messages import Grammar, Output, Sampling
+from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.detokenizer import Detokenizer, StopStrings
 from tests.tiny import make_tokenizer
 
@@ -92,3 +96,13 @@ def test_stop_strings_match_a_search_of_the_whole_text(seed):
             assert matcher.matched is None
             assert passed + matcher.held == text
             assert not matcher.held or any(stop.startswith(matcher.held) for stop in stops)
+
+
+@pytest.mark.parametrize(("grammar", "text"), [(None, "the"), (Grammar("regex", ".{4}", "", (1,)), " the")])
+def test_a_reply_keeps_its_first_space_if_a_regex_has_counted_it(model_folder, grammar, text):
+    codec, request = Codec(model_folder), GenerationRequest(input=Chat([]), adapters=[], options=Options())
+    codec.tokenizer = sentencepiece()
+    x, the = map(codec.tokenizer.token_to_id, ["x", "▁the"])
+    choice = Choice(0, Prompt(request, [0, x], Sampling(max_new_tokens=2), codec, 264, [], None, 0, "", grammar))
+    choice.take(Output(1, [the, 1], "stop"))
+    assert "".join(choice.pieces) == text
