@@ -25,7 +25,7 @@ function row({ id, version, rank, bytes: size, tier, created, pinned, warnings }
     cell("number", version),
     cell("number wide", rank),
     cell("number wide", bytes(size)),
-    cell("", residency(tier)),
+    cell("shared", residency(tier)),
     cell("wide muted", el("time", { title: created }, ago(created))),
     cell("actions", el("button", add, "Compare")),
   );

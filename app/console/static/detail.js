@@ -32,7 +32,7 @@ export function showDetail(chosen) {
 function versionRow(record, { version, created, source, digest }) {
   const button = (label, onclick) =>
     el("button", { "aria-label": `${label}: version ${version}`, "data-focus": label + version, onclick }, label);
-  const places = record.residency.filter((place) => place.version === version);
+  const places = (record.residency ?? []).filter((place) => place.version === version);
   const tiers = ["device", "host"].flatMap((tier) => {
     const replicas = places.filter((place) => place.tier === tier).map((place) => place.replica);
     const times = replicas.length > 1 && ` ×${replicas.length}`;
@@ -43,7 +43,7 @@ function versionRow(record, { version, created, source, digest }) {
     "tr",
     {},
     cell("", el("span", { title: `From ${source}\n${digest}` }, `v${version}`), current && tag("current")),
-    cell("", ...(tiers.length ? tiers : [residency(null)])),
+    cell("shared", ...(tiers.length ? tiers : [residency(null)])),
     cell("wide muted", el("time", { title: created }, ago(created))),
     cell(
       "actions",

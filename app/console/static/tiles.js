@@ -39,10 +39,10 @@ function drawThroughput({ replica, generated_tokens: tokens, prompt_tokens: prom
 
 export function drawTiles(status) {
   drawThroughput(status);
-  const shared = "pages" in status; // a tenant is told only of its own requests
-  for (const tile of ["#kv", "#device", "#host"]) $(tile).hidden = !shared;
-  $("#tiles").classList.toggle("own", !shared);
-  if (!shared) return fill("#requests", count(status.sequences), `${count(status.requests)} ended`);
+  // A tenant is told only of its own requests, and nothing of the memory that it shares.
+  if (document.body.classList.toggle("tenant", !("pages" in status))) {
+    return fill("#requests", count(status.sequences), `${count(status.requests)} ended`);
+  }
   fill("#requests", count(status.sequences), `${count(status.running)} running, ${count(status.waiting)} waiting`);
   const { used_pages: used, pages } = status;
   meter("#kv", used, pages, `${rate((100 * used) / pages)}%`, `of ${plural(pages, "page")}`);
