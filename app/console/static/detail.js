@@ -4,7 +4,7 @@ import { adapterPath, call, latestOnly } from "./api.js";
 import { compare } from "./compare.js";
 import { confirmed } from "./confirm.js";
 import { $, cell, el, redraw, residency, setText, tag } from "./dom.js";
-import { ago, bytes } from "./format.js";
+import { ago, bytes, plural } from "./format.js";
 import { askForUpload } from "./upload.js";
 
 const panel = $("#detail");
@@ -59,6 +59,7 @@ function draw(record) {
     Modules: record.modules.join(", "),
     Size: `rank ${record.rank}, ${bytes(record.bytes)}`,
     Source: record.source,
+    Kept: plural(record.versions.length, "version"),
   };
   const versions = record.versions.toSorted((a, b) => b.version - a.version).map((one) => versionRow(record, one));
   const scrolled = $(".versions", body)?.scrollTop;
