@@ -8,6 +8,7 @@ import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import urlencode
 
 import httpx
 import typer
@@ -79,7 +80,9 @@ async def show_answers(url: str, folder: Path, key: str | None) -> None:
 
     curl = shlex.join(["curl", *(["-H", f"Authorization: Bearer {key.strip()}"] if key else [])])
     lines = [f"{curl} {url}/generate -d {shlex.quote(json.dumps(ask(style)))}" for style in STYLES]
-    typer.echo("\n\n".join(["\nStill serving (Ctrl-C stops it). Try:", *lines, f"{curl} {url}/admin/adapters\n"]))
+    console = f"{url}/?{urlencode({'compare': list(STYLES)}, doseq=True)}"
+    invitation = f"\nStill serving (Ctrl-C stops it). The console is at {console}\nOr try:"
+    typer.echo("\n\n".join([invitation, *lines, f"{curl} {url}/admin/adapters\n"]))
 
 
 def ask(adapter: str | None) -> dict[str, object]:
