@@ -1,30 +1,56 @@
-"""python -m tests.installed PATH/TO/loramux: checks that an installed copy, far from this checkout, matches PEFT."""
+"""python -m tests.installed PATH/TO/loramux FOLDER: the demo and the console of an installed copy, against PEFT.
+
+A tiny model lies in the hub's cache under the name of the one that the demo downloads. FOLDER keeps it and the
+adapters, so only a first run trains.
+"""
 
 import contextlib
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
-from tests.serving import serve
-from tests.tiny import load_oracle, make_adapter, make_model, oracle_logprobs
+from loramux.app.cli.demo import MODEL, QUESTION
+from loramux.app.cli.demo_data import EDITION, STYLES
+from tests.browser import chromium, run, tab
+from tests.serving import ADMIN_KEY, serve
+from tests.tiny import load_oracle, make_model, make_tokenizer, oracle_logprobs
+
+COMMIT = "0" * 40
+TOKENS = 8
+CHAT = [{"role": "user", "content": QUESTION}]
 
 
-def main(command):
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        model = make_model(Path(folder, "model"))
-        adapter = make_adapter(model, Path(folder, "adapter"))
-        with serve(model, command=[command], env={"PYTHONPATH": ""}) as server:
-            server.add("tiny", adapter)
-            reply = server.generate(
-                input_ids=[5, 6], adapter_id="tiny", max_new_tokens=4, logprobs=True, ignore_eos=True
-            )
-        best = oracle_logprobs(load_oracle(model, adapter), [5, 6, *reply["output_ids"]])[1:-1].max(-1)
+def cache_model(hub):
+    repository = hub / f"models--{MODEL.replace('/', '--')}"
+    (repository / "refs").mkdir(parents=True, exist_ok=True)
+    (repository / "refs" / "main").write_text(COMMIT)
+    return make_model(repository / "snapshots" / COMMIT)
+
+
+def check_against_peft(reply, model, adapter):
+    prompt = make_tokenizer().apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    best = oracle_logprobs(load_oracle(model, adapter), prompt + reply["output_ids"])[len(prompt) - 1 : -1].max(-1)
     assert reply["output_ids"] == best.indices.tolist()
     assert reply["output_logprobs"] == pytest.approx(best.values.tolist(), abs=1e-3)
-    print(f"{command} generated {reply['output_ids']}, as PEFT does.")
+
+
+def main(command, folder):
+    model = cache_model(folder / "hub")
+    env = {"PYTHONPATH": "", "HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": str(folder)}
+    with contextlib.chdir(folder), serve(model, command=[command, "demo"], env=env) as server:
+        console = server.wait_for_log(r"The console is at (\S+)\n")[1]
+        with chromium() as browser, tab(browser, console, key=ADMIN_KEY) as page:
+            expect(page.locator("#adapters .link")).to_have_text(sorted(STYLES))
+            columns = run(page, QUESTION, TOKENS)
+        for style in None, *STYLES:
+            reply = server.generate(messages=CHAT, adapter_id=style, max_new_tokens=TOKENS, logprobs=True)
+            check_against_peft(reply, model, style and folder / "loramux" / f"demo-{EDITION}" / style)
+            assert columns[style or "Base model"] == reply["text"]
+    assert len(set(columns.values())) == 1 + len(STYLES)
+    print(f"The console of {command} showed {columns}, which is what PEFT generates.")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], Path(sys.argv[2]).resolve())

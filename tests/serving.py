@@ -71,10 +71,11 @@ def wait_until(condition, seconds=60, describe=lambda: "The condition never held
 
 
 @contextmanager
-def serve(model_folder, *flags, env=None, wait=True, command=(sys.executable, "-m", "loramux")):
+def serve(model_folder, *flags, env=None, wait=True, command=None):
     """Yields the Server once it is ready, or with `wait=False` once it listens.
 
     The defaults below are environment variables, so `flags` and `env` override them. "" unsets one.
+    `command` stands in for `loramux serve MODEL`.
     """
     with tempfile.TemporaryDirectory(prefix="loramux-test-") as folder:
         defaults = {
@@ -94,7 +95,7 @@ def serve(model_folder, *flags, env=None, wait=True, command=(sys.executable, "-
         key = flags[flags.index("--admin-key") + 1] if "--admin-key" in flags else environment["LORAMUX_ADMIN_KEY"]
         log_path = Path(folder, "log")
         with log_path.open("wb") as log:
-            command = [*command, "serve", str(model_folder), *flags]
+            command = [*(command or [sys.executable, "-m", "loramux", "serve", str(model_folder)]), *flags]
             process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         server = Server(process, log_path)
         try:
