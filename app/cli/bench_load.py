@@ -89,6 +89,9 @@ class Stream(asyncio.Protocol):
         self._parser.feed_data(data)
 
     def on_body(self, body: bytes) -> None:
+        if self._parser.get_status_code() != 200:
+            self._unread += body
+            return
         now = time.perf_counter()
         *events, self._unread = (self._unread + body).split(b"\n\n")
         for data in events:
@@ -100,8 +103,7 @@ class Stream(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         status = self._parser.get_status_code()
-        refusal = Problem(status, "refused", f"The server answered {status}: {self._unread.decode(errors='replace')}")
-        self._end(None if status == 200 else refusal)
+        self._end(None if status == 200 else refusal(status, self._unread))
 
     def connection_lost(self, error: Exception | None) -> None:
         self._end(Problem(502, "closed", "The server closed a stream before its end."))
@@ -109,6 +111,14 @@ class Stream(asyncio.Protocol):
     def _end(self, problem: Problem | None) -> None:
         if not self.ended.done():
             self.ended.set_result(problem)
+
+
+def refusal(status: int, body: bytes) -> Problem:
+    try:
+        detail = msgspec.json.decode(body)["detail"]
+    except (ValueError, KeyError, TypeError):  # a proxy's page
+        detail = body[:200].decode(errors="replace")
+    return Problem(status, "refused", f"The server answered {status}: {detail}")
 
 
 async def measure(url: httpx.URL, key: str | None, workload: Workload, mix: Mix, clients: int, count: int) -> Result:

@@ -34,7 +34,8 @@ def test_without_ids_it_takes_the_servers_adapters(server):
 
 def test_a_refusal_ends_it_with_the_cause(server):
     result = bench(server, "nobody", "--mix", "one")
-    assert (result.exit_code, "nobody" in result.stderr) == (1, True)
+    detail = server.http.post("/generate", json={"prompt": "x", "adapter_id": "nobody"}).json()["detail"]
+    assert (result.exit_code, result.stderr.splitlines()[-1]) == (1, f"Error: The server answered 404: {detail}")
     assert "--prompt-tokens" in bench(server, "--prompt-tokens", 400).stderr
 
 
