@@ -1,0 +1,1 @@
+"""An assistant's turn as models write it: reasoning, then text or tool calls."""
