@@ -59,7 +59,8 @@ class Choice:
         if prompt.request.kept_tokens:
             skipped = skipped - set(map(codec.tokenizer.token_to_id, prompt.request.kept_tokens))
         # A chat's reply is a text of its own, but a regex has counted the space that such a text may lose.
-        alone = isinstance(prompt.request.input, Chat) and not (prompt.grammar and prompt.grammar.kind == "regex")
+        chat, regex = prompt.request.input, prompt.grammar and prompt.grammar.kind == "regex"
+        alone = isinstance(chat, Chat) and not (chat.continue_final_message or regex)
         self._detokenizer = Detokenizer(codec.tokenizer, skipped, () if alone else prompt.input_ids)
         self._stops = StopStrings(options.stops) if options.stops else None
 

@@ -1,26 +1,19 @@
 """loramux's own POST /generate."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from loramux.app.api.conversation import Messages, template_messages
 from loramux.app.api.generation import Choice, Generation, Prompt
 from loramux.app.api.problems import details
+from loramux.app.api.reply import DONE
 from loramux.app.api.request import Chat, GenerationRequest, Options, invalid
+from loramux.app.api.translation import encode
 from loramux.app.errors import Problem
 from loramux.app.messages import Score
-
-encode = msgspec.json.Encoder().encode
-
-
-class Message(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    role: str
-    content: str
-    name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-    tool_call_id: str | None = None
+from loramux.app.settings import Settings
 
 
 class WeightedAdapter(Struct, forbid_unknown_fields=True):
@@ -32,7 +25,7 @@ class GenerateBody(Options, kw_only=True):
     """Give exactly one of `prompt`, `messages` and `input_ids`."""
 
     prompt: str | None = None
-    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    messages: Messages | None = None
     input_ids: list[int] | None = None
     adapter_id: str | None = None
     adapters: Annotated[list[WeightedAdapter], Meta(min_length=1)] | None = None
@@ -77,8 +70,8 @@ class GenerateReply(Struct, kw_only=True, gc=False):
     usage: Usage | UnsetType = UNSET
 
 
-def translate(body: GenerateBody) -> GenerationRequest:
-    chat = Chat(msgspec.to_builtins(body.messages)) if body.messages else None
+def translate(body: GenerateBody, settings: Settings) -> GenerationRequest:
+    chat = Chat(template_messages(body.messages, settings)) if body.messages else None
     inputs = [given for given in (body.prompt, chat, body.input_ids) if given is not None]
     if len(inputs) != 1:
         raise invalid(f"Give exactly one of `prompt`, `messages` and `input_ids`. This request has {len(inputs)}.")
@@ -97,8 +90,11 @@ class NativeWriter:
         self._many = len(generation.choices) > 1
         self._read = [(0, 0)] * len(generation.choices)  # ids and pieces
 
-    def event(self, choice: Choice) -> bytes:
-        return encode(self._news(choice))
+    def events(self, choice: Choice) -> list[bytes]:
+        return [encode(self._news(choice))]
+
+    def ending(self) -> list[bytes]:
+        return [DONE]
 
     def whole(self) -> bytes:
         replies = [self._news(choice) for choice in self._generation.choices]

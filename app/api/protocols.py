@@ -4,29 +4,44 @@ from typing import Any
 
 from litestar import Request, Router, post
 from litestar.types import ASGIApp
+from msgspec import Raw
 
 from loramux.app.api import native, sglang
 from loramux.app.api.body import decode_json, read_body
 from loramux.app.api.callers import caller
 from loramux.app.api.problems import answer_as
 from loramux.app.api.reply import reply
+from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
+from loramux.app.api.sglang_routes import sglang_routers
+
+SHAPES = documented(
+    takes=[native.GenerateBody, sglang.SGLangBody],
+    gives=[native.GenerateReply, list[native.GenerateReply], sglang.SGLangReply, list[sglang.SGLangReply]],
+    streams=True,
+    errors=[sglang.SGLangError],
+)
 
 
 def protocol_routers(service: Service) -> list[Router]:
     settings = service.settings
 
-    @post("/generate", status_code=200)
+    @post("/generate", status_code=200, opt=SHAPES)
     async def generate(request: Request[Any, Any, Any]) -> ASGIApp:
-        """Generate with the base model, an adapter or a mix. A body with SGLang's fields gets SGLang's reply."""
+        """Generate with the base model, an adapter or a mix. A body with SGLang's fields gets their reply."""
         content = await read_body(request, settings)
-        if not sglang.is_sglang(content):
-            body = decode_json(content, native.GenerateBody)
-            generation = await service.generate([native.translate(body)], caller(request))
-            return await reply(generation, native.NativeWriter(generation, body), bool(body.stream), request.receive)
-        answer_as(request, sglang.error_body)
-        theirs = sglang.read_generate(content)
-        generation = await service.generate(sglang.translate(theirs, settings), caller(request))
-        return await reply(generation, sglang.SGLangWriter(generation, theirs), theirs.stream, request.receive)
+        names = decode_json(content, dict[str, Raw]).keys()
+        if names.isdisjoint(("prompt", "messages")):
+            if not names.isdisjoint(sglang.OWN_FIELDS):
+                answer_as(request, sglang.error_body)
+                theirs = sglang.read_generate(content)
+                generation = await service.generate(sglang.translate(theirs, settings), caller(request))
+                return await reply(generation, sglang.SGLangWriter(generation, theirs), theirs.stream, request.receive)
+        body = decode_json(content, native.GenerateBody)
+        generation = await service.generate([native.translate(body, settings)], caller(request))
+        return await reply(generation, native.NativeWriter(generation, body), bool(body.stream), request.receive)
 
-    return [Router("/", route_handlers=[generate]), sglang.sglang_admin_router(service)]
+    return [
+        Router("/", route_handlers=[generate]),
+        *sglang_routers(service),
+    ]

@@ -5,6 +5,7 @@ and a client that reads slowly gets all that has piled up in one event.
 """
 
 import asyncio
+from collections.abc import Iterable
 from typing import Protocol
 
 from litestar.types import ASGIApp, Receive, Scope, Send
@@ -18,15 +19,18 @@ EVENT_STREAM = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # nginx would hold the events back
 ]
-DONE = b"data: [DONE]\n\n"
+DONE = b"[DONE]"
 GONE = Problem(400, "client_gone", "The client closed the connection.")
 
 
 class Writer(Protocol):
-    """A protocol's side of a reply. Each method returns JSON."""
+    """A protocol's side of a reply, as JSON."""
 
-    def event(self, choice: Choice) -> bytes:
-        """What is new in the choice since its last event."""
+    def events(self, choice: Choice) -> Iterable[bytes]:
+        """What is new in the choice since the last call."""
+
+    def ending(self) -> Iterable[bytes]:
+        """The events after all others."""
 
     def whole(self) -> bytes:
         """The finished generation."""
@@ -51,7 +55,7 @@ async def reply(generation: Generation, writer: Writer, stream: bool, receive: R
         try:
             if stream:
                 await send_events(generation, writer, changed, send)
-            elif any(choice.prompt.sampling.top_logprobs for choice in generation.choices):
+            elif any(map(has_many_scores, generation.choices)):
                 await send_whole(await asyncio.to_thread(writer.whole), send)  # it can have millions of entries
             else:
                 await send_whole(writer.whole(), send)
@@ -62,10 +66,26 @@ async def reply(generation: Generation, writer: Writer, stream: bool, receive: R
     return respond
 
 
+async def finished(generation: Generation, receive: Receive) -> list[Choice]:
+    """For a route that answers once the whole generation has ended."""
+    watcher = asyncio.create_task(cancel_on_disconnect(generation, receive))
+    try:
+        while generation.unfinished:
+            await generation.changes()
+    finally:
+        watcher.cancel()
+        generation.fail(GONE)
+    return generation.choices
+
+
 async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     generation.fail(GONE)
+
+
+def has_many_scores(choice: Choice) -> bool:
+    return bool(choice.prompt.sampling.top_logprobs) or len(choice.scores) + len(choice.prompt_scores) > 1000
 
 
 async def send_whole(body: bytes, send: Send) -> None:
@@ -75,10 +95,15 @@ async def send_whole(body: bytes, send: Send) -> None:
 
 
 async def send_events(generation: Generation, writer: Writer, changed: dict[Choice, None], send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+    started = False
     while True:
-        body = b"".join([b"data: %b\n\n" % writer.event(choice) for choice in changed])
-        if not generation.unfinished:
+        # No await comes between `changes` and these two lines, or a choice could end without its last event.
+        body = b"".join([b"data: %b\n\n" % event for choice in changed for event in writer.events(choice)])
+        last = not generation.unfinished
+        if not started:
+            started = True
+            await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+        if last:
             break
         await send({"type": "http.response.body", "body": body, "more_body": True})
         try:
@@ -86,4 +111,5 @@ async def send_events(generation: Generation, writer: Writer, changed: dict[Choi
         except Problem as problem:
             body = b"data: %b\n\n" % writer.error(problem)
             break
-    await send({"type": "http.response.body", "body": body + DONE, "more_body": False})
+    body += b"".join([b"data: %b\n\n" % event for event in writer.ending()])
+    await send({"type": "http.response.body", "body": body, "more_body": False})

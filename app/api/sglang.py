@@ -1,30 +1,33 @@
-"""SGLang's /generate, /load_lora_adapter and /unload_lora_adapter."""
+"""SGLang's /generate."""
 
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any
 
 import msgspec
-from litestar import Request, Router, post
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import asdict
 
 from loramux.app.api import request as fields
-from loramux.app.api.access import ADMIN
-from loramux.app.api.adapters import Adapters
-from loramux.app.api.body import decode_json, read_json
-from loramux.app.api.callers import caller
+from loramux.app.api.body import decode_json
 from loramux.app.api.generation import Choice, Generation
-from loramux.app.api.problems import errors_as
-from loramux.app.api.request import GenerationRequest, Options, check_limit, invalid
-from loramux.app.api.service import Service
+from loramux.app.api.reply import DONE
+from loramux.app.api.request import GenerationRequest, Options, invalid
+from loramux.app.api.translation import (
+    UNTIL_FULL,
+    Ignored,
+    Salt,
+    Unsupported,
+    batch,
+    each,
+    encode,
+    json_object,
+    refuse_unsupported,
+    stop_text,
+)
 from loramux.app.errors import Problem
 from loramux.app.messages import Score
-from loramux.app.registry.views import AdapterRecord
 from loramux.app.settings import Settings
 
-T = TypeVar("T")
-
-LISTED = 100  # `loaded_adapters` names this many at most, so that loading costs the same with thousands
-encode = msgspec.json.Encoder().encode
+DEFAULTS: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class SamplingParams(Struct, forbid_unknown_fields=True):
@@ -44,54 +47,57 @@ class SamplingParams(Struct, forbid_unknown_fields=True):
     stop: fields.Stop | list[fields.Stop] | None = None
     stop_token_ids: list[int] | None = None
     skip_special_tokens: bool | None = None
-    # Clients send these as a matter of course. Only the values that ask for nothing are taken.
-    spaces_between_special_tokens: bool | None = None  # without effect on fast tokenizers, in SGLang too
     no_stop_trim: bool | None = None
     json_schema: str | None = None
     regex: str | None = None
-    ebnf: str | None = None
-    structural_tag: str | None = None
-    stop_regex: str | list[str] | None = None
+    spaces_between_special_tokens: Ignored = None  # without effect on fast tokenizers, in SGLang too
+    ebnf: Unsupported = None
+    structural_tag: Unsupported = None
+    stop_regex: Unsupported = None
 
 
-class SGLangBody(Struct, forbid_unknown_fields=True):
+class SGLangInput(Struct, forbid_unknown_fields=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
-    sampling_params: SamplingParams | list[SamplingParams] | None = None
     lora_path: str | list[str | None] | None = None
     rid: str | list[str] | None = None
-    extra_key: Annotated[str, Meta(max_length=1024)] | None = None
-    return_logprob: bool | None = None
-    logprob_start_len: Annotated[int, Meta(ge=-1)] | None = None
-    top_logprobs_num: fields.Count | None = None
-    return_text_in_logprobs: bool = False
-    stream: bool = False
-    log_metrics: bool = True
+    log_metrics: Ignored = None
 
     @property
     def batched(self) -> bool:
         return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
 
+    def prompts(self, settings: Settings) -> list[tuple[str | list[int], list[tuple[str, float]]]]:
+        """Each with its adapters."""
+        if (self.text is None) == (self.input_ids is None):
+            raise invalid("Give exactly one of `text` and `input_ids`.")
+        given: Any = self.input_ids if self.text is None else self.text
+        inputs = batch(given, "input_ids" if self.text is None else "text", settings)
+        if isinstance(self.rid, list) and len(self.rid) != len(inputs):
+            raise invalid(f"`rid` has {len(self.rid)} items for {len(inputs)} prompts. Send one for each.")
+        names: list[str | None] = each(self.lora_path, len(inputs), "lora_path")
+        return [(input, [] if name is None else [(name, 1.0)]) for input, name in zip(inputs, names, strict=True)]
+
+    def reply_ids(self, generation: Generation) -> list[str]:
+        choices = generation.choices
+        if isinstance(self.rid, list) and len(self.rid) == len(choices):
+            return self.rid
+        id = self.rid if isinstance(self.rid, str) else generation.id
+        return [f"{id}_{choice.index}" for choice in choices] if self.batched or len(choices) > 1 else [id]
+
+
+class SGLangBody(SGLangInput):
+    sampling_params: SamplingParams | list[SamplingParams] | None = None
+    extra_key: Salt | None = None
+    return_logprob: bool | None = None
+    logprob_start_len: Annotated[int, Meta(ge=-1)] | None = None
+    top_logprobs_num: fields.Count | None = None
+    return_text_in_logprobs: bool = False
+    stream: bool = False
+
 
 OWN_FIELDS = set(SGLangBody.__struct_fields__) - {"input_ids", "stream"}
-
-
-class LoadBody(Struct, forbid_unknown_fields=True):
-    lora_name: str
-    lora_path: str
-    pinned: bool | None = None
-    lora_id: None = None
-
-
-class UnloadBody(Struct, forbid_unknown_fields=True):
-    lora_name: str
-    lora_id: None = None
-
-
-class UpdateReply(Struct):
-    success: bool
-    error_message: str
-    loaded_adapters: dict[str, str]
+SAME_NAMES = set(SamplingParams.__struct_fields__).intersection(Options.__struct_fields__)
 
 
 class Stopped(Struct, tag="stop"):
@@ -114,6 +120,15 @@ class MetaInfo(Struct, omit_defaults=True, gc=False):
     output_top_logprobs: Raw | None = None
 
 
+class SGLangReply(Struct, kw_only=True):
+    """A whole reply, or one event of a stream."""
+
+    text: str
+    output_ids: list[int]
+    meta_info: MetaInfo
+    index: int | msgspec.UnsetType = msgspec.UNSET
+
+
 def read_generate(content: bytes) -> SGLangBody:
     try:
         return decode_json(content, SGLangBody)
@@ -124,52 +139,33 @@ def read_generate(content: bytes) -> SGLangBody:
         raise invalid(f"A body with `{marker}` is read as SGLang's. {problem}") from None
 
 
-def is_sglang(content: bytes) -> bool:
-    names = decode_json(content, dict[str, Raw]).keys()
-    return not names.isdisjoint(OWN_FIELDS) and names.isdisjoint(("prompt", "messages"))
-
-
 def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:
-    if (body.text is None) == (body.input_ids is None):
-        raise invalid("Give exactly one of `text` and `input_ids`.")
-    if body.input_ids and len(set(map(type, body.input_ids))) > 1:
-        raise invalid("`input_ids` mixes ids and lists. Send a list of ids, or a list of such lists.")
-    given = body.input_ids if body.text is None else body.text
-    inputs = cast("list[str | list[int]]", given if body.batched else [given])
-    if not inputs:
-        raise invalid("`text` is an empty list. Send at least one prompt.")
-    check_limit(len(inputs), "prompts", settings, "max_choices")
-    if isinstance(body.rid, list) and len(body.rid) != len(inputs):
-        raise invalid(f"`rid` has {len(body.rid)} items for {len(inputs)} prompts. Send one for each.")
-    params = each(body.sampling_params or SamplingParams(), len(inputs), "sampling_params")
-    adapters: list[str | None] = each(body.lora_path, len(inputs), "lora_path")
+    prompts = body.prompts(settings)
     return [
         GenerationRequest(
             input=input,
-            adapters=[] if adapter is None else [(adapter, 1.0)],
-            options=translate_options(body, param),
-            default_new_tokens=2**31 if param.max_new_tokens is None else 128,
+            adapters=adapters,
+            options=translate_options(body, params, settings),
+            default_new_tokens=UNTIL_FULL if params.max_new_tokens is None else 128,
         )
-        for input, param, adapter in zip(inputs, params, adapters, strict=True)
+        for (input, adapters), params in zip(prompts, sampling_params(body, len(prompts)), strict=True)
     ]
 
 
-def each(value: T | list[T], count: int, field: str) -> list[T]:
-    if not isinstance(value, list):
-        return [value] * count
-    if len(value) != count:
-        raise invalid(f"`{field}` has {len(value)} items for {count} prompts. Send one for each, or one for all.")
-    return value
+def sampling_params(body: SGLangBody, count: int) -> list[SamplingParams]:
+    return each(body.sampling_params or SamplingParams(), count, "sampling_params")
 
 
-def translate_options(body: SGLangBody, params: SamplingParams) -> Options:
-    given = {name: value for name, value in asdict(params).items() if value not in (None, msgspec.UNSET)}
-    for name in ("no_stop_trim", "json_schema", "regex", "ebnf", "structural_tag", "stop_regex"):
-        if given.pop(name, None):
-            raise Problem(400, "not_supported", f"`sampling_params.{name}` is not supported. Remove it.")
-    given.pop("spaces_between_special_tokens", None)
-    defaults: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-    options = Options(seed=given.pop("sampling_seed", None), cache_salt=body.extra_key, **(defaults | given))
+def translate_options(body: SGLangBody, params: SamplingParams, settings: Settings) -> Options:
+    refuse_unsupported(params, "sampling_params.")
+    given: dict[str, Any] = {
+        name: value
+        for name, value in asdict(params).items()
+        if name in SAME_NAMES and value not in (None, "", msgspec.UNSET)
+    }
+    if params.json_schema:
+        given["json_schema"] = json_object(params.json_schema, "sampling_params.json_schema", settings)
+    options = Options(seed=params.sampling_seed, cache_salt=body.extra_key, **(DEFAULTS | given))
     if body.return_logprob:
         options.logprobs, options.top_logprobs = True, body.top_logprobs_num
         options.prompt_logprobs = body.logprob_start_len not in (None, -1)
@@ -177,11 +173,12 @@ def translate_options(body: SGLangBody, params: SamplingParams) -> Options:
 
 
 class Transcript:
-    """A choice so far, as JSON. Each event repeats all of it, so each part is encoded once and then only copied."""
+    """A choice so far, as an SGLangReply. Each event repeats all of it, so each part is encoded only once."""
 
-    def __init__(self, choice: Choice, id: str, body: SGLangBody) -> None:
+    def __init__(self, choice: Choice, id: str, body: SGLangBody, keeps_stop: bool) -> None:
         self._choice = choice
         self._body = body
+        self._keeps_stop = keeps_stop
         self._meta = MetaInfo(id, None, len(choice.prompt.input_ids), 0, 0)
         self._pieces = 0
         # The insides of a string and of lists. A list's items each start with a comma.
@@ -198,6 +195,8 @@ class Transcript:
         meta.cached_tokens = choice.cached_tokens
         if choice.finish:
             meta.finish_reason = Stopped(choice.matched) if choice.finish == "stop" else Length(len(choice.ids))
+            if self._keeps_stop:
+                self._text += encode(stop_text(choice))[1:-1]
         parts = b'{"text":"', self._text, b'","output_ids":[', self._ids[1:], b'],"meta_info":', encode(meta), suffix
         return b"".join((*parts, b"}"))
 
@@ -229,15 +228,18 @@ class SGLangWriter:
     def __init__(self, generation: Generation, body: SGLangBody) -> None:
         choices = generation.choices
         self._many = body.batched or len(choices) > 1
-        if isinstance(body.rid, list) and len(body.rid) == len(choices):
-            ids = body.rid
-        else:
-            id = body.rid if isinstance(body.rid, str) else generation.id
-            ids = [f"{id}_{choice.index}" for choice in choices] if self._many else [id]
-        self._transcripts = [Transcript(choice, id, body) for choice, id in zip(choices, ids, strict=True)]
+        params = sampling_params(body, len({id(choice.prompt) for choice in choices}))
+        keeps_stop = [bool(own.no_stop_trim) for own in params for _ in range(own.n or 1)]
+        self._transcripts = [
+            Transcript(choice, id, body, keeps_stop[choice.index])
+            for choice, id in zip(choices, body.reply_ids(generation), strict=True)
+        ]
 
-    def event(self, choice: Choice) -> bytes:
-        return self._transcripts[choice.index].render(b',"index":%d' % choice.index if self._many else b"")
+    def events(self, choice: Choice) -> list[bytes]:
+        return [self._transcripts[choice.index].render(b',"index":%d' % choice.index if self._many else b"")]
+
+    def ending(self) -> list[bytes]:
+        return [DONE]
 
     def whole(self) -> bytes:
         replies = b",".join(transcript.render() for transcript in self._transcripts)
@@ -247,34 +249,15 @@ class SGLangWriter:
         return encode(error_body(problem))
 
 
-def error_body(problem: Problem) -> dict[Literal["error"], dict[str, Any]]:
-    return {"error": {"message": problem.detail, "type": problem.code, "code": problem.status}}
+class SGLangErrorInfo(Struct):
+    message: str
+    type: str
+    code: int
 
 
-def sglang_admin_router(service: Service) -> Router:
-    settings = service.settings
+class SGLangError(Struct):
+    error: SGLangErrorInfo
 
-    async def loaded(adapters: Adapters, *changed: AdapterRecord) -> UpdateReply:
-        records = [*(await adapters.page(limit=LISTED)).adapters, *changed]
-        return UpdateReply(True, "", {record.id: f"{record.id}@{record.version}" for record in records})
 
-    def refuse(problem: Problem) -> UpdateReply:
-        return UpdateReply(False, problem.detail, {})
-
-    @post("/load_lora_adapter", status_code=200)
-    async def load_lora_adapter(request: Request[Any, Any, Any]) -> UpdateReply:
-        """SGLang's way to register an adapter. Loading a name again makes its next version."""
-        body = await read_json(request, LoadBody, settings)
-        adapters = service.adapters(caller(request))
-        record, _ = await adapters.put(body.lora_name, body.lora_path, body.pinned)
-        return await loaded(adapters, record)
-
-    @post("/unload_lora_adapter", status_code=200)
-    async def unload_lora_adapter(request: Request[Any, Any, Any]) -> UpdateReply:
-        """SGLang's way to delete an adapter."""
-        adapters = service.adapters(caller(request))
-        await adapters.delete((await read_json(request, UnloadBody, settings)).lora_name)
-        return await loaded(adapters)
-
-    handlers = [load_lora_adapter, unload_lora_adapter]
-    return Router("/", route_handlers=handlers, opt=ADMIN | errors_as(refuse))
+def error_body(problem: Problem) -> SGLangError:
+    return SGLangError(SGLangErrorInfo(problem.detail, problem.code, problem.status))

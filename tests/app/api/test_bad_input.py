@@ -169,7 +169,7 @@ def test_every_route_but_the_probes_needs_its_key(server):
     routes = [(method, path.replace("{id}", "a")) for path in paths for method in paths[path]]
     assert len(routes) >= 10
     for method, path in [*routes, ("get", "/schema"), ("get", f"{server.url}//admin//adapters/")]:
-        if path in ("/health", "/ready"):
+        if path in ("/health", "/ready", "/health_generate"):
             assert status(method, path, "") == 200
             continue
         assert (status(method, path, ""), status(method, path, "wrong")) == (401, 401), path

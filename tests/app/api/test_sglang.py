@@ -103,3 +103,19 @@ def test_loading_a_name_again_serves_the_new_weights(server, world):
     again = server.http.post("/unload_lora_adapter", json={"lora_name": "live"})
     assert (again.status_code, again.json()["success"]) == (404, False)
     assert "live" in again.json()["error_message"]
+
+
+def test_a_stop_string_is_kept_on_request(server, world):
+    params = {"logit_bias": {world.tokenizer.convert_tokens_to_ids("z"): 100}, "stop": "zz"}
+    body = {"text": ["x", "x"], "sampling_params": [params | {"no_stop_trim": True, "n": 2}, params]}
+    assert [reply["text"] for reply in server.generate(**body)] == ["zz", "zz", ""]
+    assert {event["index"]: event["text"] for event in server.stream(**body)} == {0: "zz", 1: "zz", 2: ""}
+
+
+@pytest.mark.parametrize("params", [{"json_schema": '{"enum": [1, 2]}'}, {"regex": "1|2", "json_schema": None}])
+def test_a_constraint_is_kept_to(server, params):
+    assert server.generate(text="x", sampling_params=params)["text"].strip() in ("1", "2")
+
+
+def test_its_frontend_finds_the_models_name(server):
+    assert server.http.get("/get_model_info").json()["model_path"] == server.http.get("/status").json()["model"]

@@ -1,0 +1,101 @@
+"""Chat messages and tools as clients send them, and as chat templates expect them."""
+
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from loramux.app.api.assistant.formats import Tool
+from loramux.app.api.request import invalid
+from loramux.app.api.translation import Ignored, Unsupported, json_object, refuse_unsupported
+from loramux.app.settings import Settings
+
+TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+
+
+class TextPart(Struct, forbid_unknown_fields=True):
+    type: Literal["text"]
+    text: str
+    cache_control: Ignored = None
+    prompt_cache_breakpoint: Ignored = None
+
+
+class CalledFunction(Struct, forbid_unknown_fields=True):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+    parsed_arguments: Ignored = None  # clients send a reply back with what they added to it
+    description: Ignored = None
+
+
+class EarlierCall(Struct, forbid_unknown_fields=True):
+    function: CalledFunction
+    id: str | None = None
+    type: Literal["function"] | None = None
+    index: Ignored = None
+
+
+class Message(Struct, forbid_unknown_fields=True):
+    role: str
+    content: str | list[TextPart] | UnsetType | None = UNSET
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[EarlierCall] | None = None
+    tool_call_id: str | None = None
+    annotations: Ignored = None
+    parsed: Ignored = None
+    refusal: Unsupported = None
+    audio: Unsupported = None
+    function_call: Unsupported = None
+
+
+class FunctionTool(Struct, forbid_unknown_fields=True):
+    function: Tool
+    type: Literal["function"] = "function"
+
+
+Messages = Annotated[list[Message], Meta(min_length=1)]
+
+
+def template_messages(messages: list[Message], settings: Settings) -> list[dict[str, Any]]:
+    return [template_message(message, f"messages[{n}]", settings) for n, message in enumerate(messages)]
+
+
+def template_message(message: Message, path: str, settings: Settings) -> dict[str, Any]:
+    """Templates test for keys, so those with no value are left out. `content` is always a string."""
+    refuse_unsupported(message, f"{path}.")
+    content = message.content
+    if isinstance(content, list):
+        content = "\n".join(part.text for part in content)
+    elif content is UNSET and message.role != "assistant":
+        raise invalid(f"`{path}` has no `content`. Only an assistant's message can go without.")
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning_content or message.reasoning,
+        "tool_calls": [template_call(call, path, settings) for call in message.tool_calls or []],
+        "tool_call_id": message.tool_call_id,
+    }
+    role = "system" if message.role == "developer" else message.role
+    return {"role": role, "content": content or ""} | {key: value for key, value in optional.items() if value}
+
+
+def template_call(call: EarlierCall, path: str, settings: Settings) -> dict[str, Any]:
+    arguments = json_object(call.function.arguments or {}, f"{path}.tool_calls[].function.arguments", settings)
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})
+
+
+def tools_by_name(tools: list[FunctionTool] | None) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for tool in (tool.function for tool in tools or []):
+        if not TOOL_NAME.fullmatch(tool.name):
+            raise invalid(f"{tool.name[:200]!r} is not a tool's name. Use up to 128 letters, digits and `_.:/-`.")
+        if named.setdefault(tool.name, tool) is not tool:
+            raise invalid(f"`tools` has two named {tool.name!r}. Give each its own name.")
+    return named
+
+
+def template_tools(tools: list[FunctionTool] | None) -> list[dict[str, Any]] | None:
+    functions = (msgspec.to_builtins(msgspec.structs.replace(tool.function, strict=None)) for tool in tools or [])
+    return [{"type": "function", "function": function} for function in functions] or None
