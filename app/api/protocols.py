@@ -9,11 +9,13 @@ from msgspec import Raw
 from loramux.app.api import native, sglang
 from loramux.app.api.body import decode_json, read_body
 from loramux.app.api.callers import caller
+from loramux.app.api.openai.routes import openai_router
 from loramux.app.api.problems import answer_as
 from loramux.app.api.reply import reply
 from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
 from loramux.app.api.sglang_routes import sglang_routers
+from loramux.app.api.vllm import vllm_router
 
 SHAPES = documented(
     takes=[native.GenerateBody, sglang.SGLangBody],
@@ -43,5 +45,7 @@ def protocol_routers(service: Service) -> list[Router]:
 
     return [
         Router("/", route_handlers=[generate]),
+        openai_router(service),
+        vllm_router(service),
         *sglang_routers(service),
     ]

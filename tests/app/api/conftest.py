@@ -4,6 +4,7 @@ import json
 from functools import cache
 from types import SimpleNamespace
 
+import openai
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -72,3 +73,10 @@ def server(world):
     limits = {"LORAMUX_MAX_BODY_BYTES": "4MiB", "LORAMUX_MAX_QUEUE": "100", "LORAMUX_MAX_RUNNING": "16"}
     with serve(world.model, "--api-key", f"{API_KEY}\n", *adapters, env=limits) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    """The real `openai` package."""
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=API_KEY, max_retries=0) as client:
+        yield client

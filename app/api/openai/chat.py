@@ -1,0 +1,177 @@
+"""The request of POST /v1/chat/completions."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from loramux.app.api import request as fields
+from loramux.app.api.answers import Answer
+from loramux.app.api.assistant import formats
+from loramux.app.api.assistant.formats import CallFormat, Thinking, Tool
+from loramux.app.api.assistant.grammar import Calls, TurnGrammar
+from loramux.app.api.conversation import (
+    FunctionTool,
+    Message,
+    Messages,
+    template_messages,
+    template_tools,
+    tools_by_name,
+)
+from loramux.app.api.openai.sampling import Sampled
+from loramux.app.api.request import Chat, GenerationRequest, Options, invalid
+from loramux.app.api.translation import UNTIL_FULL, Ignored, Unsupported, not_supported
+from loramux.app.settings import Settings
+from loramux.app.text.codec import Codec
+
+
+class FunctionName(Struct, forbid_unknown_fields=True):
+    name: str
+
+
+class NamedTool(Struct, forbid_unknown_fields=True):
+    function: FunctionName
+    type: Literal["function"] = "function"
+
+
+class AllowedTools(Struct, forbid_unknown_fields=True):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class ToolChoice(Struct, forbid_unknown_fields=True):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class Templated(Sampled, kw_only=True):
+    """The fields that reach the chat template, beside the messages."""
+
+    tools: list[FunctionTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template: Unsupported = None
+    documents: Unsupported = None
+
+    def chat(self, messages: list[Message], settings: Settings) -> Chat:
+        effort = self.reasoning_effort
+        implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return Chat(
+            template_messages(messages, settings),
+            None if self.tool_choice == "none" else template_tools(self.tools),
+            implied | (self.chat_template_kwargs or {}),
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=bool(self.continue_final_message),
+        )
+
+
+class ChatBody(Templated, kw_only=True):
+    messages: Messages
+    max_completion_tokens: fields.Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: fields.Count | None = None
+    parallel_tool_calls: bool | None = None
+
+    # vLLM's and SGLang's
+    echo: bool | None = None
+    include_reasoning: bool | None = None
+    separate_reasoning: bool | None = None
+
+    metadata: Ignored = None
+    store: Ignored = None
+    service_tier: Ignored = None
+    prediction: Ignored = None
+    prompt_cache_key: Ignored = None
+    prompt_cache_options: Ignored = None
+    prompt_cache_retention: Ignored = None
+    safety_identifier: Ignored = None
+    stream_reasoning: Ignored = None
+    modalities: list[Literal["text"]] | None = None
+    verbosity: Unsupported = "medium"
+    audio: Unsupported = None
+    moderation: Unsupported = None
+    functions: Unsupported = None
+    function_call: Unsupported = None
+    web_search_options: Unsupported = None
+    add_special_tokens: Unsupported = False
+    truncate_prompt_tokens: Unsupported = None
+    tool_prompt: Unsupported = None
+
+
+@dataclass
+class Turn:
+    """What the reply may hold. `thinking` and `format` depend on the adapter's version, so `settle` sets them."""
+
+    options: Options
+    answer: Answer
+    calls: Calls | None
+    narrowed: bool  # to fewer tools than the prompt shows
+    effort: bool  # `reasoning_effort` asks for reasoning
+    thinking: Thinking | None = None
+    format: CallFormat | None = None
+
+    def settle(self, codec: Codec, prompt_ids: list[int]) -> str | None:
+        """Returns the grammar, if the turn needs one."""
+        calls = self.calls
+        template = formats.template_of(codec, tools=calls is not None)
+        self.thinking = formats.thinking(template, codec, prompt_ids)
+        if self.effort and not self.thinking and "reasoning_effort" not in template:
+            raise not_supported("This model's chat template has no reasoning for `reasoning_effort` to set. Remove it.")
+        if calls:
+            self.format = formats.call_format(template) or (formats.PLAIN if calls.required else None)
+            if not self.format:
+                raise not_supported(
+                    "This model's chat template does not write tool calls in the Llama 3, Qwen or Mistral format, so "
+                    "`tool_choice` cannot be 'auto'. Send 'required' or a function's name, or use a template that does "
+                    "(--chat-template, or the adapter's own)."
+                )
+        if not (self.thinking or calls):  # the whole turn is the answer
+            self.options.json_schema, self.options.regex = self.answer.json_schema, self.answer.regex
+            return None
+        strict = calls and (calls.required or self.narrowed or any(tool.strict for tool in calls.tools.values()))
+        if not (self.answer or strict):
+            return None
+        return TurnGrammar(codec).build(self.thinking, self.answer, calls, self.format)
+
+
+def allowed_calls(body: ChatBody, tools: dict[str, Tool]) -> Calls | None:
+    choice, parallel = body.tool_choice or "auto", body.parallel_tool_calls is not False
+    if isinstance(choice, str):
+        if choice == "required" and not tools:
+            raise invalid("`tool_choice` is 'required', and there are no `tools`. Send at least one.")
+        return Calls(tools, choice == "required", parallel) if tools and choice != "none" else None
+    match choice:
+        case ToolChoice(type="function", function=FunctionName(name), allowed_tools=None):
+            names, required, parallel = [name], True, False
+        case ToolChoice(type="allowed_tools", function=None, allowed_tools=AllowedTools(mode, [_, *_] as allowed)):
+            names, required = [tool.function.name for tool in allowed], mode == "required"
+        case _:
+            raise invalid("`tool_choice` takes `function`, or one or more `allowed_tools`, as its `type` says.")
+    if unknown := [name for name in names if name not in tools]:
+        raise invalid(f"`tool_choice` names {unknown[0][:200]!r}, which is not in `tools`. Name one that is.")
+    return Calls({name: tools[name] for name in names}, required, parallel)
+
+
+def translate(body: ChatBody, settings: Settings) -> tuple[GenerationRequest, Turn]:
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("`top_logprobs` needs `logprobs`. Set that to true.")
+    max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    options = body.options(max_tokens, (body.top_logprobs or 0) if body.logprobs else None)
+    tools = tools_by_name(body.tools)
+    calls, answer = allowed_calls(body, tools), body.answer(settings)
+    narrowed = calls is not None and len(calls.tools) < len(tools)
+    turn = Turn(options, answer, calls, narrowed, effort=body.reasoning_effort not in (None, "none"))
+    request = GenerationRequest(
+        input=body.chat(body.messages, settings),
+        adapters=body.adapters(settings.served_model_name),
+        options=options,
+        default_new_tokens=UNTIL_FULL,
+        samples_by_default=True,
+        grammar=turn.settle,
+        kept_tokens=formats.THINKING_MARKS + (formats.CALL_MARKS if calls else ()),
+    )
+    return request, turn

@@ -1,0 +1,158 @@
+"""POST /v1/completions."""
+
+from typing import Annotated, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from loramux.app.api import request as fields
+from loramux.app.api.generation import Choice, Generation
+from loramux.app.api.openai.sampling import Sampled
+from loramux.app.api.openai.writer import IMPOSSIBLE, Envelope, OpenAIWriter, PromptLogprobs
+from loramux.app.api.request import GenerationRequest
+from loramux.app.api.translation import UNTIL_FULL, Prompts, Unsupported, batch, likeliest, not_supported, truncated
+from loramux.app.messages import Score
+from loramux.app.settings import Settings
+from loramux.app.text.detokenizer import Detokenizer
+
+DEFAULT_TOKENS = 16
+
+
+class CompletionBody(Sampled, kw_only=True):
+    prompt: Prompts
+    max_tokens: fields.Count | UnsetType | None = UNSET  # type: ignore[assignment]  # null: until the context is full
+    echo: bool | None = None
+    logprobs: fields.Count | None = None
+    best_of: fields.Choices | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    suffix: Unsupported = None
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Struct, kw_only=True, gc=False):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Literal["stop", "length"] | None
+    stop_reason: str | int | None
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class Completion(Envelope, kw_only=True):
+    """A whole reply, or one event of a stream."""
+
+    object: Literal["text_completion"] = "text_completion"
+    choices: list[CompletionChoice]
+
+
+def translate(body: CompletionBody, settings: Settings) -> list[GenerationRequest]:
+    if body.best_of not in (None, body.n or 1):
+        raise not_supported("`best_of` is not supported. Ask for `n` choices with `logprobs`, and pick among them.")
+    max_tokens = body.max_tokens if isinstance(body.max_tokens, int) else None
+    options, answer = body.options(max_tokens, body.logprobs), body.answer(settings)
+    options.json_schema, options.regex = answer.json_schema, answer.regex
+    options.prompt_logprobs = options.prompt_logprobs or bool(body.echo and options.logprobs)
+    special, limit = body.add_special_tokens is not False, body.truncate_prompt_tokens
+    keep: Literal["first", "last"] = "first" if body.truncation_side == "right" else "last"
+    reserved = DEFAULT_TOKENS if max_tokens is None else max_tokens
+    return [
+        GenerationRequest(
+            input=truncated(prompt, max(limit, 0), keep, special, reserved) if limit else prompt,
+            adapters=body.adapters(settings.served_model_name),
+            options=options,
+            default_new_tokens=UNTIL_FULL if body.max_tokens is None else DEFAULT_TOKENS,
+            add_special_tokens=special,
+            samples_by_default=True,
+        )
+        for prompt in batch(body.prompt, "prompt", settings)
+    ]
+
+
+class Offsets:
+    """Where each token starts in the text. The tokens of one character share its offset."""
+
+    def __init__(self, choice: Choice, start: int, continued: list[int]) -> None:
+        codec, options = choice.prompt.codec, choice.prompt.request.options
+        skipped = set() if options.skip_special_tokens is False else codec.special_ids
+        self._detokenizer = Detokenizer(codec.tokenizer, skipped, continued)
+        self._length = start
+
+    def next(self, id: int) -> int:
+        offset = self._length
+        self._length += len(self._detokenizer.push(id))
+        return offset
+
+
+class CompletionWriter(OpenAIWriter):
+    def __init__(self, generation: Generation, body: CompletionBody, base: str) -> None:
+        super().__init__(generation, body, base, "cmpl")
+        self._body = body
+        self._offsets: dict[Choice, Offsets] = {}
+
+    def _chunks(self, choice: Choice) -> list[Completion]:
+        return [Completion(**self._envelope, choices=[self._choice(choice)])]
+
+    def _empty_chunk(self) -> Completion:
+        return Completion(**self._envelope, choices=[])
+
+    def _reply(self) -> Completion:
+        return Completion(**self._envelope, choices=[self._choice(choice) for choice in self._generation.choices])
+
+    def _choice(self, choice: Choice) -> CompletionChoice:
+        body, news, prompt_ids = self._body, self._news(choice), choice.prompt.input_ids
+        echoed = self._prompt_text(choice) if body.echo and news.first else ""
+        reply = CompletionChoice(
+            index=choice.index,
+            text=echoed + news.text,
+            logprobs=None,
+            finish_reason=choice.finish,
+            stop_reason=self._stop_reason(choice),
+        )
+        if body.logprobs is not None:
+            reply.logprobs = CompletionLogprobs([], [], [], [])
+            if news.first:
+                self._offsets[choice] = Offsets(choice, len(echoed), prompt_ids)
+                if body.echo:
+                    self._add(reply.logprobs, choice, prompt_ids, [None, *choice.prompt_scores], Offsets(choice, 0, []))
+            scores: list[Score | None] = [*choice.scores[news.start :]]
+            self._add(reply.logprobs, choice, choice.ids[news.start :], scores, self._offsets[choice])
+        if body.return_token_ids:
+            reply.token_ids = choice.ids[news.start :]
+            reply.prompt_token_ids = prompt_ids if news.first else UNSET
+        if news.first:
+            reply.prompt_logprobs = self._prompt_logprobs(choice)
+        return reply
+
+    def _prompt_text(self, choice: Choice) -> str:
+        request = choice.prompt.request
+        if isinstance(request.input, str):
+            return request.input
+        skip = request.options.skip_special_tokens is not False
+        return str(choice.prompt.codec.tokenizer.decode(choice.prompt.input_ids, skip))
+
+    def _add(
+        self, logprobs: CompletionLogprobs, choice: Choice, ids: list[int], scores: list[Score | None], at: Offsets
+    ) -> None:
+        for token, score in zip(ids, scores, strict=True):
+            logprobs.tokens.append(self._name(choice, token))
+            logprobs.text_offset.append(at.next(token))
+            if score is None:
+                logprobs.token_logprobs.append(None)
+                logprobs.top_logprobs.append(None)
+                continue
+            logprob = max(score.logprob, IMPOSSIBLE)
+            pairs = [*likeliest(score, self._body.logprobs), (token, logprob)]
+            logprobs.token_logprobs.append(logprob)
+            top: dict[str, float] = {}
+            for id, value in pairs:
+                top.setdefault(self._name(choice, id), value)  # of two tokens with one text, the likelier
+            logprobs.top_logprobs.append(top)

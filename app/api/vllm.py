@@ -1,0 +1,65 @@
+"""vLLM's routes for loading adapters."""
+
+from typing import Any
+
+from litestar import MediaType, Request, Router, post
+from msgspec import Struct
+
+from loramux.app.api.access import ADMIN
+from loramux.app.api.body import read_json
+from loramux.app.api.callers import caller
+from loramux.app.api.problems import errors_as
+from loramux.app.api.schema import documented
+from loramux.app.api.service import Service
+from loramux.app.api.translation import Ignored
+from loramux.app.errors import Problem
+
+TYPES = {400: "InvalidUserInput", 404: "NotFoundError"}
+
+
+class VLLMLoadBody(Struct, forbid_unknown_fields=True):
+    lora_name: str
+    lora_path: str
+    load_inplace: Ignored = None  # it always is
+    is_3d_lora_weight: Ignored = None  # the files say
+
+
+class VLLMUnloadBody(Struct, forbid_unknown_fields=True):
+    lora_name: str
+    lora_int_id: Ignored = None
+    lora_path: Ignored = None  # callers often send the body that they loaded with
+
+
+class VLLMErrorInfo(Struct):
+    message: str
+    type: str
+    param: None
+    code: int
+
+
+class VLLMError(Struct):
+    error: VLLMErrorInfo
+
+
+def error_body(problem: Problem) -> VLLMError:
+    return VLLMError(VLLMErrorInfo(problem.detail, TYPES.get(problem.status, problem.code), None, problem.status))
+
+
+def vllm_router(service: Service) -> Router:
+    """Callers look for vLLM's own words in the replies."""
+
+    @post("/load_lora_adapter", status_code=200, media_type=MediaType.TEXT, opt=documented([VLLMLoadBody]))
+    async def vllm_load(request: Request[Any, Any, Any]) -> str:
+        """vLLM's way to register an adapter. Loading a name again makes its next version."""
+        body = await read_json(request, VLLMLoadBody, service.settings)
+        record, _ = await service.adapters(caller(request)).put(body.lora_name, body.lora_path)
+        return f"Success: LoRA adapter '{record.id}' added successfully."
+
+    @post("/unload_lora_adapter", status_code=200, media_type=MediaType.TEXT, opt=documented([VLLMUnloadBody]))
+    async def vllm_unload(request: Request[Any, Any, Any]) -> str:
+        """vLLM's way to delete an adapter."""
+        body = await read_json(request, VLLMUnloadBody, service.settings)
+        await service.adapters(caller(request)).delete(body.lora_name)
+        return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
+
+    return Router("/v1", route_handlers=[vllm_load, vllm_unload], opt=ADMIN | errors_as(error_body))
