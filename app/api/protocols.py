@@ -15,13 +15,17 @@ from loramux.app.api.reply import reply
 from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
 from loramux.app.api.sglang_routes import sglang_routers
+from loramux.app.api.tgi import bodies as tgi_bodies
+from loramux.app.api.tgi import errors as tgi_errors
+from loramux.app.api.tgi import routes as tgi_routes
+from loramux.app.api.tgi.writer import TGIReply
 from loramux.app.api.vllm import vllm_router
 
 SHAPES = documented(
-    takes=[native.GenerateBody, sglang.SGLangBody],
-    gives=[native.GenerateReply, list[native.GenerateReply], sglang.SGLangReply, list[sglang.SGLangReply]],
+    takes=[native.GenerateBody, sglang.SGLangBody, tgi_bodies.TGIBody],
+    gives=[native.GenerateReply, list[native.GenerateReply], sglang.SGLangReply, list[sglang.SGLangReply], TGIReply],
     streams=True,
-    errors=[sglang.SGLangError],
+    errors=[sglang.SGLangError, tgi_errors.TGIError],
 )
 
 
@@ -30,7 +34,7 @@ def protocol_routers(service: Service) -> list[Router]:
 
     @post("/generate", status_code=200, opt=SHAPES)
     async def generate(request: Request[Any, Any, Any]) -> ASGIApp:
-        """Generate with the base model, an adapter or a mix. A body with SGLang's fields gets their reply."""
+        """Generate with the base model, an adapter or a mix. A body with SGLang's or TGI's fields gets their reply."""
         content = await read_body(request, settings)
         names = decode_json(content, dict[str, Raw]).keys()
         if names.isdisjoint(("prompt", "messages")):
@@ -39,6 +43,9 @@ def protocol_routers(service: Service) -> list[Router]:
                 theirs = sglang.read_generate(content)
                 generation = await service.generate(sglang.translate(theirs, settings), caller(request))
                 return await reply(generation, sglang.SGLangWriter(generation, theirs), theirs.stream, request.receive)
+            if not names.isdisjoint(tgi_bodies.OWN_FIELDS):
+                answer_as(request, tgi_errors.error_body)
+                return await tgi_routes.generate(service, request, content)
         body = decode_json(content, native.GenerateBody)
         generation = await service.generate([native.translate(body, settings)], caller(request))
         return await reply(generation, native.NativeWriter(generation, body), bool(body.stream), request.receive)
@@ -48,4 +55,5 @@ def protocol_routers(service: Service) -> list[Router]:
         openai_router(service),
         vllm_router(service),
         *sglang_routers(service),
+        tgi_routes.tgi_router(service),
     ]

@@ -1,0 +1,1 @@
+"""The protocol that TGI and LoRAX share, with the fields of both."""
