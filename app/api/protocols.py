@@ -19,6 +19,7 @@ from loramux.app.api.tgi import bodies as tgi_bodies
 from loramux.app.api.tgi import errors as tgi_errors
 from loramux.app.api.tgi import routes as tgi_routes
 from loramux.app.api.tgi.writer import TGIReply
+from loramux.app.api.tokens import tokens_router
 from loramux.app.api.vllm import vllm_router
 
 SHAPES = documented(
@@ -56,4 +57,5 @@ def protocol_routers(service: Service) -> list[Router]:
         vllm_router(service),
         *sglang_routers(service),
         tgi_routes.tgi_router(service),
+        tokens_router(service),
     ]

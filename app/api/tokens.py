@@ -1,0 +1,171 @@
+"""/tokenize and /detokenize, with the tokenizer of the model that is named, in vLLM's, SGLang's and TGI's shapes."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from litestar import Request, Router, post
+from msgspec import Raw, Struct
+
+from loramux.app.api.body import decode_json, read_body, read_json
+from loramux.app.api.callers import Caller, caller
+from loramux.app.api.conversation import Messages
+from loramux.app.api.openai.chat import Templated
+from loramux.app.api.openai.errors import error_body, openai_codes
+from loramux.app.api.openai.models import Named
+from loramux.app.api.problems import answer_as, errors_as
+from loramux.app.api.request import Chat, GenerationRequest, Options, check_ids, invalid
+from loramux.app.api.schema import documented
+from loramux.app.api.service import Service
+from loramux.app.api.spelling import token_text
+from loramux.app.api.tgi import errors as tgi
+from loramux.app.api.tgi.bodies import Parameters, TGIBody
+from loramux.app.api.translation import batch, refuse_unsupported
+from loramux.app.errors import Problem
+from loramux.app.text.codec import Codec
+
+T = TypeVar("T")
+AnyRequest = Request[Any, Any, Any]
+
+CONTEXTS = 4  # callers count tokens to learn by how much a text is too long, so the limit is this many contexts
+
+
+class TokenizeBody(Templated, kw_only=True):
+    """Give exactly one of `prompt` and `messages`. Fields about sampling have no effect."""
+
+    prompt: str | list[str] | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class Tokenized(Struct):
+    """For a list of prompts, `count` and `tokens` have an item for each."""
+
+    count: int | list[int]
+    max_model_len: int
+    tokens: list[int | list[int]]
+    token_strs: list[str | list[str]] | None
+
+
+class TGITokenizeBody(TGIBody):
+    add_special_tokens: bool | None = None
+
+
+class PlacedToken(Struct, gc=False):
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class DetokenizeBody(Named, kw_only=True):
+    tokens: list[int | list[int]]
+    skip_special_tokens: bool | None = None
+
+
+class Detokenized(Struct):
+    """Unless the request says, `prompt` keeps special tokens, as in vLLM, and `text` does not, as in SGLang."""
+
+    prompt: str | list[str]
+    text: str | list[str]
+
+
+def check_size(count: int, limit: int) -> None:
+    if count > limit:
+        detail = f"The input has more than {limit:,} tokens, which is {CONTEXTS} contexts. Send it in parts."
+        raise Problem(422, "prompt_too_long", detail)
+
+
+def tokenize(inputs: list[str] | list[Chat], special: bool, codec: Codec, limit: int) -> list[list[int]]:
+    rows, total = [], 0
+    for input in inputs:
+        rows.append(codec.encode(input, limit, special) if isinstance(input, str) else codec.encode_chat(input, limit))
+        total += len(rows[-1])
+        check_size(total, limit)
+    return rows
+
+
+def place(text: str, special: bool, codec: Codec, limit: int) -> list[PlacedToken]:
+    tokenize([text], special, codec, limit)  # refuses a huge text without reading all of it
+    encoding = codec.tokenizer.encode_batch([text], add_special_tokens=special)[0]
+    return [
+        PlacedToken(id, token_text(codec, id), *span) for id, span in zip(encoding.ids, encoding.offsets, strict=True)
+    ]
+
+
+def detokenize(rows: list[list[int]], skip: bool | None, codec: Codec, limit: int) -> tuple[list[str], list[str]]:
+    check_size(sum(map(len, rows)), limit)
+    for row in rows:
+        check_ids(row, "`tokens`", max(codec.model_vocab_size, codec.tokenizer.get_vocab_size()))
+    return codec.tokenizer.decode_batch(rows, skip is True), codec.tokenizer.decode_batch(rows, skip is not False)
+
+
+def tokens_router(service: Service) -> Router:
+    settings, base = service.settings, service.settings.served_model_name
+
+    async def with_codec(who: Caller, adapters: list[tuple[str, float]], work: Callable[[Codec, int], T]) -> T:
+        """It counts as a request against the queue and the caller's limits."""
+        with service.admission.admit(who, [GenerationRequest(input=[], adapters=adapters, options=Options())]):
+            codec = service.codecs.base
+            if adapters:
+                lease = await service.adapters(who).lease(adapters)
+                try:
+                    if lease.text:
+                        codec = await service.codecs.of_adapter(lease.text.key, lease.text.files)
+                finally:
+                    lease.release()
+            return await asyncio.to_thread(work, codec, CONTEXTS * service.max_context)
+
+    async def tokenize_as_tgi(request: AnyRequest, content: bytes) -> list[PlacedToken]:
+        answer_as(request, tgi.error_body)
+        with tgi.tgi_statuses():
+            body = decode_json(content, TGITokenizeBody)
+            work = partial(place, body.inputs, body.add_special_tokens is not False)
+            return await with_codec(caller(request), (body.parameters or Parameters()).adapters(base), work)
+
+    shapes = documented([TokenizeBody, TGITokenizeBody], errors=[tgi.TGIError])
+
+    @post(["/tokenize", "/v1/tokenize"], status_code=200, opt=shapes)
+    async def tokenize_route(request: AnyRequest) -> Tokenized | list[PlacedToken]:
+        """The ids that a prompt or a chat would be given. A body with `inputs` gets TGI's reply."""
+        content = await read_body(request, settings)
+        if "inputs" in decode_json(content, dict[str, Raw]):
+            return await tokenize_as_tgi(request, content)
+        body = decode_json(content, TokenizeBody)
+        refuse_unsupported(body)
+        if (body.prompt is None) == (body.messages is None):
+            raise invalid("Give exactly one of `prompt` and `messages`.")
+        if body.messages and body.add_special_tokens:
+            raise invalid("A chat's template writes its own special tokens. Remove `add_special_tokens`.")
+        inputs: Any = (
+            [body.chat(body.messages, settings)]
+            if body.messages
+            else batch(cast("Any", body.prompt), "prompt", settings)
+        )
+
+        def work(codec: Codec, limit: int) -> Tokenized:
+            rows: list[Any] = tokenize(inputs, body.add_special_tokens is not False, codec, limit)
+            names: Any = (
+                [list(map(codec.tokenizer.id_to_token, row)) for row in rows] if body.return_token_strs else None
+            )
+            if isinstance(body.prompt, list):
+                return Tokenized(list(map(len, rows)), service.max_context, rows, names)
+            return Tokenized(len(rows[0]), service.max_context, rows[0], names and names[0])
+
+        with openai_codes():
+            return await with_codec(caller(request), body.adapters(base), work)
+
+    @post(["/detokenize", "/v1/detokenize"], status_code=200, opt=documented([DetokenizeBody]))
+    async def detokenize_route(request: AnyRequest) -> Detokenized:
+        """The text of a list of ids, or of each of several."""
+        body = await read_json(request, DetokenizeBody, settings)
+        rows: Any = batch(cast("Any", body.tokens), "tokens", settings) if body.tokens else [[]]
+        with openai_codes():
+            work = partial(detokenize, rows, body.skip_special_tokens)
+            prompts, texts = await with_codec(caller(request), body.adapters(base), work)
+        listed = body.tokens and isinstance(body.tokens[0], list)
+        return Detokenized(prompts, texts) if listed else Detokenized(prompts[0], texts[0])
+
+    return Router("/", route_handlers=[tokenize_route, detokenize_route], opt=errors_as(error_body))
