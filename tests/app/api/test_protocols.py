@@ -1,0 +1,53 @@
+"""What holds in every protocol."""
+
+import random
+from collections import Counter
+
+import jsonschema
+import msgspec
+import pytest
+
+from loramux.app.api import conversation, sglang_routes, tokens
+from loramux.app.api.openai import chat, completions, embeddings
+from loramux.app.api.tgi import bodies
+from tests.app.api.test_bad_input import ODD_VALUES
+
+MESSAGE = {"role": "user", "content": "x"}
+CHAT = {"messages": [MESSAGE], "max_tokens": 2}
+PLACES = [  # a route, a struct, and a body in which fields of that struct are added
+    ("/v1/chat/completions", chat.ChatBody, lambda odd: CHAT | odd),
+    ("/v1/chat/completions", conversation.Message, lambda odd: CHAT | {"messages": [MESSAGE | odd]}),
+    ("/v1/completions", completions.CompletionBody, lambda odd: {"prompt": "x", "max_tokens": 2, "logprobs": 1} | odd),
+    ("/v1/embeddings", embeddings.EmbeddingBody, lambda odd: {"input": "x"} | odd),
+    ("/", bodies.Parameters, lambda odd: {"inputs": "x" * 508, "parameters": {"details": True} | odd}),
+    ("/encode", sglang_routes.EncodeBody, lambda odd: {"text": "x"} | odd),
+    ("/tokenize", tokens.TokenizeBody, lambda odd: {"prompt": "x"} | odd),
+    ("/detokenize", tokens.DetokenizeBody, lambda odd: {"tokens": [5]} | odd),
+]
+
+
+@pytest.mark.parametrize(("path", "struct", "place"), PLACES, ids=[struct.__name__ for _, struct, _ in PLACES])
+def test_odd_values_get_a_reply_that_the_schema_allows(server, path, struct, place):
+    schema, rng, statuses = server.http.get("/schema").json(), random.Random(0), set()
+    responses = schema["paths"][path]["post"]["responses"]
+    for _ in range(60):
+        body = place({rng.choice(struct.__struct_fields__): rng.choice(ODD_VALUES)})
+        reply = server.http.post(path, json=body)
+        assert reply.status_code < 500, (body, reply.text)
+        statuses.add(reply.status_code)
+        if reply.headers["content-type"] == "application/json":
+            allowed = responses.get(str(reply.status_code), responses["default"])["content"]["application/json"]
+            jsonschema.Draft202012Validator(allowed["schema"] | {"components": schema["components"]}).validate(
+                reply.json()
+            )
+    assert 200 in statuses and len(statuses) > 1
+
+
+def test_no_two_bodies_share_a_name_in_the_schema():
+    def below(struct):
+        return {struct}.union(*map(below, struct.__subclasses__()))
+
+    names = Counter(
+        struct.__name__ for struct in below(msgspec.Struct) if struct.__module__.startswith("loramux.app.api")
+    )
+    assert [name for name, count in names.items() if count > 1] == []
