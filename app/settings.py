@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from loramux.app.keys import Key
 from loramux.app.messages import EngineSettings
 
 
@@ -13,8 +14,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     served_model_name: str
     host: str = "127.0.0.1"
     port: int = 8000
-    admin_key: str | None = None
-    api_key: str | None = None
+    keys: dict[str, Key] = {}  # by name
     chat_template: str | None = None
     logprobs_mode: Literal["raw", "processed"] = "raw"
 

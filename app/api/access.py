@@ -1,6 +1,6 @@
 """Who may call a route. One guard covers the whole app, so a new route needs a key unless it says otherwise."""
 
-import hmac
+import hashlib
 import ipaddress
 import os
 from typing import Any
@@ -8,42 +8,54 @@ from urllib.parse import urlsplit
 
 from litestar.connection import ASGIConnection
 
-from loramux.app.api.callers import Caller
+from loramux.app.api.callers import Caller, caller_of
 from loramux.app.errors import Problem
+from loramux.app.keys import has_admin
 from loramux.app.settings import Settings
 
 OPEN = {"access": "open"}  # values for a route's or a router's `opt`
 ADMIN = {"access": "admin"}
 METRICS = {"access": "metrics"}
-OPERATOR, USER, NOBODY = Caller("admin", admin=True), Caller("api"), Caller("", prefixes=())
+OPERATOR, NOBODY = Caller("admin", "admin"), Caller("", prefixes=())
 
 
-def check_access(connection: ASGIConnection[Any, Any, Any, Any], access: str | None, settings: Settings) -> Caller:
-    headers = connection.headers
-    if not settings.admin_key:
-        refuse_foreign(headers.get("host", "localhost"), headers.get("origin"))
-    if access == "open":
-        return NOBODY
-    if not (settings.admin_key or settings.api_key):
-        return OPERATOR
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-    if not given and access == "metrics" and settings.gateway_metrics:
-        return NOBODY
-    if is_key(given, settings.admin_key):
-        return OPERATOR
-    if not is_key(given, settings.api_key):
-        cause = "The key is not one of this server's." if given else "This route needs a key."
-        raise Problem(401, "unauthorized", f"{cause} Send it in the header `Authorization: Bearer KEY`.")
-    if access in ("admin", "metrics"):
-        remedy = "Send the admin key." if settings.admin_key else "Start the server with --admin-key, and send that."
-        raise Problem(403, "forbidden", f"The API key can only generate. {remedy}")
-    return USER
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self._gateway_metrics, self._has_admin = settings.gateway_metrics, has_admin(settings.keys)
+        self._callers = {hashed(os.fsencode(key.key)): caller_of(name, key) for name, key in settings.keys.items()}
+
+    def identify(self, connection: ASGIConnection[Any, Any, Any, Any], access: str | None) -> Caller:
+        headers = connection.headers
+        if not self._has_admin:
+            refuse_foreign(headers.get("host", "localhost"), headers.get("origin"))
+        if access == "open":
+            return NOBODY
+        if not self._callers:
+            return OPERATOR
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        if not given and access == "metrics" and self._gateway_metrics:
+            return NOBODY
+        if not (given and (found := self._callers.get(hashed(given)))):
+            cause = "The key is not one of this server's." if given else "This route needs a key."
+            raise Problem(401, "unauthorized", f"{cause} Send it in the header `Authorization: Bearer KEY`.")
+        return found
+
+    def check(self, caller: Caller, access: str | None) -> None:
+        remedy = "Send an admin key." if self._has_admin else "Start the server with --admin-key, and send that."
+        if caller.role == "metrics":
+            if access != "metrics":
+                raise Problem(403, "forbidden", "This key can only read /metrics. Send another.")
+        elif access == "admin" and not caller.admin:
+            raise Problem(403, "forbidden", f"This key can only generate. {remedy}")
+        elif access == "metrics" and not (caller is NOBODY or (caller.admin and caller.sees_all)):
+            detail = "/metrics needs the operator's admin key, or a metrics key. GET /status has this key's counts."
+            raise Problem(403, "forbidden", detail)
 
 
-def is_key(given: bytes, key: str | None) -> bool:
-    """A key that came from a file often ends in a newline, which no header can carry."""
-    return bool(given and key and hmac.compare_digest(given, os.fsencode(key.strip())))
+def hashed(key: bytes) -> bytes:
+    """Looking up a hash takes a time that tells nothing of any key."""
+    return hashlib.sha256(key).digest()
 
 
 def refuse_foreign(host: str, origin: str | None) -> None:

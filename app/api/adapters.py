@@ -1,43 +1,109 @@
-"""The registry as one caller may see it. Routes reach adapters only through this."""
+"""The registry as one caller may see it. Routes reach adapters only through this.
 
-from collections.abc import AsyncIterable
+An id outside the caller's prefixes is never looked up, so no answer depends on whether it is registered.
+"""
 
+from collections.abc import AsyncIterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import structlog
+from msgspec import UNSET
+
+from loramux.app.api.admission import Admission
 from loramux.app.api.callers import Caller
+from loramux.app.api.visit import current_visit
+from loramux.app.errors import Problem
+from loramux.app.registry.ids import check_id, parse_reference
+from loramux.app.registry.records import Entry
 from loramux.app.registry.registry import IfMatch, Lease, Registry
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord
+from loramux.app.registry.writer import Change, unknown_adapter
+
+log = structlog.get_logger()
+Record = TypeVar("Record", bound=AdapterRecord)
 
 
 class Adapters:
-    def __init__(self, registry: Registry, caller: Caller) -> None:
-        self._registry, self._caller = registry, caller
+    def __init__(self, registry: Registry, admission: Admission, caller: Caller) -> None:
+        self._registry, self._admission, self._caller = registry, admission, caller
 
     async def lease(self, refs: list[tuple[str, float]]) -> Lease:
-        return await self._registry.lease(refs)
+        with self._discreetly():
+            return await self._registry.lease(refs, self._caller)
 
     async def describe(self, reference: str) -> AdapterDetail:
-        return await self._registry.describe(reference)
+        id, _ = parse_reference(reference)
+        if not self._caller.sees(id):
+            raise unknown_adapter(id)
+        with self._discreetly():
+            return self._shown(await self._registry.describe(reference))
 
     async def page(self, prefix: str = "", cursor: str = "", limit: int = 100) -> AdapterPage:
-        return await self._registry.page(prefix, cursor, limit)
+        with self._discreetly():
+            page = await self._registry.page(prefix, cursor, limit, self._caller)
+        return AdapterPage([self._shown(record) for record in page.adapters], page.next)
 
     async def put(
         self, id: str, source: str, pinned: bool | None = None, if_match: IfMatch = None
     ) -> tuple[AdapterRecord, bool]:
         """Returns the current version's record, and whether the id is new."""
-        return await self._registry.put(id, source, pinned, if_match)
+        with self._changing(id, pinned, if_match, creates=True):
+            record, created = await self._registry.put(id, source, pinned, if_match, self._caller)
+        return self._shown(record), created
 
     async def upload(
         self, id: str, body: AsyncIterable[bytes], boundary: str, if_match: IfMatch = None
     ) -> tuple[AdapterRecord, bool]:
-        return await self._registry.upload(id, body, boundary, if_match)
+        with self._changing(id, None, if_match, creates=True):
+            record, created = await self._registry.upload(id, body, boundary, if_match, self._caller)
+        return self._shown(record), created
 
     async def roll_back(
         self, id: str, version: int, pinned: bool | None = None, if_match: IfMatch = None
     ) -> AdapterRecord:
-        return await self._registry.roll_back(id, version, pinned, if_match)
+        with self._changing(id, pinned, if_match):
+            return self._shown(await self._registry.roll_back(id, version, pinned, if_match))
 
     async def set_pinned(self, id: str, pinned: bool, if_match: IfMatch = None) -> AdapterRecord:
-        return await self._registry.set_pinned(id, pinned, if_match)
+        with self._changing(id, pinned, if_match):
+            return self._shown(await self._registry.set_pinned(id, pinned, if_match))
 
     async def delete(self, id: str, if_match: IfMatch = None) -> None:
-        await self._registry.delete(id, if_match)
+        with self._changing(id, None, if_match):
+            await self._registry.delete(id, if_match)
+
+    @contextmanager
+    def _changing(self, id: str, pinned: bool | None, if_match: IfMatch, creates: bool = False) -> Iterator[None]:
+        caller = self._caller
+        current_visit.get().changed = check_id(id)
+        caller.check_pin(pinned)
+        with self._admission.admit_change(caller), self._discreetly():
+            if caller.sees(id):
+                yield
+            elif creates:
+                detail = f"This key can register only ids that start with one of {list(caller.prefixes)}. Name one."
+                raise Problem(403, "outside_prefixes", detail)
+            else:
+                Change(id, if_match=if_match).check(Entry(id=id))
+                raise unknown_adapter(id)
+
+    @contextmanager
+    def _discreetly(self) -> Iterator[None]:
+        """Ids with equal content share one load, so a fault of the store can name another's id."""
+        try:
+            yield
+        except Problem as problem:
+            if self._caller.sees_all or not problem.code.startswith("store_"):
+                raise
+            log.warning("The store failed a request", cause=problem.detail)
+            detail = "The server's store has failed. Try again, or give the operator this reply's X-Request-Id."
+            raise Problem(problem.status, problem.code, detail) from None
+
+    def _shown(self, record: Record) -> Record:
+        """They also share one copy, so its place would tell of another's use of the same weights."""
+        if not self._caller.sees_all:
+            record.tier = UNSET
+            if isinstance(record, AdapterDetail):
+                record.residency = UNSET
+        return record

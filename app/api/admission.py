@@ -1,35 +1,25 @@
 """Whether there is room for a request, and the count of those that were let in."""
 
+import asyncio
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 from loramux.app.api.callers import Caller
-from loramux.app.api.generation import Generation
+from loramux.app.api.quota import Quota, Ticket
 from loramux.app.api.request import GenerationRequest
-from loramux.app.api.visit import Visit, current_visit
+from loramux.app.api.visit import current_visit
 from loramux.app.engine_client import EngineClient
 from loramux.app.errors import Problem
 from loramux.app.settings import Settings
-
-
-class Ticket:
-    """A request's place, from its admission until the engine has ended it."""
-
-    def __init__(self, visit: Visit) -> None:
-        self._visit = visit
-
-    def follow(self, generation: Generation) -> Generation:
-        self._visit.generation = generation
-        return generation
 
 
 class Admission:
     def __init__(self, settings: Settings, engine: EngineClient) -> None:
         self._settings, self._engine = settings, engine
         self.sequences = 0  # admitted, and not yet ended by the engine
-        self.held: Counter[Caller] = Counter()  # the same, for each key
+        self.quota = cache(Quota)
 
     @property
     def waiting(self) -> int:
@@ -37,17 +27,28 @@ class Admission:
 
     @contextmanager
     def admit(self, caller: Caller, requests: list[GenerationRequest]) -> Iterator[Ticket]:
-        visit = current_visit.get()
+        visit, quota = current_visit.get(), self.quota(caller)
         visit.requests = requests
         count = sum(request.options.n or 1 for request in requests)
         if self.waiting >= self._settings.max_queue:
             detail = f"The queue is full, at {self._settings.max_queue} requests (--max-queue). Try again shortly."
             raise Problem(429, "queue_full", detail)
+        quota.tokens.check()
+        quota.enter(ticket := Ticket(visit, count))
         self.sequences += count
-        self.held[caller] += count
         try:
-            yield Ticket(visit)
+            yield ticket
         finally:
             self.sequences -= count
-            self.held[caller] -= count
             visit.generated = time.monotonic()
+            asyncio.get_running_loop().call_soon(quota.leave, ticket)  # once its last token has been folded in
+
+    @contextmanager
+    def admit_change(self, caller: Caller) -> Iterator[None]:
+        """A change to an adapter counts as a request and a sequence of its key, and takes no place in the queue."""
+        quota = self.quota(caller)
+        quota.enter(ticket := Ticket(current_visit.get(), 1))
+        try:
+            yield
+        finally:
+            quota.leave(ticket)

@@ -6,7 +6,7 @@ from litestar import Litestar, Router
 from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 
-from loramux.app.api.access import ADMIN, check_access
+from loramux.app.api.access import ADMIN, Access
 from loramux.app.api.admin import admin_router
 from loramux.app.api.journal import Journal
 from loramux.app.api.monitoring import monitoring_router
@@ -20,10 +20,12 @@ from loramux.app.console.routes import console_routes
 
 def create_app(service: Service) -> Journal:
     settings = service.settings
+    keys = Access(settings)
 
     async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
         access = handler.opt.get("access")
-        connection.scope["state"]["caller"] = current_visit.get().caller = check_access(connection, access, settings)
+        connection.scope["state"]["caller"] = current_visit.get().caller = caller = keys.identify(connection, access)
+        keys.check(caller, access)
         if access not in ("open", "metrics"):
             service.check_ready()
 

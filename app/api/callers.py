@@ -5,26 +5,44 @@ from typing import Any
 
 from litestar.connection import ASGIConnection
 
+from loramux.app.keys import Key
+from loramux.app.registry.scope import Scope
+
 
 @dataclass(frozen=True, eq=False)
-class Caller:
+class Caller(Scope):
     """One for each key. It does not hold the key, so it is safe to log."""
 
     name: str
-    admin: bool = False  # may change adapters
-    prefixes: tuple[str, ...] = ("",)  # of the ids that exist for it
+    role: str = "generate"
     tenant: str = ""  # callers of one tenant share cached prefixes
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    max_sequences: int | None = None
 
     @property
-    def sees_all(self) -> bool:
-        return "" in self.prefixes
-
-    def sees(self, reference: str) -> bool:
-        return reference.startswith(self.prefixes)
+    def admin(self) -> bool:
+        return self.role == "admin"
 
     def cache_salt(self, own: str | None) -> str:
         """No tenant has a colon in its name, so no salt of its own leads a caller into another's cache."""
         return f"{self.tenant}:{own or ''}"
+
+
+def caller_of(name: str, key: Key) -> Caller:
+    prefixes = key.prefixes or ()
+    sees_all = "" in prefixes
+    return Caller(
+        name,
+        key.role,
+        name if key.tenant is None else key.tenant,
+        key.requests_per_minute,
+        key.tokens_per_minute,
+        key.max_sequences,
+        prefixes=prefixes,
+        roots=() if key.roots is None and not sees_all else key.roots,
+        pin=sees_all if key.pin is None else key.pin,
+    )
 
 
 def caller(connection: ASGIConnection[Any, Any, Any, Any]) -> Caller:

@@ -95,7 +95,7 @@ def monitoring_router(service: Service) -> Router:
             "generated_tokens": sum(totals.generated_tokens for totals in counted),
         }
         if not asking.sees_all:
-            return OwnStatus(**own, sequences=service.admission.held[asking])
+            return OwnStatus(**own, sequences=service.admission.quota(asking).sequences)
         load, host = engine.load, registry.residents.host
         return Status(
             **own,

@@ -14,8 +14,6 @@ from loramux.app.errors import Problem
 
 log = structlog.get_logger()
 
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
-
 Shape = Callable[[Problem], Any]  # gives what is sent as JSON
 
 
@@ -57,8 +55,14 @@ def answer_error(request: Request[Any, Any, Any], error: Exception) -> Response[
         body,
         status_code=problem.status,
         media_type="application/problem+json" if isinstance(body, ProblemDetails) else "application/json",
-        headers=HEADERS.get(problem.status, {}) | headers,
+        headers=headers_of(problem) | headers,
     )
+
+
+def headers_of(problem: Problem) -> dict[str, str]:
+    if problem.status in (429, 503):
+        return {"Retry-After": str(problem.retry_after)}
+    return {"WWW-Authenticate": "Bearer"} if problem.status == 401 else {}
 
 
 def from_litestar(request: Request[Any, Any, Any], error: HTTPException) -> Problem:

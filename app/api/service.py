@@ -53,7 +53,7 @@ class Service:
             raise Problem(503, "not_ready", "The model is still loading. Try again once GET /ready answers 200.")
 
     def adapters(self, caller: Caller) -> Adapters:
-        return Adapters(self.registry, caller)
+        return Adapters(self.registry, self.admission, caller)
 
     async def generate(self, requests: list[GenerationRequest], caller: Caller) -> Generation:
         """Start all the requests, or none."""

@@ -117,8 +117,9 @@ def show(id: Id, url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: As
     typer.echo(f"Modules: {plain(', '.join(record['modules']))}")
     typer.echo(f"Trained on: {plain(record['trained_on'] or 'not recorded')}\n")
     table = _table("VERSION", "DIGEST", "RANK", "CREATED", "SOURCE", "IN MEMORY")
+    residency = record.get("residency", [])  # a tenant is not told
     for v in record["versions"]:
-        places = [f"{at['replica']} ({at['tier']})" for at in record["residency"] if at["version"] == v["version"]]
+        places = [f"{at['replica']} ({at['tier']})" for at in residency if at["version"] == v["version"]]
         cells = v["version"], v["digest"][:12], v["rank"], _when(v["created"]), v["source"], ", ".join(places)
         table.add_row(*map(plain, cells))
     console().print(table)

@@ -38,6 +38,9 @@ def serve(
     port: Annotated[int, flag(ACCESS, "0 takes a free one.", min=0, max=65535)] = 8000,
     admin_key: Annotated[str | None, flag(ACCESS, "The bearer token for every route.")] = None,
     api_key: Annotated[str | None, flag(ACCESS, "A bearer token that can only generate.")] = None,
+    keys: Annotated[
+        str | None, flag(ACCESS, "A TOML file of keys, each with a role, id prefixes and limits.", metavar="FILE")
+    ] = None,
     device: Annotated[Literal["auto", "cuda", "cpu"], flag(MODEL, "auto is cuda if there is a GPU.")] = "auto",
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], flag(MODEL, "auto is float32 on a CPU.")
@@ -106,6 +109,7 @@ def serve(
     hooks = flags.pop("context").obj or {}  # from commands that start a server of their own
 
     from loramux.app.hardware import choose_device, choose_dtype
+    from loramux.app.keys import KeysRejected, has_admin, read_keys
     from loramux.app.launch import CannotStart, keep_torch_out, launch, take_port
     from loramux.app.messages import EngineSettings
     from loramux.app.settings import Settings
@@ -118,11 +122,12 @@ def serve(
     flags["chat_template"] = chat_template and read_template(chat_template)
     flags["served_model_name"] = served_model_name or model
     try:
-        listener = take_port(host, port, bool(admin_key))
+        flags["keys"] = read_keys(keys, flags.pop("admin_key"), flags.pop("api_key"))
+        listener = take_port(host, port, has_admin(flags["keys"]))
         flags["device"] = choose_device(device)
         folder = fetch_model(model, flags.pop("revision"))
         flags["dtype"] = choose_dtype(flags["device"], folder) if dtype == "auto" else dtype
-    except (CannotStart, ModelRejected) as error:
+    except (CannotStart, KeysRejected, ModelRejected) as error:
         raise SystemExit(f"Error: {error}") from None
     flags["engine_timeout"] = engine_timeout or (60 if flags["device"] == "cuda" else 600)
     given = {name: value for name, value in flags.items() if value not in (None, "")}

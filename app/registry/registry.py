@@ -23,7 +23,8 @@ from loramux.app.registry.objects import open_objects
 from loramux.app.registry.pins import Pins
 from loramux.app.registry.records import Entry
 from loramux.app.registry.residency import Fleet, Residency
-from loramux.app.registry.residents import Mix, Residents
+from loramux.app.registry.residents import Mix, Residents, Tier
+from loramux.app.registry.scope import EVERYTHING, Scope
 from loramux.app.registry.sources import Sources, resolve_folder
 from loramux.app.registry.staging import Draft
 from loramux.app.registry.store import Store
@@ -118,19 +119,23 @@ class Registry:
         await asyncio.to_thread(self.store.objects.close)
 
     async def put(
-        self, id: str, source: str, pinned: bool | None = None, if_match: IfMatch = None
+        self, id: str, source: str, pinned: bool | None = None, if_match: IfMatch = None, scope: Scope = EVERYTHING
     ) -> tuple[AdapterRecord, bool]:
         """Returns the current version's record, and whether the id is new."""
-        entry, created = await self._fetch(Change(id, pinned, if_match), source, self._sources)
+        sources = self._sources
+        if scope.roots is not None:
+            sources = await asyncio.to_thread(Sources, scope.roots, self._settings.max_adapter_bytes, confined=True)
+        entry, created = await self._fetch(Change(id, pinned, if_match), source, sources)
         return self._record(entry), created
 
     async def upload(
-        self, id: str, body: AsyncIterable[bytes], boundary: str, if_match: IfMatch = None
+        self, id: str, body: AsyncIterable[bytes], boundary: str, if_match: IfMatch = None, scope: Scope = EVERYTHING
     ) -> tuple[AdapterRecord, bool]:
         change = Change(id, None, if_match)
 
         async def fill(draft: Draft) -> None:
             change.pinned = await receive_upload(body, boundary, draft, self._settings.max_adapter_bytes)
+            scope.check_pin(change.pinned)
 
         entry, created = await self._register(change, "upload", fill)
         return self._record(entry), created
@@ -160,7 +165,8 @@ class Registry:
     async def describe(self, reference: str) -> AdapterDetail:
         id, version = parse_reference(reference)
         head = await self.store.head(id)
-        record = record_of(await self._pick(head, version), bool(head.pinned_at) and version in (None, head.version))
+        entry = await self._pick(head, version)
+        record = record_of(entry, bool(head.pinned_at) and version in (None, head.version), self._tier(entry))
         versions = [version_of(entry) for entry in await self.store.history(head)]
         others = await self.fleet.others(id) if self.fleet else []
         if others is None:
@@ -171,24 +177,27 @@ class Registry:
         residency = sorted(place for place in mine + (others or []) if place.version >= head.oldest)
         return AdapterDetail(**asdict(record), versions=versions, residency=residency)
 
-    async def page(self, prefix: str = "", cursor: str = "", limit: int = 100) -> AdapterPage:
-        heads, more = await self.store.page(prefix, cursor, limit)
-        return AdapterPage([self._record(head) for head in heads], heads[-1].id if more else None)
+    async def page(
+        self, prefix: str = "", cursor: str = "", limit: int = 100, scope: Scope = EVERYTHING
+    ) -> AdapterPage:
+        heads, more = await self.store.page(scope.within(prefix), cursor, limit)
+        records = [record_of(head, bool(head.pinned_at), self._tier(head)) for head in heads]
+        return AdapterPage(records, heads[-1].id if more else None)
 
     def has_seen(self, id: str) -> bool:
         """Whether this replica has seen the id registered, now or before."""
         return self.store.last_seen(id) is not None
 
-    async def lease(self, refs: list[tuple[str, float]]) -> Lease:
+    async def lease(self, refs: list[tuple[str, float]], scope: Scope = EVERYTHING) -> Lease:
         """Fix the versions that a request will use, and have them in host memory."""
-        mix = [(await self._resolve(reference), weight) for reference, weight in refs]
+        mix = [(await self._resolve(reference, scope), weight) for reference, weight in refs]
         try:
             return await self._lease(mix)
         except Problem as problem:
             if problem.code not in ("store_damaged", "adapter_refused", "internal_error"):
                 raise
         # The files may have been swept while it waited to load. Then the log now says what became of them.
-        return await self._lease([(await self._resolve(reference), weight) for reference, weight in refs])
+        return await self._lease([(await self._resolve(reference, scope), weight) for reference, weight in refs])
 
     async def _lease(self, mix: Mix) -> Lease:
         contents = [entry.content for entry, _ in mix if entry.content]
@@ -207,15 +216,15 @@ class Registry:
             lambda: self.residents.host.release(copy),
         )
 
-    async def _resolve(self, reference: str) -> Entry:
+    async def _resolve(self, reference: str, scope: Scope) -> Entry:
         id, version = parse_reference(reference)
-        head = await self.store.head_or_last_seen(id)
+        head = await self.store.head_or_last_seen(id) if scope.sees(id) else Entry(id=id)
         if not head.version and id == self._settings.served_model_name:
             detail = f"{id!r} is the base model's name, not an adapter's. For the base model, name no adapter."
             raise Problem(404, "adapter_not_found", detail)
-        if not head.version and version is None and self._settings.adapter_fallback:
+        if not head.version and version is None and self._settings.adapter_fallback and scope.sees(id):
             if id not in self._fallbacks:
-                self._fallbacks[id] = self._spawn(self._fall_back(id, self._settings.adapter_fallback))
+                self._fallbacks[id] = self._spawn(self._fall_back(id, self._settings.adapter_fallback, scope))
             head = await asyncio.shield(self._fallbacks[id])
         return await self._pick(head, version)
 
@@ -232,16 +241,17 @@ class Registry:
         detail = f"Version {version} of {head.id!r} was deleted, or is older than --keep-versions keeps. {kept}"
         raise Problem(410, "version_retired", detail)
 
-    async def _fall_back(self, id: str, prefix: str) -> Entry:
+    async def _fall_back(self, id: str, prefix: str, scope: Scope) -> Entry:
         settings = self._settings
         try:
             async with self._fallback_slots:
                 prefix = prefix if "://" in prefix else str(await asyncio.to_thread(resolve_folder, prefix))
-                sources = await asyncio.to_thread(
-                    Sources, (prefix, *settings.adapter_roots), settings.max_adapter_bytes
-                )
-                source = f"{prefix}{'' if prefix.endswith('/') else '/'}{id}"
-                return (await self._fetch(Change(id, only_if_new=True), source, sources))[0]
+                prefix = prefix.removesuffix("/") + "/"
+                roots = prefix, *settings.adapter_roots
+                if not scope.sees_all:  # or a link in its own folder could lead into another's
+                    roots = prefix + scope.own_folder(id), *(scope.roots or ())
+                sources = await asyncio.to_thread(Sources, roots, settings.max_adapter_bytes, not scope.sees_all)
+                return (await self._fetch(Change(id, only_if_new=True), prefix + id, sources))[0]
         except NoAdapter as problem:  # its text may list a folder, which is not for every caller to see
             raise unknown_adapter(id) from problem
         finally:
@@ -259,6 +269,9 @@ class Registry:
 
     def _record(self, head: Entry) -> AdapterRecord:
         return record_of(head, bool(head.pinned_at))
+
+    def _tier(self, entry: Entry) -> Tier | None:
+        return dict(self.residents.tiers(entry.id)).get(entry.version)
 
     def _changed(self, head: Entry) -> None:
         self.residents.retire(head)

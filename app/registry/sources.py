@@ -21,9 +21,15 @@ def resolve_folder(folder: str) -> Path:
 
 
 class Sources:
-    def __init__(self, roots: Sequence[str] | None, max_bytes: int) -> None:
-        """Roots of None allow any source: for those that the operator names on the command line."""
-        self._max_bytes = max_bytes
+    def __init__(self, roots: Sequence[str] | None, max_bytes: int, confined: bool = False) -> None:
+        """Roots of None allow any source: for those that the operator names on the command line.
+
+        `confined` is for a key's own roots, which bind the hub too: the server's token may read others' repositories.
+        """
+        self._max_bytes, self._confined = max_bytes, confined
+        self._on_hub = tuple(
+            root.removesuffix("/") + end for root in roots or () if root[:5] == "hf://" for end in "/@"
+        )
         self._roots = roots
         folders = ["/"] if roots is None else [root for root in roots if "://" not in root]
         self._folders = [resolve_folder(folder) for folder in folders]
@@ -34,6 +40,8 @@ class Sources:
             detail = f"A source is a folder, hf://org/repo or a bucket's URL, of 1 to {MAX_SOURCE} characters."
             raise Problem(400, "invalid_source", detail)
         if source.startswith("hf://"):
+            if self._confined and not f"{source}/".startswith(self._on_hub):
+                raise self._outside(source)
             await fetch_from_hub(source, draft, self._max_bytes)
         elif "://" in source:
             await self._from_bucket(parse_bucket_url(source), draft)
@@ -41,12 +49,11 @@ class Sources:
             await self._from_folder(source, draft)
 
     def _outside(self, source: str) -> Problem:
-        return Problem(
-            422,
-            "source_outside_roots",
-            f"{source!r} is outside the places that this server may read, once links are resolved. "
-            "Upload the adapter's files, or start the server with an --adapter-root that holds it.",
-        )
+        reader, remedy = "server", "start the server with an --adapter-root that holds it"
+        if self._confined:
+            reader, remedy = "key", "ask the operator to add the place to the key's `roots`"
+        detail = f"{source!r} is outside the places that this {reader} may read, once links are resolved."
+        return Problem(422, "source_outside_roots", f"{detail} Upload the adapter's files, or {remedy}.")
 
     async def _from_bucket(self, path: BucketPath, draft: Draft) -> None:
         inside = (root.bucket == path.bucket and path.parts[: len(root.parts)] == root.parts for root in self._buckets)

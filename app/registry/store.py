@@ -174,14 +174,17 @@ class Store:
             entries += await asyncio.gather(*(self.version(head, n) for n in kept[start : start + PARALLEL_READS]))
         return entries
 
-    async def page(self, prefix: str, after: str, limit: int) -> tuple[list[Entry], bool]:
-        """The heads of registered ids in order, and whether more follow."""
+    async def page(self, prefixes: list[str], after: str, limit: int) -> tuple[list[Entry], bool]:
+        """The heads of registered ids in order, and whether more follow. The prefixes are in order, and apart."""
         names = await self.objects.names("ids")
 
         def select() -> list[str]:
             names.sort()
-            start = max(bisect_left(names, encode_id(prefix)), bisect_right(names, encode_id(after)))
-            return names[start : bisect_left(names, encode_id(prefix + "\x7f"))]
+            first, selected = bisect_right(names, encode_id(after)), []
+            for prefix in prefixes:
+                start, end = (bisect_left(names, encode_id(bound)) for bound in (prefix, prefix + "\x7f"))
+                selected += names[max(first, start) : end]
+            return selected
 
         names = await asyncio.to_thread(select)
         heads: list[Entry] = []

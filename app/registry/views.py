@@ -2,10 +2,11 @@
 
 from datetime import datetime
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from loramux.app.registry.records import Entry
 from loramux.app.registry.residency import Residency
+from loramux.app.registry.residents import Tier
 
 
 class AdapterRecord(Struct, kw_only=True):
@@ -20,11 +21,12 @@ class AdapterRecord(Struct, kw_only=True):
     warnings: list[str]
     source: str
     created: datetime
+    tier: Tier | UnsetType | None = UNSET  # the fastest that holds it on this replica; not in a PUT's reply
 
 
 class AdapterDetail(AdapterRecord, kw_only=True):
     versions: list["Version"]
-    residency: list[Residency]
+    residency: list[Residency] | UnsetType = UNSET
 
 
 class Version(Struct):
@@ -41,7 +43,7 @@ class AdapterPage(Struct):
     next: str | None
 
 
-def record_of(entry: Entry, pinned: bool) -> AdapterRecord:
+def record_of(entry: Entry, pinned: bool, tier: Tier | UnsetType | None = UNSET) -> AdapterRecord:
     content = entry.content
     assert content
     return AdapterRecord(
@@ -56,6 +58,7 @@ def record_of(entry: Entry, pinned: bool) -> AdapterRecord:
         warnings=list(content.warnings),
         source=content.source,
         created=content.created,
+        tier=tier,
     )
 
 

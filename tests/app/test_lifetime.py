@@ -138,6 +138,7 @@ def fail_to_start(*arguments, meanwhile=lambda stderr: None, **env):
         (["--host", "0.0.0.0", "--admin-key", ""], "--admin-key"),
         (["--device", "cuda"], "--device cpu"),
         (["--kv-memory", "lots"], "512MiB"),
+        (["--keys", "absent.toml"], "--keys"),
         (["--adapter", "support"], "ID=SOURCE"),
         (["--chat-template", "{% if %}"], "--chat-template"),
     ],

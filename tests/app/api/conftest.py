@@ -13,9 +13,22 @@ from tests.serving import serve
 from tests.tiny import EOS, PROJECTIONS, VOCAB, load_oracle, make_adapter, make_model, make_tokenizer, perturb
 
 API_KEY = "test-api-key"
+KEYS = {
+    "acme": 'role = "admin"\nprefixes = ["acme/"]\nroots = ["{root}/fallback/acme", "hf://acme"]',
+    "acme-app": 'prefixes = ["acme/"]\ntenant = "acme"',
+    "globex": 'role = "admin"\nprefixes = ["shared-", "globex/"]',
+    "prometheus": 'role = "metrics"',
+    "one-request": 'role = "admin"\nprefixes = []\nrequests_per_minute = 1',
+    "one-token": "prefixes = []\ntokens_per_minute = 1",
+    "two-sequences": "prefixes = []\nmax_sequences = 2",
+}
 SECOND_EOS = 40
 INVOCATION = "<go>"
 OWN_TEMPLATE = "{% for m in messages %}<|turn|>{{ m.content }}{% endfor %}<|turn|>"
+
+
+def key_of(name):
+    return f"the-key-of-{name}"
 
 
 def make_adapter_with_tokens(model_folder, folder):
@@ -71,7 +84,12 @@ def world(tmp_path_factory):
 def server(world):
     adapters = [flag for name in ("a", "b", "alora", "tokens") for flag in ("--adapter", f"{name}={world.root / name}")]
     limits = {"LORAMUX_MAX_BODY_BYTES": "4MiB", "LORAMUX_MAX_QUEUE": "100", "LORAMUX_MAX_RUNNING": "16"}
-    with serve(world.model, "--api-key", f"{API_KEY}\n", *adapters, env=limits) as server:
+    tables = (f'[{name}]\nkey = "{key_of(name)}"\n{fields.format(root=world.root)}\n' for name, fields in KEYS.items())
+    (world.root / "keys.toml").write_text("".join(tables))
+    (world.root / "fallback").mkdir()
+    keys = "--api-key", f"{API_KEY}\n", "--keys", world.root / "keys.toml"
+    fallback = "--adapter-fallback", world.root / "fallback"
+    with serve(world.model, *keys, *fallback, *adapters, env=limits | {"HF_HUB_OFFLINE": "1"}) as server:
         yield server
 
 

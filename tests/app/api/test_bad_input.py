@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from loramux.app.api.access import is_key
 from loramux.app.api.body import json_depth
 from loramux.app.api.native import GenerateBody
 from loramux.app.api.sglang import SamplingParams, SGLangBody
@@ -173,17 +172,12 @@ def test_every_route_but_the_probes_needs_its_key(server):
             assert status(method, path, "") == 200
             continue
         assert (status(method, path, ""), status(method, path, "wrong")) == (401, 401), path
-        assert (status(method, path, API_KEY) == 403) == any(word in path for word in ("admin", "lora", "metrics")), (
-            path
-        )
+        closed = any(word in path for word in ("admin", "lora", "metrics"))
+        assert (status(method, path, API_KEY) == 403) == closed, path
 
 
 def test_probes_answer_head(server):
     assert [server.http.head(path).status_code for path in ("/health", "/ready")] == [200, 200]
-
-
-def test_a_blank_key_opens_nothing():
-    assert not is_key(b"", " \n")
 
 
 def test_the_schema_has_the_fields_and_no_loose_reference(server):
