@@ -2,6 +2,8 @@
 
 Offsets count UNIT bytes from the start of the adapter, and 0 means absent. Ranks are padded with zeros to
 a multiple of RANK_STEP.
+
+At a site of experts, A and each B have a leading dimension for the expert, and slices may share their rows of A.
 """
 
 ALIGNMENT = 256  # of an adapter in the arena. Kernels take its offset in these units
@@ -21,3 +23,4 @@ SCALE = 3  # the bits of a float32
 SLICE_FIELDS = 4
 
 FIELDS = SLICES + MAX_SLICES * SLICE_FIELDS
+EXPERT_ROWS = FIELDS - SLICE_FIELDS + FIRST  # of one expert's A: where a third slice would start

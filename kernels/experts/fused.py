@@ -1,0 +1,126 @@
+"""A mixture of experts on the GPU: sort, gate-up, activate, down, and sum.
+
+Every grid is fixed by the number of tokens and reads its work from the device. So nothing waits for the host, and a
+CUDA graph serves any routes and any adapters. The adapters run beside each product, and the kernel that reads the
+product adds their delta.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loramux.kernels.chaining import await_inputs, chained
+from loramux.kernels.changes import NO_CHANGES, Changes
+from loramux.kernels.experts.low_rank import adapt, has_pair
+from loramux.kernels.experts.operands import ExpertWeights, Routing
+from loramux.kernels.experts.products import multiply
+from loramux.kernels.experts.routing import route
+from loramux.kernels.experts.sorting import sort_visits
+from loramux.kernels.experts.tuning import Tiling, choose_tiling
+from loramux.kernels.operands import Input
+from loramux.kernels.rows import _row_options, _store_input, gated, new_input
+
+SUMMED = 512  # columns to a thread block
+
+
+class Adapters(NamedTuple):
+    """The sites of gate-up and down follow the router's."""
+
+    router: Changes
+    side: "torch.cuda.Stream | None" = None  # without one, as in Triton's interpreter, kernels run in turn
+
+
+NO_ADAPTERS = Adapters(NO_CHANGES)
+
+
+@cache
+def card_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+
+
+def mix(
+    x: Tensor,
+    shares: Tensor,
+    routing: Routing,
+    weights: ExpertWeights,
+    adapters: Adapters = NO_ADAPTERS,
+    tiling: Tiling | None = None,
+) -> Tensor:
+    """`reference.route` and then `reference.mix`, from the router's `logit_shares`."""
+    (header, arena, _, _, router, _), side, top = *adapters, routing.top
+    tiling = tiling or choose_tiling(weights, len(x) * top, card_name(x.device))
+    counts = x.new_empty(2, dtype=torch.int32)
+    routes = route(shares, routing, counts, adapters.router)
+    tiles, adapted = sort_visits(routes.chosen, weights.experts, counts, tiling.rows, header)
+
+    def project(product: int, rounded: Input, plain: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The base's product with the rounded input, and the adapters' delta from the plain one."""
+        stacks, launch = weights[product], (tiling.gate_up, tiling.down)[product]
+        y, delta = x.new_empty(len(x) * top, sum(stack.outputs for stack in stacks)), None
+        if adapted:
+            assert header is not None and arena is not None and plain is not None
+            delta = torch.empty_like(y)
+            if side:
+                side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                adapt(header, arena, router + 1 + product, 2 - product, top, plain, adapted, delta)
+        multiply(rounded, routes.chosen, stacks, y, tiles, launch)
+        if side:
+            torch.cuda.current_stream().wait_stream(side)
+        return y, delta
+
+    y, delta = project(0, Input(x), x)
+    width, fp8 = y.shape[1] // 2, weights.down[0].code == "fp8"
+    active, plain = new_input(y, width, fp8), y.new_empty(len(y), width) if fp8 and adapted else None
+    activate_visits_kernel[(len(y),)](
+        header, arena, router + 1, y, delta, *active, plain, TOP=top, **_row_options(y, width)
+    )
+    y, delta = project(1, active, plain if fp8 else active.values)
+    total = torch.empty_like(x)
+    sum_visits_kernel[len(x), triton.cdiv(x.shape[1], SUMMED)](
+        header, arena, router + 2, y, delta, routes.weights, total,
+        TOP=top, WIDTH=x.shape[1], BLOCK=SUMMED, num_warps=2, **chained(x.device),
+    )  # fmt: skip
+    return total
+
+
+@triton.jit(do_not_specialize=["site"])
+def activate_visits_kernel(
+    header: tl.tensor, arena: tl.tensor, site: tl.tensor, y: tl.tensor, delta: tl.tensor,
+    values: tl.tensor, scales: tl.tensor, plain: tl.tensor,
+    TOP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    visit, column = tl.program_id(0), tl.arange(0, BLOCK)
+    at, inside = visit.to(tl.int64) * (2 * WIDTH) + column, column < WIDTH
+    if header is not None:
+        on_gate, on_up = has_pair(header, arena, visit // TOP, site, 0), has_pair(header, arena, visit // TOP, site, 1)
+    await_inputs(CHAINED)
+    gate, up = tl.load(y + at, inside, 0.0).to(tl.float32), tl.load(y + at + WIDTH, inside, 0.0).to(tl.float32)
+    if header is not None:
+        gate += tl.load(delta + at, inside & on_gate, 0.0).to(tl.float32)
+        up += tl.load(delta + at + WIDTH, inside & on_up, 0.0).to(tl.float32)
+    _store_input(gated(gate, up), values, scales, plain, WIDTH, BLOCK)
+
+
+@triton.jit(do_not_specialize=["site"])
+def sum_visits_kernel(
+    header: tl.tensor, arena: tl.tensor, site: tl.tensor, y: tl.tensor, delta: tl.tensor, weights: tl.tensor,
+    out: tl.tensor, TOP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    if header is not None:
+        changed = inside & has_pair(header, arena, token, site, 0)
+    await_inputs(CHAINED)
+    total = tl.zeros([BLOCK], tl.float32)
+    for place in tl.static_range(TOP):
+        at = (token * TOP + place) * WIDTH + column
+        row = tl.load(y + at, inside, 0.0).to(tl.float32)
+        if header is not None:
+            row += tl.load(delta + at, changed, 0.0).to(tl.float32)
+        total += row * tl.load(weights + token * TOP + place)
+    tl.store(out + token * WIDTH + column, total.to(out.dtype.element_ty), inside)

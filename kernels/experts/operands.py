@@ -1,0 +1,56 @@
+"""What the kernels of a mixture of experts and their references pass around.
+
+A token is sent to `top` experts. A *visit* is one such sending, and its number is token * top + place.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from loramux.kernels.packing import Packed
+
+LEAST_TOTAL = 1e-20  # added to the sum that renormalizes a token's weights
+
+
+class Routing(NamedTuple):
+    """How a token's logits choose its experts and weigh them."""
+
+    top: int
+    renormalize: bool = True  # whether the weights of the chosen sum to `scale`
+    sigmoid: bool = False  # or else softmax
+    scale: float = 1.0
+    groups: int = 1  # of consecutive experts. A group's score is the sum of its best two
+    top_groups: int = 1  # that a token may choose from
+    correction: Tensor | None = None  # [experts] float32: added to the scores for choosing, and not for weighing
+
+
+class Routes(NamedTuple):
+    chosen: Tensor  # [tokens, top] int32: different experts, best first
+    weights: Tensor  # [tokens, top] float32
+
+
+class Stack(NamedTuple):
+    """A projection of every expert, one below another: [experts * outputs, inputs]."""
+
+    weight: Tensor | Packed  # a tensor is in the model's dtype, FP8 or INT8, and its inputs are rounded to match
+    outputs: int
+    scales: Tensor | None = None  # [experts * outputs] float32, for FP8 and INT8
+    orders: Tensor | None = None  # [experts, inputs] int32: `Packed.order` for each expert
+
+    @property
+    def code(self) -> str:
+        """Names its form in the tuning table."""
+        if isinstance(self.weight, Packed):
+            return f"packed {self.weight.code}"
+        return "16 bits" if self.scales is None else "fp8" if self.weight.is_floating_point() else "int8"
+
+
+class ExpertWeights(NamedTuple):
+    """The stacks of a product lie side by side in its output. There are two where gate and up differ in form."""
+
+    gate_up: tuple[Stack, ...]
+    down: tuple[Stack, ...]
+
+    @property
+    def experts(self) -> int:
+        return self.down[0].weight.shape[0] // self.down[0].outputs

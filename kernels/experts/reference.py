@@ -1,0 +1,62 @@
+"""A mixture of experts in plain torch, an expert at a time: the CPU path, and what the kernels are tested against."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from loramux.kernels import reference
+from loramux.kernels.experts.operands import LEAST_TOTAL, ExpertWeights, Routes, Routing, Stack
+from loramux.kernels.packing import Packed, packed_product
+
+# (product, expert, tokens, x, y) adds the adapters' part to y. The product is 0 for gate-up and 1 for down, and the
+# tokens ascend, one for each row of x and y.
+Adapt = Callable[[int, int, list[int], Tensor, Tensor], None]
+
+
+def route(logits: Tensor, routing: Routing) -> Routes:
+    """logits are [tokens, experts]."""
+    scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(1)
+    merits = scores if routing.correction is None else scores + routing.correction
+    if routing.top_groups < routing.groups:
+        grouped = merits.unflatten(1, (routing.groups, -1))
+        totals = grouped.topk(2).values.sum(2)
+        shut = torch.ones_like(totals, dtype=torch.bool).scatter_(1, totals.topk(routing.top_groups).indices, False)
+        merits = grouped.masked_fill(shut[:, :, None], -torch.inf).flatten(1)
+    chosen = merits.topk(routing.top).indices
+    weights = scores.gather(1, chosen)
+    if routing.renormalize:
+        weights /= weights.sum(1, keepdim=True) + LEAST_TOTAL
+    return Routes(chosen.int(), weights * routing.scale)
+
+
+def mix(x: Tensor, routes: Routes, weights: ExpertWeights, adapt: Adapt | None = None) -> Tensor:
+    """The weighted sum of each token's experts, for x [tokens, hidden]. Waits for the device."""
+    chosen, top = routes.chosen.flatten(), routes.chosen.shape[1]
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert, visits in enumerate(chosen.argsort(stable=True).split(chosen.bincount().tolist())):
+        if not len(visits):
+            continue
+        tokens = visits // top
+        rows = x[tokens]
+        for product, stacks in enumerate(weights):
+            y = torch.cat([_multiply(rows, stack, expert) for stack in stacks], 1)
+            if adapt:
+                adapt(product, expert, tokens.tolist(), rows, y)
+            rows = y if product else reference.activate(y, False).values
+        total.index_add_(0, tokens, rows * routes.weights.flatten()[visits, None])
+    return total.to(x.dtype)
+
+
+def _multiply(x: Tensor, stack: Stack, expert: int) -> Tensor:
+    weight, own = stack.weight, slice(expert * stack.outputs, (expert + 1) * stack.outputs)
+    if isinstance(weight, Packed):
+        order = None if stack.orders is None else stack.orders[expert]
+        return packed_product(x, replace(weight.rows(own), order=order), None)
+    if stack.scales is None:
+        return functional.linear(x, weight[own])
+    if weight.dtype == torch.int8:
+        return reference.int8_product(x, weight[own], stack.scales[own], None)
+    return reference.fp8_product(reference.quantize(x), weight[own], stack.scales[own], None, x.dtype)

@@ -1,0 +1,65 @@
+"""Launch settings of the experts' products: from the table that `benchmarks/experts.py` writes, or else by rule."""
+
+from functools import cache
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from loramux.kernels.experts.operands import ExpertWeights
+
+TABLE = Path(__file__).parent / "tuned.json"
+
+
+class Launch(Struct, frozen=True):
+    outputs: int  # of a thread block
+    row_bytes: int  # of the weight, read at a time. A packed weight is read a chunk at a time instead
+    warps: int
+    stages: int
+
+
+class Tiling(Struct, frozen=True):
+    rows: int  # visits to a tile
+    gate_up: Launch
+    down: Launch
+
+
+class Shape(Struct, frozen=True):
+    card: str
+    code: str
+    experts: int
+    hidden: int
+    width: int
+
+
+class Tuned(Struct, frozen=True):
+    shape: Shape
+    visits: int  # in a step, at most
+    tiling: Tiling
+
+
+@cache
+def tuned() -> list[Tuned]:
+    return sorted(msgspec.json.decode(TABLE.read_bytes(), type=list[Tuned]), key=lambda entry: entry.visits)
+
+
+def shape_of(weights: ExpertWeights, card: str) -> Shape:
+    code = " and ".join(sorted({stack.code for stacks in weights for stack in stacks}))
+    return Shape(card, code, weights.experts, weights.down[0].outputs, weights.down[0].weight.shape[1])
+
+
+def choose_tiling(weights: ExpertWeights, visits: int, card: str) -> Tiling:
+    shape = shape_of(weights, card)
+    found = next((entry.tiling for entry in tuned() if entry.shape == shape and visits <= entry.visits), None)
+    return found or default_tiling(weights, visits)
+
+
+def default_tiling(weights: ExpertWeights, visits: int) -> Tiling:
+    """A tile holds about twice the mean expert's visits, so that most experts' weights are read once."""
+    mean = visits / weights.experts
+    rows = 16 if mean <= 8 else 32 if mean <= 16 else 64 if mean <= 64 else 128
+    if rows <= 32:  # only streams the weights: narrow blocks fill the card, and long reads keep its memory busy
+        launch = Launch(64, 256, warps=4, stages=4)
+    else:
+        launch = Launch(128, 128, warps=4 if rows == 64 else 8, stages=3)
+    return Tiling(rows, launch, launch)
