@@ -1,7 +1,9 @@
 """A base model on disk, and its weights as they are served."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from loramux.base_model.formats.declared import read_declared
 from loramux.base_model.formats.reader import WEIGHT_NAMES, read_module
 from loramux.base_model.formats.stored import Stored
 from loramux.base_model.shards import Shards
-from loramux.base_model.sites import EMBEDDING, HEAD, list_sites
+from loramux.base_model.sites import EMBEDDING, HEAD, list_sites, of_expert
 from loramux.base_model.weights import Dense, Weight, quantized
 
 CPU = torch.device("cpu")
@@ -24,6 +26,16 @@ UNUSED = (
 )
 
 
+class _Source(NamedTuple):
+    """The stored module that holds another."""
+
+    module: str
+    start: int  # the row at which the other starts
+    outputs: int
+    expert: int = 0
+    experts: int = 0  # if it stacks those of so many
+
+
 class Checkpoint:
     def __init__(self, folder: Path, quantize: str | None = None) -> None:
         self.folder = folder
@@ -31,18 +43,22 @@ class Checkpoint:
         self._declared = read_declared(folder, self.config.quantization)
         if quantize and self._declared.method:
             raise ModelRejected(f"The model in {folder} is quantized already. Serve it without --quantize.")
-        self.sites = list_sites(self.config, self.config.family)
+        self.sites = list_sites(self.config, self.config.family, self.config.experts)
         self._quantize = quantize
         self._shards = Shards(folder)
-        self._shapes = {part.module: (part.width, site.inputs) for site in self.sites for part in site.slices}
-        self._shapes |= dict.fromkeys((EMBEDDING, HEAD), (self.config.vocab_size, self.config.hidden))
-        self._block_values = max(sum(s.outputs * s.inputs for s in self.sites) // MOST_BLOCKS, SMALLEST_BLOCK)
-        self._fusable = {
-            part.module: (site.fused_module, sum(site.widths[:n]), site.outputs)
-            for site in self.sites
-            if site.fused_module
-            for n, part in enumerate(site.slices)
-        }
+        self._shapes = dict.fromkeys((EMBEDDING, HEAD), (self.config.vocab_size, self.config.hidden))
+        self._fusable: dict[str, _Source] = {}
+        for site in self.sites:
+            outputs = site.outputs
+            for (module, width), start in zip(site.slices, accumulate((0, *site.widths)), strict=False):
+                for expert in range(site.experts or 1):
+                    name = of_expert(module, expert) if site.experts else module
+                    self._shapes[name] = width, site.inputs
+                    if site.fused_module:
+                        self._fusable[name] = _Source(site.fused_module, start, outputs, expert, site.experts)
+        values = sum(site.outputs * site.inputs * (site.experts or 1) for site in self.sites)
+        self._block_values = max(values // MOST_BLOCKS, SMALLEST_BLOCK)
+        self._never_quantized = {EMBEDDING, HEAD, *(s.slices[0].module for s in self.sites if s.kind == "router")}
 
     def __contains__(self, name: str) -> bool:
         return name in self._shards
@@ -51,10 +67,20 @@ class Checkpoint:
         """As stored, or its share of the fused tensor that stands for it."""
         module, _, suffix = name.rpartition(".")
         if name not in self._shards and module in self._fusable:
-            fused, start, _ = self._fusable[module]
+            fused, start, *_ = self._fusable[module]
             if f"{fused}.{suffix}" in self._shards:
                 return self._shards[f"{fused}.{suffix}"][start : start + self._shapes[module][0]]
         return self._shards[name]
+
+    def vector(self, name: str, length: int) -> Tensor:
+        """[length] float32."""
+        stored = self.tensor(name)
+        if stored.shape != (length,):
+            raise ModelRejected(
+                f"{name} in {self.folder} is {list(stored.shape)}, but config.json makes it [{length}]. "
+                "The two must come from the same model."
+            )
+        return stored.float()
 
     def weight(self, module: str) -> Tensor:
         """[outputs, inputs] float32: the values that the served model multiplies by."""
@@ -70,21 +96,20 @@ class Checkpoint:
 
     def blocks(self, module: str, device: torch.device, values: int | None = None) -> Iterator[Weight]:
         """A module's weight as it is served, in consecutive blocks of rows with about so many values."""
-        (outputs, inputs), (source, start, stored_outputs) = self._shapes[module], self._source(module)
-        rows = read_module(Stored(self._shards, source, stored_outputs, inputs, device), self._declared)
+        (outputs, inputs), (source, start, stored_outputs, *stacked) = self._shapes[module], self._source(module)
+        rows = read_module(Stored(self._shards, source, stored_outputs, inputs, device, *stacked), self._declared)
         step, end = max(1, (values or self._block_values) // inputs), start + outputs
         for first in range(start, end, step):
             block = rows(slice(first, min(first + step, end)))
-            if self._quantize and isinstance(block, Dense) and module not in (EMBEDDING, HEAD):
+            if self._quantize and isinstance(block, Dense) and module not in self._never_quantized:
                 block = quantized(block, self._quantize)
             yield block
 
-    def _source(self, module: str) -> tuple[str, int, int]:
-        """The stored module that holds this one, the row at which it starts there, and that module's outputs."""
+    def _source(self, module: str) -> _Source:
         fused = self._fusable.get(module)
         if fused and any(f"{fused[0]}.{name}" in self._shards for name in WEIGHT_NAMES):
             return fused
-        return EMBEDDING if module == HEAD and self.config.tied else module, 0, self._shapes[module][0]
+        return _Source(EMBEDDING if module == HEAD and self.config.tied else module, 0, self._shapes[module][0])
 
     def is_quantized(self, module: str) -> bool:
         """As stored."""
@@ -92,7 +117,8 @@ class Checkpoint:
         return self._declared.method is not None and (weight not in self._shards or self._shards[weight].itemsize < 2)
 
     def check_all_read(self) -> None:
-        unread = [name for name in self._shards.unread() if not name.endswith(UNUSED)]
+        drafts = tuple(f"model.layers.{self.config.layers + n}." for n in range(self.config.draft_layers))
+        unread = [name for name in self._shards.unread() if not (name.endswith(UNUSED) or name.startswith(drafts))]
         if self._declared.method == "gptq":  # AutoGPTQ gives every projection a bias, of zeros where it had none
             unread = [name for name in unread if not name.endswith(".bias") or self.tensor(name).any()]
         head = f"{HEAD}.weight"

@@ -1,13 +1,13 @@
 """A model's shape, read from its config.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from huggingface_hub.errors import StrictDataclassError
 
-from loramux.base_model.families import FAMILIES, LLAMA, WITH_VISION, Family
+from loramux.base_model.families import FAMILIES, LLAMA, WITH_VISION, Experts, Family
 
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -42,6 +42,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     attention_scale: float | None = None
     logit_scale: float = 1.0
+    experts: Experts | None = None
+    draft_layers: int = 0  # stored after the others, for predicting further tokens. They are not used
 
     @property
     def rotary_dim(self) -> int:
@@ -72,6 +74,8 @@ def read_config(folder: Path) -> ModelConfig:
 
 def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) -> ModelConfig:
     family, config = FAMILIES[WITH_VISION.get(model_type, model_type)], whole.get_text_config()
+    if family.head_norms is None:
+        family = replace(family, head_norms=config.use_qk_norm)
     activation = config.hidden_activation if hasattr(type(config), "hidden_activation") else config.hidden_act
     if activation != family.activation:
         raise ModelRejected(f"The activation {activation!r} is not supported. Supported: {family.activation}.")
@@ -114,11 +118,29 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
         embedding_scale=scales.embedding / scales.residual,
         attention_scale=scales.attention,
         logit_scale=scales.logits,
+        experts=_checked(family.experts(config)) if family.experts else None,
+        draft_layers=config.num_mtp_layers if hasattr(type(config), "num_mtp_layers") else 0,
     )
     pairs = described.rotary_dim // 2
     if described.short_context and not len(rope["short_factor"]) == len(rope["long_factor"]) == pairs:
         raise ModelRejected(f"short_factor and long_factor must each hold {pairs} numbers. Correct config.json.")
     return described
+
+
+def _checked(experts: Experts) -> Experts | None:
+    if not experts.layers:
+        return None
+    count, top, groups, top_groups = experts.number, experts.top, experts.groups, experts.top_groups
+    if not 1 <= top_groups <= groups or count % groups or (top_groups < groups and count < 2 * groups):
+        raise ModelRejected(
+            f"{count} experts cannot form {groups} groups of two or more, of which a token uses {top_groups}. "
+            "Correct config.json."
+        )
+    if not 1 <= top <= (choices := count // groups * top_groups):
+        raise ModelRejected(
+            f"num_experts_per_tok is {top}, and a token has {choices} to choose from. Correct config.json."
+        )
+    return experts
 
 
 def _rope(parameters: dict[str, Any], family: Family) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -9,15 +10,16 @@ from torch import Tensor
 
 from loramux.base_model.cache import cache_view, cached_width
 from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.experts import Mixture, load_mixture
 from loramux.base_model.joints import BaseJoints, Joints
 from loramux.base_model.norms import load_output_norm
 from loramux.base_model.progress import with_progress
 from loramux.base_model.projection import Projection, load_norm, load_projection
-from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD
+from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, Site
 from loramux.base_model.variants import SettlingBaseJoints, Variant, VariantJoints, select_variant_kernels
 from loramux.kernels.attention_reference import CacheView
 from loramux.kernels.operands import Placement
-from loramux.kernels.select import select_kernels
+from loramux.kernels.select import Kernels, select_kernels
 from loramux.kernels.variant_reference import Heads
 
 READERS = 6
@@ -29,6 +31,33 @@ class Layer(NamedTuple):
     gate_up: Projection
     down: Projection
     view: CacheView = CacheView()
+
+
+class SparseLayer(NamedTuple):
+    qkv: Projection
+    out: Projection
+    mixture: Mixture
+    shared: tuple[Projection, ...]  # gate-up and down, or nothing
+    view: CacheView
+
+    def mix(self, y: Tensor, hidden: Tensor, joints: Joints, kernels: Kernels) -> tuple[Projection | None, Tensor]:
+        """From attention's product to the layer's last one, with its projection if it has yet to be finished."""
+        assert isinstance(joints, VariantJoints)
+        x = joints.add_norm(self.out, y, hidden, self.mixture.router).values
+        routed = joints.mix(self.mixture, x)
+        if not self.shared:
+            return None, routed
+        hidden.add_(routed)
+        gate_up, down = self.shared
+        y = gate_up.multiply(joints.feed(x, gate_up), kernels)
+        return down, down.multiply(joints.activate(gate_up, y, down), kernels)
+
+
+def _layer(parts: list[Projection | Mixture], view: CacheView) -> Layer | SparseLayer:
+    qkv, out, *rest = (part for part in parts if isinstance(part, Projection))
+    if isinstance(parts[2], Mixture):
+        return SparseLayer(qkv, out, parts[2], tuple(rest), view)
+    return Layer(qkv, out, rest[0], rest[1], view)
 
 
 class Batch(NamedTuple):
@@ -63,15 +92,19 @@ class Decoder:
         self.cache_dtype = torch.float8_e4m3fn if fp8_cache else dtype
         self.kernels = select_kernels(device)
         self.norm = load_norm(checkpoint, FINAL_NORM, dtype, device)
+        sites = [site for site in checkpoint.sites if not site.experts]  # those are loaded with their router
+
+        def load(site: Site) -> Projection | Mixture:
+            return (load_mixture if site.kind == "router" else load_projection)(checkpoint, site, dtype, device)
+
         with ThreadPoolExecutor(READERS) as readers:
             modules = [EMBEDDING] if self.config.tied else [EMBEDDING, HEAD]
             tables = readers.map(lambda module: checkpoint.table(module, dtype, device), modules)
-            loading = readers.map(lambda site: load_projection(checkpoint, site, dtype, device), checkpoint.sites)
-            projections = list(with_progress(loading, len(checkpoint.sites)))
+            parts = list(with_progress(readers.map(load, sites), len(sites)))
         self.embedding = next(tables)
         self.head = next(tables, self.embedding)
-        views = [cache_view(checkpoint, layer, fp8_cache) for layer in range(self.config.layers)]
-        self.layers = [Layer._make([*projections[4 * n : 4 * n + 4], view]) for n, view in enumerate(views)]
+        bounds = pairwise([n for n, site in enumerate(sites) if site.kind == "qkv"] + [len(sites)])
+        self.layers = [_layer(parts[a:b], cache_view(checkpoint, n, fp8_cache)) for n, (a, b) in enumerate(bounds)]
         self.variant = self._variant(checkpoint, dtype, device)
         checkpoint.check_all_read()
 
@@ -86,7 +119,8 @@ class Decoder:
             if family.head_norms or family.interleaved or not plain
         }
         gelu = family.activation != "silu"
-        return Variant(select_variant_kernels(device), norms, heads, gelu) if norms or heads or gelu else None
+        differs = norms or heads or gelu or config.experts
+        return Variant(select_variant_kernels(device), norms, heads, gelu) if differs else None
 
     def base_joints(self) -> Joints:
         if self.variant:
@@ -99,13 +133,22 @@ class Decoder:
 
     def forward(self, batch: Batch, joints: Joints, attend: Attend) -> None:
         kernels, hidden = self.kernels, batch.hidden.zero_()
-        done, y = None, batch.embedded
-        for (qkv, out, gate_up, down, view), cache in zip(self.layers, batch.caches, strict=True):
+        done: Projection | None = None
+        y = batch.embedded
+        for layer, cache in zip(self.layers, batch.caches, strict=True):
+            qkv, out, view = layer.qkv, layer.out, layer.view
             angles = batch.window_angles if view.window and batch.window_angles is not None else batch.angles
             y = qkv.multiply(joints.add_norm(done, y, hidden, qkv), kernels)
             joints.rotate(qkv, y, Placement(angles, batch.positions, batch.slots, batch.queries, cache))
             attend(batch.queries, cache, batch.attended, view)
             y = out.multiply(joints.feed(batch.attended.flatten(1), out), kernels)
-            y = gate_up.multiply(joints.add_norm(out, y, hidden, gate_up), kernels)
-            done, y = down, down.multiply(joints.activate(gate_up, y, down), kernels)
-        joints.add(down, y, hidden)
+            if isinstance(layer, SparseLayer):
+                done, y = layer.mix(y, hidden, joints, kernels)
+            else:
+                gate_up, done = layer.gate_up, layer.down
+                y = gate_up.multiply(joints.add_norm(out, y, hidden, gate_up), kernels)
+                y = done.multiply(joints.activate(gate_up, y, done), kernels)
+        if done:
+            joints.add(done, y, hidden)
+        else:
+            hidden.add_(y)

@@ -1,11 +1,14 @@
 """What lies between one product and the next. Adapters enter the model here and nowhere else."""
 
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
 
+from loramux.base_model.experts import Mixture
 from loramux.base_model.projection import Projection
 from loramux.base_model.sites import Site
+from loramux.kernels.experts import reference
 from loramux.kernels.operands import Input, Placement
 from loramux.kernels.select import Kernels
 from loramux.kernels.variant_reference import OutputNorm
@@ -40,6 +43,9 @@ class SiteAdapters(Protocol):
 
     def normalize_output(self, site: Site, y: Tensor, norm: OutputNorm) -> None:
         """In place, with the weights of each row's adapter where it replaces them."""
+
+    def adapt_expert(self, first: int, product: int, expert: int, tokens: list[int], x: Tensor, y: Tensor) -> None:
+        """A `reference.Adapt`, for the experts whose gate-up is the site `first`."""
 
 
 class BaseJoints:
@@ -100,3 +106,9 @@ class UnfusedJoints:
         self._adapters.finish(done.site, y)
         if norm:
             self._adapters.normalize_output(done.site, y, norm)
+
+    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
+        logits = mixture.router.multiply(Input(x), self._kernels)
+        self._adapters.finish(mixture.router.site, logits)
+        adapt = partial(self._adapters.adapt_expert, mixture.router.site.index + 1)
+        return reference.mix(x, reference.route(logits, mixture.routing), mixture.weights, adapt)

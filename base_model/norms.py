@@ -4,20 +4,13 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.config import ModelRejected
 from loramux.base_model.sites import Site
 from loramux.kernels.variant_reference import OutputNorm
 
 
 def norm_weight(checkpoint: Checkpoint, module: str, width: int) -> Tensor:
     """[width] float32."""
-    stored = checkpoint.tensor(f"{module}.weight")
-    if stored.shape != (width,):
-        raise ModelRejected(
-            f"{module}.weight in {checkpoint.folder} is {list(stored.shape)}, but config.json makes it [{width}]. "
-            "The two must come from the same model."
-        )
-    return stored.float() + checkpoint.config.family.norm_offset
+    return checkpoint.vector(f"{module}.weight", width) + checkpoint.config.family.norm_offset
 
 
 def load_output_norm(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> OutputNorm:

@@ -40,7 +40,7 @@ def load_norm(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: t
 
 def load_projection(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> Projection:
     modules = [part.module for part in site.slices]
-    weights = stack([_usable(block, dtype, device) for m in modules for block in checkpoint.blocks(m, device)])
+    weights = stack([usable(block, dtype, device) for m in modules for block in checkpoint.blocks(m, device)])
     bias = torch.cat([checkpoint.tensor(f"{m}.bias") for m in modules]).to(device, dtype) if site.has_bias else None
     norm = load_norm(checkpoint, site.norm, dtype, device) if site.norm else None
     if len(weights) == 1:
@@ -53,7 +53,7 @@ def load_projection(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, devi
     return Projection(site, lambda x: torch.cat([product(x) for product in products], 1), bias, norm, dtype)
 
 
-def _usable(weight: Weight, dtype: torch.dtype, device: torch.device) -> Weight:
+def usable(weight: Weight, dtype: torch.dtype, device: torch.device) -> Weight:
     if isinstance(weight, Dense):
         return Dense(weight.values.to(dtype))
     return weight_only(weight) if isinstance(weight, Fp8) and not has_fp8_units(device) else weight

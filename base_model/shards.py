@@ -61,6 +61,10 @@ class Shards:
         tensor: Tensor = file.get_tensor(key)
         return tensor
 
+    def stored_name(self, name: str) -> str:
+        """As the files have it."""
+        return self._files[name][1] if name in self._files else name
+
     def unread(self) -> list[str]:
         return sorted(self._files.keys() - self.read)
 

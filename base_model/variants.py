@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from loramux.base_model.experts import Mixture
 from loramux.base_model.joints import BaseJoints, Joints
 from loramux.base_model.projection import Projection
 from loramux.kernels import variant_reference
@@ -17,6 +18,9 @@ from loramux.kernels.variant_reference import Heads, OutputNorm
 class SettlingJoints(Joints, Protocol):
     def settle(self, done: Projection, y: Tensor, norm: OutputNorm | None) -> None:
         """Apply the adapters to y and then the norm, in place."""
+
+    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
+        """The routed experts' weighted sum, with their adapters. x is what `add_norm` gave for the router."""
 
 
 class VariantKernels(NamedTuple):
@@ -50,6 +54,9 @@ class SettlingBaseJoints(BaseJoints):
     def settle(self, done: Projection, y: Tensor, norm: OutputNorm | None) -> None:
         if norm:
             self._normalize(y, norm)
+
+    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
+        return mixture.run(x)
 
 
 class VariantJoints:
@@ -87,3 +94,6 @@ class VariantJoints:
             return self._inner.activate(done, y, following)
         self._settle(done, y)
         return self._inner.feed(self._variant.kernels.gelu(y), following)
+
+    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
+        return self._inner.mix(mixture, x)

@@ -64,14 +64,15 @@ def stack(parts: Sequence[Weight]) -> list[Weight]:
     """The fewest weights whose outputs are those of the parts, side by side."""
     runs: list[list[Weight]] = []
     for part in parts:
-        if runs and _alike(runs[-1][0], part):
+        if runs and alike(runs[-1][0], part):
             runs[-1].append(part)
         else:
             runs.append([part])
-    return [_join(run) for run in runs]
+    return [join(run) for run in runs]
 
 
-def _alike(one: Weight, other: Weight) -> bool:
+def alike(one: Weight, other: Weight) -> bool:
+    """Whether they can be joined."""
     if not (isinstance(one, Packed) and isinstance(other, Packed)):
         return type(one) is type(other)
     if (one.code, one.group) != (other.code, other.group):
@@ -81,7 +82,7 @@ def _alike(one: Weight, other: Weight) -> bool:
     return one.order is other.order or one.order.equal(other.order)
 
 
-def _join(run: list[Weight]) -> Weight:
+def join(run: list[Weight]) -> Weight:
     """Always a copy, so that on a CPU nothing stays a view of the file."""
 
     def joined(field: str, dim: int = 0) -> Tensor:

@@ -21,9 +21,15 @@ def quote(value: object, limit: int = 160) -> str:
 
 @dataclass(frozen=True)
 class Pair:
+    """At a site of experts, both tensors have a leading dimension for the expert."""
+
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
     scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-2]
 
 
 @dataclass(frozen=True)

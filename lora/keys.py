@@ -6,7 +6,7 @@ from enum import Enum
 
 from torch import Tensor
 
-from loramux.base_model.sites import HEAD
+from loramux.base_model.sites import HEAD, module_name
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.files import MLX
 
@@ -42,6 +42,7 @@ KEY = re.compile(
     r"(?:\.(?!weight$|bias$)(?P<name>[^.]+))?(?P<parameter>\.weight|\.bias)?)"
 )
 MAX_KEY_LENGTH = 512
+INNER = "base_layer"  # with two of a module's parameters targeted, PEFT nests one pair in the other
 
 
 @dataclass
@@ -68,7 +69,9 @@ def group_by_module(tensors: dict[str, Tensor]) -> dict[str, SavedModule]:
         if role is Role.WEIGHT and match["wrapped"]:
             role = Role.UNDERLYING
         path = PEFT_PREFIX.sub("", match["path"], count=1)
-        inner = MODEL_PREFIX.sub("", path, count=1)
+        inner = module_name(MODEL_PREFIX.sub("", path, count=1))
+        if inner.endswith(".experts") and match["wrapped"]:
+            inner += f".{INNER}"
         module = modules.setdefault(inner if inner == HEAD else f"model.{inner}", SavedModule(path))
         if match["name"]:
             adapter_names.add(match["name"])

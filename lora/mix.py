@@ -52,7 +52,7 @@ def _join(name: str, pairs: list[Pair | None], weights: list[float], max_rank: i
     scaled = [(pair, pair.scale * weight) for pair, weight in zip(pairs, weights, strict=True) if pair]
     if not scaled:
         return None
-    if (rank := sum(len(pair.a) for pair, _ in scaled)) > max_rank:
+    if (rank := sum(pair.rank for pair, _ in scaled)) > max_rank:
         raise AdapterRejected(
             f"The ranks of the mix add up to {rank} on {name}, above this server's limit of {max_rank}. "
             "Mix fewer adapters, or raise --max-rank."
@@ -60,8 +60,8 @@ def _join(name: str, pairs: list[Pair | None], weights: list[float], max_rank: i
     if not all(abs(scale) <= MAX_SCALE for _, scale in scaled):
         raise AdapterRejected(f"A weight of the mix makes a scale larger than {MAX_SCALE:g}. Use a smaller weight.")
     top = max((scale for _, scale in scaled), key=abs)
-    a = torch.cat([pair.a.float() * (scale / top if top else 0.0) for pair, scale in scaled])
-    return Pair(a, torch.cat([pair.b for pair, _ in scaled], dim=1), top)
+    a = torch.cat([pair.a.float() * (scale / top if top else 0.0) for pair, scale in scaled], dim=-2)
+    return Pair(a, torch.cat([pair.b for pair, _ in scaled], dim=-1), top)
 
 
 def _sum(vectors: list[Tensor | None], weights: list[float]) -> Tensor | None:

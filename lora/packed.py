@@ -110,7 +110,11 @@ def unpack(layout: Layout, data: Tensor, sites: list[Site], dtype: torch.dtype) 
             at = t.SLICES + n * t.SLICE_FIELDS
             if rank := row[at + t.RANK]:
                 a = view(row[t.A], dtype, (rank, site.inputs), (site.inputs, 1), row[at + t.FIRST] * site.inputs)
-                pairs.append(Pair(a, view(row[at + t.B], dtype, (width, rank), (1, width)), floats[at + t.SCALE]))
+                b = view(row[at + t.B], dtype, (width, rank), (1, width))
+                if site.experts:
+                    a = a.as_strided((site.experts, *a.shape), (row[t.EXPERT_ROWS] * site.inputs, *a.stride()))
+                    b = b.as_strided((site.experts, *b.shape), (rank * width, *b.stride()))
+                pairs.append(Pair(a, b, floats[at + t.SCALE]))
             else:
                 pairs.append(None)
         updates[site.index] = SiteUpdate(
@@ -154,14 +158,17 @@ def _plan(adapter: Adapter, sites: list[Site], dtype: torch.dtype) -> _Plan:
 
     for index, update in sorted(adapter.sites.items()):
         site, row = sites[index], table[index]
-        ranks = [padded(pair.a.shape[0]) if pair else 0 for pair in update.pairs]
+        ranks, copies = [padded(pair.rank) if pair else 0 for pair in update.pairs], site.experts or 1
+        first, last = update.pairs[0], update.pairs[-1]
+        shared = site.experts and len(ranks) == 2 and first and last and first.a is last.a
+        rows = [0, ranks[0]] if shared else ranks
         if any(ranks):
-            row[t.A] = take(sum(ranks) * site.inputs, dtype)
+            row[t.A] = take(copies * sum(rows) * site.inputs, dtype)
         for n in range(t.MAX_SLICES):
             at = t.SLICES + n * t.SLICE_FIELDS
-            row[at + t.FIRST] = sum(ranks[:n])
+            row[at + t.FIRST] = sum(rows[:n])
             if n < len(ranks) and (pair := update.pairs[n]):
-                row[at + t.B] = take(ranks[n] * site.slices[n].width, dtype)
+                row[at + t.B] = take(copies * ranks[n] * site.slices[n].width, dtype)
                 row[at + t.RANK] = ranks[n]
                 row.view(np.float32)[at + t.SCALE] = pair.scale
         if update.norm is not None:
@@ -189,13 +196,14 @@ def _copy_site(target: SiteUpdate, source: SiteUpdate) -> None:
     for into, pair in zip(target.pairs, source.pairs, strict=True):
         if into and pair:
             _copy_rows(into.a, pair.a)
-            _copy_rows(into.b.T, pair.b.to(into.b.dtype).T)  # converting while transposing is slower
+            _copy_rows(into.b.mT, pair.b.to(into.b.dtype).mT)  # converting while transposing is slower
     for vector, values in ((target.gain, source.gain), (target.bias, source.bias), (target.norm, source.norm)):
         if vector is not None and values is not None:
             vector.copy_(values)
 
 
 def _copy_rows(into: Tensor, rows: Tensor) -> None:
-    into[None, : len(rows)].copy_(rows)  # with two dimensions, torch picks a transposing loop of half the speed
-    if len(rows) < len(into):
-        into[len(rows) :].zero_()
+    count = rows.shape[-2]
+    into[None, ..., :count, :].copy_(rows)  # with two dimensions, torch picks a transposing loop of half the speed
+    if count < into.shape[-2]:
+        into[..., count:, :].zero_()

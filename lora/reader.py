@@ -14,6 +14,7 @@ from loramux.lora import ends as e
 from loramux.lora.adapter import Adapter, AdapterRejected, Pair, SiteUpdate, quote
 from loramux.lora.base_rows import base_rows
 from loramux.lora.dora import dora_gain
+from loramux.lora.experts import expert_pairs
 from loramux.lora.keys import Role
 from loramux.lora.saved import SavedAdapter, open_adapter
 from loramux.lora.vocabulary import read_ends
@@ -96,6 +97,9 @@ def _slices(saved: SavedAdapter, site: Site) -> list[tuple[dict[Role, Tensor], P
 
 
 def _site_update(saved: SavedAdapter, checkpoint: Checkpoint, site: Site, outline: bool) -> SiteUpdate | None:
+    if site.experts:
+        stacked = expert_pairs(saved.pairs, site, outline)
+        return SiteUpdate(stacked) if any(stacked) else None
     slices = _slices(saved, site)
     pairs = tuple(pair for _, pair in slices)
     roles = {role for tensors, _ in slices for role in tensors}

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.families import WITH_VISION
-from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, VISION
+from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, VISION, Site, of_expert
 from loramux.lora.adapter import AdapterRejected, Pair, quote
 from loramux.lora.config import AdapterConfig, read_adapter_config
 from loramux.lora.ends import SPARE_COLUMNS
+from loramux.lora.experts import refuse_unserved, unstack
 from loramux.lora.files import CONFIG, adapter_files
 from loramux.lora.keys import Role, SavedModule, group_by_module
 from loramux.lora.patterns import match_patterns
@@ -34,7 +35,7 @@ class SavedAdapter:
 
     @property
     def rank(self) -> int:
-        return max((len(pair.a) for pair in self.pairs.values()), default=0)
+        return max((pair.rank for pair in self.pairs.values()), default=0)
 
     def tensor(self, name: str, *roles: Role) -> Tensor | None:
         """The module's tensor for the first of these roles that it has."""
@@ -75,6 +76,9 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
             raise AdapterRejected(
                 "The adapter changes only the vision tower, and only text is served. Train it on the language model."
             )
+    if checkpoint.config.experts:
+        refuse_unserved(modules)
+        modules = unstack(modules, checkpoint.sites, config)
     expected = _expected_shapes(checkpoint)
     sizes = {name: _check_shapes(module, expected.get(name), config) for name, module in modules.items()}
     _check_complete(modules, config, expected)
@@ -97,7 +101,11 @@ def _expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
     hidden = checkpoint.config.hidden
     linears = {HEAD: _Linear("vocabulary", hidden, False)}
     norms = {FINAL_NORM: hidden}
+    experts: dict[str, Shapes] = {}
     for site in checkpoint.sites:
+        if site.experts:
+            experts |= _expert_shapes(site)
+            continue
         linears |= {part.module: _Linear(part.width, site.inputs, site.has_bias) for part in site.slices}
         if site.fused_module:
             linears[site.fused_module] = _Linear(site.outputs, site.inputs, site.has_bias)
@@ -113,6 +121,16 @@ def _expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
     shapes[EMBEDDING] = {role: shapes[HEAD][role] for role in (Role.WEIGHT, Role.UNDERLYING, Role.TOKENS)}
     shapes[EMBEDDING] |= {Role.EMBEDDING_A: ("rank", "vocabulary"), Role.EMBEDDING_B: (hidden, "rank")}
     shapes[EMBEDDING][Role.MAGNITUDE] = (hidden,)
+    return shapes | experts
+
+
+def _expert_shapes(site: Site) -> dict[str, Shapes]:
+    assert site.fused_module
+    stacked: Shapes = {Role.A: (site.experts, "rank", site.inputs), Role.B: (site.experts, site.outputs, "rank")}
+    shapes = {site.fused_module: stacked}
+    for module, width in site.slices:
+        single: Shapes = {Role.A: ("rank", site.inputs), Role.B: (width, "rank")}
+        shapes |= {of_expert(module, expert): single for expert in range(site.experts)}
     return shapes
 
 
@@ -190,17 +208,18 @@ def _pairs(modules: dict[str, SavedModule], config: AdapterConfig, max_rank: int
     pairs = {}
     for name, path, rank, alpha in zip(names, paths, ranks, alphas, strict=True):
         a, b = (modules[name].tensors[role] for role in _factors(name))
-        if len(a) > max_rank:
+        found = a.shape[-2]
+        if found > max_rank:
             raise AdapterRejected(
-                f"{quote(path)} has rank {len(a)}, above this server's limit of {max_rank}. "
+                f"{quote(path)} has rank {found}, above this server's limit of {max_rank}. "
                 "Raise --max-rank, or train the adapter at a lower rank."
             )
-        if len(a) != rank:
+        if found != rank:
             raise AdapterRejected(
-                f"{quote(path)} has rank {len(a)}, but r and rank_pattern give it {rank}, "
+                f"{quote(path)} has rank {found}, but r and rank_pattern give it {rank}, "
                 f"so its scale is not known. {SAME_RUN}" + f" {SORTED_PATTERNS}" * (len(config.rank_pattern) > 1)
             )
-        pairs[name] = Pair(a, b, config.scale(alpha, len(a)))
+        pairs[name] = Pair(a, b, config.scale(alpha, found))
     return pairs
 
 

@@ -73,6 +73,9 @@ def _working_memory(settings: EngineSettings, decoder: Decoder) -> int:
     """An upper estimate: activations twice, for the graphs and for larger steps; the adapters' scratch; sampling."""
     config = decoder.config
     activations = 2 * (8 * config.intermediate + 24 * config.hidden)
+    if experts := config.experts:  # each visit's two products with their deltas, and each token's logits and places
+        activations += 2 * (experts.top * (12 * experts.width + 6 * config.hidden) + 16 * experts.number)
+        activations += 16 * experts.shared_width
     return (
         FIXED_RESERVE
         + settings.max_step_tokens * (activations + 24 * settings.max_rank)

@@ -19,6 +19,12 @@ def check_support(settings: EngineSettings, config: ModelConfig) -> None:
         raise ModelRejected("Attention on a GPU runs in 16 bits. Use --dtype bfloat16 or float16, or --device cpu.")
     if settings.lora_backend == "flashinfer" and capability[0] != 9:
         raise ModelRejected(f"--lora-backend flashinfer needs a Hopper GPU, and this is a {card}. Use triton.")
+    if settings.lora_backend == "flashinfer" and config.experts:
+        raise ModelRejected("--lora-backend flashinfer serves dense models, and this one has experts. Use triton.")
+    if config.experts and config.experts.width % 16:
+        raise ModelRejected(
+            f"On a GPU, widths must be multiples of 16. The experts are {config.experts.width} wide. Use --device cpu."
+        )
     if settings.kv_dtype == "fp8" and capability < (8, 9):
         raise ModelRejected(f"The {card} has no FP8 units. Serve the model without --kv-dtype fp8.")
     if config.head_dim > GPU_HEAD_WIDTHS[-1] or config.head_dim % 16 or config.hidden % 16 or config.intermediate % 16:

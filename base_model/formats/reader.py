@@ -23,6 +23,6 @@ def read_module(stored: Stored, declared: Declared) -> Rows:
     if stored.has("weight_packed"):
         return read_compressed(stored)
     if dtype not in FLOATS:
-        return read_bytes(stored, declared.rounds_inputs(stored.module))
+        return read_bytes(stored, declared.rounds_inputs(stored.stored_module))
     values = stored.by_rows("weight", (stored.outputs, stored.inputs))
     return lambda rows: Dense(values(rows))

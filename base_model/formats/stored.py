@@ -22,13 +22,22 @@ class Stored:
     outputs: int
     inputs: int
     device: torch.device
+    expert: int = 0
+    experts: int = 0  # if the module's tensors stack those of so many
 
     def has(self, name: str) -> bool:
         return f"{self.module}.{name}" in self.shards
 
     def peek(self, name: str) -> Tensor:
         """A view of the file."""
-        return self.shards[f"{self.module}.{name}"]
+        found = self.shards[f"{self.module}.{name}"]
+        return found[self.expert] if self.experts and found.shape[:1] == (self.experts,) else found
+
+    @property
+    def stored_module(self) -> str:
+        """What the config's targets name, which for experts need not be our name."""
+        stored = self.shards.stored_name(f"{self.module}.weight").removesuffix(".weight")
+        return stored if ".block_sparse_moe." in stored else self.module
 
     def load(self, name: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
         return to_device(self._checked(name, shape, dtypes), self.device)
@@ -79,7 +88,7 @@ class Stored:
 
     def refuse(self, name: str, fault: str) -> NoReturn:
         raise ModelRejected(
-            f"{self.module}.{name} in {self.shards.folder} {fault}. "
+            f"{self.shards.stored_name(f'{self.module}.{name}')} in {self.shards.folder} {fault}. "
             "The weights and the config must come from the same model."
         )
 

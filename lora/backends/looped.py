@@ -1,5 +1,7 @@
 """The torch backend: a loop over the step's adapters. The CPU path, and the reference for the other two."""
 
+from bisect import bisect_left
+
 from torch import Tensor
 from torch.nn import functional
 
@@ -55,6 +57,14 @@ class LoopedAdapters:
                 y[rows] *= update.gain
             if update.bias is not None:
                 y[rows] += update.bias
+
+    def adapt_expert(self, first: int, product: int, expert: int, tokens: list[int], x: Tensor, y: Tensor) -> None:
+        for run, sites in self._runs:
+            rows = slice(bisect_left(tokens, run.start), bisect_left(tokens, run.stop))
+            if rows.start < rows.stop and (update := sites.get(first + product)):
+                for pair, part in zip(update.pairs, y[rows].chunk(len(update.pairs), 1), strict=True):
+                    if pair:
+                        part.addmm_(functional.linear(x[rows], pair.a[expert]), pair.b[expert].T, alpha=pair.scale)
 
 
 class LoopedBackend:

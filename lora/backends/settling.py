@@ -1,13 +1,18 @@
 """The Triton backend for layers that differ from Llama's. It always overlaps, as the fused kernels are Llama's."""
 
+import torch
 from torch import Tensor
 
+from loramux.base_model.experts import Mixture
 from loramux.base_model.projection import Projection
+from loramux.kernels.experts import fused
+from loramux.kernels.experts.routing import logit_shares
+from loramux.kernels.low_rank import shrink
 from loramux.kernels.tuning import tiling_for
 from loramux.kernels.variant_reference import OutputNorm
 from loramux.kernels.variant_rows import settle
 from loramux.lora.backends.backend import Rows
-from loramux.lora.backends.overlapped import OverlappedJoints
+from loramux.lora.backends.overlapped import OverlappedJoints, _Pending
 from loramux.lora.backends.tiled import TiledBackend
 
 
@@ -17,6 +22,20 @@ class SettlingOverlappedJoints(OverlappedJoints):
 
     def settle(self, done: Projection, y: Tensor, norm: OutputNorm | None) -> None:
         settle(y, norm, self._changes(done, y), skip=done.site.inputs)
+
+    def _start(self, following: Projection, x: Tensor) -> None:
+        if following.site.kind != "router":
+            return super()._start(following, x)
+        self._pending = _Pending(x, x)  # there is no delta: the kernel that routes does the expand
+        if self._side:
+            self._side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._side):
+            shrink(self.plan, following.site.index, 1, x, self._tiling, self._tiling.launches["shrink_out"])
+
+    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
+        shares = logit_shares(x, mixture.router_weight)
+        adapters = fused.Adapters(self._changes(mixture.router, x), self._side)
+        return fused.mix(x, shares, mixture.routing, mixture.weights, adapters)
 
 
 class SettlingBackend(TiledBackend):

@@ -7,6 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from benchmarks.expert_rig import ExpertRig, Ranks, Shape
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
 from loramux.kernels import variant_rows
 from loramux.kernels.int8_product import int8_product
@@ -91,6 +92,18 @@ def launch_quantized_products():
     int8_product(x, codes.view(torch.int8), ones[0], None, arrivals)
 
 
+def launch_experts(fp8):
+    """Each kind of code, the smallest and the largest tiles, and each way to route, though not every combination."""
+    shape, cpu = Shape(hidden=512, width=272, experts=4, top=2), torch.device("cpu")
+    grouped = {"sigmoid": True, "groups": 2, "correction": torch.empty(4)}
+    rig = ExpertRig(
+        shape, ["16 bits", "shuffled", "fp8" if fp8 else "packed fp8"], [Ranks(8, 8, 8, 8)], 160, cpu, DTYPE
+    )
+    rig.adapted(rig.normal(160), [(160, 0)])()
+    rig = ExpertRig(shape, ["int8", "packed int8", "packed fp4"], [], 1, cpu, DTYPE, **grouped)
+    rig.base(rig.normal(1))
+
+
 def main():
     capability = int(sys.argv[1])
     compiled, fp8 = compile_instead_of_launching(capability), capability >= 89
@@ -99,6 +112,7 @@ def main():
         rig.forward([(4, 0)], tiling, no_product)()
     launch_variants(rig, fp8)
     launch_quantized_products()
+    launch_experts(fp8)
     gumbel_argmax(torch.empty(1, 8), torch.empty(1, dtype=torch.int64))
     for choice in product_choices() if fp8 else []:
         if isinstance(choice.best, Product):

@@ -1,0 +1,150 @@
+"""One random mixture of experts in any form, adapters for it, and the ways to run it."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+
+from loramux.base_model.experts import Mixture
+from loramux.base_model.projection import Projection
+from loramux.base_model.sites import Site, Slice
+from loramux.kernels import packing
+from loramux.kernels import reference as dense
+from loramux.kernels.experts import fused, reference
+from loramux.kernels.experts.operands import ExpertWeights, Routing, Stack
+from loramux.kernels.experts.routing import logit_shares
+from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from loramux.lora.backends.backend import Capacity, Rows
+from loramux.lora.backends.looped import LoopedAdapters
+from loramux.lora.backends.settling import SettlingBackend
+from loramux.lora.extents import aligned
+from loramux.lora.packed import pack, packed_size, read_layout, unpack
+
+FORMS = ["16 bits", "fp8", "int8", "packed int4", "packed int8", "packed fp8", "packed fp4"]
+GROUP = 128
+
+
+class Shape(NamedTuple):
+    hidden: int
+    width: int
+    experts: int
+    top: int
+
+
+class Ranks(NamedTuple):
+    """Of an adapter's pairs, where 0 is none."""
+
+    router: int
+    gate: int
+    up: int | None  # None: it shares the gate's A
+    down: int
+
+
+SHAPES = {
+    "qwen3-30b": Shape(2048, 768, 128, 8),
+    "mixtral-8x7b": Shape(4096, 14336, 8, 2),
+    "granite-1b": Shape(1024, 512, 32, 8),
+    "glm-4.5-air": Shape(4096, 1408, 128, 8),
+}
+
+
+def random_stack(form, experts, outputs, inputs, dtype):
+    """Its product with normal inputs has values of about 1. "shuffled" is 4-bit, with an order for each expert."""
+    rows, size = experts * outputs, inputs**-0.5
+    if form == "shuffled":
+        orders = torch.rand(experts, inputs).argsort().int()
+        return random_stack("packed int4", experts, outputs, inputs, dtype)._replace(orders=orders)
+    if form in ("16 bits", "fp8", "int8"):
+        values = torch.randn(rows, inputs, dtype=dtype) * size
+        rounded = {"16 bits": lambda same: (same, None), "fp8": dense.quantize, "int8": dense.quantize_int8}
+        values, scales = rounded[form](values)
+        return Stack(values, outputs, scales)
+    code, scales = form.removeprefix("packed "), (1 + torch.rand(rows, -(-inputs // GROUP))).bfloat16()
+    if code == "fp8":
+        codes = torch.randn(rows, inputs).to(torch.float8_e4m3fn).view(torch.uint8)
+        return Stack(packing.pack(code, codes, scales * size / 1.5, GROUP), outputs)
+    limit = 256 if code == "int8" else 16
+    codes = torch.randint(limit, (rows, inputs), dtype=torch.uint8)
+    if code == "fp4":
+        scales = (1 + torch.rand(rows, inputs // 16)).to(torch.float8_e4m3fn)
+        return Stack(packing.pack_fp4(codes, scales, torch.tensor(size / 4)), outputs)
+    return Stack(packing.pack(code, codes, scales * (2 * size / limit), GROUP, limit // 2), outputs)
+
+
+class ExpertRig:
+    """A mix is a list of (rows, index into `ranks` or None). `forms` are one for gate-up and down, or one each."""
+
+    def __init__(self, shape, forms, ranks, tokens, device, dtype, **routing):
+        hidden, width, experts, top = self.shape = shape
+        self.device, self.dtype = device, dtype
+        self.sites = [
+            Site(0, "router", hidden, (Slice("router", experts),), False),
+            Site(1, "gate_up", hidden, (Slice("gate", width), Slice("up", width)), False, experts=experts),
+            Site(2, "down", width, (Slice("down", hidden),), False, experts=experts),
+        ]
+        with device:
+            *first, last = [forms] * 2 if isinstance(forms, str) else forms
+            gate_up = tuple(random_stack(form, experts, 2 * width // len(first), hidden, dtype) for form in first)
+            weights = ExpertWeights(gate_up, (random_stack(last, experts, hidden, width, dtype),))
+            router = torch.randn(experts, hidden, dtype=dtype) * hidden**-0.5
+            adapters = [self._adapter(each) for each in ranks]
+        projection = Projection(self.sites[0], None, None, None, dtype)
+        self.mixture = Mixture(projection, router, Routing(top, **routing), weights)
+        offsets = list(accumulate([0] + [aligned(packed_size(adapter, self.sites, dtype)) for adapter in adapters]))
+        host = torch.zeros(offsets[-1] + 256, dtype=torch.uint8)
+        for adapter, offset in zip(adapters, offsets, strict=False):
+            pack(adapter, self.sites, dtype, host[offset:])
+        arena, self.residents = host.to(device), []
+        for offset in offsets[:-1]:
+            layout = read_layout(host[offset:], self.sites)
+            adapter = unpack(layout, arena[offset:], self.sites, dtype)
+            self.residents.append(SimpleNamespace(offset=offset, layout=layout, adapter=adapter))
+        self.backend = SettlingBackend(arena, Capacity(tokens + 4, tokens, 128))
+        self.backend._scratch.zero_()  # as a step's first kernel does
+
+    def _adapter(self, ranks):
+        def pair(site, rank):
+            lead = (site.experts,) if site.experts else ()
+            a, b = torch.randn(*lead, rank, site.inputs), torch.randn(*lead, site.widths[0], rank)
+            return Pair(a * site.inputs**-0.5, b * rank**-0.5, 0.5 + 1 / rank) if rank else None
+
+        router, gate_up, down = self.sites
+        gate = pair(gate_up, ranks.gate)
+        up = replace(gate, b=gate.b.flip(1)) if ranks.up is None else pair(gate_up, ranks.up)
+        pairs = {0: (pair(router, ranks.router),), 1: (gate, up), 2: (pair(down, ranks.down),)}
+        return Adapter({index: SiteUpdate(own) for index, own in pairs.items() if any(own)})
+
+    def normal(self, tokens):
+        return torch.randn(tokens, self.shape.hidden, dtype=self.dtype, device=self.device)
+
+    def runs(self, mix):
+        ends = accumulate(count for count, _ in mix)
+        return [
+            Rows(end - count, end, None if n is None else self.residents[n])
+            for (count, n), end in zip(mix, ends, strict=True)
+        ]
+
+    def base(self, x, tiling=None):
+        mixture = self.mixture
+        return fused.mix(x, logit_shares(x, mixture.router_weight), mixture.routing, mixture.weights, tiling=tiling)
+
+    def adapted(self, x, mix):
+        """Stages the mix, and returns a function that runs it."""
+        joints = self.backend.prepare(self.runs(mix), len(x), True)
+        return lambda *_: joints.mix(self.mixture, joints.feed(x, self.mixture.router).values)
+
+    def logits(self, x, mix=()):
+        """In float32, as the kernels have them."""
+        logits = x.float() @ self.mixture.router_weight.float().T
+        for start, end, resident in self.runs(mix):
+            if resident and 0 in resident.adapter.sites:
+                [pair] = resident.adapter.sites[0].pairs
+                logits[start:end] += pair.scale * x[start:end].float() @ pair.a.float().T @ pair.b.float().T
+        return logits
+
+    def expected(self, x, mix=()):
+        routes, adapters = reference.route(self.logits(x, mix), self.mixture.routing), LoopedAdapters(self.runs(mix))
+        return reference.mix(x, routes, self.mixture.weights, partial(adapters.adapt_expert, 1))

@@ -1,0 +1,119 @@
+"""Adapters on experts, as pairs whose tensors have a leading dimension for the expert.
+
+They are saved in one of two ways. On transformers 4, each expert's projections are modules with ordinary pairs. With
+`target_parameters`, one pair holds all experts: A is [experts·rank, inputs] with an expert's rows together, and B is
+[outputs, rank·experts] with an expert's columns every so many apart.
+"""
+
+import re
+
+import torch
+
+from loramux.base_model.sites import Site, of_expert
+from loramux.lora.adapter import AdapterRejected, Pair, quote
+from loramux.lora.config import MERGE, AdapterConfig
+from loramux.lora.files import CONFIG
+from loramux.lora.keys import INNER, Role, SavedModule
+
+LAST_REVERSED = (0, 19, 0)  # up to this PEFT, A took a stacked parameter's outputs, and B its inputs
+
+
+def unstack(modules: dict[str, SavedModule], sites: list[Site], config: AdapterConfig) -> dict[str, SavedModule]:
+    """Name each pair on a stacked parameter by that parameter, and view it as [experts, rank, inputs] and
+    [experts, outputs, rank]. One that fits no site is left as it is, for the check of shapes to refuse.
+    """
+    found: list[tuple[str, Site, list[bool]]] = []
+    for site in sites:
+        if not (site.experts and site.fused_module):
+            continue
+        parent = site.fused_module.rpartition(".")[0]
+        for name in (site.fused_module, parent, f"{parent}.{INNER}"):
+            if name in modules and (directions := _directions(modules[name], site)):
+                found.append((name, site, directions))
+    shown = {directions[0] for *_, directions in found if len(directions) == 1}
+    modules = dict(modules)
+    for name, site, directions in found:
+        assert site.fused_module
+        module = modules.pop(name)
+        if site.fused_module in modules:
+            raise AdapterRejected(
+                f"The file holds two updates of {site.fused_module}. "
+                "Save each adapter by itself, with PeftModel.save_pretrained."
+            )
+        if name != site.fused_module:  # patterns match the parameter, which the keys leave out
+            module.path += f".{site.fused_module.rpartition('.')[2]}"
+        if len(directions) > 1:
+            directions = list(shown) if len(shown) == 1 else [_written_reversed(config, module)]
+        a = module.tensors[Role.A].unflatten(0, (site.experts, -1))
+        b = module.tensors[Role.B].unflatten(1, (-1, site.experts)).permute(2, 0, 1)
+        module.tensors[Role.A], module.tensors[Role.B] = (b.mT, a.mT) if directions[0] else (a, b)
+        modules[site.fused_module] = module
+    return modules
+
+
+def _directions(module: SavedModule, site: Site) -> list[bool]:
+    """Whether the pair is reversed, for each way in which it fits the site. It can never fit both of a layer's."""
+    a, b = module.tensors.get(Role.A), module.tensors.get(Role.B)
+    if a is None or b is None or a.ndim != 2 or b.ndim != 2 or not len(a) or len(a) != b.shape[1]:
+        return []
+    ways = {False: (site.inputs, site.outputs), True: (site.outputs, site.inputs)}
+    return [way for way, sizes in ways.items() if (a.shape[1], len(b)) == sizes and len(a) % site.experts == 0]
+
+
+def _written_reversed(config: AdapterConfig, module: SavedModule) -> bool:
+    """PEFT has written its version since 0.18."""
+    if not config.peft_version:
+        return True
+    if match := re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(\.dev)?", config.peft_version):
+        version = tuple(int(part) for part in match.groups()[:3])
+        if not (match[4] and version == (0, 19, 1)):  # somewhere between the two releases
+            return version <= LAST_REVERSED
+    raise AdapterRejected(
+        f"{quote(module.path)} is square, and PEFT exchanged the roles of A and B on experts after 0.19.0. The "
+        f"peft_version {quote(config.peft_version)} does not say which this is. Set it to 0.19.0 or 0.19.1 in {CONFIG}."
+    )
+
+
+def refuse_unserved(modules: dict[str, SavedModule]) -> None:
+    """Experts take plain pairs only."""
+    for name, module in modules.items():
+        if ".mlp.experts." not in f"{name}." or not (roles := module.tensors.keys() - {Role.A, Role.B}):
+            continue
+        key = quote(module.keys[min(roles, key=lambda role: role.value)])
+        if roles <= {Role.MAGNITUDE, Role.B_BIAS}:
+            raise AdapterRejected(
+                f"{key} puts DoRA or lora_bias on an expert. PEFT cannot load that on transformers 5, and it is not "
+                f"served. {MERGE}"
+            )
+        raise AdapterRejected(
+            f"{key} replaces an expert's own tensor, and experts can only take a low-rank update. Train them with "
+            "target_parameters, or merge the adapter with merge_and_unload() and serve the result as a base model."
+        )
+
+
+def expert_pairs(pairs: dict[str, Pair], site: Site, outline: bool) -> tuple[Pair | None, ...]:
+    """One for each slice. Those cut from one stacked parameter share its A."""
+    apart = [[pairs.get(of_expert(module, n)) for n in range(site.experts)] for module, _ in site.slices]
+    if not (whole := pairs.get(site.fused_module or "")):
+        return tuple(_stacked(own, outline) for own in apart)
+    if any(map(any, apart)):
+        raise AdapterRejected(
+            f"The adapter changes both {site.fused_module} and single experts of it, and no model has both. "
+            "Save each adapter by itself, with PeftModel.save_pretrained."
+        )
+    return tuple(Pair(whole.a, b, whole.scale) for b in whole.b.split_with_sizes(site.widths, 1))
+
+
+def _stacked(pairs: list[Pair | None], outline: bool) -> Pair | None:
+    """Every expert gets the largest rank, filled up with zeros, and the largest scale, with the rest folded into A."""
+    if not (present := {expert: pair for expert, pair in enumerate(pairs) if pair}):
+        return None
+    first, rank = next(iter(present.values())), max(pair.rank for pair in present.values())
+    top = max((pair.scale for pair in present.values()), key=abs)
+    uniform = all((pair.scale, pair.a.dtype, pair.b.dtype) == (top, *[first.a.dtype] * 2) for pair in present.values())
+    like = torch.empty(0, dtype=first.a.dtype if uniform else torch.float32, device="meta" if outline else "cpu")
+    a, b = like.new_zeros(len(pairs), rank, first.a.shape[1]), like.new_zeros(len(pairs), len(first.b), rank)
+    for expert, pair in () if outline else present.items():
+        a[expert, : pair.rank] = pair.a if pair.scale == top else pair.a.float() * (pair.scale / top)
+        b[expert, :, : pair.rank] = pair.b
+    return Pair(a, b, top)

@@ -1,0 +1,182 @@
+"""Mixtures of experts against transformers with PEFT: each family, each form of adapter and each format."""
+
+import re
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from loramux.base_model.checkpoint import CPU, Checkpoint
+from loramux.base_model.config import ModelRejected, read_config
+from loramux.base_model.decoder import Decoder
+from loramux.base_model.families import FAMILIES
+from tests.base_model.test_families import SCORED, TOLERANCE, edit_config, error, generate, start
+from tests.checkpoints import FORMATS, GPTQ, Format, fp8_tensor, gptq, int8, scheme, schemes, write_quantized
+from tests.experts import (
+    EVERYTHING,
+    EVERYTHING_APART,
+    ROUTERS,
+    STACKS,
+    Apart,
+    edit_weights,
+    make_mixture,
+    reverse,
+    stacked,
+)
+from tests.kinds import Kind, misscaled
+from tests.quantized import round_activations, round_rows, round_rows_int8
+from tests.tiny import load_oracle
+
+
+def kinds(experts):
+    patterns = {"rank_pattern": {"gate_up_proj": 11}, "alpha_pattern": {"experts.down_proj": 40, "weight": 30}}
+    uneven = {"rank_pattern": {r"1\.up_proj": 9}, "alpha_pattern": {r"2\.down_proj": -30}, "use_rslora": True}
+    return {
+        "everything": EVERYTHING,
+        "patterns": Kind(stacked(*STACKS, *ROUTERS, r=3, use_rslora=True, **patterns)),
+        "gate-up": Kind(stacked(STACKS[0], modules_to_save=["post_attention_layernorm"])),
+        "down": Kind(stacked(STACKS[1])),
+        "reversed": Kind(stacked(*STACKS), rewrite=reverse(experts, "0.18.1")),
+        "reversed gate-up": Kind(stacked(STACKS[0]), rewrite=reverse(experts, None)),
+        "all-linear": Kind({"target_modules": "all-linear"}),
+        "apart": EVERYTHING_APART,
+        "some apart": Apart({"target_modules": r".*experts\.[0-3]\.(up|down)_proj", "r": 2} | uneven),
+    }
+
+
+@pytest.mark.parametrize("family", sorted(name for name, own in FAMILIES.items() if own.experts))
+def test_adapters_and_base_rows_in_one_batch(tmp_path, family):
+    model = make_mixture(tmp_path / "model", family)
+    own = kinds(read_config(model).experts.number)
+    folders = {name: kind.write(model, tmp_path / name, n) for n, (name, kind) in enumerate(own.items())}
+    folders["wrong"] = misscaled(folders["everything"], tmp_path / "wrong")
+    harness = start(model, folders, max_step_tokens=50)  # prompts are cut, and share steps with decoding rows
+    prompts = {name: Kind().prompt(model, 14 + n, n) for n, name in enumerate([*folders, None])}
+    requests = [harness.request(ids, name, max_new_tokens=4, **SCORED) for name, ids in prompts.items()]
+    results = dict(zip(prompts, harness.run(requests), strict=True))
+    assert error(results[None], load_oracle(model)) < TOLERANCE
+    for name, kind in own.items():
+        assert error(results[name], kind.oracle(model, folders[name])) < TOLERANCE, name
+    assert error(results["wrong"], EVERYTHING.oracle(model, folders["everything"])) > TOLERANCE
+
+
+def test_every_token_on_one_expert(tmp_path):
+    def favour(tensors):
+        tensors["model.layers.1.mlp.gate.e_score_correction_bias"][7] = 5
+        return tensors
+
+    model = edit_weights(make_mixture(tmp_path / "model", "glm4_moe", num_experts_per_tok=1), favour)
+    adapter = EVERYTHING.write(model, tmp_path / "adapter")
+    harness = start(model, {"a": adapter})
+    [result] = harness.run([harness.request(range(5, 45), "a", **SCORED)])
+    assert error(result, EVERYTHING.oracle(model, adapter)) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
+def test_a_checkpoint_as_transformers_5_holds_it(tmp_path, family):
+    oracle = load_oracle(make_mixture(tmp_path / "model", family))
+    oracle.save_pretrained(tmp_path / "held", save_original_format=False)
+    assert any(key.endswith(STACKS[0]) for key in load_file(tmp_path / "held" / "model.safetensors"))
+    assert error(generate(tmp_path / "held"), oracle) < TOLERANCE
+
+
+def test_renormalized_experts_in_every_other_layer_and_layers_for_drafting(tmp_path):
+    qwen = make_mixture(tmp_path / "qwen", "qwen3_moe", norm_topk_prob=True, decoder_sparse_step=2, mlp_only_layers=[])
+    glm = make_mixture(tmp_path / "glm", "glm4_moe", first_k_dense_replace=0, use_qk_norm=False, n_group=2)
+    oracles = [load_oracle(model) for model in (qwen, glm)]
+    edit_weights(glm, lambda tensors: tensors | {"model.layers.2.eh_proj.weight": torch.ones(2, 2)})
+    for model, oracle in zip((qwen, glm), oracles, strict=True):
+        assert error(generate(model), oracle) < TOLERANCE
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """Its widths leave a short last group or block in every format."""
+    root, sizes = tmp_path_factory.mktemp("source"), {"hidden_size": 160, "moe_intermediate_size": 144, "head_dim": 40}
+    model = make_mixture(root / "model", "qwen3_moe", **sizes, num_experts=4, num_hidden_layers=1, mlp_only_layers=[])
+    return model, EVERYTHING_APART.write(model, root / "apart"), EVERYTHING.write(model, root / "stacked")
+
+
+def assert_matches(folder, plain, adapter, rounding, kind=EVERYTHING_APART, **settings):
+    """An activation within float32's error of a tie can round either way, and spoils its sequence."""
+    harness, (count, needed) = start(folder, {"a": adapter}, **settings), (6, 4) if rounding("q_proj") else (1, 1)
+    requests = [
+        harness.request(range(n + 2, n + 5), a, max_new_tokens=2, **SCORED) for n in range(count) for a in (None, "a")
+    ]
+    results, oracle = harness.run(requests), round_activations(kind.oracle(plain, adapter), rounding)
+    assert sorted(error(result, oracle) for result in results[1::2])[needed - 1] < TOLERANCE
+    assert min(error(result, oracle) for result in results[::2]) > TOLERANCE
+    with oracle.disable_adapter():
+        assert sorted(error(result, oracle) for result in results[::2])[needed - 1] < TOLERANCE
+
+
+def own_orders(name, weight):
+    """Each expert but the first has an order of its own, which its gate and up share."""
+    expert = re.search(r"experts\.(\d+)", name)
+    return gptq(name, weight, group=32, shuffled=int(expert[1]) if expert else None)
+
+
+def mixed_rounding(name):
+    return round_rows_int8 if name.endswith("down_proj") else FORMATS["mixed"].rounding(name)
+
+
+CASES = FORMATS | {"gptq_desc_act": Format(GPTQ | {"group_size": 32, "desc_act": True}, own_orders)}
+CASES["mixed"] = FORMATS["mixed"]._replace(rounding=mixed_rounding)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_format(source, tmp_path, name):
+    (model, apart, whole), form = source, CASES[name]
+    folder, plain = write_quantized(model, tmp_path, form)
+    if form.rounding("q_proj") or name == "gptq":  # only an oracle with a module for each expert can round its inputs
+        assert_matches(folder, plain, apart, form.rounding)
+    else:
+        assert_matches(folder, plain, whole, form.rounding, EVERYTHING)
+
+
+@pytest.mark.parametrize(("form", "rounding"), [("fp8", round_rows), ("int8", round_rows_int8)])
+def test_quantizing_while_loading_spares_the_router(source, tmp_path, form, rounding):
+    model, apart, _ = source
+    plain = shutil.copytree(model, tmp_path / "plain")
+    edit_weights(plain, lambda tensors: {k: rounding(v) if "_proj." in k else v for k, v in tensors.items()})
+    assert_matches(model, plain, apart, lambda _: rounding, quantize=form)
+
+
+def test_a_quantized_stack_with_the_targets_named_as_it_is_stored(tmp_path):
+    def quantize(tensors, keep):
+        for key in [key for key in tensors if key.endswith("put_linear.weight")]:
+            packed = [(fp8_tensor if "input" in key else int8)(key, weight) for weight in tensors[key]]
+            tensors[key] = torch.stack([value for _, value in packed])
+            for name in ("weight", "weight_scale") if keep else ():
+                tensors[key.replace("weight", name)] = torch.stack([own[name] for own, _ in packed])
+        return tensors
+
+    model = make_mixture(tmp_path / "model", "granitemoe")
+    plain = edit_weights(shutil.copytree(model, tmp_path / "plain"), partial(quantize, keep=False))
+    groups = scheme("float-quantized", "float", 8, ["re:.*input_linear"]), scheme("int-quantized", "int", 8)
+    edit_config(edit_weights(model, partial(quantize, keep=True)), quantization_config=schemes(*groups))
+    assert error(generate(model), load_oracle(plain)) < TOLERANCE
+
+
+def test_experts_of_different_forms_are_refused(source, tmp_path):
+    form = Format(GPTQ, lambda name, weight: gptq(name, weight, bits=8 if "experts.2.up" in name else 4))
+    with pytest.raises(ModelRejected, match=r"experts\.2\.up_proj and .*experts\.0\.up_proj .* quantized differently"):
+        Decoder(Checkpoint(write_quantized(source[0], tmp_path, form)[0]), torch.float32, CPU)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok is 6, and a token has 5"),
+        ("mixtral", {"intermediate_size": 32}, r"block_sparse_moe\.experts\.0\.w1\.weight .* makes it \[32, 64\]"),
+        ("granitemoe", {"num_local_experts": 4}, r"block_sparse_moe\.router\.layer\.weight .* makes it \[4, 64\]"),
+        ("glm4_moe", {"n_group": 5}, "12 experts cannot form 5 groups"),
+        ("glm4_moe", {"num_experts_per_tok": 9}, "a token has 8 to choose from"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(tmp_path, family, changes, message):
+    model = edit_config(make_mixture(tmp_path, family), **changes)
+    with pytest.raises(ModelRejected, match=message):
+        Decoder(Checkpoint(model), torch.float32, CPU)

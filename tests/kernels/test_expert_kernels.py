@@ -1,0 +1,147 @@
+"""The fused mixture of experts against its reference, at widths that are no multiple of any tile."""
+
+import dataclasses
+from itertools import accumulate
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.decoder import Decoder
+from loramux.kernels.experts import reference
+from loramux.kernels.experts.operands import Routing
+from loramux.lora.backends.backend import Capacity, Rows
+from loramux.lora.backends.select import select_backend
+from loramux.lora.reader import read_adapter
+from tests.experts import EVERYTHING_APART, Apart, make_mixture
+from tests.numerics import DEVICE, DTYPE, FP8_ROUNDING, ROUNDING, assert_near, normal
+
+pytest.importorskip("triton", reason="Triton has no build for this platform")
+from benchmarks.expert_rig import FORMS, ExpertRig, Ranks, Shape
+from loramux.kernels import tiles
+from loramux.kernels.experts import low_rank, tuning
+from loramux.kernels.experts.routing import logit_shares, route
+from loramux.kernels.experts.sorting import sort_visits
+from loramux.kernels.tuning import tiling_for
+from loramux.lora.backends import settling
+from tests.lora.test_variant_backend import forward, place
+
+SHAPE = Shape(hidden=144, width=48, experts=5, top=2)
+RANKS = [Ranks(3, 8, None, 8), Ranks(0, 0, 40, 0), Ranks(9, 0, 0, 5)]
+
+
+def make_rig(forms, ranks=(), shape=SHAPE):
+    torch.manual_seed(0)
+    return ExpertRig(shape, forms, ranks, 32, DEVICE, DTYPE)
+
+
+def roundings(forms):
+    """An input that falls on the other side of a tie moves by a step of its form."""
+    return FP8_ROUNDING / ROUNDING if "fp8" in forms else 0.02 / ROUNDING if "int8" in forms else 3
+
+
+@pytest.fixture(autouse=True)
+def few_thread_blocks(monkeypatch):
+    """The interpreter takes a while for each."""
+    if DEVICE.type == "cpu":
+        tiling = tiling_for(1)
+        few = replace(tiling, launches={name: replace(old, grid=2) for name, old in tiling.launches.items()})
+        monkeypatch.setattr(settling, "tiling_for", lambda _: few)
+        monkeypatch.setattr(low_rank, "GRID", 8)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
+@pytest.mark.parametrize(
+    ("experts", "routing"),
+    [
+        (8, Routing(2)),
+        (40, Routing(8, renormalize=False)),
+        (6, Routing(1, sigmoid=True)),
+        (30, Routing(5, sigmoid=True, scale=2.5, groups=5, top_groups=2)),
+    ],
+)
+def test_routing(experts, routing):
+    torch.manual_seed(experts)
+    x, weight, counts = normal(4, 272), normal(experts, 272) / 16, torch.ones(2, dtype=torch.int32, device=DEVICE)
+    x[3] = torch.nan
+    if routing.sigmoid:
+        routing = routing._replace(correction=normal(experts).float() / 4 - 0.7)  # some merits are below zero
+    found = route(logit_shares(x, weight), routing, counts)
+    expected = reference.route(x[:3].float() @ weight.float().T, routing)
+    assert found.chosen[:3].equal(expected.chosen)
+    torch.testing.assert_close(found.weights[:3], expected.weights, rtol=1e-4, atol=0)
+    assert len(set(found.chosen[3].tolist()) & set(range(experts))) == routing.top
+    assert not counts.any()
+
+
+@pytest.mark.parametrize(("tokens", "experts", "top"), [(1, 4, 3), (150, 3, 1), (40, 2, 2)])
+def test_tiles_cover_each_visit_once(tokens, experts, top):
+    torch.manual_seed(tokens)
+    chosen = (torch.rand(tokens, experts) + torch.arange(experts)).topk(top).indices.int()  # the first gets none
+    owners = torch.tensor([7, -1, 7, 3, 7]).repeat_interleave(torch.tensor([3, 2, 20, 1, 150]))[:tokens]
+    header, counts = torch.cat([torch.zeros(tiles.HEADER), owners]).int(), torch.zeros(2, dtype=torch.int32)
+    both = sort_visits(chosen.to(DEVICE), experts, counts.to(DEVICE), 16, header.to(DEVICE))
+    for adapted, (visits, listed, counts, _) in enumerate(both):
+        covered = []
+        for expert, start, length, _ in listed[: counts[adapted]].tolist():
+            own = visits.flatten()[start : start + length].cpu()
+            if adapted:
+                own = own[(owners[own // top] == owners[own[0] // top]).cumprod(0).bool()]
+            assert 0 < length <= 16
+            assert (chosen.flatten()[own] == expert).all()
+            covered += own.tolist()
+        assert sorted(covered) == [n for n in range(tokens * top) if not adapted or owners[n // top] >= 0]
+
+
+@pytest.mark.parametrize("forms", [*([form] * 2 for form in FORMS), ["shuffled", "fp8", "shuffled"]], ids=" + ".join)
+def test_each_form(forms):
+    rig = make_rig(forms)
+    x = rig.normal(2)  # so that an expert gets no token
+    assert_near(rig.base(x), rig.expected(x), roundings(forms))
+
+
+def test_every_token_on_one_expert():
+    rig = make_rig("16 bits", shape=SHAPE._replace(top=1))
+    x = rig.normal(19) / 4 + rig.mixture.router_weight[3] * 8
+    assert ((x @ rig.mixture.router_weight.T).argmax(1) == 3).all()
+    assert_near(rig.base(x), rig.expected(x), 3)
+
+
+@pytest.mark.parametrize(
+    ("form", "mix"),
+    [("16 bits", [(2, 0), (1, None), (1, 1), (1, 0), (1, 2)]), ("16 bits", [(1, 0)]), ("fp8", [(1, 2), (1, None)])],
+)
+def test_adapters_and_base_rows_in_one_step(form, mix):
+    rig = make_rig(form, RANKS)
+    x = rig.normal(sum(rows for rows, _ in mix))
+    assert_near(rig.adapted(x, mix)(), rig.expected(x, mix), roundings([form]))
+    assert not rig.backend._scratch.any()
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="the torch backend's bfloat16 logits may choose other experts")
+def test_a_whole_layer_with_shared_experts_against_the_torch_backend(tmp_path):
+    sizes = {"moe_intermediate_size": 16, "n_routed_experts": 4, "n_group": 2, "num_experts_per_tok": 2}
+    model = make_mixture(tmp_path / "model", "glm4_moe", num_hidden_layers=1, first_k_dense_replace=0, **sizes)
+    checkpoint = Checkpoint(model)
+    dora = Apart({"target_modules": ["o_proj", "shared_experts.down_proj"], "use_dora": True})
+    kinds = {"all": EVERYTHING_APART, "dora": dora}
+    adapters = {name: read_adapter(kind.write(model, tmp_path / name), checkpoint) for name, kind in kinds.items()}
+    gain, bias = torch.tensor([1.5, 0.5, -1, 1]), torch.tensor([0.5, 0, 0, -0.5])
+    adapters["dora"].sites[2] = dataclasses.replace(adapters["all"].sites[2], gain=gain, bias=bias)  # the router
+    (arena, residents), mix = place(adapters, checkpoint.sites), [("all", 2), (None, 1), ("dora", 2)]
+    ends = accumulate(rows for _, rows in mix)
+    runs = [Rows(end - rows, end, residents.get(name)) for (name, rows), end in zip(mix, ends, strict=True)]
+    decoder, capacity = Decoder(checkpoint, DTYPE, DEVICE), Capacity(16, 8, 16)
+    found, expected = (forward(decoder, select_backend(b, decoder, arena, capacity), runs) for b in ("triton", "torch"))
+    assert_near(found[0], expected[0], roundings=4)
+
+
+def test_a_table_serves_only_its_own_card_and_shape(monkeypatch):
+    weights = make_rig("fp8").mixture.weights
+    default = tuning.default_tiling(weights, 8)
+    own = replace(default, rows=64)
+    monkeypatch.setattr(tuning, "tuned", lambda: [tuning.Tuned(tuning.shape_of(weights, "card"), 8, own)])
+    assert tuning.choose_tiling(weights, 8, "card") == own
+    assert tuning.choose_tiling(weights, 9, "card") == tuning.choose_tiling(weights, 8, "other") == default
+    assert tuning.choose_tiling(make_rig("int8").mixture.weights, 8, "card") == default
