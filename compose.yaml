@@ -22,7 +22,9 @@ services:
       - store:/data
       - models:/cache
     init: true
-    stop_grace_period: 30s
+    stop_grace_period: 30s # above --drain-timeout
+    logging:
+      driver: local # rotates, as each request adds a line
     restart: on-failure:3
     depends_on:
       - redis

@@ -2,9 +2,11 @@
 
 import asyncio
 import gc
+import math
 import signal
 import socket
 import time
+from functools import partial
 from pathlib import Path
 from types import FrameType
 
@@ -13,11 +15,11 @@ import uvicorn
 import uvloop
 
 from loramux.app.api.app import create_app
-from loramux.app.api.service import Service
+from loramux.app.api.service import SHUTTING_DOWN, Service
+from loramux.app.connections import Connection, Connections
 from loramux.app.engine_client import EngineClient
 from loramux.app.errors import Problem
 from loramux.app.launch import OnReady
-from loramux.app.messages import Failure
 from loramux.app.registry.registry import Registry
 from loramux.app.settings import Settings
 from loramux.app.text.codecs import Codecs
@@ -28,19 +30,20 @@ BACKLOG = 4096
 # libuv accepts one connection from each descriptor in a turn of the loop, and a turn can write to every stream.
 # With one descriptor, the last of a burst of clients would wait for as many steps as there are clients before it.
 ACCEPTS_A_TURN = 64
-KEEP_ALIVE = 75  # seconds; longer than the 60 of common load balancers, so that they close first
-DRAIN = 20  # seconds that running requests get after SIGTERM
 LAST_WORDS = 1  # seconds for errors to reach clients, and for /health to fail, before the process exits
 TICK = 0.1  # seconds between looks at what a signal handler sets
 
 
 class Server(uvicorn.Server):
-    hurry = False  # running requests get no more time
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self.hurry = False  # open requests get no more time
+        self._service = service
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """On a second Ctrl-C, uvicorn's own would drop the requests without an answer."""
-        self.hurry |= self.should_exit and sig == signal.SIGINT
-        self.should_exit = True
+        """uvicorn's own would close the port to probes, and on a second Ctrl-C drop requests without an answer."""
+        self.hurry |= self._service.stopping and sig == signal.SIGINT
+        self._service.stopping = True
 
 
 def run_server(
@@ -66,20 +69,21 @@ def run_server(
 
 
 async def serve(service: Service, listener: socket.socket, on_ready: OnReady | None) -> str | None:
-    engine = service.engine
+    engine, settings = service.engine, service.settings
+    connections = Connections(settings, service.buffers)
     config = uvicorn.Config(
         create_app(service),
-        http="httptools",
+        http=partial(Connection, connections),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE,
+        timeout_keep_alive=math.ceil(settings.client_timeout),
         proxy_headers=False,
         server_header=False,
         access_log=False,
         log_config=None,
     )
-    server = Server(config)
+    server = Server(config, service)
     failure: str | None = None
 
     async def start() -> None:
@@ -92,7 +96,7 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
             if on_ready:
                 await on_ready(url)
         except Exception as error:
-            if server.should_exit:  # the stop is the cause
+            if service.stopping or server.should_exit:  # the stop is the cause
                 return
             if not isinstance(error, Problem):
                 log.exception("Failed to start")
@@ -100,21 +104,23 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
 
     async def watch_engine() -> None:
         nonlocal failure
-        failure = (await engine.run(service.settings.engine_timeout)).detail
+        failure = (await engine.run(settings.engine_timeout)).detail
         if service.max_context:
             await asyncio.sleep(LAST_WORDS)
         server.hurry = True
 
     async def end_requests() -> None:
-        while not server.should_exit:  # noqa: ASYNC110
+        while not (service.stopping or server.should_exit):  # noqa: ASYNC110
             await asyncio.sleep(TICK)
-        if server.server_state.tasks and not server.hurry:
-            log.info(f"Stopping. Running requests get {DRAIN} s, or until the next Ctrl-C")
-        deadline = time.monotonic() + DRAIN
-        while not server.hurry and time.monotonic() < deadline:  # noqa: ASYNC110
+        if service.usage.open and not server.hurry:
+            log.info(f"Stopping. Open requests get {settings.drain_timeout:g} s, or until the next Ctrl-C")
+        deadline = time.monotonic() + settings.drain_timeout
+        while not server.hurry and time.monotonic() < deadline:
+            server.should_exit |= not service.usage.open  # closes the port, and waits for replies to be read
             await asyncio.sleep(TICK)
+        server.should_exit = True
         watcher.cancel()
-        engine.stop(Failure(503, "shutting_down", "The server is shutting down. Send the request again."))
+        engine.stop(SHUTTING_DOWN)
         await asyncio.sleep(LAST_WORDS)
         for connection in list(server.server_state.connections):  # clients that are still sending, or do not read
             connection.transport.abort()
@@ -128,7 +134,7 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
         return f"Cannot listen on {url}: {error}. Choose another --host or --port."
     log.info("Listening", url=url)
     watcher = asyncio.create_task(watch_engine())
-    tasks = [watcher, asyncio.create_task(start()), asyncio.create_task(end_requests())]
+    tasks = [watcher, *map(asyncio.create_task, (start(), end_requests(), connections.sweep()))]
     watcher.add_done_callback(lambda _: setattr(server, "should_exit", True))
     await server.serve([listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))])
     for task in tasks:

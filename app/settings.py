@@ -35,6 +35,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_body_bytes: int = 16 << 20
     max_json_depth: int = 64
     max_adapter_bytes: int = 8 << 30
+    max_buffered_bytes: int = 1 << 30
+    client_timeout: float = 75.0  # longer than the 60 s of common load balancers, so that they close first
+    drain_timeout: float = 20.0
     max_queue: int = 4096
     max_stop_strings: int = 32
     max_top_logprobs: int = 20

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 ADMIN_KEY = "test-admin-key"
 
@@ -29,7 +32,7 @@ class Server:
 
     @property
     def engine_pid(self):
-        return int(re.search(r"engine=(\d+)", self.log())[1])
+        return int(re.search(r'engine(?:=|": )(\d+)', self.log())[1])
 
     def generate(self, **body):
         reply = self.http.post("/generate", json=body)
@@ -60,6 +63,29 @@ class Server:
             return match
 
         return wait_until(found, 300, self.log)
+
+
+@contextmanager
+def engine_paused(server):
+    engine = psutil.Process(server.engine_pid)
+    engine.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        engine.send_signal(signal.SIGCONT)
+
+
+def scrape(server, **options):
+    """Returns a function that sums the samples of a name that have the labels given."""
+    reply = server.http.get("/metrics", **options)
+    assert reply.headers["content-type"] == "text/plain; version=0.0.4; charset=utf-8"
+    samples = [sample for family in text_string_to_metric_families(reply.text) for sample in family.samples]
+
+    def total(name, **labels):
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+    total.samples = samples
+    return total
 
 
 def wait_until(condition, seconds=60, describe=lambda: "The condition never held."):
@@ -99,7 +125,9 @@ def serve(model_folder, *flags, env=None, wait=True, command=None):
             process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         server = Server(process, log_path)
         try:
-            server.url = server.wait_for_log(rf"{'Ready' if wait else 'Listening'} .*url=(\S+)")[1]
+            server.url = server.wait_for_log(
+                rf"(?m)^(?=.*\b{'Ready' if wait else 'Listening'}\b).*url\W+(http://[\w.:]+)"
+            )[1]
             headers = {"Authorization": f"Bearer {key}"} if key else {}
             with httpx.Client(base_url=server.url, headers=headers, timeout=120, trust_env=False) as server.http:
                 yield server

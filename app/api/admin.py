@@ -10,7 +10,7 @@ from litestar.exceptions import InternalServerException
 from litestar.params import Parameter
 from msgspec import Meta, Struct
 
-from loramux.app.api.body import read_json
+from loramux.app.api.body import client_timeout, read_json
 from loramux.app.api.callers import caller
 from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
@@ -18,6 +18,7 @@ from loramux.app.errors import Problem
 from loramux.app.registry.limits import too_large
 from loramux.app.registry.upload import FRAMING
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord
+from loramux.app.settings import Settings
 
 MAX_PAGE = 1000
 _TAG = re.compile(r'\*|"([^"]*)"|([0-9]+)')
@@ -46,9 +47,14 @@ def _if_match(request: AnyRequest) -> set[str] | None:
     return {tag[1] or tag[0] for tag in tags if tag} if values else None
 
 
-async def _body(request: AnyRequest) -> AsyncIterator[bytes]:
+async def _body(request: AnyRequest, settings: Settings) -> AsyncIterator[bytes]:
+    chunks = request.stream()
     try:
-        async for chunk in request.stream():
+        while True:
+            async with client_timeout(settings, "The upload's next bytes"):
+                chunk = await anext(chunks, None)
+            if chunk is None:
+                return
             yield chunk
     except InternalServerException as error:  # how Litestar reports that the client has gone
         raise Problem(400, "invalid_upload", "The connection closed during the upload. Repeat it.") from error
@@ -63,7 +69,7 @@ def admin_router(service: Service) -> Router:
         if media_type.lower() == "multipart/form-data":
             if (request.content_length or 0) > settings.max_adapter_bytes + FRAMING:
                 raise too_large(settings.max_adapter_bytes)
-            return await adapters.upload(id, _body(request), options.get("boundary", ""), if_match)
+            return await adapters.upload(id, _body(request, settings), options.get("boundary", ""), if_match)
         match await read_json(request, PutAdapter, settings):
             case PutAdapter(source=str(source), version=None, pinned=pinned):
                 return await adapters.put(id, source, pinned, if_match)

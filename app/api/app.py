@@ -19,8 +19,7 @@ from loramux.app.console.routes import console_routes
 
 
 def create_app(service: Service) -> Journal:
-    settings = service.settings
-    keys = Access(settings)
+    keys = Access(service.settings)
 
     async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
         access = handler.opt.get("access")
@@ -42,4 +41,4 @@ def create_app(service: Service) -> Journal:
         request_max_body_size=None,  # each route bounds its own
         logging_config=None,
     )
-    return Journal(app, service.usage, settings)
+    return Journal(app, service)

@@ -3,13 +3,15 @@
 import asyncio
 import codecs
 import re
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 from litestar import Request
 
+from loramux.app.api.visit import current_visit
 from loramux.app.errors import Problem
 from loramux.app.settings import Settings
 
@@ -26,16 +28,19 @@ async def read_json(request: Request[Any, Any, Any], type: type[T], settings: Se
 async def read_body(request: Request[Any, Any, Any], settings: Settings) -> bytes:
     """Return a body that is within the limits of size and nesting."""
     limit = settings.max_body_bytes
-    size, chunks = 0, []
+    size, chunks, visit = 0, [], current_visit.get()
     declared = int(request.headers.get("content-length", 0))
-    while max(size, declared) <= limit:
-        message = await request.receive()
-        if message["type"] != "http.request":
-            raise Problem(400, "malformed_request", "The connection closed before the body ended.")
-        chunks.append(message["body"])
-        size += len(message["body"])
-        if not message["more_body"]:
-            break
+    async with client_timeout(settings, "The body"):
+        while max(size, declared) <= limit:
+            message = await request.receive()
+            if message["type"] != "http.request":
+                raise Problem(400, "client_gone", "The connection closed before the body ended.")
+            size += len(message["body"])
+            if size <= limit:
+                visit.hold(len(message["body"]))
+                chunks.append(message["body"])
+            if not message["more_body"]:
+                break
     if max(size, declared) > limit:
         raise Problem(
             413, "body_too_large", f"The body is larger than {limit:,} bytes. Send less, or raise --max-body-bytes."
@@ -50,6 +55,16 @@ async def read_body(request: Request[Any, Any, Any], settings: Settings) -> byte
             400, "json_too_deep", f"The JSON nests more than {deepest} deep. Flatten it, or raise --max-json-depth."
         )
     return body
+
+
+@asynccontextmanager
+async def client_timeout(settings: Settings, what: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(settings.client_timeout):
+            yield
+    except TimeoutError:
+        detail = f"{what} did not arrive within {settings.client_timeout:g} s (--client-timeout). Send it again."
+        raise Problem(408, "client_timeout", detail) from None
 
 
 def json_depth(body: bytes) -> int:

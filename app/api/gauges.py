@@ -27,6 +27,8 @@ def replica_metrics(service: Service) -> Iterator[Metric]:
     load, host, store = engine.load, registry.residents.host, registry.store
     yield gauge("loramux_sequences_waiting", "Admitted, and not in the batch.", service.admission.waiting)
     yield gauge("loramux_sequences_running", "In the batch.", load.running)
+    buffered = service.buffers.bodies + service.buffers.unsent
+    yield gauge("loramux_buffered_bytes", "Bodies of open requests, and unread replies.", buffered)
     yield gauge("loramux_kv_pages", f"Pages of {PAGE_SIZE} tokens in the KV cache.", engine.pages)
     yield gauge("loramux_kv_pages_used", "Pages that sequences hold.", load.used_pages)
     yield CounterMetricFamily("loramux_steps", "Steps of the engine.", load.steps)
@@ -39,7 +41,7 @@ def replica_metrics(service: Service) -> Iterator[Metric]:
         yield by_tier(GaugeMetricFamily, f"loramux_{name}", help, *values)
     yield by_tier(CounterMetricFamily, "loramux_adapter_loads", "Copies made.", engine.loads, host.loads)
     yield by_tier(CounterMetricFamily, "loramux_adapter_evictions", "Copies freed.", engine.evictions, host.evictions)
-    yield gauge("loramux_store_reachable", "0 while the versions last seen are served.", store.reachable)
+    yield gauge("loramux_store_reachable", "0 while the store does not answer.", registry.store_reachable)
     yield CounterMetricFamily("loramux_stale_reads", "Requests given the version last seen.", store.stale_reads)
     if registry.fleet:
         yield gauge("loramux_redis_reachable", "0 while residency shows only this replica.", registry.fleet.reachable)

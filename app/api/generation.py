@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -148,7 +149,7 @@ class Generation:
             self._waiter = self._loop.create_future()
             await self._waiter
         if self.problem and not self._changed:
-            raise self.problem
+            raise copy(self.problem)  # a shared one would keep the frames of every request that raised it
         changed, self._changed = self._changed, {}
         return changed
 

@@ -10,10 +10,9 @@ import structlog
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from loramux.app.api.request import Chat
-from loramux.app.api.usage import Usage
+from loramux.app.api.service import Service
 from loramux.app.api.visit import Visit, current_visit
 from loramux.app.registry.ids import MAX_ID
-from loramux.app.settings import Settings
 
 log = structlog.get_logger()
 
@@ -24,12 +23,13 @@ LOGGED_ADAPTERS = 16
 
 
 class Journal:
-    def __init__(self, app: ASGIApp, usage: Usage, settings: Settings) -> None:
-        self._app, self._usage, self._detail = app, usage, settings.log_requests
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._usage, self._buffers = app, service.usage, service.buffers
+        self._detail = service.settings.log_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope["headers"]).get(ID_HEADER, b"")
-        visit = Visit(given.decode() if GIVEN_ID.fullmatch(given) else secrets.token_hex(16))
+        visit = Visit(given.decode() if GIVEN_ID.fullmatch(given) else secrets.token_hex(16), self._buffers)
 
         def sending(message: Any) -> Awaitable[None]:  # no coroutine, as every token passes here
             if not visit.status:
@@ -44,6 +44,7 @@ class Journal:
                 await self._app(scope, receive, sending)
             finally:
                 current_visit.reset(token)  # a connection can keep this context for as long as it lives
+                visit.release()
                 route = scope.get("path_template", "")  # the path itself could hold anything, even a key
                 self._usage.end(visit, route)
                 if self._detail != "none" and (route not in POLLED or visit.status not in (200, 503)):

@@ -87,7 +87,7 @@ def monitoring_router(service: Service) -> Router:
             "max_context": service.max_context,
             "vocab_size": service.codecs.base.model_vocab_size,
             "replica": registry.replica,
-            "store_reachable": registry.store.reachable,
+            "store_reachable": registry.store_reachable,
             "admin": asking.admin,
             "prefixes": asking.prefixes,
             "requests": sum(totals.requests for totals in counted),

@@ -60,6 +60,8 @@ def answer_error(request: Request[Any, Any, Any], error: Exception) -> Response[
 
 
 def headers_of(problem: Problem) -> dict[str, str]:
+    if problem.code in ("shutting_down", "client_timeout"):  # so that a retry can reach another replica
+        return {"Retry-After": str(problem.retry_after), "Connection": "close"}
     if problem.status in (429, 503):
         return {"Retry-After": str(problem.retry_after)}
     return {"WWW-Authenticate": "Bearer"} if problem.status == 401 else {}

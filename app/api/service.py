@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from loramux.app.api.adapters import Adapters
 from loramux.app.api.admission import Admission
+from loramux.app.api.buffers import Buffers
 from loramux.app.api.callers import Caller
 from loramux.app.api.constraints import resolve_grammar
 from loramux.app.api.generation import Generation, Prompt
@@ -21,11 +22,13 @@ from loramux.app.api.request import (
 from loramux.app.api.usage import Usage
 from loramux.app.engine_client import EngineClient, as_problem
 from loramux.app.errors import Problem
+from loramux.app.messages import Failure
 from loramux.app.registry.registry import Registry
 from loramux.app.settings import Settings
 from loramux.app.text.codec import Codec
 from loramux.app.text.codecs import Codecs
 
+SHUTTING_DOWN = Failure(503, "shutting_down", "The server is shutting down. Send the request again.")
 INLINE_CHARACTERS = 512  # tokenizing up to this many costs about as much as a trip to a thread
 
 
@@ -36,6 +39,8 @@ class Service:
         self.registry = registry
         self.codecs = codecs
         self.max_context = 0  # known once started
+        self.stopping = False  # open requests finish, and no others start
+        self.buffers = Buffers(settings)
         self.admission = Admission(settings, engine)
         self.usage = Usage(settings.max_adapter_labels, registry.has_seen)
 
@@ -49,6 +54,8 @@ class Service:
 
     def check_ready(self) -> None:
         self.check_alive()
+        if self.stopping:
+            raise as_problem(SHUTTING_DOWN)
         if not self.max_context:
             raise Problem(503, "not_ready", "The model is still loading. Try again once GET /ready answers 200.")
 

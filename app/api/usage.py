@@ -66,11 +66,11 @@ class Usage:
         self.open.remove(visit)
         self._replies.labels(route, visit.status).inc()
         caller, generation = visit.caller, visit.generation
-        if not (caller and visit.requests):
+        if not (caller and (visit.requests or visit.outcome == "server_busy")):
             return
         self._count_tokens(visit)
         self.totals[caller].requests += 1
-        names = {self._name(caller, request) for request in visit.requests}
+        names = {self._name(caller, request) for request in visit.requests} or {UNKNOWN}
         labels = self._labels(caller, names.pop() if len(names) == 1 else MIX)
         self._requests.labels(*labels, visit.outcome).inc()
         if not (generation and generation.first_output):

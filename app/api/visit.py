@@ -4,6 +4,7 @@ import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from loramux.app.api.buffers import Buffers
 from loramux.app.api.callers import Caller
 from loramux.app.api.generation import Choice, Generation
 from loramux.app.api.request import GenerationRequest
@@ -14,8 +15,10 @@ Tokens = tuple[int, int, int]  # of the prompt, of those the cached, and generat
 @dataclass(eq=False, slots=True)
 class Visit:
     id: str
+    buffers: Buffers
     started: float = field(default_factory=time.monotonic)
     caller: Caller | None = None
+    body_bytes: int = 0  # those that count against --max-buffered-bytes until it ends
     requests: list[GenerationRequest] = field(default_factory=list)
     generation: Generation | None = None
     generated: float = 0.0  # when the engine ended it; a slow client reads on
@@ -23,6 +26,15 @@ class Visit:
     changed: str | None = None  # the adapter that it registers, pins or deletes
     refusal: str | None = None  # the code of the error that it was answered with
     status: int = 0
+
+    def hold(self, size: int) -> None:
+        assert self.caller
+        self.buffers.take(self.caller, size)
+        self.body_bytes += size
+
+    def release(self) -> None:
+        if self.caller:
+            self.buffers.give(self.caller, self.body_bytes)
 
     @property
     def outcome(self) -> str:

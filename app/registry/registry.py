@@ -73,6 +73,7 @@ class Registry:
         self._fallbacks: dict[str, asyncio.Task[Entry]] = {}
         self._fallback_slots = asyncio.Semaphore(PARALLEL_FALLBACKS)
         self.fleet: Fleet | None = None
+        self._polled = True  # whether the store answered the last look at its pins
         self.replica = f"{socket.gethostname()}:{settings.port}:{os.getpid()}"
         self.store = Store(open_objects(settings.store or default_store(self._base)), self._changed)
         size, wait = os.fstat(arena_fd).st_size, settings.engine.max_queue_wait
@@ -104,7 +105,7 @@ class Registry:
                 raise Problem(problem.status, problem.code, f"--adapter {id}={source}: {problem}") from problem
             log.info("Registered an adapter", id=id, version=entry.version)
         self._repeat(PROBE, self._probe)
-        self._repeat(min(POLL, grace / 2), self._pins.follow_store)
+        self._repeat(min(POLL, grace / 2), self._follow_store)
         self._repeat(min(POLL, grace / 2), lambda: sweep(self.store, grace, self.residents.by_id))
 
     async def close(self) -> None:
@@ -183,6 +184,11 @@ class Registry:
         heads, more = await self.store.page(scope.within(prefix), cursor, limit)
         records = [record_of(head, bool(head.pinned_at), self._tier(head)) for head in heads]
         return AdapterPage(records, heads[-1].id if more else None)
+
+    @property
+    def store_reachable(self) -> bool:
+        """Known even while no request needs the store."""
+        return self.store.reachable and self._polled
 
     def has_seen(self, id: str) -> bool:
         """Whether this replica has seen the id registered, now or before."""
@@ -293,6 +299,14 @@ class Registry:
     async def _finish(self, write: Coroutine[Any, Any, T]) -> T:
         """A change runs to its end even if its caller is cancelled, as threads and the packer are using its files."""
         return await asyncio.shield(self._spawn(write))
+
+    async def _follow_store(self) -> None:
+        try:
+            await self._pins.follow_store()
+            self._polled = True
+        except Problem as problem:
+            self._polled = problem.code != "store_unreachable"
+            raise
 
     async def _probe(self) -> None:
         if not self.store.reachable:

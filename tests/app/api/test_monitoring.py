@@ -1,22 +1,9 @@
 import re
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.app.api.conftest import API_KEY
-from tests.serving import wait_until
-
-
-def scrape(server):
-    reply = server.http.get("/metrics")
-    assert reply.headers["content-type"] == "text/plain; version=0.0.4; charset=utf-8"
-    samples = [sample for family in text_string_to_metric_families(reply.text) for sample in family.samples]
-
-    def total(name, **labels):
-        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
-
-    total.samples = samples
-    return total
+from tests.serving import scrape, wait_until
 
 
 def line_of(server, reply):

@@ -2,15 +2,12 @@
 
 import json
 import shutil
-import signal
-from contextlib import contextmanager
 
 import httpx
-import psutil
 import pytest
 
 from tests.app.api.conftest import KEYS, key_of
-from tests.serving import wait_until
+from tests.serving import engine_paused, wait_until
 
 SHORT = {"prompt": "x", "max_new_tokens": 1}
 
@@ -158,16 +155,6 @@ def test_a_rate_holds_for_its_key_alone(clients):
     assert clients["one-token"]("POST", "/generate", body).is_success
     assert 540 < int(clients["one-token"]("POST", "/generate", body).headers["retry-after"]) <= 600
     assert clients["acme"]("POST", "/generate", SHORT).is_success
-
-
-@contextmanager
-def engine_paused(server):
-    engine = psutil.Process(server.engine_pid)
-    engine.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        engine.send_signal(signal.SIGCONT)
 
 
 def test_a_keys_sequences_are_limited_and_come_back_when_its_client_leaves(server, clients):

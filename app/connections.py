@@ -1,0 +1,91 @@
+"""Bounds on what a client can hold by stalling. uvicorn has none on headers, unread replies or idle connections."""
+
+import asyncio
+import resource
+import time
+from collections import OrderedDict
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from loramux.app.api.buffers import Buffers
+from loramux.app.settings import Settings
+
+MAX_HEAD = 64 << 10  # bytes of a request's line and headers
+SPARE_CONNECTIONS = 1024
+SWEEP = 0.5  # seconds
+
+
+class Connections:
+    def __init__(self, settings: Settings, buffers: Buffers) -> None:
+        self.all: set[Connection] = set()
+        self.idle: OrderedDict[Connection, None] = OrderedDict()  # with no request in hand, the longest so first
+        self._timeout, self._buffers = settings.client_timeout, buffers
+        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2 * (settings.max_queue + settings.engine.max_running) + SPARE_CONNECTIONS
+        self._limit = wanted if files == resource.RLIM_INFINITY else min(wanted, files * 7 // 8)  # the store needs some
+
+    def add(self, connection: "Connection") -> None:
+        self.all.add(connection)
+        self.idle[connection] = None
+        if len(self.all) > self._limit:
+            next(iter(self.idle)).drop()
+
+    def remove(self, connection: "Connection") -> None:
+        self.all.discard(connection)
+        self.idle.pop(connection, None)
+
+    async def sweep(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP)
+            now = time.monotonic()
+            for connection in list(self.all):
+                unsent = connection.transport.get_write_buffer_size()
+                if unsent != connection.unsent or not (unsent or connection in self.idle):
+                    connection.unsent, connection.moved = unsent, now
+                elif now - connection.moved > self._timeout:
+                    connection.drop()
+            self._buffers.unsent = sum(connection.unsent for connection in self.all)
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, pool: Connections, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.unsent = 0
+        self.moved = time.monotonic()  # when the server was last not waiting for this client
+        self._pool = pool
+        self._head: int | None = None  # bytes of a head that has not ended
+
+    def drop(self) -> None:
+        self._pool.remove(self)
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._pool.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._pool.remove(self)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head is not None:
+            self._head += len(data)
+        super().data_received(data)
+        if self._head and self._head > MAX_HEAD and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are over {MAX_HEAD:,} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head = 0
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._head = None
+        self._pool.idle.pop(self, None)
+
+    def on_response_complete(self) -> None:
+        self.moved = time.monotonic()
+        if not self.pipeline and self in self._pool.all:
+            self._pool.idle[self] = None
+        super().on_response_complete()
