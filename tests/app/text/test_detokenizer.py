@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from loramux.app.api.generation import Choice, Prompt
 from loramux.app.api.request import GenerationRequest, Options
+from loramux.app.api.spelling import token_bytes
 from loramux.app.messages import Grammar, Output, Sampling
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.detokenizer import Detokenizer, StopStrings
@@ -106,3 +107,15 @@ def test_a_reply_keeps_its_first_space_if_a_regex_has_counted_it(model_folder, g
     choice = Choice(0, Prompt(request, [0, x], Sampling(max_new_tokens=2), codec, 264, [], None, 0, "", grammar))
     choice.take(Output(1, [the, 1], "stop"))
     assert "".join(choice.pieces) == text
+
+
+def test_a_continued_message_and_a_single_token_keep_their_space(model_folder):
+    codec = Codec(model_folder)
+    codec.tokenizer = sentencepiece()
+    x, the, byte = map(codec.tokenizer.token_to_id, ["x", "▁the", "<0xC3>"])
+    request = GenerationRequest(input=Chat([], continue_final_message=True), adapters=[], options=Options())
+    choice = Choice(0, Prompt(request, [0, x], Sampling(max_new_tokens=2), codec, 264, [], None, 0, ""))
+    choice.take(Output(1, [the, 1], "stop"))
+    assert "".join(choice.pieces) == " the"
+    space = codec.tokenizer.token_to_id("▁")
+    assert [token_bytes(codec, id) for id in (the, space, x, byte, 1)] == [b" the", b" ", b"x", b"\xc3", b"</s>"]
