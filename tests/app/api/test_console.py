@@ -274,6 +274,7 @@ def test_many_adapters_by_keyboard_on_a_narrow_screen(browser, server, world):
     ids = [f"many/{n:02}" for n in range(11)] + ["many/" + "w" * 123]
     for id in ids:
         server.add(id, world.root / "b")
+    server.add(ids[-1], world.root / "a")
 
     def press_on(name):
         for _ in range(60):
@@ -294,8 +295,9 @@ def test_many_adapters_by_keyboard_on_a_narrow_screen(browser, server, world):
         press_on(f"Compare {ids[-1]}")
         page.keyboard.press("Shift+Tab")
         page.keyboard.press("Enter")
-        expect(page.locator("#detail tr")).to_have_count(1)
+        expect(page.locator("#detail tr")).to_have_count(2)
         expect(page.locator("article h3")).to_have_text(["Base model", ids[-1]])
+        assert page.locator(".versions").evaluate("box => box.scrollWidth === box.clientWidth")
         assert page.evaluate("document.documentElement.scrollWidth") == 320
         press_on("Delete")
         page.keyboard.press("Enter")  # Cancel has the keyboard first
