@@ -78,6 +78,11 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
         ) from error
 
 
+def wrong_base(config: AdapterConfig, evidence: str) -> AdapterRejected:
+    base = quote(config.base_model_name_or_path) if config.base_model_name_or_path else "the one that it was trained on"
+    return AdapterRejected(f"The adapter was trained on another base model: {evidence}. Serve it on {base}.")
+
+
 def _read_json(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         data = file.read(MAX_CONFIG_BYTES + 1)

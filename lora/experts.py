@@ -11,51 +11,54 @@ import torch
 
 from loramux.base_model.sites import Site, of_expert
 from loramux.lora.adapter import AdapterRejected, Pair, quote
-from loramux.lora.config import MERGE, AdapterConfig
+from loramux.lora.config import MERGE, AdapterConfig, wrong_base
 from loramux.lora.files import CONFIG
 from loramux.lora.keys import INNER, Role, SavedModule
 
 LAST_REVERSED = (0, 19, 0)  # up to this PEFT, A took a stacked parameter's outputs, and B its inputs
 
 
+def stack_names(site: Site) -> tuple[str, str, str]:
+    """Those that a pair on the site's stack may have. The last two do not tell gate-up from down."""
+    assert site.fused_module
+    parent = site.fused_module.rpartition(".")[0]
+    return site.fused_module, parent, f"{parent}.{INNER}"
+
+
 def unstack(modules: dict[str, SavedModule], sites: list[Site], config: AdapterConfig) -> dict[str, SavedModule]:
-    """Name each pair on a stacked parameter by that parameter, and view it as [experts, rank, inputs] and
-    [experts, outputs, rank]. One that fits no site is left as it is, for the check of shapes to refuse.
-    """
-    found: list[tuple[str, Site, list[bool]]] = []
-    for site in sites:
-        if not (site.experts and site.fused_module):
-            continue
-        parent = site.fused_module.rpartition(".")[0]
-        for name in (site.fused_module, parent, f"{parent}.{INNER}"):
-            if name in modules and (directions := _directions(modules[name], site)):
-                found.append((name, site, directions))
-    shown = {directions[0] for *_, directions in found if len(directions) == 1}
-    modules = dict(modules)
-    for name, site, directions in found:
-        assert site.fused_module
-        module = modules.pop(name)
-        if site.fused_module in modules:
-            raise AdapterRejected(
-                f"The file holds two updates of {site.fused_module}. "
-                "Save each adapter by itself, with PeftModel.save_pretrained."
+    """Name each pair on a stack by its parameter, and view it as [experts, rank, inputs], [experts, outputs, rank]."""
+    named = [(name, site) for site in sites if site.experts for name in stack_names(site) if name in modules]
+    fitting = {name: (site, ways) for name, site in named if (ways := _directions(modules[name], site))}
+    for name, site in named:
+        if name not in fitting:
+            a, b = (list(modules[name].tensors[role].shape) for role in (Role.A, Role.B))
+            raise wrong_base(
+                config,
+                f"the pair on {quote(modules[name].path)} is {a} and {b}, which does not fit this model's "
+                f"{site.experts} experts",
             )
-        if name != site.fused_module:  # patterns match the parameter, which the keys leave out
-            module.path += f".{site.fused_module.rpartition('.')[2]}"
-        if len(directions) > 1:
-            directions = list(shown) if len(shown) == 1 else [_written_reversed(config, module)]
-        a = module.tensors[Role.A].unflatten(0, (site.experts, -1))
-        b = module.tensors[Role.B].unflatten(1, (-1, site.experts)).permute(2, 0, 1)
-        module.tensors[Role.A], module.tensors[Role.B] = (b.mT, a.mT) if directions[0] else (a, b)
-        modules[site.fused_module] = module
-    return modules
+    shown = {ways[0] for _, ways in fitting.values() if len(ways) == 1}
+    renamed = {name: module for name, module in modules.items() if name not in fitting}
+    for name, (site, ways) in fitting.items():
+        module, parameter = modules[name], stack_names(site)[0]
+        if renamed.setdefault(parameter, module) is not module:
+            raise AdapterRejected(
+                f"The file holds two updates of {parameter}. Save each adapter by itself, with "
+                "PeftModel.save_pretrained."
+            )
+        if name != parameter:  # patterns match the parameter, which the keys leave out
+            module.path += f".{parameter.rpartition('.')[2]}"
+        if len(ways) > 1:
+            ways = list(shown) if len(shown) == 1 else [_written_reversed(config, module)]
+        a_stack = module.tensors[Role.A].unflatten(0, (site.experts, -1))
+        b_stack = module.tensors[Role.B].unflatten(1, (-1, site.experts)).permute(2, 0, 1)
+        module.tensors[Role.A], module.tensors[Role.B] = (b_stack.mT, a_stack.mT) if ways[0] else (a_stack, b_stack)
+    return renamed
 
 
 def _directions(module: SavedModule, site: Site) -> list[bool]:
     """Whether the pair is reversed, for each way in which it fits the site. It can never fit both of a layer's."""
-    a, b = module.tensors.get(Role.A), module.tensors.get(Role.B)
-    if a is None or b is None or a.ndim != 2 or b.ndim != 2 or not len(a) or len(a) != b.shape[1]:
-        return []
+    a, b = module.tensors[Role.A], module.tensors[Role.B]
     ways = {False: (site.inputs, site.outputs), True: (site.outputs, site.inputs)}
     return [way for way, sizes in ways.items() if (a.shape[1], len(b)) == sizes and len(a) % site.experts == 0]
 

@@ -11,9 +11,9 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.families import WITH_VISION
 from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, VISION, Site, of_expert
 from loramux.lora.adapter import AdapterRejected, Pair, quote
-from loramux.lora.config import AdapterConfig, read_adapter_config
+from loramux.lora.config import AdapterConfig, read_adapter_config, wrong_base
 from loramux.lora.ends import SPARE_COLUMNS
-from loramux.lora.experts import refuse_unserved, unstack
+from loramux.lora.experts import refuse_unserved, stack_names, unstack
 from loramux.lora.files import CONFIG, adapter_files
 from loramux.lora.keys import Role, SavedModule, group_by_module
 from loramux.lora.patterns import match_patterns
@@ -78,19 +78,14 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
             )
     if checkpoint.config.experts:
         refuse_unserved(modules)
-        modules = unstack(modules, checkpoint.sites, config)
     expected = _expected_shapes(checkpoint)
     sizes = {name: _check_shapes(module, expected.get(name), config) for name, module in modules.items()}
     _check_complete(modules, config, expected)
+    modules = unstack(modules, checkpoint.sites, config)
     tokens = _token_indices(modules, config, checkpoint.config.tied)
     vocabularies = {size["vocabulary"] for size in sizes.values() if "vocabulary" in size}
     vocab_size = _vocab_size(vocabularies, tokens, checkpoint.config.vocab_size)
     return SavedAdapter(config, modules, _pairs(modules, config, max_rank), tokens, vocab_size)
-
-
-def wrong_base(config: AdapterConfig, evidence: str) -> AdapterRejected:
-    base = quote(config.base_model_name_or_path) if config.base_model_name_or_path else "the one that it was trained on"
-    return AdapterRejected(f"The adapter was trained on another base model: {evidence}. Serve it on {base}.")
 
 
 def _factors(name: str) -> tuple[Role, Role]:
@@ -125,9 +120,8 @@ def _expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
 
 
 def _expert_shapes(site: Site) -> dict[str, Shapes]:
-    assert site.fused_module
-    stacked: Shapes = {Role.A: (site.experts, "rank", site.inputs), Role.B: (site.experts, site.outputs, "rank")}
-    shapes = {site.fused_module: stacked}
+    stacked: Shapes = {Role.A: ("rank", "inputs"), Role.B: ("outputs", "rank")}  # `unstack` checks these sizes
+    shapes = dict.fromkeys(stack_names(site), stacked)
     for module, width in site.slices:
         single: Shapes = {Role.A: ("rank", site.inputs), Role.B: (width, "rank")}
         shapes |= {of_expert(module, expert): single for expert in range(site.experts)}

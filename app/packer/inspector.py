@@ -122,5 +122,7 @@ def _kinds(saved: SavedAdapter, adapter: Adapter) -> list[str]:
         "aLoRA": config.alora_invocation_tokens,
         "per-module ranks or alphas": config.rank_pattern or config.alpha_pattern,
         "LoRA biases": any(Role.B_BIAS in module.tensors for module in saved.modules.values()),
+        "on experts": any(".mlp.experts." in name for name in saved.pairs),
+        "on the router": any(name.endswith(".mlp.gate") for name in saved.pairs),
     }
     return [kind for kind, found in present.items() if found] + replacements(saved, adapter)

@@ -22,6 +22,7 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.download import fetch_model
 from loramux.base_model.shards import INDEX
+from loramux.base_model.sites import decoder_name
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.reader import compared_modules
 from loramux.lora.saved import open_adapter
@@ -64,7 +65,7 @@ def _fetch_weights(name: str, snapshot: Path, modules: set[str], scratch: Path) 
             hf_hub_download(name, "model.safetensors", revision=snapshot.name)
             return snapshot
         shards = read_file(snapshot / INDEX, dict[str, Any])["weight_map"]
-        shards = {key: shard for key, shard in shards.items() if key.rpartition(".")[0] in modules}
+        shards = {key: shard for key, shard in shards.items() if decoder_name(key).rpartition(".")[0] in modules}
         for shard in set(shards.values()):
             hf_hub_download(name, shard, revision=snapshot.name)
     except (OSError, ValueError, KeyError, httpx.HTTPError) as error:

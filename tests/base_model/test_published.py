@@ -1,4 +1,4 @@
-"""A published checkpoint, whole. Runs on request, with `-m published`: it downloads 5 GB and needs 12 GB of memory."""
+"""Published checkpoints, whole. Runs on request, with `-m published`: it downloads 8 GB and needs 12 GB of memory."""
 
 import gc
 
@@ -8,18 +8,26 @@ from transformers import AutoTokenizer
 from loramux.app.messages import EngineSettings
 from loramux.base_model.download import fetch_model
 from tests.engines import Harness
+from tests.experts import ROUTERS, STACKS
 from tests.tiny import load_oracle, make_adapter, oracle_logprobs
 
 
 @pytest.mark.published
-def test_granite_with_and_without_an_adapter(tmp_path):
-    model = fetch_model("ibm-granite/granite-3.3-2b-instruct")
-    tokenizer, adapter = AutoTokenizer.from_pretrained(model), make_adapter(model, tmp_path, lora_alpha=1)
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("granite-3.3-2b-instruct", {}),
+        ("granite-3.1-1b-a400m-instruct", {"target_modules": ["q_proj"], "target_parameters": [*STACKS, *ROUTERS]}),
+    ],
+)
+def test_granite_with_and_without_an_adapter(tmp_path, name, targets):
+    model = fetch_model(f"ibm-granite/{name}")
+    tokenizer, adapter = AutoTokenizer.from_pretrained(model), make_adapter(model, tmp_path, lora_alpha=1, **targets)
     gc.collect()
     memory = {"kv_memory": 64 << 20, "adapter_memory": 128 << 20, "max_step_tokens": 64}
     harness = Harness(EngineSettings(model_folder=str(model), **memory), {"a": adapter})
     ids, scored = tokenizer.encode("The capital of France is"), {"logprobs": True, "prompt_logprobs": True}
-    base, adapted = harness.run([harness.request(ids, name, max_new_tokens=6, **scored) for name in (None, "a")])
+    base, adapted = harness.run([harness.request(ids, each, max_new_tokens=6, **scored) for each in (None, "a")])
     del harness
     gc.collect()
     oracle = load_oracle(model, adapter)
