@@ -1,0 +1,111 @@
+"""Time a layer's fused experts on a GPU, and tune their tiles for this card.
+
+python -m benchmarks.experts [--shape qwen3-30b] [--form fp8] [--tokens 1 64 576] [--tune]
+
+Each time is of the whole mixture, router included, replayed as a CUDA graph. `--tune` changes one product's settings
+at a time, for each height of tile, and writes the best to kernels/experts/tuned.json. Other entries are kept.
+"""
+
+import argparse
+import math
+from itertools import product
+
+import msgspec
+import torch
+from msgspec.structs import replace
+from triton.runtime.errors import OutOfResources
+
+from benchmarks.expert_rig import FORMS, SHAPES, ExpertRig, Ranks, Shape
+from benchmarks.rig import DTYPE, Timer, spread
+from loramux.kernels.experts import tuning
+from loramux.kernels.experts.fused import card_name
+from loramux.kernels.packing import Packed
+
+ADAPTERS = 4
+TURNS = 16  # inputs that are used in turn, so that a few tokens do not find their experts in the L2 cache
+TIED = 1.01  # a setting must be this much faster to replace another
+
+
+def warm_time(timer, launches):
+    for launch in launches:
+        launch()
+    return timer.microseconds(lambda n: launches[n](), len(launches))
+
+
+def base_time(timer, rig, inputs, tiling=None):
+    try:
+        return warm_time(timer, [lambda x=x: rig.base(x, tiling) for x in inputs])
+    except OutOfResources:
+        return math.inf
+
+
+def visited_bytes(rig, inputs):
+    """Of the weights of the experts that a step visits, on average, without their scales."""
+    weights = [stack.weight for stacks in rig.mixture.weights for stack in stacks]
+    total = sum((weight.words if isinstance(weight, Packed) else weight).nbytes for weight in weights)
+    visited = sum(len(rig.logits(x).topk(rig.shape.top).indices.unique()) for x in inputs) / len(inputs)
+    return total * visited / rig.shape.experts
+
+
+def candidates(rows, packed):
+    row_bytes = [128] if packed or rows > 32 else [128, 256]  # a packed weight ignores it
+    for outputs, size, stages in product((64, 128) if rows <= 32 else (128, 256), row_bytes, (3, 4, 6)):
+        yield tuning.Launch(outputs, size, 8 if outputs * rows >= 128 * 128 else 4, stages)
+
+
+def tune(timer, rig, inputs):
+    weights = rig.mixture.weights
+    best = default = tuning.default_tiling(weights, len(inputs[0]) * rig.shape.top)
+    least = base_time(timer, rig, inputs, best)
+    for rows in [rows for rows in (16, 32, 64, 128) if default.rows // 2 <= rows <= default.rows * 2]:
+        launches = list(candidates(rows, isinstance(weights.down[0].weight, Packed)))
+        tiling, time = tuning.Tiling(rows, launches[0], launches[0]), math.inf
+        for field, launch in product(("gate_up", "down"), launches):
+            other = replace(tiling, **{field: launch})
+            if (found := base_time(timer, rig, inputs, other)) * TIED < time:
+                tiling, time = other, found
+        if time * TIED < least:
+            best, least = tiling, time
+    return best
+
+
+def write_entry(entry):
+    kept = [old for old in tuning.tuned() if (old.shape, old.visits) != (entry.shape, entry.visits)]
+    tuning.TABLE.write_bytes(b"[\n" + b",\n".join(map(msgspec.json.encode, [*kept, entry])) + b"\n]\n")
+    tuning.tuned.cache_clear()
+
+
+def measure(timer, rig, tokens, retune):
+    inputs = [rig.normal(tokens) for _ in range(TURNS if tokens * rig.shape.top < 4 * rig.shape.experts else 2)]
+    if retune:
+        shape = tuning.shape_of(rig.mixture.weights, card_name(rig.device))
+        write_entry(tuning.Tuned(shape, tokens * rig.shape.top, tune(timer, rig, inputs)))
+    base, mix = base_time(timer, rig, inputs), spread(tokens, range(ADAPTERS))
+    adapted = warm_time(timer, [rig.adapted(x, mix) for x in inputs])
+    operations = 6 * tokens * rig.shape.top * rig.shape.hidden * rig.shape.width
+    return (
+        f"{tokens:6} tokens {base:9.1f} µs, {visited_bytes(rig, inputs) / base / 1e3:5.0f} GB/s of weights, "
+        f"{operations / base / 1e6:5.0f} TFLOP/s; with adapters {adapted:9.1f} µs"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    shapes = parser.add_mutually_exclusive_group()
+    shapes.add_argument("--shape", choices=SHAPES, default="qwen3-30b")
+    shapes.add_argument("--sizes", type=int, nargs=4, metavar=("HIDDEN", "WIDTH", "EXPERTS", "TOP"))
+    parser.add_argument("--form", choices=FORMS, default="fp8")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 64, 256, 576, 2048, 8192])
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--tune", action="store_true")
+    args = parser.parse_args()
+    shape, device = Shape(*args.sizes) if args.sizes else SHAPES[args.shape], torch.device("cuda", 0)
+    ranks = [Ranks(0, args.rank, args.rank, args.rank)] * ADAPTERS
+    rig, timer = ExpertRig(shape, args.form, ranks, max(args.tokens), device, DTYPE), Timer()
+    print(f"{card_name(device)}, {shape}, {args.form}, {ADAPTERS} adapters of rank {args.rank}")
+    for tokens in args.tokens:
+        print(measure(timer, rig, tokens, args.tune), flush=True)
+
+
+if __name__ == "__main__":
+    main()
