@@ -13,7 +13,7 @@ from loramux.base_model.sites import Site, of_expert
 from loramux.lora.adapter import AdapterRejected, Pair, quote
 from loramux.lora.config import MERGE, AdapterConfig, wrong_base
 from loramux.lora.files import CONFIG
-from loramux.lora.keys import INNER, Role, SavedModule
+from loramux.lora.keys import INNER, WHOLE_EXPERTS, Role, SavedModule
 
 LAST_REVERSED = (0, 19, 0)  # up to this PEFT, A took a stacked parameter's outputs, and B its inputs
 
@@ -88,10 +88,7 @@ def refuse_unserved(modules: dict[str, SavedModule]) -> None:
                 f"{key} puts DoRA or lora_bias on an expert. PEFT cannot load that on transformers 5, and it is not "
                 f"served. {MERGE}"
             )
-        raise AdapterRejected(
-            f"{key} replaces an expert's own tensor, and experts can only take a low-rank update. Train them with "
-            "target_parameters, or merge the adapter with merge_and_unload() and serve the result as a base model."
-        )
+        raise AdapterRejected(f"{key} {WHOLE_EXPERTS}")
 
 
 def expert_pairs(pairs: dict[str, Pair], site: Site, outline: bool) -> tuple[Pair | None, ...]:

@@ -42,6 +42,11 @@ KEY = re.compile(
     r"(?:\.(?!weight$|bias$)(?P<name>[^.]+))?(?P<parameter>\.weight|\.bias)?)"
 )
 MAX_KEY_LENGTH = 512
+EXPERT_PARAMETERS = (".experts.gate_up_proj", ".experts.down_proj", ".e_score_correction_bias")
+WHOLE_EXPERTS = (
+    "replaces a tensor of a mixture of experts, which can only take low-rank updates. Move it from modules_to_save to "
+    "target_parameters and train again, or merge the adapter with merge_and_unload() and serve the result as a base."
+)
 INNER = "base_layer"  # with two of a module's parameters targeted, PEFT nests one pair in the other
 
 
@@ -83,6 +88,8 @@ def group_by_module(tensors: dict[str, Tensor]) -> dict[str, SavedModule]:
         module.tensors[role], module.keys[role] = tensor, key
     if any(key.endswith((".lora_a", ".lora_b")) for key in unknown):
         raise AdapterRejected(MLX)
+    if whole := [key for key in unknown if key.endswith(EXPERT_PARAMETERS)]:
+        raise AdapterRejected(f"{quote(min(whole))} {WHOLE_EXPERTS}")
     if unknown:
         raise AdapterRejected(
             f"{len(unknown)} of the adapter's tensors are not ones that PEFT saves for LoRA, such as "

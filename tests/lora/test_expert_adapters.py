@@ -102,8 +102,7 @@ def pair(module, a, b):
     ("edit", "message"),
     [
         (add(**{"experts.2.up_proj.lora_magnitude_vector": 32}), "DoRA or lora_bias on an expert.*merge_and_unload"),
-        (add(**{"experts.2.up_proj.weight": (32, 64)}), "replaces an expert's own tensor.*target_parameters"),
-        (add(**{"experts.modules_to_save.gate_up_proj": (6, 64, 64)}), "not ones that PEFT saves for LoRA"),
+        (add(**{"experts.2.up_proj.weight": (32, 64)}), "replaces a tensor of a mixture.*target_parameters"),
         (add(**{"router.weight": (6, 64)}), "replaces the whole weight of .*mlp.gate.*target_modules"),
         (pair("experts.2.up_proj", (8, 64), (32, 8)), "both .*gate_up_proj and single experts"),
         (pair("experts.6.up_proj", (8, 64), (32, 8)), r"another base model.*experts\.6\.up_proj"),
@@ -119,6 +118,12 @@ def test_refusals(granite, tmp_path, edit, message):
     folder = shutil.copytree(granite[1], tmp_path / "adapter")
     edit_tensors(folder, edit)
     with pytest.raises(AdapterRejected, match=message):
+        read_adapter(folder, Checkpoint(granite[0]))
+
+
+def test_experts_that_peft_saved_whole_are_refused(granite, tmp_path):
+    folder = Kind({"target_modules": ["o_proj"], "modules_to_save": ["experts"]}).write(granite[0], tmp_path)
+    with pytest.raises(AdapterRejected, match=r"experts\.down_proj' replaces a tensor.*target_parameters"):
         read_adapter(folder, Checkpoint(granite[0]))
 
 
