@@ -19,10 +19,13 @@ from transformers import AutoTokenizer
 from loramux.app.cli.demo import MODEL, QUESTION
 from loramux.app.cli.demo_data import EDITION, STYLES
 from loramux.app.messages import EngineSettings
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.checkpoint import CPU, Checkpoint
+from loramux.base_model.decoder import Decoder
 from loramux.base_model.download import fetch_model
+from loramux.base_model.sites import of_expert
 from tests.base_model.quantized_parity import assert_matches_peft
 from tests.engines import Harness
+from tests.experts import make_mixture
 from tests.quantized import round_rows, round_rows_int8
 from tests.tiny import make_model
 
@@ -70,6 +73,22 @@ def test_reads_what_the_tool_meant_and_matches_peft(written, tmp_path, tool, cas
         return ROUNDING.get(case) if checkpoint.is_quantized(name[name.rindex("model.layers") :]) else None
 
     assert_matches_peft(checkpoint.folder, plain, tmp_path, rounding)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize(
+    ("tool", "cases"), [("auto_round", ["gptq", "awq"]), ("llmcompressor", ["FP8_DYNAMIC", "W4A16", "NVFP4A16"])]
+)
+def test_experts_are_near_their_originals(tmp_path, family, tool, cases):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+    original = Checkpoint(make_mixture(tmp_path / "model", family, torch.bfloat16, **sizes))
+    modules = [of_expert(name, n) for site in original.sites for name, _ in site.slices for n in range(site.experts)]
+    root = run_quantizer(tool, original.folder, tmp_path / tool, cases)
+    for case in cases:
+        checkpoint = Checkpoint(root / case)
+        Decoder(checkpoint, torch.float32, CPU)  # which refuses a tensor that it does not read
+        errors = [(checkpoint.weight(m) - original.weight(m)).norm() / original.weight(m).norm() for m in modules]
+        assert 0 < min(errors) <= max(errors) < (0.03 if case == "FP8_DYNAMIC" else 0.12), case
 
 
 def test_the_demos_adapters_keep_their_effect_on_smollm2_in_gptq(tmp_path):
