@@ -19,7 +19,7 @@ SWEEP = 0.5  # seconds
 class Connections:
     def __init__(self, settings: Settings, buffers: Buffers) -> None:
         self.all: set[Connection] = set()
-        self.idle: OrderedDict[Connection, None] = OrderedDict()  # with no request in hand, the longest so first
+        self.awaited: OrderedDict[Connection, None] = OrderedDict()  # whose client's turn it is, the longest so first
         self._timeout, self._buffers = settings.client_timeout, buffers
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = 2 * (settings.max_queue + settings.engine.max_running) + SPARE_CONNECTIONS
@@ -27,23 +27,20 @@ class Connections:
 
     def add(self, connection: "Connection") -> None:
         self.all.add(connection)
-        self.idle[connection] = None
+        self.awaited[connection] = None
         if len(self.all) > self._limit:
-            next(iter(self.idle)).drop()
+            next(iter(self.awaited)).drop()
 
     def remove(self, connection: "Connection") -> None:
         self.all.discard(connection)
-        self.idle.pop(connection, None)
+        self.awaited.pop(connection, None)
 
     async def sweep(self) -> None:
         while True:
             await asyncio.sleep(SWEEP)
             now = time.monotonic()
             for connection in list(self.all):
-                unsent = connection.transport.get_write_buffer_size()
-                if unsent != connection.unsent or not (unsent or connection in self.idle):
-                    connection.unsent, connection.moved = unsent, now
-                elif now - connection.moved > self._timeout:
+                if connection.stalled_for(now) > self._timeout:
                     connection.drop()
             self._buffers.unsent = sum(connection.unsent for connection in self.all)
 
@@ -52,9 +49,17 @@ class Connection(HttpToolsProtocol):
     def __init__(self, pool: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.unsent = 0
-        self.moved = time.monotonic()  # when the server was last not waiting for this client
+        self._moved = time.monotonic()  # when it was last seen not to stall
         self._pool = pool
         self._head: int | None = None  # bytes of a head that has not ended
+
+    def stalled_for(self, now: float) -> float:
+        """Seconds without a request, or with a reply unread. Those who read a body time that themselves."""
+        before, self.unsent = self.unsent, self.transport.get_write_buffer_size()
+        answering = self.cycle and not self.cycle.response_complete
+        if self.unsent != before or (answering and not self.unsent):
+            self._moved = now
+        return now - self._moved
 
     def drop(self) -> None:
         self._pool.remove(self)
@@ -82,10 +87,19 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
         self._head = None
-        self._pool.idle.pop(self, None)
+
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        if self in self._pool.awaited:
+            self._pool.awaited.move_to_end(self)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if not self.cycle.response_complete:
+            self._pool.awaited.pop(self, None)
 
     def on_response_complete(self) -> None:
-        self.moved = time.monotonic()
+        self._moved = time.monotonic()
         if not self.pipeline and self in self._pool.all:
-            self._pool.idle[self] = None
+            self._pool.awaited[self] = None
         super().on_response_complete()

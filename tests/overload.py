@@ -25,6 +25,7 @@ from tests.serving import ADMIN_KEY, serve, wait_until
 from tests.tiny import make_adapter, make_model
 
 BODY = {"prompt": "x", "max_new_tokens": 32, "ignore_eos": True}
+LONG = BODY | {"max_new_tokens": 200}
 STALLS = "stalls in its headers", "stalls in its body", "does not read"
 KINDS = "reads", "reads", "reads a stream", "reads a stream", "vanishes", "vanishes from a stream", *STALLS
 
@@ -83,7 +84,7 @@ async def flood(server, port, rate, bodies, seconds):
         answers[answer if kind.startswith("reads") else f"({kind})"] += 1
 
     def leave(kind):
-        return asyncio.sleep(20 if kind in STALLS else random.random())
+        return asyncio.sleep(25 if kind in STALLS else random.random())
 
     for report in range(15, seconds + 1, 15):
         while (elapsed := time.monotonic() - started) < report:
@@ -98,10 +99,10 @@ async def flood(server, port, rate, bodies, seconds):
 
 
 def main(seconds="120"):
-    flags = "--max-running", "16", "--max-queue", "64", "--client-timeout", "5"
+    flags = "--max-running", "16", "--max-queue", "64", "--client-timeout", "20"
     with tempfile.TemporaryDirectory() as folder, serve(model := make_model(Path(folder, "model")), *flags) as server:
         server.add("a", make_adapter(model, Path(folder, "a")))
-        port, bodies = httpx.URL(server.url).port, [BODY, BODY | {"adapter_id": "a"}]
+        port, bodies = httpx.URL(server.url).port, [LONG, LONG | {"adapter_id": "a"}]
         rate = uvloop.run(served_a_second(port, 32, bodies))
         print(f"Before: {rate:.0f} requests a second, MiB {memory(server)}", flush=True)
         uvloop.run(flood(server, port, 10 * rate * len(KINDS) / (len(KINDS) - 2), bodies, int(seconds)))

@@ -2,14 +2,18 @@
 
 import asyncio
 import json
+import resource
 import signal
 import socket
 from collections import Counter
 from contextlib import ExitStack, suppress
 
 import httpx
+import psutil
 import pytest
 
+from loramux.app.connections import SPARE_CONNECTIONS
+from loramux.app.launch import OPEN_FILES
 from tests.overload import BODY, KINDS, STALLS, client, memory, request
 from tests.serving import engine_paused, scrape, serve, wait_until
 from tests.tiny import make_adapter
@@ -22,7 +26,7 @@ SHORT = BODY | {"max_new_tokens": 2}
 @pytest.fixture(scope="module")
 def server(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("overload")
-    (folder / "keys.toml").write_text(f'[tenant]\nkey = "{TENANT_KEY}"\nprefixes = []')
+    (folder / "keys.toml").write_text(f'[tenant]\nkey = "{TENANT_KEY}"\nprefixes = ["own/"]')
     flags = f"--max-running {RUNNING} --max-queue {QUEUE} --client-timeout 2 --max-adapter-labels 1 --gateway-metrics"
     flags += " --max-body-bytes 4MiB --max-buffered-bytes 18MiB --drain-timeout 600"
     flags += " --log-format json --log-requests prompts --sweep-after 1"
@@ -120,6 +124,18 @@ def test_a_reply_that_is_not_read_is_dropped(server, stream):
     assert answer.count(b'"finish_reason"') < 12
 
 
+def test_stalled_clients_give_up_their_connections_to_new_ones(server):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, OPEN_FILES), hard))
+    limit = 2 * (RUNNING + QUEUE) + SPARE_CONNECTIONS
+    with ExitStack() as stack:
+        for _ in range(limit + 200):
+            stack.enter_context(server.connect()).sendall(request(SHORT)[:-5])
+        assert server.generate(**SHORT)["finish_reason"] == "length"
+        assert psutil.Process(server.process.pid).num_fds() < limit + 150
+    wait_until(lambda: not held(server))
+
+
 def test_endless_headers_and_a_stalled_upload_are_cut_short(server):
     with server.connect() as connection, pytest.raises(ConnectionError):
         connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"x" * (64 * MIB))
@@ -144,6 +160,9 @@ def test_a_lost_store_shows_before_any_request_meets_it(server):
     wait_until(lambda: scrape(server)("loramux_store_reachable") == 0)
     server.generate(**SHORT, adapter_id="a")
     assert scrape(server)("loramux_stale_reads_total") == 1
+    headers = {"Authorization": f"Bearer {TENANT_KEY}"}
+    told = server.http.post("/generate", json=SHORT | {"adapter_id": "own/a"}, headers=headers).json()
+    assert told["code"] == "store_unreachable" and str(server.store) not in told["detail"]
     away.rename(server.store)
     wait_until(lambda: scrape(server)("loramux_store_reachable") == 1)
 
