@@ -49,7 +49,8 @@ class CompletedSchema(JsonRenderPlugin):
                     complete(operation, route.route_handler_map[method.upper()][0].opt, components["schemas"])
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         openapi_schema["security"] = [{"key": []}, {}]
-        return msgspec.json.encode(openapi_schema)
+        # Litestar writes a union as `oneOf`, which refuses a value that fits two of its members.
+        return msgspec.json.encode(openapi_schema).replace(b'"oneOf":', b'"anyOf":')
 
 
 def complete(operation: dict[str, Any], opt: dict[str, Any], known: dict[str, Any]) -> None:
@@ -67,6 +68,8 @@ def complete(operation: dict[str, Any], opt: dict[str, Any], known: dict[str, An
     if route.gives or route.streams:
         events: dict[str, Any] = {"text/event-stream": {}} if route.streams else {}
         responses["200"] = {"description": "The reply.", "content": content(route.gives) | events}
+    if route.uploads:
+        responses["201"] = responses["200"] | {"description": "The id is new."}
     errors = [get_type_hints(opt.get("shape", details))["return"], *route.errors]
     problems = [error for error in errors if isinstance(error, type) and issubclass(error, ProblemDetails)]
     others = [error for error in errors if error not in problems]
