@@ -9,6 +9,7 @@ from typing import Any
 import structlog
 from litestar.types import ASGIApp, Receive, Scope, Send
 
+from loramux.app.api.generation import Prompt
 from loramux.app.api.request import Chat
 from loramux.app.api.service import Service
 from loramux.app.api.visit import Visit, current_visit
@@ -18,7 +19,7 @@ log = structlog.get_logger()
 
 ID_HEADER = b"x-request-id"
 GIVEN_ID = re.compile(rb"[\w.:/+=-]{1,128}")
-POLLED = {"/health", "/ready", "/metrics", "/status"}
+POLLED = {"/health", "/health_generate", "/ready", "/metrics", "/status"}
 LOGGED_ADAPTERS = 16
 
 
@@ -64,11 +65,17 @@ class Journal:
             totals = map(sum, zip((0, 0, 0), *visit.counted.values(), strict=True))
             line["prompt_tokens"], line["cached_tokens"], line["generated_tokens"] = totals
             if self._detail == "prompts":
-                inputs = [request.input for request in visit.requests]
-                line["prompts"] = [input.messages if isinstance(input, Chat) else input for input in inputs]
+                prompts = {id(choice.prompt): choice.prompt for choice in generation.choices}
+                line["prompts"] = [as_sent(prompt) for prompt in prompts.values()]
         if named:
             line["adapters"] = [name[: 2 * MAX_ID] for name in list(dict.fromkeys(named))[:LOGGED_ADAPTERS]]
         return line
+
+
+def as_sent(prompt: Prompt) -> object:
+    """One that was truncated is known only by its ids."""
+    input = prompt.request.input
+    return input.messages if isinstance(input, Chat) else input if isinstance(input, str) else prompt.input_ids
 
 
 def since(visit: Visit, moment: float) -> float:

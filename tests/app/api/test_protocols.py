@@ -10,7 +10,6 @@ import pytest
 from loramux.app.api import conversation, sglang_routes, tokens
 from loramux.app.api.openai import chat, completions, embeddings
 from loramux.app.api.tgi import bodies
-from tests.app.api.conftest import key_of
 from tests.app.api.test_bad_input import ODD_VALUES
 
 MESSAGE = {"role": "user", "content": "x"}
@@ -52,31 +51,3 @@ def test_no_two_bodies_share_a_name_in_the_schema():
         struct.__name__ for struct in below(msgspec.Struct) if struct.__module__.startswith("loramux.app.api")
     )
     assert [name for name, count in names.items() if count > 1] == []
-
-
-def test_no_protocol_shows_a_tenant_anothers_adapter(server, world):
-    """To the key `acme`, the adapter `a` is another's."""
-
-    def call(method, path, body=None):
-        return server.http.request(method, path, json=body, headers={"Authorization": f"Bearer {key_of('acme')}"})
-
-    def uses(id):
-        yield "GET", f"/v1/models/{id}"
-        yield "POST", "/v1/chat/completions", CHAT | {"model": id}
-        yield "POST", "/v1/completions", {"prompt": "x", "lora_path": id}
-        yield "POST", "/v1/embeddings", {"input": "x", "model": id}
-        yield "POST", "/v1/unload_lora_adapter", {"lora_name": id}
-        yield "POST", "/encode", {"text": "x", "lora_path": id}
-        yield "POST", "/tokenize", {"prompt": "x", "model": id}
-        yield "POST", "/detokenize", {"tokens": [5], "model": id}
-        for path in "/", "/generate", "/generate_stream", "/embed", "/tokenize":
-            yield "POST", path, {"inputs": "x", "parameters": {"adapter_id": id}}
-
-    for theirs, absent in zip(uses("a"), uses("absent"), strict=True):
-        got, expected = call(*theirs), call(*absent)
-        assert (got.status_code, got.text) == (404, expected.text.replace("absent", "a")), theirs
-    for path in "/load_lora_adapter", "/v1/load_lora_adapter":
-        assert call("POST", path, {"lora_name": "a", "lora_path": "hf://acme/x"}).status_code == 403
-    server.add("acme/own", world.root / "b")
-    assert [model["id"] for model in call("GET", "/v1/models").json()["data"][1:]] == ["acme/own"]
-    assert call("POST", "/unload_lora_adapter", {"lora_name": "acme/own"}).json()["loaded_adapters"] == {}

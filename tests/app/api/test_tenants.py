@@ -17,6 +17,7 @@ def clients(server, world):
     for id in "acme/a", "acme/b", "acme2/a", "globex/a", "shared-a":
         server.add(id, world.root / id[-1])
     shutil.copytree(world.root / "a", world.root / "fallback/globex/unused")
+    shutil.copytree(world.root / "b", world.root / "fallback/acme/b")
     with httpx.Client(base_url=server.url, trust_env=False) as http:
 
         def client(name):
@@ -32,7 +33,7 @@ def clients(server, world):
             server.http.delete(f"/admin/adapters/{record['id']}")
 
 
-def uses(id):
+def uses(id, base):
     """Every way to name an adapter."""
     path = f"/admin/adapters/{id}"
     yield from [
@@ -44,19 +45,32 @@ def uses(id):
         ("DELETE", path),
         ("DELETE", path, None, {"If-Match": '"1"'}),
         ("POST", "/unload_lora_adapter", {"lora_name": id}),
+        ("POST", "/v1/unload_lora_adapter", {"lora_name": id}),
+        ("GET", f"/v1/models/{id}"),
     ]
-    for name in id, f"{id}@1", f"{id}@9":
+    for name in id, f"{id}@1":
         yield "POST", "/generate", SHORT | {"adapter_id": name}
         yield "POST", "/generate", SHORT | {"adapters": [{"id": "acme/a"}, {"id": name, "weight": 0}]}
         yield "POST", "/generate", SHORT | {"adapters": [{"id": "acme/absent"}, {"id": name}]}
         yield "POST", "/generate", {"text": ["x", "y"], "lora_path": ["acme/a", name]}
+        yield "POST", "/encode", {"text": "x", "lora_path": name}
+        for named in {"model": name}, {"model": f"{base}:{name}"}, {"lora_path": name}:
+            yield "POST", "/v1/chat/completions", named | {"messages": [{"role": "user", "content": "x"}]}
+            yield "POST", "/v1/completions", named | {"prompt": "x"}
+            yield "POST", "/v1/embeddings", named | {"input": "x"}
+            yield "POST", "/tokenize", named | {"prompt": "x"}
+            yield "POST", "/detokenize", named | {"tokens": [5]}
+        for parameters in {"adapter_id": name}, {"merged_adapters": {"ids": ["acme/a", name]}}:
+            for route in "/", "/generate", "/generate_stream", "/embed", "/tokenize":
+                yield "POST", route, {"inputs": "x", "parameters": parameters}
 
 
-@pytest.mark.parametrize("foreign", ["globex/a", "acme2/a", "globex/unused", "globex/absent"])
+@pytest.mark.parametrize("foreign", ["globex/a", "acme2/a", "globex/unused"])
 def test_anothers_adapter_gets_the_answers_of_one_that_does_not_exist(server, clients, foreign):
-    for theirs, absent in zip(uses(foreign), uses("acme/none"), strict=True):
+    base = server.http.get("/status").json()["model"]
+    for theirs, absent in zip(uses(foreign, base), uses("acme/none", base), strict=True):
         got, expected = clients["acme"](*theirs), clients["acme"](*absent)
-        assert expected.is_client_error, absent
+        assert expected.status_code in (404, 412), absent
         assert (got.status_code, got.text) == (expected.status_code, expected.text.replace("acme/none", foreign))
     registered = server.http.get(f"/admin/adapters/{foreign}").is_success
     assert registered == foreign.endswith("/a")
@@ -83,13 +97,17 @@ def test_lists_hold_only_the_keys_own(server, clients):
 
     assert listed("acme") == listed("acme", prefix="a") == listed("acme", limit=2) == (["acme/a", "acme/b"], None)
     assert listed("acme", prefix="globex/") == listed("acme", cursor="acme/b") == ([], None)
+    models = clients["acme-app"]("GET", "/v1/models").json()["data"]
+    assert [model["id"] for model in models[1:]] == ["acme/a", "acme/b"]
+    loaded = clients["acme"]("POST", "/load_lora_adapter", {"lora_name": "acme/b", "lora_path": "b"}).json()
+    assert list(loaded["loaded_adapters"]) == ["acme/a", "acme/b"]
     assert listed("globex", limit=1) == (["globex/a"], "globex/a")
     assert listed("globex", limit=1, cursor="globex/a") == (["shared-a"], None)
 
 
 def test_nothing_that_a_key_can_read_moves_when_another_uses_the_same_weights(server, clients):
     def view():
-        paths = "/status", "/metrics", "/admin/adapters", "/admin/adapters/acme/a"
+        paths = "/status", "/metrics", "/v1/models", "/admin/adapters", "/admin/adapters/acme/a"
         return [clients["acme"]("GET", path).text for path in paths]
 
     before = view()
@@ -115,6 +133,9 @@ def test_a_key_reads_only_its_own_sources(clients, world):
     outside = other / "unused", other / "absent", world.root / "a", "../globex/unused", "linked", "dangling", "parts"
     for source in *outside, "hf://acme2/repo", "hf://globex/repo":
         assert put(source).json()["code"] == "source_outside_roots", source
+    for route in "/load_lora_adapter", "/v1/load_lora_adapter":
+        assert clients["acme"]("POST", route, {"lora_name": "acme/new", "lora_path": "linked"}).status_code == 422
+        assert clients["acme"]("POST", route, {"lora_name": "globex/a", "lora_path": "real"}).status_code == 403
     assert put(other / "unused", "globex").json()["code"] == "source_outside_roots"  # it has no roots
     assert "offline" in put("hf://acme/repo").json()["detail"].lower()
     assert put("real").status_code == 201

@@ -1,0 +1,22 @@
+from loramux.app.api import usage as usage_module
+from loramux.app.api.callers import Caller
+from loramux.app.api.request import GenerationRequest, Options
+from loramux.app.api.usage import Usage
+from loramux.app.api.visit import Visit
+
+
+def test_an_idle_adapter_gives_its_label_to_a_new_one(monkeypatch):
+    usage, caller = Usage(2, is_registered=lambda id: True), Caller("key")
+
+    def counts_after(ids):
+        for id in ids:
+            request = GenerationRequest(input="x", adapters=[(id, 1.0)], options=Options())
+            usage.open.add(visit := Visit("id", None, caller=caller, requests=[request]))
+            usage.end(visit, "/generate")
+        [family] = [family for family in usage.registry.collect() if family.name == "loramux_requests"]
+        return {sample.labels["adapter"]: sample.value for sample in family.samples}
+
+    assert counts_after("abcda") == {"a": 2, "b": 1, "(other)": 2}
+    monkeypatch.setattr(usage_module, "IDLE", 0)
+    assert counts_after("c") == {"a": 2, "c": 1, "(other)": 2}
+    assert len(counts_after(map(str, range(1000)))) == 3
