@@ -56,7 +56,9 @@ async def test_ten_thousand_rounds_leave_nothing_behind(rig, model_folder, tmp_p
         assert residents.by_id == {}
         gc.collect()
         me = psutil.Process()
-        processes = [me, *(child for child in me.children() if "loramux" in " ".join(child.cmdline()))]
+        ours = {"loramux.app.engine", "loramux.app.packer"}
+        processes = [me, *(child for child in me.children() if ours & set(child.cmdline()))]
+        assert len(processes) == 3
         if sys.platform == "linux":
             await until(lambda: not any(str(tmp_path) in area.path for p in processes for area in p.memory_maps()))
         return [(process, process.num_fds(), process.memory_info().rss) for process in processes]
