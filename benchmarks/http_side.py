@@ -107,13 +107,13 @@ async def drive(port: int, protocol: str, clients: int, requests: int) -> tuple[
     return sum(count for count, _ in jobs), events, sorted(firsts)
 
 
-def wait_until_ready(server: subprocess.Popen, port: int) -> None:
+def wait_until_ready(server: subprocess.Popen, port: int, log: Path) -> None:
     while server.poll() is None:
         with suppress(httpx.TransportError):
             if httpx.get(f"http://127.0.0.1:{port}/ready", trust_env=False).is_success:
                 return
         time.sleep(0.2)
-    raise SystemExit("The server did not start.")
+    raise SystemExit(f"The server did not start.\n{log.read_text()}")
 
 
 def main() -> None:
@@ -127,11 +127,12 @@ def main() -> None:
         run_api(*args.api)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         write_model(Path(folder))
-        server = subprocess.Popen([sys.executable, __file__, "--api", folder, str(port), str(args.step_ms / 1000)])
+        command = [sys.executable, __file__, "--api", folder, str(port), str(args.step_ms / 1000)]
+        server = subprocess.Popen(command, stderr=log)
         try:
-            wait_until_ready(server, port)
+            wait_until_ready(server, port, Path(log.name))
             process = psutil.Process(server.pid)
             for protocol in ("native", "sglang"):
                 cpu, wall = sum(process.cpu_times()[:2]), time.perf_counter()
