@@ -137,7 +137,7 @@ def test_batches_of_every_tuned_size(base, requests, tmp_path):
     kinds = {"rank 7": RANKS["rank 7"], "rank 64": RANKS["rank 64"], None: Kind()}
     folders = {name: kind.write(base.folder, tmp_path / name) for name, kind in kinds.items() if name}
     harness, names = base.serve(folders, max_running=256, kv_memory=16384 * KV_BYTES_A_TOKEN), list(kinds)
-    prompts = [Kind().prompt(base.folder, 12 + n % 9, seed=n) for n in range(requests)]
+    prompts = [Kind().prompt(base.folder, 24 + n % 9, seed=n) for n in range(requests)]
     results = harness.run(
         [harness.request(ids, names[n % 3], max_new_tokens=24, seed=n, **SCORED) for n, ids in enumerate(prompts)]
     )
