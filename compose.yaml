@@ -35,6 +35,42 @@ services:
     user: redis
     restart: on-failure:3
 
+  prometheus: # docker compose --profile monitoring up: see docs/monitoring.md
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    entrypoint: ["sh", "/monitoring/start.sh"]
+    command: ["--storage.tsdb.path=/prometheus"]
+    user: "10001:65534" # the server's user, to read the key that it made, and the group that can write /prometheus
+    environment:
+      TARGET: server:${LORAMUX_PORT:-8000}
+      KEY: ${PROMETHEUS_KEY:-${LORAMUX_ADMIN_KEY:-}}
+    volumes:
+      - ./deploy/monitoring:/monitoring:ro
+      - store:/data:ro
+      - metrics:/prometheus
+    restart: on-failure:3
+    depends_on:
+      - server # whose image gives the new volume `store` its owner
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    environment: # anyone who reaches the port can look, and nobody can log in
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/loramux.json
+    ports:
+      - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+    volumes:
+      - ./deploy/monitoring/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
+      - ./deploy/monitoring/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+    restart: on-failure:3
+    depends_on:
+      - prometheus
+
 volumes:
   store:
   models:
+  metrics:
