@@ -10,5 +10,6 @@ export function confirmed(title, consequence, verb) {
   $("[value=yes]", dialog).textContent = verb;
   dialog.returnValue = "";
   dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+  // The event comes late, so one that arrives while the dialog is open is that of the question before.
+  return new Promise((resolve) => (dialog.onclose = () => dialog.open || resolve(dialog.returnValue === "yes")));
 }

@@ -304,6 +304,9 @@ def test_many_adapters_by_keyboard_on_a_narrow_screen(browser, server, world):
         expect(button(page, "Delete")).to_be_focused()
         assert record(server, ids[-1])["version"]
         page.keyboard.press("Enter")
+        expect(page.locator("#confirm")).to_be_visible()
+        # Cancelled and asked again, before the browser has told of the first closing.
+        page.evaluate("document.querySelector('#confirm').close(); document.querySelector('#detail-delete').click()")
         press_on("Delete")
         expect(listed(page)).to_have_text(ids[10:11])
         expect(page.get_by_label("Filter by")).to_be_focused()
