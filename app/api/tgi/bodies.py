@@ -1,6 +1,6 @@
 """The requests, which are `inputs` and `parameters`."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
@@ -15,36 +15,21 @@ Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Inputs = Annotated[str, Meta(min_length=1)]
 
 
-class MergedAdapters(Struct, forbid_unknown_fields=True):
-    ids: Annotated[list[str], Meta(min_length=1)]
-    weights: list[Annotated[float, Meta(ge=-100, le=100)]] | None = None
-    merge_strategy: Literal["linear", "ties", "dare_linear", "dare_ties"] | None = None
-    density: Ignored = None  # a linear merge reads neither
-    majority_sign_method: Ignored = None
-
-
 class AdapterParameters(Struct, forbid_unknown_fields=True):
     adapter_id: str | None = None
-    merged_adapters: MergedAdapters | None = None
     adapter_source: Ignored = None  # an id is looked up in the store, and then under --adapter-fallback
     api_token: Ignored = None
+    merged_adapters: Unsupported = None
 
     def adapters(self, base: str) -> list[tuple[str, float]]:
-        merged = self.merged_adapters
-        if not merged:
-            id = self.adapter_id
-            return [(id, 1.0)] if id and id not in (base, "__base_model__") else []
-        if self.adapter_id:
-            raise invalid("Give `adapter_id` or `merged_adapters`, not both.")
-        if merged.merge_strategy not in (None, "linear"):
+        if self.merged_adapters is not None:
             raise not_supported(
-                f"The `merge_strategy` {merged.merge_strategy!r} is not supported. Use 'linear', or merge with PEFT's "
-                "`add_weighted_adapter` and register the result."
+                "`merged_adapters` is not supported: LoRAX merges the A and the B matrices apart, which no mix here "
+                "does. For the weighted sum of the updates, send `prompt` and `adapters` to POST /generate. For "
+                "another merge, make it with PEFT's `add_weighted_adapter` and register the result."
             )
-        weights = merged.weights or [1.0] * len(merged.ids)
-        if len(weights) != len(merged.ids):
-            raise invalid(f"`merged_adapters` has {len(weights)} `weights` for {len(merged.ids)} `ids`. Send one each.")
-        return list(zip(merged.ids, weights, strict=True))
+        id = self.adapter_id
+        return [(id, 1.0)] if id and id not in (base, "__base_model__") else []
 
 
 class Parameters(AdapterParameters):
@@ -54,8 +39,6 @@ class Parameters(AdapterParameters):
     top_k: fields.Count | None = None
     top_p: fields.TopP | None = None
     repetition_penalty: fields.RepetitionPenalty | None = None
-    frequency_penalty: fields.Penalty | None = None
-    presence_penalty: fields.Penalty | None = None
     seed: fields.Seed | None = None
     best_of: Positive | None = None
     stop: list[fields.Stop] | None = None
@@ -68,7 +51,9 @@ class Parameters(AdapterParameters):
     grammar: ResponseFormat | None = None
     return_k_alternatives: fields.Count | None = None  # LoRAX's
     response_format: ResponseFormat | None = None
-    apply_chat_template: Ignored = None  # in LoRAX too
+    frequency_penalty: Unsupported = 0
+    presence_penalty: Unsupported = 0
+    apply_chat_template: Unsupported = False
     typical_p: Unsupported = 1
     watermark: Unsupported = False
 
@@ -99,6 +84,12 @@ class EmbedBody(Struct, forbid_unknown_fields=True):
 
 def translate(body: TGIBody, stream: bool, settings: Settings) -> GenerationRequest:
     given = body.parameters or Parameters()
+    adapters = given.adapters(settings.served_model_name)
+    if given.frequency_penalty or given.presence_penalty:
+        raise not_supported(
+            "`frequency_penalty` and `presence_penalty` are not supported here: TGI and LoRAX count the prompt too, "
+            "and divide frequencies by the length. Remove them, or use /v1/completions for OpenAI's meaning."
+        )
     refuse_unsupported(given, "parameters.")
     several = (given.best_of or 1) > 1
     if stream and (several or given.decoder_input_details):
@@ -114,8 +105,6 @@ def translate(body: TGIBody, stream: bool, settings: Settings) -> GenerationRequ
         top_p=given.top_p or 1.0,
         min_p=0.0,
         repetition_penalty=given.repetition_penalty or 1.0,
-        presence_penalty=given.presence_penalty,
-        frequency_penalty=given.frequency_penalty,
         seed=given.seed,
         n=given.best_of,
         ignore_eos=given.ignore_eos_token,
@@ -128,7 +117,7 @@ def translate(body: TGIBody, stream: bool, settings: Settings) -> GenerationRequ
     )
     return GenerationRequest(
         input=truncated(body.inputs, given.truncate, "last", True, 0) if given.truncate else body.inputs,
-        adapters=given.adapters(settings.served_model_name),
+        adapters=adapters,
         options=options,
         default_new_tokens=UNTIL_FULL,
     )

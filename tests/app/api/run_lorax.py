@@ -33,7 +33,6 @@ seen = {
     "whole": whole.model_dump(mode="json"),
     "events": [event.model_dump(mode="json") for event in client.generate_stream(**asked)],
     "async": asyncio.run(asynchronously()),
-    "merged": client.generate("Hello", merged_adapters=merged, max_new_tokens=12).generated_text,
     "others": len(client.generate(**asked, do_sample=True, best_of=3).details.best_of_sequences),
     "json": client.generate(
         "x", do_sample=True, response_format={"type": "json_object", "schema": schema}
@@ -43,6 +42,7 @@ seen = {
         failure(lambda: client.generate("x", adapter_id="nobody")),
         failure(lambda: list(client.generate_stream("x", max_new_tokens=600))),
         failure(lambda: Client(url).generate("x")),
+        failure(lambda: client.generate("x", merged_adapters=merged)),
     ],
 }
 print(json.dumps(seen))

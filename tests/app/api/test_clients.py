@@ -26,11 +26,14 @@ def test_lorax_client(server, world):
     assert (seen["whole"]["generated_text"], details["prompt_tokens"]) == (text, len(ids))
     assert "".join(event["token"]["text"] for event in seen["events"]) == seen["events"][-1]["generated_text"] == text
     assert seen["async"] == [text, text]
-    mix = [{"id": "a", "weight": 0.5}, {"id": "b", "weight": 2}]
-    assert seen["merged"] == server.generate(prompt="Hello", adapters=mix, max_new_tokens=12)["text"]
     assert (seen["others"], json.loads(seen["json"]), len(seen["embedding"])) == (2, {"ok": 1}, 64)
-    assert [name for name, _ in seen["errors"]] == ["NotFoundError", "ValidationError", "UnknownError"]
-    for (_, message), named in zip(seen["errors"], ("nobody", "max_new_tokens", "key"), strict=True):
+    assert [name for name, _ in seen["errors"]] == [
+        "NotFoundError",
+        "ValidationError",
+        "UnknownError",
+        "ValidationError",
+    ]
+    for (_, message), named in zip(seen["errors"], ("nobody", "max_new_tokens", "key", "merged_adapters"), strict=True):
         assert named in message
 
 

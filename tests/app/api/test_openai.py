@@ -207,6 +207,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"top_logprobs": 2}, 400, "invalid_request", "`logprobs`"),
         ({"messages": IMAGE}, 400, "invalid_request", "image_url"),
         ({"use_beam_search": True}, 400, "not_supported", "use_beam_search"),
+        ({"web_search_options": {}}, 400, "invalid_request", "web_search_options"),
         ({"chat_template": "{{ 1 }}"}, 400, "not_supported", "chat_template"),
         ({"reasoning_effort": "high"}, 400, "not_supported", "reasoning"),
         ({"regex": "a", "response_format": {"type": "json_object"}}, 400, "invalid_request", "Give one"),

@@ -60,9 +60,8 @@ def uses(id, base):
             yield "POST", "/v1/embeddings", named | {"input": "x"}
             yield "POST", "/tokenize", named | {"prompt": "x"}
             yield "POST", "/detokenize", named | {"tokens": [5]}
-        for parameters in {"adapter_id": name}, {"merged_adapters": {"ids": ["acme/a", name]}}:
-            for route in "/", "/generate", "/generate_stream", "/embed", "/tokenize":
-                yield "POST", route, {"inputs": "x", "parameters": parameters}
+        for route in "/", "/generate", "/generate_stream", "/embed", "/tokenize":
+            yield "POST", route, {"inputs": "x", "parameters": {"adapter_id": name}}
 
 
 @pytest.mark.parametrize("foreign", ["globex/a", "acme2/a", "globex/unused"])

@@ -108,6 +108,7 @@ def test_the_client_finds_the_servers_health_and_limits(server):
         ({"max_new_tokens": 600}, ValidationError, "max_new_tokens"),
         ({"typical_p": 0.5}, ValidationError, "typical_p"),
         ({"watermark": True}, ValidationError, "watermark"),
+        ({"frequency_penalty": 0.5}, ValidationError, "divide frequencies"),
         ({"best_of": 2}, ValidationError, "best_of"),
         ({"temperature": -1}, ValidationError, "temperature"),
     ],
@@ -118,15 +119,25 @@ def test_errors_are_the_clients_own(hub, parameters, error, named, stream):
 
 
 def test_each_route_has_its_shape(server):
-    mix = [{"id": "a", "weight": 0.5}, {"id": "b", "weight": 2}]
-    text = server.generate(prompt="x", adapters=mix, max_new_tokens=9)["text"]
-    merged = {"ids": ["a", "b"], "weights": [0.5, 2], "merge_strategy": "linear", "density": 0}
-    body = {"inputs": "x", "parameters": {"merged_adapters": merged, "max_new_tokens": 9, "adapter_id": None}}
+    text = server.generate(prompt="x", adapter_id="a", max_new_tokens=9)["text"]
+    nothing = {"merged_adapters": None, "frequency_penalty": 0.0, "apply_chat_template": False}
+    body = {"inputs": "x", "parameters": {"adapter_id": "a", "max_new_tokens": 9} | nothing}
     assert server.generate(**body) == {"generated_text": text}
     assert server.http.post("/", json=body).json() == [{"generated_text": text}]
     *_, last, rest = server.http.post("/generate_stream", json=body).text.split("\n\n")
     assert (json.loads(last.removeprefix("data: "))["generated_text"], rest) == (text, "")
-    merged["merge_strategy"] = "ties"
-    refusal = server.http.post("/generate", json=body)
-    assert (refusal.status_code, refusal.json()["error_type"]) == (422, "validation")
-    assert "'ties'" in refusal.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "routes", "named"),
+    [
+        ({"merged_adapters": {"ids": ["a", "b"], "weights": [1, 1]}}, ["/", "/embed", "/tokenize"], "`adapters`"),
+        ({"presence_penalty": 1}, ["/generate"], "count the prompt"),
+        ({"apply_chat_template": True}, ["/generate_stream"], "apply_chat_template"),
+    ],
+)
+def test_what_would_give_another_result_than_loraxs_is_refused(server, parameters, routes, named):
+    for route in routes:
+        refusal = server.http.post(route, json={"inputs": "x", "parameters": parameters})
+        assert (refusal.status_code, refusal.json()["error_type"]) == (422, "validation")
+        assert named in refusal.json()["error"]
