@@ -23,7 +23,7 @@ from loramux.app.api.usage import Usage
 from loramux.app.engine_client import EngineClient, as_problem
 from loramux.app.errors import Problem
 from loramux.app.messages import Failure
-from loramux.app.registry.registry import Registry
+from loramux.app.registry.registry import Lease, Registry
 from loramux.app.settings import Settings
 from loramux.app.text.codec import Codec
 from loramux.app.text.codecs import Codecs
@@ -67,18 +67,27 @@ class Service:
         check_limits(requests, self.settings)
         with ExitStack() as held:
             ticket = held.enter_context(self.admission.admit(caller, requests))
-            prompts = [await self._prepare(request, caller, held) for request in requests]
+            versions: dict[tuple[tuple[str, float], ...], tuple[Lease | None, Codec]] = {}
+            prompts = []
+            for request in requests:
+                check_pooling(request.pooling, self.codecs.base.model_hidden_size)
+                if (named := tuple(request.adapters)) not in versions:  # once, or a batch could straddle an update
+                    versions[named] = await self.hold(request.adapters, caller, held)
+                prompts.append(await self._prepare(request, *versions[named], caller))
             return ticket.follow(Generation(prompts, self.engine, on_end=held.pop_all().close))
 
-    async def _prepare(self, request: GenerationRequest, caller: Caller, held: ExitStack) -> Prompt:
-        codec = self.codecs.base
-        base_vocab = codec.model_vocab_size
-        check_pooling(request.pooling, codec.model_hidden_size)
-        lease = await self.adapters(caller).lease(request.adapters) if request.adapters else None
-        if lease:
-            held.callback(lease.release)
-            if lease.text:
-                codec = await self.codecs.of_adapter(lease.text.key, lease.text.files)
+    async def hold(
+        self, adapters: list[tuple[str, float]], caller: Caller, held: ExitStack
+    ) -> tuple[Lease | None, Codec]:
+        """The adapters' current versions, until `held` closes, and the codec that goes with them."""
+        if not adapters:
+            return None, self.codecs.base
+        lease = await self.adapters(caller).lease(adapters)
+        held.callback(lease.release)
+        return lease, await self.codecs.of_adapter(lease.text.key, lease.text.files) if lease.text else self.codecs.base
+
+    async def _prepare(self, request: GenerationRequest, lease: Lease | None, codec: Codec, caller: Caller) -> Prompt:
+        base_vocab = self.codecs.base.model_vocab_size
         ids = await self._tokenize(request, codec)
         max_new_tokens = fit_context(request, len(ids), codec, self.max_context)
 

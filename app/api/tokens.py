@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -108,14 +109,8 @@ def tokens_router(service: Service) -> Router:
     async def with_codec(who: Caller, adapters: list[tuple[str, float]], work: Callable[[Codec, int], T]) -> T:
         """It counts as a request against the queue and the caller's limits."""
         with service.admission.admit(who, [GenerationRequest(input=[], adapters=adapters, options=Options())]):
-            codec = service.codecs.base
-            if adapters:
-                lease = await service.adapters(who).lease(adapters)
-                try:
-                    if lease.text:
-                        codec = await service.codecs.of_adapter(lease.text.key, lease.text.files)
-                finally:
-                    lease.release()
+            with ExitStack() as held:
+                _, codec = await service.hold(adapters, who, held)
             return await asyncio.to_thread(work, codec, CONTEXTS * service.max_context)
 
     async def tokenize_as_tgi(request: AnyRequest, content: bytes) -> list[PlacedToken]:

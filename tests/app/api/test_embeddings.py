@@ -1,5 +1,7 @@
 """Embeddings in each protocol, against PEFT's last hidden states."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import openai
 import pytest
 import torch
@@ -45,3 +47,18 @@ def test_sglang_and_lorax_get_the_same_vectors(server, world):
     assert [reply["embedding"] for reply in replies] == [expected(world, "a", "x"), expected(world, None, "y")]
     reply = server.http.post("/embed", json={"inputs": "x", "parameters": {"adapter_id": "b"}}).json()
     assert reply == {"embeddings": expected(world, "b", "x")}
+
+
+def test_a_batch_runs_on_the_one_version_that_it_reports(server, world):
+    vectors = [expected(world, name, "x") for name in "ba"]
+    server.add("updated", world.root / "a")
+    slow = {"model": "updated", "input": ["x" * 4000] * 32, "truncate_prompt_tokens": 2}  # to tokenize, not to run
+    with ThreadPoolExecutor(1) as pool:
+        updates = pool.submit(lambda: [server.add("updated", world.root / name) for name in "baba"])
+        while True:
+            reply = server.http.post("/v1/embeddings", json=slow).json()
+            assert [item["embedding"] for item in reply["data"]] == [vectors[reply["adapter"]["version"] % 2]] * 32
+            if updates.done():
+                break
+    assert updates.result()[-1]["version"] == 5
+    server.http.delete("/admin/adapters/updated")
