@@ -11,6 +11,7 @@ from loramux.app.messages import Sampling
 from loramux.app.settings import Settings
 from loramux.app.text.codec import Chat as Chat
 from loramux.app.text.codec import Codec
+from loramux.app.text.files import GenerationDefaults
 
 T = TypeVar("T")
 
@@ -76,11 +77,15 @@ class GenerationRequest(Struct, kw_only=True):
     options: Options
     default_new_tokens: int = DEFAULT_NEW_TOKENS  # if neither the caller nor the model says; cut to fit the context
     add_special_tokens: bool = True  # to a text; a chat's template writes its own
+    model_defaults: bool = True  # generation_config.json fills in the options that are left out
     samples_by_default: bool = False  # even if the model does not say `do_sample`
     kept_tokens: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser
     # In llguidance's Lark. A function gets the codec of the version that will run, and the prompt's ids.
     grammar: str | Callable[[Codec, list[int]], str | None] | None = None
     pooling: Pooling | None = None  # asks for an embedding in place of tokens
+
+    def defaults(self, codec: Codec) -> GenerationDefaults:
+        return codec.defaults if self.model_defaults else GenerationDefaults()
 
 
 def invalid(detail: str) -> Problem:
@@ -135,13 +140,13 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, codec: Codec, ma
         raise Problem(422, "prompt_too_long", detail)
     if asked is not None:
         return asked
-    return max(needed, min(room, codec.defaults.max_new_tokens or request.default_new_tokens))
+    return max(needed, min(room, request.defaults(codec).max_new_tokens or request.default_new_tokens))
 
 
 def resolve_sampling(
     request: GenerationRequest, max_new_tokens: int, codec: Codec, vocab_size: int, settings: Settings
 ) -> Sampling:
-    options, defaults = request.options, codec.defaults
+    options, defaults = request.options, request.defaults(codec)
     min_new_tokens = options.min_new_tokens or 0
     if min_new_tokens > max_new_tokens:
         raise invalid(f"`min_new_tokens` ({min_new_tokens}) is above `max_new_tokens` ({max_new_tokens}). Lower it.")

@@ -27,7 +27,7 @@ from loramux.app.errors import Problem
 from loramux.app.messages import Score
 from loramux.app.settings import Settings
 
-DEFAULTS: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+DEFAULT_TOKENS = 128
 
 
 class SamplingParams(Struct, forbid_unknown_fields=True):
@@ -146,7 +146,9 @@ def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:
             input=input,
             adapters=adapters,
             options=translate_options(body, params, settings),
-            default_new_tokens=UNTIL_FULL if params.max_new_tokens is None else 128,
+            default_new_tokens=UNTIL_FULL if params.max_new_tokens is None else DEFAULT_TOKENS,
+            model_defaults=False,
+            samples_by_default=True,
         )
         for (input, adapters), params in zip(prompts, sampling_params(body, len(prompts)), strict=True)
     ]
@@ -165,7 +167,7 @@ def translate_options(body: SGLangBody, params: SamplingParams, settings: Settin
     }
     if params.json_schema:
         given["json_schema"] = json_object(params.json_schema, "sampling_params.json_schema", settings)
-    options = Options(seed=params.sampling_seed, cache_salt=body.extra_key, **(DEFAULTS | given))
+    options = Options(seed=params.sampling_seed, cache_salt=body.extra_key, **given)
     if body.return_logprob:
         options.logprobs, options.top_logprobs = True, body.top_logprobs_num
         options.prompt_logprobs = body.logprob_start_len not in (None, -1)

@@ -101,10 +101,9 @@ def translate(body: TGIBody, stream: bool, settings: Settings) -> GenerationRequ
     options = Options(
         max_new_tokens=given.max_new_tokens,
         temperature=given.temperature_used,
-        top_k=given.top_k or 0,
-        top_p=given.top_p or 1.0,
-        min_p=0.0,
-        repetition_penalty=given.repetition_penalty or 1.0,
+        top_k=given.top_k,
+        top_p=given.top_p,
+        repetition_penalty=given.repetition_penalty,
         seed=given.seed,
         n=given.best_of,
         ignore_eos=given.ignore_eos_token,
@@ -120,6 +119,7 @@ def translate(body: TGIBody, stream: bool, settings: Settings) -> GenerationRequ
         adapters=adapters,
         options=options,
         default_new_tokens=UNTIL_FULL,
+        model_defaults=False,
     )
 
 

@@ -1,6 +1,8 @@
 """What holds in every protocol."""
 
+import json
 import random
+import shutil
 from collections import Counter
 
 import jsonschema
@@ -51,3 +53,18 @@ def test_no_two_bodies_share_a_name_in_the_schema():
         struct.__name__ for struct in below(msgspec.Struct) if struct.__module__.startswith("loramux.app.api")
     )
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_sglang_and_tgi_keep_their_own_defaults(server, world):
+    folder = shutil.copytree(world.root / "a", world.root / "terse")
+    (folder / "generation_config.json").write_text(json.dumps({"max_new_tokens": 3, "top_k": 1, "do_sample": True}))
+    server.add("terse", folder)
+    greedy = world.greedy("a", [5], 3)
+    assert server.generate(input_ids=[5], adapter_id="terse", ignore_eos=True)["output_ids"] == greedy
+    sampled = server.generate(
+        input_ids=[5], lora_path="terse", sampling_params={"ignore_eos": True, "sampling_seed": 0}
+    )
+    assert len(sampled["output_ids"]) == 128 and sampled["output_ids"][:3] != greedy
+    parameters = {"adapter_id": "terse", "ignore_eos_token": True, "details": True}
+    assert server.generate(inputs="x" * 500, parameters=parameters)["details"]["generated_tokens"] == 11
+    server.http.delete("/admin/adapters/terse")
