@@ -62,6 +62,10 @@ class SGLangInput(Struct, forbid_unknown_fields=True):
     lora_path: str | list[str | None] | None = None
     rid: str | list[str] | None = None
     log_metrics: Ignored = None
+    priority: Ignored = None
+    image_data: Unsupported = None
+    video_data: Unsupported = None
+    audio_data: Unsupported = None
 
     @property
     def batched(self) -> bool:
@@ -69,6 +73,7 @@ class SGLangInput(Struct, forbid_unknown_fields=True):
 
     def prompts(self, settings: Settings) -> list[tuple[str | list[int], list[tuple[str, float]]]]:
         """Each with its adapters."""
+        refuse_unsupported(self)
         if (self.text is None) == (self.input_ids is None):
             raise invalid("Give exactly one of `text` and `input_ids`.")
         given: Any = self.input_ids if self.text is None else self.text
@@ -94,6 +99,11 @@ class SGLangBody(SGLangInput):
     top_logprobs_num: fields.Count | None = None
     return_text_in_logprobs: bool = False
     stream: bool = False
+    token_ids_logprob: Unsupported = None
+    return_hidden_states: Unsupported = False
+    return_routed_experts: Unsupported = False
+    custom_logit_processor: Unsupported = None
+    session_params: Unsupported = None
 
 
 OWN_FIELDS = set(SGLangBody.__struct_fields__) - {"input_ids", "stream"}

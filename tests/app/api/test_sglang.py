@@ -24,6 +24,12 @@ def test_a_reply_has_sglangs_shape(server, world):
     }
 
 
+def test_fields_that_sglangs_benchmarks_always_send_are_taken(server, world):
+    idle = {"return_logprob": False, "return_routed_experts": False, "logprob_start_len": -1, "image_data": None}
+    reply = server.generate(input_ids=[5], lora_path="a", sampling_params=GREEDY, **idle)
+    assert reply["output_ids"] == world.greedy("a", [5], 20)
+
+
 def test_a_stream_is_cumulative(server, world):
     body = {"input_ids": [5, 6, 7], "lora_path": None, "sampling_params": GREEDY | {"max_new_tokens": 100}}
     *earlier, last = server.stream(**body)
@@ -81,6 +87,8 @@ def test_logprobs_come_as_triples(server, world):
         ({"input_ids": [5], "rid": ["a", "b"]}, "`rid` has 2 items"),
         ({"text": "x", "lora_name": "a"}, "lora_name"),
         ({"text": "x", "sampling_params": {"ebnf": "root ::= 'a'"}}, "ebnf"),
+        ({"text": "x", "image_data": "cat.png"}, "`image_data` is not supported"),
+        ({"text": "x", "return_routed_experts": True}, "`return_routed_experts` is not supported"),
         ({"text": "x", "sampling_params": {"temperature": -1}}, "temperature"),
         ({"text": ["x", "y"], "lora_path": ["a"]}, "lora_path"),
         ({"input_ids": [1, [2]], "lora_path": "a"}, "input_ids"),
