@@ -22,8 +22,9 @@ def create_app(service: Service) -> Journal:
     keys = Access(service.settings)
 
     async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
-        access = handler.opt.get("access")
-        connection.scope["state"]["caller"] = current_visit.get().caller = caller = keys.identify(connection, access)
+        access, visit = handler.opt.get("access"), current_visit.get()
+        connection.scope["state"]["caller"] = visit.caller = caller = keys.identify(connection, access)
+        visit.uses_model = access is None and connection.scope.get("method") == "POST"
         keys.check(caller, access)
         if access not in ("open", "metrics"):
             service.check_ready()

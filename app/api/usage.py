@@ -46,7 +46,7 @@ class Usage:
 
         by = "caller", "adapter"
         self._replies = counter("http_requests", "Requests that have ended, on any route.", "route", "status")
-        self._requests = counter("requests", "Requests to generate or embed that have ended.", *by, "outcome")
+        self._requests = counter("requests", "Requests to generate, embed or tokenize that have ended.", *by, "outcome")
         self._tokens = (
             counter("prompt_tokens", "Tokens of prompts, once for each sequence.", *by),
             counter("cached_tokens", "Those prompt tokens that the prefix cache held.", *by),
@@ -66,7 +66,7 @@ class Usage:
         self.open.remove(visit)
         self._replies.labels(route, visit.status).inc()
         caller, generation = visit.caller, visit.generation
-        if not (caller and (visit.requests or visit.outcome == "server_busy")):
+        if not (caller and visit.uses_model):
             return
         self._count_tokens(visit)
         self.totals[caller].requests += 1

@@ -18,6 +18,7 @@ class Visit:
     buffers: Buffers
     started: float = field(default_factory=time.monotonic)
     caller: Caller | None = None
+    uses_model: bool = False  # its route generates, embeds or tokenizes
     body_bytes: int = 0  # those that count against --max-buffered-bytes until it ends
     requests: list[GenerationRequest] = field(default_factory=list)
     generation: Generation | None = None

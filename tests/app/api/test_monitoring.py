@@ -1,6 +1,7 @@
 import re
 
 import httpx
+import pytest
 
 from tests.app.api.conftest import API_KEY
 from tests.serving import scrape, wait_until
@@ -43,6 +44,28 @@ def test_metrics_agree_with_the_replies(server, world):
     assert int(info["max_lora"]) > len(info["running_lora_adapters"].split(","))
     assert after("loramux_store_reachable") == 1
     server.http.delete("/admin/adapters/counted")
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/generate", {"prompt": "x"}),
+        ("/generate", {"text": "x"}),
+        ("/", {"inputs": "x", "parameters": {"max_new_tokens": 1}}),
+        ("/v1/completions", {"prompt": "x"}),
+        ("/v1/embeddings", {"input": "x"}),
+        ("/encode", {"text": "x"}),
+        ("/tokenize", {"prompt": "x"}),
+    ],
+)
+def test_a_request_counts_even_if_its_body_is_refused(server, route, body):
+    def ended():
+        return server.http.get("/status").json()["requests"]
+
+    before = ended()
+    assert server.http.post(route, json=body | {"misspelt": 1}).is_client_error
+    assert server.http.post("/v1/load_lora_adapter", json={}).is_client_error
+    assert ended() == before + 1
 
 
 def test_an_open_request_is_counted_as_it_goes_and_only_once(server):
