@@ -29,7 +29,7 @@ class Admission:
     def admit(self, caller: Caller, requests: list[GenerationRequest]) -> Iterator[Ticket]:
         visit, quota = current_visit.get(), self.quota(caller)
         visit.requests = requests
-        count = sum(request.options.n or 1 for request in requests)
+        count = sum(request.sequences for request in requests)
         if self.waiting >= self._settings.max_queue:
             detail = f"The queue is full, at {self._settings.max_queue} requests (--max-queue). Try again shortly."
             raise Problem(429, "queue_full", detail)

@@ -17,6 +17,7 @@ from loramux.app.settings import Settings
 
 T = TypeVar("T")
 
+MAX_CONTAINERS = 100_000  # arrays and objects in a request. Decoded, each takes 20 times its bytes or more
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
@@ -26,7 +27,7 @@ async def read_json(request: Request[Any, Any, Any], type: type[T], settings: Se
 
 
 async def read_body(request: Request[Any, Any, Any], settings: Settings) -> bytes:
-    """Return a body that is within the limits of size and nesting."""
+    """Return a body that is within the limits of size and shape."""
     limit = settings.max_body_bytes
     size, chunks, visit = 0, [], current_visit.get()
     declared = int(request.headers.get("content-length", 0))
@@ -49,11 +50,8 @@ async def read_body(request: Request[Any, Any, Any], settings: Settings) -> byte
     if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as Windows PowerShell saves it
         with suppress(UnicodeDecodeError):  # then it is refused as malformed
             body = body.decode("utf-16").encode()
-    deepest = settings.max_json_depth
-    if body.count(b"[") + body.count(b"{") > deepest and await asyncio.to_thread(json_depth, body) > deepest:
-        raise Problem(
-            400, "json_too_deep", f"The JSON nests more than {deepest} deep. Flatten it, or raise --max-json-depth."
-        )
+    if count_openers(body) > settings.max_json_depth:
+        await asyncio.to_thread(check_shape, body, "The JSON", settings)
     return body
 
 
@@ -67,11 +65,33 @@ async def client_timeout(settings: Settings, what: str) -> AsyncIterator[None]:
         raise Problem(408, "client_timeout", detail) from None
 
 
-def json_depth(body: bytes) -> int:
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+def check_shape(json: bytes, what: str, settings: Settings) -> None:
+    """For the body, and for each of its strings that is decoded in turn."""
+    deepest, openers = settings.max_json_depth, count_openers(json)
+    depth, containers = json_shape(json) if openers > deepest else (openers, openers)
+    if depth > deepest:
+        raise Problem(
+            400, "json_too_deep", f"{what} nests more than {deepest} deep. Flatten it, or raise --max-json-depth."
+        )
+    visit = current_visit.get()
+    visit.containers += containers
+    if visit.containers > MAX_CONTAINERS:
+        raise Problem(
+            413, "body_too_large", f"The body has more than {MAX_CONTAINERS:,} arrays and objects. Send fewer."
+        )
+
+
+def count_openers(json: bytes) -> int:
+    return json.count(b"[") + json.count(b"{")
+
+
+def json_shape(json: bytes) -> tuple[int, int]:
+    """Its depth, and the number of its arrays and objects."""
+    unescaped = json.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
     in_string = np.logical_xor.accumulate(marks == ord('"'))
-    return int(DEPTH_CHANGE[marks[~in_string]].cumsum(dtype=np.int32).max(initial=0))
+    changes = DEPTH_CHANGE[marks[~in_string]]
+    return int(changes.cumsum(dtype=np.int32).max(initial=0)), int(np.count_nonzero(changes > 0))
 
 
 def decode_json(body: bytes, type: type[T]) -> T:

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from loramux.app.api.request import GenerationRequest, check_limit, invalid
+from loramux.app.api.limits import check_grammar
+from loramux.app.api.request import GenerationRequest, invalid
 from loramux.app.errors import Problem
 from loramux.app.messages import Grammar
 from loramux.app.settings import Settings
@@ -15,8 +16,9 @@ JSON_LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 
 
 async def resolve_grammar(
-    request: GenerationRequest, input_ids: list[int], codec: Codec, vocab_size: int, settings: Settings
+    request: GenerationRequest, input_ids: list[int], codec: Codec, vocab_size: int, sequences: int, settings: Settings
 ) -> Grammar | None:
+    """`sequences` are those of the whole batch."""
     options = request.options
     lark = request.grammar(codec, input_ids) if callable(request.grammar) else request.grammar
     schema = None if options.json_schema is None else _schema_text(options.json_schema)
@@ -28,7 +30,7 @@ async def resolve_grammar(
     if len(given) > 1:
         raise invalid("Give only one of `json_schema`, `regex` and a grammar.")
     [(kind, text)] = given
-    check_limit(len(text.encode()), "bytes of schema, regex or grammar", settings, "max_grammar_bytes")
+    check_grammar(len(text.encode()), settings, sequences)
     eos_ids = tuple(sorted(id for id in codec.eos_ids if 0 <= id < vocab_size and codec.tokenizer.id_to_token(id)))
     if not eos_ids:
         detail = "This model has no EOS token to end constrained output with. Name one in generation_config.json."

@@ -123,7 +123,7 @@ class Generation:
 
         commands = []
         for prompt in prompts:
-            for n in range(prompt.request.options.n or 1):
+            for n in range(prompt.request.sequences):
                 self.choices.append(Choice(len(self.choices), prompt))
                 commands.append(
                     Submit(

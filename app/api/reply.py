@@ -55,7 +55,7 @@ async def reply(generation: Generation, writer: Writer, stream: bool, receive: R
         try:
             if stream:
                 await send_events(generation, writer, changed, send)
-            elif any(map(has_many_scores, generation.choices)):
+            elif has_many_scores(generation.choices):
                 await send_whole(await asyncio.to_thread(writer.whole), send)  # it can have millions of entries
             else:
                 await send_whole(writer.whole(), send)
@@ -84,8 +84,11 @@ async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None
     generation.fail(GONE)
 
 
-def has_many_scores(choice: Choice) -> bool:
-    return bool(choice.prompt.sampling.top_logprobs) or len(choice.scores) + len(choice.prompt_scores) > 1000
+def has_many_scores(choices: list[Choice]) -> bool:
+    scores = (
+        (len(each.scores) + len(each.prompt_scores)) * (1 + each.prompt.sampling.top_logprobs) for each in choices
+    )
+    return sum(scores) > 1000
 
 
 async def send_whole(body: bytes, send: Send) -> None:

@@ -20,7 +20,7 @@ GREEDY_BELOW = 1e-5  # logits divided by less can overflow
 
 # Protocols declare their fields with these, so that an error names the field as the caller spelt it.
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-Choices = Annotated[int, Meta(ge=1)]
+Choices = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Temperature = Annotated[float, Meta(ge=0, le=1000)]
 TopP = Annotated[float, Meta(gt=0, le=1)]
 MinP = Annotated[float, Meta(ge=0, le=1)]
@@ -28,7 +28,7 @@ RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Seed = Annotated[int, Meta(ge=0)]
-Stop = Annotated[str, Meta(min_length=1)]
+Stop = Annotated[str, Meta(min_length=1, max_length=1024)]  # matching costs its length for each character
 
 
 class Options(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -84,6 +84,10 @@ class GenerationRequest(Struct, kw_only=True):
     grammar: str | Callable[[Codec, list[int]], str | None] | None = None
     pooling: Pooling | None = None  # asks for an embedding in place of tokens
 
+    @property
+    def sequences(self) -> int:
+        return self.options.n or 1
+
     def defaults(self, codec: Codec) -> GenerationDefaults:
         return codec.defaults if self.model_defaults else GenerationDefaults()
 
@@ -92,27 +96,10 @@ def invalid(detail: str) -> Problem:
     return Problem(400, "invalid_request", detail)
 
 
-def check_limits(requests: list[GenerationRequest], settings: Settings) -> None:
-    """All that can be refused before any adapter is loaded or any text is tokenized."""
-    check_limit(sum(request.options.n or 1 for request in requests), "choices (`n`)", settings, "max_choices")
-    for request in requests:
-        check_limit(len(request.adapters), "`adapters`", settings, "max_mixed_adapters")
-        check_limit(len(request.options.stops), "`stop` strings", settings, "max_stop_strings")
-        check_limit(request.options.top_logprobs or 0, "`top_logprobs`", settings, "max_top_logprobs")
-
-
 def check_pooling(pooling: Pooling | None, width: int) -> None:
     if pooling and pooling.dimensions is not None and not 0 < pooling.dimensions <= width:
         raise invalid(
             f"`dimensions` is {pooling.dimensions}, and this model's embeddings have {width}. Give 1 to {width}."
-        )
-
-
-def check_limit(count: int, what: str, settings: Settings, setting: str) -> None:
-    limit, flag = getattr(settings, setting), setting.replace("_", "-")
-    if count > limit:
-        raise invalid(
-            f"The request asks for {count} {what}, and the limit is {limit}. Ask for fewer, or raise --{flag}."
         )
 
 

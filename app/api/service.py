@@ -9,11 +9,11 @@ from loramux.app.api.buffers import Buffers
 from loramux.app.api.callers import Caller
 from loramux.app.api.constraints import resolve_grammar
 from loramux.app.api.generation import Generation, Prompt
+from loramux.app.api.limits import check_limits, check_prompt_logprobs
 from loramux.app.api.request import (
     Chat,
     GenerationRequest,
     check_ids,
-    check_limits,
     check_pooling,
     fit_context,
     last_match,
@@ -68,12 +68,15 @@ class Service:
         with ExitStack() as held:
             ticket = held.enter_context(self.admission.admit(caller, requests))
             versions: dict[tuple[tuple[str, float], ...], tuple[Lease | None, Codec]] = {}
-            prompts = []
+            prompts: list[Prompt] = []
             for request in requests:
+                if prompts:
+                    await asyncio.sleep(0)  # streams go on between a batch's prompts
                 check_pooling(request.pooling, self.codecs.base.model_hidden_size)
                 if (named := tuple(request.adapters)) not in versions:  # once, or a batch could straddle an update
                     versions[named] = await self.hold(request.adapters, caller, held)
-                prompts.append(await self._prepare(request, *versions[named], caller))
+                prompts.append(await self._prepare(request, *versions[named], caller, ticket.sequences))
+            check_prompt_logprobs(prompts)
             return ticket.follow(Generation(prompts, self.engine, on_end=held.pop_all().close))
 
     async def hold(
@@ -86,7 +89,9 @@ class Service:
         held.callback(lease.release)
         return lease, await self.codecs.of_adapter(lease.text.key, lease.text.files) if lease.text else self.codecs.base
 
-    async def _prepare(self, request: GenerationRequest, lease: Lease | None, codec: Codec, caller: Caller) -> Prompt:
+    async def _prepare(
+        self, request: GenerationRequest, lease: Lease | None, codec: Codec, caller: Caller, sequences: int
+    ) -> Prompt:
         base_vocab = self.codecs.base.model_vocab_size
         ids = await self._tokenize(request, codec)
         max_new_tokens = fit_context(request, len(ids), codec, self.max_context)
@@ -100,7 +105,7 @@ class Service:
         check_ids(ids, "The prompt", vocab_size)
         check_ids(ids[:start], "The prompt before the adapter's invocation", base_vocab)
         sampling = resolve_sampling(request, max_new_tokens, codec, vocab_size, self.settings)
-        grammar = await resolve_grammar(request, ids, codec, vocab_size, self.settings)
+        grammar = await resolve_grammar(request, ids, codec, vocab_size, sequences, self.settings)
         versions, salt = lease.versions if lease else [], caller.cache_salt(request.options.cache_salt)
         return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt, grammar)
 

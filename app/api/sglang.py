@@ -28,6 +28,7 @@ from loramux.app.messages import Score
 from loramux.app.settings import Settings
 
 DEFAULT_TOKENS = 128
+RequestId = Annotated[str, Meta(max_length=256)]  # every event repeats it
 
 
 class SamplingParams(Struct, forbid_unknown_fields=True):
@@ -60,7 +61,7 @@ class SGLangInput(Struct, forbid_unknown_fields=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     lora_path: str | list[str | None] | None = None
-    rid: str | list[str] | None = None
+    rid: RequestId | list[RequestId] | None = None
     log_metrics: Ignored = None
     priority: Ignored = None
     image_data: Unsupported = None
@@ -151,16 +152,19 @@ def read_generate(content: bytes) -> SGLangBody:
 
 def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:
     prompts = body.prompts(settings)
+    given = sampling_params(body, len(prompts))
+    distinct = {id(params): params for params in given}
+    options = {key: translate_options(body, params, settings) for key, params in distinct.items()}
     return [
         GenerationRequest(
             input=input,
             adapters=adapters,
-            options=translate_options(body, params, settings),
+            options=options[id(params)],
             default_new_tokens=UNTIL_FULL if params.max_new_tokens is None else DEFAULT_TOKENS,
             model_defaults=False,
             samples_by_default=True,
         )
-        for (input, adapters), params in zip(prompts, sampling_params(body, len(prompts)), strict=True)
+        for (input, adapters), params in zip(prompts, given, strict=True)
     ]
 
 

@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from loramux.app.api.body import json_depth
+from loramux.app.api.body import check_shape
 from loramux.app.api.generation import Choice
-from loramux.app.api.request import check_limit, invalid
+from loramux.app.api.limits import check_limit
+from loramux.app.api.request import invalid
 from loramux.app.api.spelling import token_text
 from loramux.app.errors import Problem
 from loramux.app.messages import Score
@@ -67,13 +68,10 @@ def each(value: T | list[T], count: int, field: str) -> list[T]:
 
 
 def json_object(given: str | dict[str, Any], field: str, settings: Settings) -> dict[str, Any]:
-    """Some fields carry an object as a string, which the body's own limit on nesting does not see into."""
+    """Some fields carry an object as a string, which the body's own limits do not see into."""
     if isinstance(given, dict):
         return given
-    text, deepest = given.encode(), settings.max_json_depth
-    if text.count(b"[") + text.count(b"{") > deepest and json_depth(text) > deepest:
-        detail = f"`{field}` nests more than {deepest} deep. Flatten it, or raise --max-json-depth."
-        raise Problem(400, "json_too_deep", detail)
+    check_shape(text := given.encode(), f"`{field}`", settings)
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except msgspec.DecodeError as error:

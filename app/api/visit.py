@@ -20,6 +20,7 @@ class Visit:
     caller: Caller | None = None
     uses_model: bool = False  # its route generates, embeds or tokenizes
     body_bytes: int = 0  # those that count against --max-buffered-bytes until it ends
+    containers: int = 0  # JSON's arrays and objects, in the body and in its strings that hold JSON
     requests: list[GenerationRequest] = field(default_factory=list)
     generation: Generation | None = None
     generated: float = 0.0  # when the engine ended it; a slow client reads on

@@ -9,7 +9,9 @@ from llguidance import regex_to_lark
 from loramux.app.api.answers import Answer
 from loramux.app.api.assistant.formats import ARGS, CALL_ID, CallFormat, Thinking, Tool, branches, takes_text
 from loramux.app.api.constraints import JSON_LAYOUT
+from loramux.app.api.limits import check_grammar
 from loramux.app.api.translation import not_supported
+from loramux.app.settings import Settings
 from loramux.app.text.codec import Codec
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -33,9 +35,11 @@ def is_plain_boolean(schema: Any) -> bool:
 
 
 class TurnGrammar:
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec, settings: Settings) -> None:
         self._mark = codec.lark_literal
+        self._settings = settings
         self._rules: list[str] = []
+        self._size = 0
 
     def build(self, thinking: Thinking | None, answer: Answer, calls: Calls | None, format: CallFormat | None) -> str:
         if not (calls and format):
@@ -54,6 +58,8 @@ class TurnGrammar:
         return "\n".join([f"start: {body}", *self._rules])
 
     def _rule(self, body: str, options: str = "") -> str:
+        self._size += len(body)
+        check_grammar(self._size, self._settings)  # as it grows, since each parameter can repeat all the $defs
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
@@ -99,7 +105,8 @@ class TurnGrammar:
 
     def _parameters(self, tool: Tool) -> str:
         whole, parts = tool.parameters or {}, []
-        required = whole.get("required")
+        listed = whole.get("required")
+        required = {key for key in listed if isinstance(key, str)} if isinstance(listed, list) else set()
         for key, schema in tool.properties.items():
             value = self._text_value(tool, key, schema) if takes_text(schema) else None
             if value is None:
@@ -108,7 +115,7 @@ class TurnGrammar:
                 if is_plain_boolean(schema):  # some of these models have learnt Python's spelling
                     value = f'({value} | "True" | "False")'
                 value += r' "\n</parameter>"'
-            optional = "" if isinstance(required, list) and key in required else "?"
+            optional = "" if key in required else "?"
             parts.append(f"({quoted(f'<parameter={key}>' + chr(10))} {value} {quoted(chr(10))}){optional}")
         return " ".join(parts)
 

@@ -18,6 +18,7 @@ from loramux.app.api.conversation import (
     template_tools,
     tools_by_name,
 )
+from loramux.app.api.limits import check_echo
 from loramux.app.api.openai.sampling import Sampled
 from loramux.app.api.request import Chat, GenerationRequest, Options, invalid
 from loramux.app.api.translation import UNTIL_FULL, Ignored, Unsupported, not_supported
@@ -106,6 +107,7 @@ class ChatBody(Templated, kw_only=True):
 class Turn:
     """What the reply may hold. `thinking` and `format` depend on the adapter's version, so `settle` sets them."""
 
+    settings: Settings
     options: Options
     answer: Answer
     calls: Calls | None
@@ -135,7 +137,7 @@ class Turn:
         strict = calls and (calls.required or self.narrowed or any(tool.strict for tool in calls.tools.values()))
         if not (self.answer or strict):
             return None
-        return TurnGrammar(codec).build(self.thinking, self.answer, calls, self.format)
+        return TurnGrammar(codec, self.settings).build(self.thinking, self.answer, calls, self.format)
 
 
 def allowed_calls(body: ChatBody, tools: dict[str, Tool]) -> Calls | None:
@@ -164,9 +166,12 @@ def translate(body: ChatBody, settings: Settings) -> tuple[GenerationRequest, Tu
     tools = tools_by_name(body.tools)
     calls, answer = allowed_calls(body, tools), body.answer(settings)
     narrowed = calls is not None and len(calls.tools) < len(tools)
-    turn = Turn(options, answer, calls, narrowed, effort=body.reasoning_effort not in (None, "none"))
+    turn = Turn(settings, options, answer, calls, narrowed, effort=body.reasoning_effort not in (None, "none"))
+    chat = body.chat(body.messages, settings)
+    if body.echo and chat.messages[-1]["role"] == "assistant":
+        check_echo(chat.messages[-1]["content"], body.n, settings)
     request = GenerationRequest(
-        input=body.chat(body.messages, settings),
+        input=chat,
         adapters=body.adapters(settings.served_model_name),
         options=options,
         default_new_tokens=UNTIL_FULL,

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from loramux.app.api import request as fields
 from loramux.app.api.answers import Answer, ResponseFormat, Schema
+from loramux.app.api.limits import check_grammar
 from loramux.app.api.openai.models import Named
 from loramux.app.api.request import Options, invalid
 from loramux.app.api.translation import Ignored, Salt, Unsupported, json_object, refuse_unsupported
@@ -121,9 +122,9 @@ class Sampled(Named, kw_only=True):
         }
         patterns = {
             "structured_outputs.regex": outputs.regex,
-            "structured_outputs.choice": one_of(outputs.choice),
+            "structured_outputs.choice": one_of(outputs.choice, settings),
             "guided_regex": self.guided_regex,
-            "guided_choice": one_of(self.guided_choice),
+            "guided_choice": one_of(self.guided_choice, settings),
             "regex": self.regex,
         }
         found = {name: Answer(json_object(s, name, settings)) for name, s in schemas.items() if s is not None}
@@ -138,5 +139,8 @@ class Sampled(Named, kw_only=True):
 ESCAPES = {ord(char): f"\\{char}" for char in "\\.+*?()|[]{}^$"}
 
 
-def one_of(choices: list[str] | None) -> str | None:
-    return None if choices is None else "|".join(choice.translate(ESCAPES) for choice in choices)
+def one_of(choices: list[str] | None, settings: Settings) -> str | None:
+    if choices is None:
+        return None
+    check_grammar(sum(map(len, choices)) + len(choices) - 1, settings)
+    return "|".join(choice.translate(ESCAPES) for choice in choices)

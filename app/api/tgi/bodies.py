@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from loramux.app.api import request as fields
 from loramux.app.api.answers import Answer, ResponseFormat
+from loramux.app.api.limits import check_echo
 from loramux.app.api.request import GenerationRequest, Options, Pooling, invalid
 from loramux.app.api.translation import UNTIL_FULL, Ignored, Unsupported, not_supported, refuse_unsupported, truncated
 from loramux.app.settings import Settings
@@ -96,6 +97,8 @@ def translate(body: TGIBody, stream: bool, settings: Settings) -> GenerationRequ
         raise invalid("A stream takes neither `best_of` nor `decoder_input_details`. Ask for the whole reply.")
     if several and not given.temperature_used:
         raise invalid("`best_of` needs sampling. Set `do_sample`.")
+    if given.return_full_text:
+        check_echo(body.inputs, given.best_of, settings)
     answer = given.answer(settings)
     scored = bool(stream or several or given.details or given.decoder_input_details)
     options = Options(

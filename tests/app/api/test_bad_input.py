@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from loramux.app.api.body import json_depth
+from loramux.app.api.body import json_shape
 from loramux.app.api.native import GenerateBody
 from loramux.app.api.sglang import SamplingParams, SGLangBody
 from tests.app.api.conftest import API_KEY
@@ -107,7 +107,7 @@ def test_a_body_saved_on_windows_reads_like_a_clean_one(server, encoding):
     assert server.http.post("/generate", content=saved).json()["output_ids"] == server.generate(**body)["output_ids"]
 
 
-def test_depth_ignores_what_is_in_strings():
+def test_the_shape_ignores_what_is_in_strings():
     rng = random.Random(0)
 
     def value(depth):
@@ -117,8 +117,13 @@ def test_depth_ignores_what_is_in_strings():
         items = [value(depth - 1), value(rng.randrange(depth))]
         return items if rng.random() < 0.5 else dict(zip((text, "k"), items, strict=True))
 
+    def containers(made):
+        items = made.values() if isinstance(made, dict) else made
+        return 0 if isinstance(made, str) else 1 + sum(map(containers, items))
+
     for depth in [*range(7)] * 30:
-        assert json_depth(json.dumps(value(depth)).encode()) == depth
+        made = value(depth)
+        assert json_shape(json.dumps(made).encode()) == (depth, containers(made))
 
 
 def test_odd_values_never_give_a_500_or_harm_a_neighbour(server, world):

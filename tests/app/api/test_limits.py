@@ -1,0 +1,74 @@
+"""Small bodies that ask for a great deal."""
+
+import json
+import shutil
+
+import pytest
+
+from loramux.app.api.generation import Prompt
+from loramux.app.api.limits import MAX_NAMED_TOKENS, check_prompt_logprobs
+from loramux.app.api.request import GenerationRequest, Options
+from loramux.app.errors import Problem
+from loramux.app.messages import Sampling
+
+MESSAGES = [{"role": "user", "content": "x"}]
+CALL = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 30_000})}}
+CHAT, COMPLETIONS, LONG = "/v1/chat/completions", "/v1/completions", "x" * 200_000
+REFUSALS = {
+    "objects": (CHAT, {"messages": MESSAGES, "metadata": [{}] * 100_000}, 413, "arrays and objects"),
+    "in strings": (CHAT, {"messages": [{"role": "assistant", "tool_calls": [CALL] * 4}]}, 413, "arrays and objects"),
+    "stop ids": (COMPLETIONS, {"prompt": ["x"] * 64, "stop_token_ids": [5] * 5000}, 400, "320,000 ids"),
+    "bias": ("/generate", {"prompt": "x", "n": 64, "logit_bias": dict.fromkeys(range(5000), 1)}, 400, "320,000 ids"),
+    "stop": ("/generate", {"prompt": "x", "stop": "s" * 1025}, 400, "1024"),
+    "grammar": (COMPLETIONS, {"prompt": ["x"] * 64, "n": 2, "regex": LONG}, 400, "25,600,000 bytes"),
+    "choices": (COMPLETIONS, {"prompt": "x", "guided_choice": [LONG] * 6}, 400, "--max-grammar-bytes"),
+    "rid": ("/generate", {"text": "x", "rid": LONG}, 400, "rid"),
+    "echo": (CHAT, {"messages": [{"role": "assistant", "content": LONG}], "echo": True, "n": 64}, 400, "to repeat"),
+    "full text": (
+        "/",
+        {"inputs": LONG, "parameters": {"truncate": 5, "return_full_text": True, "best_of": 64, "do_sample": True}},
+        422,
+        "to repeat",
+    ),
+    "digits": (COMPLETIONS, {"prompt": ["x"] * 64, "n": int("9" * 4299)}, 400, "$.n"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_it_is_refused_by_name(server, case):
+    route, body, status, named = REFUSALS[case]
+    reply = server.http.post(route, json=body)
+    assert (reply.status_code, named in reply.text) == (status, True), reply.text[:500]
+
+
+def test_what_is_just_within_is_served(server):
+    body = {"prompt": "x", "max_new_tokens": 1, "n": 2, "stop": "s" * 1024}
+    assert len(server.generate(**body, stop_token_ids=[5] * (MAX_NAMED_TOKENS // 2))) == 2
+    params = {"max_new_tokens": 0, "json_schema": json.dumps({"examples": [[]] * 30_000})}
+    assert len(server.generate(text=["x"] * 4, sampling_params=params)) == 4  # one schema counts once
+
+
+def test_a_grammar_is_refused_before_it_has_grown(server, world):
+    """In this format each parameter repeats the $defs, which here would come to 100 MB."""
+    folder = shutil.copytree(world.root / "a", world.root / "xml")
+    (folder / "chat_template.jinja").write_text("{# <tool_call><function=<parameter= #}x")
+    server.add("xml", folder)
+    parameters = {"properties": {f"p{n}": {} for n in range(1000)}, "$defs": {"d": {"title": "x" * 100_000}}}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    reply = server.http.post(
+        CHAT, json={"model": "xml", "messages": MESSAGES, "tools": tools, "tool_choice": "required"}
+    )
+    size = int(reply.json()["error"]["message"].split()[4])
+    assert 1 << 20 < size < (1 << 20) + 101_000
+    server.http.delete("/admin/adapters/xml")
+
+
+def test_prompt_logprobs_count_for_each_choice():
+    def check(n):
+        request = GenerationRequest(input=[], adapters=[], options=Options(n=n))
+        sampling = Sampling(max_new_tokens=1, prompt_logprobs=True, top_logprobs=20)
+        check_prompt_logprobs([Prompt(request, [5] * 2**17, sampling, None, 258, [], None, 0, "")])
+
+    check(1)
+    with pytest.raises(Problem, match="5,505,024 logprobs"):
+        check(2)
