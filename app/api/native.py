@@ -1,6 +1,5 @@
 """loramux's own POST /generate."""
 
-import math
 from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -10,7 +9,8 @@ from loramux.app.api.generation import Choice, Generation, Prompt
 from loramux.app.api.problems import details
 from loramux.app.api.reply import DONE
 from loramux.app.api.request import Chat, GenerationRequest, Options, invalid
-from loramux.app.api.translation import encode
+from loramux.app.api.spelling import token_text
+from loramux.app.api.translation import encode, likeliest
 from loramux.app.errors import Problem
 from loramux.app.messages import Score
 from loramux.app.settings import Settings
@@ -129,5 +129,5 @@ class NativeWriter:
 
 
 def alternatives(score: Score, prompt: Prompt) -> list[Alternative]:
-    """Processed logprobs can leave fewer possible tokens than were asked for."""
-    return [Alternative(id, prompt.codec.token_text(id), logprob) for id, logprob in score.top if logprob > -math.inf]
+    top = likeliest(score, prompt.sampling.top_logprobs)
+    return [Alternative(id, token_text(prompt.codec, id), logprob) for id, logprob in top]

@@ -1,12 +1,15 @@
+import math
 import random
+from dataclasses import replace
 
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from loramux.app.api.generation import Choice, Prompt
+from loramux.app.api.native import alternatives
 from loramux.app.api.request import GenerationRequest, Options
 from loramux.app.api.spelling import token_bytes
-from loramux.app.messages import Grammar, Output, Sampling
+from loramux.app.messages import Grammar, Output, Sampling, Score
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.detokenizer import Detokenizer, StopStrings
 from tests.tiny import make_tokenizer
@@ -119,3 +122,5 @@ def test_a_continued_message_and_a_single_token_keep_their_space(model_folder):
     assert "".join(choice.pieces) == " the"
     space = codec.tokenizer.token_to_id("▁")
     assert [token_bytes(codec, id) for id in (the, space, x, byte, 1)] == [b" the", b" ", b"x", b"\xc3", b"</s>"]
+    score, sampling = Score(-1, [(the, -1), (x, -math.inf)]), Sampling(max_new_tokens=2, top_logprobs=2)
+    assert [each.text for each in alternatives(score, replace(choice.prompt, sampling=sampling))] == [" the"]
