@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -108,15 +108,14 @@ def shape_embedding(raw: bytes, pooling: Pooling) -> NDArray[np.float32]:
 
 
 class Generation:
-    """The choices of one HTTP request. `on_end` is called once the engine has ended them all."""
+    """The choices of one HTTP request. It takes over `held`, and closes that once the engine has ended them all."""
 
-    def __init__(self, prompts: list[Prompt], engine: EngineClient, on_end: Callable[[], None]) -> None:
+    def __init__(self, prompts: list[Prompt], engine: EngineClient, held: ExitStack) -> None:
         self.id = uuid.uuid4().hex
         self.choices: list[Choice] = []
         self.problem: Problem | None = None
         self.first_output = 0.0  # when it came, by time.monotonic
         self._engine = engine
-        self._on_end = on_end
         self._changed: dict[Choice, None] = {}  # an ordered set
         self._waiter: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
@@ -138,6 +137,7 @@ class Generation:
                         pooling=prompt.request.pooling.method if prompt.request.pooling else None,
                     )
                 )
+        self._held = held.pop_all()  # not before: a choice's tokenizer can fail on the prompt
         self.unfinished = len(commands)
         self._in_engine = {command.id for command in commands}
         for command, choice in zip(commands, self.choices, strict=True):
@@ -165,7 +165,7 @@ class Generation:
         if output.finish:
             self._in_engine.remove(output.id)
             if not self._in_engine:
-                self._on_end()
+                self._held.close()
         if choice.finish or self.problem:
             return  # the engine ran on until it saw the Cancel
         if output.failure:
@@ -175,7 +175,7 @@ class Generation:
             self.first_output = time.monotonic()
         try:
             choice.take(output)
-        except Exception:  # an adapter can bring any tokenizer, and the rest of this step's outputs must go out
+        except BaseException:  # an adapter's tokenizer can panic, and the rest of this step's outputs must go out
             log.exception("Decoding failed", adapters=choice.prompt.versions)
             self.fail(Problem(500, "internal_error", "The tokenizer failed on the output. The log has the cause."))
             return

@@ -1,5 +1,6 @@
 """Around the whole app: each request gets an id, and at its end a line in the log and a share of the metrics."""
 
+import asyncio
 import re
 import secrets
 import time
@@ -43,6 +44,10 @@ class Journal:
         with structlog.contextvars.bound_contextvars(request_id=visit.id):
             try:
                 await self._app(scope, receive, sending)
+            except BaseException as error:
+                if not isinstance(error, asyncio.CancelledError):  # such as a panic in Rust, which uvicorn answers
+                    visit.status, visit.refusal = visit.status or 500, "internal_error"
+                raise
             finally:
                 current_visit.reset(token)  # a connection can keep this context for as long as it lives
                 visit.release()

@@ -77,7 +77,7 @@ class Service:
                     versions[named] = await self.hold(request.adapters, caller, held)
                 prompts.append(await self._prepare(request, *versions[named], caller, ticket.sequences))
             check_prompt_logprobs(prompts)
-            return ticket.follow(Generation(prompts, self.engine, on_end=held.pop_all().close))
+            return ticket.follow(Generation(prompts, self.engine, held))
 
     async def hold(
         self, adapters: list[tuple[str, float]], caller: Caller, held: ExitStack

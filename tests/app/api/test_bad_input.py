@@ -2,16 +2,18 @@
 
 import json
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from tokenizers import decoders
 
 from loramux.app.api.body import json_shape
 from loramux.app.api.native import GenerateBody
 from loramux.app.api.sglang import SamplingParams, SGLangBody
 from tests.app.api.conftest import API_KEY
-from tests.serving import wait_until
-from tests.tiny import VOCAB, make_adapter, make_model
+from tests.serving import scrape, wait_until
+from tests.tiny import VOCAB, make_adapter, make_model, make_tokenizer
 
 X = {"prompt": "x"}
 REFUSALS = [
@@ -146,6 +148,24 @@ def test_odd_values_never_give_a_500_or_harm_a_neighbour(server, world):
     assert statuses >= {200, 400, 422}
     assert neighbour.result()["output_ids"] == world.greedy("b", world.tokenizer.encode("steady"), 200)
     wait_until(lambda: not server.http.get("/status").json()["sequences"])
+
+
+def test_a_tokenizer_that_panics_fails_only_its_own_requests(server, world):
+    tokenizer = make_tokenizer()
+    tokenizer.backend_tokenizer.decoder = decoders.Strip("z", 1, 1)  # of a lone z, it strips more than there is
+    tokenizer.save_pretrained(folder := shutil.copytree(world.root / "a", world.root / "panics"))
+    server.add("panics", folder)
+    z = tokenizer.convert_tokens_to_ids("z")
+    steady = {"input_ids": [5], "max_new_tokens": 60, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", "/generate", json=steady) as neighbour:
+        for body in {"prompt": "x", "logit_bias": {z: 100}}, {"prompt": "z"}:
+            reply = server.http.post("/generate", json=body | {"adapter_id": "panics"}, timeout=20)
+            assert reply.status_code == 500
+        events = [json.loads(line[6:]) for line in neighbour.iter_lines() if line.startswith("data: {")]
+    assert [id for event in events for id in event["output_ids"]] == world.greedy(None, [5], 60)
+    wait_until(lambda: not server.http.get("/status").json()["sequences"])
+    assert scrape(server)("loramux_requests_total", adapter="panics", outcome="internal_error") == 2
+    server.http.delete("/admin/adapters/panics")
 
 
 def test_an_adapter_for_another_base_is_refused(server, world):
