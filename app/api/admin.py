@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
-from urllib.parse import unquote
+from typing import Annotated
 
-from litestar import Request, Response, Router, delete, get, put
+from litestar import Response, Router, delete, get, put
 from litestar.exceptions import InternalServerException
 from litestar.params import Parameter
 from msgspec import Meta, Struct
 
-from loramux.app.api.body import client_timeout, read_json
+from loramux.app.api.body import AnyRequest, client_timeout, path_after, read_json
 from loramux.app.api.callers import caller
 from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
@@ -22,7 +21,6 @@ from loramux.app.settings import Settings
 
 MAX_PAGE = 1000
 _TAG = re.compile(r'\*|"([^"]*)"|([0-9]+)')
-AnyRequest = Request[Any, Any, Any]
 
 
 class PutAdapter(Struct, forbid_unknown_fields=True):
@@ -31,12 +29,6 @@ class PutAdapter(Struct, forbid_unknown_fields=True):
     source: str | None = None
     version: Annotated[int, Meta(ge=1)] | None = None
     pinned: bool | None = None
-
-
-def _id(request: AnyRequest) -> str:
-    """As it was sent: the router would make a//b into a/b, and so change an adapter that was not named."""
-    path = request.scope["raw_path"].partition(b"?")[0].decode("latin-1")
-    return unquote(path).partition("/adapters/")[2]
 
 
 def _if_match(request: AnyRequest) -> set[str] | None:
@@ -64,7 +56,11 @@ def admin_router(service: Service) -> Router:
     settings = service.settings
 
     async def change(request: AnyRequest) -> tuple[AdapterRecord, bool]:
-        id, if_match, adapters = _id(request), _if_match(request), service.adapters(caller(request))
+        id, if_match, adapters = (
+            path_after(request, "/adapters/"),
+            _if_match(request),
+            service.adapters(caller(request)),
+        )
         media_type, options = request.content_type
         if media_type.lower() == "multipart/form-data":
             if (request.content_length or 0) > settings.max_adapter_bytes + FRAMING:
@@ -98,12 +94,12 @@ def admin_router(service: Service) -> Router:
     @get("/{id:path}")
     async def get_adapter(request: AnyRequest, id: str) -> Response[AdapterDetail]:
         """Show ID or ID@VERSION, with the versions that are kept and the replicas that hold them."""
-        detail = await service.adapters(caller(request)).describe(_id(request))
+        detail = await service.adapters(caller(request)).describe(path_after(request, "/adapters/"))
         return Response(detail, headers={"ETag": f'"{detail.version}"'})
 
     @delete("/{id:path}")
     async def delete_adapter(request: AnyRequest, id: str) -> None:
         """Delete every version. Running requests finish."""
-        await service.adapters(caller(request)).delete(_id(request), _if_match(request))
+        await service.adapters(caller(request)).delete(path_after(request, "/adapters/"), _if_match(request))
 
     return Router("/admin/adapters", route_handlers=[put_adapter, list_adapters, get_adapter, delete_adapter])

@@ -1,4 +1,4 @@
-"""JSON request bodies: bounded in size and depth, and decoded strictly."""
+"""What a request carries: an id in its path, or a JSON body, which is bounded and decoded strictly."""
 
 import asyncio
 import codecs
@@ -6,6 +6,7 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import msgspec
 import numpy as np
@@ -16,17 +17,24 @@ from loramux.app.errors import Problem
 from loramux.app.settings import Settings
 
 T = TypeVar("T")
+AnyRequest = Request[Any, Any, Any]
 
 MAX_CONTAINERS = 100_000  # arrays and objects in a request. Decoded, each takes 20 times its bytes or more
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
-async def read_json(request: Request[Any, Any, Any], type: type[T], settings: Settings) -> T:
+def path_after(request: AnyRequest, mark: str) -> str:
+    """As it was sent: the router would make a//b into a/b, which is another adapter's id."""
+    path = request.scope["raw_path"].partition(b"?")[0].decode("latin-1")
+    return unquote(path).partition(mark)[2]
+
+
+async def read_json(request: AnyRequest, type: type[T], settings: Settings) -> T:
     return decode_json(await read_body(request, settings), type)
 
 
-async def read_body(request: Request[Any, Any, Any], settings: Settings) -> bytes:
+async def read_body(request: AnyRequest, settings: Settings) -> bytes:
     """Return a body that is within the limits of size and shape."""
     limit = settings.max_body_bytes
     size, chunks, visit = 0, [], current_visit.get()

@@ -1,13 +1,11 @@
 """The routes of every protocol, and which of them a POST /generate is in."""
 
-from typing import Any
-
-from litestar import Request, Router, post
+from litestar import Router, post
 from litestar.types import ASGIApp
 from msgspec import Raw
 
 from loramux.app.api import native, sglang
-from loramux.app.api.body import decode_json, read_body
+from loramux.app.api.body import AnyRequest, decode_json, read_body
 from loramux.app.api.callers import caller
 from loramux.app.api.openai.routes import openai_router
 from loramux.app.api.problems import answer_as
@@ -34,7 +32,7 @@ def protocol_routers(service: Service) -> list[Router]:
     settings = service.settings
 
     @post("/generate", status_code=200, opt=SHAPES)
-    async def generate(request: Request[Any, Any, Any]) -> ASGIApp:
+    async def generate(request: AnyRequest) -> ASGIApp:
         """Generate with the base model, an adapter or a mix. A body with SGLang's or TGI's fields gets their reply."""
         content = await read_body(request, settings)
         names = decode_json(content, dict[str, Raw]).keys()

@@ -1,13 +1,13 @@
 """SGLang's routes beside /generate."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from litestar import Request, Router, get, post
+from litestar import Router, get, post
 from msgspec import Meta, Struct
 
 from loramux.app.api.access import ADMIN, OPEN
 from loramux.app.api.adapters import Adapters
-from loramux.app.api.body import read_json
+from loramux.app.api.body import AnyRequest, read_json
 from loramux.app.api.callers import caller
 from loramux.app.api.problems import errors_as
 from loramux.app.api.reply import finished
@@ -20,7 +20,6 @@ from loramux.app.errors import Problem
 from loramux.app.registry.views import AdapterRecord
 
 LISTED = 100  # `loaded_adapters` names this many at most, so that loading costs the same with thousands
-AnyRequest = Request[Any, Any, Any]
 
 
 class LoadBody(Struct, forbid_unknown_fields=True):

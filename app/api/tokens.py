@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from litestar import Request, Router, post
+from litestar import Router, post
 from msgspec import Raw, Struct
 
-from loramux.app.api.body import decode_json, read_body, read_json
+from loramux.app.api.body import AnyRequest, decode_json, read_body, read_json
 from loramux.app.api.callers import Caller, caller
 from loramux.app.api.conversation import Messages
 from loramux.app.api.openai.chat import Templated
@@ -27,7 +27,6 @@ from loramux.app.errors import Problem
 from loramux.app.text.codec import Codec
 
 T = TypeVar("T")
-AnyRequest = Request[Any, Any, Any]
 
 CONTEXTS = 4  # callers count tokens to learn by how much a text is too long, so the limit is this many contexts
 

@@ -1,12 +1,10 @@
 """vLLM's routes for loading adapters."""
 
-from typing import Any
-
-from litestar import MediaType, Request, Router, post
+from litestar import MediaType, Router, post
 from msgspec import Struct
 
 from loramux.app.api.access import ADMIN
-from loramux.app.api.body import read_json
+from loramux.app.api.body import AnyRequest, read_json
 from loramux.app.api.callers import caller
 from loramux.app.api.problems import errors_as
 from loramux.app.api.schema import documented
@@ -49,14 +47,14 @@ def vllm_router(service: Service) -> Router:
     """Callers look for vLLM's own words in the replies."""
 
     @post("/load_lora_adapter", status_code=200, media_type=MediaType.TEXT, opt=documented([VLLMLoadBody]))
-    async def vllm_load(request: Request[Any, Any, Any]) -> str:
+    async def vllm_load(request: AnyRequest) -> str:
         """vLLM's way to register an adapter. Loading a name again makes its next version."""
         body = await read_json(request, VLLMLoadBody, service.settings)
         record, _ = await service.adapters(caller(request)).put(body.lora_name, body.lora_path)
         return f"Success: LoRA adapter '{record.id}' added successfully."
 
     @post("/unload_lora_adapter", status_code=200, media_type=MediaType.TEXT, opt=documented([VLLMUnloadBody]))
-    async def vllm_unload(request: Request[Any, Any, Any]) -> str:
+    async def vllm_unload(request: AnyRequest) -> str:
         """vLLM's way to delete an adapter."""
         body = await read_json(request, VLLMUnloadBody, service.settings)
         await service.adapters(caller(request)).delete(body.lora_name)

@@ -1,12 +1,9 @@
 """The routes under /v1."""
 
-from typing import Any
-from urllib.parse import unquote
-
-from litestar import Request, Router, get, post
+from litestar import Router, get, post
 from litestar.types import ASGIApp
 
-from loramux.app.api.body import read_json
+from loramux.app.api.body import AnyRequest, path_after, read_json
 from loramux.app.api.callers import caller
 from loramux.app.api.openai import chat, completions, embeddings
 from loramux.app.api.openai.chat_reply import ChatCompletion, ChatWriter
@@ -16,8 +13,6 @@ from loramux.app.api.problems import errors_as
 from loramux.app.api.reply import finished, reply
 from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
-
-AnyRequest = Request[Any, Any, Any]
 
 
 def openai_router(service: Service) -> Router:
@@ -63,9 +58,8 @@ def openai_router(service: Service) -> Router:
     @get("/models/{model:path}")
     async def one_model(request: AnyRequest, model: str) -> ModelCard:
         """The base model, or one adapter."""
-        path = request.scope["raw_path"].partition(b"?")[0].decode("latin-1")  # the router merges slashes
         with openai_codes():
-            return await show_model(service, caller(request), unquote(path).partition("/models/")[2])
+            return await show_model(service, caller(request), path_after(request, "/models/"))
 
     handlers = [chat_completions, text_completions, embed, models, one_model]
     return Router("/v1", route_handlers=handlers, opt=errors_as(error_body))

@@ -1,12 +1,10 @@
 """TGI's and LoRAX's routes."""
 
-from typing import Any
-
-from litestar import Request, Router, get, post
+from litestar import Router, get, post
 from litestar.types import ASGIApp
 from msgspec import Struct
 
-from loramux.app.api.body import decode_json, read_body, read_json
+from loramux.app.api.body import AnyRequest, decode_json, read_body, read_json
 from loramux.app.api.callers import caller
 from loramux.app.api.problems import errors_as
 from loramux.app.api.reply import finished, reply
@@ -16,8 +14,6 @@ from loramux.app.api.tgi.bodies import EmbedBody, TGIBody, translate, translate_
 from loramux.app.api.tgi.errors import error_body, tgi_statuses
 from loramux.app.api.tgi.writer import TGIReply, TGIWriter
 from loramux.app.api.translation import floats
-
-AnyRequest = Request[Any, Any, Any]
 
 
 class EmbedReply(Struct):
