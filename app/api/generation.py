@@ -112,6 +112,7 @@ class Generation:
 
     def __init__(self, prompts: list[Prompt], engine: EngineClient, held: ExitStack) -> None:
         self.id = uuid.uuid4().hex
+        self.prompts = prompts
         self.choices: list[Choice] = []
         self.problem: Problem | None = None
         self.first_output = 0.0  # when it came, by time.monotonic

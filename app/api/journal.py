@@ -63,15 +63,14 @@ class Journal:
             line["caller"] = visit.caller.name
         named = [visit.changed] if visit.changed else [id for asked in visit.requests for id, _ in asked.adapters]
         if generation := visit.generation:
-            named = [f"{id}@{version}" for choice in generation.choices for id, version in choice.prompt.versions]
+            named = [f"{id}@{version}" for prompt in generation.prompts for id, version in prompt.versions]
             line["reply_id"] = generation.id
             if generation.first_output:
                 line["first_token_ms"] = since(visit, generation.first_output)
             totals = map(sum, zip((0, 0, 0), *visit.counted.values(), strict=True))
             line["prompt_tokens"], line["cached_tokens"], line["generated_tokens"] = totals
             if self._detail == "prompts":
-                prompts = {id(choice.prompt): choice.prompt for choice in generation.choices}
-                line["prompts"] = [as_sent(prompt) for prompt in prompts.values()]
+                line["prompts"] = [as_sent(prompt) for prompt in generation.prompts]
         if named:
             line["adapters"] = [name[: 2 * MAX_ID] for name in list(dict.fromkeys(named))[:LOGGED_ADAPTERS]]
         return line

@@ -1,11 +1,14 @@
 """Limits on a request. Much of it is copied for each of its sequences, so a small body can ask for a great deal."""
 
+from collections.abc import Iterable
+
 from loramux.app.api.generation import Prompt
 from loramux.app.api.request import GenerationRequest, invalid
 from loramux.app.settings import Settings
 
 MAX_NAMED_TOKENS = 2**18  # a whole vocabulary for one sequence
 MAX_PROMPT_LOGPROBS = 2**22  # 20 alternatives at each of 128K tokens fit
+MAX_STREAMED_LOGPROBS = 2**18  # of prompts: a stream's events are written on the event loop
 MAX_GRAMMAR_COPIES = 16  # times --max-grammar-bytes
 
 
@@ -22,10 +25,11 @@ def check_limits(requests: list[GenerationRequest], settings: Settings) -> None:
     check_total(named, "ids in `logit_bias` and `stop_token_ids`", MAX_NAMED_TOKENS)
 
 
-def check_prompt_logprobs(prompts: list[Prompt]) -> None:
+def check_prompt_logprobs(prompts: Iterable[Prompt], stream: bool = False) -> None:
     scored = (prompt for prompt in prompts if prompt.sampling.prompt_logprobs)
     total = sum(each.request.sequences * len(each.input_ids) * (1 + each.sampling.top_logprobs) for each in scored)
-    check_total(total, "logprobs of prompts, with their alternatives", MAX_PROMPT_LOGPROBS)
+    what = "logprobs of prompts and their alternatives" + (" to stream" if stream else "")
+    check_total(total, what, MAX_STREAMED_LOGPROBS if stream else MAX_PROMPT_LOGPROBS)
 
 
 def check_grammar(size: int, settings: Settings, sequences: int = 1) -> None:

@@ -11,6 +11,7 @@ from typing import Protocol
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from loramux.app.api.generation import Choice, Generation
+from loramux.app.api.limits import check_prompt_logprobs
 from loramux.app.errors import Problem
 
 JSON = [(b"content-type", b"application/json")]
@@ -43,6 +44,8 @@ async def reply(generation: Generation, writer: Writer, stream: bool, receive: R
     """Raises a Problem that comes before the first event, so that it can still have its own status."""
     watcher = asyncio.create_task(cancel_on_disconnect(generation, receive))
     try:
+        if stream:
+            check_prompt_logprobs(generation.prompts, stream)
         changed = await generation.changes()
         while generation.unfinished and not stream:
             await generation.changes()

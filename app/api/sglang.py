@@ -244,7 +244,7 @@ class SGLangWriter:
     def __init__(self, generation: Generation, body: SGLangBody) -> None:
         choices = generation.choices
         self._many = body.batched or len(choices) > 1
-        params = sampling_params(body, len({id(choice.prompt) for choice in choices}))
+        params = sampling_params(body, len(generation.prompts))
         keeps_stop = [bool(own.no_stop_trim) for own in params for _ in range(own.n or 1)]
         self._transcripts = [
             Transcript(choice, id, body, keeps_stop[choice.index])

@@ -30,6 +30,12 @@ REFUSALS = {
         422,
         "to repeat",
     ),
+    "streamed": (
+        COMPLETIONS,
+        {"prompt": "x" * 499, "max_tokens": 0, "n": 25, "prompt_logprobs": 20, "stream": True},
+        400,
+        "262,500 logprobs",
+    ),
     "digits": (COMPLETIONS, {"prompt": ["x"] * 64, "n": int("9" * 4299)}, 400, "$.n"),
 }
 
