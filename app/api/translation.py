@@ -79,18 +79,21 @@ def json_object(given: str | dict[str, Any], field: str, settings: Settings) -> 
 
 
 def truncated(
-    prompt: str | list[int], count: int | None, keep: Literal["first", "last"], special_tokens: bool, reserved: int
+    prompt: str | list[int], count: int, keep: Literal["first", "last"], special_tokens: bool, reserved: int
 ) -> Callable[[Codec, int], list[int]]:
-    """An input of `count` tokens at most, or as many as leave room for `reserved` new ones.
+    """An input of `count` tokens at most, or for -1 as many as leave room for `reserved` new ones.
 
     The tokens that the tokenizer adds to a text, such as BOS, are among them. The cost follows `count`.
     """
+
+    if not count:
+        raise invalid("`truncate_prompt_tokens` is 0. Give the tokens to keep, or -1 for as many as fit.")
 
     def cut(ids: list[int], size: int) -> list[int]:
         return ids[:size] if keep == "first" else ids[max(0, len(ids) - size) :]
 
     def tokenize(codec: Codec, max_context: int) -> list[int]:
-        size = min(count, max_context + 1) if count else max(1, max_context - reserved)
+        size = min(count, max_context + 1) if count > 0 else max(1, max_context - reserved)
         if isinstance(prompt, list):
             return cut(prompt, size)
         length = LONGEST_TOKEN * size + 4096

@@ -21,9 +21,15 @@ def load_vocabulary(tokenizer_file: str, eos_ids: tuple[int, ...]) -> LLTokenize
         raise Problem(400, "not_supported", detail) from None
 
 
+def lark_regex(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise Problem(400, "invalid_grammar", "The regex ends in a lone backslash. Double it, or remove it.")
+    return f"/{regex_to_lark(pattern)}/" if pattern else '""'
+
+
 def _source(grammar: Grammar) -> str:
     if grammar.kind == "regex":
-        return f"start: /{regex_to_lark(grammar.text)}/" if grammar.text else 'start: ""'
+        return f"start: {lark_regex(grammar.text)}"
     if grammar.kind == "json_schema":
         return LLMatcher.grammar_from_json_schema(grammar.text)
     return LLMatcher.grammar_from_lark(grammar.text)

@@ -4,13 +4,12 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from loramux.app.api.answers import Answer
 from loramux.app.api.assistant.formats import ARGS, CALL_ID, CallFormat, Thinking, Tool, branches, takes_text
 from loramux.app.api.constraints import JSON_LAYOUT
 from loramux.app.api.limits import check_grammar
 from loramux.app.api.translation import not_supported
+from loramux.app.grammar.matcher import lark_regex
 from loramux.app.settings import Settings
 from loramux.app.text.codec import Codec
 
@@ -71,7 +70,7 @@ class TurnGrammar:
 
     def _answer(self, answer: Answer) -> str:
         if answer.regex is not None:
-            return self._rule(f"/{regex_to_lark(answer.regex)}/")
+            return self._rule(lark_regex(answer.regex))
         return self._json(answer.json_schema or {}, strict=True)
 
     def _json(self, schema: dict[str, Any], strict: bool) -> str:

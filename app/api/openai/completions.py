@@ -66,7 +66,7 @@ def translate(body: CompletionBody, settings: Settings) -> list[GenerationReques
     reserved = DEFAULT_TOKENS if max_tokens is None else max_tokens
     return [
         GenerationRequest(
-            input=truncated(prompt, max(limit, 0), keep, special, reserved) if limit else prompt,
+            input=prompt if limit is None else truncated(prompt, limit, keep, special, reserved),
             adapters=body.adapters(settings.served_model_name),
             options=options,
             default_new_tokens=UNTIL_FULL if body.max_tokens is None else DEFAULT_TOKENS,

@@ -69,7 +69,7 @@ def translate(body: EmbeddingBody, settings: Settings) -> list[GenerationRequest
     keep: Literal["first", "last"] = "last" if body.truncation_side == "left" else "first"
     return [
         GenerationRequest(
-            input=truncated(text, max(limit, 0), keep, special, 0) if limit else text,
+            input=text if limit is None else truncated(text, limit, keep, special, 0),
             adapters=body.adapters(settings.served_model_name),
             options=Options(cache_salt=body.cache_salt),
             add_special_tokens=special,

@@ -73,6 +73,7 @@ def test_an_adapters_added_tokens_count_for_it_alone(server):
         ({"json_schema": {"patternProperties": {f"^a{n}b": {} for n in range(40_000)}}}, "invalid_grammar", "2 s"),
         ({"json_schema": {"title": "x" * (1 << 20)}}, "invalid_request", "--max-grammar-bytes"),
         ({"regex": "a" * 5000 + "("}, "invalid_grammar", "unclosed group"),
+        ({"regex": "a" + "\\" * 3}, "invalid_grammar", "lone backslash"),
         ({"regex": "(?=a)b"}, "invalid_grammar", "look-ahead"),
         ({"regex": r"[^\s\S]"}, "invalid_grammar", "nothing"),
         ({"regex": "a", "json_schema": {}}, "invalid_request", "only one"),

@@ -35,7 +35,13 @@ def test_pooling_dimensions_and_normalizing_are_the_requests(client, world):
 
 
 @pytest.mark.parametrize(
-    ("body", "named"), [({"dimensions": 65}, "64"), ({"input": []}, "empty"), ({"input": "x" * 600}, "512")]
+    ("body", "named"),
+    [
+        ({"dimensions": 65}, "64"),
+        ({"input": []}, "empty"),
+        ({"truncate_prompt_tokens": 0}, "is 0"),
+        ({"input": "x" * 600}, "512"),
+    ],
 )
 def test_errors_are_the_clients_own(client, body, named):
     with pytest.raises(openai.BadRequestError, match=named):

@@ -108,9 +108,10 @@ def test_a_call_that_is_cut_short_says_so(client):
     assert parts(choice) == (None, None, [("weather", '{"city": "Os')], "length")
 
 
-def test_reasoning_stays_free_before_a_constrained_answer(client):
-    (choice,) = ask(client, model="qwen", temperature=0, tool_choice="none", extra_body={"guided_choice": ["yes"]})
-    assert parts(choice) == ("Two cities.", "yes", [], "stop")
+@pytest.mark.parametrize("answer", ["yes", "C:\\"])
+def test_reasoning_stays_free_before_a_constrained_answer(client, answer):
+    (choice,) = ask(client, model="qwen", temperature=0, tool_choice="none", extra_body={"guided_choice": [answer]})
+    assert parts(choice) == ("Two cities.", answer, [], "stop")
 
 
 def test_template_variables_reach_the_template(client):
