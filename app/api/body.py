@@ -20,6 +20,7 @@ T = TypeVar("T")
 AnyRequest = Request[Any, Any, Any]
 
 MAX_CONTAINERS = 100_000  # arrays and objects in a request. Decoded, each takes 20 times its bytes or more
+CHOOSES_ADAPTER = re.compile(rb"(?:^|&)(?:adapter|lora|model)", re.IGNORECASE)  # proxies add queries of other names
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
@@ -36,6 +37,8 @@ async def read_json(request: AnyRequest, type: type[T], settings: Settings) -> T
 
 async def read_body(request: AnyRequest, settings: Settings) -> bytes:
     """Return a body that is within the limits of size and shape."""
+    if CHOOSES_ADAPTER.search(request.scope["query_string"]):
+        raise Problem(400, "invalid_request", "The URL's query is not read. Name the adapter in the JSON body.")
     limit = settings.max_body_bytes
     size, chunks, visit = 0, [], current_visit.get()
     declared = int(request.headers.get("content-length", 0))

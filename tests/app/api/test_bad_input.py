@@ -211,3 +211,11 @@ def test_the_schema_has_the_fields_and_no_loose_reference(server):
     assert {"adapter_id", "top_p", "stream"} <= set(components["GenerateBody"]["properties"])
     references = json.dumps(schema).split('"#/components/schemas/')[1:]
     assert {reference.partition('"')[0] for reference in references} <= set(components)
+
+
+@pytest.mark.parametrize("url", ["/generate?adapter_id=a", "/generate?x=1&lora_path=a", "/v1/completions?model=a"])
+def test_an_adapter_in_the_query_never_means_the_base(server, url):
+    reply = server.http.post(url, json={"prompt": "x"})
+    assert reply.status_code == 400
+    assert "in the JSON body" in reply.text
+    assert server.http.post("/generate?api-version=1", json={"prompt": "x", "max_new_tokens": 1}).status_code == 200
