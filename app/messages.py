@@ -26,6 +26,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_step_tokens: int = 8192
     max_rank: int = 1024
     max_queue_wait: float = 60.0
+    tensor_parallel: int = 1
 
 
 class HostAdapter(Struct, frozen=True, array_like=True):

@@ -96,10 +96,13 @@ class Checkpoint:
 
     def blocks(self, module: str, device: torch.device, values: int | None = None) -> Iterator[Weight]:
         """A module's weight as it is served, in consecutive blocks of rows with about so many values."""
-        (outputs, inputs), (source, start, stored_outputs, *stacked) = self._shapes[module], self._source(module)
+        return self._blocks(module, slice(0, self._shapes[module][0]), device, values)
+
+    def _blocks(self, module: str, wanted: slice, device: torch.device, values: int | None) -> Iterator[Weight]:
+        inputs, (source, start, stored_outputs, *stacked) = self._shapes[module][1], self._source(module)
         rows = read_module(Stored(self._shards, source, stored_outputs, inputs, device, *stacked), self._declared)
-        step, end = max(1, (values or self._block_values) // inputs), start + outputs
-        for first in range(start, end, step):
+        step, end = max(1, (values or self._block_values) // inputs), start + wanted.stop
+        for first in range(start + wanted.start, end, step):
             block = rows(slice(first, min(first + step, end)))
             if self._quantize and isinstance(block, Dense) and module not in self._never_quantized:
                 block = quantized(block, self._quantize)

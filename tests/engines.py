@@ -48,8 +48,8 @@ class Harness:
     [result] = harness.run([harness.request([0, 5, 6], "a", max_new_tokens=4, logprobs=True)])
     """
 
-    def __init__(self, settings: EngineSettings, adapters=None, overlap=None):
-        """`adapters` maps names to PEFT folders, or to Adapters that have been read already."""
+    def __init__(self, settings: EngineSettings, adapters=None, overlap=None, ranks=None):
+        """`adapters` maps names to PEFT folders, or to Adapters that have been read already. See also ranks.py."""
         checkpoint, dtype = Checkpoint(Path(settings.model_folder), settings.quantize), getattr(torch, settings.dtype)
         read = {
             name: read_adapter(Path(each), checkpoint, settings.max_rank) if isinstance(each, str | Path) else each
@@ -61,9 +61,11 @@ class Harness:
             self.vocab_sizes[name] = ends.vocab_size(adapter.ends, checkpoint.config.vocab_size)
             offset += aligned(self.adapters[name].size)
         self.host = torch.zeros(max(offset, 1), dtype=torch.uint8, pin_memory=settings.device == "cuda")
+        if ranks:
+            self.host = ranks.host
         for name, place in self.adapters.items():
             pack(read[name], checkpoint.sites, dtype, self.host[place.offset : place.offset + place.size])
-        self.engine = Engine(settings, self.host, overlap)
+        self.engine = ranks.engine(settings, overlap) if ranks else Engine(settings, self.host, overlap)
         self.results = {}
         self.load = None
         self.evicted = []

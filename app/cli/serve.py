@@ -52,6 +52,7 @@ def serve(
     lora_backend: Annotated[
         Literal["auto", "triton", "flashinfer", "torch"], flag(MODEL, "The kernels that apply adapters.")
     ] = "auto",
+    tensor_parallel: Annotated[int, flag(MODEL, "Ranks that the model is split over, a GPU each.", min=1)] = 1,
     max_context: Annotated[
         int | None, flag(MODEL, "Prompt and new tokens.", min=2, show_default="the model's, as memory allows")
     ] = None,

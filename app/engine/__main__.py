@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -24,6 +25,20 @@ def exit_with_parent() -> None:
     os._exit(0)
 
 
+def alarm(events_address: str) -> Callable[[str], None]:
+    """A way for another thread to end the engine with a cause. A socket serves one thread, so it has its own."""
+    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    events = context.socket(zmq.PUSH)
+    events.connect(events_address)
+
+    def fail(detail: str) -> None:
+        events.send(msgspec.msgpack.encode(Failed(detail.encode(errors="replace").decode())))
+        context.destroy(linger=2000)
+        os._exit(1)
+
+    return fail
+
+
 def main(settings_json: str, commands_address: str, events_address: str, arena_fd: str) -> None:
     started = time.perf_counter()
     threading.Thread(target=exit_with_parent, daemon=True).start()
@@ -35,26 +50,33 @@ def main(settings_json: str, commands_address: str, events_address: str, arena_f
         socket.connect(address)
     encode = msgspec.msgpack.Encoder().encode
     explained: tuple[type[Exception], ...] = ()  # those whose message names the cause and the remedy
+    followers = None
     try:
         # These take seconds, during which the parent may end, and they can fail.
+        from loramux.app.engine.ranks.followers import Followers, check_ranks
         from loramux.base_model.config import ModelRejected, read_config
 
         explained = (ModelRejected,)
         settings = msgspec.json.decode(settings_json, type=EngineSettings)
         keep_torch_out()  # transformers is needed only for the config, and with torch it imports much else
-        read_config(Path(settings.model_folder))
+        check_ranks(settings, read_config(Path(settings.model_folder)))
+        if settings.tensor_parallel > 1:
+            followers = Followers(settings, int(arena_fd), alarm(events_address))
+            log.info("ranks started", pids=[each.pid for each in followers.processes])
         del sys.modules["torch"]
         from loramux.app.engine import process
         from loramux.app.engine.host_memory import PageLockFailed
 
         explained = ModelRejected, PageLockFailed
         log.info("engine imported", seconds=round(time.perf_counter() - started, 1))
-        engine = process.start(settings, int(arena_fd))
+        engine = process.start(settings, int(arena_fd), followers)
         log.info("engine ready", seconds=round(time.perf_counter() - started, 1))
         process.serve(engine, commands, lambda event: events.send(encode(event)))
     except explained as error:
         detail = str(error)
     except BaseException as error:
+        if followers:
+            followers.await_loss()
         sys.excepthook(type(error), error, error.__traceback__)
         detail = f"The engine crashed with {type(error).__name__}: {error}. The server's log has the traceback."
     events.send(encode(Failed(detail.encode(errors="replace").decode())))

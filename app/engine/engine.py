@@ -27,6 +27,7 @@ from loramux.app.messages import (
     Load,
     Output,
     Pin,
+    Ready,
     Report,
     Submit,
     Unpin,
@@ -58,9 +59,11 @@ class Flight:
 
 
 class Engine:
-    def __init__(self, settings: EngineSettings, host: Tensor, overlap: bool | None = None) -> None:
+    def __init__(
+        self, settings: EngineSettings, host: Tensor, overlap: bool | None = None, runner: Runner | None = None
+    ) -> None:
         """With `overlap`, each step is launched before the last one's results are read. That helps only a GPU."""
-        self.runner = runner = Runner(settings, host)
+        self.runner = runner = runner or Runner(settings, host)
         self.scheduler = Scheduler(settings, runner.pages, runner.max_context, runner.pool, runner.config.short_context)
         self.guides = Guides(self.scheduler, settings.max_queue_wait)
         self.steps = 0
@@ -73,6 +76,10 @@ class Engine:
     @property
     def busy(self) -> bool:
         return self.scheduler.busy or self._flight is not None
+
+    def ready(self) -> Ready:
+        runner = self.runner
+        return Ready(runner.max_context, runner.pages, runner.pool.capacity, runner.max_vocab_size)
 
     @torch.inference_mode()
     def warm(self) -> None:

@@ -40,9 +40,10 @@ def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
     if device.type == "cuda":
         adapter_bytes, kv_bytes = _divide_gpu(settings, decoder, useful)
     else:
-        share = int(psutil.virtual_memory().available * CPU_SHARE) // MIB * MIB
+        ranks = settings.tensor_parallel
+        share = int(psutil.virtual_memory().available * CPU_SHARE / ranks) // MIB * MIB
         adapter_bytes, kv_bytes = settings.adapter_memory or share, settings.kv_memory or min(share, useful)
-        if adapter_bytes + kv_bytes > (total := psutil.virtual_memory().total):
+        if ranks * (adapter_bytes + kv_bytes) > (total := psutil.virtual_memory().total):
             raise ModelRejected(
                 f"This machine has {total // MIB} MiB of memory. Lower --adapter-memory or --kv-memory."
             )

@@ -13,22 +13,28 @@ import zmq
 
 from loramux.app.engine.engine import Engine
 from loramux.app.engine.host_memory import open_host, page_lock
-from loramux.app.messages import Command, EngineSettings, Event, Ready
+from loramux.app.engine.ranks.followers import Followers
+from loramux.app.engine.ranks.leading import LeadingEngine
+from loramux.app.engine.ranks.runner import join_ranks
+from loramux.app.messages import Command, EngineSettings, Event
 
 log = structlog.get_logger()
 HEARTBEAT = 0.5  # seconds between reports while nothing happens
 COMMANDS_A_TURN = 512  # handled before the next step is planned, so that a flood cannot stall the running ones
 
 
-def start(settings: EngineSettings, arena_fd: int) -> Engine:
+def start(settings: EngineSettings, arena_fd: int, followers: Followers | None) -> Engine:
     host = open_host(arena_fd)
     on_gpu = settings.device == "cuda"
-    locking = ThreadPoolExecutor(1).submit(page_lock, host) if on_gpu else None
-    engine = Engine(settings, host)
-    if locking:
+    locking = ThreadPoolExecutor(1).submit(page_lock, host) if on_gpu and not followers else None
+    if followers:
+        join_ranks(settings, 0, followers.folder)
+    engine = LeadingEngine(settings, host, followers) if followers else Engine(settings, host)
+    if on_gpu:
         started = time.perf_counter()
         engine.warm()
         log.info("sampler warmed", seconds=round(time.perf_counter() - started, 1))
+    if locking:
         locking.result()
     gc.freeze()  # or each full collection would walk every object of torch and transformers, between two steps
     return engine
@@ -46,8 +52,7 @@ def serve(engine: Engine, commands: "zmq.Socket[bytes]", send: Callable[[Event],
                 return
             engine.handle(decode(frame))
 
-    runner = engine.runner
-    send(Ready(runner.max_context, runner.pages, runner.pool.capacity, runner.max_vocab_size))
+    send(engine.ready())
     load, sent = None, time.monotonic()
     while True:
         if not engine.busy:

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from loramux.app.engine.graphs import Graphs, Shape
 from loramux.app.engine.layout import StepBuffers, StepLayout, acts
-from loramux.app.engine.memory import plan_memory
+from loramux.app.engine.memory import Budget, plan_memory
 from loramux.app.engine.step import PAGE_SIZE, Span
 from loramux.app.engine.support import check_support
 from loramux.app.messages import EngineSettings
@@ -36,18 +36,18 @@ log = structlog.get_logger()
 class Runner:
     def __init__(self, settings: EngineSettings, host: Tensor) -> None:
         started = time.perf_counter()
-        checkpoint = Checkpoint(Path(settings.model_folder), settings.quantize)
+        checkpoint = self._open(settings)
         self.config = config = checkpoint.config
         check_support(settings, config)
         self.device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
-        self.decoder = Decoder(checkpoint, self.dtype, self.device, settings.kv_dtype == "fp8")
+        self.decoder = self._load(checkpoint, settings.kv_dtype == "fp8")
         self._head = dense_product(self.decoder.head)
         if self.device.type == "cuda":
             log.info("weights on the device", bytes=torch.cuda.memory_allocated())
-        adapter_bytes, self.pages, self.max_context = plan_memory(settings, self.decoder)
+        adapter_bytes, self.pages, self.max_context = self._budget(settings)
         self.max_vocab_size = config.vocab_size + ends.SPARE_COLUMNS
-        self.pool = Pool(adapter_bytes, host, checkpoint.sites, self.dtype, self.device)
+        self.pool = self._pool(adapter_bytes, host, checkpoint)
         log.info("weights loaded", seconds=round(time.perf_counter() - started, 1), kv_tokens=self.pages * PAGE_SIZE)
 
         tokens, seats = settings.max_step_tokens, settings.max_running
@@ -74,6 +74,19 @@ class Runner:
             self._graphs = Graphs(min(seats, tokens), tokens)
             self._capture(self._graphs, tokens)
             log.info("kernels and graphs built", seconds=round(time.perf_counter() - started, 1))
+
+    def _open(self, settings: EngineSettings) -> Checkpoint:
+        """This and the next three differ for a rank of several."""
+        return Checkpoint(Path(settings.model_folder), settings.quantize)
+
+    def _load(self, checkpoint: Checkpoint, fp8_cache: bool) -> Decoder:
+        return Decoder(checkpoint, self.dtype, self.device, fp8_cache)
+
+    def _budget(self, settings: EngineSettings) -> Budget:
+        return plan_memory(settings, self.decoder)
+
+    def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> Pool:
+        return Pool(size, host, checkpoint.sites, self.dtype, self.device)
 
     def _allocate(self, tokens: int) -> Batch:
         config, decoder, like = self.config, self.decoder, self.decoder.embedding

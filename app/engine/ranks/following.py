@@ -1,0 +1,59 @@
+"""A follower's loop. It holds and runs what it is told to, and decides nothing."""
+
+import gc
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from loramux.app.engine.ranks.orders import Evict, Hold, Load, Order, Release, Run
+from loramux.app.engine.ranks.runner import RankRunner
+from loramux.app.engine.step import Span
+
+POLL = 0.001  # seconds between looks at the adapters' copies, while there are some and no orders
+
+
+def follow(orders: SimpleQueue[Order], host: Tensor, answer: Callable[[], None]) -> NoReturn:
+    order = orders.get()
+    while True:
+        assert isinstance(order, Load)
+        runner = RankRunner(order.settings, host)
+        gc.freeze()
+        order = _serve(runner, orders, answer)
+
+
+@torch.inference_mode()
+def _serve(runner: RankRunner, orders: SimpleQueue[Order], answer: Callable[[], None]) -> Load:
+    pool = runner.pool
+    while True:
+        pool.advance()
+        pool.take_changes()  # the leader reports its own
+        try:
+            order = orders.get(timeout=POLL if pool.copying else None)
+        except Empty:
+            continue
+        match order:
+            case Run(spans):
+                _run(runner, spans)
+            case Hold():
+                pool.hold(*order)
+                pool.cutter.submit(answer)
+            case Release(key):
+                pool.release(key)
+            case Evict(key):
+                pool.evict(key)
+            case Load():
+                return order
+
+
+def _run(runner: RankRunner, spans: list[Span]) -> None:
+    pool, keys = runner.pool, {span.adapter for span in spans if span.adapter is not None}
+    for key in keys:
+        while not pool.ready(key):
+            pool.advance()
+    runner.run(spans)
+    done = torch.get_device_module(runner.device).Event()
+    done.record()
+    pool.mark_used(keys, done)

@@ -1,0 +1,89 @@
+"""The leader's engine: the ordinary one, whose steps and changes to the pool are also ordered of the followers."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from loramux.app.engine.engine import Engine, Flight
+from loramux.app.engine.ranks.followers import Followers
+from loramux.app.engine.ranks.orders import Evict, Hold, Load, Release, Run
+from loramux.app.engine.ranks.runner import RankRunner
+from loramux.app.engine.scheduler import Plan
+from loramux.app.messages import Command, EngineSettings, HostAdapter, Pin, Ready, Report, Submit
+from loramux.base_model.ranks.split import Shard
+from loramux.lora.shard_pool import ShardPool
+
+REMEMBERED_SIZES = 1 << 16
+
+
+class LeadingPool(ShardPool):
+    def __init__(
+        self, followers: Followers, size: int, host: Tensor, shard: Shard, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__(size, host, shard, dtype, device)
+        self._followers = followers
+        self._unanswered: OrderedDict[str, int] = OrderedDict()  # the number of each one's last hold, ascending
+
+    def hold(self, key: str, offset: int, size: int) -> None:
+        self._followers.send(Hold(key, offset, size))
+        self._unanswered[key] = self._followers.holds
+        self._unanswered.move_to_end(key)
+        super().hold(key, offset, size)
+
+    def release(self, key: str) -> None:
+        self._followers.send(Release(key))
+        super().release(key)
+
+    def evict(self, key: str) -> None:
+        self._followers.send(Evict(key))
+        super().evict(key)
+
+    def reading(self, key: str) -> bool:
+        return key in self._unanswered or super().reading(key)
+
+    def advance(self) -> None:
+        while self._unanswered and next(iter(self._unanswered.values())) <= self._followers.answered:
+            self._unanswered.popitem(last=False)
+        super().advance()
+
+
+class LeadingEngine(Engine):
+    """It plans with the sizes of one rank's parts, and reports the adapter memory of all ranks together."""
+
+    runner: RankRunner
+
+    def __init__(
+        self, settings: EngineSettings, host: Tensor, followers: Followers, overlap: bool | None = None
+    ) -> None:
+        followers.send(Load(settings))
+        super().__init__(settings, host, overlap, RankRunner(settings, host, partial(LeadingPool, followers)))
+        self._followers = followers
+        self._ranks = settings.tensor_parallel
+        self._sizes: OrderedDict[str, int] = OrderedDict()
+
+    def ready(self) -> Ready:
+        return replace(super().ready(), adapter_memory=self.runner.pool.capacity * self._ranks)
+
+    def handle(self, command: Command) -> None:
+        if isinstance(command, Submit | Pin) and command.adapter:
+            command = replace(command, adapter=self._part(command.adapter))
+        super().handle(command)
+
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> Report:
+        report = super().step(meanwhile)
+        report.load.adapter_bytes *= self._ranks
+        return report
+
+    def _launch(self, plan: Plan) -> Flight:
+        self._followers.send(Run(plan.spans))
+        return super()._launch(plan)
+
+    def _part(self, whole: HostAdapter) -> HostAdapter:
+        size = self._sizes[whole.key] = self._sizes.pop(whole.key, 0) or self.runner.pool.measure(whole.offset)
+        if len(self._sizes) > REMEMBERED_SIZES:
+            self._sizes.popitem(last=False)
+        return replace(whole, size=size)

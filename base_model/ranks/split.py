@@ -1,0 +1,94 @@
+"""How a model is divided, and which numbers of ranks divide it. Needs no torch."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from loramux.base_model.config import ModelConfig, ModelRejected
+from loramux.base_model.sites import Site, list_sites
+
+
+class Cut(NamedTuple):
+    """A rank's part of a site."""
+
+    rows: tuple[slice, ...]  # of each slice
+    columns: slice
+    summed: bool  # it has only some of the inputs, so the ranks' products add up to the site's
+
+
+class Shard(NamedTuple):
+    """A rank's part of a model.
+
+    A norm that follows a summed product can only run after the sum. It moves to a *tail*: a site of its own, which
+    has no weight and is numbered after all others.
+    """
+
+    rank: int
+    config: ModelConfig
+    sites: list[Site]
+    cuts: list[Cut]  # one for each of `sites`
+    tails: dict[int, Site]  # by the index of the site that each follows
+    whole_sites: list[Site]
+
+
+@dataclass(frozen=True)
+class Split:
+    ranks: int
+    unit: int = 1  # of a rank's part of an MLP's width
+
+    def check(self, config: ModelConfig) -> None:
+        if self.ranks > 1 and (fault := self._fault(config)):
+            most = max(config.heads, config.experts.number if config.experts else 0)
+            sizes = [1, *(n for n in range(2, most + 1) if not replace(self, ranks=n)._fault(config))]
+            raise ModelRejected(
+                f"--tensor-parallel {self.ranks} does not divide this model's {fault}. "
+                f"Sizes that divide it: {', '.join(map(str, sizes))}."
+            )
+
+    def shard(self, whole: ModelConfig, rank: int) -> Shard:
+        self.check(whole)
+        config = self._narrow(whole)
+        whole_sites, sites = (list_sites(each, each.family, each.experts) for each in (whole, config))
+        cuts = [self._cut(*pair, rank) for pair in zip(whole_sites, sites, strict=True)]
+        tails: dict[int, Site] = {}
+        for site, cut in zip(sites, cuts, strict=True):
+            if cut.summed and site.output_norms:
+                tails[site.index] = replace(site, index=len(sites) + len(tails), inputs=site.outputs, has_bias=False)
+        sites = [replace(site, output_norms=()) if site.index in tails else site for site in sites]
+        return Shard(rank, config, sites, cuts, tails, whole_sites)
+
+    def _fault(self, config: ModelConfig) -> str | None:
+        ranks, experts = self.ranks, config.experts
+        if config.heads % ranks:
+            return f"{config.heads} attention heads"
+        if config.kv_heads % ranks and ranks % config.kv_heads:
+            return f"{config.kv_heads} KV heads"
+        widths = {"MLP": config.intermediate} if _has_dense_layers(config) else {}
+        if experts:
+            widths |= {"shared experts'": experts.shared_width, "experts'": experts.width}
+        for name, width in widths.items():
+            if width % (ranks * self.unit):
+                return f"{name} width of {width}" + f" into multiples of {self.unit}" * (self.unit > 1)
+        return None
+
+    def _narrow(self, config: ModelConfig) -> ModelConfig:
+        ranks = self.ranks
+        config = replace(config, heads=config.heads // ranks, kv_heads=max(config.kv_heads // ranks, 1))
+        if _has_dense_layers(config):
+            config = replace(config, intermediate=config.intermediate // ranks)
+        if experts := config.experts:
+            width = experts.width // ranks
+            config = replace(config, experts=experts._replace(width=width, shared_width=experts.shared_width // ranks))
+        return config
+
+    def _cut(self, whole: Site, own: Site, rank: int) -> Cut:
+        def part(total: int, length: int) -> slice:
+            """Where there are fewer parts than ranks, as of KV heads, neighbours hold the same one."""
+            start = rank * (total // length) // self.ranks * length
+            return slice(start, start + length)
+
+        rows = tuple(map(part, whole.widths, own.widths))
+        return Cut(rows, part(whole.inputs, own.inputs), own.inputs < whole.inputs)
+
+
+def _has_dense_layers(config: ModelConfig) -> bool:
+    return not config.experts or len(config.experts.layers) < config.layers

@@ -1,0 +1,45 @@
+"""A rank's part of an adapter: B's rows where the base's outputs are divided, and A's columns where its inputs are."""
+
+import torch
+from torch import Tensor
+
+from loramux.base_model.ranks.split import Cut, Shard
+from loramux.base_model.sites import Site
+from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from loramux.lora.packed import read_layout, unpack
+
+
+def shard_sites(shard: Shard) -> list[Site]:
+    """Those by which the part is packed."""
+    return [*shard.sites, *shard.tails.values()]
+
+
+def cut_adapter(packed: Tensor, shard: Shard, dtype: torch.dtype) -> Adapter:
+    """Mostly views of `packed`, the host's bytes from the whole adapter's start on. Rank 0's part is the largest."""
+    layout = read_layout(packed, shard.whole_sites)
+    whole, sites = unpack(layout, packed, shard.whole_sites, dtype), {}
+    for index, update in whole.sites.items():
+        cut, norm = shard.cuts[index], update.norm
+        if norm is not None and (tail := shard.tails.get(index)):
+            after = norm[shard.whole_sites[index].inputs :]
+            sites[tail.index], norm = SiteUpdate((None,), norm=torch.cat([after.new_zeros(tail.inputs), after])), None
+        widths = shard.whole_sites[index].widths
+        bias = None if cut.summed and shard.rank else _cut_vector(update.bias, widths, cut)
+        sites[index] = SiteUpdate(_cut_pairs(update.pairs, cut), _cut_vector(update.gain, widths, cut), bias, norm)
+    placed = {entry: whole.ends[name] for name, entry in layout.ends.items()}  # a tied table stays one tensor
+    names = [name for name in layout.ends if shard.rank == 0 or name.startswith("embed.")]
+    return Adapter(sites, {name: placed[layout.ends[name]] for name in names})
+
+
+def _cut_pairs(pairs: tuple[Pair | None, ...], cut: Cut) -> tuple[Pair | None, ...]:
+    factors = {pair.a.data_ptr(): pair.a[..., cut.columns] for pair in pairs if pair}  # a shared A stays shared
+    return tuple(
+        pair and Pair(factors[pair.a.data_ptr()], pair.b[..., rows, :], pair.scale)
+        for pair, rows in zip(pairs, cut.rows, strict=True)
+    )
+
+
+def _cut_vector(vector: Tensor | None, widths: tuple[int, ...], cut: Cut) -> Tensor | None:
+    if vector is None:
+        return None
+    return torch.cat([part[rows] for part, rows in zip(vector.split_with_sizes(widths), cut.rows, strict=True)])

@@ -1,0 +1,49 @@
+"""Which numbers of ranks divide a model, and that cutting a weight changes none of its values."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from loramux.base_model.config import ModelRejected, read_config
+from loramux.base_model.families import Experts
+from loramux.base_model.ranks.columns import take_columns
+from loramux.base_model.ranks.split import Split
+from loramux.kernels.packing import pack, pack_fp4, packed_product
+
+MIXTURE = {"heads": 8, "experts": Experts(6, 2, 20, (0, 1))}
+
+
+@pytest.mark.parametrize(
+    ("split", "changes", "message"),
+    [
+        (Split(3), {}, r"--tensor-parallel 3 does not divide this model's 4 attention heads.*: 1, 2, 4\.$"),
+        (Split(4), {"heads": 12, "kv_heads": 3, "intermediate": 96}, r"3 KV heads.*: 1, 3, 6, 12\.$"),
+        (Split(4), {"intermediate": 170}, r"MLP width of 170\..*: 1, 2\.$"),
+        (Split(2, unit=16), {}, r"MLP width of 176 into multiples of 16.*: 1\.$"),
+        (Split(8), MIXTURE, r"experts' width of 20.*: 1, 2, 4\.$"),
+    ],
+)
+def test_a_size_that_does_not_divide_names_those_that_do(model_folder, split, changes, message):
+    with pytest.raises(ModelRejected, match=message):
+        split.check(replace(read_config(model_folder), **changes))
+
+
+@pytest.mark.parametrize("code", ["int4", "int8", "fp8", "fp4"])
+def test_the_parts_of_a_packed_weight_hold_its_values(code):
+    for seed in range(25):
+        choose = random.Random(seed).choice
+        torch.manual_seed(seed)
+        ranks, width, group = choose([2, 3, 4]), choose([8, 24, 48, 64, 128]), choose([16, 32, 128, 512])
+        inputs = ranks * width
+        codes = torch.randint(16 if "4" in code else 120, (5, inputs), dtype=torch.uint8)
+        if code == "fp4":
+            weight = pack_fp4(codes, torch.rand(5, -(-inputs // 16)).to(torch.float8_e4m3fn), torch.tensor(0.3))
+        else:
+            scales = torch.randn(5, -(-inputs // group))
+            weight = pack(code, codes, scales, group, torch.randint(16, scales.shape, dtype=torch.uint8))
+            weight = replace(weight, order=choose([None, torch.randperm(inputs).int()]))
+        parts = [take_columns(weight, slice(n * width, (n + 1) * width)) for n in range(ranks)]
+        values = torch.cat([packed_product(torch.eye(width), part, None).T for part in parts], 1)
+        assert values.equal(weight.dequantized()), seed
