@@ -37,6 +37,8 @@ class _Source(NamedTuple):
 
 
 class Checkpoint:
+    held_experts: range | None = None  # of each layer, for a rank that has only some
+
     def __init__(self, folder: Path, quantize: str | None = None) -> None:
         self.folder = folder
         self.config = read_config(folder)

@@ -46,14 +46,16 @@ def load_mixture(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device:
         correction = checkpoint.vector(f"{module}.e_score_correction_bias", experts.number).to(device, copy=True)
     routing = Routing(
         experts.top, experts.renormalize, experts.sigmoid, experts.scale, experts.groups, experts.top_groups, correction
-    )
+    )._replace(held=checkpoint.held_experts)
     stacks = (_load_stacks(checkpoint, checkpoint.sites[site.index + n], dtype, device) for n in (1, 2))
     return Mixture(router, weight, routing, ExpertWeights(*stacks))
 
 
 def _load_stacks(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> tuple[Stack, ...]:
     """One for all of the site's slices if they are alike, and else one for each."""
-    names = [[of_expert(module, n) for module, _ in site.slices] for n in range(site.experts)]
+    names = [
+        [of_expert(module, n) for module, _ in site.slices] for n in checkpoint.held_experts or range(site.experts)
+    ]
     rows = [[_load(checkpoint, name, dtype, device) for name in own] for own in names]
     for own, row in zip(names, rows, strict=True):
         for name, weight, first_name, first in zip(own, row, names[0], rows[0], strict=True):

@@ -32,9 +32,10 @@ def cut_adapter(packed: Tensor, shard: Shard, dtype: torch.dtype) -> Adapter:
 
 
 def _cut_pairs(pairs: tuple[Pair | None, ...], cut: Cut) -> tuple[Pair | None, ...]:
-    factors = {pair.a.data_ptr(): pair.a[..., cut.columns] for pair in pairs if pair}  # a shared A stays shared
+    """Slices that share their A still do."""
+    factors = {pair.a.data_ptr(): pair.a[cut.experts][..., cut.columns] for pair in pairs if pair}
     return tuple(
-        pair and Pair(factors[pair.a.data_ptr()], pair.b[..., rows, :], pair.scale)
+        pair and Pair(factors[pair.a.data_ptr()], pair.b[cut.experts][..., rows, :], pair.scale)
         for pair, rows in zip(pairs, cut.rows, strict=True)
     )
 

@@ -1,5 +1,6 @@
 """A checkpoint as one rank sees it."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from loramux.base_model.sites import Site, of_expert
 from loramux.base_model.weights import Weight
 from loramux.kernels.packing import Packed
 
+EXPERT = re.compile(r"\.mlp\.experts\.(\d+)\.")
+
 
 class RankCheckpoint(Checkpoint):
     """Its config, sites, projections and biases are the shard's. All else is whole."""
@@ -28,6 +31,8 @@ class RankCheckpoint(Checkpoint):
             for (module, _), rows in zip(site.slices, cut.rows, strict=True):
                 names = [of_expert(module, n) for n in range(site.experts)] or [module]
                 self._parts |= dict.fromkeys(names, (site, cut, rows))
+            if site.experts and split.whole_experts:
+                self.held_experts = range(site.experts)[cut.experts]
 
     def tensor(self, name: str) -> Tensor:
         whole, module = super().tensor(name), name.removesuffix(".bias")
@@ -46,6 +51,14 @@ class RankCheckpoint(Checkpoint):
             if site.experts and cut.summed and isinstance(block, Packed) and block.order is not None:
                 raise ModelRejected(
                     f"{module} in {self.folder} cannot be cut along its inputs: they are reordered (desc_act), or a "
-                    f"rank's part is no multiple of {SMALLEST_GROUP}. Serve it on one rank."
+                    f"rank's part is no multiple of {SMALLEST_GROUP}. Add --expert-parallel."
                 )
             yield block
+
+    def check_all_read(self) -> None:
+        """Other ranks answer for their experts."""
+        if (held := self.held_experts) and (experts := self.config.experts):
+            others = {str(n) for n in range(experts.number) if n not in held}
+            unread = self._shards.unread()
+            self._shards.read.update(name for name in unread if (found := EXPERT.search(name)) and found[1] in others)
+        super().check_all_read()

@@ -12,6 +12,7 @@ class Cut(NamedTuple):
 
     rows: tuple[slice, ...]  # of each slice
     columns: slice
+    experts: slice
     summed: bool  # it has only some of the inputs, so the ranks' products add up to the site's
 
 
@@ -34,8 +35,11 @@ class Shard(NamedTuple):
 class Split:
     ranks: int
     unit: int = 1  # of a rank's part of an MLP's width
+    whole_experts: bool = False  # a rank holds some of the experts, rather than some of each one's width
 
     def check(self, config: ModelConfig) -> None:
+        if self.whole_experts:
+            self._check_flag("--expert-parallel", config)
         if self.ranks > 1 and (fault := self._fault(config)):
             most = max(config.heads, config.experts.number if config.experts else 0)
             sizes = [1, *(n for n in range(2, most + 1) if not replace(self, ranks=n)._fault(config))]
@@ -48,6 +52,8 @@ class Split:
         self.check(whole)
         config = self._narrow(whole)
         whole_sites, sites = (list_sites(each, each.family, each.experts) for each in (whole, config))
+        if self.whole_experts:  # the config keeps their number, for the router
+            sites = [replace(site, experts=site.experts // self.ranks) for site in sites]
         cuts = [self._cut(*pair, rank) for pair in zip(whole_sites, sites, strict=True)]
         tails: dict[int, Site] = {}
         for site, cut in zip(sites, cuts, strict=True):
@@ -55,6 +61,12 @@ class Split:
                 tails[site.index] = replace(site, index=len(sites) + len(tails), inputs=site.outputs, has_bias=False)
         sites = [replace(site, output_norms=()) if site.index in tails else site for site in sites]
         return Shard(rank, config, sites, cuts, tails, whole_sites)
+
+    def _check_flag(self, flag: str, config: ModelConfig) -> None:
+        if not config.experts:
+            raise ModelRejected(f"{flag} is for a mixture of experts, and this model is dense. Serve it without.")
+        if self.ranks == 1:
+            raise ModelRejected(f"{flag} says how a model uses several ranks. Set --tensor-parallel too.")
 
     def _fault(self, config: ModelConfig) -> str | None:
         ranks, experts = self.ranks, config.experts
@@ -64,7 +76,9 @@ class Split:
             return f"{config.kv_heads} KV heads"
         widths = {"MLP": config.intermediate} if _has_dense_layers(config) else {}
         if experts:
-            widths |= {"shared experts'": experts.shared_width, "experts'": experts.width}
+            if self.whole_experts and experts.number % ranks:
+                return f"{experts.number} experts"
+            widths |= {"shared experts'": experts.shared_width, "experts'": 0 if self.whole_experts else experts.width}
         for name, width in widths.items():
             if width % (ranks * self.unit):
                 return f"{name} width of {width}" + f" into multiples of {self.unit}" * (self.unit > 1)
@@ -76,7 +90,7 @@ class Split:
         if _has_dense_layers(config):
             config = replace(config, intermediate=config.intermediate // ranks)
         if experts := config.experts:
-            width = experts.width // ranks
+            width = experts.width if self.whole_experts else experts.width // ranks
             config = replace(config, experts=experts._replace(width=width, shared_width=experts.shared_width // ranks))
         return config
 
@@ -87,7 +101,8 @@ class Split:
             return slice(start, start + length)
 
         rows = tuple(map(part, whole.widths, own.widths))
-        return Cut(rows, part(whole.inputs, own.inputs), own.inputs < whole.inputs)
+        experts = part(whole.experts, own.experts) if whole.experts else slice(None)
+        return Cut(rows, part(whole.inputs, own.inputs), experts, own.inputs < whole.inputs)
 
 
 def _has_dense_layers(config: ModelConfig) -> bool:

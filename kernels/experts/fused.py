@@ -16,7 +16,7 @@ from torch import Tensor
 from loramux.kernels.chaining import await_inputs, chained
 from loramux.kernels.changes import NO_CHANGES, Changes
 from loramux.kernels.experts.low_rank import adapt, has_pair
-from loramux.kernels.experts.operands import ExpertWeights, Routing
+from loramux.kernels.experts.operands import ExpertWeights, Routing, among_held
 from loramux.kernels.experts.products import multiply
 from loramux.kernels.experts.routing import route
 from loramux.kernels.experts.sorting import sort_visits
@@ -55,7 +55,10 @@ def mix(
     tiling = tiling or choose_tiling(weights, len(x) * top, card_name(x.device))
     counts = x.new_empty(2, dtype=torch.int32)
     routes = route(shares, routing, counts, adapters.router)
-    tiles, adapted = sort_visits(routes.chosen, weights.experts, counts, tiling.rows, header)
+    chosen = among_held(routes.chosen, routing.held) if routing.held else routes.chosen
+    tiles, adapted = sort_visits(chosen, weights.experts, counts, tiling.rows, header)
+    if routing.held:  # a visit to an expert that is elsewhere is in no tile, but its inputs may still be reordered
+        routes = routes._replace(chosen=chosen.clamp(max=weights.experts - 1))
 
     def project(product: int, rounded: Input, plain: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The base's product with the rounded input, and the adapters' delta from the plain one."""
@@ -80,6 +83,9 @@ def mix(
         header, arena, router + 1, y, delta, *active, plain, TOP=top, **_row_options(y, width)
     )
     y, delta = project(1, active, plain if fp8 else active.values)
+    if routing.held:
+        for unwritten in (y,) if delta is None else (y, delta):
+            unwritten.masked_fill_(chosen.view(-1, 1) == weights.experts, 0)
     total = torch.empty_like(x)
     sum_visits_kernel[len(x), triton.cdiv(x.shape[1], SUMMED)](
         header, arena, router + 2, y, delta, routes.weights, total,

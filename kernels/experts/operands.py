@@ -22,11 +22,17 @@ class Routing(NamedTuple):
     groups: int = 1  # of consecutive experts. A group's score is the sum of its best two
     top_groups: int = 1  # that a token may choose from
     correction: Tensor | None = None  # [experts] float32: added to the scores for choosing, and not for weighing
+    held: range | None = None  # the experts whose weights are here, if not all. The others add nothing to the sum
 
 
 class Routes(NamedTuple):
     chosen: Tensor  # [tokens, top] int32: different experts, best first
     weights: Tensor  # [tokens, top] float32
+
+
+def among_held(chosen: Tensor, held: range) -> Tensor:
+    """Each expert's place in `held`. One that is elsewhere gets the place after the last."""
+    return (chosen - held.start).masked_fill_((chosen < held.start) | (chosen >= held.stop), len(held))
 
 
 class Stack(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loramux.kernels import reference
-from loramux.kernels.experts.operands import LEAST_TOTAL, ExpertWeights, Routes, Routing, Stack
+from loramux.kernels.experts.operands import LEAST_TOTAL, ExpertWeights, Routes, Routing, Stack, among_held
 from loramux.kernels.packing import Packed, packed_product
 
 # (product, expert, tokens, x, y) adds the adapters' part to y. The product is 0 for gate-up and 1 for down, and the
@@ -29,6 +29,8 @@ def route(logits: Tensor, routing: Routing) -> Routes:
     weights = scores.gather(1, chosen)
     if routing.renormalize:
         weights /= weights.sum(1, keepdim=True) + LEAST_TOTAL
+    if routing.held:
+        chosen = among_held(chosen, routing.held)
     return Routes(chosen.int(), weights * routing.scale)
 
 
@@ -37,7 +39,7 @@ def mix(x: Tensor, routes: Routes, weights: ExpertWeights, adapt: Adapt | None =
     chosen, top = routes.chosen.flatten(), routes.chosen.shape[1]
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert, visits in enumerate(chosen.argsort(stable=True).split(chosen.bincount().tolist())):
-        if not len(visits):
+        if not len(visits) or expert == weights.experts:
             continue
         tokens = visits // top
         rows = x[tokens]

@@ -8,9 +8,13 @@ import torch
 
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.families import Experts
+from loramux.base_model.ranks.checkpoint import RankCheckpoint
 from loramux.base_model.ranks.columns import take_columns
+from loramux.base_model.ranks.decoder import RankDecoder
 from loramux.base_model.ranks.split import Split
 from loramux.kernels.packing import pack, pack_fp4, packed_product
+from tests.checkpoints import FORMATS, write_quantized
+from tests.experts import make_mixture
 
 MIXTURE = {"heads": 8, "experts": Experts(6, 2, 20, (0, 1))}
 
@@ -23,11 +27,26 @@ MIXTURE = {"heads": 8, "experts": Experts(6, 2, 20, (0, 1))}
         (Split(4), {"intermediate": 170}, r"MLP width of 170\..*: 1, 2\.$"),
         (Split(2, unit=16), {}, r"MLP width of 176 into multiples of 16.*: 1\.$"),
         (Split(8), MIXTURE, r"experts' width of 20.*: 1, 2, 4\.$"),
+        (Split(4, whole_experts=True), MIXTURE, r"6 experts.*: 1, 2\.$"),
+        (Split(1, whole_experts=True), MIXTURE, "--expert-parallel .* Set --tensor-parallel"),
+        (Split(2, whole_experts=True), {}, "--expert-parallel .* dense"),
     ],
 )
 def test_a_size_that_does_not_divide_names_those_that_do(model_folder, split, changes, message):
     with pytest.raises(ModelRejected, match=message):
         split.check(replace(read_config(model_folder), **changes))
+
+
+def test_reordered_experts_are_only_held_whole(tmp_path):
+    model = make_mixture(tmp_path / "model", "qwen3_moe", moe_intermediate_size=64, num_experts=4)
+    folder, _ = write_quantized(model, tmp_path, FORMATS["gptq_desc_act"])
+
+    def load(split):
+        return RankDecoder(RankCheckpoint(folder, None, split, 1), torch.float32, torch.device("cpu"), False)
+
+    assert load(Split(2, whole_experts=True)).layers[0].mixture.weights.experts == 2
+    with pytest.raises(ModelRejected, match=r"desc_act.*--expert-parallel"):
+        load(Split(2))
 
 
 @pytest.mark.parametrize("code", ["int4", "int8", "fp8", "fp4"])

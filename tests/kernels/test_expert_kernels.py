@@ -20,7 +20,7 @@ from tests.numerics import DEVICE, DTYPE, FP8_ROUNDING, ROUNDING, assert_near, n
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 from benchmarks.expert_rig import FORMS, ExpertRig, Ranks, Shape
 from loramux.kernels import tiles
-from loramux.kernels.experts import low_rank, tuning
+from loramux.kernels.experts import fused, low_rank, tuning
 from loramux.kernels.experts.routing import logit_shares, route
 from loramux.kernels.experts.sorting import sort_visits
 from loramux.kernels.tuning import tiling_for
@@ -99,6 +99,16 @@ def test_each_form(forms):
     rig = make_rig(forms)
     x = rig.normal(2)  # so that an expert gets no token
     assert_near(rig.base(x), rig.expected(x), roundings(forms))
+
+
+def test_experts_that_are_elsewhere_add_nothing():
+    """The rig's five are the middle ones of nine."""
+    rig = make_rig(["shuffled"] * 2)
+    x, router, weights = rig.normal(4), normal(9, SHAPE.hidden) / 8, rig.mixture.weights
+    routing = rig.mixture.routing._replace(held=range(2, 7))
+    routes = reference.route(x.float() @ router.float().T, routing)
+    assert 0 < (routes.chosen == 5).sum() < routes.chosen.numel()
+    assert_near(fused.mix(x, logit_shares(x, router), routing, weights), reference.mix(x, routes, weights), 3)
 
 
 def test_every_token_on_one_expert():

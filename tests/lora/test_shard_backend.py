@@ -53,7 +53,10 @@ def load(folder, family, split):
     return RankDecoder(own, DTYPE, DEVICE, False), *place(parts, shard_sites(own.shard))
 
 
-@pytest.mark.parametrize(("family", "split"), [("llama", Split(2)), ("glm4", Split(2)), ("glm4_moe", Split(2))])
+@pytest.mark.parametrize(
+    ("family", "split"),
+    [("llama", Split(2)), ("glm4", Split(2)), ("glm4_moe", Split(2)), ("glm4_moe", Split(2, whole_experts=True))],
+)
 def test_a_layer(tmp_path, family, split):
     decoder, arena, residents = load(tmp_path, family, split)
 

@@ -37,4 +37,5 @@ Order = Load | Hold | Release | Evict | Run
 
 
 def split_of(settings: EngineSettings) -> Split:
-    return Split(settings.tensor_parallel, GPU_UNIT if settings.device == "cuda" else 1)
+    unit = GPU_UNIT if settings.device == "cuda" else 1
+    return Split(settings.tensor_parallel, unit, settings.expert_parallel)

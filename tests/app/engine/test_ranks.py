@@ -35,7 +35,7 @@ LLAMA_KINDS = ["plain", "biases_dora", "biases_both", "dora_ends", "head", "adde
 ROUNDING = ("w8a8", "fp8_tensor", "mixed")  # each rank rounds its own part of a row of activations
 WEIGHT_ONLY = schemes(scheme("float-quantized", "float", 8))  # or a layer of one block would round its inputs too
 FORMS = FORMATS | {name: FORMATS[name]._replace(config=WEIGHT_ONLY) for name in ("fp8_block", "fp8_ue8m0")}
-SPLITS = {"tensor": {}}
+SPLITS = {"tensor": {}, "experts": {"expert_parallel": True}}
 SCORED = {"logprobs": True, "prompt_logprobs": True, "top_logprobs": 3}
 
 
@@ -105,11 +105,13 @@ def assert_same(found, expected):
 
 def cases():
     usual = {("llama", "gptq", "tensor"), ("gemma3_text", None, "tensor"), ("glm4_moe", "fp8_block", "tensor")}
+    usual |= {("qwen3_moe", "gptq", "experts")}
     matrix = [
         *itertools.product(["llama"], [None, *(name for name in FORMATS if name not in ROUNDING)], ["tensor"]),
         *itertools.product(families.MODELS, [None], ["tensor"]),
         *itertools.product(["qwen3_moe", "glm4_moe"], [None, "gptq", "fp8_block"], SPLITS),
         *itertools.product(["mixtral", "granitemoe"], [None], SPLITS),
+        *itertools.product(["qwen3_moe"], ["gptq_desc_act", "nvfp4_modelopt"], ["experts"]),
     ]
     return [pytest.param(*case, marks=() if case in usual else ON_REQUEST) for case in matrix]
 
@@ -160,8 +162,13 @@ def varied_on_one(base, model_folder):
     return varied(Harness(*base("qwen3_moe")), model_folder)
 
 
-@pytest.mark.parametrize("overlap", [True, pytest.param(False, marks=ON_REQUEST)])
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize(
+    ("split", "overlap"),
+    [
+        pytest.param(*case, marks=() if case == ("tensor", True) else ON_REQUEST)
+        for case in itertools.product(SPLITS, [True, False])
+    ],
+)
 def test_grammars_seeds_and_embeddings_under_preemption_and_eviction(
     group, base, model_folder, varied_on_one, split, overlap
 ):
