@@ -28,6 +28,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_queue_wait: float = 60.0
     tensor_parallel: int = 1
     expert_parallel: bool = False
+    data_parallel_attention: bool = False
 
 
 class HostAdapter(Struct, frozen=True, array_like=True):

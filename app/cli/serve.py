@@ -54,6 +54,7 @@ def serve(
     ] = "auto",
     tensor_parallel: Annotated[int, flag(MODEL, "Ranks that the model is split over, a GPU each.", min=1)] = 1,
     expert_parallel: Annotated[bool, flag(MODEL, "Each rank holds whole experts.")] = False,
+    data_parallel_attention: Annotated[bool, flag(MODEL, "Each rank attends to its own sequences.")] = False,
     max_context: Annotated[
         int | None, flag(MODEL, "Prompt and new tokens.", min=2, show_default="the model's, as memory allows")
     ] = None,

@@ -59,12 +59,16 @@ class Flight:
 
 
 class Engine:
+    _scheduling: type[Scheduler] = Scheduler
+
     def __init__(
         self, settings: EngineSettings, host: Tensor, overlap: bool | None = None, runner: Runner | None = None
     ) -> None:
         """With `overlap`, each step is launched before the last one's results are read. That helps only a GPU."""
         self.runner = runner = runner or Runner(settings, host)
-        self.scheduler = Scheduler(settings, runner.pages, runner.max_context, runner.pool, runner.config.short_context)
+        self.scheduler = self._scheduling(
+            settings, runner.pages, runner.max_context, runner.pool, runner.config.short_context
+        )
         self.guides = Guides(self.scheduler, settings.max_queue_wait)
         self.steps = 0
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size)

@@ -250,8 +250,7 @@ class Scheduler:
                 deferred.add(sequence.key)
                 continue
             missing = -(-sequence.length // PAGE_SIZE) - len(cached)
-            headroom = len(self.running)  # a page each, or the next steps would preempt it again
-            if missing + self.pages.count_idle(cached) + headroom > self.pages.available:
+            if missing + self.pages.count_idle(cached) + self._headroom() > self.pages.available:
                 return self.queue.batch_is_full()
             if self.preempted:
                 self.preempted.popleft()
@@ -264,6 +263,10 @@ class Scheduler:
             sequence.seat = self._seats.pop()
             self.running[sequence.id] = sequence
             self._plan_chunk(sequence, plan)
+
+    def _headroom(self) -> int:
+        """A page for each running sequence, or the next steps would preempt a new one again."""
+        return len(self.running)
 
     def _publish(self, sequence: Sequence) -> None:
         full = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE

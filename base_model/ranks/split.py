@@ -36,10 +36,13 @@ class Split:
     ranks: int
     unit: int = 1  # of a rank's part of an MLP's width
     whole_experts: bool = False  # a rank holds some of the experts, rather than some of each one's width
+    whole_attention: bool = False  # a rank has all heads, for some of the sequences
 
     def check(self, config: ModelConfig) -> None:
         if self.whole_experts:
             self._check_flag("--expert-parallel", config)
+        if self.whole_attention:
+            self._check_flag("--data-parallel-attention", config)
         if self.ranks > 1 and (fault := self._fault(config)):
             most = max(config.heads, config.experts.number if config.experts else 0)
             sizes = [1, *(n for n in range(2, most + 1) if not replace(self, ranks=n)._fault(config))]
@@ -70,9 +73,9 @@ class Split:
 
     def _fault(self, config: ModelConfig) -> str | None:
         ranks, experts = self.ranks, config.experts
-        if config.heads % ranks:
+        if not self.whole_attention and config.heads % ranks:
             return f"{config.heads} attention heads"
-        if config.kv_heads % ranks and ranks % config.kv_heads:
+        if not self.whole_attention and config.kv_heads % ranks and ranks % config.kv_heads:
             return f"{config.kv_heads} KV heads"
         widths = {"MLP": config.intermediate} if _has_dense_layers(config) else {}
         if experts:
@@ -86,7 +89,8 @@ class Split:
 
     def _narrow(self, config: ModelConfig) -> ModelConfig:
         ranks = self.ranks
-        config = replace(config, heads=config.heads // ranks, kv_heads=max(config.kv_heads // ranks, 1))
+        if not self.whole_attention:
+            config = replace(config, heads=config.heads // ranks, kv_heads=max(config.kv_heads // ranks, 1))
         if _has_dense_layers(config):
             config = replace(config, intermediate=config.intermediate // ranks)
         if experts := config.experts:

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.app.test_lifetime import LONG, children, fail_to_start, gone
+from tests.experts import EVERYTHING, make_mixture
 from tests.serving import serve, wait_until
 from tests.tiny import load_oracle, make_adapter, oracle_logprobs
 
@@ -74,6 +75,18 @@ def test_sigterm_ends_every_rank_and_leaves_no_files(model_folder, tmp_path_fact
         assert server.process.wait(30) == 0
         wait_until(lambda: all(map(gone, family)))
         assert "Traceback" not in server.log() and not list(folder.glob("loramux-*"))
+
+
+@ON_REQUEST
+def test_three_ranks_serve_a_mixture_whose_heads_they_do_not_divide(tmp_path):
+    model = make_mixture(tmp_path / "model", "granitemoe")
+    adapter, ids = EVERYTHING.write(model, tmp_path / "adapter"), [0, 40, 50, 60]
+    with serve(model, "--tensor-parallel", 3, "--expert-parallel", "--data-parallel-attention") as server:
+        server.add("a", adapter)
+        reply = server.generate(input_ids=ids, adapter_id="a", max_new_tokens=5, temperature=0, logprobs=True)
+    best = oracle_logprobs(EVERYTHING.oracle(model, adapter), ids + reply["output_ids"])[len(ids) - 1 : -1].max(1)
+    assert reply["output_ids"] == best.indices.tolist()
+    assert reply["output_logprobs"] == pytest.approx(best.values.tolist(), abs=1e-4)
 
 
 @ON_REQUEST

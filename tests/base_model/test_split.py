@@ -28,6 +28,8 @@ MIXTURE = {"heads": 8, "experts": Experts(6, 2, 20, (0, 1))}
         (Split(2, unit=16), {}, r"MLP width of 176 into multiples of 16.*: 1\.$"),
         (Split(8), MIXTURE, r"experts' width of 20.*: 1, 2, 4\.$"),
         (Split(4, whole_experts=True), MIXTURE, r"6 experts.*: 1, 2\.$"),
+        (Split(4, whole_experts=True, whole_attention=True), MIXTURE, r"6 experts.*: 1, 2, 3, 6\.$"),
+        (Split(2, whole_attention=True), {}, "--data-parallel-attention .* dense"),
         (Split(1, whole_experts=True), MIXTURE, "--expert-parallel .* Set --tensor-parallel"),
         (Split(2, whole_experts=True), {}, "--expert-parallel .* dense"),
     ],

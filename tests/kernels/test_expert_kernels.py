@@ -101,6 +101,7 @@ def test_each_form(forms):
     assert_near(rig.base(x), rig.expected(x), roundings(forms))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about rows that nothing writes
 def test_experts_that_are_elsewhere_add_nothing():
     """The rig's five are the middle ones of nine."""
     rig = make_rig(["shuffled"] * 2)

@@ -10,6 +10,7 @@ from loramux.app.engine.ranks.runner import LOOPBACK
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.ranks.checkpoint import RankCheckpoint
 from loramux.base_model.ranks.decoder import RankDecoder, SummingJoints
+from loramux.base_model.ranks.gathering import GatheringJoints
 from loramux.base_model.ranks.split import Split
 from loramux.lora.backends.backend import Capacity, Rows
 from loramux.lora.backends.select import select_backend
@@ -57,6 +58,7 @@ def load(folder, family, split):
     ("family", "split"),
     [("llama", Split(2)), ("glm4", Split(2)), ("glm4_moe", Split(2)), ("glm4_moe", Split(2, whole_experts=True))],
 )
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about rows that nothing writes
 def test_a_layer(tmp_path, family, split):
     decoder, arena, residents = load(tmp_path, family, split)
 
@@ -64,5 +66,22 @@ def test_a_layer(tmp_path, family, split):
         backend = select_backend(name, decoder, arena, Capacity(16, 8, 16))
         summing = SimpleNamespace(prepare=lambda *step: SummingJoints(decoder, backend.prepare(*step)))
         return forward(decoder, summing, runs_of([("a", 2), (None, 1), ("b", 2)], residents))[0]
+
+    assert_near(hidden("triton"), hidden("torch"), roundings=4)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_attention_on_own_rows_and_experts_on_everyones(tmp_path):
+    decoder, arena, residents = load(tmp_path, "glm4_moe", Split(2, whole_experts=True, whole_attention=True))
+    mix = [("a", 2), (None, 1), ("b", 2)]
+
+    def hidden(name):
+        own, everyones = (select_backend(name, decoder, arena, Capacity(16, 8, 16)) for _ in range(2))
+        gathered = everyones.prepare(runs_of([("b", 1), (None, 2), *mix], residents), 8, False)
+
+        def prepare(*step):
+            return GatheringJoints(decoder, own.prepare(*step), gathered, slice(3, 8), 8)
+
+        return forward(decoder, SimpleNamespace(prepare=prepare), runs_of(mix, residents))[0]
 
     assert_near(hidden("triton"), hidden("torch"), roundings=4)

@@ -8,6 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from loramux.app.engine.ranks.home_runner import make_runner
 from loramux.app.engine.ranks.orders import Evict, Hold, Load, Order, Release, Run
 from loramux.app.engine.ranks.runner import RankRunner
 from loramux.app.engine.step import Span
@@ -19,7 +20,7 @@ def follow(orders: SimpleQueue[Order], host: Tensor, answer: Callable[[], None])
     order = orders.get()
     while True:
         assert isinstance(order, Load)
-        runner = RankRunner(order.settings, host)
+        runner = make_runner(order.settings, host)
         gc.freeze()
         order = _serve(runner, orders, answer)
 

@@ -38,4 +38,4 @@ Order = Load | Hold | Release | Evict | Run
 
 def split_of(settings: EngineSettings) -> Split:
     unit = GPU_UNIT if settings.device == "cuda" else 1
-    return Split(settings.tensor_parallel, unit, settings.expert_parallel)
+    return Split(settings.tensor_parallel, unit, settings.expert_parallel, settings.data_parallel_attention)

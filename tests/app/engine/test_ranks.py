@@ -35,7 +35,8 @@ LLAMA_KINDS = ["plain", "biases_dora", "biases_both", "dora_ends", "head", "adde
 ROUNDING = ("w8a8", "fp8_tensor", "mixed")  # each rank rounds its own part of a row of activations
 WEIGHT_ONLY = schemes(scheme("float-quantized", "float", 8))  # or a layer of one block would round its inputs too
 FORMS = FORMATS | {name: FORMATS[name]._replace(config=WEIGHT_ONLY) for name in ("fp8_block", "fp8_ue8m0")}
-SPLITS = {"tensor": {}, "experts": {"expert_parallel": True}}
+SPLITS = {"tensor": {}, "experts": {"expert_parallel": True}, "attention": {"data_parallel_attention": True}}
+SPLITS["both"] = SPLITS["experts"] | SPLITS["attention"]
 SCORED = {"logprobs": True, "prompt_logprobs": True, "top_logprobs": 3}
 
 
@@ -105,7 +106,7 @@ def assert_same(found, expected):
 
 def cases():
     usual = {("llama", "gptq", "tensor"), ("gemma3_text", None, "tensor"), ("glm4_moe", "fp8_block", "tensor")}
-    usual |= {("qwen3_moe", "gptq", "experts")}
+    usual |= {("qwen3_moe", "gptq", "experts"), ("glm4_moe", None, "both")}
     matrix = [
         *itertools.product(["llama"], [None, *(name for name in FORMATS if name not in ROUNDING)], ["tensor"]),
         *itertools.product(families.MODELS, [None], ["tensor"]),
@@ -133,7 +134,7 @@ def test_rounding_activations_by_parts_is_as_near_to_the_exact_model(group, base
     assert (several - exact).abs().mean() < 1.25 * (one - exact).abs().mean()
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("split", ["tensor", "both"])
 def test_adapters_add_no_collective_and_a_rank_holds_a_part_of_each(group, base, split):
     settings, adapters = base("glm4_moe")
     harness, counts = spread(group, settings, adapters, split), []
@@ -141,7 +142,8 @@ def test_adapters_add_no_collective_and_a_rank_holds_a_part_of_each(group, base,
         before = group.collectives
         harness.run([harness.request(prompt(n, 9), name, max_new_tokens=2)])
         counts.append(group.collectives - before)
-    assert counts == [2 * 2 * 3 + 1] * len(counts)  # two steps of two sums in three layers, and the drawn token
+    each_step = 2 * 3 + ("data_parallel_attention" in SPLITS[split])  # two sums in each layer, and the last states
+    assert counts == [2 * each_step + 1] * len(counts)  # and the drawn token
     assert harness.engine.runner.pool["stacked"].size < harness.adapters["stacked"].size
 
 
@@ -165,7 +167,7 @@ def varied_on_one(base, model_folder):
 @pytest.mark.parametrize(
     ("split", "overlap"),
     [
-        pytest.param(*case, marks=() if case == ("tensor", True) else ON_REQUEST)
+        pytest.param(*case, marks=() if case == ("both", True) else ON_REQUEST)
         for case in itertools.product(SPLITS, [True, False])
     ],
 )
@@ -179,6 +181,19 @@ def test_grammars_seeds_and_embeddings_under_preemption_and_eviction(
     harness = spread(group, *base("qwen3_moe"), split, overlap, kv_memory=5 * page_bytes, adapter_memory=room)
     assert_same(varied(harness, model_folder), varied_on_one)
     assert harness.load.preemptions and harness.evicted and not harness.load.used_pages
+
+
+def test_sequences_spread_over_the_ranks_and_return_to_their_prefixes(group, base):
+    harness, prompts = spread(group, *base("qwen3_moe"), "attention", max_step_tokens=256), range(group.size)
+    first = [harness.submit(harness.request(prompt(n, 40), "stacked", logprobs=True)) for n in prompts]
+    scheduler = harness.engine.scheduler
+    while not scheduler.running:
+        harness.step()
+    assert sorted(map(scheduler.pages.home_of, scheduler.running.values())) == list(prompts)
+    harness.run()
+    again = [harness.run([harness.request(prompt(n, 40), "stacked", logprobs=True)])[0] for n in prompts]
+    assert [result.cached_tokens for result in again] == [32] * group.size
+    assert_same(again, first)
 
 
 def test_host_memory_is_free_once_the_last_output_is_sent(group, base):

@@ -1,0 +1,118 @@
+"""A rank's runner for data-parallel attention. It is given the whole step, and attends to the spans that live here."""
+
+from array import array
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor, distributed
+
+from loramux.app.engine.graphs import Graphs, Shape
+from loramux.app.engine.layout import StepBuffers, StepLayout, acts
+from loramux.app.engine.ranks.runner import MakePool, RankRunner
+from loramux.app.engine.runner import Runner
+from loramux.app.engine.step import Span
+from loramux.app.engine.transfer import upload
+from loramux.app.messages import EngineSettings
+from loramux.base_model.checkpoint import CPU
+from loramux.base_model.joints import Joints
+from loramux.base_model.ranks.gathering import GatheringJoints
+from loramux.lora.backends.backend import Backend, Capacity, Rows
+from loramux.lora.backends.select import select_backend
+from loramux.lora.shard_pool import ShardPool
+
+IDLE = Span([0], 0, 1, array("i", [0]), 0, None, 0, 0)  # for a rank with nothing of its own: it writes to page 0
+
+
+def make_runner(settings: EngineSettings, host: Tensor, make_pool: MakePool = ShardPool) -> RankRunner:
+    return (HomeRunner if settings.data_parallel_attention else RankRunner)(settings, host, make_pool)
+
+
+class HomeRunner(RankRunner):
+    """Only steps that decode have graphs. In those, every rank is padded to the rows of the busiest."""
+
+    def __init__(self, settings: EngineSettings, host: Tensor, make_pool: MakePool) -> None:
+        self._settings = settings
+        self._rank, self._ranks = distributed.get_rank(), settings.tensor_parallel
+        super().__init__(settings, host, make_pool)
+
+    @cached_property
+    def _everyones_backend(self) -> Backend:
+        settings, ranks = self._settings, self._ranks
+        tokens = max(settings.max_step_tokens + ranks, ranks * min(settings.max_running, settings.max_step_tokens))
+        capacity = Capacity(tokens, 2 * (settings.max_running + ranks), settings.max_rank)
+        return select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
+
+    @cached_property
+    def _drafts(self) -> StepBuffers:
+        """To learn how each rank lays out its rows."""
+        return StepBuffers(self._settings.max_step_tokens, self._settings.max_running, len(self._buffers.pages), CPU)
+
+    def _capture(self, graphs: Graphs, most_tokens: int) -> None:
+        longest = max(most_tokens // self._ranks, 1)
+        for adapted in (False, True) if self.backend.capturable else (False,):
+            for shape in [*graphs.shapes(adapted), Shape(longest, False, adapted)]:
+                if shape.whole:
+                    graphs.capture(shape, self._rehearse(shape, captured=True), self._attention)
+                elif shape.rows <= longest:
+                    self._rehearse(shape, captured=False)(self._attention)
+
+    def _stage(self, spans: list[Span], shape: Shape, captured: bool) -> tuple[StepLayout, Joints]:
+        """For a rehearsal, in which all ranks have the same spans."""
+        return self._stage_shares([spans] * self._ranks, shape, captured)
+
+    def _stage_shares(self, shares: list[list[Span]], shape: Shape, captured: bool) -> tuple[StepLayout, Joints]:
+        layout, own = Runner._stage(self, shares[self._rank], shape, captured)
+        starts = [0, *accumulate(shape.rows if captured else _tokens(share) for share in shares)]
+        everyones = self._base_joints
+        if shape.adapted:
+            runs: list[Rows] = []
+            for share, start, end in zip(shares, starts, starts[1:], strict=False):
+                for first, last, key in self._drafts.fill(share, end - start, pad_sequences=False).runs:
+                    runs.append(Rows(start + first, start + last, None if key is None else self.pool[key]))
+                if runs[-1].end < end:
+                    runs.append(Rows(runs[-1].end, end, None))
+            everyones = self._everyones_backend.prepare(runs, starts[-1], captured)
+            if self._graphs:
+                self._staged.record()
+        rows = slice(starts[self._rank], starts[self._rank + 1])
+        return layout, GatheringJoints(self.decoder, own, everyones, rows, starts[-1])
+
+    def run(self, spans: list[Span]) -> Tensor:
+        self._share_tokens(spans)
+        shares, places, wanted = self._deal(spans)
+        adapted, captured = any(acts(span) for span in spans), None
+        if self._graphs and _tokens(spans) == len(spans):
+            captured = self._graphs.fit(max(map(len, shares)), True, adapted)
+        shape = captured or Shape(_tokens(shares[self._rank]), False, adapted)
+        layout, joints = self._stage_shares(shares, shape, captured is not None)
+        batch = self._batch.first(shape.rows)
+        self._embed(layout, batch.embedded)
+        if self._graphs and captured:
+            self._graphs.replay(captured, self._attention)
+        else:
+            self.decoder.forward(batch, joints, self._attention)
+        hidden = batch.hidden.new_zeros(wanted, self.config.hidden)
+        if places:
+            hidden.index_copy_(0, upload(np.array(places), self.device), batch.hidden.index_select(0, layout.wanted))
+        if wanted:
+            distributed.all_reduce(hidden)
+        return hidden
+
+    def _deal(self, spans: list[Span]) -> tuple[list[list[Span]], list[int], int]:
+        """Each rank's spans in its own pages, this rank's places among the rows that are wanted, and their number."""
+        shares: list[list[Span]] = [[] for _ in range(self._ranks)]
+        places: list[int] = []
+        wanted = 0
+        for span in spans:
+            home = span.pages[0] // self.pages
+            pages = array("i", (np.array(span.pages, np.int32) % self.pages).tobytes())
+            shares[home].append(span._replace(pages=pages))
+            if home == self._rank:
+                places += range(wanted, wanted + span.wanted)
+            wanted += span.wanted
+        return [share or [IDLE] for share in shares], places, wanted
+
+
+def _tokens(spans: list[Span]) -> int:
+    return sum(span.length for span in spans)
