@@ -16,14 +16,20 @@ SPARE_CONNECTIONS = 1024
 SWEEP = 0.5  # seconds
 
 
+def most_connections(settings: Settings) -> int:
+    """Of one replica."""
+    return 2 * (settings.max_queue + settings.engine.max_running) + SPARE_CONNECTIONS
+
+
 class Connections:
     def __init__(self, settings: Settings, buffers: Buffers) -> None:
         self.all: set[Connection] = set()
         self.awaited: OrderedDict[Connection, None] = OrderedDict()  # whose client's turn it is, the longest so first
         self._timeout, self._buffers = settings.client_timeout, buffers
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 2 * (settings.max_queue + settings.engine.max_running) + SPARE_CONNECTIONS
-        self._limit = wanted if files == resource.RLIM_INFINITY else min(wanted, files * 7 // 8)  # the store needs some
+        wanted = settings.replicas * most_connections(settings)
+        room = files * 7 // 8 // min(settings.replicas, 2)  # the store needs some, and an ingress two for each client
+        self._limit = wanted if files == resource.RLIM_INFINITY else min(wanted, room)
 
     def add(self, connection: "Connection") -> None:
         self.all.add(connection)

@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import closing
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import structlog
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from loramux.app.settings import Settings
 
 OPEN_FILES = 10240  # the usual 1024 is less than the queue holds; macOS may refuse more than this
 OnReady = Callable[[str], Awaitable[None]]
+Wrap = Callable[[Any, Any], Any]  # from the ASGI app and its Service to the app that is served
 
 
 class CannotStart(Exception):
@@ -51,8 +52,9 @@ def launch(
     listener: socket.socket,
     on_ready: OnReady | None = None,
     engine_command: tuple[str, ...] = ENGINE_COMMAND,
+    wrap: Wrap | None = None,
 ) -> NoReturn:
-    """Serve until a signal or a failure, then exit. `on_ready` is given the server's URL."""
+    """Serve until a signal or a failure, then exit. `on_ready` is given the server's URL. `wrap` is a fleet's."""
     os.environ[FORMAT] = settings.log_format
     configure_logging()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -63,5 +65,5 @@ def launch(
         structlog.get_logger().info("Loading", model=settings.model, device=settings.engine.device, engine=engine.pid)
         from loramux.app.server import run_server
 
-        failure = run_server(settings, listener, arena, engine, on_ready)
+        failure = run_server(settings, listener, arena, engine, on_ready, wrap)
     sys.exit(failure and f"Error: {failure}")

@@ -21,6 +21,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     lora_backend: Literal["auto", "triton", "flashinfer", "torch"] = "auto"
     adapter_memory: int | None = None
     kv_memory: int | None = None
+    sharers: int = 1  # replicas that divide the device's memory, this one included
     max_context: int | None = None
     max_running: int = 256
     max_step_tokens: int = 8192

@@ -9,6 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 from types import FrameType
+from typing import Any, Protocol
 
 import structlog
 import uvicorn
@@ -19,7 +20,7 @@ from loramux.app.api.service import SHUTTING_DOWN, Service
 from loramux.app.connections import Connection, Connections
 from loramux.app.engine_client import EngineClient
 from loramux.app.errors import Problem
-from loramux.app.launch import OnReady
+from loramux.app.launch import OnReady, Wrap
 from loramux.app.registry.registry import Registry
 from loramux.app.settings import Settings
 from loramux.app.text.codecs import Codecs
@@ -34,8 +35,12 @@ LAST_WORDS = 1  # seconds for errors to reach clients, and for /health to fail, 
 TICK = 0.1  # seconds between looks at what a signal handler sets
 
 
+class Stoppable(Protocol):
+    stopping: bool
+
+
 class Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, service: Stoppable) -> None:
         super().__init__(config)
         self.hurry = False  # open requests get no more time
         self._service = service
@@ -46,33 +51,9 @@ class Server(uvicorn.Server):
         self._service.stopping = True
 
 
-def run_server(
-    settings: Settings, listener: socket.socket, arena: int, engine: EngineClient, on_ready: OnReady | None
-) -> str | None:
-    """Returns why it failed, or None if it was asked to stop."""
-    try:
-        codecs = Codecs(Path(settings.engine.model_folder), settings.chat_template)
-    except ValueError as error:
-        return f"Cannot serve {settings.model}: {error}. Name a folder that transformers saved, with its tokenizer."
-
-    async def main() -> str | None:
-        registry = Registry(settings, arena, engine)
-        try:
-            return await serve(Service(settings, engine, registry, codecs), listener, on_ready)
-        finally:
-            await registry.close()
-
-    try:
-        return uvloop.run(main())
-    except Problem as problem:
-        return problem.detail
-
-
-async def serve(service: Service, listener: socket.socket, on_ready: OnReady | None) -> str | None:
-    engine, settings = service.engine, service.settings
-    connections = Connections(settings, service.buffers)
-    config = uvicorn.Config(
-        create_app(service),
+def http_config(app: Any, connections: Connections, settings: Settings) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
         http=partial(Connection, connections),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
@@ -83,6 +64,40 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
         access_log=False,
         log_config=None,
     )
+
+
+def run_server(
+    settings: Settings,
+    listener: socket.socket,
+    arena: int,
+    engine: EngineClient,
+    on_ready: OnReady | None,
+    wrap: Wrap | None,
+) -> str | None:
+    """Returns why it failed, or None if it was asked to stop."""
+    try:
+        codecs = Codecs(Path(settings.engine.model_folder), settings.chat_template)
+    except ValueError as error:
+        return f"Cannot serve {settings.model}: {error}. Name a folder that transformers saved, with its tokenizer."
+
+    async def main() -> str | None:
+        registry = Registry(settings, arena, engine)
+        try:
+            return await serve(Service(settings, engine, registry, codecs), listener, on_ready, wrap)
+        finally:
+            await registry.close()
+
+    try:
+        return uvloop.run(main())
+    except Problem as problem:
+        return problem.detail
+
+
+async def serve(service: Service, listener: socket.socket, on_ready: OnReady | None, wrap: Wrap | None) -> str | None:
+    engine, settings = service.engine, service.settings
+    connections = Connections(settings, service.buffers)
+    app = create_app(service)
+    config = http_config(wrap(app, service) if wrap else app, connections, settings)
     server = Server(config, service)
     failure: str | None = None
 
@@ -92,7 +107,7 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
             await service.start()
             gc.collect()
             gc.freeze()  # what is loaded by now stays, and walking it would stall every stream
-            log.info("Ready", url=url, max_context=service.max_context)
+            log.info("A replica is ready" if wrap else "Ready", url=url, max_context=service.max_context)
             if on_ready:
                 await on_ready(url)
         except Exception as error:
@@ -132,7 +147,7 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
         listener.listen(BACKLOG)
     except OSError as error:  # a port that is only bound can still be taken, as by a server started beside this one
         return f"Cannot listen on {url}: {error}. Choose another --host or --port."
-    log.info("Listening", url=url)
+    log.info("A replica listens" if wrap else "Listening", url=url)
     watcher = asyncio.create_task(watch_engine())
     tasks = [watcher, *map(asyncio.create_task, (start(), end_requests(), connections.sweep()))]
     watcher.add_done_callback(lambda _: setattr(server, "should_exit", True))

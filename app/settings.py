@@ -14,6 +14,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     served_model_name: str
     host: str = "127.0.0.1"
     port: int = 8000
+    replicas: int = 1
     keys: dict[str, Key] = {}  # by name
     chat_template: str | None = None
     logprobs_mode: Literal["raw", "processed"] = "raw"

@@ -41,6 +41,9 @@ def serve(
     keys: Annotated[
         str | None, flag(ACCESS, "A TOML file of keys, each with a role, id prefixes and limits.", metavar="FILE")
     ] = None,
+    replicas: Annotated[
+        int, flag(MODEL, "More than one run on Ray Serve, here or at RAY_ADDRESS.", min=1, max=1024)
+    ] = 1,
     device: Annotated[Literal["auto", "cuda", "cpu"], flag(MODEL, "auto is cuda if there is a GPU.")] = "auto",
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], flag(MODEL, "auto is float32 on a CPU.")
@@ -114,6 +117,7 @@ def serve(
     flags = dict(locals())
     hooks = flags.pop("context").obj or {}  # from commands that start a server of their own
 
+    from loramux.app.fleet.start import check_fleet, launch_fleet
     from loramux.app.hardware import choose_device, choose_dtype
     from loramux.app.keys import KeysRejected, has_admin, read_keys
     from loramux.app.launch import CannotStart, keep_torch_out, launch, take_port
@@ -130,7 +134,8 @@ def serve(
     try:
         flags["keys"] = read_keys(keys, flags.pop("admin_key"), flags.pop("api_key"))
         listener = take_port(host, port, has_admin(flags["keys"]))
-        flags["device"] = choose_device(device)
+        elsewhere = replicas > 1 and check_fleet(device, store)
+        flags["device"] = device if elsewhere else choose_device(device)
         folder = fetch_model(model, flags.pop("revision"))
         flags["dtype"] = choose_dtype(flags["device"], folder) if dtype == "auto" else dtype
     except (CannotStart, KeysRejected, ModelRejected) as error:
@@ -138,7 +143,10 @@ def serve(
     flags["engine_timeout"] = engine_timeout or (60 if flags["device"] == "cuda" else 600)
     given = {name: value for name, value in flags.items() if value not in (None, "")}
     engine = {name: given.pop(name) for name in EngineSettings.__struct_fields__ if name in given}
-    launch(Settings(engine=EngineSettings(model_folder=str(folder), **engine), **given), listener, **hooks)
+    settings = Settings(engine=EngineSettings(model_folder=str(folder), **engine), **given)
+    if replicas > 1:
+        launch_fleet(settings, revision, listener, **hooks)
+    launch(settings, listener, **hooks)
 
 
 def parse_adapter(text: str) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from loramux.base_model.decoder import Decoder
 
 MIB = 1 << 20
 FIXED_RESERVE = 2048 * MIB  # on a GPU: workspaces, graphs, and kernels that load later
+CONTEXT = 768 * MIB  # an allowance for what CUDA itself takes in each process
 ADAPTER_SHARE = 0.3
 CPU_SHARE = 0.15  # of the available memory, for each of the two: the machine is not ours alone
 
@@ -41,7 +42,7 @@ def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
         adapter_bytes, kv_bytes = _divide_gpu(settings, decoder, useful)
     else:
         ranks = settings.tensor_parallel
-        share = int(psutil.virtual_memory().available * CPU_SHARE / ranks) // MIB * MIB
+        share = int(psutil.virtual_memory().available * CPU_SHARE / ranks / settings.sharers) // MIB * MIB
         adapter_bytes, kv_bytes = settings.adapter_memory or share, settings.kv_memory or min(share, useful)
         if ranks * (adapter_bytes + kv_bytes) > (total := psutil.virtual_memory().total):
             raise ModelRejected(
@@ -59,7 +60,10 @@ def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
 
 def _divide_gpu(settings: EngineSettings, decoder: Decoder, useful_kv: int) -> tuple[int, int]:
     torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info()[0] - _working_memory(settings, decoder)
+    free, total = torch.cuda.mem_get_info()
+    if settings.sharers > 1:  # they start together, so what is free now may be another's
+        free = min(free, total // settings.sharers - torch.cuda.memory_reserved() - CONTEXT)
+    free -= _working_memory(settings, decoder)
     adapters = settings.adapter_memory or int(min(free * ADAPTER_SHARE, free - (settings.kv_memory or 0))) // MIB * MIB
     kv = settings.kv_memory or min(free - adapters, useful_kv)
     if min(adapters, kv) <= 0 or adapters + kv > free:

@@ -1,6 +1,6 @@
 """The fleet's map in Redis: which replica has which version in which tier.
 
-Each replica owns one hash, under a lease that it renews. Nothing that serves a request ever waits for Redis,
+Each replica owns one hash, under a lease that it renews. No replica waits for Redis to serve a request,
 and all that is written there can be rebuilt from the replica's own memory.
 """
 
@@ -35,14 +35,27 @@ class Residency(msgspec.Struct, frozen=True, order=True):
     tier: Tier
 
 
+def connect(url: str) -> Redis:
+    try:
+        return Redis.from_url(url, retry=Retry(NoBackoff(), 0), decode_responses=True)
+    except ValueError as error:
+        raise Problem(400, "invalid_redis_url", f"--redis-url cannot be used: {error}") from error
+
+
+def replica_key(store_uid: str, replica: str) -> str:
+    """Fleets with other stores may share the Redis."""
+    return f"loramux:{{{store_uid}}}:replica:{replica}"
+
+
+def decode_tiers(field: str | None) -> list[tuple[int, Tier]]:
+    return msgspec.json.decode(field or "[]", type=list[tuple[int, Tier]])
+
+
 class Fleet:
     def __init__(self, url: str, store_uid: str, replica: str, residents: Residents, engine: EngineClient) -> None:
-        try:
-            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 0), decode_responses=True)
-        except ValueError as error:
-            raise Problem(400, "invalid_redis_url", f"--redis-url cannot be used: {error}") from error
+        self._redis = connect(url)
         self.reachable = True
-        self._prefix = f"loramux:{{{store_uid}}}"  # fleets with other stores may share the Redis
+        self._uid, self._roster = store_uid, f"loramux:{{{store_uid}}}:replicas"
         self._replica, self._residents, self._engine = replica, residents, engine
         self._serial = 0  # of our last write, kept in the hash too; 0 asks for a rebuild
         self._changed: set[str] = set()
@@ -83,7 +96,7 @@ class Fleet:
                 self._changed.update(id for id, _ in copy.versions)
         ids = list(self._residents.by_id if rebuild else self._changed)
         self._on_device, self._changed = now, set()
-        mine, replicas = f"{self._prefix}:replica:{self._replica}", f"{self._prefix}:replicas"
+        mine, replicas = replica_key(self._uid, self._replica), self._roster
         for start in range(0, len(ids) or 1, BATCH):
             async with asyncio.timeout(TIMEOUT), self._redis.pipeline() as writes:
                 if not self._serial:
@@ -108,16 +121,16 @@ class Fleet:
             return None
         try:
             async with asyncio.timeout(LOOKUP_TIMEOUT), self._redis.pipeline(transaction=False) as reads:
-                names = sorted(map(str, await self._redis.smembers(f"{self._prefix}:replicas") - {self._replica}))
+                names = sorted(map(str, await self._redis.smembers(self._roster) - {self._replica}))
                 for name in names:
-                    reads.hmget(f"{self._prefix}:replica:{name}", [id, _SERIAL])
+                    reads.hmget(replica_key(self._uid, name), [id, _SERIAL])
                 found = dict(zip(names, await reads.execute(), strict=True))
                 if expired := [name for name, (_, serial) in found.items() if serial is None]:
-                    await self._redis.srem(f"{self._prefix}:replicas", *expired)  # one that lives adds itself again
+                    await self._redis.srem(self._roster, *expired)  # one that lives adds itself again
             return [
                 Residency(name, version, tier)
                 for name, (tiers, _) in found.items()
-                for version, tier in msgspec.json.decode(tiers or "[]", type=list[tuple[int, Tier]])
+                for version, tier in decode_tiers(tiers)
             ]
         except (RedisError, OSError, msgspec.DecodeError):
             return None
@@ -125,8 +138,8 @@ class Fleet:
     async def close(self) -> None:
         with suppress(RedisError, OSError):
             async with asyncio.timeout(LOOKUP_TIMEOUT):
-                await self._redis.srem(f"{self._prefix}:replicas", self._replica)
-                await self._redis.delete(f"{self._prefix}:replica:{self._replica}")
+                await self._redis.srem(self._roster, self._replica)
+                await self._redis.delete(replica_key(self._uid, self._replica))
         with suppress(RedisError, OSError):
             async with asyncio.timeout(LOOKUP_TIMEOUT):
                 await self._redis.aclose()

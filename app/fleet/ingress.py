@@ -1,0 +1,124 @@
+"""The fleet's one address. It finds a request's adapter and a replica for it. The replica judges it, and its key."""
+
+import asyncio
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import aiohttp
+import msgspec
+import structlog
+from litestar.connection import ASGIConnection
+
+from loramux.app.api.access import Access
+from loramux.app.api.body import client_timeout
+from loramux.app.api.buffers import Buffers
+from loramux.app.api.problems import details, headers_of
+from loramux.app.api.service import SHUTTING_DOWN
+from loramux.app.engine_client import as_problem
+from loramux.app.errors import Problem
+from loramux.app.fleet.naming import ADMIN, named_ids
+from loramux.app.fleet.relay import Exchange, NotTaken
+from loramux.app.fleet.replicas import Replicas, no_replica
+from loramux.app.fleet.totals import total_metrics, total_status
+from loramux.app.settings import Settings
+
+log = structlog.get_logger()
+
+TOTALS = {"/status": total_status, "/metrics": total_metrics}
+PROBES = "/ready", "/health_generate"
+PROBE_WAIT = 2.0  # seconds
+TOTALS_WAIT = 10.0
+PAUSE = 0.1  # before a replica that did not take a request is asked again
+
+
+class Ingress:
+    def __init__(self, settings: Settings, replicas: Replicas, session: aiohttp.ClientSession) -> None:
+        self._settings, self._replicas, self._session = settings, replicas, session
+        self._access = Access(settings)
+        self.buffers = Buffers(settings)
+        self.stopping = False
+        self.open = 0
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        exchange = Exchange(scope, receive, send)
+        self.open += 1
+        try:
+            await self._serve(exchange)
+        except Problem as problem:
+            if problem.code in ("replica_lost", "no_replica"):
+                log.warning("A request failed at the ingress", outcome=problem.code)
+            if not exchange.answered:  # otherwise the connection closes in mid-reply, which every client notices
+                headers = {"Content-Type": "application/problem+json"} | headers_of(problem)
+                encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+                await exchange.answer(problem.status, encoded, msgspec.json.encode(details(problem)))
+        finally:
+            self.open -= 1
+
+    async def _serve(self, exchange: Exchange) -> None:
+        method, path = exchange.scope["method"], exchange.scope["path"].rstrip("/")
+        if path == "/health" and method in ("GET", "HEAD"):
+            return await exchange.answer(200, [(b"content-type", b"application/json")], b'{"status":"alive"}')
+        if self.stopping:
+            raise as_problem(SHUTTING_DOWN)
+        if not self._replicas.deployed:
+            raise Problem(503, "not_ready", "The replicas are still loading. Try again once GET /ready answers 200.")
+        if method == "GET" and path in TOTALS and exchange.whole:
+            return await self._total(exchange, path)
+        with ExitStack() as held:
+            adapter = await self._read_adapter(exchange, held)
+            wait = PROBE_WAIT if path in PROBES else max(PROBE_WAIT, self._settings.engine.max_queue_wait)
+            until = asyncio.get_running_loop().time() + wait
+            failed: set[str] = set()
+            while True:
+                async with self._replicas.one(adapter, method == "POST", failed, until) as replica:
+                    with suppress(NotTaken):
+                        return await exchange.relay(self._session, replica["url"])
+                if replica["name"] in failed:
+                    await asyncio.sleep(PAUSE)
+                failed = failed | {replica["name"]}
+
+    async def _read_adapter(self, exchange: Exchange, held: ExitStack) -> str | None:
+        """No body is kept for a caller without a key, and no id is looked up for one that may not see it."""
+        settings, scope = self._settings, exchange.scope
+        try:
+            caller = self._access.identify(ASGIConnection(scope), None)
+        except Problem:
+            return None
+        taken = 0
+
+        def hold(size: int) -> None:
+            nonlocal taken
+            self.buffers.take(caller, size)
+            taken += size
+
+        held.callback(lambda: self.buffers.give(caller, taken))
+        is_upload = exchange.is_multipart and scope["path"].startswith(ADMIN)  # its id is in the path
+        if exchange.declared <= settings.max_body_bytes and not is_upload:
+            async with client_timeout(settings, "The body"):
+                await exchange.read_ahead(settings.max_body_bytes, hold)
+        ids = named_ids(scope["path"], exchange.body, settings.served_model_name, settings.max_mixed_adapters)
+        return "+".join(filter(caller.sees, ids)) or None
+
+    async def _total(self, exchange: Exchange, path: str) -> None:
+        replies: dict[str, bytes] = {}
+        heads: list[aiohttp.ClientResponse] = []
+
+        async def ask(replica: dict[str, str]) -> None:
+            with suppress(NotTaken, Problem, aiohttp.ClientError, TimeoutError):
+                async with asyncio.timeout(TOTALS_WAIT), await exchange.ask(self._session, replica["url"]) as reply:
+                    replies[replica["name"]] = await reply.read()
+                    heads.append(reply)
+
+        # The first says whether the key will do, and only then are the others asked.
+        waiting = await self._replicas.all()
+        while waiting and not heads:
+            await ask(waiting.pop())
+        if not heads:
+            raise no_replica()
+        first, (body,) = heads[0], replies.values()
+        if first.ok:
+            await asyncio.gather(*map(ask, waiting))
+            good = {name: reply for (name, reply), head in zip(replies.items(), heads, strict=True) if head.ok}
+            body = await asyncio.to_thread(TOTALS[path], good)
+        kept = [header for header in first.raw_headers if header[0].lower() not in (b"content-length", b"date")]
+        await exchange.answer(first.status, kept, body)

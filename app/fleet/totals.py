@@ -1,0 +1,32 @@
+"""The whole fleet's /status and /metrics, from those of its replicas."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from prometheus_client import Metric
+from prometheus_client.parser import text_string_to_metric_families
+
+from loramux.app.api.monitoring import render
+
+NOT_SUMMED: dict[str, Callable[..., Any]] = {"max_context": min, "vocab_size": min, "store_reachable": all}
+
+
+def total_status(replies: dict[str, bytes]) -> bytes:
+    each = [msgspec.json.decode(reply, type=dict[str, Any]) for reply in replies.values()]
+    total = each[0] | {"replica": ",".join(sorted(replies))}
+    for name, value in each[0].items():
+        if name in NOT_SUMMED or type(value) is int:
+            total[name] = NOT_SUMMED.get(name, sum)(status[name] for status in each)
+    return msgspec.json.encode(total)
+
+
+def total_metrics(replies: dict[str, bytes]) -> bytes:
+    """Every sample gets the label `replica`. A sum would go down when a replica is replaced."""
+    families: dict[str, Metric] = {}
+    for replica, reply in replies.items():
+        for family in text_string_to_metric_families(reply.decode()):
+            labelled = [sample._replace(labels=sample.labels | {"replica": replica}) for sample in family.samples]
+            family.samples = []
+            families.setdefault(family.name, family).samples.extend(labelled)
+    return render(families.values()).encode()
