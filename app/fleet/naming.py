@@ -16,13 +16,8 @@ class Weighted(Struct):
     id: str
 
 
-class Merged(Struct):
-    ids: list[str]
-
-
 class Parameters(Struct):
     adapter_id: str | None = None
-    merged_adapters: Merged | None = None
 
 
 class Names(Parameters):
@@ -38,8 +33,6 @@ class Names(Parameters):
         if self.adapters:
             return [part.id for part in self.adapters]
         for place in filter(None, (self, self.parameters)):
-            if place.merged_adapters:
-                return list(place.merged_adapters.ids)
             if place.adapter_id not in (None, "", base):
                 return [place.adapter_id]
         if isinstance(self.lora_path, list):  # a batch runs on one replica

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ray.serve._private import replica as ray_replica
 
 from loramux.app.fleet.member import Order
+from loramux.app.fleet.shared_log import LOG_SOCKET, borrow_stderr
 from loramux.app.logs import FORMAT, configure_logging
 from loramux.app.registry.host_tier import default_budget
 
@@ -37,6 +38,7 @@ class Replica:
         self._server = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "loramux.app.fleet.member", str(writing)),
             stdin=asyncio.subprocess.PIPE,  # closes when this process ends, however it does, and the server follows
+            stderr=borrow_stderr(os.environ[LOG_SOCKET]) if LOG_SOCKET in os.environ else None,
             pass_fds=[writing],
             env=os.environ | threads | environment,
         )

@@ -38,7 +38,9 @@ class Replicas:
         """Returns once every replica is ready."""
         settings = self._order.settings
         nodes = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
-        gpus, sharers, neighbours = place(settings.replicas, settings.engine.device, nodes)
+        gpus, sharers, neighbours = place(
+            settings.replicas, settings.engine.device, nodes, settings.engine.tensor_parallel
+        )
         # Requests drain at the ingress, so a replica that is told to stop ends those that are left.
         each = replace(settings, replicas=1, drain_timeout=0, engine=replace(settings.engine, sharers=sharers))
         quiet = {"log_level": "WARNING", "enable_access_log": False}

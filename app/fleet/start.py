@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
+from loramux.app.fleet.shared_log import LOG_SOCKET, lend_stderr
 from loramux.app.launch import CannotStart, OnReady
 from loramux.app.logs import FORMAT, configure_logging
 from loramux.app.settings import Settings
@@ -88,6 +89,8 @@ def ray_session(address: str | None) -> Iterator[str]:
                 tempfile.TemporaryDirectory(prefix="loramux-ray-", dir="/tmp", ignore_cleanup_errors=True)
             )
             options = confine(Path(folder))
+            os.environ[LOG_SOCKET] = f"{folder}/log"
+            lend_stderr(Path(folder, "log"))
         import ray
 
         stack.callback(ray.shutdown)

@@ -50,10 +50,11 @@ def world(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fleet(world):
-    flags = "--redis-url", world.redis.url, "--keys", world.root / "keys.toml", "--adapter", f"a={world.adapter}"
+    flags = "--redis-url", world.redis.url, "--keys", world.root / "keys.toml"
     limits = "--host-adapter-memory", HOLDS_A_THIRD, "--max-body-bytes", "64KiB", "--drain-timeout", 2
     with serve_fleet(world.model, 3, *flags, *limits, "--log-format", "json") as server:
         server.ids = register_many(server, world.adapter, world.root)
+        server.add("a", world.adapter)
         yield server
 
 
@@ -259,8 +260,9 @@ with ray_session(None) as address:
 """
 
 
-def test_a_fleet_joins_a_cluster_and_leaves_it_running(world):
+def test_a_fleet_of_split_models_joins_a_cluster_and_leaves_it_running(world):
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "the-clusters-token"}
+    flags = "--tensor-parallel", 2, "--adapter", f"a={world.adapter}"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         confined() as safe,
@@ -268,8 +270,7 @@ def test_a_fleet_joins_a_cluster_and_leaves_it_running(world):
     ):
         address = head.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
-        with serve_fleet(world.model, 2, env=token | {"RAY_ADDRESS": address}) as server:
-            server.add("a", world.adapter)
+        with serve_fleet(world.model, 2, *flags, env=token | {"RAY_ADDRESS": address}) as server:
             assert server.generate(adapter_id="a", **SHORT)["usage"]["completion_tokens"] == 4
             actors = [process_of(name).parent() for name in replicas_of(server)]
             assert len(actors) == 2 and all(head.pid in [p.pid for p in actor.parents()] for actor in actors)

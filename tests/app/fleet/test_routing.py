@@ -87,7 +87,6 @@ def test_one_hot_adapter_spreads_over_all():
         ({"lora_path": [None, "x", "y"]}, ["x"]),
         ({"lora_name": "x", "lora_path": "/a/folder"}, ["x"]),
         ({"inputs": "Hi", "parameters": {"adapter_id": "x", "merged_adapters": None}}, ["x"]),
-        ({"parameters": {"merged_adapters": {"ids": ["y", "x"], "weights": [1, 2]}}}, ["x", "y"]),
         ({"model": "base"}, []),
         ({"parameters": {"adapter_id": "__base_model__"}}, []),
         ({"adapters": [{"id": "x"}] * 3}, []),
@@ -107,13 +106,16 @@ def test_paths_name_adapters_and_bad_bodies_name_none():
 
 
 def test_replicas_divide_devices_and_machines():
-    assert place(3, "cpu", [0]) == (0, 3, 3)
-    assert place(5, "cpu", [0, 0]) == (0, 3, 3)
-    assert place(2, "cuda", [8]) == (1, 1, 2)
-    assert place(3, "cuda", [1]) == (0.3333, 3, 3)
-    assert place(9, "cuda", [0, 4, 4]) == (0.5, 2, 8)
+    assert place(3, "cpu", [0], 1) == (0, 3, 3)
+    assert place(5, "cpu", [0, 0], 1) == (0, 3, 3)
+    assert place(2, "cuda", [8], 1) == (1, 1, 2)
+    assert place(3, "cuda", [1], 1) == (0.3333, 3, 3)
+    assert place(9, "cuda", [0, 4, 4], 1) == (0.5, 2, 8)
+    assert place(3, "cuda", [8, 6], 4) == (4, 1, 2)
+    with pytest.raises(CannotStart, match="room for 3 replicas of 4 GPUs"):
+        place(4, "cuda", [8, 6, 2], 4)
     with pytest.raises(CannotStart, match="no GPU"):
-        place(2, "cuda", [0])
+        place(2, "cuda", [0], 1)
 
 
 def test_holders_come_from_redis_and_are_none_while_it_is_away(tmp_path, monkeypatch):
