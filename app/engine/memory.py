@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from loramux.app.engine.step import PAGE_SIZE
+from loramux.app.free_memory import free_memory
 from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
@@ -42,7 +43,7 @@ def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
         adapter_bytes, kv_bytes = _divide_gpu(settings, decoder, useful)
     else:
         ranks = settings.tensor_parallel
-        share = int(psutil.virtual_memory().available * CPU_SHARE / ranks / settings.sharers) // MIB * MIB
+        share = int(free_memory() * CPU_SHARE / ranks / settings.sharers) // MIB * MIB
         adapter_bytes, kv_bytes = settings.adapter_memory or share, settings.kv_memory or min(share, useful)
         if ranks * (adapter_bytes + kv_bytes) > (total := psutil.virtual_memory().total):
             raise ModelRejected(

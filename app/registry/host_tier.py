@@ -8,14 +8,13 @@ import asyncio
 from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
-import psutil
-
 from loramux.app.errors import Problem
+from loramux.app.free_memory import free_memory
 from loramux.app.messages import HostAdapter
 from loramux.app.packer.client import Packer
 from loramux.lora.extents import Extents, aligned
@@ -29,11 +28,7 @@ PATIENCE = 0.5  # seconds that a load waits before it holds back requests for ot
 
 def default_budget() -> int:
     """A quarter of the memory that is free, or that the container allows, up to 16 GiB."""
-    free: int = psutil.virtual_memory().available
-    for limit in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
-        with suppress(OSError, ValueError):  # no container, or "max"
-            free = min(free, int(Path(limit).read_text()))
-    return min(free // 4, 16 << 30) >> 21 << 21
+    return min(free_memory() // 4, 16 << 30) >> 21 << 21
 
 
 @dataclass(eq=False)
