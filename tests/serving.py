@@ -97,11 +97,11 @@ def wait_until(condition, seconds=60, describe=lambda: "The condition never held
 
 
 @contextmanager
-def serve(model_folder, *flags, env=None, wait=True, command=None):
+def serve(model_folder, *flags, env=None, wait=True, command=None, stop_engine=False):
     """Yields the Server once it is ready, or with `wait=False` once it listens.
 
     The defaults below are environment variables, so `flags` and `env` override them. "" unsets one.
-    `command` stands in for `loramux serve MODEL`.
+    `command` stands in for `loramux serve MODEL`. With `stop_engine`, the engine gets SIGSTOP as soon as it exists.
     """
     with tempfile.TemporaryDirectory(prefix="loramux-test-") as folder:
         defaults = {
@@ -125,6 +125,9 @@ def serve(model_folder, *flags, env=None, wait=True, command=None):
             process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         server = Server(process, log_path)
         try:
+            if stop_engine:
+                server.wait_for_log(r"engine=\d+\s")
+                os.kill(server.engine_pid, signal.SIGSTOP)
             server.url = server.wait_for_log(
                 rf"(?m)^(?=.*\b{'Ready' if wait else 'Listening'}\b).*url\W+(http://[\w.:]+)"
             )[1]

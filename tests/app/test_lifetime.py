@@ -57,12 +57,10 @@ def test_when_the_engine_fails_every_request_ends_and_the_process_exits(model_fo
 
 @pytest.mark.parametrize("loaded", [False, True])
 def test_when_the_api_process_dies_its_children_exit(model_folder, loaded):
-    with serve(model_folder, wait=loaded) as server:
+    with serve(model_folder, wait=loaded, stop_engine=not loaded) as server:
         if not loaded:
-            os.kill(server.engine_pid, signal.SIGSTOP)
-            if "Ready" not in server.log():
-                assert [server.http.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
-                assert server.http.post("/generate", json=LONG).json()["code"] == "not_ready"
+            assert [server.http.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
+            assert server.http.post("/generate", json=LONG).json()["code"] == "not_ready"
             os.kill(server.engine_pid, signal.SIGCONT)
         family = children(server)
         assert server.engine_pid in [child.pid for child in family]

@@ -105,7 +105,8 @@ def test_generated_requests(api, world, session):
         confine(case, world)
         response = case.call(session=session, timeout=120)
         case.validate_response(response, checks=CHECKS)
-        assert b"internal_error" not in response.content  # in a stream, after its 200
+        if case.path != "/metrics":  # which counts the failures that other tests cause
+            assert b"internal_error" not in response.content  # in a stream, after its 200
         statuses[case.path].add(response.status_code)
 
     operations = [result.ok() for result in api.get_all_operations()]
