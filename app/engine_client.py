@@ -91,7 +91,7 @@ class EngineClient:
                     self._events.poll(100)  # its last words say more than its status
                 self._read_events()
                 if status is not None:
-                    self._died(describe_exit(status))
+                    self._died(describe_exit("The engine", status))
                 elif self._ready and time.monotonic() - self._heard > timeout:
                     self._died(f"The engine has not finished a step in {timeout:g} s (--engine-timeout).")
             return self.failure
@@ -195,8 +195,8 @@ def as_problem(failure: Failure) -> Problem:
     return Problem(failure.status, failure.code, failure.detail)
 
 
-def describe_exit(status: int) -> str:
+def describe_exit(who: str, status: int) -> str:
     if status == -signal.SIGKILL:
-        return "The engine was killed. If the machine ran out of memory, lower --kv-memory or --host-adapter-memory."
+        return f"{who} was killed. If the machine ran out of memory, lower --kv-memory or --host-adapter-memory."
     how = f"on signal {-status}" if status < 0 else f"with status {status}"
-    return f"The engine exited {how}. See the server's log for the cause."
+    return f"{who} exited {how}. See the server's log for the cause."

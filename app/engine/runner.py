@@ -143,7 +143,11 @@ class Runner:
         captured = self._graphs.fit(tokens, tokens == len(spans), adapted) if self._graphs else None
         shape = captured or Shape(tokens, False, adapted)
         layout, joints = self._stage(spans, shape, captured is not None)
-        batch = self._batch.first(shape.rows)
+        return self._forward(layout, joints, shape.rows, captured)
+
+    def _forward(self, layout: StepLayout, joints: Joints, rows: int, captured: Shape | None) -> Tensor:
+        """Run the step that is staged, and return the hidden states that it wants."""
+        batch = self._batch.first(rows)
         self._embed(layout, batch.embedded)
         if self._graphs and captured:
             self._graphs.replay(captured, self._attention)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import ForkingPickler
 
 from loramux.app.engine.ranks.orders import Hold, Order, split_of
+from loramux.app.engine_client import describe_exit
 from loramux.app.hardware import count_gpus
 from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelConfig, ModelRejected
@@ -88,7 +88,7 @@ class Followers:
                         self._answered[index] += 1
                         continue
                     return self._lose(f"Rank {index + 1}: {words}")
-                return self._lose(f"Rank {index + 1} {_describe(self.processes[index].wait())}")
+                return self._lose(describe_exit(f"Rank {index + 1}", self.processes[index].wait()))
 
     def _lose(self, cause: str) -> None:
         for process in self.processes:
@@ -101,10 +101,3 @@ def _own_gpu_first(rank: int, ranks: int) -> dict[str, str]:
     """Each rank runs on its device 0. The others stay visible, for NCCL to reach them directly."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks)))).split(",")[:ranks]
     return os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(visible[rank:] + visible[:rank])}
-
-
-def _describe(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "was killed. If the machine ran out of memory, lower --kv-memory or --host-adapter-memory."
-    how = f"on signal {-status}" if status < 0 else f"with status {status}"
-    return f"exited {how}. See the server's log for the cause."

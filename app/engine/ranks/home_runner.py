@@ -86,15 +86,10 @@ class HomeRunner(RankRunner):
             captured = self._graphs.fit(max(map(len, shares)), True, adapted)
         shape = captured or Shape(_tokens(shares[self._rank]), False, adapted)
         layout, joints = self._stage_shares(shares, shape, captured is not None)
-        batch = self._batch.first(shape.rows)
-        self._embed(layout, batch.embedded)
-        if self._graphs and captured:
-            self._graphs.replay(captured, self._attention)
-        else:
-            self.decoder.forward(batch, joints, self._attention)
-        hidden = batch.hidden.new_zeros(wanted, self.config.hidden)
+        own = self._forward(layout, joints, shape.rows, captured)
+        hidden = own.new_zeros(wanted, self.config.hidden)
         if places:
-            hidden.index_copy_(0, upload(np.array(places), self.device), batch.hidden.index_select(0, layout.wanted))
+            hidden.index_copy_(0, upload(np.array(places), self.device), own)
         if wanted:
             distributed.all_reduce(hidden)
         return hidden
