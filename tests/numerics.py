@@ -22,12 +22,8 @@ def assert_near(found, expected, roundings=1):
     """Row by row, so that one wrong row cannot hide among the others."""
     found, expected = (x if isinstance(x, Input) else Input(x.flatten(1)) for x in (found, expected))
     assert found.values.dtype == expected.values.dtype
-    wanted, apart = dequantize(expected), (dequantize(found) - dequantize(expected)).abs()
     if expected.scales is not None:
         torch.testing.assert_close(found.scales, expected.scales, rtol=4 * ROUNDING, atol=0)
-        # In a narrow row, one large value that rounds to its FP8 neighbour can use up the whole bound.
-        worst = apart.argmax(1, keepdim=True)
-        apart.scatter_(1, worst, (apart - wanted.abs() / 8).clamp(min=0).gather(1, worst))
-    error, size = apart.norm(dim=1), wanted.norm(dim=1)
+    error, size = (dequantize(found) - dequantize(expected)).norm(dim=1), dequantize(expected).norm(dim=1)
     bound = roundings * ROUNDING if expected.scales is None else FP8_ROUNDING
     assert (error <= bound * size).all(), (error / size).tolist()
