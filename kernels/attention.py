@@ -88,7 +88,7 @@ class _Wrappers:
         self.decoding = self.tokens = 0
 
     def plan(self, sequences: Sequences, fixed: bool) -> None:
-        decoding, new, lengths, starts, pages = sequences
+        decoding, new, lengths, starts, pages, _ = sequences
         self.decoding, self.tokens = decoding, int(new.sum())
         in_last_page = (lengths - 1) % self._shape[-1] + 1
         if decoding:

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from loramux.kernels.state_slots import StateSlots
+
 
 class Sequences(NamedTuple):
     """A step's sequences in row order. The first `decoding` have one new token each."""
@@ -17,6 +19,7 @@ class Sequences(NamedTuple):
     lengths: NDArray[np.int32]  # with the new tokens
     page_starts: NDArray[np.int32]  # [sequences + 1], into `pages`
     pages: Tensor  # int32, on the device
+    states: StateSlots | None = None  # for a model with recurrent layers
 
 
 class CacheView(NamedTuple):
