@@ -1,0 +1,10 @@
+"""The models that the race can write."""
+
+from benchmarks.race.shapes.llama import LLAMA_3B, LLAMA_8B
+from benchmarks.race.shapes.qwen3 import QWEN3_30B
+
+SHAPES = {
+    "llama-8b": LLAMA_8B,
+    "llama-3b": LLAMA_3B,
+    "qwen3-30b": QWEN3_30B,
+}
