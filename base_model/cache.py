@@ -16,11 +16,8 @@ def cached_width(head_dim: int, device: torch.device) -> int:
     return head_dim if device.type == "cpu" else min(width for width in GPU_HEAD_WIDTHS if width >= head_dim)
 
 
-def cache_view(checkpoint: Checkpoint, layer: int, fp8: bool) -> CacheView:
-    window = checkpoint.config.windows[layer]
-    if not fp8:
-        return CacheView(window)
-    return CacheView(window, *(_scale(checkpoint, f"model.layers.{layer}.self_attn", half) for half in "kv"))
+def cache_view(checkpoint: Checkpoint, attention: str, fp8: bool) -> CacheView:
+    return CacheView(*(_scale(checkpoint, attention, half) for half in "kv")) if fp8 else CacheView()
 
 
 def _scale(checkpoint: Checkpoint, attention: str, half: str) -> float | None:

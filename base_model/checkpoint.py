@@ -13,7 +13,7 @@ from loramux.base_model.formats.declared import read_declared
 from loramux.base_model.formats.reader import WEIGHT_NAMES, read_module
 from loramux.base_model.formats.stored import Stored
 from loramux.base_model.shards import Shards
-from loramux.base_model.sites import EMBEDDING, HEAD, list_sites, of_expert
+from loramux.base_model.sites import EMBEDDING, HEAD, of_expert
 from loramux.base_model.weights import Dense, Weight, quantized
 
 CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ class Checkpoint:
         self._declared = read_declared(folder, self.config.quantization)
         if quantize and self._declared.method:
             raise ModelRejected(f"The model in {folder} is quantized already. Serve it without --quantize.")
-        self.sites = list_sites(self.config, self.config.family, self.config.experts)
+        self.sites = self.config.sites
         self._quantize = quantize
         self._shards = Shards(folder)
         self._shapes = dict.fromkeys((EMBEDDING, HEAD), (self.config.vocab_size, self.config.hidden))

@@ -1,13 +1,17 @@
 """A model's shape, read from its config.json."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from huggingface_hub.errors import StrictDataclassError
 
-from loramux.base_model.families import FAMILIES, LLAMA, WITH_VISION, Experts, Family
+from loramux.base_model.families import FAMILIES, LLAMA, WITH_VISION
+from loramux.base_model.families.family import Experts, Family
+from loramux.base_model.parts import Part, standard_layer
+from loramux.base_model.sites import Site
 
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -44,6 +48,16 @@ class ModelConfig:
     logit_scale: float = 1.0
     experts: Experts | None = None
     draft_layers: int = 0  # stored after the others, for predicting further tokens. They are not used
+    stated: Any = field(default=None, compare=False, repr=False)  # transformers' config, for a family's own fields
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """Of all layers, in the order that they run."""
+        return [part for layer in range(self.layers) for part in (self.family.layer or standard_layer)(self, layer)]
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        return [replace(site, index=n) for n, site in enumerate(site for part in self.parts for site in part.sites())]
 
     @property
     def rotary_dim(self) -> int:
@@ -79,9 +93,9 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
     activation = config.hidden_activation if hasattr(type(config), "hidden_activation") else config.hidden_act
     if activation != family.activation:
         raise ModelRejected(f"The activation {activation!r} is not supported. Supported: {family.activation}.")
-    for field in UNSERVED:
-        if hasattr(type(config), field) and getattr(config, field):
-            raise ModelRejected(f"The model sets {field}, which is not supported. Serve a model that leaves it unset.")
+    for name in UNSERVED:
+        if hasattr(type(config), name) and getattr(config, name):
+            raise ModelRejected(f"The model sets {name}, which is not supported. Serve a model that leaves it unset.")
     rope = _rope(config.rope_parameters.get(FULL, config.rope_parameters), family)
     window_rope = _rope(config.rope_parameters[SLIDING], family) if SLIDING in config.rope_parameters else None
     positions = config.max_position_embeddings
@@ -120,6 +134,7 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
         logit_scale=scales.logits,
         experts=_checked(family.experts(config)) if family.experts else None,
         draft_layers=config.num_mtp_layers if hasattr(type(config), "num_mtp_layers") else 0,
+        stated=config,
     )
     pairs = described.rotary_dim // 2
     if described.short_context and not len(rope["short_factor"]) == len(rope["long_factor"]) == pairs:

@@ -4,12 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from loramux.base_model.config import ModelConfig
-from loramux.base_model.families import LLAMA, Experts, Family
-
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
 HEAD = "lm_head"
+UNNUMBERED = -1
 VISION = re.compile(r"(?:model\.)?(?:vision_tower|multi_modal_projector)\.")  # which text never passes through
 _TEXT_MODEL = re.compile(r"^(?:language_model\.model\.|model\.language_model\.)")
 _EXPERT_NAMES = {  # Mixtral's and Granite's
@@ -55,7 +53,7 @@ class Slice(NamedTuple):
 class Site:
     """One product of the decoder. Projections that read the same input lie side by side in its output."""
 
-    index: int  # its place in `list_sites`
+    index: int  # its place in `ModelConfig.sites`
     kind: str  # qkv, out, router, gate_up or down
     inputs: int
     slices: tuple[Slice, ...]
@@ -77,41 +75,3 @@ class Site:
     def norm_size(self) -> int:
         """Of an adapter's norm vector: the weights for the inputs, then those of `output_norms`."""
         return self.inputs + sum(norm.width for norm in self.output_norms)
-
-
-def list_sites(config: ModelConfig, family: Family = LLAMA, experts: Experts | None = None) -> list[Site]:
-    """qkv, o, gate-up and down of each layer, in the order that they run.
-
-    In a layer of experts, the router comes before gate-up, and the shared experts' two sites come last.
-    """
-    hidden = config.hidden
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    qkv_bias, out_bias = (config.attention_bias if b is None else b for b in (family.qkv_bias, family.out_bias))
-    sites: list[Site] = []
-
-    def add_mlp(at: str, width: int, norm: str | None = None, after: tuple[Slice, ...] = (), count: int = 0) -> None:
-        n, bias, down = len(sites), config.mlp_bias, f"{at}.down_proj"
-        gate_up = Slice(f"{at}.gate_proj", width), Slice(f"{at}.up_proj", width)
-        sites.append(Site(n, "gate_up", hidden, gate_up, bias, norm, f"{at}.gate_up_proj", experts=count))
-        sites.append(
-            Site(n + 1, "down", width, (Slice(down, hidden),), bias, None, down if count else None, after, count)
-        )
-
-    for layer in range(config.layers):
-        at, n = f"model.layers.{layer}", len(sites)
-        attention, mlp, mlp_norm = f"{at}.self_attn", f"{at}.mlp", f"{at}.{family.mlp_norm}"
-        qkv = Slice(f"{attention}.q_proj", q), Slice(f"{attention}.k_proj", kv), Slice(f"{attention}.v_proj", kv)
-        heads = tuple(Slice(f"{attention}.{x}_norm", config.head_dim) for x in "qk" if family.head_norms)
-        after = tuple(Slice(f"{at}.{name}", hidden) for name in family.post_norms or ())
-        sites += [
-            Site(n, "qkv", hidden, qkv, qkv_bias, f"{at}.input_layernorm", f"{attention}.qkv_proj", heads),
-            Site(n + 1, "out", q, (Slice(f"{attention}.o_proj", hidden),), out_bias, output_norms=after[:1]),
-        ]
-        if experts and layer in experts.layers:
-            sites.append(Site(n + 2, "router", hidden, (Slice(f"{mlp}.gate", experts.number),), False, mlp_norm))
-            add_mlp(f"{mlp}.experts", experts.width, count=experts.number)
-            if experts.shared_width:
-                add_mlp(f"{mlp}.shared_experts", experts.shared_width)
-        else:
-            add_mlp(mlp, config.intermediate, mlp_norm, after[1:])
-    return sites

@@ -2,18 +2,23 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 
-from loramux.base_model.decoder import Batch, Decoder, Layer
+from loramux.base_model.blocks.attention import AttentionBlock
+from loramux.base_model.blocks.block import Batch, Buffers
+from loramux.base_model.blocks.mlp import MlpBlock
+from loramux.base_model.decoder import Decoder
 from loramux.base_model.joints import BaseJoints
+from loramux.base_model.parts import Attention, Mlp, Rotary
 from loramux.base_model.projection import Projection
-from loramux.base_model.sites import list_sites
 from loramux.base_model.weights import Fp8
 from loramux.kernels import rows
+from loramux.kernels.attention_reference import AttentionShape, CacheView
 from loramux.kernels.dense import dense_product
 from loramux.kernels.operands import Norm
 from loramux.kernels.select import Kernels
@@ -70,9 +75,15 @@ class Rig:
 
     def __init__(self, shape, layers, ranks, tokens, device, fp8=True):
         self.device = device
-        self.sites = list_sites(SimpleNamespace(**shape._asdict(), layers=layers, attention_bias=False, mlp_bias=False))
-        projections = [self._projection(site, fp8) for site in self.sites]
-        self.layers = [Layer(*projections[n : n + 4]) for n in range(0, len(projections), 4)]
+        self.layers, (hidden, width, *heads) = layers, shape
+        attention = Attention("", hidden, "norm", *heads, Rotary(shape.head_dim, {}), 1.0)
+        sites = [*attention.sites(), *Mlp("", hidden, width, norm="norm").sites()] * layers
+        self.sites = [replace(site, index=n) for n, site in enumerate(sites)]
+        projections, self.blocks = [self._projection(site, fp8) for site in self.sites], []
+        attending = AttentionShape(*heads, None, 1.0, DTYPE, DTYPE)
+        for n in range(layers):
+            qkv, out, *mlp = projections[4 * n : 4 * n + 4]
+            self.blocks += [AttentionBlock(attention, n, qkv, out, attending, CacheView()), MlpBlock(*mlp)]
         packed = {rank: self._pack(rank) for rank in set(ranks)}
         offsets = accumulate([0] + [len(packed[rank][0]) for rank in ranks[:-1]])
         self.residents = [SimpleNamespace(offset=o, **packed[r][1]) for o, r in zip(offsets, ranks, strict=True)]
@@ -83,10 +94,12 @@ class Rig:
             *(self.normal(tokens, shape.hidden) for _ in range(2)),
             places,
             places,
-            *(self.normal(tokens, shape.heads, shape.head_dim) for _ in range(2)),
-            self.normal(tokens, shape.head_dim).float(),
-            [self.normal(2, -(-tokens // 16), 16, shape.kv_heads, shape.head_dim) for _ in self.layers],
+            {attention.rotary: self.normal(tokens, shape.head_dim).float()},
+            {n: self.normal(2, -(-tokens // 16), 16, shape.kv_heads, shape.head_dim) for n in range(layers)},
+            Buffers(self.normal(tokens, 1)),
         )
+        for name in "queries", "attended":  # made here, as a graph would capture their zeroing
+            self.batch.buffer(name, shape.heads, shape.head_dim).normal_()
 
     def normal(self, *shape):
         if self.device.type == "cpu":  # where kernels are only compiled
@@ -120,7 +133,7 @@ class Rig:
 
     def decoder(self, product):
         kernels = Kernels(rows.quantize, rows.add_norm, rows.activate, rows.rotate, product)
-        return SimpleNamespace(kernels=kernels, layers=self.layers, embedding=self.batch.embedded)
+        return SimpleNamespace(kernels=kernels, blocks=self.blocks, sites=self.sites, embedding=self.batch.embedded)
 
     def forward(self, mix, tiling, product, joints=None):
         """A function that runs the layers, without attention. With no tiling or joints, it runs the base alone."""

@@ -72,7 +72,7 @@ class Tuner:
             how = products.get(weight.shape) or self.products.choose(len(x.values), weight.shape)
             return self.products.run(how, x, weight, *rest)
 
-        return self.timer.microseconds(self.rig.forward(mix, tiling, multiply), repeats=3) / len(self.rig.layers)
+        return self.timer.microseconds(self.rig.forward(mix, tiling, multiply), repeats=3) / self.rig.layers
 
     def best(self, label, mixes, choices):
         times = [[self.time(mix, *choice) for mix in mixes] for choice in choices]

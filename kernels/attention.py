@@ -11,33 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loramux.kernels.attention_reference import CacheView, Sequences
+from loramux.kernels.attention_reference import AttentionShape, CacheView, Sequences
 
-WORKSPACE_BYTES = 384 << 20
 UNSPLIT_BLOCKS = 2  # for each SM: with that many rows times KV heads, FlashInfer splits no sequence
-
-
-class PagedAttention:
-    """A plan holds for one window, so each window has wrappers of its own."""
-
-    def __init__(self, queries: Tensor, cache: Tensor, pages: Tensor, windows: set[int | None], scale: float) -> None:
-        """`cache` is any layer's, and `pages` the fixed buffer that every step's `Sequences.pages` starts."""
-        workspace = cache.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
-        self._windows = {window: _Wrappers(queries, cache, pages, window, scale, workspace) for window in windows}
-
-    def plan(self, sequences: Sequences, fixed: bool = False) -> None:
-        """With `fixed`, all rows decode, and a CUDA graph of so many rows can replay the calls that follow."""
-        for wrappers in self._windows.values():
-            wrappers.plan(sequences, fixed)
-
-    def __call__(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
-        """As `TorchAttention`. Rows past the planned ones are left alone."""
-        own, halves, (_, k, v) = self._windows[view.window], cache.unbind(), view
-        decoding, tokens = own.decoding, own.tokens
-        if decoding:
-            own.decode.run(queries[:decoding], halves, out=out[:decoding], k_scale=k, v_scale=v)
-        if decoding < tokens:
-            own.prefill.run(queries[decoding:tokens], halves, out=out[decoding:tokens], k_scale=k, v_scale=v)
 
 
 class _UnsplitDecode:
@@ -61,49 +37,55 @@ class _UnsplitDecode:
             setattr(self._wrapper, name, self._inputs.setdefault(name, new).copy_(new))
 
 
-class _Wrappers:
-    def __init__(
-        self, queries: Tensor, cache: Tensor, pages: Tensor, window: int | None, scale: float, workspace: Tensor
-    ) -> None:
-        page_size, kv_heads, head_dim = cache.shape[2:]
-        self._shape = queries.shape[1], kv_heads, head_dim, page_size
+class PagedAttention:
+    def __init__(self, shape: AttentionShape, page_size: int, pages: Tensor, workspace: Tensor) -> None:
+        """`pages` is the fixed buffer that every step's `Sequences.pages` starts."""
+        self._shape = shape.heads, shape.kv_heads, shape.width, page_size
         self._options = {
-            "q_data_type": queries.dtype,
-            "kv_data_type": cache.dtype,
-            "window_left": window - 1 if window else -1,
-            "sm_scale": scale,
+            "q_data_type": shape.dtype,
+            "kv_data_type": shape.cache_dtype,
+            "window_left": shape.window - 1 if shape.window else -1,
+            "sm_scale": shape.scale,
         }
         self._pages = pages
         self._workspace = workspace
-        self._unsplit_blocks = UNSPLIT_BLOCKS * torch.cuda.get_device_properties(cache.device).multi_processor_count
+        self._unsplit_blocks = UNSPLIT_BLOCKS * torch.cuda.get_device_properties(pages.device).multi_processor_count
         # fa3 takes an FP8 cache only with FP8 queries. With a window, fa2 shares the decode kernel's build.
-        hopper = torch.cuda.get_device_capability(cache.device)[0] == 9
-        backend = "fa3" if hopper and not window and cache.dtype == queries.dtype else "fa2"
-        self.prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
+        hopper = torch.cuda.get_device_capability(pages.device)[0] == 9
+        backend = "fa3" if hopper and not shape.window and shape.cache_dtype == shape.dtype else "fa2"
+        self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
         self._free_decode = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             workspace, use_tensor_cores=True, backend="fa2"
         )
         self._fixed_decodes: dict[int, Any] = {}
-        self.decode = self._free_decode
-        self.decoding = self.tokens = 0
+        self._decode = self._free_decode
+        self._decoding = self._tokens = 0
 
     def plan(self, sequences: Sequences, fixed: bool) -> None:
         decoding, new, lengths, starts, pages, _ = sequences
-        self.decoding, self.tokens = decoding, int(new.sum())
+        self._decoding, self._tokens = decoding, int(new.sum())
         in_last_page = (lengths - 1) % self._shape[-1] + 1
         if decoding:
-            self.decode = self._fixed_decode(decoding) if fixed else self._free_decode
-            self.decode.plan(
+            self._decode = self._fixed_decode(decoding) if fixed else self._free_decode
+            self._decode.plan(
                 _pinned(starts[: decoding + 1]), pages, _pinned(in_last_page[:decoding]), *self._shape,
                 seq_lens=torch.from_numpy(lengths[:decoding]), **self._options,
             )  # fmt: skip
         if decoding < len(lengths):
             rows = np.concatenate([[0], new[decoding:].cumsum()]).astype(np.int32)
-            self.prefill.plan(
+            self._prefill.plan(
                 _pinned(rows), _pinned(starts[decoding:]), pages, _pinned(in_last_page[decoding:]), *self._shape,
                 causal=True, seq_lens=_pinned(lengths[decoding:]), max_token_per_sequence=int(new.max()),
                 **self._options,
             )  # fmt: skip
+
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
+        halves, decoding, tokens = cache.unbind(), self._decoding, self._tokens
+        k, v = view.key_scale, view.value_scale
+        if decoding:
+            self._decode.run(queries[:decoding], halves, out=out[:decoding], k_scale=k, v_scale=v)
+        if decoding < tokens:
+            self._prefill.run(queries[decoding:tokens], halves, out=out[decoding:tokens], k_scale=k, v_scale=v)
 
     def _fixed_decode(self, rows: int) -> Any:
         if rows not in self._fixed_decodes and rows * self._shape[1] >= self._unsplit_blocks:

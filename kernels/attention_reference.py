@@ -1,6 +1,6 @@
 """Causal attention over paged keys and values in plain torch: the CPU path, and the reference for `attention`."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,18 +22,23 @@ class Sequences(NamedTuple):
     states: StateSlots | None = None  # for a model with recurrent layers
 
 
-class CacheView(NamedTuple):
-    """How a layer reads its cache."""
+class AttentionShape(NamedTuple):
+    """All that a plan depends on. Layers that have the same share one."""
 
-    window: int | None = None  # how many tokens a token sees, itself among them
+    heads: int
+    kv_heads: int
+    width: int
+    window: int | None  # how many tokens a token sees, itself among them
+    scale: float
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+
+
+class CacheView(NamedTuple):
+    """How one layer reads its cache."""
+
     key_scale: float | None = None  # what an FP8 cache's keys are multiplied by
     value_scale: float | None = None
-
-
-class Attention(Protocol):
-    def plan(self, sequences: Sequences, fixed: bool = False) -> None: ...
-
-    def __call__(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None: ...
 
 
 class _Group(NamedTuple):
@@ -43,15 +48,15 @@ class _Group(NamedTuple):
 
 
 class TorchAttention:
-    def __init__(self, page_size: int, windows: set[int | None], scale: float) -> None:
+    def __init__(self, shape: AttentionShape, page_size: int) -> None:
         self._page_size = page_size
-        self._scale = scale
-        self._groups: dict[int | None, list[_Group]] = {window: [] for window in windows}
+        self._shape = shape
+        self._groups: list[_Group] = []
 
-    def plan(self, sequences: Sequences, fixed: bool = False) -> None:
+    def plan(self, sequences: Sequences, fixed: bool) -> None:
         """Decoding rows of like length attend together, so that padding at most doubles the work."""
         lengths, new = sequences.lengths.tolist(), sequences.new_tokens.tolist()
-        self._groups, first, row = {window: [] for window in self._groups}, 0, 0
+        self._groups, first, row = [], 0, 0
         while first < len(lengths):
             end, longest, total = first + 1, lengths[first], lengths[first]
             while end < sequences.decoding and max(longest, lengths[end]) * (end + 1 - first) <= 2 * (
@@ -59,13 +64,11 @@ class TorchAttention:
             ):
                 longest, total, end = max(longest, lengths[end]), total + lengths[end], end + 1
             rows = (end - first) * new[first]
-            for window, groups in self._groups.items():
-                groups.append(
-                    self._group(sequences, slice(first, end), slice(row, row + rows), longest, window or longest)
-                )
+            self._groups.append(self._group(sequences, slice(first, end), slice(row, row + rows), longest))
             first, row = end, row + rows
 
-    def _group(self, sequences: Sequences, members: slice, rows: slice, longest: int, window: int) -> _Group:
+    def _group(self, sequences: Sequences, members: slice, rows: slice, longest: int) -> _Group:
+        window = self._shape.window or longest
         device, new = sequences.pages.device, int(sequences.new_tokens[members.start])
         lengths = torch.tensor(sequences.lengths[members], device=device)[:, None]
         starts = torch.tensor(sequences.page_starts[members], device=device)[:, None]
@@ -76,9 +79,9 @@ class TorchAttention:
         query, key = (lengths - new + torch.arange(new, device=device))[:, None, :, None], position[:, None, None]
         return _Group(rows, slots, (key <= query) & (key > query - window))
 
-    def __call__(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
         """queries and out are [tokens, heads, head_dim]; cache is [2, pages, page size, kv heads, head_dim]."""
-        for rows, slots, mask in self._groups[view.window]:
+        for rows, slots, mask in self._groups:
             keys, values = (
                 half.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
                 for half in cache
@@ -88,6 +91,6 @@ class TorchAttention:
                 values = values.to(queries.dtype) * (view.value_scale or 1.0)
             q = queries[rows].unflatten(0, (len(slots), -1)).transpose(1, 2)
             attended = functional.scaled_dot_product_attention(
-                q, keys, values, mask, scale=self._scale, enable_gqa=True
+                q, keys, values, mask, scale=self._shape.scale, enable_gqa=True
             )
             out[rows] = attended.transpose(1, 2).flatten(0, 1)

@@ -1,18 +1,16 @@
 """CUDA graphs of the decoder, by size and by whether any row has an adapter.
 
-A step that only decodes is one graph. A step with prompt rows is cut at each attention, which runs between the
-pieces. Larger steps run without graphs: the GPU then takes longer than Python does to launch them.
+A step that only decodes is one graph. A step with prompt rows is cut at each reader, such as attention, which runs
+between the pieces. Larger steps run without graphs: the GPU then takes longer than Python to launch them.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from loramux.base_model.decoder import Attend
-from loramux.kernels.attention_reference import CacheView
+from loramux.base_model.blocks.block import Read
 
 WHOLE_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1025, 64)]
 CUT_SIZES = [16, 32, *range(64, 1024, 64), *range(1024, 2049, 128)]
@@ -26,7 +24,7 @@ class Shape(NamedTuple):
 
 class _Piece(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    attention: tuple[Tensor, Tensor, Tensor, CacheView] | None  # the arguments of the attention that follows it
+    then: tuple[Any, ...]  # the arguments of the read that follows it, if one does
 
 
 class Graphs:
@@ -49,31 +47,31 @@ class Graphs:
         shape = Shape(sizes[at], decoding, adapted) if at < len(sizes) else None
         return shape if shape in self._pieces else None
 
-    def capture(self, shape: Shape, forward: Callable[[Attend], None], attend: Attend) -> None:
+    def capture(self, shape: Shape, forward: Callable[[Read], None], read: Read) -> None:
         pieces: list[_Piece] = []
         graph = torch.cuda.CUDAGraph()
 
-        def cut(queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
+        def cut(*arguments: Any) -> None:
             nonlocal graph
             graph.capture_end()
-            pieces.append(_Piece(graph, (queries, cache, out, view)))
+            pieces.append(_Piece(graph, arguments))
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
 
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            forward(attend)  # compiles and loads whatever this size needs
+            forward(read)  # compiles and loads whatever this size needs
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            forward(attend if shape.whole else cut)
+            forward(read if shape.whole else cut)
             graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
-        self._pieces[shape] = [*pieces, _Piece(graph, None)]
+        self._pieces[shape] = [*pieces, _Piece(graph, ())]
 
-    def replay(self, shape: Shape, attend: Attend) -> None:
-        for graph, attention in self._pieces[shape]:
+    def replay(self, shape: Shape, read: Read) -> None:
+        for graph, then in self._pieces[shape]:
             graph.replay()
-            if attention:
-                attend(*attention)
+            if then:
+                read(*then)
 
 
 def _up_to(sizes: list[int], limit: int) -> list[int]:

@@ -26,7 +26,7 @@ class Budget(NamedTuple):
 
 
 def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
-    config, device, itemsize = decoder.config, decoder.embedding.device, decoder.cache_dtype.itemsize
+    config, device = decoder.config, decoder.embedding.device
     context = settings.max_context or config.max_positions
     if context > config.max_positions:
         raise ModelRejected(
@@ -37,7 +37,7 @@ def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
             f"LongRoPE's original_max_position_embeddings is {config.short_context}, and longer sequences need it "
             f"to be a multiple of {PAGE_SIZE}. Use --max-context {config.short_context}."
         )
-    page_bytes = config.layers * math.prod(decoder.cache_shape(1, PAGE_SIZE)) * itemsize
+    page_bytes = sum(math.prod(each.shape(1, PAGE_SIZE)) * each.dtype.itemsize for each in decoder.states.values())
     useful = (settings.max_running * -(-context // PAGE_SIZE) + 1) * page_bytes
     if device.type == "cuda":
         adapter_bytes, kv_bytes = _divide_gpu(settings, decoder, useful)

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import structlog
 import torch
@@ -19,11 +18,11 @@ from loramux.app.engine.memory import Budget, plan_memory
 from loramux.app.engine.step import PAGE_SIZE, Span
 from loramux.app.engine.support import check_support
 from loramux.app.messages import EngineSettings
+from loramux.base_model.blocks.block import Batch, Read
 from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.decoder import Attend, Batch, Decoder
+from loramux.base_model.decoder import Decoder
 from loramux.base_model.joints import Joints
-from loramux.base_model.rotary import rotary_table
-from loramux.kernels.attention_reference import Attention, TorchAttention
+from loramux.base_model.state import Readers, Room
 from loramux.kernels.dense import dense_product
 from loramux.lora import ends
 from loramux.lora.backends.backend import Capacity, Rows
@@ -61,15 +60,9 @@ class Runner:
         )  # a span has rows before its adapter starts, and after
         self.backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
         self._graphs: Graphs | None = None
-        scale = config.attention_scale or config.head_dim**-0.5
-        self._attention: Attention = TorchAttention(PAGE_SIZE, set(config.windows), scale)
+        started, readings = time.perf_counter(), (each for block in self.decoder.blocks for each in block.readings)
+        self._readers = Readers(readings, Room(self._buffers.pages, PAGE_SIZE, tokens))
         if self.device.type == "cuda":
-            from loramux.kernels.attention import PagedAttention  # needs the `cuda` extra
-
-            started = time.perf_counter()
-            self._attention = PagedAttention(
-                self._batch.queries, self._batch.caches[0], self._buffers.pages, set(config.windows), scale
-            )
             self._staged = torch.cuda.Event()
             self._graphs = Graphs(min(seats, tokens), tokens)
             self._capture(self._graphs, tokens)
@@ -89,33 +82,22 @@ class Runner:
         return Pool(size, host, checkpoint.sites, self.dtype, self.device)
 
     def _allocate(self, tokens: int) -> Batch:
-        config, decoder, like = self.config, self.decoder, self.decoder.embedding
+        like = self.decoder.embedding
         # A CPU's pages take memory only once they are used, and its attention reads no slot that was not written.
-        new_cache = like.new_zeros if like.is_cuda else like.new_empty
-        cache_shape = decoder.cache_shape(self.pages, PAGE_SIZE)
-
-        def angles(rope: dict[str, Any]) -> Tensor:
-            return rotary_table(rope, config.rotary_dim, self.max_context).to(self.device)
-
-        return Batch(
-            embedded=like.new_zeros(tokens, config.hidden),
-            hidden=like.new_zeros(tokens, config.hidden),
-            positions=self._buffers.positions,
-            slots=self._buffers.slots,
-            queries=like.new_zeros(tokens, config.heads, decoder.head_width),
-            attended=like.new_zeros(tokens, config.heads, decoder.head_width),
-            angles=angles(config.rope),
-            caches=[new_cache(cache_shape, dtype=decoder.cache_dtype) for _ in range(config.layers)],
-            window_angles=angles(config.window_rope) if config.window_rope else None,
-        )
+        new = like.new_zeros if like.is_cuda else like.new_empty
+        states = {
+            n: new(each.shape(self.pages, PAGE_SIZE), dtype=each.dtype) for n, each in self.decoder.states.items()
+        }
+        buffers = self._buffers
+        return self.decoder.new_batch(buffers.positions[:tokens], buffers.slots[:tokens], states, self.max_context)
 
     def _capture(self, graphs: Graphs, most_tokens: int) -> None:
         for adapted in (False, True) if self.backend.capturable else (False,):
             for shape in graphs.shapes(adapted):
-                graphs.capture(shape, self._rehearse(shape, captured=True), self._attention)
-            self._rehearse(Shape(most_tokens, False, adapted), captured=False)(self._attention)
+                graphs.capture(shape, self._rehearse(shape, captured=True), self._readers)
+            self._rehearse(Shape(most_tokens, False, adapted), captured=False)(self._readers)
 
-    def _rehearse(self, shape: Shape, captured: bool) -> Callable[[Attend], None]:
+    def _rehearse(self, shape: Shape, captured: bool) -> Callable[[Read], None]:
         """Stage a step of that shape that touches only page 0, and return its forward pass."""
         longest = 1 if shape.whole else self.max_context
         lengths = [min(longest, shape.rows - start) for start in range(0, shape.rows, longest)]
@@ -128,7 +110,7 @@ class Runner:
         if self._graphs:
             self._staged.synchronize()  # host-device sync, with the last step's copies out of the pinned buffers
         layout = self._buffers.fill(spans, shape.rows, pad_sequences=shape.whole)
-        self._attention.plan(layout.sequences, fixed=shape.whole)
+        self._readers.plan(layout.sequences, fixed=shape.whole)
         joints: Joints = self._base_joints
         if shape.adapted:
             runs = [Rows(start, end, None if key is None else self.pool[key]) for start, end, key in layout.runs]
@@ -150,9 +132,9 @@ class Runner:
         batch = self._batch.first(rows)
         self._embed(layout, batch.embedded)
         if self._graphs and captured:
-            self._graphs.replay(captured, self._attention)
+            self._graphs.replay(captured, self._readers)
         else:
-            self.decoder.forward(batch, joints, self._attention)
+            self.decoder.forward(batch, joints, self._readers)
         return batch.hidden.index_select(0, layout.wanted)
 
     def _embed(self, layout: StepLayout, out: Tensor) -> None:

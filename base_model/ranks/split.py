@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from loramux.base_model.config import ModelConfig, ModelRejected
-from loramux.base_model.sites import Site, list_sites
+from loramux.base_model.sites import Site
 
 
 class Cut(NamedTuple):
@@ -39,6 +39,8 @@ class Split:
     whole_attention: bool = False  # a rank has all heads, for some of the sequences
 
     def check(self, config: ModelConfig) -> None:
+        if self.ranks > 1 and config.family.layer:
+            raise ModelRejected(f"A {config.model_type} model cannot be split. Serve it without --tensor-parallel.")
         if self.whole_experts:
             self._check_flag("--expert-parallel", config)
         if self.whole_attention:
@@ -54,7 +56,7 @@ class Split:
     def shard(self, whole: ModelConfig, rank: int) -> Shard:
         self.check(whole)
         config = self._narrow(whole)
-        whole_sites, sites = (list_sites(each, each.family, each.experts) for each in (whole, config))
+        whole_sites, sites = whole.sites, config.sites
         if self.whole_experts:  # the config keeps their number, for the router
             sites = [replace(site, experts=site.experts // self.ranks) for site in sites]
         cuts = [self._cut(*pair, rank) for pair in zip(whole_sites, sites, strict=True)]

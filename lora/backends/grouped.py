@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loramux.base_model.decoder import Decoder, Layer
+from loramux.base_model.decoder import Decoder
 from loramux.base_model.joints import UnfusedJoints
 from loramux.base_model.sites import Site
 from loramux.kernels import table
@@ -99,12 +99,9 @@ class GroupedBackend:
 
     def __init__(self, decoder: Decoder, arena: Tensor) -> None:
         self._decoder = decoder
-        self._sites = [
-            projection.site for layer in decoder.layers if isinstance(layer, Layer) for projection in layer[:4]
-        ]
         self._arena = arena
         self._gemm = SegmentGemm(decoder.embedding.dtype, arena.device)
 
     def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> UnfusedJoints:
-        adapters = GroupedAdapters(runs, self._sites, self._arena, self._gemm, self._decoder.embedding)
+        adapters = GroupedAdapters(runs, self._decoder.sites, self._arena, self._gemm, self._decoder.embedding)
         return UnfusedJoints(self._decoder.kernels, adapters)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, DynamicCache
 
 from loramux.app.messages import EngineSettings
-from loramux.base_model import decoder
+from loramux.base_model.blocks import attention
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.families import FAMILIES
@@ -117,7 +117,7 @@ def test_configs_of_transformers_4(tmp_path, family):
 
 
 def test_padded_heads(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoder, "cached_width", lambda *_: 64)  # as on a GPU
+    monkeypatch.setattr(attention, "cached_width", lambda *_: 64)  # as on a GPU
     assert error(generate(make_family(tmp_path, "phi3")), load_oracle(tmp_path)) < 1e-4
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from loramux.base_model.config import ModelRejected, read_config
-from loramux.base_model.families import Experts
+from loramux.base_model.families.family import Experts
 from loramux.base_model.ranks.checkpoint import RankCheckpoint
 from loramux.base_model.ranks.columns import take_columns
 from loramux.base_model.ranks.decoder import RankDecoder
@@ -46,7 +46,7 @@ def test_reordered_experts_are_only_held_whole(tmp_path):
     def load(split):
         return RankDecoder(RankCheckpoint(folder, None, split, 1), torch.float32, torch.device("cpu"), False)
 
-    assert load(Split(2, whole_experts=True)).layers[0].mixture.weights.experts == 2
+    assert load(Split(2, whole_experts=True)).blocks[1].mixture.weights.experts == 2
     with pytest.raises(ModelRejected, match=r"desc_act.*--expert-parallel"):
         load(Split(2))
 

@@ -67,13 +67,13 @@ def launch_product(outputs, inputs, tokens, launch):
 def launch_variants(rig, fp8):
     """Qwen3's and Gemma 3's norms, Phi-3's narrow and partly rotated heads, GLM's pairs, and an FP8 cache."""
     batch, y = rig.batch, rig.normal(4, 48 * 128)
-    changes = rig.joints([(4, 0)], adapter_tables()[0])._changes(rig.layers[0].qkv, y)
+    changes = rig.joints([(4, 0)], adapter_tables()[0])._changes(rig.blocks[0].qkv, y)
     for norm in (OutputNorm(rig.normal(2, 128), 1e-6, (32, 8)), OutputNorm(rig.normal(1, 5376), 1e-6, (1,))):
         variant_rows.settle(y, norm)
         variant_rows.settle(y, norm, changes, 4096)
     variant_rows.settle(y, None, changes)
     variant_rows.gelu(y)
-    to = Placement(batch.angles, batch.positions, batch.slots, batch.queries, batch.caches[0])
+    to = Placement(*batch.angles.values(), batch.positions, batch.slots, rig.normal(4, 32, 128), batch.states[0])
     variant_rows.turn(y, to._replace(angles=torch.empty(4, 96)), Heads(96, interleaved=False))
     variant_rows.turn(y, to._replace(angles=torch.empty(4, 64)), Heads(128, interleaved=True))
     if fp8:

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
-from loramux.base_model.decoder import Layer
 from loramux.base_model.projection import Projection
 from loramux.base_model.sites import Site, Slice
 from loramux.base_model.weights import Fp8
@@ -160,6 +159,5 @@ def test_fused(mix, general):
 def test_flashinfer(mix, general):
     from loramux.lora.backends.grouped import GroupedBackend
 
-    layer = Layer(*(SimpleNamespace(site=site) for site in SITES))
-    decoder = SimpleNamespace(kernels=TORCH, embedding=normal(1), layers=[layer])
+    decoder = SimpleNamespace(kernels=TORCH, embedding=normal(1), sites=SITES)
     compare(lambda arena, *step: GroupedBackend(decoder, arena).prepare(*step, captured=False), mix, general, fp8=False)

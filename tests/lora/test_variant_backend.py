@@ -10,8 +10,7 @@ from msgspec.structs import replace
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.decoder import Batch, Decoder
-from loramux.base_model.rotary import rotary_table
+from loramux.base_model.decoder import Decoder
 from loramux.base_model.variants import VariantKernels
 from loramux.kernels import variant_rows
 from loramux.kernels.tuning import tiling_for
@@ -44,17 +43,13 @@ def place(adapters, sites):
 def forward(decoder, backend, runs):
     """With attention that returns its queries."""
     torch.manual_seed(0)
-    config, places = decoder.config, torch.arange(TOKENS, dtype=torch.int32, device=DEVICE)
-    batch = Batch(
-        *(normal(TOKENS, config.hidden) for _ in range(2)),
-        places + 3,
-        places,
-        *(normal(TOKENS, config.heads, decoder.head_width) for _ in range(2)),
-        rotary_table(config.rope, config.rotary_dim, 16).to(DEVICE),
-        [normal(*decoder.cache_shape(1, 16))],
+    places = torch.arange(TOKENS, dtype=torch.int32, device=DEVICE)
+    batch = decoder.new_batch(places + 3, places, {0: normal(*decoder.states[0].shape(1, 16))}, 16)
+    batch.embedded.copy_(normal(*batch.embedded.shape))
+    decoder.forward(
+        batch, backend.prepare(runs, TOKENS, False), lambda _, queries, cache, out, view: out.copy_(queries)
     )
-    decoder.forward(batch, backend.prepare(runs, TOKENS, False), lambda queries, _, out, view: out.copy_(queries))
-    return batch.hidden, batch.caches[0].flatten(0, 2)
+    return batch.hidden, batch.states[0].flatten(0, 2)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])

@@ -53,9 +53,9 @@ class HomeRunner(RankRunner):
         for adapted in (False, True) if self.backend.capturable else (False,):
             for shape in [*graphs.shapes(adapted), Shape(longest, False, adapted)]:
                 if shape.whole:
-                    graphs.capture(shape, self._rehearse(shape, captured=True), self._attention)
+                    graphs.capture(shape, self._rehearse(shape, captured=True), self._readers)
                 elif shape.rows <= longest:
-                    self._rehearse(shape, captured=False)(self._attention)
+                    self._rehearse(shape, captured=False)(self._readers)
 
     def _stage(self, spans: list[Span], shape: Shape, captured: bool) -> tuple[StepLayout, Joints]:
         """For a rehearsal, in which all ranks have the same spans."""

@@ -176,7 +176,7 @@ def test_grammars_seeds_and_embeddings_under_preemption_and_eviction(
 ):
     roomy = spread(group, *base("qwen3_moe"), split)
     runner = roomy.engine.runner
-    page_bytes = sum(cache[:, 0].nbytes for cache in runner._batch.caches)
+    page_bytes = sum(cache[:, 0].nbytes for cache in runner._batch.states.values())
     room = max(runner.pool.measure(each.offset) for each in roomy.adapters.values()) + 256
     harness = spread(group, *base("qwen3_moe"), split, overlap, kv_memory=5 * page_bytes, adapter_memory=room)
     assert_same(varied(harness, model_folder), varied_on_one)

@@ -1,0 +1,58 @@
+"""Causal attention over paged keys and values."""
+
+from typing import NamedTuple
+
+import torch
+
+from loramux.base_model.blocks.block import Block, Loading, Output, Step
+from loramux.base_model.cache import cache_view, cached_width
+from loramux.base_model.parts import Attention
+from loramux.base_model.projection import Projection
+from loramux.base_model.state import Paged, Reader, Room
+from loramux.kernels.attention_reference import AttentionShape, CacheView, TorchAttention
+from loramux.kernels.operands import Placement
+from loramux.kernels.variant_reference import Heads
+
+
+class PagedHeads(NamedTuple):
+    shape: AttentionShape
+
+    def start(self, room: Room) -> Reader:
+        if room.pages.is_cpu:
+            return TorchAttention(self.shape, room.page_size)
+        from loramux.kernels.attention import PagedAttention  # needs the `cuda` extra
+
+        return PagedAttention(self.shape, room.page_size, room.pages, room.workspace)
+
+
+class AttentionBlock(Block):
+    def __init__(
+        self, part: Attention, number: int, qkv: Projection, out: Projection, shape: AttentionShape, view: CacheView
+    ) -> None:
+        self.part, self.number, self.qkv, self.out, self.shape, self.view = part, number, qkv, out, shape, view
+        self.state = Paged(2, (shape.kv_heads, shape.width), shape.cache_dtype, shape.window)
+        self.readings, self.rotary = (PagedHeads(shape),), part.rotary
+        if part.head_norms or part.interleaved or part.rotary.dim != shape.width or shape.cache_dtype != shape.dtype:
+            scales = view.key_scale or 1.0, view.value_scale or 1.0
+            self.heads = {qkv.site.index: Heads(part.head_dim, part.interleaved, *scales)}
+
+    def run(self, last: Output, step: Step) -> Output:
+        (batch, joints, kernels, read), qkv, out, shape = step, self.qkv, self.out, self.shape
+        queries = batch.buffer("queries", shape.heads, shape.width)
+        attended, cache = batch.buffer("attended", shape.heads, shape.width), batch.states[self.number]
+        y = qkv.multiply(joints.add_norm(*last, batch.hidden, qkv), kernels)
+        joints.rotate(qkv, y, Placement(batch.angles[self.part.rotary], batch.positions, batch.slots, queries, cache))
+        read(self.readings[0], queries, cache, attended, self.view)
+        return Output(out, out.multiply(joints.feed(attended.flatten(1), out), kernels))
+
+
+def attention_shape(part: Attention, loading: Loading) -> AttentionShape:
+    width, cached = cached_width(part.head_dim, loading.device), torch.float8_e4m3fn if loading.fp8_cache else None
+    return AttentionShape(
+        part.heads, part.kv_heads, width, part.window, part.scale, loading.dtype, cached or loading.dtype
+    )
+
+
+def load_attention(part: Attention, loading: Loading) -> AttentionBlock:
+    (qkv, out), view = loading.projections, cache_view(loading.checkpoint, part.at, loading.fp8_cache)
+    return AttentionBlock(part, loading.number, qkv, out, attention_shape(part, loading), view)

@@ -1,0 +1,48 @@
+"""The gated MLP, dense or as a mixture of experts."""
+
+from dataclasses import dataclass
+
+from loramux.base_model.blocks.block import Block, Loading, Output, Step
+from loramux.base_model.experts import Mixture
+from loramux.base_model.parts import Mlp, Sparse
+from loramux.base_model.projection import Projection
+from loramux.base_model.variants import VariantJoints
+from loramux.kernels.operands import Input
+
+
+@dataclass(frozen=True)
+class MlpBlock(Block):
+    gate_up: Projection
+    down: Projection
+
+    def run(self, last: Output, step: Step) -> Output:
+        return self.multiply(step.joints.add_norm(*last, step.batch.hidden, self.gate_up), step)
+
+    def multiply(self, x: Input, step: Step) -> Output:
+        y = self.gate_up.multiply(x, step.kernels)
+        return Output(self.down, self.down.multiply(step.joints.activate(self.gate_up, y, self.down), step.kernels))
+
+
+@dataclass(frozen=True)
+class SparseBlock(Block):
+    mixture: Mixture
+    shared: MlpBlock | None
+
+    def run(self, last: Output, step: Step) -> Output:
+        joints, hidden = step.joints, step.batch.hidden
+        assert isinstance(joints, VariantJoints)
+        x = joints.add_norm(*last, hidden, self.mixture.router).values
+        routed = joints.mix(self.mixture, x)
+        if not self.shared:
+            return Output(None, routed)
+        hidden.add_(routed)
+        return self.shared.multiply(joints.feed(x, self.shared.gate_up), step)
+
+
+def load_mlp(part: Mlp, loading: Loading) -> MlpBlock:
+    return MlpBlock(*loading.projections)
+
+
+def load_sparse(part: Sparse, loading: Loading) -> SparseBlock:
+    assert loading.mixture
+    return SparseBlock(loading.mixture, load_mlp(part.shared, loading) if part.shared else None)
