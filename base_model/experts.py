@@ -27,11 +27,12 @@ class Mixture:
     def run(self, x: Tensor) -> Tensor:
         """With no adapters."""
         if x.is_cpu:
-            routes = reference.route(functional.linear(x, self.router_weight), self.routing)
+            routes = reference.route(functional.linear(x, self.router_weight, self.router.bias), self.routing)
             return reference.mix(x, routes, self.weights)
         from loramux.kernels.experts import fused, routing  # these need the `cuda` extra
 
-        return fused.mix(x, routing.logit_shares(x, self.router_weight), self.routing, self.weights)
+        shares = routing.logit_shares(x, self.router_weight, self.router.bias)
+        return fused.mix(x, shares, self.routing, self.weights)
 
 
 def load_mixture(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> Mixture:

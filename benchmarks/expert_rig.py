@@ -1,5 +1,6 @@
 """One random mixture of experts in any form, adapters for it, and the ways to run it."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -23,7 +24,7 @@ from loramux.lora.backends.settling import SettlingBackend
 from loramux.lora.extents import aligned
 from loramux.lora.packed import pack, packed_size, read_layout, unpack
 
-FORMS = ["16 bits", "fp8", "int8", "packed int4", "packed int8", "packed fp8", "packed fp4"]
+FORMS = ["16 bits", "fp8", "int8", "packed int4", "packed int8", "packed fp8", "packed fp4", "packed mxfp4"]
 GROUP = 128
 
 
@@ -32,6 +33,8 @@ class Shape(NamedTuple):
     width: int
     experts: int
     top: int
+    activation: str = "silu"
+    biases: bool = False
 
 
 class Ranks(NamedTuple):
@@ -48,6 +51,7 @@ SHAPES = {
     "mixtral-8x7b": Shape(4096, 14336, 8, 2),
     "granite-1b": Shape(1024, 512, 32, 8),
     "glm-4.5-air": Shape(4096, 1408, 128, 8),
+    "gpt-oss-20b": Shape(2880, 2880, 32, 4, "clamped", biases=True),
 }
 
 
@@ -68,6 +72,9 @@ def random_stack(form, experts, outputs, inputs, dtype):
         return Stack(packing.pack(code, codes, scales * size / 1.5, GROUP), outputs)
     limit = 256 if code == "int8" else 16
     codes = torch.randint(limit, (rows, inputs), dtype=torch.uint8)
+    if code == "mxfp4":
+        exponents = torch.randint(2, (rows, -(-inputs // 32)), dtype=torch.uint8) + (125 + round(math.log2(size)))
+        return Stack(packing.pack_mxfp4(codes, exponents), outputs)
     if code == "fp4":
         scales = (1 + torch.rand(rows, inputs // 16)).to(torch.float8_e4m3fn)
         return Stack(packing.pack_fp4(codes, scales, torch.tensor(size / 4)), outputs)
@@ -78,20 +85,27 @@ class ExpertRig:
     """A mix is a list of (rows, index into `ranks` or None). `forms` are one for gate-up and down, or one each."""
 
     def __init__(self, shape, forms, ranks, tokens, device, dtype, **routing):
-        hidden, width, experts, top = self.shape = shape
+        hidden, width, experts, top, activation, biases = self.shape = shape
         self.device, self.dtype = device, dtype
         self.sites = [
             Site(0, "router", hidden, (Slice("router", experts),), False),
             Site(1, "gate_up", hidden, (Slice("gate", width), Slice("up", width)), False, experts=experts),
             Site(2, "down", width, (Slice("down", hidden),), False, experts=experts),
         ]
+
+        def bias(outputs):
+            return torch.randn(experts * outputs, dtype=dtype) if biases else None
+
+        def stack(form, outputs, inputs):
+            return random_stack(form, experts, outputs, inputs, dtype)._replace(bias=bias(outputs))
+
         with device:
             *first, last = [forms] * 2 if isinstance(forms, str) else forms
-            gate_up = tuple(random_stack(form, experts, 2 * width // len(first), hidden, dtype) for form in first)
-            weights = ExpertWeights(gate_up, (random_stack(last, experts, hidden, width, dtype),))
+            gate_up = tuple(stack(form, 2 * width // len(first), hidden) for form in first)
+            weights = ExpertWeights(gate_up, (stack(last, hidden, width),), activation)
             router = torch.randn(experts, hidden, dtype=dtype) * hidden**-0.5
             adapters = [self._adapter(each) for each in ranks]
-        projection = Projection(self.sites[0], None, None, None, dtype)
+            projection = Projection(self.sites[0], None, bias(1), None, dtype)
         self.mixture = Mixture(projection, router, Routing(top, **routing), weights)
         offsets = list(accumulate([0] + [aligned(packed_size(adapter, self.sites, dtype)) for adapter in adapters]))
         host = torch.zeros(offsets[-1] + 256, dtype=torch.uint8)
@@ -129,7 +143,8 @@ class ExpertRig:
 
     def base(self, x, tiling=None):
         mixture = self.mixture
-        return fused.mix(x, logit_shares(x, mixture.router_weight), mixture.routing, mixture.weights, tiling=tiling)
+        shares = logit_shares(x, mixture.router_weight, mixture.router.bias)
+        return fused.mix(x, shares, mixture.routing, mixture.weights, tiling=tiling)
 
     def adapted(self, x, mix):
         """Stages the mix, and returns a function that runs it."""
@@ -138,7 +153,9 @@ class ExpertRig:
 
     def logits(self, x, mix=()):
         """In float32, as the kernels have them."""
-        logits = x.float() @ self.mixture.router_weight.float().T
+        logits = x.float() @ self.mixture.router_weight.float().T + (
+            self.mixture.router.bias if self.shape.biases else 0
+        )
         for start, end, resident in self.runs(mix):
             if resident and 0 in resident.adapter.sites:
                 [pair] = resident.adapter.sites[0].pairs

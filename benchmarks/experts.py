@@ -41,7 +41,7 @@ def base_time(timer, rig, inputs, tiling=None):
 
 def visited_bytes(rig, inputs):
     """Of the weights of the experts that a step visits, on average, without their scales."""
-    weights = [stack.weight for stacks in rig.mixture.weights for stack in stacks]
+    weights = [stack.weight for stacks in rig.mixture.weights.products for stack in stacks]
     total = sum((weight.words if isinstance(weight, Packed) else weight).nbytes for weight in weights)
     visited = sum(len(rig.logits(x).topk(rig.shape.top).indices.unique()) for x in inputs) / len(inputs)
     return total * visited / rig.shape.experts

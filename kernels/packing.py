@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Code = Literal["int4", "int8", "fp4", "fp8"]
-PLANES = {"int4": 4, "int8": 2, "fp4": 4, "fp8": 2}
+Code = Literal["int4", "int8", "fp4", "mxfp4", "fp8"]
+PLANES = {"int4": 4, "int8": 2, "fp4": 4, "mxfp4": 4, "fp8": 2}
 LONGEST_CHUNK, SHORTEST_PLANE = 128, 16
-FP4_GROUP = 16
+FP4_GROUP, MXFP4_GROUP = 16, 32
 BLOCK_VALUES = 1 << 18  # a block in float32 stays in a core's cache
 
 
@@ -24,7 +24,8 @@ class Packed:
     """[outputs, inputs], multiplied with inputs that are not rounded.
 
     A word of `scales` is a float32. For integer codes its lowest byte is the zero point instead, which costs a
-    16-bit scale nothing. For fp4 it is the four FP8 scales of a chunk, and `factors` multiplies them.
+    16-bit scale nothing. For fp4 it is the four FP8 scales of a chunk, and `factors` multiplies them. For mxfp4 it is
+    their four exponents, as a float32 has them.
     """
 
     code: Code
@@ -38,6 +39,11 @@ class Packed:
     @property
     def shape(self) -> tuple[int, int]:
         return self.words.shape[1], self.inputs
+
+    @property
+    def span(self) -> int:
+        """How many inputs share a word of `scales`."""
+        return self.group * (4 if self.code in ("fp4", "mxfp4") else 1)
 
     def rows(self, rows: slice) -> "Packed":
         factors = None if self.factors is None else self.factors[rows]
@@ -60,10 +66,20 @@ def pack(code: Code, codes: Tensor, scales: Tensor, group: int, zeros: Tensor | 
 
 def pack_fp4(codes: Tensor, scales: Tensor, factor: Tensor) -> Packed:
     """codes are [outputs, inputs] uint8, scales [outputs, inputs / 16] FP8, and factor is one number."""
-    words = _pack_codes(codes, PLANES["fp4"], FP4_GROUP)
-    padded = functional.pad(scales.view(torch.uint8), (0, 4 * len(words) - scales.shape[1]))
     factors = factor.float().reshape(1).expand(len(codes)).contiguous()
-    return Packed("fp4", codes.shape[1], FP4_GROUP, words, padded.view(torch.int32).T.contiguous(), factors)
+    return replace(_pack_by_planes("fp4", codes, scales, FP4_GROUP), factors=factors)
+
+
+def pack_mxfp4(codes: Tensor, exponents: Tensor) -> Packed:
+    """codes are [outputs, inputs] uint8, and exponents [outputs, inputs / 32] uint8: a scale is 2^(exponent - 127)."""
+    return _pack_by_planes("mxfp4", codes, exponents, MXFP4_GROUP)
+
+
+def _pack_by_planes(code: Code, codes: Tensor, scales: Tensor, group: int) -> Packed:
+    """A plane is a group, whose scale is one byte. The last chunk is filled up with zeros."""
+    words = _pack_codes(functional.pad(codes, (0, -codes.shape[1] % (4 * group))), 4, group)
+    padded = functional.pad(scales.view(torch.uint8), (0, 4 * len(words) - scales.shape[1]))
+    return Packed(code, codes.shape[1], group, words, padded.contiguous().view(torch.int32).T.contiguous())
 
 
 def _pack_codes(codes: Tensor, planes: int, group: int) -> Tensor:
@@ -89,9 +105,13 @@ def _decode(weight: Packed) -> Tensor:
     bits = 16 // planes
     codes = torch.stack([words >> n * bits for n in range(planes)], 2).flatten(1).bitwise_and_((1 << bits) - 1)
     zeros = None
-    if weight.factors is not None:
+    if weight.code in ("fp4", "mxfp4"):
         values = ((codes & 7) << 9 | (codes & 8) << 12).view(torch.float16).float().mul_(1 << 14)
-        scales = fp8_over_256(scales.flatten()).view(len(values), -1) * (256 * weight.factors[:, None])
+        scales = scales.flatten().view(torch.uint8).view(len(values), -1)
+        if weight.factors is None:
+            scales = (scales.int() << 23).view(torch.float32)
+        else:
+            scales = fp8_over_256(scales) * (256 * weight.factors[:, None])
     elif weight.code == "fp8":
         values, scales = fp8_over_256(codes.byte()), scales.view(torch.float32) * 256
     else:

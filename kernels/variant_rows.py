@@ -81,14 +81,18 @@ def settle_kernel(
 
 
 @triton.jit
+def gelu_gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """(1 + tanh(z)) / 2 is sigmoid(2z), and the first constant is twice the root of 2 over pi."""
+    return gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
+
+
+@triton.jit
 def gelu_kernel(y: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(CHAINED)
     gate = tl.load(y + row * 2 * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
     up = tl.load(y + row * 2 * WIDTH + WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-    # (1 + tanh(z)) / 2 is sigmoid(2z), and the first constant is twice the root of 2 over pi.
-    x = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
-    tl.store(out + row * WIDTH + column, x.to(out.dtype.element_ty), column < WIDTH)
+    tl.store(out + row * WIDTH + column, gelu_gated(gate, up).to(out.dtype.element_ty), column < WIDTH)
 
 
 @triton.jit

@@ -66,7 +66,7 @@ def decode_then_multiply(x: Tensor, weight: Packed, bias: Tensor | None) -> Tens
 
 def _layout(weight: Packed) -> dict[str, Any]:
     _, outputs, plane = weight.words.shape
-    sizes = {"OUTPUTS": outputs, "INPUTS": weight.inputs, "GROUP": weight.group, "PLANE": plane}
+    sizes = {"OUTPUTS": outputs, "INPUTS": weight.inputs, "SPAN": weight.span, "PLANE": plane}
     return sizes | {"CODE": weight.code, "PLANES": PLANES[weight.code], "PTX": not triton.knobs.runtime.interpret}
 
 
@@ -100,15 +100,43 @@ def _decode_pairs(words: tl.tensor, scale: tl.tensor, zero: tl.tensor, n: tl.con
 
 
 @triton.jit
+def _decode_fp4_pairs(words: tl.tensor, exponent: tl.tensor, n: tl.constexpr) -> Any:
+    """MXFP4 in bfloat16, in under three instructions each.
+
+    One product copies a code to both ends of a number's exponent, and a mask keeps its sign from one copy and the
+    rest from the other. That is its value over 2^126, which is 0x7e80.
+    """
+    if n > 1:
+        words = tl.inline_asm_elementwise("shr.b32 $0, $1, 8;", "=r,r", [words], tl.int16, True, 2)
+    return tl.inline_asm_elementwise(
+        f"""{{ .reg .b32 t, large, nought; mov.b32 large, 0x7e807e80; mov.b32 nought, 0x80008000;
+        and.b32 t, $1, {0x000F000F << n % 2 * 4}; mul.lo.u32 t, t, {0x1040 >> n % 2 * 4}; and.b32 t, t, 0x81c081c0;
+        fma.rn.bf16x2 t, t, large, nought; fma.rn.bf16x2 $0, t, $2, nought; }}""",
+        "=r,r,r", [words, (exponent << 7).to(tl.int16)], tl.bfloat16, True, 2,
+    )  # fmt: skip
+
+
+@triton.jit
+def _fp4_over_16384(code: tl.tensor) -> tl.tensor:
+    return _as_half((code & 7) << 9 | (code & 8) << 12)
+
+
+@triton.jit
 def _decode(
     words: tl.tensor, bits: tl.tensor, factor: tl.tensor,
     n: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr,
 ) -> Any:  # fmt: skip
     """Plane n of words [rows, plane], whose word of scales is bits [rows, 1]. No card needs FP8 units for this."""
     if CODE == "fp4":
-        code = words >> 4 * n
         scale = _as_half((bits >> 8 * n & 0x7F) << 7) * (factor * 2.0**22)
-        values = (_as_half((code & 7) << 9 | (code & 8) << 12) * scale).to(DTYPE)
+        values = (_fp4_over_16384(words >> 4 * n) * scale).to(DTYPE)
+    elif CODE == "mxfp4":
+        exponent = bits >> 8 * n & 0xFF
+        if PTX and tl.bfloat16 == DTYPE:
+            values = _decode_fp4_pairs(words, exponent, n)
+        else:
+            scale = (exponent << 23).to(tl.float32, bitcast=True) * 2.0**14
+            values = (_fp4_over_16384(words >> 4 * n) * scale).to(DTYPE)
     elif CODE == "fp8":
         code = words >> 8 * n
         scale = bits.to(tl.float32, bitcast=True) * 256
@@ -127,13 +155,12 @@ def _decode(
 def weight_only_kernel(
     x: tl.tensor, words: tl.tensor, scales: tl.tensor, factors: tl.tensor, bias: tl.tensor, y: tl.tensor,
     shares: tl.tensor, arrivals: tl.tensor, tokens: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, PLANE: tl.constexpr, PLANES: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, PLANE: tl.constexpr, PLANES: tl.constexpr,
     CODE: tl.constexpr, PTX: tl.constexpr, SPLITS: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     CHUNK: tl.constexpr = PLANE * PLANES
     CHUNKS: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
-    SPAN: tl.constexpr = CHUNK if CODE == "fp4" else GROUP  # inputs to a word of scales
     top, split = tl.program_id(1) * BLOCK_OUTPUTS, tl.program_id(2)
     first, last = split * CHUNKS // SPLITS, (split + 1) * CHUNKS // SPLITS
     thread = tl.arange(0, THREADS)
@@ -163,11 +190,10 @@ def weight_only_kernel(
 @triton.jit(do_not_specialize=["top"])
 def decode_kernel(
     words: tl.tensor, scales: tl.tensor, factors: tl.tensor, out: tl.tensor, top: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, PLANE: tl.constexpr, PLANES: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, PLANE: tl.constexpr, PLANES: tl.constexpr,
     CODE: tl.constexpr, PTX: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The rows from `top` on go to `out`, which has room for whole blocks."""
-    SPAN: tl.constexpr = PLANE * PLANES if CODE == "fp4" else GROUP
     chunk, place = tl.program_id(0), tl.arange(0, PLANE)[None, :]
     into = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
     row = tl.minimum(top + into, OUTPUTS - 1)

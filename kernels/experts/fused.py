@@ -15,6 +15,7 @@ from torch import Tensor
 
 from loramux.kernels.chaining import await_inputs, chained
 from loramux.kernels.changes import NO_CHANGES, Changes
+from loramux.kernels.experts import operands
 from loramux.kernels.experts.low_rank import adapt, has_pair
 from loramux.kernels.experts.operands import ExpertWeights, Routing, among_held
 from loramux.kernels.experts.products import multiply
@@ -23,8 +24,10 @@ from loramux.kernels.experts.sorting import sort_visits
 from loramux.kernels.experts.tuning import Tiling, choose_tiling
 from loramux.kernels.operands import Input
 from loramux.kernels.rows import _row_options, _store_input, gated, new_input
+from loramux.kernels.variant_rows import gelu_gated
 
 SUMMED = 512  # columns to a thread block
+LIMIT, STEEPNESS = tl.constexpr(operands.LIMIT), tl.constexpr(operands.STEEPNESS)
 
 
 class Adapters(NamedTuple):
@@ -62,7 +65,7 @@ def mix(
 
     def project(product: int, rounded: Input, plain: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The base's product with the rounded input, and the adapters' delta from the plain one."""
-        stacks, launch = weights[product], (tiling.gate_up, tiling.down)[product]
+        stacks, launch = weights.products[product], (tiling.gate_up, tiling.down)[product]
         y, delta = x.new_empty(len(x) * top, sum(stack.outputs for stack in stacks)), None
         if adapted:
             assert header is not None and arena is not None and plain is not None
@@ -80,8 +83,9 @@ def mix(
     width, fp8 = y.shape[1] // 2, weights.down[0].code == "fp8"
     active, plain = new_input(y, width, fp8), y.new_empty(len(y), width) if fp8 and adapted else None
     activate_visits_kernel[(len(y),)](
-        header, arena, router + 1, y, delta, *active, plain, TOP=top, **_row_options(y, width)
-    )
+        header, arena, router + 1, y, delta, *active, plain,
+        TOP=top, ACTIVATION=weights.activation, **_row_options(y, width),
+    )  # fmt: skip
     y, delta = project(1, active, plain if fp8 else active.values)
     if routing.held:
         for unwritten in (y,) if delta is None else (y, delta):
@@ -98,7 +102,7 @@ def mix(
 def activate_visits_kernel(
     header: tl.tensor, arena: tl.tensor, site: tl.tensor, y: tl.tensor, delta: tl.tensor,
     values: tl.tensor, scales: tl.tensor, plain: tl.tensor,
-    TOP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    TOP: tl.constexpr, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     visit, column = tl.program_id(0), tl.arange(0, BLOCK)
     at, inside = visit.to(tl.int64) * (2 * WIDTH) + column, column < WIDTH
@@ -109,7 +113,12 @@ def activate_visits_kernel(
     if header is not None:
         gate += tl.load(delta + at, inside & on_gate, 0.0).to(tl.float32)
         up += tl.load(delta + at + WIDTH, inside & on_up, 0.0).to(tl.float32)
-    _store_input(gated(gate, up), values, scales, plain, WIDTH, BLOCK)
+    if ACTIVATION == "clamped":
+        gate = tl.minimum(gate, LIMIT)
+        active = gate * tl.sigmoid(STEEPNESS * gate) * (tl.clamp(up, -LIMIT, LIMIT) + 1)
+    else:
+        active = gated(gate, up) if ACTIVATION == "silu" else gelu_gated(gate, up)
+    _store_input(active, values, scales, plain, WIDTH, BLOCK)
 
 
 @triton.jit(do_not_specialize=["site"])

@@ -3,13 +3,16 @@
 A token is sent to `top` experts. A *visit* is one such sending, and its number is token * top + place.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from loramux.kernels.packing import Packed
 
 LEAST_TOTAL = 1e-20  # added to the sum that renormalizes a token's weights
+# With "clamped", gate is at most LIMIT and up within it, and the result is gate·sigmoid(STEEPNESS·gate)·(up + 1).
+Activation = Literal["silu", "gelu_pytorch_tanh", "clamped"]
+LIMIT, STEEPNESS = 7.0, 1.702
 
 
 class Routing(NamedTuple):
@@ -19,10 +22,12 @@ class Routing(NamedTuple):
     renormalize: bool = True  # whether the weights of the chosen sum to `scale`
     sigmoid: bool = False  # or else softmax
     scale: float = 1.0
-    groups: int = 1  # of consecutive experts. A group's score is the sum of its best two
+    groups: int = 1  # of consecutive experts
     top_groups: int = 1  # that a token may choose from
     correction: Tensor | None = None  # [experts] float32: added to the scores for choosing, and not for weighing
     held: range | None = None  # the experts whose weights are here, if not all. The others add nothing to the sum
+    group_best: int = 2  # a group's score is the sum of its best so many: one or two
+    gains: Tensor | None = None  # [experts] float32: multiplies each one's weight, after renormalizing
 
 
 class Routes(NamedTuple):
@@ -42,6 +47,7 @@ class Stack(NamedTuple):
     outputs: int
     scales: Tensor | None = None  # [experts * outputs] float32, for FP8 and INT8
     orders: Tensor | None = None  # [experts, inputs] int32: `Packed.order` for each expert
+    bias: Tensor | None = None  # [experts * outputs]
 
     @property
     def code(self) -> str:
@@ -56,6 +62,11 @@ class ExpertWeights(NamedTuple):
 
     gate_up: tuple[Stack, ...]
     down: tuple[Stack, ...]
+    activation: Activation = "silu"
+
+    @property
+    def products(self) -> tuple[tuple[Stack, ...], tuple[Stack, ...]]:
+        return self.gate_up, self.down
 
     @property
     def experts(self) -> int:

@@ -59,12 +59,22 @@ def _multiply(x: Input, stack: Stack, y: Tensor, tiles: Tiles, launch: Launch) -
     options |= {"num_stages": launch.stages, **chained(y.device)}
     if isinstance(weight, Packed):
         grouped_packed_kernel[grid](
-            *tiles[:3], x.values, weight.words, weight.scales, weight.factors, y, **_layout(weight), **options
+            *tiles[:3],
+            x.values,
+            weight.words,
+            weight.scales,
+            weight.factors,
+            stack.bias,
+            y,
+            **_layout(weight),
+            **options,
         )
     else:
         inputs = weight.shape[1]
         block = min(launch.row_bytes // weight.itemsize, max(triton.next_power_of_2(inputs), 32))
-        grouped_kernel[grid](*tiles[:3], *x, weight, stack.scales, y, INPUTS=inputs, BLOCK_INPUTS=block, **options)
+        grouped_kernel[grid](
+            *tiles[:3], *x, weight, stack.scales, stack.bias, y, INPUTS=inputs, BLOCK_INPUTS=block, **options
+        )
 
 
 @triton.jit
@@ -90,7 +100,7 @@ def _scatter(
 @triton.jit
 def grouped_kernel(
     visits: tl.tensor, listed: tl.tensor, counts: tl.tensor, x: tl.tensor, x_scales: tl.tensor,
-    weight: tl.tensor, weight_scales: tl.tensor, y: tl.tensor,
+    weight: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
     INPUTS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, SHARING: tl.constexpr,
     ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -116,20 +126,21 @@ def grouped_kernel(
     result = total.to(tl.float32)
     if weight_scales is not None:
         result *= tl.load(weight_scales + row)[:, None] * tl.load(x_scales + visit // SHARING)[None, :]
+    if bias is not None:
+        result += tl.load(bias + row).to(tl.float32)[:, None]
     _scatter(result, y, visit, live, output, WIDTH, STRIDE)
 
 
 @triton.jit
 def grouped_packed_kernel(
     visits: tl.tensor, listed: tl.tensor, counts: tl.tensor, x: tl.tensor,
-    words: tl.tensor, scales: tl.tensor, factors: tl.tensor, y: tl.tensor,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, PLANE: tl.constexpr, PLANES: tl.constexpr,
+    words: tl.tensor, scales: tl.tensor, factors: tl.tensor, bias: tl.tensor, y: tl.tensor,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, PLANE: tl.constexpr, PLANES: tl.constexpr,
     CODE: tl.constexpr, PTX: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, SHARING: tl.constexpr,
     ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """OUTPUTS counts the rows of all experts, and WIDTH those of one."""
     CHUNK: tl.constexpr = PLANE * PLANES
-    SPAN: tl.constexpr = CHUNK if CODE == "fp4" else GROUP  # inputs to a word of scales
     await_inputs(CHAINED)
     expert, visit, live = _open_tile(visits, listed, counts, ROWS)
     if expert < 0:
@@ -150,6 +161,8 @@ def grouped_packed_kernel(
                 inside &= start + place[:, None] < INPUTS
             right = tl.load(inputs + start, inside, 0.0)
             total = tl.dot(_decode(block, bits, factor, n, CODE, x.dtype.element_ty, PTX), right, total)
+    if bias is not None:
+        total += tl.load(bias + row).to(tl.float32)
     _scatter(total, y, visit, live, output, WIDTH, STRIDE)
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loramux.kernels import reference
-from loramux.kernels.experts.operands import LEAST_TOTAL, ExpertWeights, Routes, Routing, Stack, among_held
+from loramux.kernels import reference, variant_reference
+from loramux.kernels.experts import operands
+from loramux.kernels.experts.operands import Activation, ExpertWeights, Routes, Routing, Stack, among_held
 from loramux.kernels.packing import Packed, packed_product
 
 # (product, expert, tokens, x, y) adds the adapters' part to y. The product is 0 for gate-up and 1 for down, and the
@@ -22,13 +23,15 @@ def route(logits: Tensor, routing: Routing) -> Routes:
     merits = scores if routing.correction is None else scores + routing.correction
     if routing.top_groups < routing.groups:
         grouped = merits.unflatten(1, (routing.groups, -1))
-        totals = grouped.topk(2).values.sum(2)
+        totals = grouped.topk(routing.group_best).values.sum(2)
         shut = torch.ones_like(totals, dtype=torch.bool).scatter_(1, totals.topk(routing.top_groups).indices, False)
         merits = grouped.masked_fill(shut[:, :, None], -torch.inf).flatten(1)
     chosen = merits.topk(routing.top).indices
     weights = scores.gather(1, chosen)
     if routing.renormalize:
-        weights /= weights.sum(1, keepdim=True) + LEAST_TOTAL
+        weights /= weights.sum(1, keepdim=True) + operands.LEAST_TOTAL
+    if routing.gains is not None:
+        weights *= routing.gains[chosen]
     if routing.held:
         chosen = among_held(chosen, routing.held)
     return Routes(chosen.int(), weights * routing.scale)
@@ -43,22 +46,30 @@ def mix(x: Tensor, routes: Routes, weights: ExpertWeights, adapt: Adapt | None =
             continue
         tokens = visits // top
         rows = x[tokens]
-        for product, stacks in enumerate(weights):
+        for product, stacks in enumerate(weights.products):
             y = torch.cat([_multiply(rows, stack, expert) for stack in stacks], 1)
             if adapt:
                 adapt(product, expert, tokens.tolist(), rows, y)
-            rows = y if product else reference.activate(y, False).values
+            rows = y if product else _activate(y, weights.activation)
         total.index_add_(0, tokens, rows * routes.weights.flatten()[visits, None])
     return total.to(x.dtype)
 
 
+def _activate(y: Tensor, activation: Activation) -> Tensor:
+    if activation == "clamped":
+        gate, up = y.float().clamp(max=operands.LIMIT).chunk(2, dim=1)
+        return (gate * (operands.STEEPNESS * gate).sigmoid() * (up.clamp(min=-operands.LIMIT) + 1)).to(y.dtype)
+    return reference.activate(y, False).values if activation == "silu" else variant_reference.gelu(y)
+
+
 def _multiply(x: Tensor, stack: Stack, expert: int) -> Tensor:
     weight, own = stack.weight, slice(expert * stack.outputs, (expert + 1) * stack.outputs)
+    bias = None if stack.bias is None else stack.bias[own]
     if isinstance(weight, Packed):
         order = None if stack.orders is None else stack.orders[expert]
-        return packed_product(x, replace(weight.rows(own), order=order), None)
+        return packed_product(x, replace(weight.rows(own), order=order), bias)
     if stack.scales is None:
-        return functional.linear(x, weight[own])
+        return functional.linear(x, weight[own], bias)
     if weight.dtype == torch.int8:
-        return reference.int8_product(x, weight[own], stack.scales[own], None)
-    return reference.fp8_product(reference.quantize(x), weight[own], stack.scales[own], None, x.dtype)
+        return reference.int8_product(x, weight[own], stack.scales[own], bias)
+    return reference.fp8_product(reference.quantize(x), weight[own], stack.scales[own], bias, x.dtype)

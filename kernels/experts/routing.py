@@ -22,14 +22,14 @@ LEAST_TOTAL = tl.constexpr(operands.LEAST_TOTAL)
 LEAST_KEY = tl.constexpr(-(1 << 31) + 1)
 
 
-def logit_shares(x: Tensor, weight: Tensor) -> Tensor:
-    """[splits, tokens, experts] float32, whose sum is x [tokens, hidden] times weight [experts, hidden]."""
+def logit_shares(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[splits, tokens, experts] float32, whose sum is x [tokens, hidden] times weight [experts, hidden], plus bias."""
     (tokens, hidden), experts = x.shape, len(weight)
     rows, columns, splits = (16, 32, 8) if tokens <= FEW_TOKENS else (64, 64, 2)
     splits = min(splits, triton.cdiv(hidden, BLOCK_INPUTS))
     shares = x.new_empty(splits, tokens, experts, dtype=torch.float32)
     logits_kernel[triton.cdiv(tokens, rows), triton.cdiv(experts, columns), splits](
-        x, weight, shares, tokens, EXPERTS=experts, INPUTS=hidden, SPLITS=splits,
+        x, weight, bias, shares, tokens, EXPERTS=experts, INPUTS=hidden, SPLITS=splits,
         ROWS=rows, COLUMNS=columns, BLOCK=BLOCK_INPUTS, **chained(x.device),
     )  # fmt: skip
     return shares
@@ -44,9 +44,9 @@ def route(shares: Tensor, routing: Routing, counts: Tensor, changes: Changes = N
     routes = Routes(shares.new_empty(tokens, routing.top, dtype=torch.int32), shares.new_empty(tokens, routing.top))
     block = triton.next_power_of_2(experts)
     route_kernel[(tokens,)](
-        *changes[:5], shares, routing.correction, *routes, counts, float(routing.scale),
+        *changes[:5], shares, routing.correction, routing.gains, *routes, counts, float(routing.scale),
         EXPERTS=experts, SPLITS=splits, TOP=routing.top, SIGMOID=routing.sigmoid,
-        RENORMALIZE=routing.renormalize, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
+        RENORMALIZE=routing.renormalize, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups, BEST=routing.group_best,
         BLOCK=block, BLOCK_GROUPS=triton.next_power_of_2(routing.groups),
         num_warps=max(block // 256, 1), **chained(shares.device),
     )  # fmt: skip
@@ -55,7 +55,7 @@ def route(shares: Tensor, routing: Routing, counts: Tensor, changes: Changes = N
 
 @triton.jit(do_not_specialize=["tokens"])
 def logits_kernel(
-    x: tl.tensor, weight: tl.tensor, shares: tl.tensor, tokens: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, shares: tl.tensor, tokens: tl.tensor,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -70,6 +70,8 @@ def logits_kernel(
         inputs = tl.load(x + token * INPUTS + across, (token < tokens) & (across < INPUTS), 0.0)
         weights = tl.load(weight + expert * INPUTS + down, (expert < EXPERTS) & (down < INPUTS), 0.0)
         total = tl.dot(inputs, weights, total)
+    if bias is not None:
+        total += tl.load(bias + expert, (expert < EXPERTS) & (split == 0), 0.0).to(tl.float32)
     tl.store(shares + (split * tokens + token) * EXPERTS + expert, total, (token < tokens) & (expert < EXPERTS))
 
 
@@ -109,24 +111,25 @@ def _places(merits: tl.tensor, allowed: tl.tensor, COUNT: tl.constexpr, BLOCK: t
 @triton.jit
 def _in_best_groups(
     merits: tl.tensor, expert: tl.tensor,
-    SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
+    SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BEST: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     group = tl.arange(0, BLOCK_GROUPS)
     member = expert[None, :] // SIZE == group[:, None]
     own = tl.where(member, merits[None, :], -float("inf"))
     best = tl.max(own, 1)
-    first = tl.min(tl.where(own == best[:, None], expert[None, :], SIZE * GROUPS), 1)
-    second = tl.max(tl.where(expert[None, :] == first[:, None], -float("inf"), own), 1)
-    places = _places(best + second, group < GROUPS, TOP_GROUPS, BLOCK_GROUPS)
+    if BEST == 2:
+        first = tl.min(tl.where(own == best[:, None], expert[None, :], SIZE * GROUPS), 1)
+        best += tl.max(tl.where(expert[None, :] == first[:, None], -float("inf"), own), 1)
+    places = _places(best, group < GROUPS, TOP_GROUPS, BLOCK_GROUPS)
     return tl.max(tl.where(member, places[:, None], -1), 0) >= 0
 
 
 @triton.jit(do_not_specialize=["site"])
 def route_kernel(
     header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, like: tl.tensor, site: tl.tensor, shares: tl.tensor,
-    correction: tl.tensor, chosen: tl.tensor, weights: tl.tensor, counts: tl.tensor, scale: float,
+    correction: tl.tensor, gains: tl.tensor, chosen: tl.tensor, weights: tl.tensor, counts: tl.tensor, scale: float,
     EXPERTS: tl.constexpr, SPLITS: tl.constexpr, TOP: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
-    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BEST: tl.constexpr, BLOCK: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     token, expert, change = tl.program_id(0), tl.arange(0, BLOCK), open_change(header)
@@ -149,10 +152,12 @@ def route_kernel(
     if correction is not None:
         merits += tl.load(correction + expert, inside, 0.0)
     if TOP_GROUPS < GROUPS:
-        allowed = _in_best_groups(merits, expert, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, BLOCK_GROUPS)
+        allowed = _in_best_groups(merits, expert, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, BEST, BLOCK_GROUPS)
     place = _places(merits, allowed, TOP, BLOCK)
     if RENORMALIZE:
         scores /= tl.sum(tl.where(place >= 0, scores, 0.0)) + LEAST_TOTAL
+    if gains is not None:
+        scores *= tl.load(gains + expert, inside, 0.0)
     tl.store(chosen + token * TOP + place, expert, place >= 0)
     tl.store(weights + token * TOP + place, scores * scale, place >= 0)
     tl.store(counts + tl.arange(0, 2), 0, token == 0)

@@ -44,7 +44,7 @@ def tuned() -> list[Tuned]:
 
 
 def shape_of(weights: ExpertWeights, card: str) -> Shape:
-    code = " and ".join(sorted({stack.code for stacks in weights for stack in stacks}))
+    code = " and ".join(sorted({stack.code for stacks in weights.products for stack in stacks}))
     return Shape(card, code, weights.experts, weights.down[0].outputs, weights.down[0].weight.shape[1])
 
 

@@ -33,7 +33,7 @@ class SettlingOverlappedJoints(OverlappedJoints):
             shrink(self.plan, following.site.index, 1, x, self._tiling, self._tiling.launches["shrink_out"])
 
     def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
-        shares = logit_shares(x, mixture.router_weight)
+        shares = logit_shares(x, mixture.router_weight, mixture.router.bias)
         adapters = fused.Adapters(self._changes(mixture.router, x), self._side)
         return fused.mix(x, shares, mixture.routing, mixture.weights, adapters)
 

@@ -102,6 +102,8 @@ def launch_experts(fp8):
     rig.adapted(rig.normal(160), [(160, 0)])()
     rig = ExpertRig(shape, ["int8", "packed int8", "packed fp4"], [], 1, cpu, DTYPE, **grouped)
     rig.base(rig.normal(1))
+    rig = ExpertRig(shape._replace(activation="clamped", biases=True), "packed mxfp4", [], 1, cpu, DTYPE)
+    rig.base(rig.normal(1))
 
 
 def main():

@@ -59,6 +59,7 @@ def few_thread_blocks(monkeypatch):
         (40, Routing(8, renormalize=False)),
         (6, Routing(1, sigmoid=True)),
         (30, Routing(5, sigmoid=True, scale=2.5, groups=5, top_groups=2)),
+        (24, Routing(3, groups=6, top_groups=2, group_best=1)),
     ],
 )
 def test_routing(experts, routing):
@@ -67,6 +68,8 @@ def test_routing(experts, routing):
     x[3] = torch.nan
     if routing.sigmoid:
         routing = routing._replace(correction=normal(experts).float() / 4 - 0.7)  # some merits are below zero
+    if routing.group_best == 1:
+        routing = routing._replace(gains=normal(experts).float())
     found = route(logit_shares(x, weight), routing, counts)
     expected = reference.route(x[:3].float() @ weight.float().T, routing)
     assert found.chosen[:3].equal(expected.chosen)
@@ -99,6 +102,14 @@ def test_each_form(forms):
     rig = make_rig(forms)
     x = rig.normal(2)  # so that an expert gets no token
     assert_near(rig.base(x), rig.expected(x), roundings(forms))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, as a sigmoid saturates
+@pytest.mark.parametrize(("form", "activation"), [("packed mxfp4", "clamped"), ("16 bits", "gelu_pytorch_tanh")])
+def test_biases_and_other_activations(form, activation):
+    rig, mix = make_rig(form, RANKS[:1], SHAPE._replace(activation=activation, biases=True)), [(1, 0), (1, None)]
+    x = rig.normal(2) * torch.tensor([[1], [6]], device=DEVICE)  # the second passes the clamps
+    assert_near(rig.adapted(x, mix)(), rig.expected(x, mix), 3)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about rows that nothing writes

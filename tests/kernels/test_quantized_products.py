@@ -24,6 +24,7 @@ FORMS = [
     ("int8", 512, 384),  # one group
     ("fp8", 128, 256),
     ("fp4", 16, 176),
+    ("mxfp4", 32, 192),  # half a last chunk
 ]
 ON_GPU = DEVICE.type == "cuda"
 
@@ -39,6 +40,11 @@ def random_weight(code, group, outputs, inputs):
             scales = (scales.abs() * 2000).to(torch.float8_e4m3fn)
             values = FP4.to(DEVICE)[codes.long()] * scales.float()[:, groups] / 512
             return packing.pack_fp4(codes, scales, torch.tensor(1 / 512)), values
+        if code == "mxfp4":
+            exponents = torch.randint(115, 122, scales.shape, dtype=torch.uint8)
+            exponents[0, 0] = 131
+            values = FP4.to(DEVICE)[codes.long()] * torch.exp2(exponents - 127.0)[:, groups]
+            return packing.pack_mxfp4(codes, exponents), values
         if code == "fp8":
             codes[codes & 0x7F == 0x7F] = 0  # not a number
             return packing.pack(code, codes, scales, group), codes.view(torch.float8_e4m3fn).float() * scales[:, groups]
