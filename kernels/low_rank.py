@@ -49,7 +49,10 @@ def shrink(plan: Plan, site: int, slices: int, x: Tensor, tiling: Tiling, launch
 def expand(plan: Plan, site: int, widths: tuple[int, ...], delta: Tensor, tiling: Tiling, launch: Launch) -> None:
     """Write the rows of delta [tokens, outputs] that have an adapter."""
     ends = [sum(widths[: n + 1]) for n in range(MAX_SLICES)]
-    expand_kernel[(launch.grid,)](*plan, site, delta, *ends, **_options(delta, tiling, launch))
+    aligned = 1 if any(width % 16 for width in widths) else 16
+    expand_kernel[(launch.grid,)](
+        *plan, site, len(widths), delta, *ends, ALIGNED=aligned, **_options(delta, tiling, launch)
+    )
 
 
 def _options(like: Tensor, tiling: Tiling, launch: Launch) -> dict[str, int]:
@@ -90,17 +93,12 @@ def _rows_of_a(
 
 @triton.jit
 def _rows_of_b(
-    slots: Slots,
-    arena: tl.tensor,
-    site: tl.tensor,
-    field: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    dtype: tl.constexpr,
-) -> tl.tensor:
+    slots: Slots, arena: tl.tensor, site: tl.tensor, field: tl.tensor, left: tl.tensor, right: tl.tensor,
+    dtype: tl.constexpr, ALIGNED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Shifted, so that they take the site's columns, of which the slice has `left` to `right`."""
     b = locate(arena, slots.adapter, read_field(arena, slots.adapter, site, field + B), dtype)
-    return b + (slots.rank * (right - left) - left) // 16 * 16
+    return b + (slots.rank * (right - left) - left) // ALIGNED * ALIGNED
 
 
 @triton.jit
@@ -150,11 +148,11 @@ def shrink_kernel(
     await_inputs(CHAINED)
 
 
-@triton.jit(do_not_specialize=["site"])
+@triton.jit(do_not_specialize=["site", "slices"])
 def expand_kernel(
-    header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, delta: tl.tensor,
-    first_end: tl.tensor, second_end: tl.tensor, outputs: tl.tensor,
-    TILE_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, slices: tl.tensor,
+    delta: tl.tensor, first_end: tl.tensor, second_end: tl.tensor, third_end: tl.tensor, outputs: tl.tensor,
+    ALIGNED: tl.constexpr, TILE_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     count, stride = tl.load(header + TILES), tl.load(header + STRIDE)
     parts = tl.maximum(tl.num_programs(0) // tl.maximum(count, 1), 1)
@@ -163,15 +161,17 @@ def expand_kernel(
         start, end = _share(tile, item % parts, parts, outputs, BLOCK)
         row, first_row = tl.arange(0, TILE_ROWS)[None, :], tl.load(tile + FIRST_ROW)
         rows, live = delta + (first_row + row) * outputs, row < tl.load(tile + ROWS)
-        for index in range(MAX_SLICES):
-            left = tl.where(index == 0, 0, tl.where(index == 1, first_end, second_end))
-            right = tl.where(index == 0, first_end, tl.where(index == 1, second_end, outputs))
-            low, high = tl.maximum(start, left) // 16 * 16, tl.minimum(end, right) // 16 * 16  # tells of alignment
+        for index in range(slices):
+            left = tl.where(index < 2, tl.where(index == 0, 0, first_end), tl.where(index == 2, second_end, third_end))
+            right = tl.where(index == 0, first_end, tl.where(index == 1, second_end, third_end))
+            right = tl.where(index == 3, outputs, right)
+            low = tl.maximum(start, left) // ALIGNED * ALIGNED  # tells the compiler of their alignment
+            high = tl.minimum(end, right) // ALIGNED * ALIGNED
             field = index * SLICE_FIELDS + SLICES
             for done in range(tl.where(low < high, tl.load(tile + PASSES), 0)):
                 slots = _open_slots(tile, arena, site, field, done, SLOTS)
                 scale = read_field(arena, slots.adapter, site, field + SCALE).to(tl.float32, bitcast=True) / FIXED_POINT
-                b = _rows_of_b(slots, arena, site, field, left, right, delta.dtype.element_ty)
+                b = _rows_of_b(slots, arena, site, field, left, right, delta.dtype.element_ty, ALIGNED)
                 await_inputs(CHAINED)
                 sums, own = _sums(shrunk, stride, first_row, index, slots, TILE_ROWS)
                 low_rank = (tl.load(sums, own, 0).to(tl.float32) * scale[:, None]).to(delta.dtype.element_ty)

@@ -9,7 +9,7 @@ At a site of experts, A and each B have a leading dimension for the expert, and 
 ALIGNMENT = 256  # of an adapter in the arena. Kernels take its offset in these units
 UNIT = 16
 RANK_STEP = 8
-MAX_SLICES = 3
+MAX_SLICES = 4
 
 A = 0  # [sum of the slices' ranks, inputs], in the model's dtype
 NORM = 1  # in the model's dtype: replaces the weight of the norm before the site, [inputs], then those after it
@@ -23,4 +23,4 @@ SCALE = 3  # the bits of a float32
 SLICE_FIELDS = 4
 
 FIELDS = SLICES + MAX_SLICES * SLICE_FIELDS
-EXPERT_ROWS = FIELDS - SLICE_FIELDS + FIRST  # of one expert's A: where a third slice would start
+EXPERT_ROWS = FIELDS - SLICE_FIELDS + FIRST  # of one expert's A: where the last slice would start

@@ -64,7 +64,7 @@ class GroupedAdapters(LoopedAdapters):
         b, rank, first = (slices[..., field].astype(np.int64) for field in (table.B, table.RANK, table.FIRST))
         start, rows, base = np.array([(s, n, arena.data_ptr() + r.offset) for s, n, r in adapted]).T[:, None, :, None]
         inputs, outputs = np.array([(site.inputs, site.outputs) for site in sites]).T[:, :, None, None]
-        widths = np.array([(*site.widths, 0, 0)[: table.MAX_SLICES] for site in sites])[:, None]
+        widths = np.array([(*site.widths, 0, 0, 0)[: table.MAX_SLICES] for site in sites])[:, None]
         stacked = rank.sum(2, keepdims=True)
         x = self._x.data_ptr() + start * inputs * ITEM_BYTES
         a = base + tables[..., table.A, None].astype(np.int64) * table.UNIT
