@@ -96,6 +96,12 @@ class Checkpoint:
             table[start : (start := start + len(values))] = values
         return table
 
+    def lookup(self, module: str, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """As `table`, for an embedding that only some families have."""
+        self._shapes[module] = shape
+        self._never_quantized.add(module)
+        return self.table(module, dtype, device)
+
     def blocks(self, module: str, device: torch.device, values: int | None = None) -> Iterator[Weight]:
         """A module's weight as it is served, in consecutive blocks of rows with about so many values."""
         return self._blocks(module, slice(0, self._shapes[module][0]), device, values)
@@ -123,7 +129,8 @@ class Checkpoint:
 
     def check_all_read(self) -> None:
         drafts = tuple(f"model.layers.{self.config.layers + n}." for n in range(self.config.draft_layers))
-        unread = [name for name in self._shards.unread() if not (name.endswith(UNUSED) or name.startswith(drafts))]
+        unused = (*drafts, *self.config.family.unused(self.config))
+        unread = [name for name in self._shards.unread() if not (name.endswith(UNUSED) or name.startswith(unused))]
         if self._declared.method == "gptq":  # AutoGPTQ gives every projection a bias, of zeros where it had none
             unread = [name for name in unread if not name.endswith(".bias") or self.tensor(name).any()]
         head = f"{HEAD}.weight"

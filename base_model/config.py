@@ -13,7 +13,7 @@ from loramux.base_model.families.family import Experts, Family
 from loramux.base_model.parts import Part, standard_layer
 from loramux.base_model.sites import Site
 
-ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 FULL, SLIDING = "full_attention", "sliding_attention"
 UNSERVED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
@@ -46,6 +46,7 @@ class ModelConfig:
     embedding_scale: float = 1.0
     attention_scale: float | None = None
     logit_scale: float = 1.0
+    logit_cap: float | None = None
     experts: Experts | None = None
     draft_layers: int = 0  # stored after the others, for predicting further tokens. They are not used
     stated: Any = field(default=None, compare=False, repr=False)  # transformers' config, for a family's own fields
@@ -61,7 +62,8 @@ class ModelConfig:
 
     @property
     def rotary_dim(self) -> int:
-        return int(self.head_dim * self.rope.get("partial_rotary_factor", 1.0))
+        whole = self.rope["rope_type"] == "proportional"  # which turns some pairs of the whole head by no angle
+        return self.head_dim if whole else int(self.head_dim * self.rope.get("partial_rotary_factor", 1.0))
 
     @property
     def short_context(self) -> int | None:
@@ -93,12 +95,13 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
     activation = config.hidden_activation if hasattr(type(config), "hidden_activation") else config.hidden_act
     if activation != family.activation:
         raise ModelRejected(f"The activation {activation!r} is not supported. Supported: {family.activation}.")
-    for name in UNSERVED:
-        if hasattr(type(config), name) and getattr(config, name):
+    scales = family.scales(config)
+    for name in UNSERVED:  # attention that is bidirectional only among an image's tokens leaves text alone
+        if hasattr(type(config), name) and getattr(config, name) not in (None, 0, "vision", scales.logit_cap):
             raise ModelRejected(f"The model sets {name}, which is not supported. Serve a model that leaves it unset.")
     rope = _rope(config.rope_parameters.get(FULL, config.rope_parameters), family)
     window_rope = _rope(config.rope_parameters[SLIDING], family) if SLIDING in config.rope_parameters else None
-    positions = config.max_position_embeddings
+    positions, first = config.max_position_embeddings, config.per_layer_config[0]  # later layers' heads may differ
     if rope["rope_type"] in ("yarn", "longrope"):
         original = rope["original_max_position_embeddings"]
         rope["factor"] = rope.get("factor") or positions / original
@@ -108,7 +111,6 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
     if not window_rope:
         windows = tuple(window if window and window < positions else None for window in windows)
     # Only norms read the hidden state. So we keep it divided by the residual scale, and no kernel applies that.
-    scales = family.scales(config)
     described = ModelConfig(
         model_type=model_type,
         vocab_size=config.vocab_size,
@@ -116,8 +118,8 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
         intermediate=config.intermediate_size,
         layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        kv_heads=first.num_key_value_heads,
+        head_dim=getattr(first, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         norm_eps=config.rms_norm_eps / scales.residual**2,
         max_positions=positions,
         rope=rope,
@@ -132,6 +134,7 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
         embedding_scale=scales.embedding / scales.residual,
         attention_scale=scales.attention,
         logit_scale=scales.logits,
+        logit_cap=scales.logit_cap,
         experts=_checked(family.experts(config)) if family.experts else None,
         draft_layers=config.num_mtp_layers if hasattr(type(config), "num_mtp_layers") else 0,
         stated=config,
@@ -161,7 +164,7 @@ def _checked(experts: Experts) -> Experts | None:
 def _rope(parameters: dict[str, Any], family: Family) -> dict[str, Any]:
     if (rotary := parameters["rope_type"]) not in ROTARY_TYPES:
         raise ModelRejected(f"The rotary type {rotary!r} is not supported. Supported: {', '.join(ROTARY_TYPES)}.")
-    if parameters.get("partial_rotary_factor", 1.0) != 1 and not family.partial_rotary:
+    if parameters.get("partial_rotary_factor", 1.0) != 1 and not family.partial_rotary and rotary != "proportional":
         raise ModelRejected("Models of this type rotate whole heads. Remove partial_rotary_factor from config.json.")
     for name in ("rope_theta", "factor", "original_max_position_embeddings"):
         if parameters.get(name) is not None and not parameters[name] > 0:

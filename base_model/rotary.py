@@ -30,6 +30,9 @@ def _frequencies(rope: dict[str, Any], plain: Tensor) -> Tensor:
     match rope["rope_type"]:
         case "linear":
             return plain / float(rope["factor"])
+        case "proportional":
+            turning = torch.arange(len(plain)) < int(rope.get("partial_rotary_factor", 1.0) * len(plain))
+            return plain * turning / float(rope.get("factor", 1.0))
         case "llama3":
             turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
             kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from loramux.base_model.config import ModelRejected
-from loramux.base_model.sites import VISION, decoder_name
+from loramux.base_model.sites import TOWERS, decoder_name
 
 INDEX = "model.safetensors.index.json"
 CHUNK_BYTES = 16 << 20
@@ -39,7 +39,7 @@ class Shards:
             names = set(index.weight_map.values())
         files = [self._open(name) for name in sorted(names)]
         stored = [(file, key) for file in files for key in file.keys()]  # noqa: SIM118 (not a dict)
-        return {decoder_name(key): (file, key) for file, key in stored if not VISION.match(key)}
+        return {decoder_name(key): (file, key) for file, key in stored if not TOWERS.match(key)}
 
     def _open(self, name: str) -> Any:
         try:

@@ -8,7 +8,9 @@ EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
 HEAD = "lm_head"
 UNNUMBERED = -1
-VISION = re.compile(r"(?:model\.)?(?:vision_tower|multi_modal_projector)\.")  # which text never passes through
+TOWERS = re.compile(  # the parts of a multimodal model that text never passes through
+    r"(?:model\.)?(?:visual|(?:vision|audio)_tower|multi_modal_projector|embed_(?:vision|audio)|vision_embedder)\."
+)
 _TEXT_MODEL = re.compile(r"^(?:language_model\.model\.|model\.language_model\.)")
 _EXPERT_NAMES = {  # Mixtral's and Granite's
     re.compile(r"\.block_sparse_moe\."): ".mlp.",

@@ -6,7 +6,7 @@ from enum import Enum
 
 from torch import Tensor
 
-from loramux.base_model.sites import HEAD, module_name
+from loramux.base_model.sites import HEAD, TOWERS, module_name
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.files import MLX
 
@@ -42,7 +42,7 @@ KEY = re.compile(
     r"(?:\.(?!weight$|bias$)(?P<name>[^.]+))?(?P<parameter>\.weight|\.bias)?)"
 )
 MAX_KEY_LENGTH = 512
-EXPERT_PARAMETERS = (".experts.gate_up_proj", ".experts.down_proj", ".e_score_correction_bias")
+EXPERT_PARAMETERS = (".experts.gate_up_proj", ".experts.down_proj", ".e_score_correction_bias", ".per_expert_scale")
 WHOLE_EXPERTS = (
     "replaces a tensor of a mixture of experts, which can only take low-rank updates. Move it from modules_to_save to "
     "target_parameters and train again, or merge the adapter with merge_and_unload() and serve the result as a base."
@@ -57,6 +57,11 @@ class SavedModule:
     path: str  # as the trainer's model named it, which is what the config's patterns match
     tensors: dict[Role, Tensor] = field(default_factory=dict)
     keys: dict[Role, str] = field(default_factory=dict)
+
+
+def in_tower(key: str) -> bool:
+    """Whether a tensor belongs to a multimodal model's vision or audio parts."""
+    return bool(TOWERS.match(PEFT_PREFIX.sub("", TRAINING_WRAPPERS.sub("", key), count=1)))
 
 
 def group_by_module(tensors: dict[str, Tensor]) -> dict[str, SavedModule]:

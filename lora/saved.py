@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.config import ModelConfig
 from loramux.base_model.families import WITH_VISION
-from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, VISION, Site, of_expert
+from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, Site, of_expert
 from loramux.lora.adapter import AdapterRejected, Pair, quote
 from loramux.lora.config import AdapterConfig, read_adapter_config, wrong_base
 from loramux.lora.ends import SPARE_COLUMNS
 from loramux.lora.experts import refuse_unserved, stack_names, unstack
 from loramux.lora.files import CONFIG, adapter_files
-from loramux.lora.keys import Role, SavedModule, group_by_module
+from loramux.lora.keys import Role, SavedModule, group_by_module, in_tower
 from loramux.lora.patterns import match_patterns
 from loramux.lora.tensors import largest_value, read_tensors
 
@@ -62,20 +63,15 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
     try:
         _, weights, *_ = adapter_files(entry.name for entry in folder.iterdir())
         config = read_adapter_config(folder)
-        modules = group_by_module(read_tensors(folder / weights))
+        tensors = read_tensors(folder / weights)
     except OSError as error:
         raise AdapterRejected(f"Cannot read the adapter: {error}. Check the path and its permissions.") from error
+    modules = _text_modules(tensors, checkpoint.config)
     if not modules:
         raise AdapterRejected(
             f"{weights} holds no tensors, as happens when a sharded or compiled model is saved without unwrapping it. "
             "Save the adapter again with the trainer's save_model()."
         )
-    if checkpoint.config.model_type in WITH_VISION:  # a target such as q_proj names the tower's modules too
-        modules = {name: module for name, module in modules.items() if not VISION.match(name)}
-        if not modules:
-            raise AdapterRejected(
-                "The adapter changes only the vision tower, and only text is served. Train it on the language model."
-            )
     if checkpoint.config.experts:
         refuse_unserved(modules)
     expected = _expected_shapes(checkpoint)
@@ -86,6 +82,25 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
     vocabularies = {size["vocabulary"] for size in sizes.values() if "vocabulary" in size}
     vocab_size = _vocab_size(vocabularies, tokens, checkpoint.config.vocab_size)
     return SavedAdapter(config, modules, _pairs(modules, config, max_rank), tokens, vocab_size)
+
+
+def _text_modules(tensors: dict[str, Tensor], base: ModelConfig) -> dict[str, SavedModule]:
+    """Those that text passes through. A target such as q_proj names a tower's modules too, and ones that never run."""
+    multimodal = base.model_type in (*WITH_VISION, *WITH_VISION.values())
+    text = {key: tensor for key, tensor in tensors.items() if not (multimodal and in_tower(key))}
+    if tensors and not text:
+        raise AdapterRejected(
+            "The adapter changes only the vision tower or the audio one, and only text is served. "
+            "Train it on the language model."
+        )
+    modules, unused = group_by_module(text), base.family.unused(base)
+    used = {name: module for name, module in modules.items() if not f"{name}.".startswith(unused)}
+    if modules and not used:
+        raise AdapterRejected(
+            f"The adapter changes only modules that this model never runs, such as {quote(min(modules))}. "
+            "Train it on others."
+        )
+    return used
 
 
 def _factors(name: str) -> tuple[Role, Role]:

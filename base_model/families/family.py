@@ -15,6 +15,7 @@ class Scales(NamedTuple):
     attention: float | None = None  # of the scores. None: one over the root of a head's width
     residual: float = 1.0  # of what attention and the MLP add to the hidden state
     logits: float = 1.0
+    logit_cap: float | None = None  # logits become cap·tanh(logits / cap)
 
 
 class Experts(NamedTuple):
@@ -46,3 +47,4 @@ class Family:
     scales: Callable[[Any], Scales] = lambda _: Scales()  # from transformers' config
     experts: Callable[[Any], Experts] | None = None  # likewise
     layer: Callable[["ModelConfig", int], tuple[Part, ...]] | None = None  # where not `parts.standard_layer`
+    unused: Callable[["ModelConfig"], tuple[str, ...]] = lambda _: ()  # prefixes of stored tensors that nothing runs
