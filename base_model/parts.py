@@ -36,6 +36,7 @@ class Attention:
     head_norms: bool = False
     interleaved: bool = False
     post_norm: str | None = None
+    sinks: bool = False
 
     def sites(self) -> list[Site]:
         at, q, kv = self.at, self.heads * self.head_dim, self.kv_heads * self.head_dim

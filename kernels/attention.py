@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.kernels.attention_reference import AttentionShape, CacheView, Sequences
+from loramux.kernels.sinks import drain
 
 UNSPLIT_BLOCKS = 2  # for each SM: with that many rows times KV heads, FlashInfer splits no sequence
 
@@ -82,10 +83,15 @@ class PagedAttention:
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
         halves, decoding, tokens = cache.unbind(), self._decoding, self._tokens
         k, v = view.key_scale, view.value_scale
-        if decoding:
-            self._decode.run(queries[:decoding], halves, out=out[:decoding], k_scale=k, v_scale=v)
-        if decoding < tokens:
-            self._prefill.run(queries[decoding:tokens], halves, out=out[decoding:tokens], k_scale=k, v_scale=v)
+        totals = None if view.sinks is None else view.sinks.new_empty(tokens, len(view.sinks))
+        for wrapper, rows in ((self._decode, slice(0, decoding)), (self._prefill, slice(decoding, tokens))):
+            if rows.start < rows.stop:
+                lse = None if totals is None else totals[rows]
+                wrapper.run(
+                    queries[rows], halves, out=out[rows], k_scale=k, v_scale=v, lse=lse, return_lse=lse is not None
+                )
+        if view.sinks is not None and totals is not None:
+            drain(out[:tokens], totals, view.sinks)
 
     def _fixed_decode(self, rows: int) -> Any:
         if rows not in self._fixed_decodes and rows * self._shape[1] >= self._unsplit_blocks:

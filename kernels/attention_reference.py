@@ -39,6 +39,7 @@ class CacheView(NamedTuple):
 
     key_scale: float | None = None  # what an FP8 cache's keys are multiplied by
     value_scale: float | None = None
+    sinks: Tensor | None = None  # [heads] float32: one more score in each head's softmax, whose value is zero
 
 
 class _Group(NamedTuple):
@@ -90,7 +91,20 @@ class TorchAttention:
                 keys = keys.to(queries.dtype) * (view.key_scale or 1.0)
                 values = values.to(queries.dtype) * (view.value_scale or 1.0)
             q = queries[rows].unflatten(0, (len(slots), -1)).transpose(1, 2)
+            if view.sinks is not None:
+                q, keys, values, mask = _with_sinks(q, keys, values, mask, view.sinks / self._shape.scale)
             attended = functional.scaled_dot_product_attention(
                 q, keys, values, mask, scale=self._shape.scale, enable_gqa=True
             )
-            out[rows] = attended.transpose(1, 2).flatten(0, 1)
+            out[rows] = attended[..., : out.shape[2]].transpose(1, 2).flatten(0, 1)
+
+
+def _with_sinks(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor) -> tuple[Tensor, ...]:
+    """The queries carry the sinks in one more column, which only one more key reads. So heads still share a mask."""
+    q, keys, values = (
+        functional.pad(q, (0, 1)),
+        functional.pad(keys, (0, 1, 0, 1)),
+        functional.pad(values, (0, 1, 0, 1)),
+    )
+    q[..., -1], keys[..., -1, -1] = sinks[:, None], 1
+    return q, keys, values, functional.pad(mask, (0, 1), value=True)

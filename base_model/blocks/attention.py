@@ -55,4 +55,8 @@ def attention_shape(part: Attention, loading: Loading) -> AttentionShape:
 
 def load_attention(part: Attention, loading: Loading) -> AttentionBlock:
     (qkv, out), view = loading.projections, cache_view(loading.checkpoint, part.at, loading.fp8_cache)
+    if part.sinks:
+        view = view._replace(
+            sinks=loading.checkpoint.vector(f"{part.at}.sinks", part.heads).to(loading.device, copy=True)
+        )
     return AttentionBlock(part, loading.number, qkv, out, attention_shape(part, loading), view)

@@ -14,6 +14,7 @@ from loramux.kernels.int8_product import int8_product
 from loramux.kernels.operands import Input, Placement
 from loramux.kernels.packing import pack, pack_fp4
 from loramux.kernels.sampling_cuda import gumbel_argmax
+from loramux.kernels.sinks import drain
 from loramux.kernels.thin_product import thin_product
 from loramux.kernels.tuning import Product, adapter_tables, product_choices
 from loramux.kernels.variant_reference import Heads, OutputNorm
@@ -115,6 +116,7 @@ def main():
     launch_variants(rig, fp8)
     launch_quantized_products()
     launch_experts(fp8)
+    drain(torch.empty(1, 64, 64, dtype=DTYPE), torch.empty(1, 64), torch.empty(64))
     gumbel_argmax(torch.empty(1, 8), torch.empty(1, dtype=torch.int64))
     for choice in product_choices() if fp8 else []:
         if isinstance(choice.best, Product):
