@@ -8,7 +8,7 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
 from loramux.kernels.attention_reference import CacheView
 
-GPU_HEAD_WIDTHS = (64, 128, 256)  # FlashInfer's
+GPU_HEAD_WIDTHS = (64, 128, 256, 512)  # FlashInfer's
 
 
 def cached_width(head_dim: int, device: torch.device) -> int:

@@ -142,6 +142,8 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
     pairs = described.rotary_dim // 2
     if described.short_context and not len(rope["short_factor"]) == len(rope["long_factor"]) == pairs:
         raise ModelRejected(f"short_factor and long_factor must each hold {pairs} numbers. Correct config.json.")
+    if not described.parts:  # listing them also finds a family's own faults, while they can still be reported
+        raise ModelRejected("num_hidden_layers is 0. Correct config.json.")
     return described
 
 

@@ -75,7 +75,8 @@ class Decoder:
         embedded, hidden = (self.embedding.new_zeros(len(positions), self.config.hidden) for _ in range(2))
         rotaries = {block.rotary for block in self.blocks if block.rotary}
         angles = {each: rotary_table(each.parameters, each.dim, context).to(hidden.device) for each in rotaries}
-        return Batch(embedded, hidden, positions, slots, angles, states, Buffers(hidden))
+        ids = torch.zeros_like(positions, dtype=torch.int64)
+        return Batch(embedded, hidden, positions, slots, ids, angles, states, Buffers(hidden))
 
     def forward(self, batch: Batch, joints: Joints, read: Read) -> None:
         step, hidden, last = Step(batch, joints, self.kernels, read), batch.hidden.zero_(), Output(None, batch.embedded)

@@ -24,23 +24,23 @@ class Mixture:
     routing: Routing
     weights: ExpertWeights
 
-    def run(self, x: Tensor) -> Tensor:
-        """With no adapters."""
+    def run(self, x: Tensor, seen: Tensor) -> Tensor:
+        """With no adapters. `seen` is the router's input."""
         if x.is_cpu:
-            routes = reference.route(functional.linear(x, self.router_weight, self.router.bias), self.routing)
+            routes = reference.route(functional.linear(seen, self.router_weight, self.router.bias), self.routing)
             return reference.mix(x, routes, self.weights)
         from loramux.kernels.experts import fused, routing  # these need the `cuda` extra
 
-        shares = routing.logit_shares(x, self.router_weight, self.router.bias)
+        shares = routing.logit_shares(seen, self.router_weight, self.router.bias)
         return fused.mix(x, shares, self.routing, self.weights)
 
 
 def load_mixture(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> Mixture:
     """`site` is the router's, which those of the experts follow."""
     experts, [(module, _)] = checkpoint.config.experts, site.slices
-    assert experts and site.norm
+    assert experts
     weight = checkpoint.table(module, dtype, device)
-    norm = load_norm(checkpoint, site.norm, dtype, device)
+    norm = load_norm(checkpoint, site.norm, dtype, device) if site.norm else None
     router = Projection(site, partial(functional.linear, weight=weight), None, norm, dtype)
     correction = None
     if experts.sigmoid:

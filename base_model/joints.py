@@ -41,8 +41,8 @@ class SiteAdapters(Protocol):
     def finish(self, site: Site, y: Tensor) -> None:
         """Make y gain·(y + scale·B·A·x) + bias, in place."""
 
-    def normalize_output(self, site: Site, y: Tensor, norm: OutputNorm) -> None:
-        """In place, with the weights of each row's adapter where it replaces them."""
+    def normalize_output(self, site: Site, y: Tensor, norm: OutputNorm, start: int) -> None:
+        """In place. A row whose adapter has a norm vector at the site takes the weights from `start` in that."""
 
     def adapt_expert(self, first: int, product: int, expert: int, tokens: list[int], x: Tensor, y: Tensor) -> None:
         """A `reference.Adapt`, for the experts whose gate-up is the site `first`."""
@@ -105,10 +105,13 @@ class UnfusedJoints:
     def settle(self, done: Projection, y: Tensor, norm: OutputNorm | None) -> None:
         self._adapters.finish(done.site, y)
         if norm:
-            self._adapters.normalize_output(done.site, y, norm)
+            self.normalize(done.site, done.site.inputs, y, norm)
 
-    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
-        logits = mixture.router.multiply(Input(x), self._kernels)
+    def normalize(self, site: Site, start: int, y: Tensor, norm: OutputNorm) -> None:
+        self._adapters.normalize_output(site, y, norm, start)
+
+    def mix(self, mixture: Mixture, x: Tensor, seen: Tensor) -> Tensor:
+        logits = mixture.router.multiply(Input(seen), self._kernels)
         self._adapters.finish(mixture.router.site, logits)
         adapt = partial(self._adapters.adapt_expert, mixture.router.site.index + 1)
         return reference.mix(x, reference.route(logits, mixture.routing), mixture.weights, adapt)

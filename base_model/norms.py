@@ -16,4 +16,11 @@ def norm_weight(checkpoint: Checkpoint, module: str, width: int) -> Tensor:
 def load_output_norm(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> OutputNorm:
     weight = torch.stack([norm_weight(checkpoint, *norm) for norm in site.output_norms])
     groups = tuple(width // weight.shape[1] for width in site.widths[: len(weight)])
-    return OutputNorm(weight.to(device, dtype), checkpoint.config.norm_eps, groups)
+    bare = sum(site.widths[len(weight) :]) // weight.shape[1] if site.bare_norms else 0
+    return OutputNorm(weight.to(device, dtype), checkpoint.config.norm_eps / site.output_scale**2, groups, bare)
+
+
+def load_other_norms(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> list[OutputNorm]:
+    """Each over a whole row."""
+    weights = (norm_weight(checkpoint, *norm)[None].to(device, dtype) for norm in site.other_norms)
+    return [OutputNorm(weight, checkpoint.config.norm_eps, (1,)) for weight in weights]

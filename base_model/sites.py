@@ -64,6 +64,9 @@ class Site:
     fused_module: str | None = None  # what checkpoints and adapters that fuse the slices call them
     output_norms: tuple[Slice, ...] = ()  # one for each of its first slices, over groups of that many columns
     experts: int = 0  # how many have these slices. `fused_module` then names the parameter that stacks them all
+    bare_norms: bool = False  # whether the slices past `output_norms` are normalized alike, with no weight
+    output_scale: float = 1.0  # multiplies the product before `output_norms`
+    other_norms: tuple[Slice, ...] = ()  # beside no product. Its block runs them, through `VariantJoints.normalize`
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -75,5 +78,8 @@ class Site:
 
     @property
     def norm_size(self) -> int:
-        """Of an adapter's norm vector: the weights for the inputs, then those of `output_norms`."""
-        return self.inputs + sum(norm.width for norm in self.output_norms)
+        """Of an adapter's norm vector: the weights for the inputs, then those of `output_norms` and `other_norms`."""
+        return self.other_norm_start(len(self.other_norms))
+
+    def other_norm_start(self, place: int) -> int:
+        return self.inputs + sum(norm.width for norm in (*self.output_norms, *self.other_norms[:place]))

@@ -9,6 +9,7 @@ from torch import Tensor
 from loramux.base_model.experts import Mixture
 from loramux.base_model.joints import BaseJoints, Joints
 from loramux.base_model.projection import Projection
+from loramux.base_model.sites import Site
 from loramux.kernels import variant_reference
 from loramux.kernels.operands import Input, Placement
 from loramux.kernels.select import Kernels
@@ -19,8 +20,11 @@ class SettlingJoints(Joints, Protocol):
     def settle(self, done: Projection, y: Tensor, norm: OutputNorm | None) -> None:
         """Apply the adapters to y and then the norm, in place."""
 
-    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
-        """The routed experts' weighted sum, with their adapters. x is what `add_norm` gave for the router."""
+    def normalize(self, site: Site, start: int, y: Tensor, norm: OutputNorm) -> None:
+        """In place. A row whose adapter has a norm vector at the site takes the weights from `start` in that."""
+
+    def mix(self, mixture: Mixture, x: Tensor, seen: Tensor) -> Tensor:
+        """The routed experts' weighted sum, with their adapters. `seen` is what a joint gave for the router."""
 
 
 class VariantKernels(NamedTuple):
@@ -55,8 +59,11 @@ class SettlingBaseJoints(BaseJoints):
         if norm:
             self._normalize(y, norm)
 
-    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
-        return mixture.run(x)
+    def normalize(self, site: Site, start: int, y: Tensor, norm: OutputNorm) -> None:
+        self._normalize(y, norm)
+
+    def mix(self, mixture: Mixture, x: Tensor, seen: Tensor) -> Tensor:
+        return mixture.run(x, seen)
 
 
 class VariantJoints:
@@ -64,23 +71,23 @@ class VariantJoints:
         self._variant = variant
         self._inner = inner
 
-    def _settle(self, done: Projection, y: Tensor) -> None:
+    def settle(self, done: Projection, y: Tensor) -> None:
         self._inner.settle(done, y, self._variant.norms.get(done.site.index))
 
     def add_norm(self, done: Projection | None, y: Tensor, hidden: Tensor, following: Projection) -> Input:
         if done and done.site.index in self._variant.norms:
-            self._settle(done, y)
+            self.settle(done, y)
             done = None
         return self._inner.add_norm(done, y, hidden, following)
 
     def add(self, done: Projection, y: Tensor, hidden: Tensor) -> None:
-        self._settle(done, y)
+        self.settle(done, y)
         hidden.add_(y)
 
     def rotate(self, done: Projection, y: Tensor, to: Placement) -> None:
         if done.site.index not in self._variant.heads:
             return self._inner.rotate(done, y, to)
-        self._settle(done, y)
+        self.settle(done, y)
         self._variant.kernels.turn(y, to, self._variant.heads[done.site.index])
 
     def feed(self, x: Tensor, following: Projection) -> Input:
@@ -92,8 +99,13 @@ class VariantJoints:
     def activate(self, done: Projection, y: Tensor, following: Projection) -> Input:
         if not self._variant.gelu:
             return self._inner.activate(done, y, following)
-        self._settle(done, y)
+        self.settle(done, y)
         return self._inner.feed(self._variant.kernels.gelu(y), following)
 
-    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
-        return self._inner.mix(mixture, x)
+    def normalize(self, site: Site, place: int, y: Tensor, norm: OutputNorm) -> None:
+        """In place, by that one of the site's `other_norms`."""
+        self._inner.normalize(site, site.other_norm_start(place), y, norm)
+
+    def mix(self, mixture: Mixture, x: Tensor, seen: Tensor | None = None) -> Tensor:
+        """`seen` is the router's input, where that is not the experts'."""
+        return self._inner.mix(mixture, x, x if seen is None else seen)

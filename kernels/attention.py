@@ -14,6 +14,7 @@ from torch import Tensor
 from loramux.kernels.attention_reference import AttentionShape, CacheView, Sequences
 from loramux.kernels.sinks import drain
 
+WIDEST_FA3 = 256
 UNSPLIT_BLOCKS = 2  # for each SM: with that many rows times KV heads, FlashInfer splits no sequence
 
 
@@ -53,7 +54,8 @@ class PagedAttention:
         self._unsplit_blocks = UNSPLIT_BLOCKS * torch.cuda.get_device_properties(pages.device).multi_processor_count
         # fa3 takes an FP8 cache only with FP8 queries. With a window, fa2 shares the decode kernel's build.
         hopper = torch.cuda.get_device_capability(pages.device)[0] == 9
-        backend = "fa3" if hopper and not shape.window and shape.cache_dtype == shape.dtype else "fa2"
+        plain = not shape.window and shape.cache_dtype == shape.dtype and shape.width <= WIDEST_FA3
+        backend = "fa3" if hopper and plain else "fa2"
         self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
         self._free_decode = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             workspace, use_tensor_cores=True, backend="fa2"

@@ -16,6 +16,7 @@ class OutputNorm(NamedTuple):
     weight: Tensor  # [len(groups), a group's width]
     eps: float
     groups: tuple[int, ...]  # how many consecutive groups take each row of the weight: at most two numbers
+    bare: int = 0  # how many more follow those, and have no weight
 
 
 class Heads(NamedTuple):
@@ -28,7 +29,8 @@ class Heads(NamedTuple):
 def normalize_output(y: Tensor, norm: OutputNorm) -> None:
     """In place, on y [tokens, outputs]."""
     start = 0
-    for weight, count in zip(norm.weight, norm.groups, strict=True):
+    counted = [*zip(norm.weight, norm.groups, strict=True)]
+    for weight, count in counted + ([(torch.ones_like(norm.weight[0]), norm.bare)] if norm.bare else []):
         part = y[:, start : (start := start + count * len(weight))].unflatten(1, (count, len(weight)))
         part.copy_(normalize(part, Norm(weight, norm.eps)))
 

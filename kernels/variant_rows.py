@@ -18,15 +18,16 @@ COLUMNS = 2048  # for a thread block, where no norm needs more of them together
 def settle(y: Tensor, norm: OutputNorm | None, changes: Changes = NO_CHANGES, skip: int = 0) -> None:
     """Finish y for each token's adapter and normalize it, in place.
 
-    An adapter's own weights for these norms lie `skip` elements into its norm vector.
+    An adapter's own weights for these norms lie `skip` elements into its norm vector. With no delta in `changes`, y
+    is no product, and is only normalized.
     """
-    weight, eps, groups = norm or (None, 0.0, (0,))
+    weight, eps, groups, bare = norm or (None, 0.0, (0,), 0)
     width = COLUMNS if weight is None else weight.shape[1]
     block = triton.next_power_of_2(width)
     together = max(COLUMNS // block, 1)
     settle_kernel[(len(y), triton.cdiv(y.shape[1], together * width))](
         *changes, y, weight, eps, SKIP=skip, OUTPUTS=y.shape[1], WIDTH=width, FIRST=groups[0], NORMED=sum(groups),
-        GROUPS=together, BLOCK=block, num_warps=min(together * block // 512, 32), **chained(y.device),
+        BARE=bare, GROUPS=together, BLOCK=block, num_warps=min(together * block // 512, 32), **chained(y.device),
     )  # fmt: skip
 
 
@@ -53,7 +54,8 @@ def turn(y: Tensor, to: Placement, heads: Heads) -> None:
 def settle_kernel(
     header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, following: tl.tensor,
     y: tl.tensor, weight: tl.tensor, eps: float, SKIP: tl.constexpr, OUTPUTS: tl.constexpr, WIDTH: tl.constexpr,
-    FIRST: tl.constexpr, NORMED: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    FIRST: tl.constexpr, NORMED: tl.constexpr, BARE: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     group, place = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None], tl.arange(0, BLOCK)[None, :]
     column = group * WIDTH + place
@@ -62,6 +64,7 @@ def settle_kernel(
     x = tl.load(y + at, inside, 0.0).to(tl.float32)
     if header is not None:
         adapter = tl.load(header + HEADER + tl.program_id(0))
+    if delta is not None:
         x += tl.load(delta + at, inside & (adapter >= 0), 0.0).to(tl.float32)
         gains, biases = read_field(arena, adapter, site, GAIN), read_field(arena, adapter, site, BIAS)
         x *= tl.load(locate(arena, adapter, gains, tl.float32) + column, inside & (gains != 0), 1.0)
@@ -74,9 +77,9 @@ def settle_kernel(
         if header is not None:
             own = read_field(arena, adapter, site, NORM)
             weight = tl.where(own != 0, locate(arena, adapter, own, weight.dtype.element_ty) + SKIP, weight)
-        gain = tl.load(weight + tl.where(group < FIRST, 0, WIDTH) + place, inside & (group < NORMED), 0.0)
+        gain = tl.load(weight + tl.where(group < FIRST, 0, WIDTH) + place, inside & (group < NORMED), 1.0)
         normed = x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps) * gain.to(tl.float32)
-        x = tl.where(group < NORMED, normed, x)
+        x = tl.where(group < NORMED + BARE, normed, x)
     tl.store(y + at, x.to(y.dtype.element_ty), inside)
 
 

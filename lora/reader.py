@@ -119,7 +119,7 @@ def _site_update(saved: SavedAdapter, checkpoint: Checkpoint, site: Site, outlin
 
 def _norm_vector(saved: SavedAdapter, checkpoint: Checkpoint, site: Site, outline: bool) -> Tensor | None:
     """All of the site's norms, if the adapter replaces any."""
-    norms = [(site.norm, site.inputs), *site.output_norms]
+    norms = [(site.norm, site.inputs), *site.output_norms, *site.other_norms]
     own = [saved.tensor(name, Role.WEIGHT, Role.UNDERLYING) if name else None for name, _ in norms]
     if all(weight is None for weight in own):
         return None

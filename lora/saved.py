@@ -121,7 +121,7 @@ def _expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
             linears[site.fused_module] = _Linear(site.outputs, site.inputs, site.has_bias)
         if site.norm:
             norms[site.norm] = site.inputs
-        norms |= dict(site.output_norms)
+        norms |= dict(site.output_norms + site.other_norms)
     shapes: dict[str, Shapes] = {name: {Role.WEIGHT: (size,), Role.UNDERLYING: (size,)} for name, size in norms.items()}
     for name, (outputs, inputs, has_bias) in linears.items():
         shapes[name] = {Role.A: ("rank", inputs), Role.B: (outputs, "rank")}

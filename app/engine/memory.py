@@ -78,12 +78,15 @@ def _divide_gpu(settings: EngineSettings, decoder: Decoder, useful_kv: int) -> t
 def _working_memory(settings: EngineSettings, decoder: Decoder) -> int:
     """An upper estimate: activations twice, for the graphs and for larger steps; the adapters' scratch; sampling."""
     config = decoder.config
-    activations = 2 * (8 * config.intermediate + 24 * config.hidden)
+    widest = max(2 * config.intermediate, *(site.outputs for site in decoder.sites))
+    activations = 2 * (4 * widest + 24 * config.hidden)
+    angles = sum(each.dim for each in {block.rotary for block in decoder.blocks} if each)
     if experts := config.experts:  # each visit's two products with their deltas, and each token's logits and places
         activations += 2 * (experts.top * (12 * experts.width + 6 * config.hidden) + 16 * experts.number)
         activations += 16 * experts.shared_width
     return (
         FIXED_RESERVE
+        + (settings.max_context or config.max_positions) * angles * 4
         + settings.max_step_tokens * (activations + 24 * settings.max_rank)
         + settings.max_running * config.vocab_size * 32
     )

@@ -130,17 +130,17 @@ class Runner:
     def _forward(self, layout: StepLayout, joints: Joints, rows: int, captured: Shape | None) -> Tensor:
         """Run the step that is staged, and return the hidden states that it wants."""
         batch = self._batch.first(rows)
-        self._embed(layout, batch.embedded)
+        self._embed(layout, batch)
         if self._graphs and captured:
             self._graphs.replay(captured, self._readers)
         else:
             self.decoder.forward(batch, joints, self._readers)
         return batch.hidden.index_select(0, layout.wanted)
 
-    def _embed(self, layout: StepLayout, out: Tensor) -> None:
-        table = self.decoder.embedding
+    def _embed(self, layout: StepLayout, batch: Batch) -> None:
+        table, out = self.decoder.embedding, batch.embedded
         ids = self._buffers.known.index_select(0, self._buffers.sources[: len(out)])
-        torch.index_select(table, 0, ids.clamp(max=len(table) - 1), out=out)
+        torch.index_select(table, 0, torch.clamp(ids, max=len(table) - 1, out=batch.ids), out=out)
         for start, end, key in layout.runs:
             if key is not None and self.pool[key].layout.has_ends:
                 out[start:end] = ends.embed(self.pool[key].adapter.ends, ids[start:end], table)
@@ -183,4 +183,9 @@ class Runner:
         for own, rows in groups:
             changed = ends.head(own, normed[rows], logits[rows, :vocab])
             logits[rows] = functional.pad(changed, (0, width - changed.shape[1]), value=-torch.inf)
+        if cap := self.config.logit_cap:
+            absent = logits.isneginf() if groups else None
+            logits.div_(cap).tanh_().mul_(cap)
+            if absent is not None:
+                logits.masked_fill_(absent, -torch.inf)
         return logits if self.config.logit_scale == 1 else logits.mul_(self.config.logit_scale)

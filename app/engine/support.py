@@ -5,6 +5,9 @@ import torch
 from loramux.app.messages import EngineSettings
 from loramux.base_model.cache import GPU_HEAD_WIDTHS
 from loramux.base_model.config import ModelConfig, ModelRejected
+from loramux.base_model.parts import Attention
+
+WIDEST_FP8_HEAD = 256  # that FlashInfer attends to before Blackwell
 
 
 def check_support(settings: EngineSettings, config: ModelConfig) -> None:
@@ -27,8 +30,14 @@ def check_support(settings: EngineSettings, config: ModelConfig) -> None:
         )
     if settings.kv_dtype == "fp8" and capability < (8, 9):
         raise ModelRejected(f"The {card} has no FP8 units. Serve the model without --kv-dtype fp8.")
-    if config.head_dim > GPU_HEAD_WIDTHS[-1] or config.head_dim % 16 or config.hidden % 16 or config.intermediate % 16:
+    heads = {part.head_dim for part in config.parts if isinstance(part, Attention)} or {config.head_dim}
+    if settings.kv_dtype == "fp8" and max(heads) > WIDEST_FP8_HEAD:
+        raise ModelRejected(
+            f"On a GPU, an FP8 cache takes heads up to {WIDEST_FP8_HEAD} wide, and this model has some of "
+            f"{max(heads)}. Serve it without --kv-dtype fp8."
+        )
+    if max(heads) > GPU_HEAD_WIDTHS[-1] or any(width % 16 for width in (*heads, config.hidden, config.intermediate)):
         raise ModelRejected(
             f"On a GPU, widths must be multiples of 16, and a head's at most {GPU_HEAD_WIDTHS[-1]}. The heads are "
-            f"{config.head_dim} wide, and the layers {config.hidden} and {config.intermediate}. Use --device cpu."
+            f"{sorted(heads)} wide, and the layers {config.hidden} and {config.intermediate}. Use --device cpu."
         )

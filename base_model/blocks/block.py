@@ -37,12 +37,13 @@ class Batch(NamedTuple):
     hidden: Tensor  # [tokens, hidden]: the result, before the final norm
     positions: Tensor  # [tokens] int32
     slots: Tensor  # [tokens] int32
+    ids: Tensor  # [tokens] int64: those past the base's vocabulary count as its last
     angles: dict[Rotary, Tensor]
     states: dict[int, Tensor]  # by the number of the block that declares it
     buffers: "Buffers"
 
     def first(self, tokens: int) -> "Batch":
-        return self._replace(**{name: getattr(self, name)[:tokens] for name in self._fields[:4]})
+        return self._replace(**{name: getattr(self, name)[:tokens] for name in self._fields[:5]})
 
     def buffer(self, name: str, *shape: int) -> Tensor:
         """[tokens, *shape] at a fixed address, shared by all blocks, and finite in rows that nothing writes."""

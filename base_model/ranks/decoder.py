@@ -45,13 +45,13 @@ class SummingJoints(VariantJoints):
         return y
 
     def _complete(self, done: Projection, y: Tensor) -> Tensor:
-        self._settle(done, y)
+        self.settle(done, y)
         if self._routed is not None:
             y, self._routed = y.add_(self._routed), None
         y = self._sum(y)
         if tail := self._decoder.tails.get(done.site.index):
             self._inner.feed(y, tail)
-            self._settle(tail, y)
+            self.settle(tail, y)
         return y
 
     def add_norm(self, done: Projection | None, y: Tensor, hidden: Tensor, following: Projection) -> Input:
@@ -60,8 +60,8 @@ class SummingJoints(VariantJoints):
     def add(self, done: Projection, y: Tensor, hidden: Tensor) -> None:
         hidden.add_(self._complete(done, y))
 
-    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
-        routed, experts = self._inner.mix(mixture, x), self._decoder.config.experts
+    def mix(self, mixture: Mixture, x: Tensor, seen: Tensor | None = None) -> Tensor:
+        routed, experts = super().mix(mixture, x, seen), self._decoder.config.experts
         if not (experts and experts.shared_width):
             return self._sum(routed)
         self._routed = routed  # to share the sum of the shared experts, which come next

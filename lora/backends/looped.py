@@ -28,12 +28,13 @@ class LoopedAdapters:
             if update.norm is not None:
                 x[rows] = normalize(hidden[rows], Norm(update.norm[: site.inputs], eps))
 
-    def normalize_output(self, site: Site, y: Tensor, norm: OutputNorm) -> None:
+    def normalize_output(self, site: Site, y: Tensor, norm: OutputNorm, start: int) -> None:
         done = 0
         for rows, update in self._updates(site):
             if update.norm is not None:
                 normalize_output(y[done : rows.start], norm)
-                normalize_output(y[rows], norm._replace(weight=update.norm[site.inputs :].view_as(norm.weight)))
+                own = update.norm[start : start + norm.weight.numel()].view_as(norm.weight)
+                normalize_output(y[rows], norm._replace(weight=own))
                 done = rows.stop
         normalize_output(y[done:], norm)
 

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from loramux.base_model.experts import Mixture
 from loramux.base_model.projection import Projection
+from loramux.base_model.sites import Site
+from loramux.kernels.changes import Changes
 from loramux.kernels.experts import fused
 from loramux.kernels.experts.routing import logit_shares
 from loramux.kernels.low_rank import shrink
@@ -23,6 +25,9 @@ class SettlingOverlappedJoints(OverlappedJoints):
     def settle(self, done: Projection, y: Tensor, norm: OutputNorm | None) -> None:
         settle(y, norm, self._changes(done, y), skip=done.site.inputs)
 
+    def normalize(self, site: Site, start: int, y: Tensor, norm: OutputNorm) -> None:
+        settle(y, norm, Changes(self.plan.header, self.plan.arena, None, None, site.index, -1), skip=start)
+
     def _start(self, following: Projection, x: Tensor) -> None:
         if following.site.kind != "router":
             return super()._start(following, x)
@@ -32,8 +37,8 @@ class SettlingOverlappedJoints(OverlappedJoints):
         with torch.cuda.stream(self._side):
             shrink(self.plan, following.site.index, 1, x, self._tiling, self._tiling.launches["shrink_out"])
 
-    def mix(self, mixture: Mixture, x: Tensor) -> Tensor:
-        shares = logit_shares(x, mixture.router_weight, mixture.router.bias)
+    def mix(self, mixture: Mixture, x: Tensor, seen: Tensor) -> Tensor:
+        shares = logit_shares(seen, mixture.router_weight, mixture.router.bias)
         adapters = fused.Adapters(self._changes(mixture.router, x), self._side)
         return fused.mix(x, shares, mixture.routing, mixture.weights, adapters)
 
