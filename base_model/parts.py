@@ -37,14 +37,19 @@ class Attention:
     interleaved: bool = False
     post_norm: str | None = None
     sinks: bool = False
+    value_norm: bool = False  # over each head, with no weight
+    keys_as_values: bool = False  # k_proj gives both. Its rows are held twice, so that each has a norm of its own
+    reads: str | None = None  # an earlier attention, whose keys and values it takes in place of its own
 
     def sites(self) -> list[Site]:
         at, q, kv = self.at, self.heads * self.head_dim, self.kv_heads * self.head_dim
-        qkv = Slice(f"{at}.q_proj", q), Slice(f"{at}.k_proj", kv), Slice(f"{at}.v_proj", kv)
-        heads = tuple(Slice(f"{at}.{x}_norm", self.head_dim) for x in "qk" if self.head_norms)
+        names = "q" if self.reads else "qkk" if self.keys_as_values else "qkv"
+        qkv = tuple(Slice(f"{at}.{x}_proj", q if x == "q" else kv) for x in names)
+        heads = tuple(Slice(f"{at}.{x}_norm", self.head_dim) for x in names[:2] if self.head_norms)
+        fused = f"{at}.qkv_proj" if names == "qkv" else None
         out, after = (Slice(f"{at}.o_proj", self.hidden),), _norms(self.post_norm, self.hidden)
         return [
-            Site(UNNUMBERED, "qkv", self.hidden, qkv, self.qkv_bias, self.norm, f"{at}.qkv_proj", heads),
+            Site(UNNUMBERED, "qkv", self.hidden, qkv, self.qkv_bias, self.norm, fused, heads, 0, self.value_norm),
             Site(UNNUMBERED, "out", q, out, self.out_bias, output_norms=after),
         ]
 

@@ -80,7 +80,7 @@ def _written_reversed(config: AdapterConfig, module: SavedModule) -> bool:
 def refuse_unserved(modules: dict[str, SavedModule]) -> None:
     """Experts take plain pairs only."""
     for name, module in modules.items():
-        if ".mlp.experts." not in f"{name}." or not (roles := module.tensors.keys() - {Role.A, Role.B}):
+        if ".experts." not in f"{name}." or not (roles := module.tensors.keys() - {Role.A, Role.B}):
             continue
         key = quote(module.keys[min(roles, key=lambda role: role.value)])
         if roles <= {Role.MAGNITUDE, Role.B_BIAS}:

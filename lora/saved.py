@@ -11,6 +11,7 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelConfig
 from loramux.base_model.families import WITH_VISION
 from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, Site, of_expert
+from loramux.lora import layer_embedding
 from loramux.lora.adapter import AdapterRejected, Pair, quote
 from loramux.lora.config import AdapterConfig, read_adapter_config, wrong_base
 from loramux.lora.ends import SPARE_COLUMNS
@@ -74,6 +75,7 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
         )
     if checkpoint.config.experts:
         refuse_unserved(modules)
+    layer_embedding.refuse_changed(modules, checkpoint.config)
     expected = _expected_shapes(checkpoint)
     sizes = {name: _check_shapes(module, expected.get(name), config) for name, module in modules.items()}
     _check_complete(modules, config, expected)
@@ -81,6 +83,7 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
     tokens = _token_indices(modules, config, checkpoint.config.tied)
     vocabularies = {size["vocabulary"] for size in sizes.values() if "vocabulary" in size}
     vocab_size = _vocab_size(vocabularies, tokens, checkpoint.config.vocab_size)
+    layer_embedding.refuse_added(vocab_size, checkpoint.config)
     return SavedAdapter(config, modules, _pairs(modules, config, max_rank), tokens, vocab_size)
 
 

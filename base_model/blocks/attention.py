@@ -29,8 +29,9 @@ class AttentionBlock(Block):
     def __init__(
         self, part: Attention, number: int, qkv: Projection, out: Projection, shape: AttentionShape, view: CacheView
     ) -> None:
+        """`number` is that of the block whose cache it reads."""
         self.part, self.number, self.qkv, self.out, self.shape, self.view = part, number, qkv, out, shape, view
-        self.state = Paged(2, (shape.kv_heads, shape.width), shape.cache_dtype, shape.window)
+        self.state = None if part.reads else Paged(2, (shape.kv_heads, shape.width), shape.cache_dtype, shape.window)
         self.readings, self.rotary = (PagedHeads(shape),), part.rotary
         if part.head_norms or part.interleaved or part.rotary.dim != shape.width or shape.cache_dtype != shape.dtype:
             scales = view.key_scale or 1.0, view.value_scale or 1.0
@@ -41,7 +42,8 @@ class AttentionBlock(Block):
         queries = batch.buffer("queries", shape.heads, shape.width)
         attended, cache = batch.buffer("attended", shape.heads, shape.width), batch.states[self.number]
         y = qkv.multiply(joints.add_norm(*last, batch.hidden, qkv), kernels)
-        joints.rotate(qkv, y, Placement(batch.angles[self.part.rotary], batch.positions, batch.slots, queries, cache))
+        own = cache if self.state else cache[..., :0, :]  # the heads that it writes
+        joints.rotate(qkv, y, Placement(batch.angles[self.part.rotary], batch.positions, batch.slots, queries, own))
         read(self.readings[0], queries, cache, attended, self.view)
         return Output(out, out.multiply(joints.feed(attended.flatten(1), out), kernels))
 
@@ -54,9 +56,13 @@ def attention_shape(part: Attention, loading: Loading) -> AttentionShape:
 
 
 def load_attention(part: Attention, loading: Loading) -> AttentionBlock:
-    (qkv, out), view = loading.projections, cache_view(loading.checkpoint, part.at, loading.fp8_cache)
+    (qkv, out), view = loading.projections, cache_view(loading.checkpoint, part.reads or part.at, loading.fp8_cache)
     if part.sinks:
         view = view._replace(
             sinks=loading.checkpoint.vector(f"{part.at}.sinks", part.heads).to(loading.device, copy=True)
         )
-    return AttentionBlock(part, loading.number, qkv, out, attention_shape(part, loading), view)
+    number = loading.number
+    if part.reads:
+        earlier = enumerate(loading.checkpoint.config.parts)
+        number = next(n for n, other in earlier if isinstance(other, Attention) and other.at == part.reads)
+    return AttentionBlock(part, number, qkv, out, attention_shape(part, loading), view)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from loramux.base_model.families.family import Experts, Family, Scales
+from loramux.base_model.families.gemma4 import GEMMA4, GEMMA4_UNIFIED
 
 
 def _granite_scales(c: Any) -> Scales:
@@ -45,6 +46,8 @@ FAMILIES = {
         activation="gelu_pytorch_tanh",
         scales=lambda c: Scales(embedding=c.hidden_size**0.5, attention=c.query_pre_attn_scalar**-0.5),
     ),
+    "gemma4_text": GEMMA4,
+    "gemma4_unified_text": GEMMA4_UNIFIED,
     "glm": Family(out_bias=False, partial_rotary=True, interleaved=True),
     "glm4": Family(
         out_bias=False,
@@ -57,4 +60,8 @@ FAMILIES = {
     "granitemoe": Family(scales=_granite_scales, experts=_mixtral_experts),
     "glm4_moe": Family(out_bias=False, head_norms=None, partial_rotary=True, experts=_glm_experts),
 }
-WITH_VISION = {"gemma3": "gemma3_text"}  # of these, only the text model is served
+WITH_VISION = {  # the family of each multimodal type's text model
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+}

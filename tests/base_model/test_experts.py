@@ -46,7 +46,7 @@ def kinds(experts):
     }
 
 
-@pytest.mark.parametrize("family", sorted(name for name, own in FAMILIES.items() if own.experts))
+@pytest.mark.parametrize("family", sorted(name for name, own in FAMILIES.items() if own.experts and not own.layer))
 def test_adapters_and_base_rows_in_one_batch(tmp_path, family):
     model = make_mixture(tmp_path / "model", family)
     own = kinds(read_config(model).experts.number)

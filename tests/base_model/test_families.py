@@ -46,7 +46,9 @@ def edit_config(folder, drop=(), **changes):
     return folder
 
 
-@pytest.mark.parametrize("family", sorted({name for name, own in FAMILIES.items() if not own.experts} - {"llama"}))
+@pytest.mark.parametrize(
+    "family", sorted({n for n, own in FAMILIES.items() if not (own.experts or own.layer)} - {"llama"})
+)
 def test_adapters_and_base_rows_in_one_batch(tmp_path, family):
     model = make_family(tmp_path / "model", family, **MODELS[family])
     folders = {name: kind.write(model, tmp_path / name, n) for n, (name, kind) in enumerate(KINDS.items())}
