@@ -34,6 +34,11 @@ class _Source(NamedTuple):
     outputs: int
     expert: int = 0
     experts: int = 0  # if it stacks those of so many
+    interleaved: bool = False  # as `Site.interleaved`
+    step: int = 1  # between the other's rows
+
+    def rows(self, first: int, end: int) -> slice:
+        return slice(self.start + first * self.step, self.start + end * self.step, self.step)
 
 
 class Checkpoint:
@@ -51,13 +56,16 @@ class Checkpoint:
         self._shapes = dict.fromkeys((EMBEDDING, HEAD), (self.config.vocab_size, self.config.hidden))
         self._fusable: dict[str, _Source] = {}
         for site in self.sites:
-            outputs = site.outputs
-            for (module, width), start in zip(site.slices, accumulate((0, *site.widths)), strict=False):
+            outputs, step = site.outputs, len(site.slices) if site.interleaved else 1
+            starts = range(step) if site.interleaved else accumulate((0, *site.widths))
+            for (module, width), start in zip(site.slices, starts, strict=False):
                 for expert in range(site.experts or 1):
                     name = of_expert(module, expert) if site.experts else module
                     self._shapes[name] = width, site.inputs
                     if site.fused_module:
-                        self._fusable[name] = _Source(site.fused_module, start, outputs, expert, site.experts)
+                        self._fusable[name] = _Source(
+                            site.fused_module, start, outputs, expert, site.experts, site.interleaved, step
+                        )
         values = sum(site.outputs * site.inputs * (site.experts or 1) for site in self.sites)
         self._block_values = max(values // MOST_BLOCKS, SMALLEST_BLOCK)
         self._never_quantized = {EMBEDDING, HEAD, *(s.slices[0].module for s in self.sites if s.kind == "router")}
@@ -69,9 +77,10 @@ class Checkpoint:
         """As stored, or its share of the fused tensor that stands for it."""
         module, _, suffix = name.rpartition(".")
         if name not in self._shards and module in self._fusable:
-            fused, start, *_ = self._fusable[module]
-            if f"{fused}.{suffix}" in self._shards:
-                return self._shards[f"{fused}.{suffix}"][start : start + self._shapes[module][0]]
+            source = self._fusable[module]
+            if (stored := self._stored(module, source, CPU)).has(suffix):
+                whole = stored.load(suffix, (source.outputs,)) if source.experts else stored.peek(suffix)
+                return whole[source.rows(0, self._shapes[module][0])]
         return self._shards[name]
 
     def vector(self, name: str, length: int) -> Tensor:
@@ -107,14 +116,17 @@ class Checkpoint:
         return self._blocks(module, slice(0, self._shapes[module][0]), device, values)
 
     def _blocks(self, module: str, wanted: slice, device: torch.device, values: int | None) -> Iterator[Weight]:
-        inputs, (source, start, stored_outputs, *stacked) = self._shapes[module][1], self._source(module)
-        rows = read_module(Stored(self._shards, source, stored_outputs, inputs, device, *stacked), self._declared)
-        step, end = max(1, (values or self._block_values) // inputs), start + wanted.stop
-        for first in range(start + wanted.start, end, step):
-            block = rows(slice(first, min(first + step, end)))
+        source, step = self._source(module), max(1, (values or self._block_values) // self._shapes[module][1])
+        rows = read_module(self._stored(module, source, device), self._declared)
+        for first in range(wanted.start, wanted.stop, step):
+            block = rows(source.rows(first, min(first + step, wanted.stop)))
             if self._quantize and isinstance(block, Dense) and module not in self._never_quantized:
                 block = quantized(block, self._quantize)
             yield block
+
+    def _stored(self, module: str, source: _Source, device: torch.device) -> Stored:
+        stacked = source.expert, source.experts, source.interleaved
+        return Stored(self._shards, source.module, source.outputs, self._shapes[module][1], device, *stacked)
 
     def _source(self, module: str) -> _Source:
         fused = self._fusable.get(module)

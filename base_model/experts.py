@@ -41,15 +41,16 @@ def load_mixture(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device:
     assert experts
     weight = checkpoint.table(module, dtype, device)
     norm = load_norm(checkpoint, site.norm, dtype, device) if site.norm else None
-    router = Projection(site, partial(functional.linear, weight=weight), None, norm, dtype)
+    bias = checkpoint.vector(f"{module}.bias", experts.number).to(device, dtype, copy=True) if site.has_bias else None
+    router = Projection(site, partial(functional.linear, weight=weight, bias=bias), bias, norm, dtype)
     correction = None
     if experts.sigmoid:
         correction = checkpoint.vector(f"{module}.e_score_correction_bias", experts.number).to(device, copy=True)
     routing = Routing(
         experts.top, experts.renormalize, experts.sigmoid, experts.scale, experts.groups, experts.top_groups, correction
     )._replace(held=checkpoint.held_experts)
-    stacks = (_load_stacks(checkpoint, checkpoint.sites[site.index + n], dtype, device) for n in (1, 2))
-    return Mixture(router, weight, routing, ExpertWeights(*stacks))
+    gate_up, down = (_load_stacks(checkpoint, checkpoint.sites[site.index + n], dtype, device) for n in (1, 2))
+    return Mixture(router, weight, routing, ExpertWeights(gate_up, down, experts.activation))
 
 
 def _load_stacks(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> tuple[Stack, ...]:
@@ -65,9 +66,18 @@ def _load_stacks(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device:
                     f"{name} and {first_name} in {checkpoint.folder} are quantized differently. Quantize the model so "
                     "that a projection has the same bits and group size in all of a layer's experts."
                 )
+
+    def stacked(slices: slice) -> Stack:
+        widths = site.widths[slices]
+        whole = _stack([row[slices] for row in rows], sum(widths))
+        if not site.has_bias:
+            return whole
+        biases = [checkpoint.vector(f"{m}.bias", n) for own in names for m, n in zip(own[slices], widths, strict=True)]
+        return whole._replace(bias=torch.cat(biases).to(device, dtype))
+
     if all(alike(row[0], row[-1]) for row in rows):
-        return (_stack(rows, site.outputs),)
-    return tuple(_stack([row[n : n + 1] for row in rows], width) for n, width in enumerate(site.widths))
+        return (stacked(slice(None)),)
+    return tuple(stacked(slice(n, n + 1)) for n in range(len(site.slices)))
 
 
 def _load(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: torch.device) -> Weight:

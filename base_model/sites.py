@@ -21,15 +21,14 @@ _EXPERT_NAMES = {  # Mixtral's and Granite's
     re.compile(r"\.mlp\.input_linear\b"): ".mlp.experts.gate_up_proj",
     re.compile(r"\.mlp\.output_linear\b"): ".mlp.experts.down_proj",
 }
-_BARE_STACK = re.compile(
-    r"(\.experts\.(?:gate_up|down)_proj)(?!\.)"
-)  # transformers 5 holds a stack as a bare parameter
+# transformers 5 holds a stack as a bare parameter, and what goes with it as others beside that.
+_BARE_STACK = re.compile(r"(\.experts\.(?:gate_up|down)_proj)(?:_(bias|blocks|scales)$|(?!\.))")
 
 
 def decoder_name(stored: str) -> str:
     """Our name for a stored tensor. A checkpoint with a vision tower nests them deeper."""
     name = module_name(_TEXT_MODEL.sub("model.", stored).removeprefix("language_model."))
-    return _BARE_STACK.sub(r"\1.weight", name)
+    return _BARE_STACK.sub(lambda found: f"{found[1]}.{found[2] or 'weight'}", name)
 
 
 def module_name(stored: str) -> str:
@@ -67,6 +66,7 @@ class Site:
     bare_norms: bool = False  # whether the slices past `output_norms` are normalized alike, with no weight
     output_scale: float = 1.0  # multiplies the product before `output_norms`
     other_norms: tuple[Slice, ...] = ()  # beside no product. Its block runs them, through `VariantJoints.normalize`
+    interleaved: bool = False  # as gpt-oss's stacks: [experts, inputs, outputs], where the slices' outputs alternate
 
     @property
     def widths(self) -> tuple[int, ...]:

@@ -42,7 +42,13 @@ KEY = re.compile(
     r"(?:\.(?!weight$|bias$)(?P<name>[^.]+))?(?P<parameter>\.weight|\.bias)?)"
 )
 MAX_KEY_LENGTH = 512
-EXPERT_PARAMETERS = (".experts.gate_up_proj", ".experts.down_proj", ".e_score_correction_bias", ".per_expert_scale")
+EXPERT_PARAMETERS = (
+    ".experts.gate_up_proj",
+    ".experts.down_proj",
+    "_proj_bias",
+    ".e_score_correction_bias",
+    ".per_expert_scale",
+)
 WHOLE_EXPERTS = (
     "replaces a tensor of a mixture of experts, which can only take low-rank updates. Move it from modules_to_save to "
     "target_parameters and train again, or merge the adapter with merge_and_unload() and serve the result as a base."

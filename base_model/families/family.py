@@ -8,6 +8,7 @@ from loramux.base_model.parts import Part
 
 if TYPE_CHECKING:
     from loramux.base_model.config import ModelConfig
+    from loramux.kernels.experts.operands import Activation
 
 
 class Scales(NamedTuple):
@@ -31,6 +32,7 @@ class Experts(NamedTuple):
     groups: int = 1
     top_groups: int = 1
     shared_width: int = 0  # of a dense MLP beside the experts
+    activation: "Activation" = "silu"
 
 
 @dataclass(frozen=True)

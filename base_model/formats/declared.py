@@ -13,7 +13,7 @@ import msgspec
 from loramux.base_model.config import ModelRejected
 
 SUPPORTED = (
-    "16-bit weights; fp8; gptq in 4 or 8 bits; awq in 4 bits (gemm); modelopt FP8 or NVFP4; "
+    "16-bit weights; fp8; gptq in 4 or 8 bits; awq in 4 bits (gemm); modelopt FP8 or NVFP4; gpt-oss's mxfp4; "
     "and compressed-tensors FP8, INT8, W4A16, W8A16 or NVFP4"
 )
 MODELOPT_FILE = "hf_quant_config.json"
@@ -56,7 +56,7 @@ def _read(folder: Path, config: dict[str, Any] | None) -> Declared:
             "This is a bitsandbytes checkpoint, which cannot be served. Serve the 16-bit original that it was made "
             "from, with --quantize fp8 to save memory: adapters trained with QLoRA load on it."
         )
-    _expect("quantization method", method, ("fp8", "gptq", "awq", "modelopt", "compressed-tensors"))
+    _expect("quantization method", method, ("fp8", "gptq", "awq", "modelopt", "compressed-tensors", "mxfp4"))
     if method == "gptq":
         return _gptq(config)
     if method == "compressed-tensors":
@@ -68,7 +68,7 @@ def _read(folder: Path, config: dict[str, Any] | None) -> Declared:
     elif method == "fp8":
         _expect("FP8 type", config.get("fmt") or "e4m3", ("e4m3",))
         _check_block(config.get("weight_block_size"))
-    else:
+    elif method == "modelopt":
         _expect("ModelOpt algorithm", config.get("quantization", config).get("quant_algo"), MODELOPT_ALGORITHMS)
     return Declared(method)
 

@@ -4,15 +4,20 @@ import torch
 
 from loramux.base_model.formats.declared import Declared
 from loramux.base_model.formats.integers import read_awq, read_compressed, read_gptq
-from loramux.base_model.formats.scaled import read_bytes, read_nvfp4
+from loramux.base_model.formats.scaled import read_bytes, read_mxfp4, read_nvfp4
 from loramux.base_model.formats.stored import Rows, Stored
 from loramux.base_model.weights import Dense
 
-WEIGHT_NAMES = ("weight", "qweight", "weight_packed")
+WEIGHT_NAMES = ("weight", "qweight", "weight_packed", "blocks")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def read_module(stored: Stored, declared: Declared) -> Rows:
+    if stored.has("blocks"):
+        return read_mxfp4(stored)
+    if stored.transposed:
+        whole = stored.load("weight", (stored.inputs, stored.outputs), *FLOATS).T
+        return lambda rows: Dense(whole[rows])
     if stored.has("qweight"):
         if declared.method not in ("gptq", "awq"):
             stored.refuse("qweight", "is packed, but config.json names neither gptq nor awq")

@@ -1,11 +1,11 @@
-"""Weights that are a small number times a scale: FP8, INT8 and NVFP4."""
+"""Weights that are a small number times a scale: FP8, INT8, NVFP4 and MXFP4."""
 
 import torch
 from torch import Tensor
 
 from loramux.base_model.formats.stored import Rows, Stored, unpack_bits
 from loramux.base_model.weights import Fp8, Int8
-from loramux.kernels.packing import FP4_GROUP, pack, pack_fp4
+from loramux.kernels.packing import FP4_GROUP, MXFP4_GROUP, pack, pack_fp4, pack_mxfp4
 
 
 def read_bytes(stored: Stored, rounds_inputs: bool) -> Rows:
@@ -40,3 +40,11 @@ def read_nvfp4(stored: Stored) -> Rows:
     factor = stored.load(name, (1,) if stored.peek(name).ndim else ()).float()
     factor = factor.reciprocal() if compressed else factor
     return lambda rows: pack_fp4(unpack_bits(pairs(rows), 4, inputs), scales[rows], factor)
+
+
+def read_mxfp4(stored: Stored) -> Rows:
+    """As gpt-oss has its experts: two codes to a byte, in blocks that each have a power of two."""
+    groups = stored.outputs, -(-stored.inputs // MXFP4_GROUP)
+    blocks = stored.load("blocks", (*groups, MXFP4_GROUP // 2), torch.uint8)
+    exponents = stored.load("scales", groups, torch.uint8)
+    return lambda rows: pack_mxfp4(unpack_bits(blocks[rows], 4, stored.inputs), exponents[rows])

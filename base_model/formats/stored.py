@@ -24,6 +24,7 @@ class Stored:
     device: torch.device
     expert: int = 0
     experts: int = 0  # if the module's tensors stack those of so many
+    transposed: bool = False  # if a weight that is not quantized is [inputs, outputs]
 
     def has(self, name: str) -> bool:
         return f"{self.module}.{name}" in self.shards
