@@ -90,6 +90,8 @@ def read_config(folder: Path) -> ModelConfig:
 
 def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) -> ModelConfig:
     family, config = FAMILIES[WITH_VISION.get(model_type, model_type)], whole.get_text_config()
+    if fault := family.fault(config):
+        raise ModelRejected(fault)
     if family.head_norms is None:
         family = replace(family, head_norms=config.use_qk_norm)
     activation = config.hidden_activation if hasattr(type(config), "hidden_activation") else config.hidden_act

@@ -48,7 +48,7 @@ def load_mixture(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device:
         correction = checkpoint.vector(f"{module}.e_score_correction_bias", experts.number).to(device, copy=True)
     routing = Routing(
         experts.top, experts.renormalize, experts.sigmoid, experts.scale, experts.groups, experts.top_groups, correction
-    )._replace(held=checkpoint.held_experts)
+    )._replace(held=checkpoint.held_experts, group_best=experts.group_best)
     gate_up, down = (_load_stacks(checkpoint, checkpoint.sites[site.index + n], dtype, device) for n in (1, 2))
     return Mixture(router, weight, routing, ExpertWeights(gate_up, down, experts.activation))
 

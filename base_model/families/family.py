@@ -33,6 +33,7 @@ class Experts(NamedTuple):
     top_groups: int = 1
     shared_width: int = 0  # of a dense MLP beside the experts
     activation: "Activation" = "silu"
+    group_best: int = 2  # a group's score is the sum of its best so many
 
 
 @dataclass(frozen=True)
@@ -50,3 +51,4 @@ class Family:
     experts: Callable[[Any], Experts] | None = None  # likewise
     layer: Callable[["ModelConfig", int], tuple[Part, ...]] | None = None  # where not `parts.standard_layer`
     unused: Callable[["ModelConfig"], tuple[str, ...]] = lambda _: ()  # prefixes of stored tensors that nothing runs
+    fault: Callable[[Any], str | None] = lambda _: None  # why a config cannot be served, with the remedy
