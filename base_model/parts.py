@@ -1,6 +1,6 @@
 """What a layer consists of, as data. `blocks` has the code that runs each kind of part. Needs no torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from loramux.base_model.sites import UNNUMBERED, Site, Slice
@@ -62,15 +62,17 @@ class Mlp:
     bias: bool = False
     norm: str | None = None
     post_norm: str | None = None
+    interleaved: bool = False  # as `Site.interleaved`
 
     def sites(self, experts: int = 0) -> list[Site]:
         at, down, after = self.at, f"{self.at}.down_proj", _norms(self.post_norm, self.hidden)
         gate_up = Slice(f"{at}.gate_proj", self.width), Slice(f"{at}.up_proj", self.width)
         stack = down if experts else None
-        return [
+        sites = [
             Site(UNNUMBERED, "gate_up", self.hidden, gate_up, self.bias, self.norm, f"{at}.gate_up_proj", (), experts),
             Site(UNNUMBERED, "down", self.width, (Slice(down, self.hidden),), self.bias, None, stack, after, experts),
         ]
+        return [replace(site, interleaved=self.interleaved) for site in sites]
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,11 @@ class Sparse:
     experts: int
     each: Mlp
     shared: Mlp | None = None
+    router_bias: bool = False
 
     def sites(self) -> list[Site]:
-        router = Site(UNNUMBERED, "router", self.each.hidden, (Slice(self.router, self.experts),), False, self.norm)
+        logits = (Slice(self.router, self.experts),)
+        router = Site(UNNUMBERED, "router", self.each.hidden, logits, self.router_bias, self.norm)
         return [router, *self.each.sites(self.experts), *(self.shared.sites() if self.shared else ())]
 
 

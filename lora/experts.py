@@ -15,7 +15,7 @@ from loramux.lora.config import MERGE, AdapterConfig, wrong_base
 from loramux.lora.files import CONFIG
 from loramux.lora.keys import INNER, WHOLE_EXPERTS, Role, SavedModule
 
-LAST_REVERSED = (0, 19, 0)  # up to this PEFT, A took a stacked parameter's outputs, and B its inputs
+LAST_REVERSED = (0, 19, 0)  # up to this PEFT, A took a stacked parameter's outputs, and B its inputs. Not so gpt-oss's
 
 
 def stack_names(site: Site) -> tuple[str, str, str]:
@@ -49,7 +49,7 @@ def unstack(modules: dict[str, SavedModule], sites: list[Site], config: AdapterC
         if name != parameter:  # patterns match the parameter, which the keys leave out
             module.path += f".{parameter.rpartition('.')[2]}"
         if len(ways) > 1:
-            ways = list(shown) if len(shown) == 1 else [_written_reversed(config, module)]
+            ways = list(shown) if len(shown) == 1 else [not site.interleaved and _written_reversed(config, module)]
         a_stack = module.tensors[Role.A].unflatten(0, (site.experts, -1))
         b_stack = module.tensors[Role.B].unflatten(1, (-1, site.experts)).permute(2, 0, 1)
         module.tensors[Role.A], module.tensors[Role.B] = (b_stack.mT, a_stack.mT) if ways[0] else (a_stack, b_stack)
@@ -101,7 +101,11 @@ def expert_pairs(pairs: dict[str, Pair], site: Site, outline: bool) -> tuple[Pai
             f"The adapter changes both {site.fused_module} and single experts of it, and no model has both. "
             "Save each adapter by itself, with PeftModel.save_pretrained."
         )
-    return tuple(Pair(whole.a, b, whole.scale) for b in whole.b.split_with_sizes(site.widths, 1))
+    if site.interleaved:
+        cut = whole.b.unflatten(1, (-1, len(site.slices))).unbind(2)
+    else:
+        cut = whole.b.split_with_sizes(site.widths, 1)
+    return tuple(Pair(whole.a, b, whole.scale) for b in cut)
 
 
 def _stacked(pairs: list[Pair | None], outline: bool) -> Pair | None:

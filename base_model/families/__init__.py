@@ -4,6 +4,7 @@ from typing import Any
 
 from loramux.base_model.families.family import Experts, Family, Scales
 from loramux.base_model.families.gemma4 import GEMMA4, GEMMA4_UNIFIED
+from loramux.base_model.families.gpt_oss import GPT_OSS
 
 
 def _granite_scales(c: Any) -> Scales:
@@ -59,6 +60,7 @@ FAMILIES = {
     "qwen3_moe": Family(head_norms=True, experts=_qwen_experts),
     "granitemoe": Family(scales=_granite_scales, experts=_mixtral_experts),
     "glm4_moe": Family(out_bias=False, head_norms=None, partial_rotary=True, experts=_glm_experts),
+    "gpt_oss": GPT_OSS,
 }
 WITH_VISION = {  # the family of each multimodal type's text model
     "gemma3": "gemma3_text",
