@@ -27,6 +27,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_step_tokens: int = 8192
     max_rank: int = 1024
     max_queue_wait: float = 60.0
+    speculate: int = 0  # the most guesses for a sequence in a step
     tensor_parallel: int = 1
     expert_parallel: bool = False
     data_parallel_attention: bool = False
@@ -126,7 +127,7 @@ class Score(Struct, array_like=True):
 
 
 class Output(Struct, array_like=True, omit_defaults=True, gc=False):
-    """What one step gave one sequence. A token that stops it is the last of `tokens`."""
+    """What one step gave one sequence: a token, and one more for each right guess. One that stops it is the last."""
 
     id: int
     tokens: list[int] = []
@@ -145,6 +146,7 @@ class Load(Struct, array_like=True):
     adapter_bytes: int = 0
     preemptions: int = 0  # since the start
     steps: int = 0  # since the start
+    guessed: int = 0  # tokens, since the start
 
 
 class Ready(Struct, tag=True):

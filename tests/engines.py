@@ -24,6 +24,7 @@ class Result:
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] | None = None
     cached_tokens: int = 0
+    accepted_tokens: int = 0
     finish: str | None = None
     failure: Failure | None = None
     embedding: torch.Tensor | None = None
@@ -99,6 +100,7 @@ class Harness:
             result = self.results[output.id]
             assert result.finish is None, "an Output came after the last"
             result.tokens += output.tokens
+            result.accepted_tokens += len(output.tokens[1:])
             result.scores += output.scores or []
             if output.prompt_scores is not None:
                 result.prompt_scores = output.prompt_scores

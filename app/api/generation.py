@@ -52,6 +52,7 @@ class Choice:
         self.prompt_scores: list[Score] = []
         self.embedding: NDArray[np.float32] | None = None
         self.cached_tokens = 0
+        self.accepted_tokens = 0  # right guesses, each of which added a token to its step
         self.finish: Literal["stop", "length"] | None = None
         self.matched: str | int | None = None  # the string or token that stopped it
 
@@ -72,7 +73,7 @@ class Choice:
             self.prompt_scores = output.prompt_scores
         if output.embedding and (pooling := self.prompt.request.pooling):
             self.embedding = shape_embedding(output.embedding, pooling)
-        stop_token = output.finish == "stop"
+        stop_token, before = output.finish == "stop", len(self.ids)
         for token in output.tokens[:-1] if stop_token else output.tokens:
             self.ids.append(token)
             self._add_text(self._detokenizer.push(token))
@@ -84,6 +85,8 @@ class Choice:
                 self.ids.append(self.matched)
             if output.finish:
                 self._end("stop" if stop_token else "length")
+        if len(output.tokens) > 1:
+            self.accepted_tokens += len(self.ids) - before - 1
         if output.scores:
             self.scores += output.scores[: len(self.ids) - len(self.scores)]
 

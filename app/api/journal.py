@@ -67,8 +67,8 @@ class Journal:
             line["reply_id"] = generation.id
             if generation.first_output:
                 line["first_token_ms"] = since(visit, generation.first_output)
-            totals = map(sum, zip((0, 0, 0), *visit.counted.values(), strict=True))
-            line["prompt_tokens"], line["cached_tokens"], line["generated_tokens"] = totals
+            totals = map(sum, zip((0, 0, 0, 0), *visit.counted.values(), strict=True))
+            line["prompt_tokens"], line["cached_tokens"], line["generated_tokens"], _ = totals
             if self._detail == "prompts":
                 line["prompts"] = [as_sent(prompt) for prompt in generation.prompts]
         if named:

@@ -45,6 +45,7 @@ class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    accepted_tokens: int
 
 
 class Alternative(Struct):
@@ -120,7 +121,7 @@ class NativeWriter:
                 reply.prompt_top_logprobs = [None, *(alternatives(score, prompt) for score in choice.prompt_scores)]
         if choice.finish:
             reply.finish_reason = choice.finish
-            reply.usage = Usage(len(prompt.input_ids), len(choice.ids), choice.cached_tokens)
+            reply.usage = Usage(len(prompt.input_ids), len(choice.ids), choice.cached_tokens, choice.accepted_tokens)
             reply.adapter = AdapterVersion(*prompt.versions[0]) if len(prompt.versions) == 1 else None
             if self._mixed:
                 weights = (weight for _, weight in prompt.request.adapters)

@@ -51,6 +51,7 @@ class Usage:
             counter("prompt_tokens", "Tokens of prompts, once for each sequence.", *by),
             counter("cached_tokens", "Those prompt tokens that the prefix cache held.", *by),
             counter("generated_tokens", "New tokens.", *by),
+            counter("accepted_tokens", "Those new tokens that right guesses gained.", *by),
         )
         self._latencies = (
             histogram("first_token_seconds", "Until the first token.", FIRST_TOKEN),
@@ -89,8 +90,9 @@ class Usage:
         for choice in visit.generation.choices:
             if not (choice.ids or choice.finish):
                 continue
-            before = visit.counted.get(choice, (0, 0, 0))
-            now = len(choice.prompt.input_ids), max(choice.cached_tokens, before[1]), len(choice.ids)
+            before = visit.counted.get(choice, (0, 0, 0, 0))
+            cached = max(choice.cached_tokens, before[1])
+            now = len(choice.prompt.input_ids), cached, len(choice.ids), choice.accepted_tokens
             if now == before:
                 continue
             visit.counted[choice] = now

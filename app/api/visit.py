@@ -9,7 +9,7 @@ from loramux.app.api.callers import Caller
 from loramux.app.api.generation import Choice, Generation
 from loramux.app.api.request import GenerationRequest
 
-Tokens = tuple[int, int, int]  # of the prompt, of those the cached, and generated
+Tokens = tuple[int, int, int, int]  # of the prompt, of those the cached, generated, and of those the accepted
 
 
 @dataclass(eq=False, slots=True)

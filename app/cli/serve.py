@@ -58,6 +58,9 @@ def serve(
     tensor_parallel: Annotated[int, flag(MODEL, "Ranks that the model is split over, a GPU each.", min=1)] = 1,
     expert_parallel: Annotated[bool, flag(MODEL, "Each rank holds whole experts.")] = False,
     data_parallel_attention: Annotated[bool, flag(MODEL, "Each rank attends to its own sequences.")] = False,
+    speculate: Annotated[
+        int, flag(MODEL, "Guess up to N tokens a step from a request's own text.", min=0, max=16, metavar="N")
+    ] = 0,
     max_context: Annotated[
         int | None, flag(MODEL, "Prompt and new tokens.", min=2, show_default="the model's, as memory allows")
     ] = None,

@@ -17,6 +17,7 @@ from loramux.app.engine.sampler import Draw, Sampler
 from loramux.app.engine.scheduler import WITHDRAWN, Plan, PromptRows, Scheduler
 from loramux.app.engine.scores import Scores, score
 from loramux.app.engine.sequence import Sequence
+from loramux.app.engine.speculation.speculator import Speculator
 from loramux.app.engine.transfer import upload
 from loramux.app.messages import (
     Cancel,
@@ -42,6 +43,7 @@ class Undrawn(NamedTuple):
 
     logits: Tensor
     seats: list[int]
+    guessed: list[list[int]]
     guided: dict[int, Sequence]  # by row
 
 
@@ -73,6 +75,7 @@ class Engine:
         self.steps = 0
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size)
         self._overlap = runner.device.type == "cuda" if overlap is None else overlap
+        self._speculator = Speculator(settings, self.scheduler, self._overlap)
         self._event = torch.get_device_module(runner.device).Event
         self._flight: Flight | None = None
         self._pacer = Pacer()
@@ -124,8 +127,11 @@ class Engine:
 
     @torch.inference_mode()
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> Report:
-        """Launch the next step, then finish the one before it. `meanwhile` is called while the device is busy."""
-        pool, scheduler, guides = self.runner.pool, self.scheduler, self.guides
+        """Launch the next step, then finish the one before it. `meanwhile` is called while the device is busy.
+
+        While guesses pay, each step is finished before the next is planned.
+        """
+        pool, scheduler, guides, speculator = self.runner.pool, self.scheduler, self.guides, self._speculator
         queued, deadline = len(scheduler.queue), self._pacer.deadline()
 
         def time_to_plan() -> bool:
@@ -135,24 +141,27 @@ class Engine:
         idle += self._wait(self._flight, meanwhile, time_to_plan)
         if guides.sequences:
             guides.receive()
-        plan = scheduler.plan(time.monotonic())
+        plan = Plan(0) if speculator.pays and self._flight else scheduler.plan(time.monotonic())
+        if speculator.guesses:
+            speculator.add_to(plan)
         flight = self._launch(plan) if plan.spans else None
-        if self._overlap:
+        if overlapped := self._overlap and not speculator.guesses:
             flight, self._flight = self._flight, flight
         else:
-            self._draw_guided(flight, meanwhile, 0)
+            self._draw_guided(flight, meanwhile, None)
         idle += self._wait(flight, meanwhile, lambda: False)
         if flight is not None:
             self._finish(flight)
-            if plan.spans and not plan.prefills:
+            if overlapped and plan.spans and not plan.prefills:
                 self._pacer.record(idle)
         elif guides.sequences and not plan.spans:
             guides.receive(wait_ms=1)  # with nothing to run, leave the processor to the grammars
         outputs = scheduler.outbox.take()
+        speculator.choose(in_flight=self._flight is not None)
         if guides.sequences:
-            guides.follow(outputs)
-        waiting = len(scheduler.queue) + len(scheduler.preempted)
-        load = Load(waiting, len(scheduler.running), scheduler.pages.used, pool.used, scheduler.preemptions, self.steps)
+            guides.follow(outputs, speculator.guesses)
+        waiting, totals = len(scheduler.queue) + len(scheduler.preempted), (self.steps, speculator.guessed)
+        load = Load(waiting, len(scheduler.running), scheduler.pages.used, pool.used, scheduler.preemptions, *totals)
         return Report(outputs, load, *pool.take_changes())
 
     def _wait(self, flight: Flight | None, meanwhile: Callable[[], None], enough: Callable[[], bool]) -> float:
@@ -175,28 +184,36 @@ class Engine:
             if len(plan.rows) < plan.wanted:
                 hidden = hidden.index_select(0, upload(np.array(plan.rows), runner.device))
             adapters = [each.key if each.computed > each.adapter_start else None for each in plan.drawing]
-            logits, seats = runner.logits(hidden, adapters), [each.seat for each in plan.drawing]
-            following = self.guides.sequences
+            seats, guessed = [each.seat for each in plan.drawing], []
+            for guess in plan.guesses.values():
+                each, count = guess.sequence, len(guess.tokens)
+                adapters += each.adapters_at(range(each.computed, each.computed + count))
+                seats += [each.seat] * count
+                guessed += [guess.tokens[:end] for end in range(1, count + 1)]
+            logits, following = runner.logits(hidden, adapters), self.guides.sequences
             if following and (guided := {row: each for row, each in enumerate(plan.drawing) if each.id in following}):
-                flight.undrawn = Undrawn(logits, seats, guided)
+                flight.undrawn = Undrawn(logits, seats, guessed, guided)
             else:
-                flight.draw = self._sampler.sample(logits, seats)
+                flight.draw = self._sampler.sample(logits, seats, guessed=guessed)
         flight.done = done = self._event()
         done.record()
         runner.pool.mark_used({span.adapter for span in plan.spans if span.adapter is not None}, done)
         return flight
 
-    def _draw_guided(self, flight: Flight | None, meanwhile: Callable[[], None], deadline: float) -> float:
+    def _draw_guided(self, flight: Flight | None, meanwhile: Callable[[], None], deadline: float | None) -> float:
         """Sample a step that has grammars, whose masks are made while its decoder runs. Returns the seconds waited.
 
-        A row whose mask misses the deadline is withdrawn, and the others go on.
+        A row whose mask misses the deadline, or without one the decoder's end, is withdrawn, and the others go on.
         """
         if flight is None or flight.undrawn is None:
             return 0.0
-        (logits, seats, guided), guides, flight.undrawn = flight.undrawn, self.guides, None
-        started, deadline, sequences = time.perf_counter(), max(deadline, guides.asked + MASK_GRACE), [*guided.values()]
+        (logits, seats, guessed, guided), guides, flight.undrawn = flight.undrawn, self.guides, None
+        started, until = time.perf_counter(), max(deadline or 0, guides.asked + MASK_GRACE)
+        sequences = [*guided.values()]
         guides.receive()
-        while not guides.ready(sequences) and time.perf_counter() < deadline:
+        while not guides.ready(sequences):
+            if time.perf_counter() >= until and (deadline is not None or flight.done.query()):
+                break
             meanwhile()
             self.runner.pool.advance()
             guides.receive()
@@ -204,12 +221,18 @@ class Engine:
         for row, sequence in guided.items():
             if sequence.ended:
                 continue
+            guess = flight.plan.guesses.get(row)
             if sequence.id in guides.masks:
-                masks[row] = guides.masks.pop(sequence.id)
+                masks[row], *ahead = guides.masks.pop(sequence.id)
+                if guess:
+                    del guess.tokens[len(ahead) :]  # the grammar rules those out
+                    masks.update(enumerate(ahead[: len(guess.tokens)], guess.row))
             else:
                 self.scheduler.withdraw(sequence)
                 flight.withdrawn.append(row)
-        flight.draw = self._sampler.sample(logits, seats, masks)
+                if guess:
+                    self._speculator.shorten(sequence)
+        flight.draw = self._sampler.sample(logits, seats, dict(sorted(masks.items())), guessed)
         flight.done = self._event()
         flight.done.record()
         return waited
@@ -235,6 +258,9 @@ class Engine:
         if flight.sums:
             flight.sums.add_to_sequences()
         self.scheduler.accept(flight.plan, drawn, by_row)
+        guesses = flight.plan.guesses.values()
+        if gained := {each.sequence.seat: each.gained for each in guesses if each.gained and not each.sequence.ended}:
+            self._sampler.advance(gained)
         self.steps += 1
 
     def _check(self, request: Submit) -> Failure | None:

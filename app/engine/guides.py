@@ -16,7 +16,7 @@ class Guides:
 
     def __init__(self, scheduler: Scheduler, max_wait: float) -> None:
         self.sequences: dict[int, Sequence] = {}
-        self.masks: dict[int, bytes] = {}
+        self.masks: dict[int, list[bytes]] = {}  # for the next token, and for the one after each guess
         self.asked = 0.0  # when masks were last asked for, by time.perf_counter
         self.worker: GrammarProcess | None = None  # started for the first grammar
         self._awaited: dict[int, float] = {}  # oldest first, with when each was asked for
@@ -36,8 +36,8 @@ class Guides:
         stops, least = request.sampling.stop_token_ids, request.sampling.min_new_tokens
         self.worker.send([Start(request.id, request.grammar, request.vocab_size, stops, least)])
 
-    def follow(self, outputs: list[Output]) -> None:
-        """Ask for the masks that come after these tokens."""
+    def follow(self, outputs: list[Output], guesses: dict[int, list[int]]) -> None:
+        """Ask for the masks that come after these tokens, and after the guesses that the next step may run."""
         orders: Orders = []
         now = time.perf_counter()
         for output in outputs:
@@ -50,7 +50,7 @@ class Guides:
                 orders.append(End(id))
             else:
                 self.asked = self._awaited[id] = now
-                orders.append(Advance(id, output.tokens[0]))
+                orders.append(Advance(id, output.tokens, guesses.get(id, [])))
         if orders and self.worker:
             self.worker.send(orders)
 
@@ -64,7 +64,7 @@ class Guides:
             if answer.failure:
                 self._scheduler.cancel(answer.id, answer.failure)
             else:
-                self.masks[answer.id] = answer.mask
+                self.masks[answer.id] = answer.masks
                 self.sequences[answer.id].held = False
         if not answers:
             self._check_alive(self.worker)

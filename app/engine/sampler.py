@@ -4,7 +4,8 @@ The order is transformers': bias, penalties, the grammar's mask, temperature, to
 lives in its seat, because the host has not seen its last token when the next step is launched.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ SEAT = np.dtype(
     align=True,
 )
 Mask = NDArray[np.bool_]
+Guessed = Sequence[Sequence[int]]
 
 
 class Draw(NamedTuple):
@@ -119,10 +121,14 @@ class Sampler:
             seen[ids[:prompt_length]] |= 1
             self._seen[seat] = upload(seen, self._device)
 
-    def sample(self, logits: Tensor, seats: list[int], masks: dict[int, bytes] | None = None) -> Draw:
+    def sample(
+        self, logits: Tensor, seats: list[int], masks: dict[int, bytes] | None = None, guessed: Guessed = ()
+    ) -> Draw:
         """logits [rows, width], which this may overwrite; one seat for each row.
 
         `masks` has, for some rows in rising order, one bit for each token, lowest first: whether it may be drawn.
+        The last rows may follow guesses. `guessed` has for each of those the tokens that its seat is to take as
+        generated. Such a row changes nothing in the seat: `advance` does, once the guesses have proved right.
         """
         index = np.array(seats)
         if seats != self._uploaded[0]:
@@ -136,9 +142,20 @@ class Sampler:
         if not masks and self._plain[index].all():
             peaks, tokens = logits.max(1)
         else:
-            peaks, tokens, scores = self._sample_all_kinds(logits, index, self._uploaded[1], masks)
-        self._last_tokens.index_copy_(0, self._uploaded[1], tokens)
+            peaks, tokens, scores = self._sample_all_kinds(logits, index, self._uploaded[1], masks, guessed)
+        if guessed:
+            self._last_tokens.index_copy_(0, self._uploaded[1][: -len(guessed)], tokens[: -len(guessed)])
+        else:
+            self._last_tokens.index_copy_(0, self._uploaded[1], tokens)
         return Draw(download(tokens), download(peaks), scores)
+
+    def advance(self, gained: dict[int, list[int]]) -> None:
+        """Move seats past the tokens that their rows of guesses drew."""
+        seats, last = upload(np.array([[*gained], [tokens[-1] for tokens in gained.values()]]), self._device)
+        self._last_tokens.index_copy_(0, seats, last)
+        self._seats["position"][[*gained]] += [len(tokens) for tokens in gained.values()]
+        penalized = self._seats["penalized"]
+        self._count(self._seen, {seat: tokens for seat, tokens in gained.items() if penalized[seat]}.items())
 
     def warm(self, logits: Callable[[int], Tensor], vocab_size: int) -> None:
         """Run every path, so that no request waits for a kernel to compile or load. `logits` makes that many rows."""
@@ -167,10 +184,13 @@ class Sampler:
             self._upload_masks([anything] * 2**power, vocab_size)
 
     def _sample_all_kinds(
-        self, logits: Tensor, index: NDArray[np.int64], seats: Tensor, masks: dict[int, bytes] | None
+        self, logits: Tensor, index: NDArray[np.int64], seats: Tensor, masks: dict[int, bytes] | None, guessed: Guessed
     ) -> tuple[Tensor, Tensor, list[tuple[Mask, Scores]]]:
         rows, width = self._seats[index], logits.shape[1]
-        self._seats["position"][index] += 1
+        certain = len(rows) - len(guessed)
+        self._seats["position"][index[:certain]] += 1
+        if guessed:
+            rows["position"][certain:] += [len(tokens) for tokens in guessed]
         for seat in index[rows["position"] == rows["may_stop_at"]].tolist():
             self._set_bias(seat, bans_stops=False)
 
@@ -179,6 +199,7 @@ class Sampler:
 
         def penalize(x: Tensor, mask: Mask) -> Tensor:
             seen = self._seen[:, :width].index_select(0, self._select(seats, mask))
+            self._count(seen, enumerate(compress(guessed, mask[certain:]), int(mask[:certain].sum())))
             repetition, presence, frequency = self._upload(rows["penalties"][mask])[:, :, None].unbind(1)
             x = torch.where(seen > 0, torch.where(x > 0, x / repetition, x * repetition), x)
             counts = seen >> 1
@@ -201,9 +222,8 @@ class Sampler:
             )
             drawn = self._kernels.gumbel_argmax(x, self._upload((keys.numpy() | 1) * rows["random"]))
             tokens = torch.where(peaks > -torch.inf, drawn, tokens)  # a broken row's token must still embed
-        if (mask := rows["penalized"]).any():
-            places = self._select(seats * self._seen.shape[1] + tokens, mask)
-            self._seen.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=torch.int32))
+        if (mask := rows["penalized"][:certain]).any():
+            _count_at(self._seen, self._select((seats * self._seen.shape[1] + tokens)[:certain], mask))
         scores = [
             (mask, score(self._select(source, mask), self._select(tokens, mask), rows["top_logprobs"][mask].tolist()))
             for mask, source in ((rows["raw_scores"], logits), (rows["processed_scores"], x))
@@ -227,6 +247,11 @@ class Sampler:
         x = self._change(x, (rows["top_k"] > 0) & (rows["top_k"] < x.shape[1]), top_k)
         x = self._change(x, rows["top_p"] < 1, top_p)
         return self._change(x, rows["log_min_p"] > -np.inf, min_p)
+
+    def _count(self, seen: Tensor, generated: Iterable[tuple[int, Sequence[int]]]) -> None:
+        """Add tokens that the host knows to rows of `seen`."""
+        if places := [row * seen.shape[1] + token for row, tokens in generated for token in tokens]:
+            _count_at(seen, upload(np.array(places), self._device))
 
     def _upload_masks(self, masks: list[bytes], width: int) -> Tensor:
         """[masks, at least width / 8] uint8."""
@@ -258,3 +283,7 @@ class Sampler:
 
     def _upload(self, values: NDArray[Any]) -> Tensor:
         return upload(values.copy(), self._device)  # a record's fields are strided
+
+
+def _count_at(seen: Tensor, places: Tensor) -> None:
+    seen.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=torch.int32))

@@ -11,6 +11,7 @@ from loramux.app.engine.fair_queue import FairQueue
 from loramux.app.engine.outbox import Outbox
 from loramux.app.engine.pages import Pages
 from loramux.app.engine.sequence import Sequence
+from loramux.app.engine.speculation.guess import Guess
 from loramux.app.engine.step import PAGE_SIZE, Span
 from loramux.app.messages import EngineSettings, Failure, Output, Score, Submit
 from loramux.lora.pool import Pool
@@ -44,8 +45,9 @@ class Plan:
     spans: list[Span] = field(default_factory=list)
     wanted: int = 0  # hidden rows
     drawing: list[Sequence] = field(default_factory=list)  # those that get a token
-    rows: list[int] = field(default_factory=list)  # the hidden row of each of those
+    rows: list[int] = field(default_factory=list)  # the hidden row of each of those, and then of each guess
     fresh: list[Sequence] = field(default_factory=list)  # those among them that are new to their seats
+    guesses: dict[int, Guess] = field(default_factory=dict)  # by their sequence's place in `drawing`
     prompts: list[PromptRows] = field(default_factory=list)  # whose next tokens are to be scored
     pooled: list[PromptRows] = field(default_factory=list)  # which go into embeddings
     complete: list[Sequence] = field(default_factory=list)  # those that asked for no tokens, and end with this step
@@ -121,8 +123,8 @@ class Scheduler:
         for sequence in plan.complete:
             if not sequence.ended:
                 self._complete(sequence)
-        outputs = self.outbox.outputs
-        for row, (sequence, token) in enumerate(zip(plan.drawing, drawn, strict=True)):
+        outputs, guesses = self.outbox.outputs, plan.guesses
+        for row, (sequence, token) in enumerate(zip(plan.drawing, drawn, strict=not guesses)):
             if sequence.ended:
                 continue
             if token < 0:
@@ -135,6 +137,8 @@ class Scheduler:
             if len(tokens) == sequence.prompt_length:
                 output.cached_tokens, output.prompt_scores = sequence.cached_tokens, sequence.prompt_scores
             tokens.append(token)
+            if guesses and row in guesses:
+                token = guesses[row].confirm(output, drawn, scores)
             if token in sequence.stops:
                 self._end(sequence, output, "stop")
             elif len(tokens) == sequence.limit:
@@ -142,6 +146,13 @@ class Scheduler:
             else:
                 outputs.append(output)
         self.queue.grant()  # copies into the room that this freed then run beside the next step
+
+    def spare_page(self, sequence: Sequence) -> bool:
+        """Add a page for guesses, if no other sequence is about to need it and LongRoPE's angles stay as they are."""
+        spare = self.pages.available > self._headroom() and len(sequence.pages) * PAGE_SIZE != self._short_context
+        if spare:
+            sequence.pages.append(self.pages.take())
+        return spare
 
     def _complete(self, sequence: Sequence) -> None:
         if sequence.embedding is None:

@@ -11,6 +11,11 @@ WIDEST_FP8_HEAD = 256  # that FlashInfer attends to before Blackwell
 
 
 def check_support(settings: EngineSettings, config: ModelConfig) -> None:
+    if settings.speculate >= min(settings.max_running, settings.max_step_tokens):
+        raise ModelRejected(
+            f"--speculate {settings.speculate} needs {settings.speculate + 1} rows of a step for one sequence. "
+            "Raise --max-running and --max-step-tokens to that, or more."
+        )
     if settings.device == "cpu":
         if settings.lora_backend not in ("auto", "torch"):
             raise ModelRejected(f"--lora-backend {settings.lora_backend} needs a GPU. On a CPU, use torch or auto.")

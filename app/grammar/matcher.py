@@ -1,6 +1,8 @@
 """One sequence's place in its grammar."""
 
 import re
+from contextlib import suppress
+from copy import copy
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -56,9 +58,24 @@ class Matcher:
         self._eos, self._stops, self._ends = (self._bits(ids) for ids in (eos, stops, stops | eos))
         self._known = np.packbits(np.arange(start.vocab_size) < vocabulary.vocab_size, bitorder="little")
 
-    def advance(self, token: int) -> None:
-        self._count += 1
-        self._matcher.consume_token(token)
+    def advance(self, tokens: list[int]) -> None:
+        self._count += len(tokens)
+        for token in tokens:
+            self._matcher.consume_token(token)
+
+    def masks(self, guesses: list[int]) -> list[bytes]:
+        """The next mask, and the one after each guess, up to a guess that is not allowed."""
+        masks = [self.mask()]
+        if guesses:
+            ahead = copy(self)
+            ahead._matcher = self._matcher.deep_copy()  # not every grammar can be rolled back
+            with suppress(Problem):  # the sequence meets it itself, if the guess is right
+                for token in guesses:
+                    if not masks[-1][token // 8] >> token % 8 & 1:
+                        break
+                    ahead.advance([token])
+                    masks.append(ahead.mask())
+        return masks
 
     def mask(self) -> bytes:
         """The tokens that may come next. `min_tokens` and an ignored EOS hold only while the grammar can go on."""

@@ -15,7 +15,8 @@ class Start(Struct, tag=True, array_like=True):
 
 class Advance(Struct, tag=True, array_like=True, gc=False):
     id: int
-    token: int
+    tokens: list[int]
+    guesses: list[int]  # of what follows those
 
 
 class End(Struct, tag=True, array_like=True, gc=False):
@@ -26,6 +27,8 @@ Orders = list[Start | Advance | End]
 
 
 class Answer(Struct, array_like=True, gc=False):
+    """A mask for the next token, and one for the token after each guess, as far as the grammar allows the guesses."""
+
     id: int
-    mask: bytes = b""  # bit n % 8 of byte n // 8 allows token n next
+    masks: list[bytes] = []  # bit n % 8 of byte n // 8 allows token n
     failure: Failure | None = None

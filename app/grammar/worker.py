@@ -90,14 +90,14 @@ class Worker:
 
     def _advance(self, order: Advance) -> Matcher | None:
         if matcher := self._matchers.get(order.id):
-            matcher.advance(order.token)
+            matcher.advance(order.tokens)
         return matcher
 
     def _answer(self, prepare: Callable[[Order], Matcher | None], order: Order) -> None:
         """`prepare` gives None for a sequence that has ended meanwhile."""
         try:
             if matcher := prepare(order):
-                self._send(Answer(order.id, matcher.mask()))
+                self._send(Answer(order.id, matcher.masks(order.guesses if isinstance(order, Advance) else [])))
         except Problem as problem:
             self._send(Answer(order.id, failure=Failure(problem.status, problem.code, problem.detail)))
         except BaseException:  # a panic in Rust is no Exception

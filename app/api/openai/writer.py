@@ -28,6 +28,7 @@ class TokenUsage(Struct):
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    accepted_tokens: int
 
 
 class RankedLogprob(Struct, gc=False):
@@ -61,7 +62,8 @@ def usage_of(choices: list[Choice]) -> TokenUsage:
     firsts = {id(choice.prompt): choice for choice in reversed(choices)}.values()
     prompt = sum(len(choice.prompt.input_ids) for choice in firsts)
     completion = sum(len(choice.ids) for choice in choices)
-    return TokenUsage(prompt, completion, prompt + completion, PromptDetails(sum(c.cached_tokens for c in firsts)))
+    details = PromptDetails(sum(choice.cached_tokens for choice in firsts))
+    return TokenUsage(prompt, completion, prompt + completion, details, sum(each.accepted_tokens for each in choices))
 
 
 def adapter_version(prompt: Prompt) -> AdapterVersion | None:

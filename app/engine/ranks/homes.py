@@ -62,6 +62,10 @@ class HomeScheduler(Scheduler):
         super().__init__(settings, pages, max_context, pool, short_context)
         self.pages = HomePages(pages, settings.tensor_parallel)
 
+    def spare_page(self, sequence: Sequence) -> bool:
+        self.pages.home = self.pages.home_of(sequence)
+        return super().spare_page(sequence)
+
     def _headroom(self) -> int:
         return sum(self.pages.home_of(each) == self.pages.home for each in self.running.values())
 

@@ -44,7 +44,7 @@ def test_requests_in_one_batch_each_get_their_own_adapter(server, world):
             "output_ids": expected,
             "finish_reason": "length",
             "adapter": name and {"id": name, "version": 1},
-            "usage": {"prompt_tokens": len(ids), "completion_tokens": 24},
+            "usage": {"prompt_tokens": len(ids), "completion_tokens": 24, "accepted_tokens": 0},
         }
     assert len({reply["text"] for reply in replies}) == 3
 

@@ -1,0 +1,1 @@
+"""--speculate: tokens guessed from a sequence's own text run as further decoding rows of its step."""
