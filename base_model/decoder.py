@@ -25,15 +25,19 @@ READERS = 6
 
 class Decoder:
     def __init__(
-        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, fp8_cache: bool = False
-    ) -> None:
-        self.config, self.sites = checkpoint.config, checkpoint.sites
-        self.kernels = select_kernels(device)
+        self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device,
+        fp8_cache: bool = False, ordered: bool = False,
+    ) -> None:  # fmt: skip
+        """With `ordered`, a GPU's kernels give a row the same result in any batch."""
+        self.config, self.sites, self.ordered = checkpoint.config, checkpoint.sites, ordered
+        self.kernels = select_kernels(device, ordered)
         self.norm = load_norm(checkpoint, FINAL_NORM, dtype, device)
         sites = [site for site in checkpoint.sites if not site.experts]  # those are loaded with their router
 
         def load(site: Site) -> Projection | Mixture:
-            return (load_mixture if site.kind == "router" else load_projection)(checkpoint, site, dtype, device)
+            if site.kind == "router":
+                return load_mixture(checkpoint, site, dtype, device)
+            return load_projection(checkpoint, site, dtype, device, ordered)
 
         with ThreadPoolExecutor(READERS) as readers:
             modules = [EMBEDDING] if self.config.tied else [EMBEDDING, HEAD]

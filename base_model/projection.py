@@ -38,18 +38,20 @@ def load_norm(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: t
     return Norm(norm_weight(checkpoint, module, checkpoint.config.hidden).to(device, dtype), checkpoint.config.norm_eps)
 
 
-def load_projection(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> Projection:
+def load_projection(
+    checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device, ordered: bool
+) -> Projection:
     modules = [part.module for part in site.slices]
     weights = stack([usable(block, dtype, device) for m in modules for block in checkpoint.blocks(m, device)])
     bias = torch.cat([checkpoint.tensor(f"{m}.bias") for m in modules]).to(device, dtype) if site.has_bias else None
     norm = load_norm(checkpoint, site.norm, dtype, device) if site.norm else None
     if len(weights) == 1:
         [weight] = weights
-        product = weight if isinstance(weight, Fp8) else _product(weight, bias, device)
+        product = weight if isinstance(weight, Fp8) else _product(weight, bias, device, ordered)
         return Projection(site, product, bias, norm, dtype)
     widths = [weight.shape[0] if isinstance(weight, Packed) else len(weight.values) for weight in weights]
     biases = [None] * len(weights) if bias is None else [share.clone() for share in bias.split(widths)]
-    products = [_product(weight, share, device) for weight, share in zip(weights, biases, strict=True)]
+    products = [_product(weight, share, device, ordered) for weight, share in zip(weights, biases, strict=True)]
     return Projection(site, lambda x: torch.cat([product(x) for product in products], 1), bias, norm, dtype)
 
 
@@ -59,13 +61,13 @@ def usable(weight: Weight, dtype: torch.dtype, device: torch.device) -> Weight:
     return weight_only(weight) if isinstance(weight, Fp8) and not has_fp8_units(device) else weight
 
 
-def _product(weight: Weight, bias: Tensor | None, device: torch.device) -> DenseProduct:
+def _product(weight: Weight, bias: Tensor | None, device: torch.device, ordered: bool) -> DenseProduct:
     if isinstance(weight, Dense):
-        return dense_product(weight.values, bias)
+        return dense_product(weight.values, bias, ordered)
     if isinstance(weight, Fp8):  # beside other forms in one site
-        kernels = select_kernels(device)
+        kernels = select_kernels(device, ordered)
         return lambda x: kernels.fp8_product(kernels.quantize(x), weight.values, weight.scales, bias, x.dtype)
-    products = quantized_products(device)
+    products = quantized_products(device, ordered)
     if isinstance(weight, Int8):
         return lambda x: products.int8(x, weight.values, weight.scales, bias)
     return lambda x: products.packed(x, weight, bias)

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+WIDENED_ROWS = 1024
+BLOCK_ROWS = 64
+
 DenseProduct = Callable[[Tensor], Tensor]
 
 
-def dense_product(weight: Tensor, bias: Tensor | None = None) -> DenseProduct:
+def dense_product(weight: Tensor, bias: Tensor | None = None, ordered: bool = False) -> DenseProduct:
     """x [tokens, inputs] -> x @ weight.T + bias.
 
     On a CPU, oneDNN takes the weight laid out in advance, where torch's own float32 product lays it out again at
@@ -19,4 +22,33 @@ def dense_product(weight: Tensor, bias: Tensor | None = None) -> DenseProduct:
     if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         packed = torch.ops.mkldnn._reorder_linear_weight(weight)
         return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    if ordered and weight.is_cuda:
+        from loramux.kernels import ordered_products  # needs the `cuda` extra
+
+        return partial(ordered_products.dense, weight=weight, bias=bias)
     return partial(functional.linear, weight=weight, bias=bias)
+
+
+def head_product(weight: Tensor, dtype: torch.dtype, ordered: bool) -> DenseProduct:
+    """As `dense_product`, with a result in the weight's dtype or in float32."""
+    if ordered and weight.is_cuda:
+        from loramux.kernels import ordered_products
+
+        return partial(ordered_products.head, weight=weight, dtype=dtype)
+    return dense_product(weight) if dtype == weight.dtype else partial(linear, weight=weight, dtype=dtype)
+
+
+def linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """x @ weight.T, in their dtype or in float32. A CPU widens the weight, a block of rows at a time."""
+    if dtype == weight.dtype:
+        return functional.linear(x, weight)
+    if weight.is_cuda:
+        return torch.mm(x, weight.T, out_dtype=dtype)
+    return torch.cat([functional.linear(x.to(dtype), rows.to(dtype)) for rows in weight.split(WIDENED_ROWS)], 1)
+
+
+def in_blocks(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Call a function of rows on BLOCK_ROWS at a time, so that the libraries beneath it never see another shape."""
+    rows = len(tensors[0])
+    padded = (torch.cat([x, x.new_zeros(-rows % BLOCK_ROWS, *x.shape[1:])]).split(BLOCK_ROWS) for x in tensors)
+    return torch.cat([function(*block) for block in zip(*padded, strict=True)])[:rows]

@@ -1,7 +1,8 @@
 """The segmented shrink and expand: delta = scale·B·A·x, with each row's own adapter, rank and scale.
 
 They are light enough to share SMs with the base product, and run beside it. The shrink splits its inputs so that even
-one token fills the card, and adds the shares as integers, whose sum does not depend on their order.
+one token fills the card, and adds the shares as integers, whose sum does not depend on their order. An ordered
+shrink turns each block of inputs into integers, so that its sum does not depend on the splits either.
 """
 
 from typing import NamedTuple
@@ -43,7 +44,8 @@ class Plan(NamedTuple):
 
 def shrink(plan: Plan, site: int, slices: int, x: Tensor, tiling: Tiling, launch: Launch) -> None:
     """Add A·x to `plan.shrunk`, for x [tokens, inputs]."""
-    shrink_kernel[(launch.grid,)](*plan, site, slices, x, x.shape[1], **_options(x, tiling, launch))
+    options = _options(x, tiling, launch)
+    shrink_kernel[(launch.grid,)](*plan, site, slices, x, x.shape[1], ORDERED=tiling.ordered, **options)
 
 
 def expand(plan: Plan, site: int, widths: tuple[int, ...], delta: Tensor, tiling: Tiling, launch: Launch) -> None:
@@ -123,7 +125,7 @@ def _share(
 @triton.jit(do_not_specialize=["site", "slices"])
 def shrink_kernel(
     header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, slices: tl.tensor,
-    x: tl.tensor, inputs: tl.tensor,
+    x: tl.tensor, inputs: tl.tensor, ORDERED: tl.constexpr,
     TILE_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     pairs, stride = tl.load(header + TILES) * slices, tl.load(header + STRIDE)
@@ -138,13 +140,17 @@ def shrink_kernel(
             slots = _open_slots(tile, arena, site, field, done, SLOTS)
             a = _rows_of_a(slots, arena, site, field, inputs, x.dtype.element_ty)
             await_inputs(CHAINED)
-            total = tl.zeros([SLOTS, TILE_ROWS], tl.float32)
+            total = tl.zeros([SLOTS, TILE_ROWS], tl.int64 if ORDERED else tl.float32)
             for at in range(start, end, BLOCK):
                 inside = at + column < end
                 weights = tl.load(a[:, None] + (at + column)[None, :], slots.used[:, None] & inside[None, :], 0.0)
-                total = tl.dot(weights, tl.load(rows + at, live & inside[:, None], 0.0), total)
+                block = tl.load(rows + at, live & inside[:, None], 0.0)
+                if ORDERED:
+                    total += (tl.dot(weights, block) * FIXED_POINT).to(tl.int64)
+                else:
+                    total = tl.dot(weights, block, total)
             sums, own = _sums(shrunk, stride, first_row, index, slots, TILE_ROWS)
-            tl.atomic_add(sums, (total * FIXED_POINT).to(tl.int64), own, sem="relaxed")
+            tl.atomic_add(sums, total if ORDERED else (total * FIXED_POINT).to(tl.int64), own, sem="relaxed")
     await_inputs(CHAINED)
 
 

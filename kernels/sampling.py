@@ -1,6 +1,7 @@
-"""The sampler's kernels in plain torch. `sampling_cuda` has the same three for the GPU.
+"""The sampler's kernels in plain torch. `sampling_cuda` has three of them for the GPU.
 
-All take `scores` [rows, width] float32, with no NaN, and with 0 as each row's largest.
+`scores` are [rows, width] float32, with no NaN, and with 0 as each row's largest. Probabilities are summed as integers,
+so that on any device a row's result depends neither on the other rows nor on how many columns of -inf follow its own.
 """
 
 import torch
@@ -11,6 +12,7 @@ GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 MIX_1 = 0xBF58476D1CE4E5B9 - (1 << 64)
 MIX_2 = 0x94D049BB133111EB - (1 << 64)
 BELOW_ONE = 1 - 2**-24
+PEAK_MASS = 2.0**40  # of a row's likeliest token
 
 
 def keep_top_k(scores: Tensor, k: Tensor) -> Tensor:
@@ -22,8 +24,27 @@ def keep_top_k(scores: Tensor, k: Tensor) -> Tensor:
 def keep_top_p(scores: Tensor, p: Tensor) -> Tensor:
     """Keep each row's fewest tokens whose probabilities reach p, and their ties. p [rows] float32, below 1."""
     ranked = scores.sort(descending=True).values
-    last = (ranked.softmax(1).cumsum(1) < p[:, None]).sum(1, keepdim=True).clamp_(max=scores.shape[1] - 1)
+    reached = _masses(ranked).cumsum_(1)
+    last = torch.searchsorted(reached, (reached[:, -1:].double() * p[:, None]).long()).clamp_(max=scores.shape[1] - 1)
     return scores.masked_fill(scores < ranked.gather(1, last), -torch.inf)
+
+
+def _masses(scores: Tensor) -> Tensor:
+    return scores.exp().mul_(PEAK_MASS).long()
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """[rows, width] float32, of any logits."""
+    scores = logits - logits.amax(1, keepdim=True).float()
+    return scores.sub_((_masses(scores).sum(1, keepdim=True).double() / PEAK_MASS).log().float())
+
+
+def likeliest(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk`, with the lower id first among equals."""
+    bits = logprobs.view(torch.int32)
+    keys = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long().mul_(1 << 32)
+    ids = keys.sub_(torch.arange(keys.shape[1], device=keys.device)).topk(count).indices
+    return logprobs.gather(1, ids), ids
 
 
 def mix(bits: Tensor) -> Tensor:

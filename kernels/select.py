@@ -19,14 +19,16 @@ class Kernels(NamedTuple):
     fp8_product: Callable[[Input, Tensor, Tensor, Tensor | None, torch.dtype], Tensor]
 
 
-def select_kernels(device: torch.device) -> Kernels:
+def select_kernels(device: torch.device, ordered: bool = False) -> Kernels:
+    """With `ordered`, here and below, a GPU gives a row the same result among any others."""
     if device.type == "cpu":
         return Kernels(
             reference.quantize, reference.add_norm, reference.activate, reference.rotate, reference.fp8_product
         )
-    from loramux.kernels import products, rows  # these need the `cuda` extra
+    from loramux.kernels import ordered_products, products, rows  # these need the `cuda` extra
 
-    return Kernels(rows.quantize, rows.add_norm, rows.activate, rows.rotate, products.Fp8Products(device))
+    product = ordered_products.product if ordered else products.Fp8Products(device)
+    return Kernels(rows.quantize, rows.add_norm, rows.activate, rows.rotate, product)
 
 
 class QuantizedProducts(NamedTuple):
@@ -36,11 +38,13 @@ class QuantizedProducts(NamedTuple):
     int8: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
-def quantized_products(device: torch.device) -> QuantizedProducts:
+def quantized_products(device: torch.device, ordered: bool = False) -> QuantizedProducts:
     if device.type == "cpu":
         return QuantizedProducts(packing.packed_product, reference.int8_product)
-    from loramux.kernels import int8_product, splitting, weight_only  # these need the `cuda` extra
+    from loramux.kernels import int8_product, ordered_products, splitting, weight_only  # need the `cuda` extra
 
+    if ordered:
+        return QuantizedProducts(ordered_products.packed, ordered_products.int8)
     arrivals = splitting.new_arrivals(device)
     return QuantizedProducts(
         partial(weight_only.packed_product, arrivals=arrivals), partial(int8_product.int8_product, arrivals=arrivals)

@@ -18,6 +18,7 @@ class Tiles(NamedTuple):
     splits: int
     warps: int
     stages: int
+    row_bytes: int = 128  # of a weight that is not packed, read at a time
 
     def grid(self, tokens: int, outputs: int) -> tuple[int, int, int]:
         """Tokens vary fastest, so that the thread blocks that read the same weights run together."""
@@ -48,21 +49,21 @@ def new_arrivals(device: torch.device) -> Tensor:
 @triton.jit
 def store_sum(
     total: tl.tensor, bias: tl.tensor, y: tl.tensor, shares: tl.tensor, arrivals: tl.tensor,
-    token: tl.tensor, output: tl.tensor, tokens: tl.tensor, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr,
+    token: tl.tensor, output: tl.tensor, tokens: tl.tensor, outputs: tl.tensor, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The last of a tile's splits to finish adds them up, always in the same order."""
-    at, live = token.to(tl.int64) * OUTPUTS + output, (token < tokens) & (output < OUTPUTS)
+    at, live = token.to(tl.int64) * outputs + output, (token < tokens) & (output < outputs)
     if bias is not None:
-        total += tl.load(bias + output, (output < OUTPUTS) & (tl.program_id(2) == 0), 0.0).to(tl.float32)
+        total += tl.load(bias + output, (output < outputs) & (tl.program_id(2) == 0), 0.0).to(tl.float32)
     if SPLITS == 1:
         tl.store(y + at, total.to(y.dtype.element_ty), live)
     else:
         counter = arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        tl.store(shares + tl.program_id(2) * tokens * OUTPUTS + at, total, live)
+        tl.store(shares + tl.program_id(2) * tokens * outputs + at, total, live)
         tl.debug_barrier()  # the whole block has stored before one thread says so
         if tl.atomic_add(counter, 1) == SPLITS - 1:
             tl.store(counter, 0)
             whole = tl.load(shares + at, live, 0.0, cache_modifier=".cg")
             for other in tl.static_range(1, SPLITS):
-                whole += tl.load(shares + other * tokens * OUTPUTS + at, live, 0.0, cache_modifier=".cg")
+                whole += tl.load(shares + other * tokens * outputs + at, live, 0.0, cache_modifier=".cg")
             tl.store(y + at, whole.to(y.dtype.element_ty), live)

@@ -34,8 +34,14 @@ def tile_fields(slots: int) -> int:
     return GROUP_FIELDS * (1 + slots // RANK_STEP)
 
 
-def plan_tiles(runs: list[Run], tokens: int, tile_rows: int, slots: int, out: NDArray[np.int32]) -> int:
-    """Write the plan for a step that is padded to so many tokens, and return its length."""
+def plan_tiles(
+    runs: list[Run], tokens: int, tile_rows: int, slots: int, out: NDArray[np.int32], ordered: bool = False
+) -> int:
+    """Write the plan for a step that is padded to so many tokens, and return its length.
+
+    With `ordered`, an adapter's slots start at a multiple of 16. Tensor cores add so many products at a time, so its
+    sums are then grouped alike wherever in a tile it lies.
+    """
     tiles: list[list[int]] = []
     fields, row, tile = tile_fields(slots), 0, None
     owners = out[HEADER : HEADER + tokens]
@@ -44,6 +50,7 @@ def plan_tiles(runs: list[Run], tokens: int, tile_rows: int, slots: int, out: ND
         adapter, end = offset // ALIGNMENT, row + rows
         owners[row:end] = adapter
         groups, passes = max(min(rank, slots) // RANK_STEP, 1), max(-(-rank // slots), 1)
+        groups += ordered and groups % 2
         while offset >= 0 and row < end:
             count = min(end - row, tile_rows)
             follows = tile is not None and tile[FIRST_ROW] + tile[ROWS] == row

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 TABLES = Path(__file__).parent / "tables"
+ORDERED_ROWS, ORDERED_SLOTS, ORDERED_BLOCK = 16, 32, 64
 
 
 class Launch(Struct, frozen=True, omit_defaults=True):
@@ -28,6 +30,7 @@ class Tiling(Struct, frozen=True, omit_defaults=True):
     slots: int = 0
     items: int = 0  # of the fused kernels
     priority: int = -1  # of the stream that the others run on, beside the base product
+    ordered: bool = False  # whether a row's result must be the same beside any others
 
     def options(self, name: str) -> dict[str, int]:
         launch = self.launches[name]
@@ -60,9 +63,21 @@ def adapter_tables() -> list[Tiling]:
     return msgspec.json.decode((TABLES / "adapters.json").read_bytes(), type=list[Tiling])
 
 
-def tiling_for(tokens: int) -> Tiling:
+@cache
+def ordered_tilings() -> list[Tiling]:
+    """The slots decide where an expand rounds, and a shrink's block where it turns to integers, so all share those."""
+
+    def ordered(tiling: Tiling) -> Tiling:
+        shrinks = {name: replace(old, block=ORDERED_BLOCK) for name, old in tiling.launches.items() if "shrink" in name}
+        launches = tiling.launches | shrinks
+        return replace(tiling, tile_rows=ORDERED_ROWS, slots=ORDERED_SLOTS, launches=launches, ordered=True)
+
+    return [ordered(tiling) for tiling in adapter_tables()[:-1]]
+
+
+def tiling_for(tokens: int, ordered: bool = False) -> Tiling:
     """Of the kernels that are not fused."""
-    *tilings, _ = adapter_tables()
+    tilings = ordered_tilings() if ordered else adapter_tables()[:-1]
     return next((tiling for tiling in tilings if tokens <= tiling.tokens), tilings[-1])
 
 

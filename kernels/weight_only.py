@@ -38,7 +38,7 @@ def packed_product(x: Tensor, weight: Packed, bias: Tensor | None, arrivals: Ten
     return multiply_packed(x, weight, bias, arrivals, choose_tiles(len(x), weight))
 
 
-def multiply_packed(x: Tensor, weight: Packed, bias: Tensor | None, arrivals: Tensor, tiles: Tiles) -> Tensor:
+def multiply_packed(x: Tensor, weight: Packed, bias: Tensor | None, arrivals: Tensor | None, tiles: Tiles) -> Tensor:
     y = x.new_empty(len(x), weight.shape[0])
     weight_only_kernel[tiles.grid(*y.shape)](
         x, weight.words, weight.scales, weight.factors, bias, y, tiles.shares(y), arrivals, len(x),

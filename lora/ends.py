@@ -7,6 +7,8 @@ V is the adapter's own vocabulary. Any key of `ends` may be absent.
 import torch
 from torch import Tensor
 
+from loramux.kernels.dense import linear
+
 SPARE_COLUMNS = 4096  # the most tokens that an adapter may add
 
 VOCABULARY = "vocabulary"  # [V, 0], where V is not the base's. A shape can be read without the device
@@ -56,16 +58,19 @@ def embed(ends: dict[str, Tensor], ids: Tensor, base_table: Tensor) -> Tensor:
 
 
 def head(ends: dict[str, Tensor], normed_hidden: Tensor, base_logits: Tensor) -> Tensor:
-    """gain·(logits + scale·B·A·x) + bias, as [rows, V]. base_logits [rows, base vocabulary] is left unchanged."""
-    logits = base_logits
+    """gain·(logits + scale·B·A·x) + bias, as [rows, V]. base_logits [rows, base vocabulary] is left unchanged.
+
+    The result has its dtype, which is the model's or float32.
+    """
+    logits, dtype = base_logits, base_logits.dtype
     if VOCABULARY in ends:
         logits = torch.nn.functional.pad(logits, (0, ends[VOCABULARY].shape[0] - logits.shape[1]))  # or cut
     if HEAD_IDS in ends:
-        logits = logits.index_copy(1, ends[HEAD_IDS], (normed_hidden @ ends[HEAD_ROWS].T).to(logits.dtype))
+        logits = logits.index_copy(1, ends[HEAD_IDS], linear(normed_hidden, ends[HEAD_ROWS], dtype))
     if HEAD_A in ends:
-        logits = logits + ends[HEAD_SCALE] * ((normed_hidden @ ends[HEAD_A].T) @ ends[HEAD_B].T)
+        logits = logits + ends[HEAD_SCALE] * linear(normed_hidden @ ends[HEAD_A].T, ends[HEAD_B], dtype)
     if HEAD_GAIN in ends:
         logits = logits * ends[HEAD_GAIN]
     if HEAD_BIAS in ends:
         logits = logits + ends[HEAD_BIAS]
-    return logits.to(base_logits.dtype)
+    return logits.to(dtype)

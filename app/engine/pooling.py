@@ -10,15 +10,19 @@ from loramux.app.engine.runner import Runner
 from loramux.app.engine.scheduler import PromptRows
 from loramux.app.engine.transfer import download, upload
 
+GRAIN = 2.0**-24  # multiples of it add up exactly in float64, so a sum does not depend on a prompt's chunks
+
 
 class Sums(NamedTuple):
     parts: list[PromptRows]
-    values: Tensor  # [parts, hidden] float32 on the host, to be read once its step has finished
+    values: Tensor  # [parts, hidden] float64 on the host, to be read once its step has finished
 
     def add_to_sequences(self) -> None:
-        for (sequence, _, _), values in zip(self.parts, self.values.numpy(), strict=True):
-            share = values / (sequence.prompt_length - sequence.pooled_from)
-            sequence.embedding = share if sequence.embedding is None else sequence.embedding + share
+        for (sequence, _, positions), values in zip(self.parts, self.values.numpy(), strict=True):
+            total = values.copy() if sequence.embedding is None else sequence.embedding + values
+            if positions.stop == sequence.prompt_length:
+                total = (total / (sequence.prompt_length - sequence.pooled_from)).astype(np.float32)
+            sequence.embedding = total
 
 
 def sum_rows(runner: Runner, hidden: Tensor, parts: list[PromptRows]) -> Sums:
@@ -30,6 +34,7 @@ def sum_rows(runner: Runner, hidden: Tensor, parts: list[PromptRows]) -> Sums:
 
 
 def add_up(normed: Tensor, counts: list[int]) -> Tensor:
-    if len(counts) == len(normed):
-        return normed.float()
-    return torch.stack([rows.sum(0, dtype=torch.float32) for rows in normed.split_with_sizes(counts)])
+    grains = normed.to(torch.float64, copy=True).div_(GRAIN).round_()
+    if len(counts) < len(normed):
+        grains = torch.stack([rows.sum(0) for rows in grains.split_with_sizes(counts)])
+    return grains.mul_(GRAIN)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from loramux.app.engine.transfer import download
 from loramux.app.messages import Score
+from loramux.kernels import sampling
 
 IMPOSSIBLE = -9999.0  # stands for -inf, which JSON cannot carry
 
@@ -31,10 +32,11 @@ class Scores(NamedTuple):
         return scores
 
 
-def score(logits: Tensor, tokens: Tensor, counts: list[int]) -> Scores:
+def score(logits: Tensor, tokens: Tensor, counts: list[int], deterministic: bool = False) -> Scores:
     """logits [rows, width], tokens [rows] int64. A token past the width is impossible."""
-    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    logprobs = sampling.log_softmax(logits) if deterministic else logits.log_softmax(1, dtype=torch.float32)
     width = logprobs.shape[1]
+    most = min(max(counts), width)
     chosen = logprobs.gather(1, tokens.clamp(max=width - 1)[:, None])[:, 0].masked_fill_(tokens >= width, -torch.inf)
-    values, ids = logprobs.topk(min(max(counts), width))
+    values, ids = sampling.likeliest(logprobs, most) if deterministic and most else logprobs.topk(most)
     return Scores(download(chosen), download(values), download(ids), counts)

@@ -22,10 +22,10 @@ LEAST_TOTAL = tl.constexpr(operands.LEAST_TOTAL)
 LEAST_KEY = tl.constexpr(-(1 << 31) + 1)
 
 
-def logit_shares(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def logit_shares(x: Tensor, weight: Tensor, bias: Tensor | None = None, ordered: bool = False) -> Tensor:
     """[splits, tokens, experts] float32, whose sum is x [tokens, hidden] times weight [experts, hidden], plus bias."""
     (tokens, hidden), experts = x.shape, len(weight)
-    rows, columns, splits = (16, 32, 8) if tokens <= FEW_TOKENS else (64, 64, 2)
+    rows, columns, splits = (16, 32, 8) if tokens <= FEW_TOKENS or ordered else (64, 64, 2)
     splits = min(splits, triton.cdiv(hidden, BLOCK_INPUTS))
     shares = x.new_empty(splits, tokens, experts, dtype=torch.float32)
     logits_kernel[triton.cdiv(tokens, rows), triton.cdiv(experts, columns), splits](

@@ -38,9 +38,9 @@ def select_backend(name: str, decoder: Decoder, arena: Tensor, capacity: Capacit
     elif decoder.variant:
         from loramux.lora.backends.settling import SettlingBackend
 
-        backend = SettlingBackend(arena, capacity)
+        backend = SettlingBackend(arena, capacity, decoder.ordered)
     else:
         from loramux.lora.backends.tiled import TiledBackend
 
-        return TiledBackend(arena, capacity)
+        return TiledBackend(arena, capacity, decoder.ordered)
     return VariantBackend(decoder.variant, backend) if decoder.variant else backend

@@ -9,6 +9,7 @@ from loramux.base_model.sites import Site
 from loramux.kernels.changes import Changes
 from loramux.kernels.experts import fused
 from loramux.kernels.experts.routing import logit_shares
+from loramux.kernels.experts.tuning import Launch, Tiling
 from loramux.kernels.low_rank import shrink
 from loramux.kernels.tuning import tiling_for
 from loramux.kernels.variant_reference import OutputNorm
@@ -16,6 +17,9 @@ from loramux.kernels.variant_rows import settle
 from loramux.lora.backends.backend import Rows
 from loramux.lora.backends.overlapped import OverlappedJoints, _Pending
 from loramux.lora.backends.tiled import TiledBackend
+
+# For steps of any size, as larger tiles would move the adapters' products to another tensor core instruction.
+ORDERED_EXPERTS = Tiling(32, Launch(64, 256, warps=4, stages=4), Launch(64, 256, warps=4, stages=4))
 
 
 class SettlingOverlappedJoints(OverlappedJoints):
@@ -38,13 +42,14 @@ class SettlingOverlappedJoints(OverlappedJoints):
             shrink(self.plan, following.site.index, 1, x, self._tiling, self._tiling.launches["shrink_out"])
 
     def mix(self, mixture: Mixture, x: Tensor, seen: Tensor) -> Tensor:
-        shares = logit_shares(seen, mixture.router_weight, mixture.router.bias)
+        ordered = self._tiling.ordered
+        shares = logit_shares(seen, mixture.router_weight, mixture.router.bias, ordered)
         adapters = fused.Adapters(self._changes(mixture.router, x), self._side)
-        return fused.mix(x, shares, mixture.routing, mixture.weights, adapters)
+        return fused.mix(x, shares, mixture.routing, mixture.weights, adapters, ORDERED_EXPERTS if ordered else None)
 
 
 class SettlingBackend(TiledBackend):
     def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> SettlingOverlappedJoints:
-        planned = self.overlapped(runs, tokens, tiling_for(tokens))
+        planned = self.overlapped(runs, tokens, tiling_for(tokens, self._ordered))
         assert isinstance(planned, OverlappedJoints)
         return SettlingOverlappedJoints(planned)

@@ -1,7 +1,8 @@
 """The Triton backend: plans each step for one of two kinds of joints.
 
 A step of long prompts is bound by its activations' bytes, so its kernels are fused and read those once. Any other is
-bound by latency or by the adapters' bytes, which the base product can hide.
+bound by latency or by the adapters' bytes, which the base product can hide. The two round differently, so an ordered
+backend always overlaps.
 """
 
 import torch
@@ -24,8 +25,9 @@ FUSED_PADDING = 1.5  # a fused tile costs the same however few rows it has
 class TiledBackend:
     capturable = True
 
-    def __init__(self, arena: Tensor, capacity: Capacity) -> None:
+    def __init__(self, arena: Tensor, capacity: Capacity, ordered: bool = False) -> None:
         self._arena = arena
+        self._ordered = ordered
         rank = capacity.rank + table.RANK_STEP
         listed = (capacity.tokens // FEWEST_ROWS + capacity.runs) * -(-rank // FEWEST_SLOTS)
         size = tiles.HEADER + capacity.tokens + listed * tiles.tile_fields(2 * FEWEST_SLOTS)
@@ -40,13 +42,14 @@ class TiledBackend:
     def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> Joints:
         fused = adapter_tables()[-1]
         tiled_rows = sum(-(-(run.end - run.start) // fused.tile_rows) for run in runs) * fused.tile_rows
-        if not captured and tiled_rows <= FUSED_PADDING * tokens:
+        if not (captured or self._ordered) and tiled_rows <= FUSED_PADDING * tokens:
             return self.fused(runs, fused)
-        return self.overlapped(runs, tokens, tiling_for(tokens))
+        return self.overlapped(runs, tokens, tiling_for(tokens, self._ordered))
 
     def overlapped(self, runs: list[Rows], tokens: int, tiling: Tiling) -> Joints:
         rows = -(-tokens // 4) * 4  # Triton specializes on 16-byte alignment
-        plan = self._send(tiles.plan_tiles(_listed(runs), rows, tiling.tile_rows, tiling.slots, self._staged.numpy()))
+        staged = self._staged.numpy()
+        plan = self._send(tiles.plan_tiles(_listed(runs), rows, tiling.tile_rows, tiling.slots, staged, tiling.ordered))
         where = Plan(plan, self._plan[tiles.HEADER + rows :], self._arena, self._scratch)
         return OverlappedJoints(where, tiling, self._streams.get(tiling.priority))
 

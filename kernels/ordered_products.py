@@ -1,0 +1,75 @@
+"""Products whose result for a row does not depend on how many rows there are.
+
+Each sum takes its inputs in rising order, on one kind of tensor core instruction, and is never split. That leaves the
+tiles free to follow the step, so long as they have 64 outputs or more: with fewer, a Hopper takes another instruction.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from loramux.kernels.chaining import chained
+from loramux.kernels.int8_product import round_int8
+from loramux.kernels.operands import Input
+from loramux.kernels.packing import Packed
+from loramux.kernels.splitting import Tiles
+from loramux.kernels.tiled_product import tiled_product
+from loramux.kernels.weight_only import multiply_packed
+
+NARROW = 8192  # a weight with fewer outputs fills a card only in small tiles
+SMALL_SHARED_MEMORY = 96 << 10  # before Hopper, where a pipeline holds one stage fewer
+
+# Up to so many tokens, for a narrow weight and for a wide one. `benchmarks/ordered.py` times the candidates.
+# Each limit is the size of a CUDA graph, so all are compiled at start.
+TILES = {
+    16: (Tiles(16, 64, 1, 4, 5, 256), Tiles(16, 64, 1, 4, 5, 256)),
+    32: (Tiles(32, 64, 1, 4, 4, 256), Tiles(32, 64, 1, 4, 4, 256)),
+    64: (Tiles(32, 64, 1, 4, 4, 256), Tiles(64, 64, 1, 4, 5, 256)),
+    128: (Tiles(64, 64, 1, 4, 6, 128), Tiles(128, 64, 1, 4, 4, 128)),
+    256: (Tiles(128, 64, 1, 4, 4, 128), Tiles(128, 128, 1, 4, 3, 128)),
+    1024: (Tiles(128, 128, 1, 4, 3, 128), Tiles(128, 128, 1, 4, 3, 128)),
+}
+LARGEST = Tiles(256, 128, 1, 8, 4, 128)
+HEAD = Tiles(64, 128, 1, 4, 4, 128)  # one for any number of rows, as the head runs outside the graphs
+
+
+@cache
+def _fitted(tiles: Tiles, device: torch.device) -> Tiles:
+    if chained(device)["CHAINED"]:
+        return tiles
+    held = SMALL_SHARED_MEMORY // ((tiles.tokens + tiles.outputs) * tiles.row_bytes)
+    return tiles._replace(stages=min(tiles.stages, held + 1))
+
+
+def choose_tiles(tokens: int, outputs: int) -> Tiles:
+    return next((pair[outputs >= NARROW] for most, pair in TILES.items() if tokens <= most), LARGEST)
+
+
+def product(
+    x: Input, weight: Tensor, scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype, tiles: Tiles | None = None
+) -> Tensor:
+    """As `tiled_product`."""
+    tiles = _fitted(tiles or choose_tiles(len(x.values), len(weight)), weight.device)
+    return tiled_product(x, weight, scales, bias, dtype, tiles, None, enable_fp_fusion=False, **chained(weight.device))
+
+
+def dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return product(Input(x.contiguous()), weight, None, bias, x.dtype)
+
+
+def head(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return product(Input(x), weight, None, None, dtype, HEAD)
+
+
+def int8(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    return product(round_int8(x), weight, scales, bias, x.dtype)
+
+
+def packed(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    if len(x) > 128 or (len(x) > 32 and weight.shape[0] >= NARROW):
+        tiles = Tiles(64, 128, 1, warps=4, stages=3)
+    else:
+        tiles = Tiles(16 if len(x) <= 16 else 32, 64, 1, warps=4, stages=4)
+    x = x.contiguous() if weight.order is None else x.index_select(1, weight.order)
+    return multiply_packed(x, weight, bias, None, tiles)

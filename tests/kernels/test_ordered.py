@@ -1,0 +1,211 @@
+"""Each operation of `--deterministic` gives a row the same bits among any others, and agrees with its reference.
+
+On a GPU these run at an 8B model's shapes. Triton's interpreter multiplies with numpy, whose order of summation
+follows the tiles, so there the products are only compared with their references.
+"""
+
+import random
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, pairwise
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+pytest.importorskip("triton", reason="Triton has no build for this platform")
+
+from benchmarks import expert_rig
+from benchmarks.ordered import CANDIDATES
+from loramux.kernels import ordered_products, reference, sampling, table
+from loramux.kernels.attention_reference import AttentionShape, CacheView, Sequences, TorchAttention
+from loramux.kernels.dense import in_blocks
+from loramux.kernels.low_rank import expand, shrink
+from loramux.kernels.ordered_attention import OrderedAttention
+from loramux.kernels.tuning import ordered_tilings
+from loramux.lora.backends.backend import Capacity, Rows
+from loramux.lora.backends.tiled import TiledBackend
+from tests.kernels.test_quantized_products import random_weight
+from tests.lora import test_backends as backends
+from tests.numerics import DEVICE, DTYPE, assert_near, normal
+
+ON_GPU = DEVICE.type == "cuda"
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+COUNTS = [1, 3, 16, 17, 40, 64, 100, 200, 576, 1100] if ON_GPU else [1, 3, 17, 70]
+FP8 = torch.float8_e4m3fn
+
+
+def differing(function, *tensors):
+    """The counts of last rows that `function` treats otherwise than it does among all."""
+    whole = function(*tensors)
+    return [n for n in COUNTS if not function(*(x[-n:].clone() for x in tensors)).equal(whole[-n:])]
+
+
+ATTENTION = {  # heads, KV heads, width, window, an FP8 cache, sinks
+    "llama": (32, 8, 128, None, False, False) if ON_GPU else (4, 1, 16, None, False, False),
+    "window and sinks": (64, 8, 64, 128, False, True) if ON_GPU else (6, 2, 16, 21, False, True),
+    "fp8 cache": (28, 4, 128, None, True, False) if ON_GPU else (1, 1, 32, None, True, False),
+} | ({"256 wide": (8, 4, 256, 70, False, False), "512 wide": (16, 1, 512, None, False, False)} if ON_GPU else {})
+
+
+@pytest.mark.parametrize("case", ATTENTION)
+def test_attention_in_any_chunks(case):
+    heads, kv_heads, width, window, fp8, sinks = ATTENTION[case]
+    shape = AttentionShape(heads, kv_heads, width, window, width**-0.5, DTYPE, FP8 if fp8 else DTYPE)
+    view = CacheView(*((0.5, 2.0) if fp8 else (None, None)), normal(heads).float() + 2 if sinks else None)
+    rng, length, count = random.Random(case), *((700, 44) if ON_GPU else (75, 5))
+    torch.manual_seed(0)
+    pages = torch.randperm(count, device=DEVICE).int()
+    queries, cache = normal(length, heads, width), normal(2, count, 16, kv_heads, width)
+    cache[:, pages[-1], length % 16 :] = torch.nan
+    cache = cache.to(shape.cache_dtype)
+
+    def attend(attention, chunks, fixed=False):
+        """Each chunk, from a start to an end, is a sequence of its own on the same pages."""
+        starts, ends = np.array(chunks, np.int32).T
+        positions = torch.cat([torch.arange(*chunk) for chunk in chunks])
+        attention.plan(Sequences(0, ends - starts, ends, np.zeros(len(ends) + 1, np.int32), pages), fixed)
+        out = torch.full_like(queries[positions], torch.nan)
+        attention.run(queries[positions], cache, out, view)
+        return positions, out
+
+    ours = OrderedAttention(shape, length, DEVICE)
+    _, whole = attend(ours, [(0, length)])
+    assert_near(whole, attend(TorchAttention(shape, 16), [(0, length)])[1], roundings=2)
+    cuts = [0, *sorted(rng.sample(range(1, length), 3)), length]
+    chunks = list(pairwise(cuts))
+    decoded = [(n, n + 1) for n in (range(length) if ON_GPU else [0, 31, 64, length - 1])]
+    for name, step, fixed in [("chunks", chunks[::-1], False), ("decoded", decoded, True), ("one", chunks[-1:], True)]:
+        positions, found = attend(ours, step, fixed)
+        assert found.equal(whole[positions]), name
+
+
+def product_of(form, outputs, inputs):
+    """Ours, and its reference."""
+    torch.manual_seed(0)
+    weight, bias = normal(outputs, inputs) * inputs**-0.5, normal(outputs)
+    if form == "16 bits":
+        return partial(ordered_products.dense, weight=weight, bias=bias), lambda x: functional.linear(x, weight, bias)
+    if form == "head":
+        return lambda x: ordered_products.head(x, weight[3:], torch.float32), lambda x: x.float() @ weight[3:].float().T
+    if form == "fp8":
+        rest = *reference.quantize(weight), bias, DTYPE
+        return (
+            lambda x, **tiles: ordered_products.product(reference.quantize(x), *rest, **tiles),
+            lambda x: reference.fp8_product(reference.quantize(x), *rest),
+        )
+    if form == "int8":
+        rest = *reference.quantize_int8(weight), bias
+        return lambda x: ordered_products.int8(x, *rest), lambda x: reference.int8_product(x, *rest)
+    packed, values = random_weight("int4", 128, outputs, inputs)
+    return partial(ordered_products.packed, weight=packed, bias=None), lambda x: (x.float() @ values.T).to(DTYPE)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(4096, 14336), (28672, 4096)] if ON_GPU else [(80, 272)])
+@pytest.mark.parametrize("form", ["fp8", "16 bits", "head", "int8", "int4"])
+def test_products_of_any_number_of_rows(form, outputs, inputs):
+    (ours, expected), x = product_of(form, outputs, inputs), normal(1300 if ON_GPU else 19, inputs)
+    assert_near(ours(x), expected(x), roundings=3 if form == "fp8" else 1)  # a Hopper sums FP8 in 14 bits
+    if ON_GPU:
+        assert differing(ours, x) == []
+
+
+@needs_gpu
+def test_every_candidate_tile_gives_the_same_bits():
+    (ours, _), x = product_of("fp8", 4096, 14336), normal(300, 14336)
+    assert [tiles for tiles in CANDIDATES if not ours(x, tiles=tiles).equal(ours(x))] == []
+
+
+def mixes(rank, rng, most):
+    """Steps as (rows, rank), each with the place of a run of the given rank."""
+    yield [(1, rank)], 0
+    for count in most:
+        mix = [(rng.choice([1, 1, 2, count]), rng.choice([0, 1, 7, 16, 33])) for _ in range(min(count, 6))]
+        mix.insert(at := rng.randrange(1, len(mix) + 1), (rng.choice([1, 3, count]), rank))
+        yield mix, at
+
+
+def runs_of(mix, residents):
+    ends = accumulate(count for count, _ in mix)
+    return [Rows(end - count, end, residents.get(rank)) for (count, rank), end in zip(mix, ends, strict=True)]
+
+
+@pytest.mark.parametrize("rank", [7, 16, 33] if ON_GPU else [16])
+def test_shrink_and_expand_beside_any_neighbours(rank, monkeypatch):
+    site = backends.SITES[0]
+    if ON_GPU:
+        site = replace(site, inputs=4096, slices=tuple(part._replace(width=1024) for part in site.slices))
+    else:
+        site = replace(site, inputs=320, slices=site.slices[1:2])
+    monkeypatch.setattr(backends, "SITES", [site])
+    torch.manual_seed(0)
+    rng, ranks = random.Random(rank), [1, 7, 16, 33]
+    arena, residents = backends.place([backends.random_adapter(each, rng, general=False) for each in ranks])
+    residents, own = dict(zip(ranks, residents, strict=True)), normal(site.inputs)
+    backend, sums, deltas = TiledBackend(arena, Capacity(4096, 8, 40), ordered=True), [], []
+    for step, (mix, at) in enumerate(mixes(rank, rng, [2, 5, 9, 30, 100, 500] * 3 if ON_GPU else [2, 3])):
+        runs, tiling = runs_of(mix, residents), backends.few(ordered_tilings()[step % len(ordered_tilings())])
+        row, x, delta = runs[at].end - 1, normal(runs[-1].end, site.inputs), normal(runs[-1].end, site.outputs)
+        x[row], plan = own, backend.overlapped(runs, len(x), tiling).plan
+        plan.shrunk.zero_()
+        shrink(plan, 0, len(site.slices), x, tiling, tiling.launches["shrink_qkv"])
+        expand(plan, 0, site.widths, delta, tiling, tiling.launches["expand_qkv"])
+        sums.append(plan.shrunk[row * table.MAX_SLICES * int(plan.header[1]) :][:rank].clone())
+        deltas.append(delta[row])
+    expected = [
+        pair.scale * pair.b.float() @ (pair.a.float() @ own.float()) for pair in residents[rank].adapter.sites[0].pairs
+    ]
+    assert_near(deltas[0][None], torch.cat(expected).to(DTYPE)[None], roundings=2)
+    assert [n for n, each in enumerate(sums) if not each.equal(sums[0])] == [], "shrink"
+    assert [n for n, each in enumerate(deltas) if not each.equal(deltas[0])] == [], "expand"
+
+
+@needs_gpu
+@pytest.mark.parametrize("form", ["fp8", "16 bits", "packed int4"])
+def test_experts_beside_any_neighbours(form):
+    torch.manual_seed(0)
+    ranks = {rank: expert_rig.Ranks(rank, rank, rank, rank) for rank in (1, 7, 16, 33)}
+    rig = expert_rig.ExpertRig(expert_rig.Shape(2048, 768, 32, 8), form, ranks.values(), 4096, DEVICE, DTYPE)
+    rig.backend._ordered, own, failed = True, rig.normal(1), []
+    for rank in (0, 16, 33):
+        found = []
+        for mix, at in mixes(rank, random.Random(rank), [2, 9, 30, 100, 500]):
+            x, row = rig.normal(sum(count for count, _ in mix)), sum(count for count, _ in mix[:at])
+            x[row] = own
+            found.append(rig.adapted(x, [(count, [*ranks].index(r) if r else None) for count, r in mix])()[row].clone())
+        failed += [(rank, n) for n, each in enumerate(found) if not each.equal(found[0])]
+    assert failed == []
+
+
+@needs_gpu
+def test_torch_calls_of_the_ends():
+    torch.manual_seed(0)
+    x, gain, a, b = normal(1300, 4096), normal(4096), normal(16, 4096), normal(32003, 16)
+    assert differing(lambda x: functional.rms_norm(x, gain.shape, gain, 1e-5), x) == []
+    assert differing(partial(in_blocks, lambda x: x @ a.T @ b.T), x) == []
+    assert differing(partial(in_blocks, lambda x: torch.addmm(x.float(), x[:, :16].float(), a.float())), x) == []
+
+
+def test_sampling_among_any_rows_and_spare_columns():
+    torch.manual_seed(0)
+    width, rows = (128_259, 200) if ON_GPU else (1003, 70)
+    logits = (3 * normal(rows, width)).bfloat16().float()  # with many ties
+    scores, p = logits - logits.amax(1, keepdim=True), torch.rand(rows, device=DEVICE)
+    functions = {
+        "log_softmax": lambda x, _: sampling.log_softmax(x)[:, :width],
+        "likeliest": lambda x, _: sampling.likeliest(x, 20 + len(x) % 7)[1][:, :20],
+        "top_p": lambda x, p: sampling.keep_top_p(x, p)[:, :width],
+    }
+    if ON_GPU:
+        from loramux.kernels.sampling_cuda import keep_top_k
+
+        functions["top_k"] = lambda x, p: keep_top_k(x, (p * 50).int() + 1)[:, :width]
+    for name, function in functions.items():
+
+        def padded(x, p, function=function):
+            return function(functional.pad(x, (0, len(x) % 23), value=-torch.inf), p)
+
+        assert differing(padded, scores, p) == [], name
+    torch.testing.assert_close(sampling.log_softmax(logits), logits.double().log_softmax(1).float(), rtol=0, atol=4e-6)
+    assert sampling.likeliest(scores, 20)[1].equal(scores.sort(descending=True, stable=True).indices[:, :20])
