@@ -116,7 +116,8 @@ def compare(prepare, mix, general, fp8):
         for (count, rank), end, resident in zip(MIXES[mix], ends, residents, strict=True)
     ]
     found = run_layer(prepare(arena, runs, ends[-1]), ends[-1], fp8)
-    expected = run_layer(LoopedBackend(TORCH).prepare(runs, ends[-1], captured=False), ends[-1], fp8)
+    expected = run_layer(LoopedBackend(TORCH).prepare(runs, ends[-1], captured=False), ends[-1], fp8=False)
+    assert (found[0].scales is not None) == fp8
     for ours, theirs in zip(found, expected, strict=True):
         assert_near(ours, theirs, roundings=2)
 
@@ -136,6 +137,7 @@ def few(tiling):
         ("distinct", 2, True),
         ("large", 2, True),
         ("prompt beside decode", -2, True),
+        ("large", -2, True),
     ],
 )
 def test_overlapped(mix, size, general):
