@@ -23,20 +23,20 @@ from loramux.kernels.packing import Packed
 
 ADAPTERS = 4
 TURNS = 16  # inputs that are used in turn, so that a few tokens do not find their experts in the L2 cache
+ADAPTING = [tuning.Adapting(*each, grid) for each in [(128, 3), (256, 3), (512, 2)] for grid in (528, 1056, 264)]
 TIED = 1.01  # a setting must be this much faster to replace another
 
 
-def warm_time(timer, launches):
-    for launch in launches:
-        launch()
+def time_if_it_fits(timer, launches):
+    try:
+        launches[0]()
+    except OutOfResources:
+        return math.inf
     return timer.microseconds(lambda n: launches[n](), len(launches))
 
 
 def base_time(timer, rig, inputs, tiling=None):
-    try:
-        return warm_time(timer, [lambda x=x: rig.base(x, tiling) for x in inputs])
-    except OutOfResources:
-        return math.inf
+    return time_if_it_fits(timer, [lambda x=x: rig.base(x, tiling) for x in inputs])
 
 
 def visited_bytes(rig, inputs):
@@ -49,8 +49,9 @@ def visited_bytes(rig, inputs):
 
 def candidates(rows, packed):
     row_bytes = [128] if packed or rows > 32 else [128, 256]  # a packed weight ignores it
-    for outputs, size, stages in product((64, 128) if rows <= 32 else (128, 256), row_bytes, (3, 4, 6)):
-        yield tuning.Launch(outputs, size, 8 if outputs * rows >= 128 * 128 else 4, stages)
+    outputs = (64, 128) if rows <= 32 or packed else (128, 256)
+    for width, size, stages, bulk in product(outputs, row_bytes, (3, 5), [False] if packed else [False, True]):
+        yield tuning.Launch(width, size, 8 if width * rows >= 128 * 128 else 4, stages, bulk)
 
 
 def tune(timer, rig, inputs):
@@ -64,6 +65,7 @@ def tune(timer, rig, inputs):
             other = replace(tiling, **{field: launch})
             if (found := base_time(timer, rig, inputs, other)) * TIED < time:
                 tiling, time = other, found
+        print(f"  {time:.1f} µs: {msgspec.json.encode(tiling).decode()}")
         if time * TIED < least:
             best, least = tiling, time
     return best
@@ -77,11 +79,19 @@ def write_entry(entry):
 
 def measure(timer, rig, tokens, retune):
     inputs = [rig.normal(tokens) for _ in range(TURNS if tokens * rig.shape.top < 4 * rig.shape.experts else 2)]
+    mix = spread(tokens, range(ADAPTERS))
+
+    def adapted_time(tiling=None):
+        if tiling:
+            shape = tuning.shape_of(rig.mixture.weights, card_name(rig.device))
+            write_entry(tuning.Tuned(shape, tokens * rig.shape.top, tiling))
+        return time_if_it_fits(timer, [rig.adapted(x, mix) for x in inputs])
+
+    best = None
     if retune:
-        shape = tuning.shape_of(rig.mixture.weights, card_name(rig.device))
-        write_entry(tuning.Tuned(shape, tokens * rig.shape.top, tune(timer, rig, inputs)))
-    base, mix = base_time(timer, rig, inputs), spread(tokens, range(ADAPTERS))
-    adapted = warm_time(timer, [rig.adapted(x, mix) for x in inputs])
+        tuned = tune(timer, rig, inputs)
+        best = min((replace(tuned, adapting=each) for each in ADAPTING), key=adapted_time)
+    adapted, base = adapted_time(best), base_time(timer, rig, inputs)
     operations = 6 * tokens * rig.shape.top * rig.shape.hidden * rig.shape.width
     return (
         f"{tokens:6} tokens {base:9.1f} µs, {visited_bytes(rig, inputs) / base / 1e3:5.0f} GB/s of weights, "

@@ -73,7 +73,7 @@ def mix(
             if side:
                 side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
-                adapt(header, arena, router + 1 + product, 2 - product, top, plain, adapted, delta)
+                adapt(header, arena, router + 1 + product, 2 - product, top, plain, adapted, delta, tiling.adapting)
         multiply(rounded, routes.chosen, stacks, y, tiles, launch)
         if side:
             torch.cuda.current_stream().wait_stream(side)

@@ -11,25 +11,33 @@ from torch import Tensor
 from loramux.kernels import table
 from loramux.kernels.changes import HEADER
 from loramux.kernels.experts.sorting import EXPERT, LENGTH, START, TILE_FIELDS, Tiles
+from loramux.kernels.experts.tuning import Adapting
 from loramux.kernels.lookup import FIRST, RANK, SCALE, SLICE_FIELDS, SLICES, A, B, locate, read_field
 
-GRID = 528  # four for each SM of an H100
 MOST_PARTS = 4
 RANKS = 32  # at a time
 EXPERT_ROWS = tl.constexpr(table.EXPERT_ROWS)
 
 
 def adapt(
-    header: Tensor, arena: Tensor, site: int, slices: int, top: int, x: Tensor, tiles: Tiles, delta: Tensor
+    header: Tensor,
+    arena: Tensor,
+    site: int,
+    slices: int,
+    top: int,
+    x: Tensor,
+    tiles: Tiles,
+    delta: Tensor,
+    launch: Adapting,
 ) -> None:
     """Write delta [visits, outputs], where the visit's adapter has a pair for the slice. Slices are equally wide.
 
     x has a row for each token, or for each visit.
     """
-    adapt_kernel[(min(GRID, len(tiles.listed) * slices * MOST_PARTS),)](
+    adapt_kernel[(min(launch.grid, len(tiles.listed) * slices * MOST_PARTS),)](
         header, arena, site, *tiles[:3], x, delta,
         TOP=top, SHARING=len(delta) // len(x), INPUTS=x.shape[1], WIDTH=delta.shape[1] // slices, COUNT=slices,
-        ROWS=tiles.rows, RANKS=RANKS, BLOCK=128, MOST_PARTS=MOST_PARTS, num_warps=4, num_stages=3,
+        ROWS=tiles.rows, RANKS=RANKS, BLOCK=launch.block, MOST_PARTS=MOST_PARTS, num_warps=4, num_stages=launch.stages,
     )  # fmt: skip
 
 

@@ -16,12 +16,20 @@ class Launch(Struct, frozen=True):
     row_bytes: int  # of the weight, read at a time. A packed weight is read a chunk at a time instead
     warps: int
     stages: int
+    bulk: bool = False  # the weight comes by Hopper's bulk copies (TMA). A packed one never does
+
+
+class Adapting(Struct, frozen=True):
+    block: int = 128  # inputs or outputs at a time
+    stages: int = 3
+    grid: int = 528  # at most
 
 
 class Tiling(Struct, frozen=True):
     rows: int  # visits to a tile
     gate_up: Launch
     down: Launch
+    adapting: Adapting = Adapting()
 
 
 class Shape(Struct, frozen=True):

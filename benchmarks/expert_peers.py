@@ -1,0 +1,87 @@
+"""Our routing beside sgl-kernel's, and our grouped products beside DeepGEMM's: python -m benchmarks.expert_peers.
+
+Needs a Hopper GPU, and the sgl-deep-gemm package. DeepGEMM is given its rows already rounded, gathered and padded,
+and its result is not scattered back, so its times leave out passes that ours include or do not need.
+"""
+
+import deep_gemm
+import sgl_kernel
+import torch
+
+from benchmarks.expert_rig import SHAPES, ExpertRig
+from benchmarks.rig import DTYPE, Timer
+from loramux.kernels import rows
+from loramux.kernels.experts.fused import card_name
+from loramux.kernels.experts.products import multiply
+from loramux.kernels.experts.routing import logit_shares, route
+from loramux.kernels.experts.sorting import sort_visits
+from loramux.kernels.experts.tuning import choose_tiling
+from loramux.kernels.operands import Input
+
+SHAPE, TOKENS, BLOCK = SHAPES["qwen3-30b"], (64, 576, 8192), 128
+
+
+def tiling_of(rig, tokens):
+    return choose_tiling(rig.mixture.weights, tokens * SHAPE.top, card_name(rig.device))
+
+
+def our_routing(rig, shares):
+    counts = torch.empty(2, dtype=torch.int32)
+    chosen = route(shares, rig.mixture.routing, counts).chosen
+    return chosen, sort_visits(chosen, SHAPE.experts, counts, tiling_of(rig, len(chosen)).rows, None)[0]
+
+
+def their_routing(logits, height):
+    weights, chosen = torch.empty(len(logits), SHAPE.top), torch.empty(len(logits), SHAPE.top, dtype=torch.int32)
+    padded = chosen.numel() + (SHAPE.experts + 1) * (height - 1)
+    lists = [torch.empty(size, dtype=torch.int32) for size in (padded, -(-padded // height), 1, SHAPE.experts + 2)]
+    sgl_kernel.topk_softmax(weights, chosen, logits, True)
+    sgl_kernel.moe_align_block_size(chosen, SHAPE.experts + 1, height, *lists, True)
+
+
+def our_products(rig, shares):
+    (chosen, tiles), tokens, calls = our_routing(rig, shares), shares.shape[1], []
+    tiling, sizes = tiling_of(rig, tokens), [(tokens, SHAPE.hidden), (tokens * SHAPE.top, SHAPE.width)]
+    for stacks, size, launch in zip(rig.mixture.weights.products, sizes, (tiling.gate_up, tiling.down), strict=True):
+        x, y = torch.randn(size, dtype=DTYPE), torch.empty(chosen.numel(), stacks[0].outputs, dtype=DTYPE)
+        calls.append((rows.quantize(x) if stacks[0].code == "fp8" else Input(x), chosen, stacks, y, tiles, launch))
+    return lambda *_: [multiply(*call) for call in calls]
+
+
+def their_products(rig, shares):
+    counts = our_routing(rig, shares)[0].flatten().bincount(minlength=SHAPE.experts).int()
+    height, mean, calls = -(-int(counts.max()) // BLOCK) * BLOCK, int(counts.float().mean().ceil()), []
+    for [stack] in rig.mixture.weights.products:
+        weight = stack.weight.unflatten(0, (SHAPE.experts, -1))
+        experts, outputs, inputs = weight.shape
+        x = torch.randn(experts, height, inputs, dtype=DTYPE).to(weight.dtype)
+        scales = torch.ones(experts, inputs // BLOCK, height).mT, torch.ones(experts, outputs // BLOCK, inputs // BLOCK)
+        calls.append(((x, scales[0]), (weight, scales[1]), torch.empty(experts, height, outputs, dtype=DTYPE)))
+    return lambda *_: [deep_gemm.fp8_m_grouped_gemm_nt_masked(*call, counts, mean) for call in calls]
+
+
+def times(timer, channel, block, tokens):
+    shares = logit_shares(channel.normal(tokens), channel.mixture.router_weight)
+    logits, height = shares.sum(0), tiling_of(channel, tokens).rows
+    routings = lambda *_: our_routing(channel, shares), lambda *_: their_routing(logits, height)
+    for launch in (
+        *routings,
+        our_products(channel, shares),
+        our_products(block, shares),
+        their_products(channel, shares),
+    ):
+        launch()
+        yield timer.microseconds(launch, 8)
+
+
+def main():
+    device, timer = torch.device("cuda", 0), Timer()
+    rigs = [ExpertRig(SHAPE, form, [], 1, device, DTYPE) for form in ("fp8", "packed fp8")]
+    print("| Tokens | Route and sort | sgl-kernel | Products, FP8 | Block FP8 | DeepGEMM |\n" + "|---" * 6 + "|")
+    with device:
+        for tokens in TOKENS:
+            print(f"| {tokens} |", *(f"{time:.1f} |" for time in times(timer, *rigs, tokens)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
