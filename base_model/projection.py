@@ -34,8 +34,10 @@ class Projection:
         return self.weight(x.values)
 
 
-def load_norm(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: torch.device) -> Norm:
-    return Norm(norm_weight(checkpoint, module, checkpoint.config.hidden).to(device, dtype), checkpoint.config.norm_eps)
+def load_norm(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: torch.device, width: int = 0) -> Norm:
+    """Of the hidden state, unless a width is given."""
+    weight = norm_weight(checkpoint, module, width or checkpoint.config.hidden)
+    return Norm(weight.to(device, dtype), checkpoint.config.norm_eps)
 
 
 def load_projection(
@@ -44,7 +46,7 @@ def load_projection(
     modules = [part.module for part in site.slices]
     weights = stack([usable(block, dtype, device) for m in modules for block in checkpoint.blocks(m, device)])
     bias = torch.cat([checkpoint.tensor(f"{m}.bias") for m in modules]).to(device, dtype) if site.has_bias else None
-    norm = load_norm(checkpoint, site.norm, dtype, device) if site.norm else None
+    norm = load_norm(checkpoint, site.norm, dtype, device, site.inputs) if site.norm else None
     if len(weights) == 1:
         [weight] = weights
         product = weight if isinstance(weight, Fp8) else _product(weight, bias, device, ordered)
