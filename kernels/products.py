@@ -6,7 +6,7 @@ from torch import Tensor
 
 from loramux.kernels.operands import Input
 from loramux.kernels.thin_product import thin_product
-from loramux.kernels.tuning import Product, ProductChoice, product_choices
+from loramux.kernels.tuning import Product, ProductChoice, default_product, product_choices
 
 TUNED_ON = (9, 0)
 MANY_TOKENS = 128  # above it, sgl-kernel is as fast as torch at multiples of 256 tokens, and much slower between them
@@ -27,8 +27,11 @@ class Fp8Products:
         return self.run(self.choose(len(x.values), weight.shape), x, weight, scales, bias, dtype)
 
     def choose(self, tokens: int, shape: tuple[int, ...]) -> Product | str:
-        library = "torch" if self._tuned and tokens > MANY_TOKENS else "sgl-kernel"
-        return next((choice.best for choice in self._choices.get(shape, ()) if tokens <= choice.tokens), library)
+        if not self._tuned:
+            return "sgl-kernel"
+        library = "torch" if tokens > MANY_TOKENS else "sgl-kernel"
+        tuned = next((choice.best for choice in self._choices.get(shape, ()) if tokens <= choice.tokens), None)
+        return tuned or default_product(shape[0], shape[1], tokens) or library
 
     def run(
         self, how: Product | str, x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype

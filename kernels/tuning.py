@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 TABLES = Path(__file__).parent / "tables"
 ORDERED_ROWS, ORDERED_SLOTS, ORDERED_BLOCK = 16, 32, 64
+THIN = 128  # the most tokens for which our own FP8 product can win
 
 
 class Launch(Struct, frozen=True, omit_defaults=True):
@@ -31,6 +32,7 @@ class Tiling(Struct, frozen=True, omit_defaults=True):
     items: int = 0  # of the fused kernels
     priority: int = -1  # of the stream that the others run on, beside the base product
     ordered: bool = False  # whether a row's result must be the same beside any others
+    tall_rows: int = 0  # of a prompt's tiles, if it has tiles of its own
 
     def options(self, name: str) -> dict[str, int]:
         launch = self.launches[name]
@@ -70,7 +72,9 @@ def ordered_tilings() -> list[Tiling]:
     def ordered(tiling: Tiling) -> Tiling:
         shrinks = {name: replace(old, block=ORDERED_BLOCK) for name, old in tiling.launches.items() if "shrink" in name}
         launches = tiling.launches | shrinks
-        return replace(tiling, tile_rows=ORDERED_ROWS, slots=ORDERED_SLOTS, launches=launches, ordered=True)
+        return replace(
+            tiling, tile_rows=ORDERED_ROWS, slots=ORDERED_SLOTS, launches=launches, ordered=True, tall_rows=0
+        )
 
     return [ordered(tiling) for tiling in adapter_tables()[:-1]]
 
@@ -79,6 +83,16 @@ def tiling_for(tokens: int, ordered: bool = False) -> Tiling:
     """Of the kernels that are not fused."""
     tilings = ordered_tilings() if ordered else adapter_tables()[:-1]
     return next((tiling for tiling in tilings if tokens <= tiling.tokens), tilings[-1])
+
+
+def default_product(outputs: int, inputs: int, tokens: int) -> Product | None:
+    """For a shape that is not in the table, what wins for those that are: the fewest splits that fill the card."""
+    if tokens > THIN or outputs % 64 or inputs % 128:
+        return None
+    possible = [splits for splits in (1, 2, 4) if inputs % (128 * splits) == 0]
+    splits = next((splits for splits in possible if outputs // 64 * splits >= 80), possible[-1])
+    deep = 256 if tokens <= 64 and inputs % (256 * splits) == 0 else 128
+    return Product(64, deep, splits, ahead=512, warps=4, stages=4)
 
 
 @cache

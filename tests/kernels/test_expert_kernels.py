@@ -47,7 +47,7 @@ def few_thread_blocks(monkeypatch):
     if DEVICE.type == "cpu":
         tiling = tiling_for(1)
         few = replace(tiling, launches={name: replace(old, grid=2) for name, old in tiling.launches.items()})
-        monkeypatch.setattr(settling, "tiling_for", lambda _: few)
+        monkeypatch.setattr(settling, "tiling_for", lambda *_: few)
         narrow = tuning.Adapting(grid=8)
         monkeypatch.setattr(fused, "adapt", lambda *given: low_rank.adapt(*given[:-1], narrow))
 

@@ -57,7 +57,7 @@ def test_a_layer(tmp_path, monkeypatch, family):
     if DEVICE.type == "cpu":  # the interpreter takes a while for each thread block
         tiling = tiling_for(TOKENS)
         few = replace(tiling, launches={name: replace(old, grid=2) for name, old in tiling.launches.items()})
-        monkeypatch.setattr(settling, "tiling_for", lambda _: few)
+        monkeypatch.setattr(settling, "tiling_for", lambda *_: few)
     model = make_family(tmp_path / "model", family, head_dim=48, num_hidden_layers=1, attention_bias=True)
     checkpoint = Checkpoint(model)
     adapters = {name: read_adapter(KINDS[name].write(model, tmp_path / name), checkpoint) for name, _ in RUNS if name}
