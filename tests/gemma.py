@@ -39,7 +39,7 @@ def text_config(layout, **overrides):
 
 
 def write_gemma(folder, config, dtype=torch.float32):
-    """With layer scalars that show, and head norms that keep scores in range, as these are not divided."""
+    """With layer scalars that show, scores in range though they are not divided, and a router that has favourites."""
 
     def edit(tensors):
         for key, tensor in tensors.items():
@@ -47,6 +47,8 @@ def write_gemma(folder, config, dtype=torch.float32):
                 tensor.uniform_(0.4, 0.9)
             elif key.endswith("self_attn.k_norm.weight"):
                 tensor *= len(tensor) ** -0.5
+            elif key.endswith("router.scale"):
+                tensor *= 1.5 * len(tensor) ** 0.5
         return tensors
 
     return edit_weights(write_model(folder, config, dtype), edit)

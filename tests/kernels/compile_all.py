@@ -66,17 +66,19 @@ def launch_product(outputs, inputs, tokens, launch):
 
 
 def launch_variants(rig, fp8):
-    """Qwen3's and Gemma 3's norms, Phi-3's narrow and partly rotated heads, GLM's pairs, and an FP8 cache."""
+    """Qwen3's and Gemma's norms, Phi-3's narrow heads, GLM's pairs, queries with no keys, and an FP8 cache."""
     batch, y = rig.batch, rig.normal(4, 48 * 128)
     changes = rig.joints([(4, 0)], adapter_tables()[0])._changes(rig.blocks[0].qkv, y)
     for norm in (OutputNorm(rig.normal(2, 128), 1e-6, (32, 8)), OutputNorm(rig.normal(1, 5376), 1e-6, (1,))):
         variant_rows.settle(y, norm)
         variant_rows.settle(y, norm, changes, 4096)
     variant_rows.settle(y, None, changes)
+    variant_rows.settle(y, norm._replace(bare=1), changes._replace(shrunk=None, delta=None), 4096)
     variant_rows.gelu(y)
     to = Placement(*batch.angles.values(), batch.positions, batch.slots, rig.normal(4, 32, 128), batch.states[0])
     variant_rows.turn(y, to._replace(angles=torch.empty(4, 96)), Heads(96, interleaved=False))
     variant_rows.turn(y, to._replace(angles=torch.empty(4, 64)), Heads(128, interleaved=True))
+    variant_rows.turn(y, to._replace(cache=to.cache[..., :0, :]), Heads(128, interleaved=False))
     if fp8:
         variant_rows.turn(y, to._replace(cache=to.cache.to(torch.float8_e4m3fn)), Heads(128, False, 0.5, 2.0))
 

@@ -13,10 +13,13 @@ from tests.numerics import DEVICE, DTYPE, assert_near, normal
 TOKENS = 3
 
 
-@pytest.mark.parametrize(("outputs", "width", "groups"), [(30 * 96, 96, (20, 5)), (144, 144, (1,)), (2560, 2560, (1,))])
-def test_settle_normalizes_each_group(outputs, width, groups):
+@pytest.mark.parametrize(
+    ("outputs", "width", "groups", "bare"),
+    [(30 * 96, 96, (20, 5), 0), (12 * 512, 512, (8, 2), 2), (144, 144, (1,), 0), (2560, 2560, (1,), 0)],
+)
+def test_settle_normalizes_each_group(outputs, width, groups, bare):
     torch.manual_seed(0)
-    found, norm = normal(TOKENS, outputs) * 3, OutputNorm(normal(len(groups), width), 0.5, groups)
+    found, norm = normal(TOKENS, outputs) * 3, OutputNorm(normal(len(groups), width), 0.5, groups, bare)
     expected = found.clone()
     variant_rows.settle(found, norm)
     variant_reference.normalize_output(expected, norm)
@@ -53,3 +56,13 @@ def test_turn(heads, dim, fp8):
         results.append([to.queries.view(-1, 128), Input(cache, y.new_ones(len(cache)).float() if fp8 else None)])
     for found, expected in zip(*results, strict=True):
         assert_near(found, expected)
+
+
+def test_turn_with_only_queries():
+    torch.manual_seed(0)
+    y, angles, places = normal(TOKENS, 8 * 512), normal(4, 512).float(), torch.arange(TOKENS, device=DEVICE).int()
+    cache, (found, expected) = y.new_ones(2, 1, 16, 1, 512), y.new_ones(2, TOKENS, 8, 512)
+    for kernels, queries in ((variant_rows, found), (variant_reference, expected)):
+        kernels.turn(y, Placement(angles, places, places, queries, cache[..., :0, :]), Heads(512, False))
+    assert_near(found, expected)
+    assert (cache == 1).all()

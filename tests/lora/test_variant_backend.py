@@ -20,6 +20,7 @@ from loramux.lora.backends.select import select_backend
 from loramux.lora.extents import aligned
 from loramux.lora.packed import pack, packed_size, read_layout, unpack
 from loramux.lora.reader import read_adapter
+from tests import gemma
 from tests.families import KINDS, make_family
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
 
@@ -44,23 +45,31 @@ def forward(decoder, backend, runs):
     """With attention that returns its queries."""
     torch.manual_seed(0)
     places = torch.arange(TOKENS, dtype=torch.int32, device=DEVICE)
-    batch = decoder.new_batch(places + 3, places, {0: normal(*decoder.states[0].shape(1, 16))}, 16)
+    states = {number: normal(*state.shape(1, 16)) for number, state in decoder.states.items()}
+    batch = decoder.new_batch(places + 3, places, states, 16)
+    batch.ids.copy_(places)
     batch.embedded.copy_(normal(*batch.embedded.shape))
     decoder.forward(
         batch, backend.prepare(runs, TOKENS, False), lambda _, queries, cache, out, view: out.copy_(queries)
     )
-    return batch.hidden, batch.states[0].flatten(0, 2)
+    return batch.hidden, *(state.flatten(0, 2) for state in states.values())
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "gemma4_text"])
 def test_a_layer(tmp_path, monkeypatch, family):
     if DEVICE.type == "cpu":  # the interpreter takes a while for each thread block
         tiling = tiling_for(TOKENS)
         few = replace(tiling, launches={name: replace(old, grid=2) for name, old in tiling.launches.items()})
         monkeypatch.setattr(settling, "tiling_for", lambda *_: few)
-    model = make_family(tmp_path / "model", family, head_dim=48, num_hidden_layers=1, attention_bias=True)
+    if family == "gemma4_text":
+        layer = {"num_hidden_layers": 1, "layer_types": [gemma.FULL], "global_head_dim": 64}
+        config = gemma.text_config("26B-A4B", **layer, hidden_size_per_layer_input=16)
+        model, kinds = gemma.write_gemma(tmp_path / "model", config), gemma.KINDS
+    else:
+        model = make_family(tmp_path / "model", family, head_dim=48, num_hidden_layers=1, attention_bias=True)
+        kinds = KINDS
     checkpoint = Checkpoint(model)
-    adapters = {name: read_adapter(KINDS[name].write(model, tmp_path / name), checkpoint) for name, _ in RUNS if name}
+    adapters = {name: read_adapter(kinds[name].write(model, tmp_path / name), checkpoint) for name, _ in RUNS if name}
     arena, residents = place(adapters, checkpoint.sites)
     ends = accumulate(rows for _, rows in RUNS)
     runs = [Rows(end - rows, end, residents.get(name)) for (name, rows), end in zip(RUNS, ends, strict=True)]
