@@ -149,7 +149,7 @@ class ExpertRig:
     def adapted(self, x, mix):
         """Stages the mix, and returns a function that runs it."""
         joints = self.backend.prepare(self.runs(mix), len(x), True)
-        return lambda *_: joints.mix(self.mixture, joints.feed(x, self.mixture.router).values)
+        return lambda *_: joints.mix(self.mixture, x, joints.feed(x, self.mixture.router).values)
 
     def logits(self, x, mix=()):
         """In float32, as the kernels have them."""
