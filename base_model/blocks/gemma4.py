@@ -102,10 +102,9 @@ def load_beside(part: Beside, loading: Loading) -> BesideBlock:
     assert mixture
     gains = checkpoint.vector(f"{part.at}.router.per_expert_scale", part.experts).to(loading.device, copy=True)
     weight = checkpoint.vector(f"{part.at}.router.scale", hidden) * hidden**-0.5
-    weights = mixture.weights._replace(activation=checkpoint.config.family.activation)
     return BesideBlock(
         MlpBlock(*loading.projections),
-        replace(mixture, routing=mixture.routing._replace(gains=gains), weights=weights),
+        replace(mixture, routing=mixture.routing._replace(gains=gains)),
         Norm(weight.to(loading.device, loading.dtype), checkpoint.config.norm_eps),
         load_other_norms(checkpoint, mixture.router.site, loading.dtype, loading.device),
     )

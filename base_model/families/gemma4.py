@@ -119,7 +119,7 @@ def _layer(config: "ModelConfig", layer: int) -> tuple[Part, ...]:
 
 def _experts(c: Any) -> Experts:
     layers = tuple(range(c.num_hidden_layers)) if c.enable_moe_block else ()
-    return Experts(c.num_experts, c.top_k_experts, c.moe_intermediate_size, layers)
+    return Experts(c.num_experts, c.top_k_experts, c.moe_intermediate_size, layers, activation="gelu_pytorch_tanh")
 
 
 def _unused(config: "ModelConfig") -> tuple[str, ...]:
