@@ -69,6 +69,7 @@ class Checkpoint:
         values = sum(site.outputs * site.inputs * (site.experts or 1) for site in self.sites)
         self._block_values = max(values // MOST_BLOCKS, SMALLEST_BLOCK)
         self._never_quantized = {EMBEDDING, HEAD, *(s.slices[0].module for s in self.sites if s.kind == "router")}
+        self._never_quantized |= {part.module for site in self.sites for part in site.unquantized}
 
     def __contains__(self, name: str) -> bool:
         return name in self._shards
@@ -84,11 +85,14 @@ class Checkpoint:
         return self._shards[name]
 
     def vector(self, name: str, length: int) -> Tensor:
-        """[length] float32."""
+        return self.shaped(name, length)
+
+    def shaped(self, name: str, *shape: int) -> Tensor:
+        """In float32."""
         stored = self.tensor(name)
-        if stored.shape != (length,):
+        if stored.shape != shape:
             raise ModelRejected(
-                f"{name} in {self.folder} is {list(stored.shape)}, but config.json makes it [{length}]. "
+                f"{name} in {self.folder} is {list(stored.shape)}, but config.json makes it {list(shape)}. "
                 "The two must come from the same model."
             )
         return stored.float()

@@ -109,7 +109,7 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
         rope["factor"] = rope.get("factor") or positions / original
         if rope["rope_type"] == "yarn":  # Qwen's model cards add it and leave max_position_embeddings alone
             positions = max(positions, int(original * rope["factor"]))
-    windows = _windows(config)
+    windows = _windows(config, family.layer_types)
     if not window_rope:
         windows = tuple(window if window and window < positions else None for window in windows)
     # Only norms read the hidden state. So we keep it divided by the residual scale, and no kernel applies that.
@@ -117,7 +117,7 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
         model_type=model_type,
         vocab_size=config.vocab_size,
         hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
+        intermediate=config.intermediate_size if hasattr(type(config), "intermediate_size") else 0,
         layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
         kv_heads=first.num_key_value_heads,
@@ -128,7 +128,7 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
         tied=bool(whole.tie_word_embeddings),
         attention_bias=getattr(config, "attention_bias", False),
         mlp_bias=hasattr(type(config), "mlp_bias") and config.mlp_bias,
-        dtype=str(whole.dtype or "float32").removeprefix("torch."),
+        dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
         quantization=quantization,
         family=family,
         windows=windows,
@@ -176,12 +176,12 @@ def _rope(parameters: dict[str, Any], family: Family) -> dict[str, Any]:
     return dict(parameters)
 
 
-def _windows(config: Any) -> tuple[int | None, ...]:
+def _windows(config: Any, served: tuple[str, ...]) -> tuple[int | None, ...]:
     """Fields that the family's own config class lacks are ones that transformers ignores."""
     window = config.sliding_window if hasattr(type(config), "sliding_window") else None
     kinds = getattr(config, "layer_types", None) or [SLIDING] * config.num_hidden_layers
-    if unknown := set(kinds) - {FULL, SLIDING}:
-        raise ModelRejected(f"The layer type {min(unknown)!r} is not supported. Supported: {FULL}, {SLIDING}.")
+    if unknown := set(kinds) - set(served):
+        raise ModelRejected(f"The layer type {min(unknown)!r} is not supported. Supported: {', '.join(served)}.")
     if window is not None and window < 1:
         raise ModelRejected(f"sliding_window is {window}. Make it positive in config.json, or null for no window.")
     return tuple(window if kind == SLIDING else None for kind in kinds)

@@ -10,14 +10,15 @@ from loramux.kernels.variant_reference import OutputNorm
 
 def norm_weight(checkpoint: Checkpoint, module: str, width: int) -> Tensor:
     """[width] float32."""
-    return checkpoint.vector(f"{module}.weight", width) + checkpoint.config.family.norm_offset
+    return checkpoint.vector(f"{module}.weight", width) + checkpoint.config.family.offset_of(module)
 
 
 def load_output_norm(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> OutputNorm:
     weight = torch.stack([norm_weight(checkpoint, *norm) for norm in site.output_norms])
     groups = tuple(width // weight.shape[1] for width in site.widths[: len(weight)])
     bare = sum(site.widths[len(weight) :]) // weight.shape[1] if site.bare_norms else 0
-    return OutputNorm(weight.to(device, dtype), checkpoint.config.norm_eps / site.output_scale**2, groups, bare)
+    eps = checkpoint.config.norm_eps / site.output_scale**2
+    return OutputNorm(weight.to(device, dtype), eps, groups, bare, site.gated)
 
 
 def load_other_norms(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> list[OutputNorm]:

@@ -67,6 +67,8 @@ class Site:
     output_scale: float = 1.0  # multiplies the product before `output_norms`
     other_norms: tuple[Slice, ...] = ()  # beside no product. Its block runs them, through `VariantJoints.normalize`
     interleaved: bool = False  # as gpt-oss's stacks: [experts, inputs, outputs], where the slices' outputs alternate
+    gated: bool = False  # in the first slice, each group of `output_norms` is followed by as many gates
+    unquantized: tuple[Slice, ...] = ()  # those that `--quantize` leaves alone
 
     @property
     def widths(self) -> tuple[int, ...]:

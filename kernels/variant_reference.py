@@ -17,6 +17,7 @@ class OutputNorm(NamedTuple):
     eps: float
     groups: tuple[int, ...]  # how many consecutive groups take each row of the weight: at most two numbers
     bare: int = 0  # how many more follow those, and have no weight
+    gated: bool = False  # of the first row's groups, every second holds gates, and is left alone
 
 
 class Heads(NamedTuple):
@@ -24,6 +25,7 @@ class Heads(NamedTuple):
     interleaved: bool
     key_scale: float = 1.0  # an FP8 cache holds the keys over this
     value_scale: float = 1.0
+    gated: bool = False  # in the product, each query is followed by as many gates
 
 
 def normalize_output(y: Tensor, norm: OutputNorm) -> None:
@@ -31,7 +33,8 @@ def normalize_output(y: Tensor, norm: OutputNorm) -> None:
     start = 0
     counted = [*zip(norm.weight, norm.groups, strict=True)]
     for weight, count in counted + ([(torch.ones_like(norm.weight[0]), norm.bare)] if norm.bare else []):
-        part = y[:, start : (start := start + count * len(weight))].unflatten(1, (count, len(weight)))
+        step = 2 if norm.gated and not start else 1
+        part = y[:, start : (start := start + count * len(weight))].unflatten(1, (count, len(weight)))[:, ::step]
         part.copy_(normalize(part, Norm(weight, norm.eps)))
 
 
@@ -41,10 +44,18 @@ def gelu(y: Tensor) -> Tensor:
     return (functional.gelu(gate, approximate="tanh") * up).to(y.dtype)
 
 
+def gate(x: Tensor, gates: Tensor, silu: bool) -> Tensor:
+    """[tokens, heads * width]: x [tokens, heads, width] times the sigmoid or SiLU of gates that broadcast to it."""
+    return (x * (functional.silu if silu else torch.sigmoid)(gates.float())).to(x.dtype).flatten(1)
+
+
 def turn(y: Tensor, to: Placement, heads: Heads) -> None:
     """As `reference.rotate`, on as many of a head's first columns as the angles have."""
     count, (kv_heads, padded), dim = to.queries.shape[1], to.cache.shape[-2:], to.angles.shape[1]
-    x = functional.pad(y.unflatten(1, (-1, heads.width)), (0, padded - heads.width)).to(torch.float32, copy=True)
+    x = y.unflatten(1, (-1, heads.width))
+    if heads.gated:
+        x = torch.cat([x[:, : 2 * count : 2], x[:, 2 * count :]], 1)
+    x = functional.pad(x, (0, padded - heads.width)).to(torch.float32, copy=True)
     turned = x[:, : count + kv_heads, :dim]
     low, high = (turned[..., 0::2], turned[..., 1::2]) if heads.interleaved else turned.chunk(2, dim=2)
     cos, sin = to.angles[to.positions, None].chunk(2, dim=2)

@@ -21,13 +21,14 @@ def settle(y: Tensor, norm: OutputNorm | None, changes: Changes = NO_CHANGES, sk
     An adapter's own weights for these norms lie `skip` elements into its norm vector. With no delta in `changes`, y
     is no product, and is only normalized.
     """
-    weight, eps, groups, bare = norm or (None, 0.0, (0,), 0)
+    weight, eps, groups, bare, gated = norm or (None, 0.0, (0,), 0, False)
     width = COLUMNS if weight is None else weight.shape[1]
     block = triton.next_power_of_2(width)
     together = max(COLUMNS // block, 1)
     settle_kernel[(len(y), triton.cdiv(y.shape[1], together * width))](
         *changes, y, weight, eps, SKIP=skip, OUTPUTS=y.shape[1], WIDTH=width, FIRST=groups[0], NORMED=sum(groups),
-        BARE=bare, GROUPS=together, BLOCK=block, num_warps=min(together * block // 512, 32), **chained(y.device),
+        BARE=bare, GATED=gated, GROUPS=together, BLOCK=block, num_warps=min(together * block // 512, 32),
+        **chained(y.device),
     )  # fmt: skip
 
 
@@ -46,7 +47,7 @@ def turn(y: Tensor, to: Placement, heads: Heads) -> None:
         y, to.angles, to.positions, to.slots, to.queries, *to.cache, 1 / heads.key_scale, 1 / heads.value_scale,
         HEADS=count, KV_HEADS=kv_heads, WIDTH=heads.width, PADDED=padded, HALF=to.angles.shape[1] // 2,
         INTERLEAVED=heads.interleaved, FP8=to.cache.dtype == torch.float8_e4m3fn, BLOCK_HEADS=together, BLOCK=block,
-        **chained(y.device),
+        GATES=count * heads.gated, **chained(y.device),
     )  # fmt: skip
 
 
@@ -55,7 +56,7 @@ def settle_kernel(
     header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, following: tl.tensor,
     y: tl.tensor, weight: tl.tensor, eps: float, SKIP: tl.constexpr, OUTPUTS: tl.constexpr, WIDTH: tl.constexpr,
     FIRST: tl.constexpr, NORMED: tl.constexpr, BARE: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    GATED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     group, place = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None], tl.arange(0, BLOCK)[None, :]
     column = group * WIDTH + place
@@ -79,6 +80,8 @@ def settle_kernel(
             weight = tl.where(own != 0, locate(arena, adapter, own, weight.dtype.element_ty) + SKIP, weight)
         gain = tl.load(weight + tl.where(group < FIRST, 0, WIDTH) + place, inside & (group < NORMED), 1.0)
         normed = x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps) * gain.to(tl.float32)
+        if GATED:
+            normed = tl.where((group < FIRST) & (group % 2 == 1), x, normed)
         x = tl.where(group < NORMED + BARE, normed, x)
     tl.store(y + at, x.to(y.dtype.element_ty), inside)
 
@@ -104,7 +107,7 @@ def turn_kernel(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_gain: float, value_gain: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr, FP8: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    GATES: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     row, place = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
@@ -118,7 +121,7 @@ def turn_kernel(
     is_query, is_value, live = head < HEADS, head >= HEADS + KV_HEADS, head < HEADS + 2 * KV_HEADS
     turned = (place < 2 * HALF) & (head < HEADS + KV_HEADS)
     await_inputs(CHAINED)
-    start = y + (row * (HEADS + 2 * KV_HEADS) + head) * WIDTH
+    start = y + (row * (HEADS + GATES + 2 * KV_HEADS) + head + tl.minimum(head, GATES)) * WIDTH
     x = tl.load(start + place, live & (place < WIDTH), 0.0).to(tl.float32)
     other = tl.load(start + partner, turned, 0.0).to(tl.float32)
     x = tl.where(turned, x * cos + other * tl.where(is_low, -sin, sin), x)

@@ -53,6 +53,12 @@ WHOLE_EXPERTS = (
     "replaces a tensor of a mixture of experts, which can only take low-rank updates. Move it from modules_to_save to "
     "target_parameters and train again, or merge the adapter with merge_and_unload() and serve the result as a base."
 )
+RECURRENCE = re.compile(r"\.linear_attn\.(?:modules_to_save\.)?(?:conv1d|A_log|dt_bias)\b")
+OWN_RECURRENCE = (
+    "changes a DeltaNet layer's convolution or decay, which all of a batch's requests share. Train only the layer's "
+    'projections and norm, with bias="none" or "lora_only", or merge the adapter with merge_and_unload() and serve the '
+    "result as a base."
+)
 INNER = "base_layer"  # with two of a module's parameters targeted, PEFT nests one pair in the other
 
 
@@ -78,6 +84,8 @@ def group_by_module(tensors: dict[str, Tensor]) -> dict[str, SavedModule]:
     for key, tensor in tensors.items():
         if TRAINING_STATE.search(key):
             continue
+        if RECURRENCE.search(key):
+            raise AdapterRejected(f"{quote(key)} {OWN_RECURRENCE}")
         match = KEY.fullmatch(TRAINING_WRAPPERS.sub("", key)) if len(key) <= MAX_KEY_LENGTH else None
         if not match or not (role := ROLES.get(match["plain"] or match["kind"] + (match["parameter"] or ""))):
             unknown.append(key)

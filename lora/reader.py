@@ -127,8 +127,8 @@ def _norm_vector(saved: SavedAdapter, checkpoint: Checkpoint, site: Site, outlin
     for (name, width), weight in zip(norms, own, strict=True):
         if weight is None:
             weight = checkpoint.tensor(f"{name}.weight") if name and not outline else torch.zeros(width)
-        parts.append(weight.float())
-    return torch.cat(parts) + checkpoint.config.family.norm_offset
+        parts.append(weight.float() + checkpoint.config.family.offset_of(name or ""))
+    return torch.cat(parts)
 
 
 def _fill(

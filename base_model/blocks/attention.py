@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from loramux.base_model.blocks.block import Block, Loading, Output, Step
 from loramux.base_model.cache import cache_view, cached_width
@@ -35,7 +36,7 @@ class AttentionBlock(Block):
         self.readings, self.rotary = (PagedHeads(shape),), part.rotary
         if part.head_norms or part.interleaved or part.rotary.dim != shape.width or shape.cache_dtype != shape.dtype:
             scales = view.key_scale or 1.0, view.value_scale or 1.0
-            self.heads = {qkv.site.index: Heads(part.head_dim, part.interleaved, *scales)}
+            self.heads = {qkv.site.index: Heads(part.head_dim, part.interleaved, *scales, qkv.site.gated)}
 
     def run(self, last: Output, step: Step) -> Output:
         (batch, joints, kernels, read), qkv, out, shape = step, self.qkv, self.out, self.shape
@@ -45,7 +46,11 @@ class AttentionBlock(Block):
         own = cache if self.state else cache[..., :0, :]  # the heads that it writes
         joints.rotate(qkv, y, Placement(batch.angles[self.part.rotary], batch.positions, batch.slots, queries, own))
         read(self.readings[0], queries, cache, attended, self.view)
-        return Output(out, out.multiply(joints.feed(attended.flatten(1), out), kernels))
+        return Output(out, out.multiply(joints.feed(self.merged(attended, y, step), out), kernels))
+
+    def merged(self, attended: Tensor, y: Tensor, step: Step) -> Tensor:
+        """The input of the last product. y is the first."""
+        return attended.flatten(1)
 
 
 def attention_shape(part: Attention, loading: Loading) -> AttentionShape:
@@ -55,7 +60,7 @@ def attention_shape(part: Attention, loading: Loading) -> AttentionShape:
     )
 
 
-def load_attention(part: Attention, loading: Loading) -> AttentionBlock:
+def load_attention(part: Attention, loading: Loading, kind: type[AttentionBlock] = AttentionBlock) -> AttentionBlock:
     (qkv, out), view = loading.projections, cache_view(loading.checkpoint, part.reads or part.at, loading.fp8_cache)
     if part.sinks:
         view = view._replace(
@@ -65,4 +70,4 @@ def load_attention(part: Attention, loading: Loading) -> AttentionBlock:
     if part.reads:
         earlier = enumerate(loading.checkpoint.config.parts)
         number = next(n for n, other in earlier if isinstance(other, Attention) and other.at == part.reads)
-    return AttentionBlock(part, number, qkv, out, attention_shape(part, loading), view)
+    return kind(part, number, qkv, out, attention_shape(part, loading), view)

@@ -44,11 +44,16 @@ class Family:
     mlp_norm: str = "post_attention_layernorm"  # before the MLP
     post_norms: tuple[str, str] | None = None  # on the outputs of attention and of the MLP
     norm_offset: float = 0.0  # added to every norm's stored weight
+    plain_norms: tuple[str, ...] = ()  # but for those whose names end so
     activation: str = "silu"
     partial_rotary: bool = False  # whether it obeys partial_rotary_factor
     interleaved: bool = False  # rotary pairs are neighbours, rather than half the rotated width apart
     scales: Callable[[Any], Scales] = lambda _: Scales()  # from transformers' config
     experts: Callable[[Any], Experts] | None = None  # likewise
     layer: Callable[["ModelConfig", int], tuple[Part, ...]] | None = None  # where not `parts.standard_layer`
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # that a config may list
     unused: Callable[["ModelConfig"], tuple[str, ...]] = lambda _: ()  # prefixes of stored tensors that nothing runs
     fault: Callable[[Any], str | None] = lambda _: None  # why a config cannot be served, with the remedy
+
+    def offset_of(self, norm: str) -> float:
+        return 0.0 if norm.endswith(self.plain_norms) else self.norm_offset
