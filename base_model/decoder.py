@@ -80,7 +80,7 @@ class Decoder:
         rotaries = {block.rotary for block in self.blocks if block.rotary}
         angles = {each: rotary_table(each.parameters, each.dim, context).to(hidden.device) for each in rotaries}
         ids = torch.zeros_like(positions, dtype=torch.int64)
-        return Batch(embedded, hidden, positions, slots, ids, angles, states, Buffers(hidden))
+        return Batch(embedded, hidden, positions, slots, slots, ids, angles, states, Buffers(hidden))
 
     def forward(self, batch: Batch, joints: Joints, read: Read) -> None:
         step, hidden, last = Step(batch, joints, self.kernels, read), batch.hidden.zero_(), Output(None, batch.embedded)

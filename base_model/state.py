@@ -1,8 +1,8 @@
 """What a block keeps between steps, and the readers that are planned over it once a step."""
 
+import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -24,8 +24,21 @@ class Paged(NamedTuple):
     def shape(self, pages: int, page_size: int) -> tuple[int, ...]:
         return self.halves, pages, page_size, *self.token
 
+    def page_bytes(self, page_size: int) -> int:
+        return math.prod(self.shape(1, page_size)) * self.dtype.itemsize
 
-State = Paged
+
+class Recurrent(NamedTuple):
+    """Something for each sequence, held in tensors of [slots, *shape]. `Sequences.states` names a step's slots."""
+
+    tensors: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # the shape and type of each
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.tensors)
+
+
+State = Paged | Recurrent
 
 
 @dataclass
@@ -35,11 +48,14 @@ class Room:
     pages: Tensor  # the fixed buffer that every step's `Sequences.pages` starts
     page_size: int
     tokens: int  # of the largest step
+    _shared: list[Tensor] = field(default_factory=list)
 
-    @cached_property
+    @property
     def workspace(self) -> Tensor:
         """Readers run one after another, so they share it."""
-        return self.pages.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
+        if not self._shared:
+            self._shared.append(self.pages.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8))
+        return self._shared[0]
 
 
 class Reader(Protocol):
@@ -58,12 +74,15 @@ class Reading(Protocol):
 
 
 class Readers:
-    def __init__(self, readings: Iterable[Reading], room: Room) -> None:
-        self._readers = {reading: reading.start(room) for reading in dict.fromkeys(readings)}
+    def __init__(self, readings: Iterable[tuple[Reading, int | None]], room: Room, window_pages: Tensor) -> None:
+        """Each reading comes with its block's window. One that has a window reads `window_pages` instead."""
+        windows, in_window = dict(readings), replace(room, pages=window_pages)
+        self._readers = {reading: reading.start(in_window if window else room) for reading, window in windows.items()}
+        self._windows = list(windows.values())
 
-    def plan(self, sequences: Sequences, fixed: bool = False) -> None:
-        for reader in self._readers.values():
-            reader.plan(sequences, fixed)
+    def plan(self, sequences: Sequences, in_window: Sequences, fixed: bool = False) -> None:
+        for reader, window in zip(self._readers.values(), self._windows, strict=True):
+            reader.plan(in_window if window else sequences, fixed)
 
     def __call__(self, reading: Reading, *arguments: Any) -> None:
         self._readers[reading].run(*arguments)

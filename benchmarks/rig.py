@@ -94,6 +94,7 @@ class Rig:
             *(self.normal(tokens, shape.hidden) for _ in range(2)),
             places,
             places,
+            places,
             places.long(),
             {attention.rotary: self.normal(tokens, shape.head_dim).float()},
             {n: self.normal(2, -(-tokens // 16), 16, shape.kv_heads, shape.head_dim) for n in range(layers)},

@@ -61,16 +61,12 @@ class Flight:
 
 
 class Engine:
-    _scheduling: type[Scheduler] = Scheduler
-
     def __init__(
         self, settings: EngineSettings, host: Tensor, overlap: bool | None = None, runner: Runner | None = None
     ) -> None:
         """With `overlap`, each step is launched before the last one's results are read. That helps only a GPU."""
         self.runner = runner = runner or Runner(settings, host)
-        self.scheduler = self._scheduling(
-            settings, runner.pages, runner.max_context, runner.pool, runner.config.short_context
-        )
+        self.scheduler = Scheduler(settings, runner.budget, runner.pool, runner.config.short_context)
         self.guides = Guides(self.scheduler, settings.max_queue_wait)
         self.steps = 0
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size)
@@ -85,8 +81,8 @@ class Engine:
         return self.scheduler.busy or self._flight is not None
 
     def ready(self) -> Ready:
-        runner = self.runner
-        return Ready(runner.max_context, runner.pages, runner.pool.capacity, runner.max_vocab_size)
+        runner, pages = self.runner, 1 + sum(home.total for home in self.scheduler.homes)
+        return Ready(runner.max_context, pages, runner.pool.capacity, runner.max_vocab_size)
 
     @torch.inference_mode()
     def warm(self) -> None:
@@ -161,7 +157,7 @@ class Engine:
         if guides.sequences:
             guides.follow(outputs, speculator.guesses)
         waiting, totals = len(scheduler.queue) + len(scheduler.preempted), (self.steps, speculator.guessed)
-        load = Load(waiting, len(scheduler.running), scheduler.pages.used, pool.used, scheduler.preemptions, *totals)
+        load = Load(waiting, len(scheduler.running), scheduler.used_pages, pool.used, scheduler.preemptions, *totals)
         return Report(outputs, load, *pool.take_changes())
 
     def _wait(self, flight: Flight | None, meanwhile: Callable[[], None], enough: Callable[[], bool]) -> float:

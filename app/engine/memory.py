@@ -1,28 +1,21 @@
-"""Divides the memory that the weights leave between adapters and KV pages."""
-
-import math
-from typing import NamedTuple
+"""Divides the memory that the weights leave between adapters and the KV cache."""
 
 import psutil
 import torch
 
-from loramux.app.engine.step import PAGE_SIZE
+from loramux.app.engine.budget import Budget, Costs, divide
+from loramux.app.engine.step import PAGE_SIZE, window_reach
 from loramux.app.free_memory import free_memory
 from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
+from loramux.base_model.state import Paged, Recurrent
 
 MIB = 1 << 20
 FIXED_RESERVE = 2048 * MIB  # on a GPU: workspaces, graphs, and kernels that load later
 CONTEXT = 768 * MIB  # an allowance for what CUDA itself takes in each process
 ADAPTER_SHARE = 0.3
 CPU_SHARE = 0.15  # of the available memory, for each of the two: the machine is not ours alone
-
-
-class Budget(NamedTuple):
-    adapter_bytes: int
-    pages: int  # with page 0
-    max_context: int
 
 
 def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
@@ -37,8 +30,12 @@ def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
             f"LongRoPE's original_max_position_embeddings is {config.short_context}, and longer sequences need it "
             f"to be a multiple of {PAGE_SIZE}. Use --max-context {config.short_context}."
         )
-    page_bytes = sum(math.prod(each.shape(1, PAGE_SIZE)) * each.dtype.itemsize for each in decoder.states.values())
-    useful = (settings.max_running * -(-context // PAGE_SIZE) + 1) * page_bytes
+    costs = layer_costs(decoder, context)
+    if costs.state and settings.speculate:
+        raise ModelRejected(
+            "--speculate cannot take back a wrong guess from this model's recurrent state. Serve it without the flag."
+        )
+    useful = costs.useful(settings.max_running, context)
     if device.type == "cuda":
         adapter_bytes, kv_bytes = _divide_gpu(settings, decoder, useful)
     else:
@@ -49,14 +46,18 @@ def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
             raise ModelRejected(
                 f"This machine has {total // MIB} MiB of memory. Lower --adapter-memory or --kv-memory."
             )
-    pages = kv_bytes // page_bytes
-    fits, needed = (pages - 1) * PAGE_SIZE, settings.max_context or 1
-    if fits < needed:
-        raise ModelRejected(
-            f"The KV cache holds {max(fits, 0)} tokens, and a request may have {needed}. "
-            f"Raise --kv-memory to {(-(-needed // PAGE_SIZE) + 1) * page_bytes} bytes, or lower --max-context."
-        )
-    return Budget(adapter_bytes, pages, min(context, fits))
+    return divide(settings, costs, context, adapter_bytes, kv_bytes)
+
+
+def layer_costs(decoder: Decoder, context: int) -> Costs:
+    """Windows get pages of their own only where a sequence can outgrow them."""
+    paged = [each for each in decoder.states.values() if isinstance(each, Paged)]
+    window = max((each.window or 0 for each in paged), default=0)
+    if window_reach(window) * PAGE_SIZE >= context:
+        window = 0
+    in_window = sum(each.page_bytes(PAGE_SIZE) for each in paged if window and each.window)
+    state = sum(each.slot_bytes for each in decoder.states.values() if isinstance(each, Recurrent))
+    return Costs(sum(each.page_bytes(PAGE_SIZE) for each in paged) - in_window, window, in_window, state)
 
 
 def _divide_gpu(settings: EngineSettings, decoder: Decoder, useful_kv: int) -> tuple[int, int]:

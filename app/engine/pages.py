@@ -15,6 +15,9 @@ class Pages:
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_key
+
     @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
@@ -52,16 +55,27 @@ class Pages:
 
     def publish(self, page: int, key: bytes) -> None:
         """Offer a held page to later sequences. The steps that fill it must come before any that is planned later."""
-        if key not in self._by_key:
-            self._by_key[key], self._keys[page] = page, key
+        if twin := self._by_key.get(key):
+            if twin not in self._idle:
+                return
+            del self._idle[twin], self._keys[twin]  # it would be evicted before the pages that follow this one
+            self._free.append(twin)
+        self._by_key[key], self._keys[page] = page, key
 
-    def release(self, pages: Iterable[int]) -> None:
-        """Those given first are evicted first."""
+    def demote(self, key: bytes) -> None:
+        """Make its page, if that is idle, the next to be evicted."""
+        if (page := self._by_key.get(key, 0)) in self._idle:
+            self._idle.move_to_end(page, last=False)
+
+    def release(self, pages: Iterable[int], soon: bool = False) -> None:
+        """Those given first are evicted first. With `soon`, they go before all that are idle now."""
         for page in pages:
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
             if page in self._keys:
                 self._idle[page] = None
+                if soon:
+                    self._idle.move_to_end(page, last=False)
             else:
                 self._free.append(page)

@@ -1,7 +1,6 @@
 """Runs steps on the model: the embedding, the decoder, and then the head as a stage of its own."""
 
 import time
-from array import array
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -12,17 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loramux.app.engine.budget import Budget
 from loramux.app.engine.graphs import Graphs, Shape
 from loramux.app.engine.layout import StepBuffers, StepLayout, acts
-from loramux.app.engine.memory import Budget, plan_memory
-from loramux.app.engine.step import PAGE_SIZE, Span
+from loramux.app.engine.memory import plan_memory
+from loramux.app.engine.step import PAGE_SIZE, Span, idle_span
 from loramux.app.engine.support import check_support
 from loramux.app.messages import EngineSettings
 from loramux.base_model.blocks.block import Batch, Read
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.joints import Joints
-from loramux.base_model.state import Readers, Room
+from loramux.base_model.state import Readers, Recurrent, Room
 from loramux.kernels.dense import dense_product
 from loramux.lora import ends
 from loramux.lora.backends.backend import Capacity, Rows
@@ -44,14 +44,20 @@ class Runner:
         self._head = dense_product(self.decoder.head)
         if self.device.type == "cuda":
             log.info("weights on the device", bytes=torch.cuda.memory_allocated())
-        adapter_bytes, self.pages, self.max_context = self._budget(settings)
+        self.budget = budget = self._budget(settings)
+        self.max_context = budget.max_context
         self.max_vocab_size = config.vocab_size + ends.SPARE_COLUMNS
-        self.pool = self._pool(adapter_bytes, host, checkpoint)
-        log.info("weights loaded", seconds=round(time.perf_counter() - started, 1), kv_tokens=self.pages * PAGE_SIZE)
+        self.pool = self._pool(budget.adapter_bytes, host, checkpoint)
+        log.info(
+            "weights loaded",
+            seconds=round(time.perf_counter() - started, 1),
+            kv_tokens=budget.pages * PAGE_SIZE,
+            window_tokens=budget.window_pages * PAGE_SIZE,
+            recurrent_states=budget.states,
+        )
 
         tokens, seats = settings.max_step_tokens, settings.max_running
-        listed_pages = seats * -(-self.max_context // PAGE_SIZE) + tokens
-        self._buffers = StepBuffers(tokens, seats, listed_pages, self.device, config.short_context)
+        self._buffers = StepBuffers(tokens, seats, budget, self.device, config.short_context)
         self.last_tokens = self._buffers.last_tokens
         self._batch = self._allocate(tokens)
         self._base_joints = self.decoder.base_joints()
@@ -60,8 +66,9 @@ class Runner:
         )  # a span has rows before its adapter starts, and after
         self.backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
         self._graphs: Graphs | None = None
-        started, readings = time.perf_counter(), (each for block in self.decoder.blocks for each in block.readings)
-        self._readers = Readers(readings, Room(self._buffers.pages, PAGE_SIZE, tokens))
+        started = time.perf_counter()
+        readings = ((each, block.window) for block in self.decoder.blocks for each in block.readings)
+        self._readers = Readers(readings, Room(self._buffers.pages, PAGE_SIZE, tokens), self._buffers.window_pages)
         if self.device.type == "cuda":
             self._staged = torch.cuda.Event()
             self._graphs = Graphs(min(seats, tokens), tokens)
@@ -85,11 +92,17 @@ class Runner:
         like = self.decoder.embedding
         # A CPU's pages take memory only once they are used, and its attention reads no slot that was not written.
         new = like.new_zeros if like.is_cuda else like.new_empty
-        states = {
-            n: new(each.shape(self.pages, PAGE_SIZE), dtype=each.dtype) for n, each in self.decoder.states.items()
-        }
-        buffers = self._buffers
-        return self.decoder.new_batch(buffers.positions[:tokens], buffers.slots[:tokens], states, self.max_context)
+        budget, buffers = self.budget, self._buffers
+        paged: dict[int, Tensor] = {}
+        recurrent: dict[int, tuple[Tensor, ...]] = {}
+        for number, state in self.decoder.states.items():
+            if isinstance(state, Recurrent):
+                recurrent[number] = tuple(new((budget.states, *shape), dtype=dtype) for shape, dtype in state.tensors)
+            else:
+                pages = budget.window_pages if state.window and budget.window else budget.pages
+                paged[number] = new(state.shape(pages, PAGE_SIZE), dtype=state.dtype)
+        batch = self.decoder.new_batch(buffers.positions[:tokens], buffers.slots[:tokens], paged, self.max_context)
+        return batch._replace(window_slots=buffers.window_slots[:tokens], recurrent=recurrent)
 
     def _capture(self, graphs: Graphs, most_tokens: int) -> None:
         for adapted in (False, True) if self.backend.capturable else (False,):
@@ -101,8 +114,7 @@ class Runner:
         """Stage a step of that shape that touches only page 0, and return its forward pass."""
         longest = 1 if shape.whole else self.max_context
         lengths = [min(longest, shape.rows - start) for start in range(0, shape.rows, longest)]
-        spans = [Span([0] * n, 0, n, array("i", [0] * -(-n // PAGE_SIZE)), 0, None, 0, 1) for n in lengths]
-        _, joints = self._stage(spans, shape, captured)
+        _, joints = self._stage([idle_span(length, wanted=1) for length in lengths], shape, captured)
         return partial(self.decoder.forward, self._batch.first(shape.rows), joints)
 
     def _stage(self, spans: list[Span], shape: Shape, captured: bool) -> tuple[StepLayout, Joints]:
@@ -110,7 +122,7 @@ class Runner:
         if self._graphs:
             self._staged.synchronize()  # host-device sync, with the last step's copies out of the pinned buffers
         layout = self._buffers.fill(spans, shape.rows, pad_sequences=shape.whole)
-        self._readers.plan(layout.sequences, fixed=shape.whole)
+        self._readers.plan(layout.sequences, layout.in_window, fixed=shape.whole)
         joints: Joints = self._base_joints
         if shape.adapted:
             runs = [Rows(start, end, None if key is None else self.pool[key]) for start, end, key in layout.runs]

@@ -1,15 +1,16 @@
 """Continuous batching over integers: which tokens each step runs, and in which pages."""
 
-from array import array
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from loramux.app.engine.budget import Budget
 from loramux.app.engine.fair_queue import FairQueue
+from loramux.app.engine.holdings import Holdings
 from loramux.app.engine.outbox import Outbox
-from loramux.app.engine.pages import Pages
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.speculation.guess import Guess
 from loramux.app.engine.step import PAGE_SIZE, Span
@@ -51,7 +52,6 @@ class Plan:
     prompts: list[PromptRows] = field(default_factory=list)  # whose next tokens are to be scored
     pooled: list[PromptRows] = field(default_factory=list)  # which go into embeddings
     complete: list[Sequence] = field(default_factory=list)  # those that asked for no tokens, and end with this step
-    filled: list[Sequence] = field(default_factory=list)  # those that run a chunk of their prompt
     prefills: bool = False  # some chunk is longer than one token
     filling: set[bytes] = field(default_factory=set)  # the keys of the pages that those chunks complete
 
@@ -63,24 +63,28 @@ class Scheduler:
     gets them next comes after every step that was launched with them.
     """
 
-    def __init__(
-        self, settings: EngineSettings, pages: int, max_context: int, pool: Pool, short_context: int | None = None
-    ) -> None:
+    def __init__(self, settings: EngineSettings, budget: Budget, pool: Pool, short_context: int | None = None) -> None:
         seats = min(settings.max_running, settings.max_step_tokens)
-        self.pages = Pages(pages)
+        # With data-parallel attention a sequence's KV is all on one rank, its home. Each has its own prefix cache.
+        homes = settings.tensor_parallel if settings.data_parallel_attention else 1
+        self.homes = [Holdings(budget, seats) for _ in range(homes)]
         self.outbox = Outbox(pool)
         self.queue = FairQueue(pool, self.outbox, seats, settings.max_queue_wait)
         self.running: dict[int, Sequence] = {}  # oldest first
         self.preempted: deque[Sequence] = deque()  # oldest first
         self.preemptions = 0
         self._settings = settings
-        self._max_context = max_context
+        self._max_context = budget.max_context
         self._short_context = short_context
         self._seats = list(reversed(range(seats)))
 
     @property
     def busy(self) -> bool:
         return bool(self.running or self.preempted or self.queue.busy or self.outbox)
+
+    @property
+    def used_pages(self) -> int:
+        return sum(home.used for home in self.homes)
 
     def submit(self, request: Submit, now: float) -> Sequence:
         sequence = Sequence(request, self._max_context, now + self._settings.max_queue_wait)
@@ -109,12 +113,12 @@ class Scheduler:
         plan = Plan(self._settings.max_step_tokens)
         preemptions = self.preemptions
         for sequence in self._plan_decodes(plan):
-            if plan.budget and sequence.seat >= 0 and not sequence.held:
+            if plan.budget and not sequence.held:
                 self._plan_chunk(sequence, plan)
         if preemptions == self.preemptions:
             self._admit(plan)
-        for sequence in plan.filled:
-            self._publish(sequence)
+        for home in self.homes:
+            home.settle()
         self.queue.expire(now)
         return plan
 
@@ -149,10 +153,8 @@ class Scheduler:
 
     def spare_page(self, sequence: Sequence) -> bool:
         """Add a page for guesses, if no other sequence is about to need it and LongRoPE's angles stay as they are."""
-        spare = self.pages.available > self._headroom() and len(sequence.pages) * PAGE_SIZE != self._short_context
-        if spare:
-            sequence.pages.append(self.pages.take())
-        return spare
+        home, end = self.homes[sequence.home], len(sequence.pages) * PAGE_SIZE
+        return home.available > home.sequences and end != self._short_context and home.grow(sequence)
 
     def _complete(self, sequence: Sequence) -> None:
         if sequence.embedding is None:
@@ -167,7 +169,8 @@ class Scheduler:
         spans, drawing, unfilled = plan.spans, plan.drawing, []
         for sequence in list(self.running.values()):
             if not sequence.decoding:
-                if sequence.computed < sequence.length:
+                filling = sequence.seat >= 0 and sequence.computed < sequence.length
+                if filling and self._make_room(sequence, self.homes[sequence.home].prepare):
                     unfilled.append(sequence)
                 continue
             if sequence.length == sequence.limit:  # its last token is on the way
@@ -175,7 +178,11 @@ class Scheduler:
             start, pages = sequence.computed, sequence.pages
             if start == len(pages) * PAGE_SIZE and not self._grow(sequence):
                 continue
-            spans.append(Span(None, start, 1, pages, sequence.seat, sequence.key, sequence.adapter_start, 1))
+            span = (
+                None, start, 1, pages, sequence.seat, sequence.key, sequence.adapter_start, 1,
+                False, sequence.window_pages, sequence.state, sequence.home,
+            )  # fmt: skip
+            spans.append(Span._make(span))
             drawing.append(sequence)
             sequence.computed = start + 1
             sequence.length += 1
@@ -185,16 +192,18 @@ class Scheduler:
         return unfilled
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Add a page, preempting the youngest sequences for it if need be. False if that reached this one."""
         if sequence.computed == self._short_context:  # LongRoPE's angles change here, so it is computed again
             self._preempt(sequence)
             return False
-        while not self.pages.available:
-            youngest = self.running[next(reversed(self.running))]
+        return self._make_room(sequence, self.homes[sequence.home].grow)
+
+    def _make_room(self, sequence: Sequence, take: Callable[[Sequence], bool]) -> bool:
+        """Preempt the youngest sequences of its home until it can take what it needs. False if that reached it."""
+        while not take(sequence):
+            youngest = next(each for each in reversed(self.running.values()) if each.home == sequence.home)
             self._preempt(youngest)
             if youngest is sequence:
                 return False
-        sequence.pages.append(self.pages.take())
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -204,7 +213,8 @@ class Scheduler:
 
     def _plan_chunk(self, sequence: Sequence, plan: Plan) -> None:
         start = sequence.computed
-        end = min(sequence.length, start + plan.budget)
+        offered = min(sequence.length - start, plan.budget)
+        end = self.homes[sequence.home].chunk(sequence, start + offered)
         last = end == sequence.length
         draws = last and sequence.length < sequence.limit
         wanted = int(draws)
@@ -229,11 +239,13 @@ class Scheduler:
                 sequence.adapter_start,
                 wanted,
                 sequence.long,
+                sequence.window_pages,
+                sequence.state,
+                sequence.home,
             )
         )
-        plan.budget -= end - start
+        plan.budget -= offered
         plan.wanted += wanted
-        plan.filled.append(sequence)
         plan.prefills |= end - start > 1
         plan.filling.update(sequence.page_keys(end // PAGE_SIZE)[start // PAGE_SIZE :])
         sequence.computed = end
@@ -254,44 +266,30 @@ class Scheduler:
                 return self.queue.batch_is_full()
             if self._short_context and sequence.length > self._short_context and not sequence.long:
                 sequence.lengthen()
-            keys = sequence.page_keys(sequence.reusable // PAGE_SIZE)
-            cached = self.pages.match(keys)
-            ahead = len(cached) + WORTH_WAITING - 1
-            if not self.preempted and ahead < len(keys) and keys[ahead] in plan.filling:
+            hits = [home.match(sequence) for home in self.homes]
+            sequence.home = max(range(len(hits)), key=lambda n: self.homes[n].available + len(hits[n].pages))
+            home, hit = self.homes[sequence.home], hits[sequence.home]
+            ahead = len(hit.pages) + WORTH_WAITING - 1
+            if not self.preempted and ahead < len(hit.keys) and hit.keys[ahead] in plan.filling:
                 deferred.add(sequence.key)
                 continue
-            missing = -(-sequence.length // PAGE_SIZE) - len(cached)
-            if missing + self.pages.count_idle(cached) + self._headroom() > self.pages.available:
+            if not home.fits(sequence, hit):
                 return self.queue.batch_is_full()
             if self.preempted:
                 self.preempted.popleft()
             else:
                 self.queue.start(sequence)
-                sequence.cached_tokens = len(cached) * PAGE_SIZE
-            self.pages.share(cached)
-            sequence.pages = array("i", cached + [self.pages.take() for _ in range(missing)])
-            sequence.published, sequence.computed = len(cached), len(cached) * PAGE_SIZE
+                sequence.cached_tokens = len(hit.pages) * PAGE_SIZE
+            home.admit(sequence, hit)
             sequence.seat = self._seats.pop()
             self.running[sequence.id] = sequence
             self._plan_chunk(sequence, plan)
 
-    def _headroom(self) -> int:
-        """A page for each running sequence, or the next steps would preempt a new one again."""
-        return len(self.running)
-
-    def _publish(self, sequence: Sequence) -> None:
-        full = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE
-        keys = sequence.page_keys(full)
-        for index in range(sequence.published, full):
-            self.pages.publish(sequence.pages[index], keys[index])
-        sequence.published = full
-
     def _vacate(self, sequence: Sequence) -> None:
-        self._publish(sequence)
-        self.pages.release(reversed(sequence.pages))  # a prefix is of no use without its start, so that goes last
+        self.homes[sequence.home].release(sequence)
         self._seats.append(sequence.seat)
         del self.running[sequence.id]
-        sequence.pages, sequence.seat, sequence.computed, sequence.decoding = array("i"), -1, 0, False
+        sequence.seat, sequence.computed, sequence.decoding = -1, 0, False
 
     def _end(self, sequence: Sequence, output: Output, finish: Literal["stop", "length", "cancelled", "error"]) -> None:
         if sequence.seat >= 0:

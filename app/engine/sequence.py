@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from loramux.app.engine.step import PAGE_SIZE
+from loramux.app.engine.step import NO_STATE, PAGE_SIZE
 from loramux.app.messages import Score, Submit
 
 
@@ -23,6 +23,7 @@ class Sequence:
         self.adapter_start = request.adapter_start
         self.deadline = deadline  # for leaving the queue
         self.stops = frozenset(self.sampling.stop_token_ids)
+        self.guided = request.grammar is not None
         if request.grammar:  # its masks see to `min_new_tokens`, since only they know whether the text can go on
             self.sampling = replace(self.sampling, min_new_tokens=0)
             self.stops = self.stops.union(request.grammar.eos_ids)
@@ -38,7 +39,12 @@ class Sequence:
         self.long = False
 
         self.seat = -1
+        self.home = 0
         self.pages = array("i")
+        self.window_pages = array("i")
+        self.passed = 0  # window pages that it has given up
+        self.state = NO_STATE
+        self.marks: list[int] = []  # where others may want to resume: the end of its known prefix, and of its prompt
         self.published = 0  # pages offered to the prefix cache
         self.cached_tokens = 0
 

@@ -33,7 +33,7 @@ class AttentionBlock(Block):
         """`number` is that of the block whose cache it reads."""
         self.part, self.number, self.qkv, self.out, self.shape, self.view = part, number, qkv, out, shape, view
         self.state = None if part.reads else Paged(2, (shape.kv_heads, shape.width), shape.cache_dtype, shape.window)
-        self.readings, self.rotary = (PagedHeads(shape),), part.rotary
+        self.readings, self.window, self.rotary = (PagedHeads(shape),), shape.window, part.rotary
         if part.head_norms or part.interleaved or part.rotary.dim != shape.width or shape.cache_dtype != shape.dtype:
             scales = view.key_scale or 1.0, view.value_scale or 1.0
             self.heads = {qkv.site.index: Heads(part.head_dim, part.interleaved, *scales, qkv.site.gated)}
@@ -44,7 +44,8 @@ class AttentionBlock(Block):
         attended, cache = batch.buffer("attended", shape.heads, shape.width), batch.states[self.number]
         y = qkv.multiply(joints.add_norm(*last, batch.hidden, qkv), kernels)
         own = cache if self.state else cache[..., :0, :]  # the heads that it writes
-        joints.rotate(qkv, y, Placement(batch.angles[self.part.rotary], batch.positions, batch.slots, queries, own))
+        slots = batch.window_slots if self.window else batch.slots
+        joints.rotate(qkv, y, Placement(batch.angles[self.part.rotary], batch.positions, slots, queries, own))
         read(self.readings[0], queries, cache, attended, self.view)
         return Output(out, out.multiply(joints.feed(self.merged(attended, y, step), out), kernels))
 

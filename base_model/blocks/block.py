@@ -37,13 +37,15 @@ class Batch(NamedTuple):
     hidden: Tensor  # [tokens, hidden]: the result, before the final norm
     positions: Tensor  # [tokens] int32
     slots: Tensor  # [tokens] int32
+    window_slots: Tensor  # the same, in the pages of blocks with a window
     ids: Tensor  # [tokens] int64: those past the base's vocabulary count as its last
     angles: dict[Rotary, Tensor]
     states: dict[int, Tensor]  # by the number of the block that declares it
     buffers: "Buffers"
+    recurrent: Mapping[int, tuple[Tensor, ...]] = MappingProxyType({})  # as `states`, which has the paged ones
 
     def first(self, tokens: int) -> "Batch":
-        return self._replace(**{name: getattr(self, name)[:tokens] for name in self._fields[:5]})
+        return self._replace(**{name: getattr(self, name)[:tokens] for name in self._fields[:6]})
 
     def buffer(self, name: str, *shape: int) -> Tensor:
         """[tokens, *shape] at a fixed address, shared by all blocks, and finite in rows that nothing writes."""
@@ -83,6 +85,7 @@ class Output(NamedTuple):
 class Block:
     state: State | None = None  # what it keeps for each sequence
     readings: tuple[Reading, ...] = ()  # those that it passes to `Step.read`
+    window: int | None = None  # that of the pages which they read
     rotary: Rotary | None = None
     heads: Mapping[int, Heads] = MappingProxyType({})  # by site, where the ordinary rotary kernel will not do
 

@@ -175,7 +175,7 @@ def test_fp8_cache(tmp_path, stored, scales):
     save_file({name: tensor.clone() for name, tensor in load_file(path).items()} | added, tmp_path / "scaled")
     (tmp_path / "scaled").replace(path)
     harness = start(model, {"a": adapter}, kv_dtype="fp8")
-    assert harness.engine.runner.pages == 4 * start(model).engine.runner.pages
+    assert harness.engine.ready().pages == 4 * start(model).engine.ready().pages
     results = harness.run([harness.request(PROMPT[n : n + 6], "a", max_new_tokens=3, **SCORED) for n in range(10)])
     assert min(error(result, oracle) for result in results) > 5 * TOLERANCE
     oracle.register_forward_pre_hook(

@@ -1,6 +1,5 @@
 """A rank's runner for data-parallel attention. It is given the whole step, and attends to the spans that live here."""
 
-from array import array
 from functools import cached_property
 from itertools import accumulate
 
@@ -11,7 +10,7 @@ from loramux.app.engine.graphs import Graphs, Shape
 from loramux.app.engine.layout import StepBuffers, StepLayout, acts
 from loramux.app.engine.ranks.runner import MakePool, RankRunner
 from loramux.app.engine.runner import Runner
-from loramux.app.engine.step import Span
+from loramux.app.engine.step import Span, idle_span
 from loramux.app.engine.transfer import upload
 from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import CPU
@@ -21,7 +20,7 @@ from loramux.lora.backends.backend import Backend, Capacity, Rows
 from loramux.lora.backends.select import select_backend
 from loramux.lora.shard_pool import ShardPool
 
-IDLE = Span([0], 0, 1, array("i", [0]), 0, None, 0, 0)  # for a rank with nothing of its own: it writes to page 0
+IDLE = idle_span(1, wanted=0)  # for a rank with nothing of its own
 
 
 def make_runner(settings: EngineSettings, host: Tensor, make_pool: MakePool = ShardPool) -> RankRunner:
@@ -46,7 +45,7 @@ class HomeRunner(RankRunner):
     @cached_property
     def _drafts(self) -> StepBuffers:
         """To learn how each rank lays out its rows."""
-        return StepBuffers(self._settings.max_step_tokens, self._settings.max_running, len(self._buffers.pages), CPU)
+        return StepBuffers(self._settings.max_step_tokens, self._settings.max_running, self.budget, CPU)
 
     def _capture(self, graphs: Graphs, most_tokens: int) -> None:
         longest = max(most_tokens // self._ranks, 1)
@@ -95,15 +94,13 @@ class HomeRunner(RankRunner):
         return hidden
 
     def _deal(self, spans: list[Span]) -> tuple[list[list[Span]], list[int], int]:
-        """Each rank's spans in its own pages, this rank's places among the rows that are wanted, and their number."""
+        """Each rank's spans, this rank's places among the rows that are wanted, and their number."""
         shares: list[list[Span]] = [[] for _ in range(self._ranks)]
         places: list[int] = []
         wanted = 0
         for span in spans:
-            home = span.pages[0] // self.pages
-            pages = array("i", (np.array(span.pages, np.int32) % self.pages).tobytes())
-            shares[home].append(span._replace(pages=pages))
-            if home == self._rank:
+            shares[span.home].append(span)
+            if span.home == self._rank:
                 places += range(wanted, wanted + span.wanted)
             wanted += span.wanted
         return [share or [IDLE] for share in shares], places, wanted

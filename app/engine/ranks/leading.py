@@ -11,7 +11,6 @@ from torch import Tensor
 from loramux.app.engine.engine import Engine, Flight
 from loramux.app.engine.ranks.followers import Followers
 from loramux.app.engine.ranks.home_runner import make_runner
-from loramux.app.engine.ranks.homes import HomeScheduler
 from loramux.app.engine.ranks.orders import Evict, Hold, Load, Release, Run
 from loramux.app.engine.ranks.runner import RankRunner
 from loramux.app.engine.scheduler import Plan
@@ -62,8 +61,6 @@ class LeadingEngine(Engine):
         self, settings: EngineSettings, host: Tensor, followers: Followers, overlap: bool | None = None
     ) -> None:
         followers.send(Load(settings))
-        if settings.data_parallel_attention:
-            self._scheduling = HomeScheduler
         super().__init__(settings, host, overlap, make_runner(settings, host, partial(LeadingPool, followers)))
         self._followers = followers
         self._ranks = settings.tensor_parallel
@@ -71,7 +68,7 @@ class LeadingEngine(Engine):
 
     def ready(self) -> Ready:
         memory = self.runner.pool.capacity * self._ranks
-        return replace(super().ready(), pages=self.scheduler.pages.total + 1, adapter_memory=memory)
+        return replace(super().ready(), adapter_memory=memory)
 
     def handle(self, command: Command) -> None:
         if isinstance(command, Submit | Pin) and command.adapter:

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, distributed
 
+from loramux.app.engine.budget import Budget
 from loramux.app.engine.graphs import Shape
 from loramux.app.engine.layout import StepLayout
-from loramux.app.engine.memory import Budget
 from loramux.app.engine.ranks.orders import split_of
 from loramux.app.engine.runner import Runner
 from loramux.app.engine.step import Span

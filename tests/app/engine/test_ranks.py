@@ -189,7 +189,7 @@ def test_sequences_spread_over_the_ranks_and_return_to_their_prefixes(group, bas
     scheduler = harness.engine.scheduler
     while not scheduler.running:
         harness.step()
-    assert sorted(map(scheduler.pages.home_of, scheduler.running.values())) == list(prompts)
+    assert sorted(each.home for each in scheduler.running.values()) == list(prompts)
     harness.run()
     again = [harness.run([harness.request(prompt(n, 40), "stacked", logprobs=True)])[0] for n in prompts]
     assert [result.cached_tokens for result in again] == [32] * group.size

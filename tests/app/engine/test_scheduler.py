@@ -1,144 +1,16 @@
-"""The scheduler, the queue and the pages, on a stand-in for the model whose KV is a hash of all that it depends on."""
+"""The scheduler, the queue and the pages, on a stand-in for the model."""
 
-import itertools
 import random
-from collections import Counter, defaultdict
 
 import pytest
-import torch
 
-from loramux.app.engine.scheduler import Scheduler
-from loramux.app.engine.step import PAGE_SIZE
-from loramux.app.messages import EngineSettings, Pin, Sampling, Submit
+from loramux.app.engine.step import window_reach
+from loramux.app.messages import Pin
 from loramux.lora import pool as pool_module
 from tests.pools import Shelf
+from tests.scheduling import VOCAB, Simulation, expected_tokens
 
-VOCAB = 50
-
-
-def next_state(state, token, position, key, adapter_start):
-    return hash((state, token, int(key) + 1 if key is not None and position >= adapter_start else 0))
-
-
-def expected_tokens(request):
-    tokens, state, reply = list(request.input_ids), 0, []
-    key = request.adapter and request.adapter.key
-    for position, token in enumerate(tokens):  # grows
-        state = next_state(state, token, position, key, request.adapter_start)
-        if position == len(tokens) - 1 and len(reply) < request.sampling.max_new_tokens:
-            reply.append(state % VOCAB)
-            if reply[-1] not in request.sampling.stop_token_ids:
-                tokens.append(reply[-1])
-    return reply
-
-
-class Simulation:
-    """Steps overlap as in the engine, and each takes one second."""
-
-    def __init__(self, shelf, room, pages=1000, overlap=True, max_queue_wait=1e9, **settings):
-        self.settings = EngineSettings(model_folder="", max_queue_wait=max_queue_wait, **settings)
-        self.shelf, self.pool, self.overlap = shelf, shelf.pool(room), overlap
-        self.scheduler = Scheduler(self.settings, pages, (pages - 1) * PAGE_SIZE, self.pool)
-        self.now, self.flight, self.ids = 0, None, itertools.count(1)
-        self.kv, self.last_tokens = {}, {}
-        self.requests, self.tokens, self.ended, self.first_token = {}, defaultdict(list), {}, {}
-        self.scored, self.draws = defaultdict(list), Counter()
-
-    def submit(self, adapter=None, ids=(1, 2, 3), adapter_start=0, **sampling):
-        request = Submit(
-            id=next(self.ids),
-            input_ids=list(ids),
-            sampling=Sampling(**{"max_new_tokens": 10} | sampling),
-            vocab_size=VOCAB,
-            adapter=None if adapter is None else self.shelf.adapters[adapter],
-            adapter_start=adapter_start,
-        )
-        self.requests[request.id] = request
-        self.scheduler.submit(request, self.now)
-        return request.id
-
-    def pin(self, adapter):
-        id = next(self.ids)
-        self.requests[id] = command = Pin(id, self.shelf.adapters[adapter])
-        self.scheduler.queue.pin(command, self.now)
-        return id
-
-    def step(self):
-        """Returns the ids that ended."""
-        self.now += 1
-        self.pool.advance()
-        flight = self.launch(self.scheduler.plan(self.now))
-        if self.overlap:
-            flight, self.flight = self.flight, flight
-        if flight:
-            self.scheduler.accept(*flight, {})
-        outputs = self.scheduler.outbox.take()
-        for output in outputs:
-            assert output.id not in self.ended
-            self.tokens[output.id] += output.tokens
-            if output.tokens:
-                self.first_token.setdefault(output.id, self.now)
-            if output.finish:
-                self.ended[output.id] = output
-        return [output.id for output in outputs if output.finish]
-
-    def launch(self, plan):
-        if not plan.spans:
-            return None
-        assert sum(span.length for span in plan.spans) <= self.settings.max_step_tokens
-        assert len({span.seat for span in plan.spans}) == len(plan.spans)
-        assert all(0 <= span.seat < self.settings.max_running and 0 not in span.pages for span in plan.spans)
-        for key in {span.adapter for span in plan.spans} - {None}:
-            assert torch.equal(self.pool[key].data, self.shelf.bytes(self.shelf.adapters[int(key)]))
-        hidden, written = [], {}
-        for span in plan.spans:
-            state = self.kv[self.slot(span, span.start - 1)] if span.start else 0
-            tokens = [self.last_tokens[span.seat]] if span.tokens is None else span.tokens
-            for position, token in zip(range(span.start, span.start + span.length), tokens, strict=True):
-                state = next_state(state, token, position, span.adapter, span.adapter_start)
-                assert self.slot(span, position) not in written
-                written[self.slot(span, position)] = state
-                if position >= span.start + span.length - span.wanted:
-                    hidden.append((position, state))
-        self.kv |= written
-        assert len(hidden) == plan.wanted
-        for sequence, row, positions in plan.prompts:
-            self.scored[sequence.id] += [position for position, _ in hidden[row : row + len(positions)]]
-        tokens = [hidden[row][1] % VOCAB for row in plan.rows]
-        for sequence, token in zip(plan.drawing, tokens, strict=True):
-            self.last_tokens[sequence.seat] = token
-            self.draws[sequence.id] += 1
-            self.check_history(sequence)
-        return plan, tokens
-
-    def check_history(self, sequence):
-        """Attention reads every page, and the stand-in only the last."""
-        if sequence.id % 4 == 0:
-            state = 0
-            for position, token in enumerate(sequence.tokens[: sequence.computed]):
-                state = next_state(state, token, position, sequence.key, sequence.adapter_start)
-                assert self.kv[self.slot(sequence, position)] == state
-
-    @staticmethod
-    def slot(span, position):
-        return span.pages[position // PAGE_SIZE], position % PAGE_SIZE
-
-    def drain(self):
-        for _ in range(20_000):
-            if not (self.scheduler.busy or self.flight):
-                return
-            self.step()
-        raise AssertionError("the scheduler never became idle")
-
-    def keep_busy(self, steps, clients, until=lambda: False):
-        """`clients` maps ids to adapters. Each asks again as soon as it has its answer."""
-        for _ in range(steps):
-            for id in self.step():
-                if id in clients:
-                    adapter = clients.pop(id)
-                    clients[self.submit(adapter, max_new_tokens=10 + id % 11)] = adapter
-            if until():
-                return
+SEEDS = 80
 
 
 @pytest.fixture(scope="module")
@@ -146,24 +18,31 @@ def shelf():
     return Shelf([8] * 6 + [16, 24, 32, 128])
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed, monkeypatch):
-    rng = random.Random(seed)
+    rng, kind = random.Random(seed), seed % 5  # full pages alone, with windows, with states, with both; windows alone
+    window = rng.choice([1, 9, 16, 17, 40]) if kind in (1, 3, 4) else 0
     monkeypatch.setattr(pool_module, "PIECE", rng.choice([2000, 1 << 20]))
     sim = Simulation(
         shelf,
         room=rng.choice([shelf.room(8), shelf.room(8, 7, 0), shelf.room(9, 8, 7)]),
-        pages=rng.choice([10, 20, 200]),
+        pages=0 if kind == 4 else rng.choice([16, 30, 200]),
+        window=window,
+        window_pages=window and window_reach(window) + rng.choice([1, 6, 100]),
+        states=rng.choice([3, 6, 60]) if kind in (2, 3) else 0,
+        homes=rng.choice([1, 1, 2]),
+        late=rng,
         overlap=seed % 4 > 0,
         max_running=rng.choice([1, 3, 16]),
         max_step_tokens=rng.choice([5, 37, 512]),
         max_queue_wait=rng.choice([30, 1e9, 1e9]),
     )
-    queue, stems = sim.scheduler.queue, [rng.choices(range(VOCAB), k=90) for _ in range(3)]
+    queue, stems = sim.scheduler.queue, [rng.choices(range(VOCAB), k=170) for _ in range(3)]
     for _ in range(250):
         adapter, event = rng.randrange(len(shelf.adapters)), rng.random()
         if event < 0.3:
-            ids = rng.choice(stems)[: rng.randrange(90)] + rng.choices(range(VOCAB), k=rng.randint(1, 4))
+            shared = rng.randrange(rng.choice([40, 170]))
+            ids = rng.choice(stems)[:shared] + rng.choices(range(VOCAB), k=rng.randint(1, 4))
             sim.submit(
                 rng.choice([None, 0, adapter, adapter]),
                 ids,
@@ -171,6 +50,7 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed, monkey
                 max_new_tokens=rng.choice([0, 1, 2, rng.randrange(45)]),
                 stop_token_ids=rng.choice([[], [7]]),
                 prompt_logprobs=rng.random() < 0.3,
+                guided=rng.random() < 0.2,
             )
         elif event < 0.38 and sim.requests:
             sim.scheduler.cancel(rng.choice(list(sim.requests)[-15:]))
@@ -200,7 +80,8 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed, monkey
     for adapter in shelf.adapters:
         queue.drop(adapter.key)
         queue.unpin(adapter.key)
-    assert (sim.scheduler.pages.used, sim.pool.used, sim.pool.room) == (0, 0, sim.pool.capacity)
+    assert (sim.scheduler.used_pages, sim.pool.used, sim.pool.room) == (0, 0, sim.pool.capacity)
+    assert not any(home.sequences or home.pages.used for home in sim.scheduler.homes)
     assert len(sim.scheduler._seats) == min(sim.settings.max_running, sim.settings.max_step_tokens)
     assert queue._lanes.keys() <= {None}
     assert not (queue._held or queue._turns or queue._blocked or queue._closed or queue._claimed or queue._pinned_bytes)
