@@ -12,7 +12,7 @@ from itertools import product
 
 import msgspec
 import torch
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.expert_rig import FORMS, SHAPES, ExpertRig, Ranks, Shape
@@ -60,12 +60,11 @@ def tune(timer, rig, inputs):
     least = base_time(timer, rig, inputs, best)
     for rows in [rows for rows in (16, 32, 64, 128) if default.rows // 2 <= rows <= default.rows * 2]:
         launches = list(candidates(rows, isinstance(weights.down[0].weight, Packed)))
-        tiling, time = tuning.Tiling(rows, launches[0], launches[0]), math.inf
-        for field, launch in product(("gate_up", "down"), launches):
-            other = replace(tiling, **{field: launch})
-            if (found := base_time(timer, rig, inputs, other)) * TIED < time:
-                tiling, time = other, found
-        print(f"  {time:.1f} µs: {msgspec.json.encode(tiling).decode()}")
+        tiling = tuning.Tiling(rows, launches[0], launches[0])
+        for field in "gate_up", "down":
+            times = {each: base_time(timer, rig, inputs, replace(tiling, **{field: each})) for each in launches}
+            tiling, time = replace(tiling, **{field: min(times, key=times.get)}), min(times.values())
+            print(f"  {rows} rows, {field}:", *(f"{astuple(each)} {found:.1f}" for each, found in times.items()))
         if time * TIED < least:
             best, least = tiling, time
     return best
