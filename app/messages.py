@@ -27,6 +27,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_step_tokens: int = 8192
     max_rank: int = 1024
     max_queue_wait: float = 60.0
+    deterministic: bool = False
+    float32_head: bool = False
     speculate: int = 0  # the most guesses for a sequence in a step
     tensor_parallel: int = 1
     expert_parallel: bool = False

@@ -48,6 +48,7 @@ class Room:
     pages: Tensor  # the fixed buffer that every step's `Sequences.pages` starts
     page_size: int
     tokens: int  # of the largest step
+    ordered: bool = False  # as for the Decoder
     _shared: list[Tensor] = field(default_factory=list)
 
     @property

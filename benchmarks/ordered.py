@@ -19,11 +19,10 @@ LAYERS = 6
 TOKENS = [1, 32, 64, 128, 256, 576, 1024, 2048, 8192]
 CANDIDATES = sorted(
     {ordered_products.LARGEST, *(tiles for pair in ordered_products.TILES.values() for tiles in pair)}
-    | {Tiles(16, 64, 1, 4, 8, 256), Tiles(32, 64, 1, 4, 7, 256), Tiles(64, 64, 1, 4, 3, 256)}
-    | {Tiles(64, 128, 1, 4, 4, 128), Tiles(128, 128, 1, 8, 4, 128), Tiles(128, 256, 1, 8, 4, 128)}
-    | {Tiles(256, 64, 1, 4, 4, 128), Tiles(256, 128, 1, 8, 3, 128)}
+    | {Tiles(32, 64, 1, 4, 7, 256), Tiles(64, 64, 1, 4, 3, 256)}
+    | {Tiles(64, 128, 1, 4, 4, 128), Tiles(128, 128, 1, 4, 3, 128), Tiles(128, 256, 1, 8, 4, 128)}
 )
-ATTENDING = [Launch(64, keys, 128, 4, stages) for keys, stages in [(32, 5), (32, 7), (64, 3), (64, 5), (128, 3)]]
+ATTENDING = [Launch(64, keys, 128, *rest) for keys, *rest in [(32, 5, 168), (32, 7, 255), (64, 3, 255), (64, 5, 255)]]
 DECODING = [(1, 384 + 6 * n) for n in range(64)]
 STEPS = {  # (new tokens, length) for each sequence
     "1 decoding": [(1, 640)],
@@ -64,7 +63,7 @@ def time_attention(rig, timer):
     shape = AttentionShape(heads, kv_heads, width, None, width**-0.5, DTYPE, DTYPE)
     caches, queries = rig.normal(LAYERS, 2, 4096, 16, kv_heads, width), rig.normal(8192, heads, width)
     pages, out = torch.randperm(4096, device=rig.device).int(), torch.empty_like(queries)
-    readers = {launch: OrderedAttention(shape, len(queries), rig.device, launch) for launch in ATTENDING}
+    readers = {launch: OrderedAttention(shape, 16, len(queries), rig.device, launch) for launch in ATTENDING}
 
     def attend(reader, n=0):
         reader.run(queries, caches[n], out, CacheView())

@@ -65,7 +65,7 @@ class PagedAttention:
         self._decoding = self._tokens = 0
 
     def plan(self, sequences: Sequences, fixed: bool) -> None:
-        decoding, new, lengths, starts, pages, _ = sequences
+        decoding, new, lengths, starts, pages = sequences[:5]
         self._decoding, self._tokens = decoding, int(new.sum())
         in_last_page = (lengths - 1) % self._shape[-1] + 1
         if decoding:

@@ -20,6 +20,7 @@ class Sequences(NamedTuple):
     page_starts: NDArray[np.int32]  # [sequences + 1], into `pages`
     pages: Tensor  # int32, on the device
     states: StateSlots | None = None  # for a model with recurrent layers
+    skipped: NDArray[np.int32] | int = 0  # each one's tokens before its first page here, which `lengths` leaves out
 
 
 class AttentionShape(NamedTuple):

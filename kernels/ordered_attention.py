@@ -29,25 +29,27 @@ class Launch(NamedTuple):
     rows: int
     keys: int
     values: int  # columns of a head's result. The thread blocks that share a head each repeat its scores
-    warps: int
     stages: int
+    registers: int = 255  # for each thread: 168 let three thread blocks share an SM
 
 
 def choose_launch(width: int, hopper: bool) -> Launch:
     """Page numbers are read before keys, so five stages keep two tiles on their way."""
     if width <= 128:
-        return Launch(64, 64 if width == 64 else 32, width, warps=4, stages=5)
+        return Launch(64, 64 if width == 64 else 32, width, stages=5, registers=168)
     if hopper:
-        return Launch(64, 32, 256, warps=4, stages=5 if width == 256 else 3)
-    return Launch(64 if width == 256 else 32, 32, 128, warps=4, stages=3)
+        return Launch(64, 32, 256, stages=5 if width == 256 else 3)
+    return Launch(64 if width == 256 else 32, 32, 128, stages=3)
 
 
 class OrderedAttention:
-    def __init__(self, shape: AttentionShape, tokens: int, device: torch.device, launch: Launch | None = None) -> None:
+    def __init__(
+        self, shape: AttentionShape, page_size: int, tokens: int, device: torch.device, launch: Launch | None = None
+    ) -> None:
         """For steps of up to so many tokens. A head's width is a power of two."""
         on_gpu = device.type == "cuda"
         launch = launch or choose_launch(shape.width, on_gpu and torch.cuda.get_device_capability(device)[0] == 9)
-        self._shape, self._group = shape, shape.heads // shape.kv_heads
+        self._shape, self._page_size, self._group = shape, page_size, shape.heads // shape.kv_heads
         self._launch = launch._replace(rows=max(launch.rows, triton.next_power_of_2(self._group)))
         self._staged = torch.zeros(tokens, FIELDS.value, dtype=torch.int32, pin_memory=on_gpu)
         self._buffer = self._work = self._pages = torch.zeros_like(self._staged, device=device)
@@ -61,8 +63,10 @@ class OrderedAttention:
         counts = -(-new // together)
         owner = np.repeat(np.arange(len(new)), counts)
         done = (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * together
-        first_row, position = (new.cumsum() - new)[owner] + done, (sequences.lengths - new)[owner] + done
-        items = np.stack([first_row, np.minimum(new[owner] - done, together), position, sequences.page_starts[owner]])
+        first_row, starts = (new.cumsum() - new)[owner] + done, sequences.skipped + sequences.lengths - new
+        first_pages = sequences.page_starts[:-1] - sequences.skipped // self._page_size  # were they all listed
+        position, first_page = starts[owner] + done, first_pages[owner]
+        items = np.stack([first_row, np.minimum(new[owner] - done, together), position, first_page])
         staged = self._staged[: int(new.sum()) if fixed else len(owner)]
         staged.numpy()[: len(owner)] = items.T[np.argsort(-position)]  # the longest start first
         staged.numpy()[len(owner) :] = 0
@@ -77,7 +81,7 @@ class OrderedAttention:
             self._shape.window or NO_WINDOW, scale, view.value_scale or 1.0,
             GROUP=self._group, KV_HEADS=kv_heads, WIDTH=width, PAGE=page_size,
             ROWS=launch.rows, KEYS=launch.keys, VALUES=launch.values,
-            num_warps=launch.warps, num_stages=launch.stages, enable_fp_fusion=False, **chained(queries.device),
+            num_stages=launch.stages, maxnreg=launch.registers, enable_fp_fusion=False, **chained(queries.device),
         )  # fmt: skip
 
 

@@ -58,6 +58,8 @@ def serve(
     tensor_parallel: Annotated[int, flag(MODEL, "Ranks that the model is split over, a GPU each.", min=1)] = 1,
     expert_parallel: Annotated[bool, flag(MODEL, "Each rank holds whole experts.")] = False,
     data_parallel_attention: Annotated[bool, flag(MODEL, "Each rank attends to its own sequences.")] = False,
+    deterministic: Annotated[bool, flag(MODEL, "A request's tokens and logprobs do not depend on its batch.")] = False,
+    float32_head: Annotated[bool, flag(MODEL, "Compute logits in float32.")] = False,
     speculate: Annotated[
         int, flag(MODEL, "Guess up to N tokens a step from a request's own text.", min=0, max=16, metavar="N")
     ] = 0,
@@ -144,6 +146,8 @@ def serve(
     except (CannotStart, KeysRejected, ModelRejected) as error:
         raise SystemExit(f"Error: {error}") from None
     flags["engine_timeout"] = engine_timeout or (60 if flags["device"] == "cuda" else 600)
+    if deterministic and flags["device"] == "cpu":  # each token runs alone, so a long step would only stall streams
+        flags["max_step_tokens"] = min(max_step_tokens, max_running)
     given = {name: value for name, value in flags.items() if value not in (None, "")}
     engine = {name: given.pop(name) for name in EngineSettings.__struct_fields__ if name in given}
     settings = Settings(engine=EngineSettings(model_folder=str(folder), **engine), **given)

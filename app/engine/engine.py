@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from loramux.app.engine.guides import Guides
+from loramux.app.engine.lone_runner import LoneRunner
 from loramux.app.engine.pacing import Pacer
 from loramux.app.engine.pooling import Sums, add_up, sum_rows
 from loramux.app.engine.runner import Runner
@@ -65,11 +66,12 @@ class Engine:
         self, settings: EngineSettings, host: Tensor, overlap: bool | None = None, runner: Runner | None = None
     ) -> None:
         """With `overlap`, each step is launched before the last one's results are read. That helps only a GPU."""
-        self.runner = runner = runner or Runner(settings, host)
+        self._deterministic, lone = settings.deterministic, settings.deterministic and settings.device == "cpu"
+        self.runner = runner = runner or (LoneRunner if lone else Runner)(settings, host)
         self.scheduler = Scheduler(settings, runner.budget, runner.pool, runner.config.short_context)
         self.guides = Guides(self.scheduler, settings.max_queue_wait)
         self.steps = 0
-        self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size)
+        self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size, settings.deterministic)
         self._overlap = runner.device.type == "cuda" if overlap is None else overlap
         self._speculator = Speculator(settings, self.scheduler, self._overlap)
         self._event = torch.get_device_module(runner.device).Event
@@ -94,7 +96,8 @@ class Engine:
             return runner.logits(hidden.index_select(0, upload(np.arange(rows), runner.device)), [None] * rows)
 
         self._sampler.warm(logits, runner.config.vocab_size)
-        score(logits(SCORED_ROWS), upload(np.zeros(SCORED_ROWS, np.int64), runner.device), [1] * SCORED_ROWS)
+        tokens = upload(np.zeros(SCORED_ROWS, np.int64), runner.device)
+        score(logits(SCORED_ROWS), tokens, [1] * SCORED_ROWS, self._deterministic)
         for counts in ([1], [1, 2], [1, 40, 4000], [2] * 200):
             add_up(torch.ones(sum(counts), runner.config.hidden, dtype=runner.dtype, device=runner.device), counts)
         torch.get_device_module(runner.device).synchronize()
@@ -241,7 +244,7 @@ class Engine:
             logits = self.runner.logits(hidden[row : row + len(positions)], adapters)[:, : sequence.vocab_size]
             following = np.array(sequence.tokens[positions.start + 1 : positions.stop + 1], np.int64)
             counts = [sequence.sampling.top_logprobs] * len(positions)
-            scores.append(score(logits, upload(following, self.runner.device), counts))
+            scores.append(score(logits, upload(following, self.runner.device), counts, self._deterministic))
         return scores
 
     def _finish(self, flight: Flight) -> None:

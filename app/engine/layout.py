@@ -128,7 +128,8 @@ class StepBuffers:
         pages = array("i")
         for span, first, end in zip(spans, firsts.tolist(), ends.tolist(), strict=False):
             pages += span.window_pages[first:end]
-        return self._in_window.fill(pages, starts - firsts * PAGE_SIZE, new, rows)[0]
+        skipped = firsts * PAGE_SIZE
+        return self._in_window.fill(pages, starts - skipped, new, rows)[0]._replace(skipped=skipped)
 
 
 def _fill_states(slots: StateSlots, spans: list[Span], starts: Integers, new: Integers) -> StateSlots:

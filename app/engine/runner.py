@@ -15,6 +15,7 @@ from loramux.app.engine.budget import Budget
 from loramux.app.engine.graphs import Graphs, Shape
 from loramux.app.engine.layout import StepBuffers, StepLayout, acts
 from loramux.app.engine.memory import plan_memory
+from loramux.app.engine.repeatable import check_repeatable
 from loramux.app.engine.step import PAGE_SIZE, Span, idle_span
 from loramux.app.engine.support import check_support
 from loramux.app.messages import EngineSettings
@@ -23,7 +24,7 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.joints import Joints
 from loramux.base_model.state import Readers, Recurrent, Room
-from loramux.kernels.dense import dense_product
+from loramux.kernels.dense import head_product, in_blocks
 from loramux.lora import ends
 from loramux.lora.backends.backend import Capacity, Rows
 from loramux.lora.backends.select import select_backend
@@ -37,11 +38,14 @@ class Runner:
         started = time.perf_counter()
         checkpoint = self._open(settings)
         self.config = config = checkpoint.config
+        check_repeatable(settings, config)
         check_support(settings, config)
         self.device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
+        self._ordered = settings.deterministic and settings.device == "cuda"  # a CPU has the LoneRunner for that
         self.decoder = self._load(checkpoint, settings.kv_dtype == "fp8")
-        self._head = dense_product(self.decoder.head)
+        logit_dtype = torch.float32 if settings.float32_head else self.dtype
+        self._head = head_product(self.decoder.head, logit_dtype, self._ordered)
         if self.device.type == "cuda":
             log.info("weights on the device", bytes=torch.cuda.memory_allocated())
         self.budget = budget = self._budget(settings)
@@ -68,7 +72,8 @@ class Runner:
         self._graphs: Graphs | None = None
         started = time.perf_counter()
         readings = ((each, block.window) for block in self.decoder.blocks for each in block.readings)
-        self._readers = Readers(readings, Room(self._buffers.pages, PAGE_SIZE, tokens), self._buffers.window_pages)
+        room = Room(self._buffers.pages, PAGE_SIZE, tokens, self._ordered)
+        self._readers = Readers(readings, room, self._buffers.window_pages)
         if self.device.type == "cuda":
             self._staged = torch.cuda.Event()
             self._graphs = Graphs(min(seats, tokens), tokens)
@@ -80,7 +85,7 @@ class Runner:
         return Checkpoint(Path(settings.model_folder), settings.quantize)
 
     def _load(self, checkpoint: Checkpoint, fp8_cache: bool) -> Decoder:
-        return Decoder(checkpoint, self.dtype, self.device, fp8_cache)
+        return Decoder(checkpoint, self.dtype, self.device, fp8_cache, self._ordered)
 
     def _budget(self, settings: EngineSettings) -> Budget:
         return plan_memory(settings, self.decoder)
@@ -105,7 +110,7 @@ class Runner:
         return batch._replace(window_slots=buffers.window_slots[:tokens], recurrent=recurrent)
 
     def _capture(self, graphs: Graphs, most_tokens: int) -> None:
-        for adapted in (False, True) if self.backend.capturable else (False,):
+        for adapted in [True] if self._ordered else [False, True] if self.backend.capturable else [False]:
             for shape in graphs.shapes(adapted):
                 graphs.capture(shape, self._rehearse(shape, captured=True), self._readers)
             self._rehearse(Shape(most_tokens, False, adapted), captured=False)(self._readers)
@@ -133,7 +138,8 @@ class Runner:
 
     def run(self, spans: list[Span]) -> Tensor:
         """The hidden states that the spans want, in their order, before the final norm. Does not wait for them."""
-        tokens, adapted = sum(span.length for span in spans), any(acts(span) for span in spans)
+        tokens = sum(span.length for span in spans)
+        adapted = self._ordered or any(acts(span) for span in spans)  # so that a base row always meets the same kernels
         captured = self._graphs.fit(tokens, tokens == len(spans), adapted) if self._graphs else None
         shape = captured or Shape(tokens, False, adapted)
         layout, joints = self._stage(spans, shape, captured is not None)
@@ -155,9 +161,13 @@ class Runner:
         torch.index_select(table, 0, torch.clamp(ids, max=len(table) - 1, out=batch.ids), out=out)
         for start, end, key in layout.runs:
             if key is not None and self.pool[key].layout.has_ends:
-                out[start:end] = ends.embed(self.pool[key].adapter.ends, ids[start:end], table)
+                embed = partial(ends.embed, self.pool[key].adapter.ends, base_table=table)
+                out[start:end] = self._by_rows(embed, ids[start:end])
         if self.config.embedding_scale != 1:
             out *= self.config.embedding_scale
+
+    def _by_rows(self, function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+        return in_blocks(function, *rows) if self._ordered else function(*rows)
 
     def normed(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
         """[rows, hidden] after the final norm of each row's adapter."""
@@ -193,7 +203,7 @@ class Runner:
         if width > vocab:
             logits = functional.pad(logits, (0, width - vocab), value=-torch.inf)
         for own, rows in groups:
-            changed = ends.head(own, normed[rows], logits[rows, :vocab])
+            changed = self._by_rows(partial(ends.head, own), normed[rows], logits[rows, :vocab])
             logits[rows] = functional.pad(changed, (0, width - changed.shape[1]), value=-torch.inf)
         if cap := self.config.logit_cap:
             absent = logits.isneginf() if groups else None

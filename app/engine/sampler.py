@@ -5,6 +5,7 @@ lives in its seat, because the host has not seen its last token when the next st
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ class Draw(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, last_tokens: Tensor, max_vocab_size: int) -> None:
+    def __init__(self, last_tokens: Tensor, max_vocab_size: int, deterministic: bool = False) -> None:
         """last_tokens [seats] int64 receives each token that is drawn."""
         self._last_tokens = last_tokens
         self._device = last_tokens.device
@@ -69,6 +70,8 @@ class Sampler:
             from loramux.kernels import sampling_cuda
 
             self._kernels = sampling_cuda
+        self._score = partial(score, deterministic=deterministic)
+        self._keep_top_p = sampling.keep_top_p if deterministic else self._kernels.keep_top_p
         shape = len(last_tokens), max_vocab_size
         self._bias = torch.empty(shape, dtype=torch.float32, device=self._device)
         # Twice the times that a token was generated, plus one if the prompt has it.
@@ -224,8 +227,9 @@ class Sampler:
             tokens = torch.where(peaks > -torch.inf, drawn, tokens)  # a broken row's token must still embed
         if (mask := rows["penalized"][:certain]).any():
             _count_at(self._seen, self._select((seats * self._seen.shape[1] + tokens)[:certain], mask))
+        counts = rows["top_logprobs"]
         scores = [
-            (mask, score(self._select(source, mask), self._select(tokens, mask), rows["top_logprobs"][mask].tolist()))
+            (mask, self._score(self._select(source, mask), self._select(tokens, mask), counts[mask].tolist()))
             for mask, source in ((rows["raw_scores"], logits), (rows["processed_scores"], x))
             if mask.any()
         ]
@@ -238,7 +242,7 @@ class Sampler:
             return self._kernels.keep_top_k(x, self._upload(rows["top_k"][mask]))  # type: ignore[no-any-return]
 
         def top_p(x: Tensor, mask: Mask) -> Tensor:
-            return self._kernels.keep_top_p(x, self._upload(rows["top_p"][mask]))  # type: ignore[no-any-return]
+            return self._keep_top_p(x, self._upload(rows["top_p"][mask]))
 
         def min_p(x: Tensor, mask: Mask) -> Tensor:
             return x.masked_fill_(x < self._upload(rows["log_min_p"][mask])[:, None], -torch.inf)

@@ -54,7 +54,7 @@ class Sequence:
         # The embedding is the mean of the positions from `pooled_from` on. Those below `pooled` are in it.
         self.pooling = request.pooling is not None
         self.pooled = self.pooled_from = 0 if request.pooling == "mean" else self.prompt_length - 1
-        self.embedding: NDArray[np.float32] | None = None
+        self.embedding: NDArray[np.floating] | None = None  # a float64 sum until the last chunk
 
         self._root = sha256(b"salt:" + request.cache_salt.encode()).digest()
         self._adapter_tag = sha256(f"{self.adapter_start}:{self.key}".encode()).digest() if self.adapter else b""

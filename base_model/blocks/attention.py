@@ -21,7 +21,11 @@ class PagedHeads(NamedTuple):
     def start(self, room: Room) -> Reader:
         if room.pages.is_cpu:
             return TorchAttention(self.shape, room.page_size)
-        from loramux.kernels.attention import PagedAttention  # needs the `cuda` extra
+        if room.ordered:
+            from loramux.kernels.ordered_attention import OrderedAttention  # this and the next need the `cuda` extra
+
+            return OrderedAttention(self.shape, room.page_size, room.tokens, room.pages.device)
+        from loramux.kernels.attention import PagedAttention
 
         return PagedAttention(self.shape, room.page_size, room.pages, room.workspace)
 

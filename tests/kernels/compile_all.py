@@ -9,14 +9,17 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.expert_rig import ExpertRig, Ranks, Shape
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
-from loramux.kernels import variant_rows
+from loramux.kernels import ordered_products, variant_rows
+from loramux.kernels.attention_reference import AttentionShape, CacheView
 from loramux.kernels.int8_product import int8_product
+from loramux.kernels.low_rank import shrink
 from loramux.kernels.operands import Input, Placement
+from loramux.kernels.ordered_attention import OrderedAttention, choose_launch
 from loramux.kernels.packing import pack, pack_fp4
 from loramux.kernels.sampling_cuda import gumbel_argmax
 from loramux.kernels.sinks import drain
 from loramux.kernels.thin_product import thin_product
-from loramux.kernels.tuning import Product, adapter_tables, product_choices
+from loramux.kernels.tuning import Product, adapter_tables, product_choices, tiling_for
 from loramux.kernels.variant_reference import Heads, OutputNorm
 from loramux.kernels.weight_only import packed_product
 
@@ -109,6 +112,19 @@ def launch_experts(fp8):
     rig.base(rig.normal(1))
 
 
+def launch_ordered(rig, hopper):
+    """Attention at three widths, the smallest and the largest tiles of a product, and the ordered shrink."""
+    for width, cached in ((64, torch.float8_e4m3fn if hopper else DTYPE), (128, DTYPE), (512, DTYPE)):
+        shape, queries = AttentionShape(8, 2, width, None, 1.0, DTYPE, cached), rig.normal(4, 8, width)
+        view = CacheView(sinks=torch.empty(8) if width == 64 else None)
+        attention = OrderedAttention(shape, 16, 4, rig.device, choose_launch(width, hopper))
+        attention.run(queries, torch.empty(2, 1, 16, 2, width, dtype=cached), queries, view)
+    for tokens in (1, 2048):
+        ordered_products.dense(rig.normal(tokens, 64), rig.normal(64, 64), None)
+    tiling = tiling_for(4, ordered=True)
+    shrink(rig.joints([(4, 0)], tiling).plan, 0, 3, rig.normal(4, 64), tiling, tiling.launches["shrink_qkv"])
+
+
 def main():
     capability = int(sys.argv[1])
     compiled, fp8 = compile_instead_of_launching(capability), capability >= 89
@@ -118,6 +134,7 @@ def main():
     launch_variants(rig, fp8)
     launch_quantized_products()
     launch_experts(fp8)
+    launch_ordered(rig, capability == 90)
     drain(torch.empty(1, 64, 64, dtype=DTYPE), torch.empty(1, 64), torch.empty(64))
     gumbel_argmax(torch.empty(1, 8), torch.empty(1, dtype=torch.int64))
     for choice in product_choices() if fp8 else []:

@@ -65,12 +65,14 @@ def test_attention_in_any_chunks(case):
         """Each chunk, from a start to an end, is a sequence of its own on the same pages."""
         starts, ends = np.array(chunks, np.int32).T
         positions = torch.cat([torch.arange(*chunk) for chunk in chunks])
-        attention.plan(Sequences(0, ends - starts, ends, np.zeros(len(ends) + 1, np.int32), pages), fixed)
+        firsts = np.maximum(starts + 1 - (window or length), 0) // 16  # the pages before a window are not listed
+        listed = Sequences(0, ends - starts, ends - 16 * firsts, np.append(firsts, 0), pages, skipped=16 * firsts)
+        attention.plan(listed, fixed)
         out = torch.full_like(queries[positions], torch.nan)
         attention.run(queries[positions], cache, out, view)
         return positions, out
 
-    ours = OrderedAttention(shape, length, DEVICE)
+    ours = OrderedAttention(shape, 16, length, DEVICE)
     _, whole = attend(ours, [(0, length)])
     assert_near(whole, attend(TorchAttention(shape, 16), [(0, length)])[1], roundings=2)
     cuts = [0, *sorted(rng.sample(range(1, length), 3)), length]
