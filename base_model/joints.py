@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from loramux.base_model.experts import Mixture
+from loramux.base_model.latent_joints import LatentJoints
 from loramux.base_model.projection import Projection
 from loramux.base_model.sites import Site
 from loramux.kernels.experts import reference
@@ -46,6 +47,8 @@ class SiteAdapters(Protocol):
 
     def adapt_expert(self, first: int, product: int, expert: int, tokens: list[int], x: Tensor, y: Tensor) -> None:
         """A `reference.Adapt`, for the experts whose gate-up is the site `first`."""
+
+    def latent(self) -> LatentJoints: ...
 
 
 class BaseJoints:
@@ -109,6 +112,9 @@ class UnfusedJoints:
 
     def normalize(self, site: Site, start: int, y: Tensor, norm: OutputNorm) -> None:
         self._adapters.normalize_output(site, y, norm, start)
+
+    def latent(self) -> LatentJoints:
+        return self._adapters.latent()
 
     def mix(self, mixture: Mixture, x: Tensor, seen: Tensor) -> Tensor:
         logits = mixture.router.multiply(Input(seen), self._kernels)

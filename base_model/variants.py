@@ -8,6 +8,7 @@ from torch import Tensor
 
 from loramux.base_model.experts import Mixture
 from loramux.base_model.joints import BaseJoints, Joints
+from loramux.base_model.latent_joints import LatentJoints
 from loramux.base_model.projection import Projection
 from loramux.base_model.sites import Site
 from loramux.kernels import variant_reference
@@ -25,6 +26,9 @@ class SettlingJoints(Joints, Protocol):
 
     def mix(self, mixture: Mixture, x: Tensor, seen: Tensor) -> Tensor:
         """The routed experts' weighted sum, with their adapters. `seen` is what a joint gave for the router."""
+
+    def latent(self) -> LatentJoints | None:
+        """The joints within latent attention. None in a step with no adapters."""
 
 
 class VariantKernels(NamedTuple):
@@ -64,6 +68,9 @@ class SettlingBaseJoints(BaseJoints):
 
     def mix(self, mixture: Mixture, x: Tensor, seen: Tensor) -> Tensor:
         return mixture.run(x, seen)
+
+    def latent(self) -> None:
+        return None
 
 
 class VariantJoints:
@@ -105,6 +112,9 @@ class VariantJoints:
     def normalize(self, site: Site, place: int, y: Tensor, norm: OutputNorm) -> None:
         """In place, by that one of the site's `other_norms`."""
         self._inner.normalize(site, site.other_norm_start(place), y, norm)
+
+    def latent(self) -> LatentJoints | None:
+        return self._inner.latent()
 
     def mix(self, mixture: Mixture, x: Tensor, seen: Tensor | None = None) -> Tensor:
         """`seen` is the router's input, where that is not the experts'."""

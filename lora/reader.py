@@ -37,7 +37,7 @@ def build_adapter(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool = F
     sites = {index: update for index, update in enumerate(updates) if update}
     adapter = Adapter(sites, read_ends(saved, checkpoint, outline))
     if saved.config.alora_invocation_tokens:
-        _check_alora(saved, adapter)
+        _check_alora(saved, adapter, checkpoint.sites)
     return adapter
 
 
@@ -62,11 +62,16 @@ def compared_modules(saved: SavedAdapter, checkpoint: Checkpoint) -> set[str]:
     return names.union(part.module for site in checkpoint.sites if site.fused_module in names for part in site.slices)
 
 
-def _check_alora(saved: SavedAdapter, adapter: Adapter) -> None:
+def _check_alora(saved: SavedAdapter, adapter: Adapter, sites: list[Site]) -> None:
     if kinds := replacements(saved, adapter) + ["LoRA on the embedding"] * (EMBEDDING in saved.pairs):
         raise AdapterRejected(
             f"An aLoRA adapter leaves the prompt before its invocation tokens to the base, but this one also has "
             f"{' and '.join(kinds)}, which would act there too. Train it with LoRA on projections and lm_head only."
+        )
+    if absorbed := [sites[index].slices[0].module for index in adapter.sites if sites[index].kind == "absorbed"]:
+        raise AdapterRejected(
+            f"An aLoRA adapter leaves earlier tokens the base's keys and values, but this one changes {absorbed[0]}, "
+            "which latent attention applies to all of a sequence's tokens at once. Train it without that module."
         )
     if (token := max(saved.config.alora_invocation_tokens)) >= saved.vocab_size:
         raise AdapterRejected(

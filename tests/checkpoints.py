@@ -174,7 +174,8 @@ def write_quantized(source, root, form, fused=False, head=False, device="cpu"):
     """Returns the quantized model's folder, and the plain one's."""
     plain = load_file(source / "model.safetensors", device)
     stored = dict(plain)
-    for key in [key for key in plain if key.endswith("_proj.weight") or (head and key == "lm_head.weight")]:
+    endings = ("_proj.weight", "_mqa.weight", *["lm_head.weight"] * head)
+    for key in [key for key in plain if key.endswith(endings)]:
         parent, _, part = key.removesuffix(".weight").rpartition(".")
         name, parts = FUSED[part] if fused and part in FUSED else (part, [part])
         name, parts = f"{parent}.{name}".lstrip("."), [f"{parent}.{each}".lstrip(".") for each in parts]

@@ -2,6 +2,7 @@
 
 import torch
 
+from loramux.app.engine.latent_support import check_latent
 from loramux.app.messages import EngineSettings
 from loramux.base_model.cache import GPU_HEAD_WIDTHS
 from loramux.base_model.config import ModelConfig, ModelRejected
@@ -16,6 +17,7 @@ def check_support(settings: EngineSettings, config: ModelConfig) -> None:
             f"--speculate {settings.speculate} needs {settings.speculate + 1} rows of a step for one sequence. "
             "Raise --max-running and --max-step-tokens to that, or more."
         )
+    check_latent(settings, config)
     if settings.device == "cpu":
         if settings.lora_backend not in ("auto", "torch"):
             raise ModelRejected(f"--lora-backend {settings.lora_backend} needs a GPU. On a CPU, use torch or auto.")

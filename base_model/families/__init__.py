@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from loramux.base_model.families.deepseek import DEEPSEEK_V2, DEEPSEEK_V3, v3_experts
 from loramux.base_model.families.family import Experts, Family, Scales
 from loramux.base_model.families.gemma4 import GEMMA4, GEMMA4_UNIFIED
 from loramux.base_model.families.gpt_oss import GPT_OSS
@@ -19,15 +20,6 @@ def _qwen_experts(c: Any) -> Experts:
     every = range(c.decoder_sparse_step - 1, c.num_hidden_layers, c.decoder_sparse_step)
     layers = tuple(layer for layer in every if layer not in c.mlp_only_layers and c.num_experts)
     return Experts(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, layers, c.norm_topk_prob)
-
-
-def _glm_experts(c: Any) -> Experts:
-    layers, width = tuple(range(c.first_k_dense_replace, c.num_hidden_layers)), c.moe_intermediate_size
-    return Experts(
-        c.n_routed_experts, c.num_experts_per_tok, width, layers, c.norm_topk_prob, sigmoid=True,
-        scale=c.routed_scaling_factor, groups=c.n_group, top_groups=c.topk_group,
-        shared_width=width * c.n_shared_experts,
-    )  # fmt: skip
 
 
 LLAMA = Family()
@@ -59,8 +51,10 @@ FAMILIES = {
     "mixtral": Family(qkv_bias=False, out_bias=False, experts=_mixtral_experts),
     "qwen3_moe": Family(head_norms=True, experts=_qwen_experts),
     "granitemoe": Family(scales=_granite_scales, experts=_mixtral_experts),
-    "glm4_moe": Family(out_bias=False, head_norms=None, partial_rotary=True, experts=_glm_experts),
+    "glm4_moe": Family(out_bias=False, head_norms=None, partial_rotary=True, experts=v3_experts),
     "gpt_oss": GPT_OSS,
+    "deepseek_v2": DEEPSEEK_V2,
+    "deepseek_v3": DEEPSEEK_V3,
 }
 WITH_VISION = {  # the family of each multimodal type's text model
     "gemma3": "gemma3_text",

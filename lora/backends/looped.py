@@ -13,6 +13,7 @@ from loramux.kernels.select import Kernels
 from loramux.kernels.variant_reference import OutputNorm, normalize_output
 from loramux.lora.adapter import SiteUpdate
 from loramux.lora.backends.backend import Rows
+from loramux.lora.backends.looped_latent import LoopedLatentJoints
 
 
 class LoopedAdapters:
@@ -58,6 +59,9 @@ class LoopedAdapters:
                 y[rows] *= update.gain
             if update.bias is not None:
                 y[rows] += update.bias
+
+    def latent(self) -> LoopedLatentJoints:
+        return LoopedLatentJoints(self._runs, self.finish)
 
     def adapt_expert(self, first: int, product: int, expert: int, tokens: list[int], x: Tensor, y: Tensor) -> None:
         for run, sites in self._runs:

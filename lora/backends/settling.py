@@ -16,6 +16,7 @@ from loramux.kernels.variant_reference import OutputNorm
 from loramux.kernels.variant_rows import settle
 from loramux.lora.backends.backend import Rows
 from loramux.lora.backends.overlapped import OverlappedJoints, _Pending
+from loramux.lora.backends.overlapped_latent import OverlappedLatentJoints
 from loramux.lora.backends.tiled import TiledBackend
 
 # For steps of any size, as larger tiles would move the adapters' products to another tensor core instruction.
@@ -40,6 +41,9 @@ class SettlingOverlappedJoints(OverlappedJoints):
             self._side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._side):
             shrink(self.plan, following.site.index, 1, x, self._tiling, self._tiling.launches["shrink_out"])
+
+    def latent(self) -> OverlappedLatentJoints:
+        return OverlappedLatentJoints(self._changes)
 
     def mix(self, mixture: Mixture, x: Tensor, seen: Tensor) -> Tensor:
         ordered = self._tiling.ordered

@@ -1,0 +1,187 @@
+"""The kernels around latent attention. `latent_reference` has the same functions, with their shapes.
+
+An adapter on the keys' and values' matrices is absorbed with them, in the same two kernels. With that head's rows of W,
+B and the gain, a query becomes (W + scale·B·A)ᵀ·(gain·q), and a mean of latents gain·(W + scale·B·A)·c + bias. A bias
+on the keys adds the same to all of a query's scores, so it has no effect.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loramux.kernels.chaining import await_inputs, chained
+from loramux.kernels.changes import HEADER, NO_CHANGES, Change, Changes, clear_shrunk, load_finished, open_change
+from loramux.kernels.latent_reference import Latent
+from loramux.kernels.lookup import BIAS, GAIN, RANK, SCALE, SLICES, A, B, locate, norm_weight, read_field
+from loramux.kernels.operands import Placement
+
+
+class Blocks(NamedTuple):
+    """What a thread block of `absorb` or `emit` takes of one head."""
+
+    rows: int
+    outputs: int
+    step: int  # of `emit`'s inputs at a time
+    slots: int  # ranks at a time, of all the adapters of its rows
+
+
+FEW_TOKENS = 256
+FEW, MANY = Blocks(16, 64, 128, 64), Blocks(64, 128, 64, 32)
+
+
+def compress(y: Tensor, latent: Latent, to: Placement, changes: Changes = NO_CHANGES) -> Tensor:
+    rank, rotary = latent.keys.shape[1], to.angles.shape[1]
+    width = y.shape[1] - rank - rotary
+    queries, block = y.new_empty(len(y), width) if latent.query_norm else y[:, :width], triton.next_power_of_2(width)
+    compress_kernel[(len(y),)](
+        *changes[:5], latent.site, y, queries, latent.query_norm.weight if latent.query_norm else None, *latent.norm,
+        to.angles, to.positions, to.slots, to.cache,
+        QUERIES=width, STRIDE=queries.stride(0), LATENT=rank, HALF=rotary // 2, INTERLEAVED=latent.interleaved,
+        BLOCK=block, num_warps=min(max(block // 512, 4), 32), **chained(y.device),
+    )  # fmt: skip
+    return queries
+
+
+def absorb(queries: Tensor, latent: Latent, to: Placement, changes: Changes = NO_CHANGES) -> None:
+    """Of `changes`, this and `emit` read only whose each row is."""
+    _multiply(queries.unflatten(1, (len(latent.keys), -1)), latent, to.queries, to, changes)
+
+
+def emit(attended: Tensor, latent: Latent, changes: Changes = NO_CHANGES) -> Tensor:
+    out = attended.new_empty(len(attended), *latent.values.shape[:2])
+    _multiply(attended, latent, out, None, changes)
+    return out.flatten(1)
+
+
+def _multiply(x: Tensor, latent: Latent, out: Tensor, to: Placement | None, changes: Changes) -> None:
+    weight, blocks = latent.keys if to else latent.values, FEW if len(x) <= FEW_TOKENS else MANY
+    heads, outputs, inputs = weight.shape
+    columns = min(blocks.outputs, outputs)
+    heads_kernel[triton.cdiv(len(x), blocks.rows), heads, outputs // columns](
+        changes.header, changes.arena, latent.site, x, weight, out, len(x), *(to[:2] if to else (None, None)),
+        HEADS=heads, INPUTS=inputs, OUTPUTS=outputs, WIDTH=latent.keys.shape[2] + latent.values.shape[1],
+        HALF=(x.shape[2] - inputs) // 2, INTERLEAVED=latent.interleaved, STRIDE=x.stride(0),
+        ROWS=blocks.rows, COLUMNS=columns, STEP=inputs if to else min(blocks.step, inputs), SLOTS=blocks.slots,
+        **chained(x.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def _normalized(
+    x: tl.tensor, weight: tl.tensor, eps: float, column: tl.tensor, change: Change, arena: tl.tensor, site: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if arena is not None:
+        weight = norm_weight(arena, change.adapter, site, weight)
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + column, column < WIDTH, 0.0)
+
+
+@triton.jit
+def _store_turned(out: tl.tensor, low: tl.tensor, high: tl.tensor, angle: tl.tensor, mask: tl.tensor) -> None:
+    HALF: tl.constexpr = low.shape[-1]
+    cos, sin = tl.load(angle), tl.load(angle + HALF)
+    tl.store(out, (low * cos - high * sin).to(out.dtype.element_ty), mask)
+    tl.store(out + HALF, (high * cos + low * sin).to(out.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=["site", "absorbed"])
+def compress_kernel(
+    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, absorbed: tl.tensor,
+    y: tl.tensor, queries: tl.tensor, query_weight: tl.tensor, weight: tl.tensor, eps: float,
+    angles: tl.tensor, positions: tl.tensor, slots: tl.tensor, cache: tl.tensor,
+    QUERIES: tl.constexpr, STRIDE: tl.constexpr, LATENT: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    OUTPUTS: tl.constexpr = QUERIES + LATENT + 2 * HALF
+    APART: tl.constexpr = 1 if INTERLEAVED else HALF
+    row, place, pair = tl.program_id(0), tl.arange(0, LATENT), tl.arange(0, HALF)
+    change, angle = open_change(header), angles + tl.load(positions + row) * 2 * HALF + pair
+    cached = cache + tl.load(slots + row).to(tl.int64) * (LATENT + 2 * HALF)
+    await_inputs(CHAINED)
+    latent, _ = load_finished(y, delta, QUERIES + place, 0, place < LATENT, change, arena, site, OUTPUTS)
+    first = QUERIES + LATENT + pair * (2 if INTERLEAVED else 1)
+    low, high = load_finished(y, delta, first, APART, pair < HALF, change, arena, site, OUTPUTS)
+    if delta is not None or query_weight is not None:
+        column = tl.arange(0, BLOCK)
+        x, _same = load_finished(y, delta, column, 0, column < QUERIES, change, arena, site, OUTPUTS)
+        if query_weight is not None:
+            x = _normalized(x, query_weight, eps, column, change, arena, absorbed - 1, QUERIES)
+        tl.store(queries + row * STRIDE + column, x.to(queries.dtype.element_ty), column < QUERIES)
+    latent = _normalized(latent, weight, eps, place, change, arena, absorbed, LATENT)
+    tl.store(cached + place, latent.to(cache.dtype.element_ty))
+    _store_turned(cached + LATENT + pair, low, high, angle, pair < HALF)
+    clear_shrunk(shrunk, change)
+
+
+@triton.jit
+def _vectors(arena: tl.tensor, adapter: tl.tensor, offset: tl.tensor, column: tl.tensor, absent: float) -> tl.tensor:
+    """[rows, columns] of each row's gain or bias."""
+    return tl.load(locate(arena, adapter, offset, tl.float32)[:, None] + column[None, :], offset[:, None] != 0, absent)
+
+
+@triton.jit(do_not_specialize=["site", "tokens"])
+def heads_kernel(
+    header: tl.tensor, arena: tl.tensor, site: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor,
+    tokens: tl.tensor, angles: tl.tensor, positions: tl.tensor,
+    HEADS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr, STRIDE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, SLOTS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """With `angles` it is `absorb`, which goes through B and then A, and else `emit`. A head has WIDTH rows of B."""
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    KEYS: tl.constexpr = angles is not None
+    row, head, inner = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.arange(0, STEP)
+    column, live = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS), (row < tokens)[:, None]
+    rows = x + row.to(tl.int64)[:, None] * STRIDE + head * (INPUTS + 2 * HALF)
+    own = head * WIDTH + (0 if KEYS else WIDTH - OUTPUTS)
+    if header is not None:  # each run of rows with a pair here gets as many slots as the largest of their ranks
+        adapter = tl.load(header + HEADER + row, row < tokens, -1)
+        before = tl.load(header + HEADER + row - 1, (row < tokens) & (row % ROWS > 0), -1)
+        rank, gain = read_field(arena, adapter, site, SLICES + RANK), read_field(arena, adapter, site, GAIN)
+        starts = ((rank > 0) & (adapter != before)).to(tl.int32)
+        run, most = tl.where(rank > 0, tl.cumsum(starts, 0) - 1, -1), tl.max(rank)
+        slots = tl.sum(starts) * most
+    await_inputs(CHAINED)
+    if KEYS:  # which take one step
+        queries = tl.load(rows + inner[None, :], live, 0.0)
+    if KEYS and header is not None:  # noqa: SIM102, as only this condition is known when compiling
+        if tl.max(gain) != 0:
+            queries = (queries * _vectors(arena, adapter, gain, own + inner, 1.0)).to(DTYPE)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for at in range(0, INPUTS, STEP):
+        inputs = queries if KEYS else tl.load(rows + at + inner[None, :], live, 0.0)
+        weights = tl.load(weight + (head * OUTPUTS + column[None, :]) * INPUTS + at + inner[:, None])
+        total = tl.dot(inputs, weights, total)
+    if header is not None:
+        for first in tl.range(0, slots, SLOTS, num_stages=1, disable_licm=True):  # mostly one pass
+            slot = first + tl.arange(0, SLOTS)
+            member, place = run[:, None] == (slot // most)[None, :], slot % most
+            owner = tl.max(tl.where(member, adapter[:, None], -1), 0)
+            used = place < read_field(arena, owner, site, SLICES + RANK)
+            scale = read_field(arena, owner, site, SLICES + SCALE).to(tl.float32, bitcast=True)
+            a = locate(arena, owner, read_field(arena, owner, site, A), DTYPE) + place * (OUTPUTS if KEYS else INPUTS)
+            b = locate(arena, owner, read_field(arena, owner, site, SLICES + B), DTYPE) + place * (HEADS * WIDTH) + own
+            down, up = b if KEYS else a, a if KEYS else b
+            expand = tl.load(up[:, None] + column[None, :], used[:, None], 0.0)
+            shrunk = tl.zeros([ROWS, SLOTS], tl.float32)
+            for at in range(0, INPUTS, STEP):
+                again = queries if KEYS else tl.load(rows + at + inner[None, :], live, 0.0)
+                shrunk = tl.dot(again, tl.load(down[None, :] + at + inner[:, None], used[None, :], 0.0), shrunk)
+            total = tl.dot(tl.where(member, shrunk * scale[None, :], 0.0).to(DTYPE), expand, total)
+        if not KEYS:
+            bias = read_field(arena, adapter, site, BIAS)
+            if tl.max(gain) != 0:
+                total *= _vectors(arena, adapter, gain, own + column, 1.0)
+            if tl.max(bias) != 0:
+                total += _vectors(arena, adapter, bias, own + column, 0.0)
+    results = out + (row.to(tl.int64)[:, None] * HEADS + head) * (OUTPUTS + 2 * HALF)
+    tl.store(results + column[None, :], total.to(DTYPE), live)
+    if KEYS:  # noqa: SIM102, as only the first is known when compiling
+        if tl.program_id(2) == 0:
+            pair = tl.arange(0, HALF)[None, :]
+            pairs = rows + INPUTS + pair * (2 if INTERLEAVED else 1)
+            low, high = tl.load(pairs, live, 0.0), tl.load(pairs + (1 if INTERLEAVED else HALF), live, 0.0)
+            angle = angles + tl.load(positions + row[:, None], live, 0) * 2 * HALF + pair
+            _store_turned(results + OUTPUTS + pair, low, high, angle, live)

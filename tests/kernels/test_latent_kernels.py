@@ -1,0 +1,110 @@
+"""The Triton joints of latent attention against the torch ones. On a GPU, at DeepSeek's widths."""
+
+import random
+from dataclasses import replace
+from itertools import accumulate, groupby
+
+import pytest
+import torch
+from msgspec import structs
+
+pytest.importorskip("triton", reason="Triton has no build for this platform")
+
+from loramux.base_model.families.deepseek import LatentAttention
+from loramux.base_model.parts import Rotary
+from loramux.base_model.projection import Projection
+from loramux.kernels import latent as kernels
+from loramux.kernels import latent_reference
+from loramux.kernels.latent_reference import Latent
+from loramux.kernels.operands import Norm, Placement
+from loramux.kernels.select import select_kernels
+from loramux.kernels.tuning import tiling_for
+from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from loramux.lora.backends import settling
+from loramux.lora.backends.backend import Capacity, Rows
+from loramux.lora.backends.looped import LoopedBackend
+from tests.lora.test_variant_backend import place
+from tests.numerics import DEVICE, DTYPE, assert_near, normal
+
+REAL = DEVICE.type == "cuda"
+LITE = LatentAttention("at", 64, "norm", 16, None, 512, 128, 128, Rotary(64, {}), True, 1.0, False)
+FULL = replace(LITE, query_rank=1536, heads=128)
+SMALL = replace(LITE, heads=2, rank=64, key_width=32, value_width=16, rotary=Rotary(16, {}))
+CASES = {
+    "no query latent": (LITE, 50) if REAL else (SMALL, 19),
+    "query latent, many rows": (FULL, 300) if REAL else (replace(SMALL, query_rank=48, interleaved=False), 7),
+}
+
+
+class Layer:
+    def __init__(self, part, tokens):
+        self.part, self.tokens = part, tokens
+        self.sites = [replace(site, index=n) for n, site in enumerate(part.sites())]
+        self.first, *second = (Projection(site, None, None, None, DTYPE) for site in self.sites[:-2])
+        self.second = second[0] if second else None
+        query_norm = Norm(normal(part.query_rank), 1e-6) if second else None
+        keys = normal(part.heads, part.rank, part.key_width) * part.rank**-0.5
+        values = normal(part.heads, part.value_width, part.rank) * part.rank**-0.5
+        norm = Norm(normal(part.rank), 1e-6)
+        self.latent = Latent(self.sites[-2].index, query_norm, norm, keys, values, part.interleaved)
+
+    def run(self, own, feed=lambda x, following: None):
+        """Each joint gets the same inputs, whatever the one before it gave."""
+        torch.manual_seed(1)
+        part, tokens, width = self.part, self.tokens, self.part.rank + self.part.rotary.dim
+        rows, angles = torch.arange(tokens, dtype=torch.int32, device=DEVICE), normal(tokens, part.rotary.dim).float()
+        to = Placement(angles, rows.flip(0), rows + 3, normal(tokens, part.heads, width), normal(1, 20, 16, width))
+        feed(normal(tokens, part.hidden), self.first)
+        compressed = own.compress(self.first, normal(tokens, self.first.site.outputs), self.latent, to).clone()
+        if self.second:
+            feed(normal(tokens, part.query_rank), self.second)
+        own.absorb(self.second, normal(tokens, part.heads * (part.key_width + part.rotary.dim)), self.latent, to)
+        emitted = own.emit(normal(tokens, part.heads, part.rank), self.latent)
+        return compressed, to.cache.flatten(0, 2), *to.queries.split([part.rank, part.rotary.dim], 2), emitted
+
+    def adapter(self, rank, extras=False, absorbed=True):
+        def update(site):
+            a = torch.randn(rank, site.inputs) * site.inputs**-0.5
+            pairs = tuple(Pair(a, torch.randn(width, rank) * rank**-0.5, 0.7 + rank / 100) for width in site.widths)
+            vectors = torch.rand(site.outputs) + 0.5, torch.randn(site.outputs), torch.randn(site.inputs)
+            return SiteUpdate(pairs, *vectors * extras)
+
+        return Adapter({site.index: update(site) for site in self.sites[: -1 if absorbed else -2]})
+
+    def mixed(self):
+        """An arena, and runs in which adapters of odd ranks alternate with the base."""
+        adapters = [self.adapter(1), self.adapter(16, extras=True), self.adapter(70), self.adapter(8, absorbed=False)]
+        arena, residents = place(dict(enumerate(adapters)), self.sites)
+        owners = [1, 1, None, 2, 3, 0, 1, *random.Random(0).choices([0, 1, 1, 1, 2, 3, None], k=self.tokens - 7)]
+        names, lengths = zip(*((name, len(list(run))) for name, run in groupby(owners)), strict=True)
+        ends = accumulate(lengths)
+        return arena, [Rows(end - n, end, residents.get(a)) for a, n, end in zip(names, lengths, ends, strict=True)]
+
+    def adapted(self, backend, runs):
+        joints = backend.prepare(runs, self.tokens, False)
+        return self.run(joints.latent(), joints.feed)
+
+
+class Plain:
+    def __init__(self, module):
+        self.compress = lambda done, *arguments: module.compress(*arguments)
+        self.absorb = lambda done, *arguments: module.absorb(*arguments)
+        self.emit = module.emit
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_with_and_without_adapters(monkeypatch, case):
+    torch.manual_seed(0)
+    layer = Layer(*CASES[case])
+    if not REAL:  # the interpreter takes a while for each thread block
+        tiling = tiling_for(1)
+        few = structs.replace(tiling, launches={k: structs.replace(old, grid=2) for k, old in tiling.launches.items()})
+        monkeypatch.setattr(settling, "tiling_for", lambda *_: few)
+        monkeypatch.setattr(kernels, "FEW_TOKENS", 0 if layer.second else kernels.FEW_TOKENS)
+        monkeypatch.setattr(kernels, "MANY", kernels.MANY._replace(outputs=32, step=16))
+    for found, expected in zip(layer.run(Plain(kernels)), layer.run(Plain(latent_reference)), strict=True):
+        assert_near(found, expected)
+    arena, runs = layer.mixed()
+    found = layer.adapted(settling.SettlingBackend(arena, Capacity(512, 512, 72)), runs)
+    for ours, theirs in zip(found, layer.adapted(LoopedBackend(select_kernels(DEVICE)), runs), strict=True):
+        assert_near(ours, theirs, roundings=2)
