@@ -27,6 +27,17 @@ def distance(oracle, results, fp8_cache, others=None):
     return (found - expected).square().mean().sqrt().item(), expected
 
 
+def preempt_youngest(scheduler):
+    """Inside the next plan, which then admits none: where steps overlap, its last token is still on the way."""
+
+    def plan_decodes(plan):
+        del scheduler._plan_decodes
+        scheduler._preempt([*scheduler.running.values()][-1])
+        return scheduler._plan_decodes(plan)
+
+    scheduler._plan_decodes = plan_decodes
+
+
 def run_waves(harness, model, names, length):
     """Each name's results: through cut prompts and graphs, and then from a cached prefix with a preemption."""
     scored = {"max_new_tokens": 40, "logprobs": True, "temperature": 1.0}
@@ -35,8 +46,7 @@ def run_waves(harness, model, names, length):
     again = [harness.submit(harness.request(ids, name, **scored)) for name, ids in prompts.items()]
     for _ in range(20):
         harness.step()
-    scheduler = harness.engine.scheduler
-    scheduler._preempt([*scheduler.running.values()][-1])
+    preempt_youngest(harness.engine.scheduler)
     harness.run()
     assert all(result.cached_tokens and result.finish == "length" for result in again)
     results = {name: list(own) for name, *own in zip(names, first, again, strict=True)}

@@ -74,7 +74,7 @@ def serve(
     ] = "raw",
     adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the device.", "from what is free")] = None,
     host_adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the host.", "from what is free")] = None,
-    kv_memory: Annotated[int | None, size(MEMORY, "For the KV cache.", "from what is free")] = None,
+    kv_memory: Annotated[int | None, size(MEMORY, "For KV and recurrent states.", "from what is free")] = None,
     max_running: Annotated[int, flag(MEMORY, "Sequences in a batch.", min=1, max=65536)] = 256,
     max_step_tokens: Annotated[int, flag(MEMORY, "Tokens in a step.", min=1, max=1 << 20)] = 8192,
     store: Annotated[

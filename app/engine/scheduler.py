@@ -182,7 +182,7 @@ class Scheduler:
                 None, start, 1, pages, sequence.seat, sequence.key, sequence.adapter_start, 1,
                 False, sequence.window_pages, sequence.state, sequence.home,
             )  # fmt: skip
-            spans.append(Span._make(span))
+            spans.append(tuple.__new__(Span, span))  # with no Python call for each token
             drawing.append(sequence)
             sequence.computed = start + 1
             sequence.length += 1

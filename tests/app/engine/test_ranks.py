@@ -24,7 +24,7 @@ TOLERANCE = 1e-4
 ON_REQUEST = pytest.mark.ranks
 SIZES = {"num_attention_heads": 8, "head_dim": 16, "intermediate_size": 192}  # and two KV heads, for up to four ranks
 MIXTURES = {
-    "mixtral": {"num_local_experts": 8},
+    "mixtral": {"num_local_experts": 8, "sliding_window": 9},
     "qwen3_moe": {"moe_intermediate_size": 64},
     "granitemoe": {"num_local_experts": 4},
     "glm4_moe": {"moe_intermediate_size": 64, "num_hidden_layers": 3},
