@@ -19,16 +19,18 @@ def make_gpt_oss(folder, dtype=torch.float32, **overrides):
         for key, tensor in tensors.items():
             if key.endswith("gate_up_proj_bias"):  # some activations pass the clamps, on either side
                 tensor.normal_()[:, ::7] *= 6
-            elif key.endswith(("down_proj_bias", "sinks")):
-                tensor.normal_()
+            elif key.endswith("sinks"):  # from no effect to most of the weight, among a few hundred keys
+                tensor.normal_(2, 3)
+            elif key.endswith("down_proj_bias"):
+                tensor.normal_(0, 0.3)
             elif key.endswith("down_proj"):
-                tensor /= 3
+                tensor /= 6
         return tensors
 
     return edit_weights(make_family(folder, "gpt_oss", dtype, **SMALL | YARN | overrides), fill)
 
 
-def to_mxfp4(plain, folder):
+def to_mxfp4(plain, folder, device="cpu"):
     """A copy with random codes for experts. The original then holds those as transformers decodes them."""
     packed = {}
 
@@ -38,7 +40,9 @@ def to_mxfp4(plain, folder):
             blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
             scales = torch.randint(3, blocks.shape[:3], dtype=torch.uint8) + (126 + int(usual))
             packed[key] = {f"{key}_blocks": blocks, f"{key}_scales": scales}
-            tensors[key] = convert_moe_packed_tensors(blocks, scales, dtype=tensors[key].dtype)
+            tensors[key] = convert_moe_packed_tensors(
+                blocks.to(device), scales.to(device), dtype=tensors[key].dtype
+            ).cpu()
         return tensors
 
     shutil.copytree(edit_weights(plain, decode), folder)
