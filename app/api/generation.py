@@ -59,7 +59,7 @@ class Choice:
         options, codec = prompt.request.options, prompt.codec
         skipped = set() if options.skip_special_tokens is False else codec.special_ids
         if prompt.request.kept_tokens:
-            skipped = skipped - set(map(codec.tokenizer.token_to_id, prompt.request.kept_tokens))
+            skipped = skipped - set(map(codec.tokenizer.token_to_id, prompt.request.kept_tokens()))
         # A chat's reply is a text of its own, but a regex has counted the space that such a text may lose.
         chat, regex = prompt.request.input, prompt.grammar and prompt.grammar.kind == "regex"
         alone = isinstance(chat, Chat) and not (chat.continue_final_message or regex)

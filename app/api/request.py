@@ -79,7 +79,7 @@ class GenerationRequest(Struct, kw_only=True):
     add_special_tokens: bool = True  # to a text; a chat's template writes its own
     model_defaults: bool = True  # generation_config.json fills in the options that are left out
     samples_by_default: bool = False  # even if the model does not say `do_sample`
-    kept_tokens: tuple[str, ...] = ()  # special tokens that stay in the text, for a parser
+    kept_tokens: Callable[[], tuple[str, ...]] | None = None  # special ones that a parser needs. Asked after `grammar`
     # In llguidance's Lark. A function gets the codec of the version that will run, and the prompt's ids.
     grammar: str | Callable[[Codec, list[int]], str | None] | None = None
     pooling: Pooling | None = None  # asks for an embedding in place of tokens

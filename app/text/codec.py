@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
 from loramux.app.errors import Problem
+from loramux.app.text import harmony
 from loramux.app.text.files import GenerationDefaults, ModelTokens, TokenizerSettings, read_file
 from loramux.app.text.saved import SavedTokenizer, save_tokenizer
 
@@ -71,6 +73,9 @@ class Codec:
         self.eos_ids: set[int] = set()
         for ids in (self.defaults.eos_token_id, model.eos_token_id, self._chat.eos_token_id):
             self.eos_ids.update([ids] if isinstance(ids, int) else ids or [])
+        self.harmony = harmony.is_harmony(self.chat_template)
+        if self.harmony:
+            self.eos_ids.update(set(map(self.tokenizer.token_to_id, harmony.ENDINGS)) - {None})
 
     def token_text(self, id: int) -> str:
         if id not in self._token_texts:
@@ -117,6 +122,8 @@ class Codec:
         if reserved := self._reserved.intersection(chat.template_kwargs):
             detail = f"`{min(reserved)}` is not a variable that a request may give the chat template. Remove it."
             raise Problem(400, "invalid_request", detail)
+        if self.harmony:
+            chat = replace(chat, messages=harmony.arranged(chat.messages), tools=harmony.described(chat.tools or []))
         try:
             text = self._chat.apply_chat_template(
                 chat.messages,

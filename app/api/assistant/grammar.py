@@ -54,6 +54,9 @@ class TurnGrammar:
         if thinking:
             thought = rf"{self._up_to(thinking.closer)} /\n{{1,2}}/?"
             body = f"{thought} {body}" if thinking.opened else f"({self._mark(thinking.opener)} {thought})? {body}"
+        return self._whole(body)
+
+    def _whole(self, body: str) -> str:
         return "\n".join([f"start: {body}", *self._rules])
 
     def _rule(self, body: str, options: str = "") -> str:
@@ -94,13 +97,16 @@ class TurnGrammar:
     def _call(self, tool: Tool, format: CallFormat) -> str:
         if format.body == "xml":
             return f'{quoted(f"<function={tool.name}>" + chr(10))} {self._parameters(tool)} "</function>"'
-        arguments = self._json({"type": "object"} | (tool.parameters or NO_PARAMETERS), bool(tool.strict))
+        arguments = self._arguments(tool)
         if format.body == "args":
             id = f"({self._mark(CALL_ID)} /[0-9A-Za-z]{{9}}/)?"
             return f"{quoted(tool.name)} {id} {self._mark(ARGS)} {arguments}"
         head = quoted(f'{{"name": "{tool.name}", "{format.arguments_key}": ')
         id = r'/, "id": "[0-9A-Za-z]{9}"/?' if format.body == "array" else ""
         return f'{head} {arguments} {id} "}}"'
+
+    def _arguments(self, tool: Tool) -> str:
+        return self._json({"type": "object"} | (tool.parameters or NO_PARAMETERS), bool(tool.strict))
 
     def _parameters(self, tool: Tool) -> str:
         whole, parts = tool.parameters or {}, []

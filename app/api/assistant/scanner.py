@@ -34,14 +34,19 @@ class Scanner:
             yield
         return self._text[self._at : self._at + 1]
 
-    def skip(self, literal: str) -> Waits[bool]:
-        """Take `literal` if it is next."""
+    def starts(self, literal: str) -> Waits[bool]:
+        """Whether `literal` is next."""
         while not self._text.startswith(literal, self._at):
             if self._ended or not literal.startswith(self._text[self._at : self._at + len(literal)]):
                 return False
             yield
-        self._take(len(literal))
         return True
+
+    def skip(self, literal: str) -> Waits[bool]:
+        """Take `literal` if it is next."""
+        if found := (yield from self.starts(literal)):
+            self._take(len(literal))
+        return found
 
     def mark(self, literal: str) -> Waits[bool]:
         """Take white space, and then `literal` if it is next."""

@@ -10,6 +10,8 @@ from loramux.app.api.answers import Answer
 from loramux.app.api.assistant import formats
 from loramux.app.api.assistant.formats import CallFormat, Thinking, Tool
 from loramux.app.api.assistant.grammar import Calls, TurnGrammar
+from loramux.app.api.assistant.harmony import EFFORTS, HarmonyGrammar, HarmonyParser, open_header
+from loramux.app.api.assistant.parser import TurnParser
 from loramux.app.api.conversation import (
     FunctionTool,
     Message,
@@ -23,6 +25,7 @@ from loramux.app.api.openai.sampling import Sampled
 from loramux.app.api.request import Chat, GenerationRequest, Options, invalid
 from loramux.app.api.translation import UNTIL_FULL, Ignored, Unsupported, not_supported
 from loramux.app.settings import Settings
+from loramux.app.text import harmony
 from loramux.app.text.codec import Codec
 
 
@@ -105,23 +108,55 @@ class ChatBody(Templated, kw_only=True):
 
 @dataclass
 class Turn:
-    """What the reply may hold. `thinking` and `format` depend on the adapter's version, so `settle` sets them."""
+    """What the reply may hold. The last three fields depend on the adapter's version, so `settle` sets them."""
 
     settings: Settings
     options: Options
     answer: Answer
     calls: Calls | None
     narrowed: bool  # to fewer tools than the prompt shows
-    effort: bool  # `reasoning_effort` asks for reasoning
+    effort: str | None
     thinking: Thinking | None = None
     format: CallFormat | None = None
+    header: str | None = None  # in harmony, what the prompt has of the reply's first
+
+    @property
+    def reasons(self) -> bool:
+        return self.thinking is not None or self.header is not None
+
+    @property
+    def constrained(self) -> bool:
+        calls = self.calls
+        strict = calls and (calls.required or self.narrowed or any(tool.strict for tool in calls.tools.values()))
+        return bool(self.answer or strict)
+
+    def marks(self) -> tuple[str, ...]:
+        if self.header is not None:
+            return harmony.MARKS
+        return formats.THINKING_MARKS + (formats.CALL_MARKS if self.calls else ())
+
+    def parser(self, separate_reasoning: bool) -> TurnParser | None:
+        """None if the whole turn is content."""
+        tools, parallel = (self.calls.tools, self.calls.parallel) if self.calls else ({}, True)
+        if self.header is not None:
+            return HarmonyParser(self.header, tools, separate_reasoning)
+        thinking = self.thinking if separate_reasoning else None
+        return TurnParser(thinking, self.format, tools, parallel) if thinking or tools else None
 
     def settle(self, codec: Codec, prompt_ids: list[int]) -> str | None:
         """Returns the grammar, if the turn needs one."""
         calls = self.calls
+        if codec.harmony:
+            if self.effort not in (None, *EFFORTS):
+                raise not_supported(
+                    f"This model always reasons. Set `reasoning_effort` to one of {', '.join(EFFORTS)}."
+                )
+            self.header = open_header(codec, prompt_ids)
+            grammar = HarmonyGrammar(codec, self.settings)
+            return grammar.turn(self.header, self.answer, calls) if self.constrained else None
         template = formats.template_of(codec, tools=calls is not None)
         self.thinking = formats.thinking(template, codec, prompt_ids)
-        if self.effort and not self.thinking and "reasoning_effort" not in template:
+        if self.effort not in (None, "none") and not self.thinking and "reasoning_effort" not in template:
             raise not_supported("This model's chat template has no reasoning for `reasoning_effort` to set. Remove it.")
         if calls:
             self.format = formats.call_format(template) or (formats.PLAIN if calls.required else None)
@@ -134,8 +169,7 @@ class Turn:
         if not (self.thinking or calls):  # the whole turn is the answer
             self.options.json_schema, self.options.regex = self.answer.json_schema, self.answer.regex
             return None
-        strict = calls and (calls.required or self.narrowed or any(tool.strict for tool in calls.tools.values()))
-        if not (self.answer or strict):
+        if not self.constrained:
             return None
         return TurnGrammar(codec, self.settings).build(self.thinking, self.answer, calls, self.format)
 
@@ -166,7 +200,7 @@ def translate(body: ChatBody, settings: Settings) -> tuple[GenerationRequest, Tu
     tools = tools_by_name(body.tools)
     calls, answer = allowed_calls(body, tools), body.answer(settings)
     narrowed = calls is not None and len(calls.tools) < len(tools)
-    turn = Turn(settings, options, answer, calls, narrowed, effort=body.reasoning_effort not in (None, "none"))
+    turn = Turn(settings, options, answer, calls, narrowed, body.reasoning_effort)
     chat = body.chat(body.messages, settings)
     if body.echo and chat.messages[-1]["role"] == "assistant":
         check_echo(chat.messages[-1]["content"], body.n, settings)
@@ -177,6 +211,6 @@ def translate(body: ChatBody, settings: Settings) -> tuple[GenerationRequest, Tu
         default_new_tokens=UNTIL_FULL,
         samples_by_default=True,
         grammar=turn.settle,
-        kept_tokens=formats.THINKING_MARKS + (formats.CALL_MARKS if calls else ()),
+        kept_tokens=turn.marks,
     )
     return request, turn

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from loramux.app.api.assistant.parser import CallPart, Parts, TurnParser
+from loramux.app.api.assistant.parser import CallPart, Parts
 from loramux.app.api.generation import Choice, Generation
 from loramux.app.api.openai.chat import ChatBody, Turn
 from loramux.app.api.openai.writer import IMPOSSIBLE, Envelope, News, OpenAIWriter, PromptLogprobs
@@ -78,12 +78,9 @@ class ChatWriter(OpenAIWriter):
         super().__init__(generation, body, base, "chatcmpl")
         self._body = body
         self._prompt_sent = False
-        self._parsers: dict[Choice, TurnParser] = {}
-        thinking = None if body.separate_reasoning is False else turn.thinking
-        self._reasons = thinking is not None and body.include_reasoning is not False
-        if thinking or turn.calls:
-            tools, parallel = (turn.calls.tools, turn.calls.parallel) if turn.calls else ({}, True)
-            self._parsers = {c: TurnParser(thinking, turn.format, tools, parallel) for c in generation.choices}
+        separate = body.separate_reasoning is not False
+        self._reasons = turn.reasons and separate and body.include_reasoning is not False
+        self._parsers = {choice: turn.parser(separate) for choice in generation.choices}
 
     def _chunks(self, choice: Choice) -> list[ChatCompletion]:
         replies = []
@@ -130,7 +127,7 @@ class ChatWriter(OpenAIWriter):
         return completion
 
     def _parse(self, choice: Choice, news: News) -> tuple[str, str, list[CallPart]]:
-        parser = self._parsers.get(choice)
+        parser = self._parsers[choice]
         parts = parser.push(news.text, bool(choice.finish)) if parser else Parts(content=[news.text])
         chat = choice.prompt.request.input
         if news.first and self._body.echo and isinstance(chat, Chat) and chat.messages[-1]["role"] == "assistant":
@@ -138,7 +135,7 @@ class ChatWriter(OpenAIWriter):
         return "".join(parts.content), "".join(parts.reasoning) if self._reasons else "", parts.calls
 
     def _choice(self, choice: Choice, news: News) -> ChatChoice:
-        parser, ids = self._parsers.get(choice), choice.ids[news.start :]
+        parser, ids = self._parsers[choice], choice.ids[news.start :]
         called = choice.finish == "stop" and parser and parser.calls and not parser.cut_short
         reply = ChatChoice(
             index=choice.index,

@@ -68,12 +68,13 @@ ACTORS = {
 }
 
 
-def make_actor(model_folder, folder, chat_template, turn):
+def make_actor(model_folder, folder, chat_template, turn, cue=CUE, marks=()):
     """Each token's embedding outweighs the layers, and the head reads it as the next token. All others tie."""
     tokenizer = make_tokenizer()
-    tokenizer.add_tokens([AddedToken(text, special=text in SPECIAL, normalized=False) for text in (CUE, *turn)])
+    special, extra = {*SPECIAL, *marks}, [mark for mark in marks if mark not in turn]
+    tokenizer.add_tokens([AddedToken(text, special=text in special, normalized=False) for text in (cue, *turn, *extra)])
     tokenizer.chat_template = chat_template
-    chain = [*tokenizer.convert_tokens_to_ids([CUE, *turn]), EOS]
+    chain = [*tokenizer.convert_tokens_to_ids([cue, *turn]), EOS]
     model = load_oracle(model_folder)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     with torch.no_grad():

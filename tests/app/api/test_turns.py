@@ -20,7 +20,11 @@ SCRAPS = [
 
 
 def parse(pieces, format, thinking=THINK):
-    parser, reasoning, content, calls = TurnParser(thinking, format, TOOLS), "", "", []
+    return parse_with(TurnParser(thinking, format, TOOLS), pieces)
+
+
+def parse_with(parser, pieces):
+    reasoning, content, calls = "", "", []
     for n, piece in enumerate(pieces):
         parts = parser.push(piece, last=n == len(pieces) - 1)
         reasoning, content = reasoning + "".join(parts.reasoning), content + "".join(parts.content)
