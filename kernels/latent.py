@@ -59,12 +59,13 @@ def _multiply(x: Tensor, latent: Latent, out: Tensor, to: Placement | None, chan
     weight, blocks = latent.keys if to else latent.values, FEW if len(x) <= FEW_TOKENS else MANY
     heads, outputs, inputs = weight.shape
     columns = min(blocks.outputs, outputs)
+    options = chained(x.device) | ({} if to else {"launch_pdl": False})  # attention lets nothing start before it ends
     heads_kernel[triton.cdiv(len(x), blocks.rows), heads, outputs // columns](
         changes.header, changes.arena, latent.site, x, weight, out, len(x), *(to[:2] if to else (None, None)),
         HEADS=heads, INPUTS=inputs, OUTPUTS=outputs, WIDTH=latent.keys.shape[2] + latent.values.shape[1],
         HALF=(x.shape[2] - inputs) // 2, INTERLEAVED=latent.interleaved, STRIDE=x.stride(0),
         ROWS=blocks.rows, COLUMNS=columns, STEP=inputs if to else min(blocks.step, inputs), SLOTS=blocks.slots,
-        **chained(x.device),
+        **options,
     )  # fmt: skip
 
 
