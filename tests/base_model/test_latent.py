@@ -20,12 +20,13 @@ from tests.serving import serve
 from tests.tiny import load_oracle, oracle_logprobs
 
 ABSORBED = Kind({"target_modules": ["kv_b_proj"], "r": 5})
+ALL_LINEAR = Kind({"target_modules": "all-linear", "use_rslora": True, "lora_alpha": 4})
 ALORA = Kind({"target_modules": sorted({*ATTENTION} - {"kv_b_proj"}), "alora_invocation_tokens": INVOCATION})
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_adapters_and_base_rows_through_chunks_preemption_and_a_cached_prefix(tmp_path, name):
-    model, kinds = make_latent(tmp_path / "model", name), KINDS | {"absorbed": ABSORBED}
+    model, kinds = make_latent(tmp_path / "model", name), KINDS | {"absorbed": ABSORBED, "all-linear": ALL_LINEAR}
     folders = {name: kind.write(model, tmp_path / name, n) for n, (name, kind) in enumerate(kinds.items())}
     results = run_waves(start(model, folders, max_step_tokens=50), model, [None, *folders], 30)
     for name, own in results.items():
