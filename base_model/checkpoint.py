@@ -68,7 +68,8 @@ class Checkpoint:
                         )
         values = sum(site.outputs * site.inputs * (site.experts or 1) for site in self.sites)
         self._block_values = max(values // MOST_BLOCKS, SMALLEST_BLOCK)
-        self._never_quantized = {EMBEDDING, HEAD, *(s.slices[0].module for s in self.sites if s.kind == "router")}
+        spared = (site.slices[0].module for site in self.sites if site.kind in ("router", "absorbed"))
+        self._never_quantized = {EMBEDDING, HEAD, *spared}
         self._never_quantized |= {part.module for site in self.sites for part in site.unquantized}
 
     def __contains__(self, name: str) -> bool:
