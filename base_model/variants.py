@@ -35,14 +35,17 @@ class VariantKernels(NamedTuple):
     normalize: Callable[[Tensor, OutputNorm], None]
     gelu: Callable[[Tensor], Tensor]
     turn: Callable[[Tensor, Placement, Heads], None]
+    gate: Callable[[Tensor, Tensor, bool], Tensor]
 
 
 def select_variant_kernels(device: torch.device) -> VariantKernels:
     if device.type == "cpu":
-        return VariantKernels(variant_reference.normalize_output, variant_reference.gelu, variant_reference.turn)
-    from loramux.kernels import variant_rows  # needs the `cuda` extra
+        return VariantKernels(
+            variant_reference.normalize_output, variant_reference.gelu, variant_reference.turn, variant_reference.gate
+        )
+    from loramux.kernels import gates, variant_rows  # these need the `cuda` extra
 
-    return VariantKernels(variant_rows.settle, variant_rows.gelu, variant_rows.turn)
+    return VariantKernels(variant_rows.settle, variant_rows.gelu, variant_rows.turn, gates.gate)
 
 
 class Variant(NamedTuple):
@@ -108,6 +111,9 @@ class VariantJoints:
             return self._inner.activate(done, y, following)
         self.settle(done, y)
         return self._inner.feed(self._variant.kernels.gelu(y), following)
+
+    def gate(self, x: Tensor, gates: Tensor, silu: bool) -> Tensor:
+        return self._variant.kernels.gate(x, gates, silu)
 
     def normalize(self, site: Site, place: int, y: Tensor, norm: OutputNorm) -> None:
         """In place, by that one of the site's `other_norms`."""

@@ -1,5 +1,7 @@
 """Tiny Qwen3.5 models, written by transformers, and adapters that suit them."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 
@@ -8,6 +10,7 @@ from loramux.kernels.state_slots import StateSlots
 from tests.experts import ROUTERS, STACKS, edit_weights
 from tests.families import family_config, rope, write_model
 from tests.kinds import ENDS, INVOCATION, Kind
+from tests.quantized import round_activations, round_rows
 from tests.tiny import PROJECTIONS
 
 LINEAR, FULL = "linear_attention", "full_attention"
@@ -41,6 +44,18 @@ SPARSE_KINDS = {
     "dora": Kind({"target_modules": SHARED, "use_dora": True}),
     "norms": Kind({"target_modules": SHARED, "lora_bias": True, "modules_to_save": ["norm"]}),
 }
+
+
+@dataclass(frozen=True)
+class Rounded(Kind):
+    """On the dense model as `--quantize fp8` serves it."""
+
+    def base(self, model_folder, dtype, device):
+        model, wide = super().base(model_folder, dtype, device), ("_proj", "_qkv", "_z")
+        for name, module in model.named_modules():
+            if name.endswith(wide):
+                module.weight.data = round_rows(module.weight.data)
+        return round_activations(model, lambda name: name.endswith(wide) and round_rows)
 
 
 def hybrid_config(sparse=False, **overrides):

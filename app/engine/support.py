@@ -6,9 +6,11 @@ from loramux.app.engine.latent_support import check_latent
 from loramux.app.messages import EngineSettings
 from loramux.base_model.cache import GPU_HEAD_WIDTHS
 from loramux.base_model.config import ModelConfig, ModelRejected
+from loramux.base_model.families.qwen3_5 import DeltaNet
 from loramux.base_model.parts import Attention
 
 WIDEST_FP8_HEAD = 256  # that FlashInfer attends to before Blackwell
+DELTA_WIDTHS = (16, 32, 64, 128)
 
 
 def check_support(settings: EngineSettings, config: ModelConfig) -> None:
@@ -31,6 +33,8 @@ def check_support(settings: EngineSettings, config: ModelConfig) -> None:
         raise ModelRejected(f"--lora-backend flashinfer needs a Hopper GPU, and this is a {card}. Use triton.")
     if settings.lora_backend == "flashinfer" and config.experts:
         raise ModelRejected("--lora-backend flashinfer serves dense models, and this one has experts. Use triton.")
+    if delta := next((part for part in config.parts if isinstance(part, DeltaNet)), None):
+        _check_delta_net(settings, delta)
     if config.experts and config.experts.width % 16:
         raise ModelRejected(
             f"On a GPU, widths must be multiples of 16. The experts are {config.experts.width} wide. Use --device cpu."
@@ -47,4 +51,15 @@ def check_support(settings: EngineSettings, config: ModelConfig) -> None:
         raise ModelRejected(
             f"On a GPU, widths must be multiples of 16, and a head's at most {GPU_HEAD_WIDTHS[-1]}. The heads are "
             f"{sorted(heads)} wide, and the layers {config.hidden} and {config.intermediate}. Use --device cpu."
+        )
+
+
+def _check_delta_net(settings: EngineSettings, part: DeltaNet) -> None:
+    """On a GPU."""
+    if settings.lora_backend == "flashinfer":
+        raise ModelRejected("--lora-backend flashinfer does not serve DeltaNet layers. Use triton.")
+    if part.key_width != part.width or part.width not in DELTA_WIDTHS:
+        raise ModelRejected(
+            f"On a GPU, DeltaNet's keys and values must have the same width, one of {DELTA_WIDTHS}. These are "
+            f"{part.key_width} and {part.width} wide. Use --device cpu."
         )

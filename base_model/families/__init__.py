@@ -6,6 +6,7 @@ from loramux.base_model.families.deepseek import DEEPSEEK_V2, DEEPSEEK_V3, v3_ex
 from loramux.base_model.families.family import Experts, Family, Scales
 from loramux.base_model.families.gemma4 import GEMMA4, GEMMA4_UNIFIED
 from loramux.base_model.families.gpt_oss import GPT_OSS
+from loramux.base_model.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
 
 
 def _granite_scales(c: Any) -> Scales:
@@ -55,9 +56,13 @@ FAMILIES = {
     "gpt_oss": GPT_OSS,
     "deepseek_v2": DEEPSEEK_V2,
     "deepseek_v3": DEEPSEEK_V3,
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5_MOE,
 }
 WITH_VISION = {  # the family of each multimodal type's text model
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }

@@ -22,6 +22,7 @@ from loramux.kernels.thin_product import thin_product
 from loramux.kernels.tuning import Product, adapter_tables, product_choices, tiling_for
 from loramux.kernels.variant_reference import Heads, OutputNorm
 from loramux.kernels.weight_only import packed_product
+from tests.kernels.compile_delta import launch_delta
 
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # the least of the cards that run such code
 
@@ -132,6 +133,7 @@ def main():
     for tiling in [None, *adapter_tables()]:
         rig.forward([(4, 0)], tiling, no_product)()
     launch_variants(rig, fp8)
+    launch_delta(DTYPE)
     launch_quantized_products()
     launch_experts(fp8)
     launch_ordered(rig, capability == 90)
