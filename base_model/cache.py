@@ -17,7 +17,7 @@ def cached_width(head_dim: int, device: torch.device) -> int:
 
 
 def cache_view(checkpoint: Checkpoint, attention: str, fp8: bool) -> CacheView:
-    return CacheView(*(_scale(checkpoint, attention, half) for half in "kv")) if fp8 else CacheView()
+    return CacheView(_scale(checkpoint, attention, "k"), _scale(checkpoint, attention, "v")) if fp8 else CacheView()
 
 
 def _scale(checkpoint: Checkpoint, attention: str, half: str) -> float | None:

@@ -55,6 +55,12 @@ class Batches:
                 self.seen["cached"] += result.cached_tokens > 0
         return found
 
+    def scores_its_reply_alike(self):
+        """Whether the first's reply, given as a prompt, has the logprobs that it was drawn with."""
+        name, alone = next(iter(self.alone.items()))
+        [scored] = self.harness.run([self._request(name, alone.ids, max_new_tokens=0, prompt_logprobs=True)])
+        return scored.logprobs.equal(alone.logprobs)
+
     def _run(self, batch, watched, sizes):
         rng, harness, scheduler = random.Random(batch), self.harness, self.harness.engine.scheduler
         pages = scheduler.homes[0].pages

@@ -24,7 +24,7 @@ SIZES = [0, 1, 3, 7, 14, 30, 62, 62, 120, 200]
 def check(batches, count, sizes):
     differences = batches.differences(count, sizes)
     print(f"{count} batches, {dict(batches.seen)}: {len(differences)} differences {differences[:20]}")
-    assert not differences
+    assert not differences and batches.scores_its_reply_alike()
     assert min(batches.seen[what] for what in ("cached", "chunked", "preempted")) > 0
 
 

@@ -19,7 +19,7 @@ def check_repeatable(settings: EngineSettings, config: ModelConfig) -> None:
     elif settings.device == "cuda" and settings.lora_backend not in ("auto", "triton"):
         cause = f"--lora-backend {settings.lora_backend}, whose library chooses a product by its shape"
     elif others := sorted({type(part).__name__ for part in config.parts if type(part) not in ORDERED_PARTS}):
-        cause = f"this model, whose {' and '.join(others)} layers sum a prompt in another order than a reply"
+        cause = f"this model, whose {' and '.join(others)} layers sum in an order that follows the step"
     else:
         return
     raise ModelRejected(f"--deterministic cannot repeat the results of {cause}. Serve it without --deterministic.")

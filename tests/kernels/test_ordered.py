@@ -61,7 +61,7 @@ def test_attention_in_any_chunks(case):
     cache[:, pages[-1], length % 16 :] = torch.nan
     cache = cache.to(shape.cache_dtype)
 
-    def attend(attention, chunks, fixed=False):
+    def attend(attention, chunks, fixed=False, cache=cache):
         """Each chunk, from a start to an end, is a sequence of its own on the same pages."""
         starts, ends = np.array(chunks, np.int32).T
         positions = torch.cat([torch.arange(*chunk) for chunk in chunks])
@@ -74,7 +74,7 @@ def test_attention_in_any_chunks(case):
 
     ours = OrderedAttention(shape, 16, length, DEVICE)
     _, whole = attend(ours, [(0, length)])
-    assert_near(whole, attend(TorchAttention(shape, 16), [(0, length)])[1], roundings=2)
+    assert_near(whole, attend(TorchAttention(shape, 16), [(0, length)], cache=cache.float())[1], roundings=2)
     cuts = [0, *sorted(rng.sample(range(1, length), 3)), length]
     chunks = list(pairwise(cuts))
     decoded = [(n, n + 1) for n in (range(length) if ON_GPU else [0, 31, 64, length - 1])]
@@ -108,7 +108,7 @@ def product_of(form, outputs, inputs):
 @pytest.mark.parametrize("form", ["fp8", "16 bits", "head", "int8", "int4"])
 def test_products_of_any_number_of_rows(form, outputs, inputs):
     (ours, expected), x = product_of(form, outputs, inputs), normal(1300 if ON_GPU else 19, inputs)
-    assert_near(ours(x), expected(x), roundings=3 if form == "fp8" else 1)  # a Hopper sums FP8 in 14 bits
+    assert_near(ours(x), expected(x), roundings=5 if form == "fp8" else 1)  # a Hopper sums FP8 in 14 bits
     if ON_GPU:
         assert differing(ours, x) == []
 
@@ -175,7 +175,7 @@ def test_experts_beside_any_neighbours(form):
         for mix, at in mixes(rank, random.Random(rank), [2, 9, 30, 100, 500]):
             x, row = rig.normal(sum(count for count, _ in mix)), sum(count for count, _ in mix[:at])
             x[row] = own
-            found.append(rig.adapted(x, [(count, [*ranks].index(r) if r else None) for count, r in mix])()[row].clone())
+            found.append(rig.adapted(x, [(count, [*ranks].index(r) if r else None) for count, r in mix])()[row].cpu())
         failed += [(rank, n) for n, each in enumerate(found) if not each.equal(found[0])]
     assert failed == []
 

@@ -8,6 +8,7 @@ import torch
 from loramux.app.engine.runner import Runner
 from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
+from tests import latent
 from tests.batches import NEIGHBOURS, Batches
 from tests.engines import Harness
 from tests.experts import make_mixture
@@ -32,6 +33,7 @@ def test_any_batch_gives_the_same_bits_and_pefts_result(model_folder, folders):
     batches = Batches(start(model_folder, folders, deterministic=True), model_folder, NEIGHBOURS, 36)
     assert batches.differences(5, sizes=[1, 3]) == []
     assert min(batches.seen[what] for what in ("cached", "chunked", "preempted")) > 0
+    assert batches.scores_its_reply_alike()
     for name in ("plain", "added_lora"):
         result = batches.alone[name]
         expected = result.expected(oracle_logprobs(NEIGHBOURS[name].oracle(model_folder, folders[name]), result.ids))
@@ -85,6 +87,11 @@ def test_a_float32_head_rounds_no_logit(model_folder, tmp_path, name):
 def test_a_mode_whose_order_is_not_fixed_is_refused(model_folder, settings, reason):
     with pytest.raises(ModelRejected, match=f"--deterministic cannot.*{reason}"):
         Runner(EngineSettings(model_folder=str(model_folder), deterministic=True, **settings), torch.empty(0))
+
+
+def test_a_model_whose_order_is_not_fixed_is_refused(tmp_path):
+    with pytest.raises(ModelRejected, match=r"--deterministic cannot.*LatentAttention layers"):
+        start(latent.make_latent(tmp_path, next(iter(latent.MODELS))), {}, deterministic=True)
 
 
 def test_through_the_server(model_folder, folders):
