@@ -1,6 +1,6 @@
 """How a model writes reasoning and tool calls. Its chat template says, since that writes the earlier turns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -22,7 +22,7 @@ class Tool(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class CallFormat:
-    body: Literal["object", "array", "args", "xml"]
+    body: Literal["object", "array", "args", "xml", "gemma"]
     opener: str = ""
     closer: str = ""
     arguments_key: str = "arguments"
@@ -33,15 +33,17 @@ class Thinking:
     opener: str
     closer: str
     opened: bool = False  # by the prompt
+    label: str = ""  # follows the opener, and is no part of the reasoning
 
 
 QWEN = CallFormat("object", "<tool_call>", "</tool_call>")  # {"name": "f", "arguments": {…}}
 QWEN_XML = CallFormat("xml", "<tool_call>", "</tool_call>")  # <function=f><parameter=x>1</parameter></function>
 MISTRAL = CallFormat("array", "[TOOL_CALLS]")  # [{"name": "f", "arguments": {…}}, …]
 MISTRAL_ARGS = CallFormat("args", "[TOOL_CALLS]")  # f[ARGS]{…}
+GEMMA = CallFormat("gemma", "<|tool_call>", "<tool_call|>")  # call:f{x:1}
 LLAMA = CallFormat("object", arguments_key="parameters")  # the whole turn is {"name": "f", "parameters": {…}}
 PLAIN = CallFormat("object")  # for a call that is forced on a model with none of the above
-ARGS, CALL_ID, PYTHON_TAG = "[ARGS]", "[CALL_ID]", "<|python_tag|>"
+ARGS, CALL_ID, PYTHON_TAG, QUOTE = "[ARGS]", "[CALL_ID]", "<|python_tag|>", '<|"|>'
 
 SIGNS: dict[CallFormat | None, tuple[str, ...]] = {  # the first whose texts are all in the template
     QWEN_XML: ("<tool_call>", "<function=", "<parameter="),
@@ -49,13 +51,18 @@ SIGNS: dict[CallFormat | None, tuple[str, ...]] = {  # the first whose texts are
     QWEN: ("<tool_call>",),
     MISTRAL_ARGS: ("[TOOL_CALLS]", ARGS),
     MISTRAL: ("[TOOL_CALLS]",),
+    GEMMA: (GEMMA.opener, QUOTE),
     LLAMA: ("<|start_header_id|>", '"parameters'),
 }
-THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+THINKING = (
+    Thinking("<think>", "</think>"),
+    Thinking("[THINK]", "[/THINK]"),
+    Thinking("<|channel>", "<channel|>", label="thought\n"),
+)
 
 # Some tokenizers have these as special tokens, which the text would leave out.
-THINKING_MARKS = tuple(mark for pair in THINKING for mark in pair)
-CALL_MARKS = (QWEN.opener, QWEN.closer, MISTRAL.opener, ARGS, CALL_ID)
+THINKING_MARKS = tuple(mark for each in THINKING for mark in (each.opener, each.closer))
+CALL_MARKS = (QWEN.opener, QWEN.closer, MISTRAL.opener, ARGS, CALL_ID, GEMMA.opener, GEMMA.closer, QUOTE)
 
 
 def template_of(codec: Codec, tools: bool) -> str:
@@ -72,10 +79,11 @@ def call_format(template: str) -> CallFormat | None:
 
 def thinking(template: str, codec: Codec, prompt_ids: list[int]) -> Thinking | None:
     """None if the model does not reason, or if the prompt has closed its reasoning to turn that off."""
-    for opener, closer in THINKING:
-        if opener in template or closer in template:
+    for each in THINKING:
+        if each.opener in template or each.closer in template:
             end = codec.tokenizer.decode(prompt_ids[-16:], False).rstrip()
-            return None if end.endswith(closer) else Thinking(opener, closer, end.endswith(opener))
+            opened = end.endswith(f"{each.opener}{each.label}".rstrip())
+            return None if end.endswith(each.closer) else replace(each, opened=opened)
     return None
 
 

@@ -60,9 +60,11 @@ class TurnGrammar:
         return "\n".join([f"start: {body}", *self._rules])
 
     def _rule(self, body: str, options: str = "") -> str:
+        return self._define(f"rule{len(self._rules)}", body, options)
+
+    def _define(self, name: str, body: str, options: str = "") -> str:
         self._size += len(body)
         check_grammar(self._size, self._settings)  # as it grows, since each parameter can repeat all the $defs
-        name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
 

@@ -91,7 +91,9 @@ class TurnParser:
         """Returns the white space that it took, if the turn turns out to have no reasoning."""
         scan = self._scan
         space = yield from scan.span(SPACE)
-        if not (yield from scan.skip(thinking.opener)) and not thinking.opened:
+        if (yield from scan.skip(thinking.opener)):
+            yield from scan.skip(thinking.label)
+        elif not thinking.opened:
             return space
         reasoning = Trimmed(lambda text: self._parts.reasoning.append(text))
         reasoning.strips_start = True

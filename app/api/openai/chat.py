@@ -9,6 +9,8 @@ from loramux.app.api import request as fields
 from loramux.app.api.answers import Answer
 from loramux.app.api.assistant import formats
 from loramux.app.api.assistant.formats import CallFormat, Thinking, Tool
+from loramux.app.api.assistant.gemma_grammar import GemmaGrammar
+from loramux.app.api.assistant.gemma_parser import GemmaParser
 from loramux.app.api.assistant.grammar import Calls, TurnGrammar
 from loramux.app.api.assistant.harmony import EFFORTS, HarmonyGrammar, HarmonyParser, open_header
 from loramux.app.api.assistant.parser import TurnParser
@@ -141,7 +143,8 @@ class Turn:
         if self.header is not None:
             return HarmonyParser(self.header, tools, separate_reasoning)
         thinking = self.thinking if separate_reasoning else None
-        return TurnParser(thinking, self.format, tools, parallel) if thinking or tools else None
+        parser = GemmaParser if self.format == formats.GEMMA else TurnParser
+        return parser(thinking, self.format, tools, parallel) if thinking or tools else None
 
     def settle(self, codec: Codec, prompt_ids: list[int]) -> str | None:
         """Returns the grammar, if the turn needs one."""
@@ -162,7 +165,7 @@ class Turn:
             self.format = formats.call_format(template) or (formats.PLAIN if calls.required else None)
             if not self.format:
                 raise not_supported(
-                    "This model's chat template does not write tool calls in the Llama 3, Qwen or Mistral format, so "
+                    "This model's chat template does not write tool calls in a format that the server reads, so "
                     "`tool_choice` cannot be 'auto'. Send 'required' or a function's name, or use a template that does "
                     "(--chat-template, or the adapter's own)."
                 )
@@ -171,7 +174,8 @@ class Turn:
             return None
         if not self.constrained:
             return None
-        return TurnGrammar(codec, self.settings).build(self.thinking, self.answer, calls, self.format)
+        writer = GemmaGrammar if self.format == formats.GEMMA else TurnGrammar
+        return writer(codec, self.settings).build(self.thinking, self.answer, calls, self.format)
 
 
 def allowed_calls(body: ChatBody, tools: dict[str, Tool]) -> Calls | None:

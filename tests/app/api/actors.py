@@ -10,6 +10,7 @@ from tests.tiny import EOS, load_oracle, make_tokenizer
 
 CUE = "<|cue|>"
 SPECIAL = {CUE, "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"}
+SPECIAL |= {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'}
 OSLO, RIGA = {"city": "Oslo", "metric": True}, {"city": "Riga", "metric": False}
 
 
@@ -63,6 +64,13 @@ ACTORS = {
             "er",
             "[ARGS]",
             '{"city": "Oslo", "metric": true}',
+        ],
+    ),
+    "gemma": (
+        template('{# <|channel> #}<|tool_call>call:{{ f.name }}{city:<|"|>{{ f.arguments.city }}<|"|>}<tool_call|>'),
+        [
+            *("<|channel>", "thought\nOne ci", "ty.\n", "<channel|>", "<|tool_call>", "call:weather{city:", '<|"|>'),
+            *('Oslo<|"|>,metric:true}', "<tool_call|>"),
         ],
     ),
 }

@@ -23,6 +23,7 @@ RECITED = {  # reasoning, content and calls
     "qwen-xml": (None, None, [OSLO]),
     "mistral": (None, None, [OSLO, RIGA]),
     "mistral-args": ("One city.", None, [OSLO]),
+    "gemma": ("One city.", None, [OSLO]),
 }
 
 
@@ -70,7 +71,8 @@ def test_a_free_turn_is_split_and_can_be_sent_back(client, model):
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}], ids=len)
 def test_a_forced_call_fits_its_tool(client, server, model, choice):
     """These models write noise, but for the grammar. The last has no format of its own."""
-    marks = {"model": model, "prompt": ["</think>", "[/THINK]", "\t", " ", "\n", "\r"], "add_special_tokens": False}
+    texts = ["</think>", "[/THINK]", "<channel|>", "\t", " ", "\n", "\r"]
+    marks = {"model": model, "prompt": texts, "add_special_tokens": False}
     *closers, tab, space, newline, back = server.http.post("/tokenize", json=marks).json()["tokens"]
     bias = {EOS: 1} | {ids[0]: 8 for ids in closers if len(ids) == 1} | dict.fromkeys(tab + space + newline + back, -9)
     request = ASKED | {"model": model, "tool_choice": choice, "n": 2, "seed": 1, "logit_bias": bias}
@@ -83,7 +85,7 @@ def test_a_forced_call_fits_its_tool(client, server, model, choice):
             jsonschema.validate(json.loads(arguments), {"weather": PARAMETERS, "clock": {"const": {}}}[name])
 
 
-@pytest.mark.parametrize("model", ["qwen-xml", "mistral-args"])
+@pytest.mark.parametrize("model", ["qwen-xml", "mistral-args", "gemma"])
 def test_a_strict_tool_holds_a_free_turn_to_its_schema(client, model):
     """They would ask for Oslo."""
     narrow = PARAMETERS | {"properties": PARAMETERS["properties"] | {"city": {"enum": ["Riga"]}}}

@@ -2,14 +2,16 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from loramux.app.api.assistant import formats
-from loramux.app.api.assistant.formats import LLAMA, MISTRAL, MISTRAL_ARGS, QWEN, QWEN_XML, Thinking, Tool
+from loramux.app.api.assistant.formats import GEMMA, LLAMA, MISTRAL, MISTRAL_ARGS, QUOTE, QWEN, QWEN_XML, Thinking, Tool
+from loramux.app.api.assistant.gemma_parser import GemmaParser
 from loramux.app.api.assistant.parser import TurnParser
 
-FORMATS = [LLAMA, QWEN, QWEN_XML, MISTRAL, MISTRAL_ARGS]
+FORMATS = [LLAMA, QWEN, QWEN_XML, MISTRAL, MISTRAL_ARGS, GEMMA]
 THINK = Thinking("<think>", "</think>")
 TOOLS = {"f": Tool("f", parameters={"properties": {"s": {"type": "string"}, "v": {}}})}
 SCRAPS = [
@@ -20,7 +22,7 @@ SCRAPS = [
 
 
 def parse(pieces, format, thinking=THINK):
-    return parse_with(TurnParser(thinking, format, TOOLS), pieces)
+    return parse_with((GemmaParser if format == GEMMA else TurnParser)(thinking, format, TOOLS), pieces)
 
 
 def parse_with(parser, pieces):
@@ -35,6 +37,15 @@ def parse_with(parser, pieces):
     return reasoning, content, calls
 
 
+def as_gemma(value):
+    if isinstance(value, dict):
+        members = (f"{key if key.isalpha() else as_gemma(key)}:{as_gemma(each)}" for key, each in value.items())
+        return f"{{{','.join(members)}}}"
+    if isinstance(value, list):
+        return f"[{','.join(map(as_gemma, value))}]"
+    return f"{QUOTE}{value}{QUOTE}" if isinstance(value, str) else str(value)  # as in Jinja, null is None
+
+
 def write(format, arguments):
     text = json.dumps(arguments, ensure_ascii=False)
     xml = f"<parameter=s>\n{arguments['s']}\n</parameter>\n<parameter=v>\n{json.dumps(arguments['v'])}\n</parameter>"
@@ -44,6 +55,7 @@ def write(format, arguments):
         QWEN_XML: f"<tool_call>\n<function=f>\n{xml}\n</function>\n</tool_call>",
         MISTRAL: f'[TOOL_CALLS][{{"name": "f", "arguments": {text}, "id": "abcdefghi"}}]',
         MISTRAL_ARGS: f"[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{text}",
+        GEMMA: f"<|tool_call>call:f{as_gemma(arguments)}<tool_call|>",
     }[format]
 
 
@@ -63,7 +75,7 @@ def test_where_a_turn_is_cut_changes_nothing(format):
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.opener + format.body)
 def test_marks_within_arguments_stay_text(format):
-    rng, scraps = random.Random(1), [scrap for scrap in SCRAPS if scrap != "</parameter>"]
+    rng, scraps = random.Random(1), [scrap for scrap in SCRAPS if scrap not in ("</parameter>", QUOTE)]
     for _ in range(100):
         arguments = {"s": "".join(rng.choices(scraps, k=4)), "v": {"".join(rng.choices(scraps, k=2)): [None, 1.5]}}
         reasoning, content, calls = parse([f"<think>\nHm.\n</think>\n\n{write(format, arguments)}"], format)
@@ -84,6 +96,12 @@ def test_the_schema_says_whether_a_bare_value_is_a_string():
         "<tool_call><function=f><parameter=s>\n42\n</parameter><parameter=v>\n42\n</parameter></function></tool_call>"
     )
     assert json.loads(parse([text], QWEN_XML)[2][0][1]) == {"s": "42", "v": 42}
+
+
+@pytest.mark.parametrize(("end", "opened"), [("model\n", False), ("<|channel>thought\n", True), ("<channel|>", None)])
+def test_gemmas_prompt_may_open_or_close_its_reasoning(end, opened):
+    codec = SimpleNamespace(tokenizer=SimpleNamespace(decode=lambda *_: end))
+    assert getattr(formats.thinking("<|channel>", codec, []), "opened", None) == opened
 
 
 def test_qwens_tags_around_another_body_are_no_format():
