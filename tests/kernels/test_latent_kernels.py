@@ -105,6 +105,8 @@ def test_with_and_without_adapters(monkeypatch, case):
     for found, expected in zip(layer.run(Plain(kernels)), layer.run(Plain(latent_reference)), strict=True):
         assert_near(found, expected)
     arena, runs = layer.mixed()
-    found = layer.adapted(settling.SettlingBackend(arena, Capacity(512, 512, 72)), runs)
+    backend = settling.SettlingBackend(arena, Capacity(512, 512, 72))
+    backend._scratch.zero_()  # as a step's first joint does
+    found = layer.adapted(backend, runs)
     for ours, theirs in zip(found, layer.adapted(LoopedBackend(select_kernels(DEVICE)), runs), strict=True):
         assert_near(ours, theirs, roundings=2)
