@@ -1,5 +1,6 @@
 """The models that the race can write."""
 
+from benchmarks.race.shapes.deepseek import DEEPSEEK_V2_LITE
 from benchmarks.race.shapes.gemma4 import GEMMA4_26B, GEMMA4_E4B
 from benchmarks.race.shapes.gpt_oss import GPT_OSS_20B
 from benchmarks.race.shapes.llama import LLAMA_3B, LLAMA_8B
@@ -10,6 +11,7 @@ SHAPES = {
     "llama-8b": LLAMA_8B,
     "llama-3b": LLAMA_3B,
     "qwen3-30b": QWEN3_30B,
+    "deepseek-v2-lite": DEEPSEEK_V2_LITE,
     "qwen3.5-9b": QWEN3_5_9B,
     "gpt-oss-20b": GPT_OSS_20B,
     "gemma4-e4b": GEMMA4_E4B,
