@@ -23,6 +23,7 @@ from loramux.kernels.tuning import Product, adapter_tables, product_choices, til
 from loramux.kernels.variant_reference import Heads, OutputNorm
 from loramux.kernels.weight_only import packed_product
 from tests.kernels.compile_delta import launch_delta
+from tests.kernels.compile_latent import launch_latent
 
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # the least of the cards that run such code
 
@@ -134,6 +135,7 @@ def main():
         rig.forward([(4, 0)], tiling, no_product)()
     launch_variants(rig, fp8)
     launch_delta(DTYPE)
+    launch_latent(rig)
     launch_quantized_products()
     launch_experts(fp8)
     launch_ordered(rig, capability == 90)
