@@ -55,7 +55,7 @@ class Site:
     """One product of the decoder. Projections that read the same input lie side by side in its output."""
 
     index: int  # its place in `ModelConfig.sites`
-    kind: str  # qkv, out, router, gate_up or down
+    kind: str  # qkv, out, router, gate_up, down, or absorbed where attention applies it with no product of its own
     inputs: int
     slices: tuple[Slice, ...]
     has_bias: bool
