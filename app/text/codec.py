@@ -75,7 +75,7 @@ class Codec:
             self.eos_ids.update([ids] if isinstance(ids, int) else ids or [])
         self.harmony = harmony.is_harmony(self.chat_template)
         if self.harmony:
-            self.eos_ids.update(set(map(self.tokenizer.token_to_id, harmony.ENDINGS)) - {None})
+            self.eos_ids.update(id for id in map(self.tokenizer.token_to_id, harmony.ENDINGS) if id is not None)
 
     def token_text(self, id: int) -> str:
         if id not in self._token_texts:
