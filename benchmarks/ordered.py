@@ -3,6 +3,7 @@
 python -m benchmarks.ordered
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -32,6 +33,15 @@ STEPS = {  # (new tokens, length) for each sequence
 }
 
 
+def compile_together(first, *others):
+    """The first sets Triton up."""
+    first()
+    torch.cuda.synchronize()  # the threads have another stream
+    with ThreadPoolExecutor(len(others)) as threads:
+        list(threads.map(lambda launch: launch(), others))
+    torch.cuda.synchronize()
+
+
 def timed(timer, launch, count=LAYERS):
     launch(0)  # outside the capture
     return timer.microseconds(launch, count, repeats=3)
@@ -48,6 +58,8 @@ def time_products(rig, timer, default):
             return product(x, weights[n].values, weights[n].scales, None, DTYPE)
 
         products = {tiles: partial(ordered_products.product, tiles=tiles) for tiles in CANDIDATES}
+        one = reference.quantize(rig.normal(1, site.inputs))
+        compile_together(*(partial(multiply, product, one) for product in products.values()))
         for tokens in TOKENS:
             x = reference.quantize(rig.normal(tokens, site.inputs))
             chosen, count = ordered_products.choose_tiles(tokens, site.outputs), LAYERS if tokens <= 1024 else 2
@@ -73,6 +85,7 @@ def time_attention(rig, timer):
         new, lengths = np.array(step, np.int32).T
         for reader in readers.values():
             reader.plan(Sequences(0, new, lengths, np.cumsum([0, *-(-lengths // 16)]), pages), fixed=False)
+        compile_together(*(partial(attend, reader) for reader in readers.values()))
         times = [f"({by.keys}, {by.stages}) {timed(timer, partial(attend, each)):.1f}" for by, each in readers.items()]
         print(f"{name}, {lengths.sum() * kv_heads * width * 4 / 1e6:.0f} MB of cache:", ", ".join(times))
 
