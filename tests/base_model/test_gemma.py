@@ -13,12 +13,13 @@ from tests.base_model.test_families import PROMPT, SCORED, TOLERANCE, edit_confi
 from tests.experts import edit_weights
 from tests.gemma import KINDS, LAYOUTS, ON_EXPERTS, text_config, write_gemma
 from tests.kinds import Kind, edit_tensors, misscaled
+from tests.parity import preempt_youngest
 from tests.tiny import load_oracle, make_adapter
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_adapters_and_base_rows_in_one_batch(tmp_path, layout):
-    """Prompts are cut, and the last request finds its prefix cached."""
+    """Prompts are cut. The last request finds its prefix cached, and is preempted."""
     model = write_gemma(tmp_path / "model", text_config(layout))
     kinds = KINDS | {"E2B": {}, "12B": {"added": Kind(added=3)}, "26B-A4B": {"experts": ON_EXPERTS}}[layout]
     folders = {name: kind.write(model, tmp_path / name, n) for n, (name, kind) in enumerate(kinds.items())}
@@ -31,8 +32,11 @@ def test_adapters_and_base_rows_in_one_batch(tmp_path, layout):
     for name, oracle in oracles.items():
         assert error(results[name], oracle) < TOLERANCE, name
     assert error(results["wrong"], oracles["plain"]) > 5 * TOLERANCE
-    [again] = harness.run([harness.request(prompts["dora"], "dora", max_new_tokens=4, logprobs=True)])
-    assert again.cached_tokens and error(again, oracles["dora"]) < TOLERANCE
+    again = harness.submit(harness.request(prompts["dora"], "dora", max_new_tokens=4, logprobs=True))
+    harness.step()
+    preempt_youngest(harness.engine.scheduler)
+    harness.run()
+    assert again.cached_tokens and harness.load.preemptions and error(again, oracles["dora"]) < TOLERANCE
 
 
 @pytest.fixture(scope="module")
