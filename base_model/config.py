@@ -12,6 +12,7 @@ from loramux.base_model.families import FAMILIES, LLAMA, WITH_VISION
 from loramux.base_model.families.family import Experts, Family
 from loramux.base_model.parts import Part, standard_layer
 from loramux.base_model.sites import Site
+from loramux.base_model.vision.shape import SEEING, Vision, describe_vision
 
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -48,6 +49,7 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     experts: Experts | None = None
+    vision: Vision | None = None  # a tower that runs
     draft_layers: int = 0  # stored after the others, for predicting further tokens. They are not used
     stated: Any = field(default=None, compare=False, repr=False)  # transformers' config, for a family's own fields
 
@@ -139,6 +141,7 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
         logit_cap=scales.logit_cap,
         experts=_checked(family.experts(config)) if family.experts else None,
         draft_layers=config.num_mtp_layers if hasattr(type(config), "num_mtp_layers") else 0,
+        vision=describe_vision(whole) if model_type in SEEING else None,
         stated=config,
     )
     pairs = described.rotary_dim // 2

@@ -23,8 +23,9 @@ class _Index(msgspec.Struct):
 class Shards:
     """Opens nothing until a tensor is asked for, and remembers which were read."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, towers: bool = False) -> None:
+        """With `towers`, it has only the tensors that it otherwise leaves out."""
+        self.folder, self._towers = folder, towers
         self.read: set[str] = set()
 
     @cached_property
@@ -39,7 +40,7 @@ class Shards:
             names = set(index.weight_map.values())
         files = [self._open(name) for name in sorted(names)]
         stored = [(file, key) for file in files for key in file.keys()]  # noqa: SIM118 (not a dict)
-        return {decoder_name(key): (file, key) for file, key in stored if not TOWERS.match(key)}
+        return {decoder_name(key): (file, key) for file, key in stored if bool(TOWERS.match(key)) == self._towers}
 
     def _open(self, name: str) -> Any:
         try:

@@ -45,4 +45,4 @@ class SiteUpdate:
 @dataclass(frozen=True)
 class Adapter:
     sites: dict[int, SiteUpdate]  # by Site.index
-    ends: dict[str, Tensor] = field(default_factory=dict)  # for the embedding, final norm and head: see ends.py
+    ends: dict[str, Tensor] = field(default_factory=dict)  # what lies outside the decoder: see ends.py and tower.py

@@ -28,9 +28,9 @@ HEAD_SCALE = "head.scale"  # [1]
 HEAD_GAIN = "head.gain"  # [V]
 HEAD_BIAS = "head.bias"  # [V]
 
-# The others are packed in the model's dtype.
+# The others are packed in the model's dtype. The last three are fields of the vision tower's entries (tower.py).
 FIXED_DTYPES = dict.fromkeys((EMBED_IDS, HEAD_IDS), torch.int64) | dict.fromkeys(
-    (EMBED_B, EMBED_GAIN, HEAD_SCALE, HEAD_GAIN, HEAD_BIAS), torch.float32
+    (EMBED_B, EMBED_GAIN, HEAD_SCALE, HEAD_GAIN, HEAD_BIAS, "scale", "gain", "bias"), torch.float32
 )
 
 

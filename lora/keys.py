@@ -26,6 +26,7 @@ class Role(Enum):
     UNDERLYING = "base_layer.weight"  # the weight beneath one of PEFT's wrappers, which a tied module shares
 
 
+Shapes = dict[Role, tuple[int | str, ...]]  # a name stands for a size that the adapter chooses
 ROLES = {role.value: role for role in Role} | {
     "lora_magnitude_vector.weight": Role.MAGNITUDE,
     "original_module.weight": Role.UNDERLYING,

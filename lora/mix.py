@@ -7,11 +7,13 @@ from torch import Tensor
 
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.sites import EMBEDDING, HEAD
+from loramux.base_model.vision.shape import TOWER
 from loramux.lora import ends as e
 from loramux.lora.adapter import Adapter, AdapterRejected, Pair, SiteUpdate
 from loramux.lora.config import MAX_SCALE
 from loramux.lora.reader import build_adapter, replacements
 from loramux.lora.saved import SavedAdapter
+from loramux.lora.tower import tower_pair
 from loramux.lora.vocabulary import pair_tensors
 
 
@@ -29,11 +31,13 @@ def mix_adapters(parts: Sequence[tuple[SavedAdapter, float]], checkpoint: Checkp
         if any(pairs):
             sites[site.index] = SiteUpdate(pairs, bias=_sum([update.bias for update in updates], weights))
     ends: dict[str, Tensor] = {}
-    for name in (EMBEDDING, HEAD):
+    tower = {name for saved, _ in parts for name in saved.pairs if name.startswith(TOWER)}
+    for name in (EMBEDDING, HEAD, *sorted(tower)):
         if pair := _join(name, [saved.pairs.get(name) for saved, _ in parts], weights, max_rank):
-            ends |= pair_tensors(name, pair)
-    if (bias := _sum([adapter.ends.get(e.HEAD_BIAS) for adapter in adapters], weights)) is not None:
-        ends[e.HEAD_BIAS] = bias
+            ends |= (tower_pair if name in tower else pair_tensors)(name, pair)
+    for name in (e.HEAD_BIAS, *(f"{module}:bias" for module in tower)):
+        if (bias := _sum([adapter.ends.get(name) for adapter in adapters], weights)) is not None:
+            ends[name] = bias
     return Adapter(sites, ends)
 
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.base_model.sites import Site
+from loramux.base_model.vision.shape import TOWER
 from loramux.kernels import table as t
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
 from loramux.lora.ends import FIXED_DTYPES
@@ -46,9 +47,14 @@ class Layout:
         """The largest of any slice."""
         return int(self.table[:, t.SLICES + t.RANK :: t.SLICE_FIELDS].max())
 
-    @property
+    @cached_property
     def has_ends(self) -> bool:
-        return bool(self.ends)
+        """Whether it changes the embedding, the final norm or the head."""
+        return not all(name.startswith(TOWER) for name in self.ends)
+
+    @cached_property
+    def has_tower(self) -> bool:
+        return any(name.startswith(TOWER) for name in self.ends)
 
 
 class _Plan(NamedTuple):
@@ -186,7 +192,7 @@ def _plan_ends(ends: dict[str, Tensor], dtype: torch.dtype) -> tuple[dict[str, E
     placed: dict[int, Entry] = {}
     for name, tensor in sorted(ends.items()):
         if id(tensor) not in placed:
-            kind = FIXED_DTYPES.get(name, dtype)
+            kind = FIXED_DTYPES.get(name.rpartition(":")[2], dtype)
             placed[id(tensor)] = Entry(str(kind).removeprefix("torch."), tuple(tensor.shape), size)
             size += _aligned(tensor.numel() * kind.itemsize)
     return {name: placed[id(tensor)] for name, tensor in sorted(ends.items())}, size

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.sites import EMBEDDING, HEAD, Site
+from loramux.base_model.vision.shape import TOWER
 from loramux.lora import ends as e
 from loramux.lora.adapter import Adapter, AdapterRejected, Pair, SiteUpdate, quote
 from loramux.lora.base_rows import base_rows
@@ -17,6 +18,7 @@ from loramux.lora.dora import dora_gain
 from loramux.lora.experts import expert_pairs
 from loramux.lora.keys import Role
 from loramux.lora.saved import SavedAdapter, open_adapter
+from loramux.lora.tower import read_tower
 from loramux.lora.vocabulary import read_ends
 
 # DoRA reads the whole base. All adapters share these threads, which leave most cores to the API and the engine.
@@ -35,7 +37,8 @@ def build_adapter(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool = F
     slow = saved.config.use_dora and not outline
     updates = _DORA_THREADS.map(read, checkpoint.sites) if slow else map(read, checkpoint.sites)
     sites = {index: update for index, update in enumerate(updates) if update}
-    adapter = Adapter(sites, read_ends(saved, checkpoint, outline))
+    tower = read_tower(saved.modules, saved.pairs, checkpoint, outline)
+    adapter = Adapter(sites, read_ends(saved, checkpoint, outline) | tower)
     if saved.config.alora_invocation_tokens:
         _check_alora(saved, adapter, checkpoint.sites)
     return adapter
@@ -47,6 +50,7 @@ def replacements(saved: SavedAdapter, adapter: Adapter) -> list[str]:
         "DoRA": any(Role.MAGNITUDE in module.tensors for module in saved.modules.values()),
         "trained or added tokens": not adapter.ends.keys().isdisjoint((e.VOCABULARY, e.EMBED_IDS, e.HEAD_IDS)),
         "replaced norms": e.NORM in adapter.ends or any(update.norm is not None for update in adapter.sites.values()),
+        "replaced weights of the vision tower": any(name.endswith(":weight") for name in adapter.ends),
         "trained biases": any(Role.BIAS in module.tensors for module in saved.modules.values()),
     }
     return [kind for kind, found in present.items() if found]
@@ -57,12 +61,18 @@ def compared_modules(saved: SavedAdapter, checkpoint: Checkpoint) -> set[str]:
     names = {
         name for name in saved.modules if getattr(saved.tensor(name, Role.WEIGHT, Role.UNDERLYING), "ndim", 0) == 2
     }
+    names = {name for name in names if not name.startswith(TOWER)}
     if checkpoint.config.tied and HEAD in names:
         names.add(EMBEDDING)
     return names.union(part.module for site in checkpoint.sites if site.fused_module in names for part in site.slices)
 
 
 def _check_alora(saved: SavedAdapter, adapter: Adapter, sites: list[Site]) -> None:
+    if any(name.startswith(TOWER) for name in saved.modules):
+        raise AdapterRejected(
+            "An aLoRA adapter acts from its invocation tokens on, and the vision tower, which this one changes, has "
+            "no tokens to find them in. Train it on the language model only."
+        )
     if kinds := replacements(saved, adapter) + ["LoRA on the embedding"] * (EMBEDDING in saved.pairs):
         raise AdapterRejected(
             f"An aLoRA adapter leaves the prompt before its invocation tokens to the base, but this one also has "

@@ -11,20 +11,21 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelConfig
 from loramux.base_model.families import WITH_VISION
 from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, Site, of_expert
+from loramux.base_model.vision.shape import POSITIONS
 from loramux.lora import layer_embedding
 from loramux.lora.adapter import AdapterRejected, Pair, quote
 from loramux.lora.config import AdapterConfig, read_adapter_config, wrong_base
 from loramux.lora.ends import SPARE_COLUMNS
 from loramux.lora.experts import refuse_unserved, stack_names, unstack
 from loramux.lora.files import CONFIG, adapter_files
-from loramux.lora.keys import Role, SavedModule, group_by_module, in_tower
+from loramux.lora.keys import Role, SavedModule, Shapes, group_by_module, in_tower
 from loramux.lora.patterns import match_patterns
 from loramux.lora.tensors import largest_value, read_tensors
+from loramux.lora.tower import flatten_convolution, tower_shapes
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 SAME_RUN = f"{CONFIG} and the weights must come from the same save_pretrained call."
 SORTED_PATTERNS = "PEFT before 0.22 sorts a pattern's keys when it saves; put them back in the order of training."
-Shapes = dict[Role, tuple[int | str, ...]]  # a name stands for a size that the adapter chooses
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
         tensors = read_tensors(folder / weights)
     except OSError as error:
         raise AdapterRejected(f"Cannot read the adapter: {error}. Check the path and its permissions.") from error
-    modules = _text_modules(tensors, checkpoint.config)
+    modules = _served_modules(tensors, checkpoint.config)
     if not modules:
         raise AdapterRejected(
             f"{weights} holds no tensors, as happens when a sharded or compiled model is saved without unwrapping it. "
@@ -77,6 +78,9 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
         refuse_unserved(modules)
     layer_embedding.refuse_changed(modules, checkpoint.config)
     expected = _expected_shapes(checkpoint)
+    if vision := checkpoint.config.vision:  # an adapter of the text model alone lacks even what modules_to_save names
+        flatten_convolution(modules)
+        expected |= {name: shapes for name, shapes in tower_shapes(vision).items() if name in modules}
     sizes = {name: _check_shapes(module, expected.get(name), config) for name, module in modules.items()}
     _check_complete(modules, config, expected)
     modules = unstack(modules, checkpoint.sites, config)
@@ -87,10 +91,10 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
     return SavedAdapter(config, modules, _pairs(modules, config, max_rank), tokens, vocab_size)
 
 
-def _text_modules(tensors: dict[str, Tensor], base: ModelConfig) -> dict[str, SavedModule]:
-    """Those that text passes through. A target such as q_proj names a tower's modules too, and ones that never run."""
-    multimodal = base.model_type in (*WITH_VISION, *WITH_VISION.values())
-    text = {key: tensor for key, tensor in tensors.items() if not (multimodal and in_tower(key))}
+def _served_modules(tensors: dict[str, Tensor], base: ModelConfig) -> dict[str, SavedModule]:
+    """Those that run here. A target such as q_proj names a tower's modules too, and ones that never run."""
+    blind = base.model_type in (*WITH_VISION, *WITH_VISION.values()) and not base.vision
+    text = {key: tensor for key, tensor in tensors.items() if not (blind and in_tower(key))}
     if tensors and not text:
         raise AdapterRejected(
             "The adapter changes only the vision tower or the audio one, and only text is served. "
@@ -107,7 +111,7 @@ def _text_modules(tensors: dict[str, Tensor], base: ModelConfig) -> dict[str, Sa
 
 
 def _factors(name: str) -> tuple[Role, Role]:
-    return (Role.EMBEDDING_A, Role.EMBEDDING_B) if name == EMBEDDING else (Role.A, Role.B)
+    return (Role.EMBEDDING_A, Role.EMBEDDING_B) if name in (EMBEDDING, POSITIONS) else (Role.A, Role.B)
 
 
 def _expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:

@@ -9,6 +9,7 @@ from loramux.app.packer.protocol import Summary
 from loramux.app.packer.text_changes import TextChanges, TextComparer
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.sites import EMBEDDING, HEAD
+from loramux.base_model.vision.shape import TOWER
 from loramux.lora import ends as e
 from loramux.lora.adapter import Adapter, quote
 from loramux.lora.keys import Role
@@ -106,10 +107,10 @@ def _order_warnings(saved: SavedAdapter) -> list[str]:
 
 
 def _changed_modules(saved: SavedAdapter, adapter: Adapter) -> list[str]:
-    """A saved matrix counts only if it differs from the base's."""
+    """A saved matrix of the text model counts only if it differs from the base's."""
     names = {name for name, ids in ((EMBEDDING, e.EMBED_IDS), (HEAD, e.HEAD_IDS)) if ids in adapter.ends}
     for name, module in saved.modules.items():
-        if name in saved.pairs or any(tensor.ndim == 1 for tensor in module.tensors.values()):
+        if name in saved.pairs or name.startswith(TOWER) or any(tensor.ndim == 1 for tensor in module.tensors.values()):
             names.add(name)
     return sorted({name.rpartition(".")[2] for name in names})
 
@@ -123,6 +124,7 @@ def _kinds(saved: SavedAdapter, adapter: Adapter) -> list[str]:
         "per-module ranks or alphas": config.rank_pattern or config.alpha_pattern,
         "LoRA biases": any(Role.B_BIAS in module.tensors for module in saved.modules.values()),
         "on experts": any(".mlp.experts." in name for name in saved.pairs),
+        "on the vision tower": any(name.startswith(TOWER) for name in saved.pairs),
         "on the router": any(name.endswith(".mlp.gate") for name in saved.pairs),
     }
     return [kind for kind, found in present.items() if found] + replacements(saved, adapter)

@@ -1,0 +1,89 @@
+"""An adapter's changes to the vision tower. They travel in `Adapter.ends`, as MODULE:FIELD of a `Change`."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.vision.shape import PATCHES, POSITIONS, TOWER, Vision
+from loramux.base_model.vision.tower import Change, Changes
+from loramux.base_model.vision.weights import TowerWeights
+from loramux.lora.adapter import Pair
+from loramux.lora.dora import dora_gain
+from loramux.lora.keys import Role, SavedModule, Shapes
+
+WHOLE = Role.WEIGHT, Role.UNDERLYING
+
+
+def tower_shapes(vision: Vision) -> dict[str, Shapes]:
+    shapes: dict[str, Shapes] = {name: dict.fromkeys((*WHOLE, Role.BIAS), (vision.hidden,)) for name in vision.norms}
+    for name, (outputs, inputs) in vision.products.items():
+        shapes[name] = {Role.A: ("rank", inputs), Role.B: (outputs, "rank")}
+        shapes[name] |= dict.fromkeys(WHOLE, (outputs, inputs))
+        shapes[name] |= dict.fromkeys((Role.BIAS, Role.B_BIAS, Role.MAGNITUDE), (outputs,))
+    shapes[POSITIONS] = {Role.EMBEDDING_A: ("rank", vision.positions), Role.EMBEDDING_B: (vision.hidden, "rank")}
+    shapes[POSITIONS] |= dict.fromkeys(WHOLE, (vision.positions, vision.hidden))
+    return shapes
+
+
+def flatten_convolution(modules: Mapping[str, SavedModule]) -> None:
+    """Give the tensors of the patches' convolution the shapes of the product that it is."""
+    tensors = modules[PATCHES].tensors if PATCHES in modules else {}
+    for role, tensor in tensors.items():
+        if tensor.ndim == 5:
+            tensors[role] = tensor.flatten(0 if role is Role.MAGNITUDE else 1)
+
+
+def read_tower(
+    modules: Mapping[str, SavedModule], pairs: Mapping[str, Pair], checkpoint: Checkpoint, outline: bool
+) -> dict[str, Tensor]:
+    """With `outline`, gains and biases have only the right shapes. So do they for a base that lacks its tower."""
+    names = [name for name in modules if name.startswith(TOWER)]
+    if not names:
+        return {}
+    base = TowerWeights(checkpoint.folder, checkpoint.config)
+    ends: dict[str, Tensor] = {}
+    for name in names:
+        change = _change(name, modules[name].tensors, pairs.get(name), None if outline or not base.present else base)
+        ends |= _entries(name, change)
+    return ends
+
+
+def tower_pair(name: str, pair: Pair) -> dict[str, Tensor]:
+    return _entries(name, _low_rank(pair))
+
+
+def tower_changes(ends: Mapping[str, Tensor]) -> Changes:
+    fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in ends.items():
+        if name.startswith(TOWER):
+            module, _, field = name.partition(":")
+            fields[module][field] = tensor
+    return {module: Change(**own) for module, own in fields.items()}
+
+
+def _entries(name: str, change: Change) -> dict[str, Tensor]:
+    return {f"{name}:{field}": tensor for field, tensor in change._asdict().items() if tensor is not None}
+
+
+def _low_rank(pair: Pair | None) -> Change:
+    return Change(a=pair.a, b=pair.b, scale=torch.tensor([pair.scale])) if pair else Change()
+
+
+def _change(name: str, tensors: dict[Role, Tensor], pair: Pair | None, base: TowerWeights | None) -> Change:
+    weight = tensors.get(Role.WEIGHT, tensors.get(Role.UNDERLYING))
+    change = _low_rank(pair)._replace(weight=weight)
+    vectors = [tensors[role] for role in (Role.MAGNITUDE, Role.BIAS, Role.B_BIAS) if role in tensors]
+    if not vectors:
+        return change
+    gain, bias = torch.ones(len(vectors[0])), torch.zeros(len(vectors[0]))
+    if base:
+        if pair and Role.MAGNITUDE in tensors:
+            rows = base.weight(name) if weight is None else weight.float()
+            gain = dora_gain(name, tensors[Role.MAGNITUDE], pair, [rows])
+        bias = tensors.get(Role.BIAS, base.bias(name)).float() - gain * base.bias(name)
+        if pair and Role.B_BIAS in tensors:
+            bias += pair.scale * tensors[Role.B_BIAS].float()
+    return change._replace(gain=gain if Role.MAGNITUDE in tensors else None, bias=bias)
