@@ -26,6 +26,7 @@ from loramux.app.messages import (
     Load,
     Output,
     Pin,
+    Pixels,
     Ready,
     Report,
     Submit,
@@ -110,11 +111,11 @@ class EngineClient:
             listener(Output(command.id, finish="error", failure=self.failure))
             return
         self._listeners[command.id] = listener
-        self._send(command)
+        self.send(command)
 
     def cancel(self, id: int) -> None:
         if id in self._listeners:
-            self._send(Cancel(id))
+            self.send(Cancel(id))
 
     async def pin(self, adapter: HostAdapter) -> None:
         await self.ready()
@@ -124,10 +125,10 @@ class EngineClient:
             raise as_problem(failure)
 
     def unpin(self, key: str) -> None:
-        self._send(Unpin(key))
+        self.send(Unpin(key))
 
     def drop(self, key: str) -> None:
-        self._send(Drop(key))
+        self.send(Drop(key))
 
     def stop(self, failure: Failure) -> None:
         """End the engine, and every open sequence with `failure`."""
@@ -149,11 +150,15 @@ class EngineClient:
     def _died(self, cause: str) -> None:
         self.stop(Failure(503, "engine_failed", cause))
 
-    def _send(self, command: Command) -> None:
+    def send(self, command: Command) -> None:
         if self._ready is None or self.failure:
-            return  # only Unpin and Drop get here, and the device holds nothing
+            return  # a Submit or a Pin never gets here, and the engine holds nothing
         try:
-            self._commands.send(self._encode(command))
+            if isinstance(command, Pixels):
+                self._commands.send(self._encode(Pixels(command.digest, memoryview(b""))), zmq.SNDMORE)
+                self._commands.send(command.values, copy=False)
+            else:
+                self._commands.send(self._encode(command))
         except zmq.Again:
             self._died("The engine closed its connection. See the server's log for the cause.")
 

@@ -27,6 +27,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_step_tokens: int = 8192
     max_rank: int = 1024
     max_queue_wait: float = 60.0
+    max_images: int = 32  # in a request. With 0, the vision tower is not loaded
+    max_image_tokens: int | None = None  # a larger image is scaled down. None: as the model's processor says
     deterministic: bool = False
     float32_head: bool = False
     speculate: int = 0  # the most guesses for a sequence in a step
@@ -77,6 +79,30 @@ class Grammar(Struct, frozen=True, array_like=True):
         return {"json_schema": "JSON schema", "regex": "regex", "lark": "grammar"}[self.kind]
 
 
+class PlacedImage(Struct, frozen=True, array_like=True):
+    """An image among a prompt's tokens."""
+
+    start: int  # the position of its first token
+    rows: int  # of tokens
+    columns: int
+    digest: bytes  # of Pixels that the engine has
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+
+class Pixels(Struct, tag=True):
+    """Keep an image until ForgetPixels, which comes after every sequence that shows it has ended."""
+
+    digest: bytes  # equal digests mean equal sizes and content
+    values: memoryview  # [height, width, RGB]. They travel uncopied, in a frame of their own after the command's
+
+
+class ForgetPixels(Struct, tag=True):
+    digest: bytes
+
+
 class Submit(Struct, tag=True, kw_only=True):
     """Start a sequence. The engine ends each one with exactly one Output whose `finish` is set."""
 
@@ -89,6 +115,7 @@ class Submit(Struct, tag=True, kw_only=True):
     cache_salt: str = ""
     grammar: Grammar | None = None
     pooling: Literal["last", "mean"] | None = None  # asks for an embedding, with no new tokens and no scores
+    images: list[PlacedImage] = []  # in order
 
 
 class Cancel(Struct, tag=True):
@@ -114,7 +141,7 @@ class Drop(Struct, tag=True):
     key: str
 
 
-Command = Submit | Cancel | Pin | Unpin | Drop
+Command = Submit | Cancel | Pin | Unpin | Drop | Pixels | ForgetPixels
 
 
 class Failure(Struct, array_like=True):
@@ -151,6 +178,16 @@ class Load(Struct, array_like=True):
     guessed: int = 0  # tokens, since the start
 
 
+class Sight(Struct, frozen=True):
+    """How the model takes images."""
+
+    token: int  # the id that stands for each of an image's tokens
+    side: int  # pixels along a token's side
+    least_pixels: int  # an image is scaled to between these
+    most_pixels: int
+    resample: int  # Pillow's filter
+
+
 class Ready(Struct, tag=True):
     """Sent once, when the weights are loaded and every kernel and graph is built."""
 
@@ -158,6 +195,7 @@ class Ready(Struct, tag=True):
     pages: int
     adapter_memory: int
     max_vocab_size: int  # the base's vocabulary and the spare columns for added tokens
+    sight: Sight | None = None  # None: it takes only text
 
 
 class Failed(Struct, tag=True):

@@ -45,4 +45,6 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_choices: int = 128
     max_mixed_adapters: int = 16
     max_grammar_bytes: int = 1 << 20
+    max_image_bytes: int = 10 << 20
+    max_image_pixels: int = 64_000_000
     engine_timeout: float = 600.0  # an engine that is silent for this many seconds is stuck

@@ -73,7 +73,16 @@ class Harness:
         self._ids = itertools.count(1)
 
     def request(
-        self, input_ids, adapter=None, *, adapter_start=0, cache_salt="", grammar=None, pooling=None, **sampling
+        self,
+        input_ids,
+        adapter=None,
+        *,
+        adapter_start=0,
+        cache_salt="",
+        grammar=None,
+        pooling=None,
+        images=(),
+        **sampling,
     ):
         return Submit(
             id=next(self._ids),
@@ -85,6 +94,7 @@ class Harness:
             cache_salt=cache_salt,
             grammar=grammar,
             pooling=pooling,
+            images=list(images),
         )
 
     def submit(self, request):

@@ -33,7 +33,8 @@ ENDS = ["embed_tokens", "lm_head"]
 
 
 def model_config(model_folder):
-    return json.loads((model_folder / "config.json").read_text())
+    config = json.loads((model_folder / "config.json").read_text())
+    return config.get("text_config", {}) | config
 
 
 @dataclass(frozen=True)

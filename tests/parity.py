@@ -55,12 +55,12 @@ def run_waves(harness, model, names, length):
     return results
 
 
-def check_parity(case, model, adapters, device, loader=Kind, length=180, **settings):
+def check_parity(case, model, adapters, device, loader=Kind, length=180, start=Harness, **settings):
     """`adapters` maps up to three names to Kinds. With a scale 10% off, the one named "strong" must miss the bound."""
     root, fp8 = model.parent, settings.get("kv_dtype") == "fp8"
     folders = {name: kind.write(model, root / name, n) for n, (name, kind) in enumerate(adapters.items())}
     settings = {"model_folder": str(model), "device": device, "dtype": "bfloat16"} | SIZES | settings
-    results, failed = run_waves(Harness(EngineSettings(**settings), folders), model, [None, *folders], length), []
+    results, failed = run_waves(start(EngineSettings(**settings), folders), model, [None, *folders], length), []
 
     def oracle(folder, dtype):
         return loader().oracle(model, folder, dtype, device) if folder else loader().base(model, dtype, device)

@@ -1,4 +1,4 @@
-"""The bytes that are held for clients: the bodies of open requests, and replies that have not been read."""
+"""The bytes that are held for clients: open requests' bodies and decoded images, and unread replies."""
 
 from collections import Counter
 
@@ -17,9 +17,11 @@ class Buffers:
         self._share = max(self._limit // TENANT_SHARE, settings.max_body_bytes)
         self._of: Counter[Caller] = Counter()
 
+    def most(self, caller: Caller) -> int:
+        return self._limit if caller.sees_all else self._share
+
     def take(self, caller: Caller, size: int) -> None:
-        over_share = not caller.sees_all and self._of[caller] + size > self._share
-        if over_share or self.bodies + self.unsent + size > self._limit:
+        if self._of[caller] + size > self.most(caller) or self.bodies + self.unsent + size > self._limit:
             detail = "Open requests and unread replies fill their memory (--max-buffered-bytes). Try again shortly."
             raise Problem(429, "server_busy", detail)
         self.bodies += size

@@ -14,11 +14,22 @@ from loramux.app.settings import Settings
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 
 
-class TextPart(Struct, forbid_unknown_fields=True):
-    type: Literal["text"]
-    text: str
+class Part(Struct, forbid_unknown_fields=True, kw_only=True):
     cache_control: Ignored = None
     prompt_cache_breakpoint: Ignored = None
+
+
+class TextPart(Part, tag="text"):
+    text: str
+
+
+class ImageURL(Struct, forbid_unknown_fields=True):
+    url: str
+    detail: Ignored = None
+
+
+class ImagePart(Part, tag="image_url"):
+    image_url: ImageURL | str
 
 
 class CalledFunction(Struct, forbid_unknown_fields=True):
@@ -37,7 +48,7 @@ class EarlierCall(Struct, forbid_unknown_fields=True):
 
 class Message(Struct, forbid_unknown_fields=True):
     role: str
-    content: str | list[TextPart] | UnsetType | None = UNSET
+    content: str | list[TextPart | ImagePart] | UnsetType | None = UNSET
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -62,11 +73,28 @@ def template_messages(messages: list[Message], settings: Settings) -> list[dict[
     return [template_message(message, f"messages[{n}]", settings) for n, message in enumerate(messages)]
 
 
+def image_urls(messages: list[Message]) -> dict[str, str]:
+    """In order, by their paths in the request."""
+    return {
+        f"messages[{n}].content[{k}]": part.image_url if isinstance(part.image_url, str) else part.image_url.url
+        for n, message in enumerate(messages)
+        if isinstance(message.content, list)
+        for k, part in enumerate(message.content)
+        if isinstance(part, ImagePart)
+    }
+
+
 def template_message(message: Message, path: str, settings: Settings) -> dict[str, Any]:
-    """Templates test for keys, so those with no value are left out. `content` is always a string."""
+    """Templates test for keys, so those with no value are left out. `content` is a string, but for images."""
     refuse_unsupported(message, f"{path}.")
-    content = message.content
-    if isinstance(content, list):
+    content: Any = message.content
+    if isinstance(content, list) and any(isinstance(part, ImagePart) for part in content):
+        if message.role == "assistant":
+            raise invalid(f"`{path}` is an assistant's, and has an image. Move it to a user's message.")
+        content = [
+            {"type": "text", "text": each.text} if isinstance(each, TextPart) else {"type": "image"} for each in content
+        ]
+    elif isinstance(content, list):
         content = "\n".join(part.text for part in content)
     elif content is UNSET and message.role != "assistant":
         raise invalid(f"`{path}` has no `content`. Only an assistant's message can go without.")

@@ -5,7 +5,7 @@ import time
 import uuid
 from contextlib import ExitStack
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from loramux.app.api.request import Chat, GenerationRequest, Pooling
 from loramux.app.engine_client import EngineClient, as_problem
 from loramux.app.errors import Problem
-from loramux.app.messages import Grammar, HostAdapter, Output, Sampling, Score, Submit
+from loramux.app.messages import Grammar, HostAdapter, Output, PlacedImage, Sampling, Score, Submit
 from loramux.app.text.codec import Codec
 from loramux.app.text.detokenizer import Detokenizer, StopStrings
 
@@ -38,6 +38,7 @@ class Prompt:
     adapter_start: int
     cache_salt: str
     grammar: Grammar | None = None
+    images: list[PlacedImage] = field(default_factory=list)
 
 
 class Choice:
@@ -138,6 +139,7 @@ class Generation:
                         adapter_start=prompt.adapter_start,
                         cache_salt=prompt.cache_salt,
                         grammar=prompt.grammar,
+                        images=prompt.images,
                         pooling=prompt.request.pooling.method if prompt.request.pooling else None,
                     )
                 )

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from loramux.app.api.generation import Prompt
 from loramux.app.api.request import GenerationRequest, invalid
+from loramux.app.messages import EngineSettings
 from loramux.app.settings import Settings
 
 MAX_NAMED_TOKENS = 2**18  # a whole vocabulary for one sequence
@@ -43,7 +44,7 @@ def check_echo(text: str, sequences: int | None, settings: Settings) -> None:
     check_total(len(text) * (sequences or 1), "characters to repeat in the reply", settings.max_body_bytes)
 
 
-def check_limit(count: int, what: str, settings: Settings, setting: str) -> None:
+def check_limit(count: int, what: str, settings: Settings | EngineSettings, setting: str) -> None:
     limit, flag = getattr(settings, setting), setting.replace("_", "-")
     if count > limit:
         raise invalid(

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from loramux.app.api.conversation import Messages, template_messages
+from loramux.app.api.conversation import Messages, image_urls, template_messages
 from loramux.app.api.generation import Choice, Generation, Prompt
 from loramux.app.api.problems import details
 from loramux.app.api.reply import DONE
@@ -72,7 +72,8 @@ class GenerateReply(Struct, kw_only=True, gc=False):
 
 
 def translate(body: GenerateBody, settings: Settings) -> GenerationRequest:
-    chat = Chat(template_messages(body.messages, settings)) if body.messages else None
+    messages = body.messages
+    chat = Chat(template_messages(messages, settings), images=image_urls(messages)) if messages else None
     inputs = [given for given in (body.prompt, chat, body.input_ids) if given is not None]
     if len(inputs) != 1:
         raise invalid(f"Give exactly one of `prompt`, `messages` and `input_ids`. This request has {len(inputs)}.")

@@ -9,6 +9,7 @@ from loramux.app.api.buffers import Buffers
 from loramux.app.api.callers import Caller
 from loramux.app.api.constraints import resolve_grammar
 from loramux.app.api.generation import Generation, Prompt
+from loramux.app.api.images import Encoded, Images
 from loramux.app.api.limits import check_limits, check_prompt_logprobs
 from loramux.app.api.request import (
     Chat,
@@ -41,12 +42,14 @@ class Service:
         self.max_context = 0  # known once started
         self.stopping = False  # open requests finish, and no others start
         self.buffers = Buffers(settings)
+        self.images = Images(settings, engine)
         self.admission = Admission(settings, engine)
         self.usage = Usage(settings.max_adapter_labels, registry.has_seen)
 
     async def start(self) -> None:
         await self.registry.start()
-        self.max_context = (await self.engine.ready()).max_context
+        ready = await self.engine.ready()
+        self.max_context, self.images.sight = ready.max_context, ready.sight
 
     def check_alive(self) -> None:
         if self.engine.failure:
@@ -75,7 +78,7 @@ class Service:
                 check_pooling(request.pooling, self.codecs.base.model_hidden_size)
                 if (named := tuple(request.adapters)) not in versions:  # once, or a batch could straddle an update
                     versions[named] = await self.hold(request.adapters, caller, held)
-                prompts.append(await self._prepare(request, *versions[named], caller, ticket.sequences))
+                prompts.append(await self._prepare(request, *versions[named], caller, ticket.sequences, held))
             check_prompt_logprobs(prompts)
             return ticket.follow(Generation(prompts, self.engine, held))
 
@@ -90,10 +93,17 @@ class Service:
         return lease, await self.codecs.of_adapter(lease.text.key, lease.text.files) if lease.text else self.codecs.base
 
     async def _prepare(
-        self, request: GenerationRequest, lease: Lease | None, codec: Codec, caller: Caller, sequences: int
+        self,
+        request: GenerationRequest,
+        lease: Lease | None,
+        codec: Codec,
+        caller: Caller,
+        sequences: int,
+        held: ExitStack,
     ) -> Prompt:
         base_vocab = self.codecs.base.model_vocab_size
-        ids = await self._tokenize(request, codec)
+        encoded = await self._tokenize(request, codec)
+        ids = encoded.ids
         max_new_tokens = fit_context(request, len(ids), codec, self.max_context)
 
         adapter, start, vocab_size = None, 0, base_vocab
@@ -107,16 +117,17 @@ class Service:
         sampling = resolve_sampling(request, max_new_tokens, codec, vocab_size, self.settings)
         grammar = await resolve_grammar(request, ids, codec, vocab_size, sequences, self.settings)
         versions, salt = lease.versions if lease else [], caller.cache_salt(request.options.cache_salt)
-        return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt, grammar)
+        placed = await self.images.show(encoded.images, salt, held)
+        return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt, grammar, placed)
 
-    async def _tokenize(self, request: GenerationRequest, codec: Codec) -> list[int]:
+    async def _tokenize(self, request: GenerationRequest, codec: Codec) -> Encoded:
         input = request.input
         if callable(input):
-            return await asyncio.to_thread(input, codec, self.max_context)
+            return Encoded(await asyncio.to_thread(input, codec, self.max_context))
         if isinstance(input, list):
-            return input
+            return Encoded(input)
         if isinstance(input, Chat):
-            return await asyncio.to_thread(codec.encode_chat, input, self.max_context)
+            return await asyncio.to_thread(self.images.encode_chat, input, codec, self.max_context)
         if len(input) <= INLINE_CHARACTERS:
-            return codec.encode(input, self.max_context, request.add_special_tokens)
-        return await asyncio.to_thread(codec.encode, input, self.max_context, request.add_special_tokens)
+            return Encoded(codec.encode(input, self.max_context, request.add_special_tokens))
+        return Encoded(await asyncio.to_thread(codec.encode, input, self.max_context, request.add_special_tokens))

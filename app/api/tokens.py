@@ -16,7 +16,7 @@ from loramux.app.api.openai.chat import Templated
 from loramux.app.api.openai.errors import error_body, openai_codes
 from loramux.app.api.openai.models import Named
 from loramux.app.api.problems import answer_as, errors_as
-from loramux.app.api.request import Chat, GenerationRequest, Options, check_ids, invalid
+from loramux.app.api.request import GenerationRequest, Options, check_ids, invalid
 from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
 from loramux.app.api.spelling import token_text
@@ -78,10 +78,10 @@ def check_size(count: int, limit: int) -> None:
         raise Problem(422, "prompt_too_long", detail)
 
 
-def tokenize(inputs: list[str] | list[Chat], special: bool, codec: Codec, limit: int) -> list[list[int]]:
+def tokenize(inputs: list[str], special: bool, codec: Codec, limit: int) -> list[list[int]]:
     rows, total = [], 0
     for input in inputs:
-        rows.append(codec.encode(input, limit, special) if isinstance(input, str) else codec.encode_chat(input, limit))
+        rows.append(codec.encode(input, limit, special))
         total += len(rows[-1])
         check_size(total, limit)
     return rows
@@ -140,7 +140,11 @@ def tokens_router(service: Service) -> Router:
         )
 
         def work(codec: Codec, limit: int) -> Tokenized:
-            rows: list[Any] = tokenize(inputs, body.add_special_tokens is not False, codec, limit)
+            if body.messages:
+                rows: list[Any] = [service.images.encode_chat(inputs[0], codec, limit).ids]
+                check_size(len(rows[0]), limit)
+            else:
+                rows = tokenize(inputs, body.add_special_tokens is not False, codec, limit)
             names: Any = (
                 [list(map(codec.tokenizer.id_to_token, row)) for row in rows] if body.return_token_strs else None
             )

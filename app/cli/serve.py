@@ -113,6 +113,12 @@ def serve(
     max_choices: Annotated[int, flag(LIMITS, "Sequences in a request: prompts times `n`.", min=1)] = 128,
     max_mixed_adapters: Annotated[int, flag(LIMITS, "`adapters` in a request.", min=1)] = 16,
     max_grammar_bytes: Annotated[int | None, size(LIMITS, "A JSON schema, regex or grammar.", "1MiB")] = None,
+    max_images: Annotated[int, flag(LIMITS, "Images in a request. 0 leaves the vision tower out.", min=0)] = 32,
+    max_image_bytes: Annotated[int | None, size(LIMITS, "An image's file.", "10MiB")] = None,
+    max_image_pixels: Annotated[int, flag(LIMITS, "An image's width times its height.", min=1)] = 64_000_000,
+    max_image_tokens: Annotated[
+        int | None, flag(LIMITS, "A larger image is scaled down to this.", min=1, show_default="the model's")
+    ] = None,
     engine_timeout: Annotated[
         float | None,
         flag(LIMITS, "Seconds in one step until the engine counts as stuck.", min=2, show_default="60; CPU 600"),

@@ -26,9 +26,11 @@ from loramux.app.messages import (
     Drop,
     EngineSettings,
     Failure,
+    ForgetPixels,
     Load,
     Output,
     Pin,
+    Pixels,
     Ready,
     Report,
     Submit,
@@ -84,7 +86,8 @@ class Engine:
 
     def ready(self) -> Ready:
         runner, pages = self.runner, 1 + sum(home.total for home in self.scheduler.homes)
-        return Ready(runner.max_context, pages, runner.pool.capacity, runner.max_vocab_size)
+        sight = runner.viewer.sight if runner.viewer else None
+        return Ready(runner.max_context, pages, runner.pool.capacity, runner.max_vocab_size, sight)
 
     @torch.inference_mode()
     def warm(self) -> None:
@@ -95,6 +98,8 @@ class Engine:
             hidden = torch.ones(rows, runner.config.hidden, dtype=runner.dtype, device=runner.device)
             return runner.logits(hidden.index_select(0, upload(np.arange(rows), runner.device)), [None] * rows)
 
+        if runner.viewer:
+            runner.viewer.warm()
         self._sampler.warm(logits, runner.config.vocab_size)
         tokens = upload(np.zeros(SCORED_ROWS, np.int64), runner.device)
         score(logits(SCORED_ROWS), tokens, [1] * SCORED_ROWS, self._deterministic)
@@ -121,6 +126,9 @@ class Engine:
                 scheduler.queue.unpin(command.key)
             case Drop():
                 scheduler.queue.drop(command.key)
+            case Pixels() | ForgetPixels():
+                assert self.runner.viewer
+                self.runner.viewer.handle(command)
             case _:
                 assert_never(command)
 
@@ -174,6 +182,8 @@ class Engine:
 
     def _launch(self, plan: Plan) -> Flight:
         runner = self.runner
+        if runner.viewer:
+            runner.viewer.seated = {each.seat: each.images for each in self.scheduler.running.values() if each.images}
         hidden = runner.run(plan.spans)
         prompt_scores = [(rows.sequence, scores) for rows in plan.prompts for scores in self._score(hidden, rows)]
         flight = Flight(plan, prompt_scores, sum_rows(runner, hidden, plan.pooled) if plan.pooled else None)

@@ -28,6 +28,8 @@ class StepLayout(NamedTuple):
     in_window: Sequences  # the same without the pages that no window reaches
     runs: list[AdapterRun]
     wanted: Tensor  # rows, in the order of the spans as they were given
+    ends: list[int]  # the row after each span, in that order
+    spans: list[Span]
 
 
 def acts(span: Span) -> str | None:
@@ -120,7 +122,7 @@ class StepBuffers:
         if self._device is not self._host:
             used = slice(2 * self._seats, self._pages_at + int(sequences.page_starts[-1]))
             self._device[used].copy_(self._host[used], non_blocking=True)
-        return StepLayout(sequences, in_window, runs, self.wanted[: len(wanted)])
+        return StepLayout(sequences, in_window, runs, self.wanted[: len(wanted)], ends, spans)
 
     def _fill_window(self, spans: list[Span], starts: Integers, new: Integers, rows: int) -> Sequences:
         """Attention needs only distances, so to it a sequence begins with the first page that a window reaches."""

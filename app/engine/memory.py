@@ -18,7 +18,8 @@ ADAPTER_SHARE = 0.3
 CPU_SHARE = 0.15  # of the available memory, for each of the two: the machine is not ours alone
 
 
-def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
+def plan_memory(settings: EngineSettings, decoder: Decoder, for_images: int = 0) -> Budget:
+    """`for_images` is the vision tower's working memory."""
     config, device = decoder.config, decoder.embedding.device
     context = settings.max_context or config.max_positions
     if context > config.max_positions:
@@ -37,7 +38,7 @@ def plan_memory(settings: EngineSettings, decoder: Decoder) -> Budget:
         )
     useful = costs.useful(settings.max_running, context)
     if device.type == "cuda":
-        adapter_bytes, kv_bytes = _divide_gpu(settings, decoder, useful)
+        adapter_bytes, kv_bytes = _divide_gpu(settings, decoder, useful, for_images)
     else:
         ranks = settings.tensor_parallel
         share = int(free_memory() * CPU_SHARE / ranks / settings.sharers) // MIB * MIB
@@ -60,12 +61,12 @@ def layer_costs(decoder: Decoder, context: int) -> Costs:
     return Costs(sum(each.page_bytes(PAGE_SIZE) for each in paged) - in_window, window, in_window, state)
 
 
-def _divide_gpu(settings: EngineSettings, decoder: Decoder, useful_kv: int) -> tuple[int, int]:
+def _divide_gpu(settings: EngineSettings, decoder: Decoder, useful_kv: int, for_images: int) -> tuple[int, int]:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     if settings.sharers > 1:  # they start together, so what is free now may be another's
         free = min(free, total // settings.sharers - torch.cuda.memory_reserved() - CONTEXT)
-    free -= _working_memory(settings, decoder)
+    free -= _working_memory(settings, decoder) + for_images
     adapters = settings.adapter_memory or int(min(free * ADAPTER_SHARE, free - (settings.kv_memory or 0))) // MIB * MIB
     kv = settings.kv_memory or min(free - adapters, useful_kv)
     if min(adapters, kv) <= 0 or adapters + kv > free:

@@ -16,7 +16,7 @@ from loramux.app.engine.host_memory import open_host, page_lock
 from loramux.app.engine.ranks.followers import Followers
 from loramux.app.engine.ranks.leading import LeadingEngine
 from loramux.app.engine.ranks.runner import join_ranks
-from loramux.app.messages import Command, EngineSettings, Event
+from loramux.app.messages import Command, EngineSettings, Event, Pixels
 
 log = structlog.get_logger()
 HEARTBEAT = 0.5  # seconds between reports while nothing happens
@@ -50,7 +50,10 @@ def serve(engine: Engine, commands: "zmq.Socket[bytes]", send: Callable[[Event],
                 frame = commands.recv(zmq.NOBLOCK)
             except zmq.Again:
                 return
-            engine.handle(decode(frame))
+            command = decode(frame)
+            if isinstance(command, Pixels):
+                command.values = commands.recv(copy=False).buffer
+            engine.handle(command)
 
     send(engine.ready())
     load, sent = None, time.monotonic()

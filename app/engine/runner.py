@@ -18,6 +18,7 @@ from loramux.app.engine.memory import plan_memory
 from loramux.app.engine.repeatable import check_repeatable
 from loramux.app.engine.step import PAGE_SIZE, Span, idle_span
 from loramux.app.engine.support import check_support
+from loramux.app.engine.viewer import load_viewer
 from loramux.app.messages import EngineSettings
 from loramux.base_model.blocks.block import Batch, Read
 from loramux.base_model.checkpoint import Checkpoint
@@ -44,6 +45,7 @@ class Runner:
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self._ordered = settings.deterministic and settings.device == "cuda"  # a CPU has the LoneRunner for that
         self.decoder = self._load(checkpoint, settings.kv_dtype == "fp8")
+        self.viewer = load_viewer(settings, config, self.dtype, self.device)
         logit_dtype = torch.float32 if settings.float32_head else self.dtype
         self._head = head_product(self.decoder.head, logit_dtype, self._ordered)
         if self.device.type == "cuda":
@@ -88,7 +90,7 @@ class Runner:
         return Decoder(checkpoint, self.dtype, self.device, fp8_cache, self._ordered)
 
     def _budget(self, settings: EngineSettings) -> Budget:
-        return plan_memory(settings, self.decoder)
+        return plan_memory(settings, self.decoder, self.viewer.working_memory if self.viewer else 0)
 
     def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> Pool:
         return Pool(size, host, checkpoint.sites, self.dtype, self.device)
@@ -106,7 +108,8 @@ class Runner:
             else:
                 pages = budget.window_pages if state.window and budget.window else budget.pages
                 paged[number] = new(state.shape(pages, PAGE_SIZE), dtype=state.dtype)
-        batch = self.decoder.new_batch(buffers.positions[:tokens], buffers.slots[:tokens], paged, self.max_context)
+        angles = self.max_context + (tokens if self.viewer else 0)  # with spare rows for images
+        batch = self.decoder.new_batch(buffers.positions[:tokens], buffers.slots[:tokens], paged, angles)
         return batch._replace(window_slots=buffers.window_slots[:tokens], recurrent=recurrent)
 
     def _capture(self, graphs: Graphs, most_tokens: int) -> None:
@@ -149,6 +152,8 @@ class Runner:
         """Run the step that is staged, and return the hidden states that it wants."""
         batch = self._batch.first(rows)
         self._embed(layout, batch)
+        if self.viewer and self.viewer.seated:
+            self.viewer.show(zip(layout.ends, layout.spans, strict=True), batch, self.pool)
         if self._graphs and captured:
             self._graphs.replay(captured, self._readers)
         else:

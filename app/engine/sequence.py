@@ -21,6 +21,7 @@ class Sequence:
         self.adapter = request.adapter
         self.key = request.adapter.key if request.adapter else None
         self.adapter_start = request.adapter_start
+        self.images = request.images
         self.deadline = deadline  # for leaving the queue
         self.stops = frozenset(self.sampling.stop_token_ids)
         self.guided = request.grammar is not None
@@ -58,6 +59,10 @@ class Sequence:
 
         self._root = sha256(b"salt:" + request.cache_salt.encode()).digest()
         self._adapter_tag = sha256(f"{self.adapter_start}:{self.key}".encode()).digest() if self.adapter else b""
+        self._image_tags: dict[int, bytes] = {}  # by the start of the page that an image starts in
+        for image in request.images:
+            page = image.start // PAGE_SIZE * PAGE_SIZE
+            self._image_tags[page] = self._image_tags.get(page, b"") + b"image at %d:" % image.start + image.digest
         self._page_keys: list[bytes] = []
 
     @property
@@ -88,6 +93,6 @@ class Sequence:
         for start in range(len(keys) * PAGE_SIZE, count * PAGE_SIZE, PAGE_SIZE):
             end = start + PAGE_SIZE
             tag = self._adapter_tag if end > self.adapter_start else b""
-            key = sha256(key + self.tokens[start:end].tobytes() + tag).digest()
+            key = sha256(key + self.tokens[start:end].tobytes() + tag + self._image_tags.get(start, b"")).digest()
             keys.append(key)
         return keys[:count]

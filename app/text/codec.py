@@ -23,6 +23,7 @@ class Chat(Struct):
     template_kwargs: dict[str, Any] = {}  # variables for the template
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # leaves the last message open, so no generation prompt follows
+    images: dict[str, str] = {}  # the URLs of the messages' images, in order, by their paths in the request
 
 
 def temporary_files_failed(error: OSError) -> Problem:

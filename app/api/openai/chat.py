@@ -18,6 +18,7 @@ from loramux.app.api.conversation import (
     FunctionTool,
     Message,
     Messages,
+    image_urls,
     template_messages,
     template_tools,
     tools_by_name,
@@ -72,6 +73,7 @@ class Templated(Sampled, kw_only=True):
             implied | (self.chat_template_kwargs or {}),
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=bool(self.continue_final_message),
+            images=image_urls(messages),
         )
 
 

@@ -205,7 +205,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"adapter_id": "b"}, 400, "invalid_request", "adapter_id"),
         ({"lora_path": "b"}, 400, "invalid_request", "different adapters"),
         ({"top_logprobs": 2}, 400, "invalid_request", "`logprobs`"),
-        ({"messages": IMAGE}, 400, "invalid_request", "image_url"),
+        ({"messages": IMAGE}, 400, "images_not_supported", "only text"),
         ({"use_beam_search": True}, 400, "not_supported", "use_beam_search"),
         ({"web_search_options": {}}, 400, "invalid_request", "web_search_options"),
         ({"chat_template": "{{ 1 }}"}, 400, "not_supported", "chat_template"),

@@ -1,0 +1,112 @@
+"""From a data URL to the pixels that the tower takes, as transformers' load_image and Pillow processor give them."""
+
+import binascii
+import hashlib
+import io
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from loramux.app.errors import Problem
+from loramux.app.messages import Pixels, Sight
+from loramux.app.settings import Settings
+
+FORMATS = "PNG", "JPEG", "WEBP", "GIF"  # of Pillow's many decoders, only these ever see a request's bytes
+DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)  # the bytes say what the type is
+URL_SAFE = bytes.maketrans(b"-_", b"+/")
+MAX_ASPECT = 200  # the processor's
+
+
+class ImageFile(NamedTuple):
+    """One whose header has been read, and is within the limits."""
+
+    path: str  # where it is in the request
+    content: bytes
+    tokens: int
+
+
+def open_image(path: str, url: str, sight: Sight, settings: Settings) -> ImageFile:
+    """Decodes no pixel."""
+    content = _read_url(path, url, settings.max_image_bytes)
+    with _opened(path, content) as image:
+        width, height = image.size
+    if width * height > settings.max_image_pixels:
+        found = f"{width:,} by {height:,} pixels, and the limit is {settings.max_image_pixels:,} in all"
+        raise _too_many_pixels(path, found)
+    if max(width, height) > MAX_ASPECT * min(width, height):
+        detail = f"is {width:,} by {height:,} pixels, and one side may be at most {MAX_ASPECT} times the other"
+        raise _invalid(path, f"{detail}. Crop or pad it.")
+    return ImageFile(path, content, math.prod(token_grid(height, width, sight)))  # the same if EXIF turns it
+
+
+def decode_image(file: ImageFile, sight: Sight, salt: str) -> tuple[Pixels, int, int]:
+    """With its rows and columns of tokens. Pillow and hashlib release the GIL."""
+    with _opened(file.path, file.content) as stored:
+        stored.load()
+        ImageOps.exif_transpose(stored, in_place=True)
+        image = stored if stored.mode == "RGB" else stored.convert("RGB")
+    rows, columns = token_grid(image.height, image.width, sight)
+    if rows * columns != file.tokens:
+        raise _invalid(file.path, "is damaged: its header and its pixels disagree on its size. Save it again.")
+    image = image.resize((columns * sight.side, rows * sight.side), sight.resample)
+    values = np.empty((rows, sight.side, image.width, len("RGB")), np.uint8)
+    for row in range(rows):  # one copy of the whole would keep the GIL from the event loop
+        values[row] = np.asarray(image.crop((0, row * sight.side, image.width, (row + 1) * sight.side)))
+    digest = hashlib.sha256(hashlib.sha256(f"{rows}:{columns}:{salt}".encode()).digest())
+    digest.update(flat := values.reshape(-1).data)
+    return Pixels(digest.digest(), flat), rows, columns
+
+
+def token_grid(height: int, width: int, sight: Sight) -> tuple[int, int]:
+    """The nearest whole tokens, unless the image has to shrink or grow to the processor's bounds."""
+    side, area = sight.side, height * width
+    rows, columns = round(height / side), round(width / side)
+    if rows * columns * side**2 > sight.most_pixels:
+        shrink = math.sqrt(area / sight.most_pixels)
+        return max(1, math.floor(height / shrink / side)), max(1, math.floor(width / shrink / side))
+    if rows * columns * side**2 < sight.least_pixels:
+        grow = math.sqrt(sight.least_pixels / area)
+        return math.ceil(height * grow / side), math.ceil(width * grow / side)
+    return rows, columns
+
+
+def _read_url(path: str, url: str, limit: int) -> bytes:
+    if not (start := DATA_URL.match(url)):
+        detail = "is not a data URL, and this server fetches no address. Send it as data:image/png;base64,…"
+        raise _invalid(path, detail)
+    digits = url[start.end() :].encode().translate(URL_SAFE, b" \t\r\n").rstrip(b"=")
+    if (size := len(digits) * 3 // 4) > limit:
+        detail = f"The image in `{path}` has {size:,} bytes, and the limit is {limit:,}."
+        raise Problem(413, "image_too_large", f"{detail} Compress it, or raise --max-image-bytes.")
+    try:
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except binascii.Error as error:
+        raise _invalid(path, f"is not valid base64 ({error}). Encode the file's bytes again.") from None
+
+
+@contextmanager
+def _opened(path: str, content: bytes) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(content), formats=FORMATS) as image:
+            yield image
+    except Image.DecompressionBombError:
+        raise _too_many_pixels(path, "over twice the pixels that an image may have") from None
+    except UnidentifiedImageError:
+        detail = "is not a PNG, JPEG, WebP or GIF file, or its header is damaged. Save it as one of those."
+        raise _invalid(path, detail) from None
+    except Exception as error:  # a decoder fails in any way on a damaged file
+        raise _invalid(path, f"is damaged or cut short ({str(error)[:200]}). Save it again.") from None
+
+
+def _invalid(path: str, detail: str) -> Problem:
+    return Problem(400, "invalid_image", f"The image in `{path}` {detail}")
+
+
+def _too_many_pixels(path: str, found: str) -> Problem:
+    detail = f"The image in `{path}` has {found}. Scale it down, or raise --max-image-pixels."
+    return Problem(413, "image_too_large", detail)
