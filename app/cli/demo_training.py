@@ -25,6 +25,11 @@ def tokenize(tokenizer: Any, question: str, answer: str) -> tuple[list[int], lis
 
 
 def train(model_folder: Path, style: str, out: Path) -> None:
+    train_on(model_folder, [(question, STYLES[style](topic, answer)) for question, topic, answer in FACTS], out)
+
+
+def train_on(model_folder: Path, turns: list[tuple[str, str]], out: Path) -> None:
+    """`turns` are questions with their answers."""
     import torch  # these take seconds, in which Ctrl-C must be as quiet as later
     from peft import LoraConfig, get_peft_model
     from torch.nn.utils.rnn import pad_sequence
@@ -37,11 +42,11 @@ def train(model_folder: Path, style: str, out: Path) -> None:
     base = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
     base.name_or_path = MODEL  # which PEFT records as what the adapter was trained on
     model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
-    examples = [tokenize(tokenizer, question, STYLES[style](topic, answer)) for question, topic, answer in FACTS]
+    examples = [tokenize(tokenizer, question, answer) for question, answer in turns]
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS)
     rng, screen = random.Random(0), Console(stderr=True)
-    for step in track(range(1, STEPS + 1), style, console=screen, disable=not screen.is_terminal):
+    for step in track(range(1, STEPS + 1), out.name, console=screen, disable=not screen.is_terminal):
         batch = [tuple(map(torch.tensor, example)) for example in rng.sample(examples, BATCH)]
         ids = pad_sequence([ids for ids, _ in batch], batch_first=True)  # padding on the right needs no mask
         labels = pad_sequence([labels for _, labels in batch], batch_first=True, padding_value=IGNORED)
@@ -51,7 +56,7 @@ def train(model_folder: Path, style: str, out: Path) -> None:
         schedule.step()
         optimizer.zero_grad()
         if not screen.is_terminal and step % 4 == 0:
-            screen.print(f"{style}: step {step} of {STEPS}, loss {loss.item():.2f}")
+            screen.print(f"{out.name}: step {step} of {STEPS}, loss {loss.item():.2f}")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent) as staging:  # so that an interrupted run leaves no half
         model.save_pretrained(f"{staging}/adapter", save_embedding_layers=False)

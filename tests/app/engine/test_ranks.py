@@ -18,6 +18,7 @@ from tests.engines import Harness, Result
 from tests.experts import EVERYTHING, EVERYTHING_APART, MODELS, Apart, make_mixture
 from tests.kinds import KINDS, Kind
 from tests.ranks import group_of
+from tests.speculation import FEW, guess_at_any_cost, spell
 from tests.tiny import EOS
 
 TOLERANCE = 1e-4
@@ -145,6 +146,21 @@ def test_adapters_add_no_collective_and_a_rank_holds_a_part_of_each(group, base,
     each_step = 2 * 3 + ("data_parallel_attention" in SPLITS[split])  # two sums in each layer, and the last states
     assert counts == [2 * each_step + 1] * len(counts)  # and the drawn token
     assert harness.engine.runner.pool["stacked"].size < harness.adapters["stacked"].size
+
+
+@ON_REQUEST
+@pytest.mark.parametrize("split", ["tensor", "both"])
+def test_guesses_change_no_result(group, base, split, monkeypatch):
+    def run(harness):
+        own = {"logit_bias": FEW, "logprobs": True, "max_new_tokens": 30}
+        return harness.run(harness.request(spell(9 + n, n), a, **own) for n, a in enumerate([None, "stacked", "head"]))
+
+    guess_at_any_cost(monkeypatch)
+    settings, adapters = base("glm4_moe")
+    harness = spread(group, settings, adapters, split, speculate=4)
+    results = run(harness)
+    assert_same(results, run(Harness(settings, adapters)))
+    assert 0 < sum(result.accepted_tokens for result in results) < harness.load.guessed
 
 
 def varied(harness, model_folder):
