@@ -1,6 +1,7 @@
 """`--deterministic` and `--float32-head` on a CPU."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -8,11 +9,12 @@ import torch
 from loramux.app.engine.runner import Runner
 from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
-from tests import latent
 from tests.batches import NEIGHBOURS, Batches
 from tests.engines import Harness
 from tests.experts import make_mixture
+from tests.hybrids import make_hybrid
 from tests.kinds import KINDS, Kind
+from tests.latent import make_latent
 from tests.serving import serve
 from tests.tiny import oracle_logprobs
 
@@ -89,9 +91,16 @@ def test_a_mode_whose_order_is_not_fixed_is_refused(model_folder, settings, reas
         Runner(EngineSettings(model_folder=str(model_folder), deterministic=True, **settings), torch.empty(0))
 
 
-def test_a_model_whose_order_is_not_fixed_is_refused(tmp_path):
-    with pytest.raises(ModelRejected, match=r"--deterministic cannot.*LatentAttention layers"):
-        start(latent.make_latent(tmp_path, next(iter(latent.MODELS))), {}, deterministic=True)
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (partial(make_latent, name="lite"), "LatentAttention layers"),
+        (make_hybrid, "Delta.* layers"),
+    ],
+)
+def test_a_model_whose_order_is_not_fixed_is_refused(tmp_path, make, reason):
+    with pytest.raises(ModelRejected, match=f"--deterministic cannot.*{reason}"):
+        start(make(tmp_path), {}, deterministic=True)
 
 
 def test_through_the_server(model_folder, folders):
