@@ -15,6 +15,7 @@ from loramux.base_model.config import ModelRejected
 from tests.constraints import grammar
 from tests.engines import Harness
 from tests.families import GEMMA, KINDS, longrope, make_family
+from tests.hybrids import make_hybrid
 from tests.speculation import FEW, LETTERS, guess_at_any_cost, spell
 from tests.tiny import EOS, load_oracle, make_adapter, oracle_logprobs
 
@@ -190,6 +191,8 @@ def test_a_guess_continues_the_longest_earlier_match():
             tokens.extend(rng.choices([3, 70, 259, 70_000], k=rng.randint(1, 3)))
 
 
-def test_a_batch_with_no_rows_for_the_guesses_is_refused(start):
+def test_too_few_rows_and_recurrent_state_are_refused(start, tmp_path):
     with pytest.raises(ModelRejected, match="--max-running"):
         start(speculate=4, max_running=4)
+    with pytest.raises(ModelRejected, match="recurrent state"):
+        Harness(EngineSettings(model_folder=str(make_hybrid(tmp_path)), speculate=4))
