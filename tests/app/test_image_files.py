@@ -1,9 +1,12 @@
 """Image files, against transformers' load_image and its processor."""
 
+import asyncio
 import base64
 import random
 import struct
 import zlib
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,9 +16,14 @@ from transformers import Qwen2VLImageProcessorPil
 from transformers.image_utils import load_image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
+from loramux.app.api.buffers import Buffers
+from loramux.app.api.callers import caller_of
+from loramux.app.api.images import Images
+from loramux.app.api.visit import Visit, current_visit
 from loramux.app.errors import Problem
 from loramux.app.image_files import decode_image, open_image, token_grid
-from loramux.app.messages import Sight
+from loramux.app.keys import Key
+from loramux.app.messages import ForgetPixels, Pixels, Sight
 from tests.images import LIMITS, data_url, picture, saved
 
 SIGHT = Sight(0, 8, 128, 4096, Image.Resampling.BICUBIC)
@@ -128,3 +136,23 @@ def test_damaged_files_are_read_or_refused():
             assert problem.status in (400, 413)
         else:
             assert len(pixels.values) == rows * columns * 8 * 8 * 3
+
+
+def test_the_engine_has_one_copy_of_an_image_for_as_long_as_a_request_shows_it(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # to be restored
+    sent, buffers = [], Buffers(LIMITS)
+    images = Images(LIMITS, SimpleNamespace(send=lambda command: sent.append(type(command))))
+    images.sight = SIGHT
+    good, cut = (open_image("", data_url(content), SIGHT, LIMITS) for content in (FILES["PNG"], FILES["PNG"][:200]))
+
+    async def requests():
+        current_visit.set(Visit("", buffers, caller=caller_of("", Key(key="k"))))
+        with ExitStack() as first:
+            await images.show({0: good, 100: good}, "", first)
+            assert buffers.bodies == 2 * good.tokens * 8 * 8 * 3
+            with pytest.raises(Problem, match="damaged"), ExitStack() as second:
+                await images.show({0: good, 100: cut}, "", second)
+            assert sent == [Pixels]
+
+    asyncio.run(requests())
+    assert sent == [Pixels, ForgetPixels]
