@@ -72,7 +72,7 @@ class Codec:
         self._saved: SavedTokenizer | None = None
         self._saving = asyncio.Lock()
         self.eos_ids: set[int] = set()
-        for ids in (self.defaults.eos_token_id, model.eos_token_id, self._chat.eos_token_id):
+        for ids in (self.defaults.eos_token_id, model.eos_token_id or sizes.eos_token_id, self._chat.eos_token_id):
             self.eos_ids.update([ids] if isinstance(ids, int) else ids or [])
         self.harmony = harmony.is_harmony(self.chat_template)
         if self.harmony:

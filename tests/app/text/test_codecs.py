@@ -73,6 +73,12 @@ def test_an_adapters_template_comes_before_the_flags_and_the_bases(model_folder)
         assert rendered(codecs.load({"generation_config.json": b"{}"})) == rendered(codecs.base)
 
 
+def test_a_multimodal_model_ends_at_its_text_models_eos(tmp_path):
+    make_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": {"eos_token_id": 7}}))
+    assert Codec(tmp_path).eos_ids == {EOS, 7}
+
+
 def test_the_bases_older_files_do_not_override_an_adapters_eos(model_folder, tmp_path):
     base = shutil.copytree(model_folder, tmp_path / "base")
     (base / "special_tokens_map.json").write_text(json.dumps({"eos_token": "</s>"}))
