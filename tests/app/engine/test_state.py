@@ -8,16 +8,19 @@ import torch
 from loramux.app.engine import engine
 from loramux.app.engine.memory import layer_costs
 from loramux.app.grammar import client
+from loramux.base_model.config import ModelRejected
 from tests.base_model.test_families import SCORED, TOLERANCE, error, start
 from tests.constraints import grammar, oracle_embedding
 from tests.families import make_family
 from tests.gemma import text_config, write_gemma
+from tests.hybrids import make_hybrid
 from tests.kinds import KINDS, Kind
 from tests.tiny import load_oracle, make_adapter
 
 MODELS = {
     "windows alone": lambda folder: make_family(folder, "mistral", sliding_window=17),
     "shared caches of two shapes": lambda folder: write_gemma(folder, text_config("E2B", sliding_window=20)),
+    "recurrent": make_hybrid,
 }
 
 
@@ -55,7 +58,8 @@ def test_chunks_preemption_and_late_masks_in_little_memory(served, monkeypatch):
     withdraw = harness.engine.scheduler.withdraw
     harness.engine.scheduler.withdraw = lambda sequence: withdrawn.append(withdraw(sequence))
     guided = {"grammar": grammar(model, "[a-z]{99}"), "max_new_tokens": 12}
-    asked = [(3, {"max_new_tokens": 70})] * 3 + [(250, SCORED), (1, guided), (130, guided), (99, {"pooling": "mean"})]
+    asked = [(length, {"max_new_tokens": 45}) for length in (3, 3, 3, 90, 80)]
+    asked += [(250, SCORED), (1, guided), (130, guided), (99, {"pooling": "mean"})]
     requests = [
         harness.request(Kind().prompt(model, 250, n)[:length], "a" if n % 2 else None, **{"logprobs": True} | own)
         for n, (length, own) in enumerate(asked)
@@ -83,3 +87,11 @@ def test_later_turns_a_common_start_and_alora_resume_from_the_cache(served):
     invoked = system + KINDS["alora"].prompt(model)
     assert ask(invoked, "alora", adapter_start=KINDS["alora"].adapter_start(invoked)).cached_tokens >= 128
     assert ask(system, "a").cached_tokens == 0
+
+
+def test_what_recurrent_states_rule_out(tmp_path):
+    model = make_hybrid(tmp_path)
+    with pytest.raises(ModelRejected, match="--speculate cannot take back"):
+        start(model, speculate=2)
+    with pytest.raises(ModelRejected, match=r"holds 0 tokens beside 3 recurrent states of 11264 bytes.* 50176 bytes"):
+        start(model, kv_memory=40_000)
