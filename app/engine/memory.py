@@ -10,6 +10,7 @@ from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.state import Paged, Recurrent
+from loramux.kernels.table import MAX_SLICES
 
 MIB = 1 << 20
 FIXED_RESERVE = 2048 * MIB  # on a GPU: workspaces, graphs, and kernels that load later
@@ -89,6 +90,6 @@ def _working_memory(settings: EngineSettings, decoder: Decoder) -> int:
     return (
         FIXED_RESERVE
         + (settings.max_context or config.max_positions) * angles * 4
-        + settings.max_step_tokens * (activations + 24 * settings.max_rank)
+        + settings.max_step_tokens * (activations + 8 * MAX_SLICES * settings.max_rank)
         + settings.max_running * config.vocab_size * 32
     )
