@@ -33,6 +33,8 @@ def plan_memory(settings: EngineSettings, decoder: Decoder, for_images: int = 0)
             f"to be a multiple of {PAGE_SIZE}. Use --max-context {config.short_context}."
         )
     costs = layer_costs(decoder, context)
+    if not (costs.page or costs.window_page):
+        raise ModelRejected("The model has no attention layer. Recurrent layers are served only beside at least one.")
     if costs.state and settings.speculate:
         raise ModelRejected(
             "--speculate cannot take back a wrong guess from this model's recurrent state. Serve it without the flag."

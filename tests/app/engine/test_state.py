@@ -13,7 +13,7 @@ from tests.base_model.test_families import SCORED, TOLERANCE, error, start
 from tests.constraints import grammar, oracle_embedding
 from tests.families import make_family
 from tests.gemma import text_config, write_gemma
-from tests.hybrids import make_hybrid
+from tests.hybrids import LINEAR, make_hybrid
 from tests.kinds import KINDS, Kind
 from tests.tiny import load_oracle, make_adapter
 
@@ -90,8 +90,10 @@ def test_later_turns_a_common_start_and_alora_resume_from_the_cache(served):
 
 
 def test_what_recurrent_states_rule_out(tmp_path):
-    model = make_hybrid(tmp_path)
+    model = make_hybrid(tmp_path / "hybrid")
     with pytest.raises(ModelRejected, match="--speculate cannot take back"):
         start(model, speculate=2)
     with pytest.raises(ModelRejected, match=r"holds 0 tokens beside 3 recurrent states of 11264 bytes.* 50176 bytes"):
         start(model, kv_memory=40_000)
+    with pytest.raises(ModelRejected, match="no attention layer"):
+        start(make_hybrid(tmp_path / "recurrent", num_hidden_layers=1, layer_types=[LINEAR]))
