@@ -15,15 +15,16 @@ from msgspec.structs import astuple, replace
 
 from benchmarks.rig import LLAMA_8B, MIXES, RANKS, Rig, Shape, Timer, spread
 from loramux.kernels.products import Fp8Products
-from loramux.kernels.tuning import TABLES, THIN, Product, ProductChoice, Tiling, adapter_tables, product_choices
+from loramux.kernels.tuning import TABLES, Product, ProductChoice, Tiling, adapter_tables, product_choices
 
-SIZES = {  # up to so many tokens: the mixes, and (rows, slots) of a tile, and the rows of a tall one
+THIN = 128  # the most tokens for which our product is a candidate
+SIZES = {  # up to so many tokens: the mixes, and (rows, slots) of a tile
     16: ([MIXES["solo"], spread(8, range(8))], [(16, 64)]),
     32: ([spread(32, range(8)), spread(32, range(32))], [(16, 64)]),
     64: ([MIXES["eight"], MIXES["distinct"], MIXES["ranks"]], [(16, 64)]),
     128: ([spread(128, range(8)), spread(128, range(64))], [(16, 64), (32, 64)]),
     320: ([MIXES["crowd"]], [(16, 32), (32, 64)]),
-    2048: ([MIXES[f"{mix}+prompt"] for mix in ("eight", "distinct", "ranks")], [(16, 32), (16, 32, 64), (16, 64, 64)]),
+    2048: ([MIXES[f"{mix}+prompt"] for mix in ("eight", "distinct", "ranks")], [(16, 32), (32, 32), (32, 64)]),
     8192: ([MIXES["prefill"]], [(64, 0)]),
 }
 SETTINGS = [(64, 4, 3), (64, 4, 5), (128, 4, 2), (128, 4, 3), (256, 4, 2)]  # block, warps, stages
@@ -112,9 +113,9 @@ class Tuner:
     def overlapped(self, start, mixes, tiles):
         shapes = [{"block": b, "warps": w, "stages": s, "grid": grid} for (b, w, s), grid in product(SETTINGS, GRIDS)]
         found = []
-        for tile_rows, slots, *tall in tiles:
-            print(start.tokens, tile_rows, slots, *tall)
-            choice = Choice(replace(start, tile_rows=tile_rows, slots=slots, tall_rows=sum(tall)), {})
+        for tile_rows, slots in tiles:
+            print(start.tokens, tile_rows, slots)
+            choice = Choice(replace(start, tile_rows=tile_rows, slots=slots), {})
             for kind in ("shrink", "expand"):
                 choice = self.launches(
                     mixes, choice, [name for name in start.launches if name.startswith(kind)], shapes

@@ -33,7 +33,6 @@ FIRST_ROW, ROWS, SHARE, PASSES = map(tl.constexpr, (tiles.FIRST_ROW, tiles.ROWS,
 ADAPTER, FIRST_RANK = map(tl.constexpr, (tiles.ADAPTER, tiles.FIRST_RANK))
 LOW_ROW, HIGH_ROW = map(tl.constexpr, (tiles.LOW_ROW, tiles.HIGH_ROW))
 FIXED_POINT = tl.constexpr(float(1 << 32))
-FEW_RANKS, MANY_RANKS = tl.constexpr(16), tl.constexpr(64)  # that a tall tile takes at a time
 
 
 class Plan(NamedTuple):
@@ -59,7 +58,7 @@ def expand(plan: Plan, site: int, widths: tuple[int, ...], delta: Tensor, tiling
 
 
 def _options(like: Tensor, tiling: Tiling, launch: Launch) -> dict[str, int]:
-    sizes = {"TILE_ROWS": tiling.tile_rows, "TALL_ROWS": tiling.tall_rows, "SLOTS": tiling.slots, "BLOCK": launch.block}
+    sizes = {"TILE_ROWS": tiling.tile_rows, "SLOTS": tiling.slots, "BLOCK": launch.block}
     return sizes | {"num_warps": launch.warps, "num_stages": launch.stages} | chained(like.device)
 
 
@@ -123,85 +122,11 @@ def _share(
     return part * blocks // parts * BLOCK, tl.minimum((part + 1) * blocks // parts * BLOCK, columns)
 
 
-class Tall(NamedTuple):
-    """A tall tile at one slice of a site."""
-
-    adapter: tl.tensor
-    ranks: tl.tensor
-    first_row: tl.tensor
-    rows: tl.tensor
-    sums: tl.tensor  # its first row's A·x
-    stride: tl.tensor  # to the next row's
-
-
-class Columns(NamedTuple):
-    left: tl.tensor  # of the slice
-    right: tl.tensor
-    low: tl.tensor  # of this thread block's share of it
-    high: tl.tensor
-    outputs: tl.tensor
-
-
-@triton.jit
-def _open_tall(
-    tile: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, stride: tl.tensor, site: tl.tensor, index: tl.tensor
-) -> Tall:
-    adapter, first_row = tl.load(tile + GROUP_FIELDS + ADAPTER), tl.load(tile + FIRST_ROW)
-    ranks = read_field(arena, adapter, site, index * SLICE_FIELDS + SLICES + RANK)
-    sums = shrunk + (first_row * MAX_SLICES + index) * stride
-    return Tall(adapter, ranks, first_row, tl.load(tile + ROWS), sums, MAX_SLICES * stride)
-
-
-@triton.jit
-def _shrink_tall(
-    tall: Tall, arena: tl.tensor, site: tl.tensor, field: tl.tensor, x: tl.tensor, inputs: tl.tensor,
-    start: tl.tensor, end: tl.tensor, TALL_ROWS: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row, column = tl.arange(0, TALL_ROWS)[:, None], tl.arange(0, BLOCK)
-    rows, live = x + (tall.first_row + row) * inputs + column[None, :], row < tall.rows
-    a = locate(arena, tall.adapter, read_field(arena, tall.adapter, site, A), x.dtype.element_ty)
-    a += read_field(arena, tall.adapter, site, field + FIRST) * inputs
-    for done in range(0, tl.where(start < end, tall.ranks, 0), RANKS):
-        rank = done + tl.arange(0, RANKS)[None, :]
-        total = tl.zeros([TALL_ROWS, RANKS], tl.float32)
-        for at in range(start, end, BLOCK):
-            inside = at + column < end
-            weights = tl.load(a + rank * inputs + (at + column)[:, None], (rank < tall.ranks) & inside[:, None], 0.0)
-            total = tl.dot(tl.load(rows + at, live & inside[None, :], 0.0), weights, total)
-        sums = tall.sums + row * tall.stride + rank
-        tl.atomic_add(sums, (total * FIXED_POINT).to(tl.int64), live & (rank < tall.ranks), sem="relaxed")
-
-
-@triton.jit
-def _expand_tall(
-    tall: Tall, arena: tl.tensor, site: tl.tensor, field: tl.tensor, delta: tl.tensor, span: Columns,
-    ALIGNED: tl.constexpr, TALL_ROWS: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    DTYPE: tl.constexpr = delta.dtype.element_ty
-    row = tl.arange(0, TALL_ROWS)[:, None]
-    rows, live = delta + (tall.first_row + row) * span.outputs, row < tall.rows
-    scale = read_field(arena, tall.adapter, site, field + SCALE).to(tl.float32, bitcast=True) / FIXED_POINT
-    b = locate(arena, tall.adapter, read_field(arena, tall.adapter, site, field + B), DTYPE)
-    for done in range(0, tl.maximum(tall.ranks, 1), RANKS):  # a slice with no pair gets zeros
-        rank = done + tl.arange(0, RANKS)
-        used, starts = rank < tall.ranks, b + (rank * (span.right - span.left) - span.left) // ALIGNED * ALIGNED
-        sums = tl.load(tall.sums + row * tall.stride + rank[None, :], live & used[None, :], 0)
-        low_rank = (sums.to(tl.float32) * scale).to(DTYPE)
-        for at in range(span.low, span.high, BLOCK):
-            column = at + tl.arange(0, BLOCK)[None, :]
-            total = tl.dot(low_rank, tl.load(starts[:, None] + column, used[:, None] & (column < span.high), 0.0))
-            change, inside = total.to(DTYPE), live & (column < span.high)
-            if RANKS > FEW_RANKS and done > 0:
-                change += tl.load(rows + column, inside, 0.0)
-            tl.store(rows + column, change, inside)
-        tl.debug_barrier()  # the next pass reads what this one wrote
-
-
 @triton.jit(do_not_specialize=["site", "slices"])
 def shrink_kernel(
     header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, slices: tl.tensor,
     x: tl.tensor, inputs: tl.tensor, ORDERED: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TALL_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     pairs, stride = tl.load(header + TILES) * slices, tl.load(header + STRIDE)
     parts = tl.maximum(tl.num_programs(0) // tl.maximum(pairs, 1), 1)
@@ -211,15 +136,7 @@ def shrink_kernel(
         start, end = _share(tile, item % parts, parts, inputs, BLOCK)
         row, column, field = tl.arange(0, TILE_ROWS)[None, :], tl.arange(0, BLOCK), index * SLICE_FIELDS + SLICES
         rows, live = x + (first_row + row) * inputs + column[:, None], row < tl.load(tile + ROWS)
-        passes = tl.where(start < end, tl.load(tile + PASSES), 0)
-        if TALL_ROWS > 0 and tl.load(tile + ROWS) > TILE_ROWS:
-            tall, passes = _open_tall(tile, arena, shrunk, stride, site, index), 0
-            await_inputs(CHAINED)
-            if tall.ranks <= FEW_RANKS:
-                _shrink_tall(tall, arena, site, field, x, inputs, start, end, TALL_ROWS, FEW_RANKS, BLOCK)
-            else:
-                _shrink_tall(tall, arena, site, field, x, inputs, start, end, TALL_ROWS, MANY_RANKS, BLOCK)
-        for done in range(passes):
+        for done in range(tl.where(start < end, tl.load(tile + PASSES), 0)):
             slots = _open_slots(tile, arena, site, field, done, SLOTS)
             a = _rows_of_a(slots, arena, site, field, inputs, x.dtype.element_ty)
             await_inputs(CHAINED)
@@ -241,8 +158,7 @@ def shrink_kernel(
 def expand_kernel(
     header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, slices: tl.tensor,
     delta: tl.tensor, first_end: tl.tensor, second_end: tl.tensor, third_end: tl.tensor, outputs: tl.tensor,
-    ALIGNED: tl.constexpr, TILE_ROWS: tl.constexpr, TALL_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    ALIGNED: tl.constexpr, TILE_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     count, stride = tl.load(header + TILES), tl.load(header + STRIDE)
     parts = tl.maximum(tl.num_programs(0) // tl.maximum(count, 1), 1)
@@ -258,16 +174,7 @@ def expand_kernel(
             low = tl.maximum(start, left) // ALIGNED * ALIGNED  # tells the compiler of their alignment
             high = tl.minimum(end, right) // ALIGNED * ALIGNED
             field = index * SLICE_FIELDS + SLICES
-            passes = tl.where(low < high, tl.load(tile + PASSES), 0)
-            if TALL_ROWS > 0 and (low < high) & (tl.load(tile + ROWS) > TILE_ROWS):
-                tall, passes = _open_tall(tile, arena, shrunk, stride, site, index), 0
-                span = Columns(left, right, low, high, outputs)
-                await_inputs(CHAINED)
-                if tall.ranks <= FEW_RANKS:
-                    _expand_tall(tall, arena, site, field, delta, span, ALIGNED, TALL_ROWS, FEW_RANKS, BLOCK)
-                else:
-                    _expand_tall(tall, arena, site, field, delta, span, ALIGNED, TALL_ROWS, MANY_RANKS, BLOCK)
-            for done in range(passes):
+            for done in range(tl.where(low < high, tl.load(tile + PASSES), 0)):
                 slots = _open_slots(tile, arena, site, field, done, SLOTS)
                 scale = read_field(arena, slots.adapter, site, field + SCALE).to(tl.float32, bitcast=True) / FIXED_POINT
                 b = _rows_of_b(slots, arena, site, field, left, right, delta.dtype.element_ty, ALIGNED)

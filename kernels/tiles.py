@@ -4,9 +4,6 @@ A tile is some consecutive rows, and so many rank slots, in groups of RANK_STEP.
 their A and B are gathered into one matrix, and each row keeps only what its own adapter's slots give. So one row
 costs the tensor cores no tile of its own, and ranks differ at no cost. An adapter with more ranks than slots has a
 tile to itself, takes several passes over it, and is listed once for each so that it gets its share of the grid.
-
-A prompt's rows go in *tall* tiles instead, of one adapter each. Those cost what their rows do rather than their
-ranks, so they are listed TALL_SHARES times.
 """
 
 from typing import NamedTuple
@@ -22,7 +19,6 @@ HEADER = 4
 FIRST_ROW, ROWS, SHARE, PASSES = range(4)  # a tile's fields, followed by these for each group:
 ADAPTER, FIRST_RANK, LOW_ROW, HIGH_ROW = range(4)  # rows count from the tile's first
 GROUP_FIELDS = 4
-TALL_SHARES = 2
 
 
 class Run(NamedTuple):
@@ -39,13 +35,7 @@ def tile_fields(slots: int) -> int:
 
 
 def plan_tiles(
-    runs: list[Run],
-    tokens: int,
-    tile_rows: int,
-    slots: int,
-    out: NDArray[np.int32],
-    ordered: bool = False,
-    tall_rows: int = 0,
+    runs: list[Run], tokens: int, tile_rows: int, slots: int, out: NDArray[np.int32], ordered: bool = False
 ) -> int:
     """Write the plan for a step that is padded to so many tokens, and return its length.
 
@@ -61,10 +51,6 @@ def plan_tiles(
         owners[row:end] = adapter
         groups, passes = max(min(rank, slots) // RANK_STEP, 1), max(-(-rank // slots), 1)
         groups += ordered and groups % 2
-        while offset >= 0 and tall_rows and end - row > tile_rows:
-            count = min(end - row, tall_rows)
-            tiles.append([row, count, 0, TALL_SHARES, adapter, 0, 0, count])
-            row += count
         while offset >= 0 and row < end:
             count = min(end - row, tile_rows)
             follows = tile is not None and tile[FIRST_ROW] + tile[ROWS] == row

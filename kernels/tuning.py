@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 TABLES = Path(__file__).parent / "tables"
 ORDERED_ROWS, ORDERED_SLOTS, ORDERED_BLOCK = 16, 32, 64
-THIN = 128  # the most tokens for which our own FP8 product can win
+THIN = 64  # the most tokens for which our own FP8 product wins without tuning
 
 
 class Launch(Struct, frozen=True, omit_defaults=True):
@@ -32,7 +32,6 @@ class Tiling(Struct, frozen=True, omit_defaults=True):
     items: int = 0  # of the fused kernels
     priority: int = -1  # of the stream that the others run on, beside the base product
     ordered: bool = False  # whether a row's result must be the same beside any others
-    tall_rows: int = 0  # of a prompt's tiles, if it has tiles of its own
 
     def options(self, name: str) -> dict[str, int]:
         launch = self.launches[name]
@@ -72,9 +71,7 @@ def ordered_tilings() -> list[Tiling]:
     def ordered(tiling: Tiling) -> Tiling:
         shrinks = {name: replace(old, block=ORDERED_BLOCK) for name, old in tiling.launches.items() if "shrink" in name}
         launches = tiling.launches | shrinks
-        return replace(
-            tiling, tile_rows=ORDERED_ROWS, slots=ORDERED_SLOTS, launches=launches, ordered=True, tall_rows=0
-        )
+        return replace(tiling, tile_rows=ORDERED_ROWS, slots=ORDERED_SLOTS, launches=launches, ordered=True)
 
     return [ordered(tiling) for tiling in adapter_tables()[:-1]]
 
@@ -91,7 +88,7 @@ def default_product(outputs: int, inputs: int, tokens: int) -> Product | None:
         return None
     possible = [splits for splits in (1, 2, 4) if inputs % (128 * splits) == 0]
     splits = next((splits for splits in possible if outputs // 64 * splits >= 80), possible[-1])
-    deep = 256 if tokens <= 64 and inputs % (256 * splits) == 0 else 128
+    deep = 256 if inputs % (256 * splits) == 0 else 128
     return Product(64, deep, splits, ahead=512, warps=4, stages=4)
 
 

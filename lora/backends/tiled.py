@@ -29,7 +29,7 @@ class TiledBackend:
         self._arena = arena
         self._ordered = ordered
         rank = capacity.rank + table.RANK_STEP
-        listed = (capacity.tokens // FEWEST_ROWS + capacity.runs) * max(-(-rank // FEWEST_SLOTS), tiles.TALL_SHARES)
+        listed = (capacity.tokens // FEWEST_ROWS + capacity.runs) * -(-rank // FEWEST_SLOTS)
         size = tiles.HEADER + capacity.tokens + listed * tiles.tile_fields(2 * FEWEST_SLOTS)
         self._staged = torch.zeros(
             max(size, work.MOST_ITEMS * work.ITEM_FIELDS), dtype=torch.int32, pin_memory=arena.is_cuda
@@ -49,8 +49,7 @@ class TiledBackend:
     def overlapped(self, runs: list[Rows], tokens: int, tiling: Tiling) -> Joints:
         rows = -(-tokens // 4) * 4  # Triton specializes on 16-byte alignment
         staged = self._staged.numpy()
-        sizes = tiling.tile_rows, tiling.slots
-        plan = self._send(tiles.plan_tiles(_listed(runs), rows, *sizes, staged, tiling.ordered, tiling.tall_rows))
+        plan = self._send(tiles.plan_tiles(_listed(runs), rows, tiling.tile_rows, tiling.slots, staged, tiling.ordered))
         where = Plan(plan, self._plan[tiles.HEADER + rows :], self._arena, self._scratch)
         return OverlappedJoints(where, tiling, self._streams.get(tiling.priority))
 

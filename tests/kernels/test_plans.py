@@ -22,16 +22,13 @@ def random_runs(seed):
 def test_each_rank_of_each_row_has_exactly_one_slot(seed):
     (runs, by_row), (tile_rows, slots) = random_runs(seed), [(16, 32), (16, 64), (32, 64)][seed % 3]
     tokens, out = len(by_row) + 3, np.full(1 << 18, 99, np.int32)
-    length = tiles.plan_tiles(runs, tokens, tile_rows, slots, out, tall_rows=(tall_rows := seed % 2 * 64))
+    length = tiles.plan_tiles(runs, tokens, tile_rows, slots, out)
     assert out[tiles.HEADER : tiles.HEADER + tokens].tolist() == [r.offset // ALIGNMENT for r in by_row] + [-1] * 3
     listed = out[tiles.HEADER + tokens : length].reshape(out[tiles.TILES], 1 + slots // RANK_STEP, tiles.GROUP_FIELDS)
     ranks, covered = [[] for _ in by_row], []
     for (first, rows, share, passes), *groups in listed.tolist():
-        assert 0 < rows <= max(tile_rows, tall_rows) and share < passes
+        assert 0 < rows <= tile_rows and share < passes
         covered += range(first, first + rows) if share == 0 else []
-        if rows > tile_rows:  # a tall tile takes all the ranks of its one adapter
-            passes, share, (adapter, *_) = share + 1, 0, groups[0]
-            groups = [(adapter, rank, 0, rows) for rank in range(0, by_row[first].rank, RANK_STEP) if passes == 1]
         for adapter, rank, low, high in groups:
             for row in range(first + low, first + high):
                 assert adapter == by_row[row].offset // ALIGNMENT and high <= rows
