@@ -28,7 +28,7 @@ def tiling_of(rig, tokens):
 def our_routing(rig, shares):
     counts = torch.empty(2, dtype=torch.int32)
     chosen = route(shares, rig.mixture.routing, counts).chosen
-    return chosen, sort_visits(chosen, SHAPE.experts, counts, tiling_of(rig, len(chosen)).rows, None)[0]
+    return chosen, sort_visits(chosen, SHAPE.experts, counts, tiling_of(rig, len(chosen)).rows)[0]
 
 
 def their_routing(logits, height):

@@ -21,9 +21,8 @@ from loramux.kernels.experts import tuning
 from loramux.kernels.experts.fused import card_name
 from loramux.kernels.packing import Packed
 
-ADAPTERS = 4
+DECODING, PROMPT = 64, 512
 TURNS = 16  # inputs that are used in turn, so that a few tokens do not find their experts in the L2 cache
-ADAPTING = [tuning.Adapting(*each, grid) for each in [(128, 3), (256, 3), (512, 2)] for grid in (528, 1056, 264)]
 TIED = 1.01  # a setting must be this much faster to replace another
 
 
@@ -50,8 +49,21 @@ def visited_bytes(rig, inputs):
 def candidates(rows, packed):
     row_bytes = [128] if packed or rows > 32 else [128, 256]  # a packed weight ignores it
     outputs = (64, 128) if rows <= 32 or packed else (128, 256)
-    for width, size, stages, bulk in product(outputs, row_bytes, (3, 5), [False] if packed else [False, True]):
-        yield tuning.Launch(width, size, 8 if width * rows >= 128 * 128 else 4, stages, bulk)
+    for width, size, stages in product(outputs, row_bytes, (3, 5)):
+        yield tuning.Launch(width, size, 8 if width * rows >= 128 * 128 else 4, stages)
+
+
+def adaptings(tokens):
+    shapes = [(16, *each) for each in product((128, 256), (1, 2, 4), (3, 4))] + [(16, 512, 4, 3), (16, 64, 1, 4)]
+    if tokens > DECODING:
+        shapes += [(32, 128, 2, 3), (32, 256, 4, 3), (64, 64, 4, 4), (64, 128, 4, 3), (64, 128, 4, 2)]
+    return [tuning.Adapting(*shape, grid) for shape in shapes for grid in (264, 528, 1056, 2112)]
+
+
+def race_mix(tokens, adapters):
+    """Decoding rows of all the adapters, and then prompts."""
+    prompts = [(min(PROMPT, tokens - at), n % adapters) for n, at in enumerate(range(DECODING, tokens, PROMPT))]
+    return spread(min(tokens, DECODING), range(adapters)) + prompts
 
 
 def tune(timer, rig, inputs):
@@ -78,7 +90,7 @@ def write_entry(entry):
 
 def measure(timer, rig, tokens, retune):
     inputs = [rig.normal(tokens) for _ in range(TURNS if tokens * rig.shape.top < 4 * rig.shape.experts else 2)]
-    mix = spread(tokens, range(ADAPTERS))
+    mix = race_mix(tokens, len(rig.residents))
 
     def adapted_time(tiling=None):
         if tiling:
@@ -89,7 +101,10 @@ def measure(timer, rig, tokens, retune):
     best = None
     if retune:
         tuned = tune(timer, rig, inputs)
-        best = min((replace(tuned, adapting=each) for each in ADAPTING), key=adapted_time)
+        times = {each: adapted_time(replace(tuned, adapting=each)) for each in adaptings(tokens)}
+        ranked = sorted(times, key=times.get)
+        print("  adapters:", *(f"{astuple(each)} {times[each]:.1f}" for each in ranked[:12]))
+        best = replace(tuned, adapting=ranked[0])
     adapted, base = adapted_time(best), base_time(timer, rig, inputs)
     operations = 6 * tokens * rig.shape.top * rig.shape.hidden * rig.shape.width
     return (
@@ -105,13 +120,14 @@ def main():
     shapes.add_argument("--sizes", type=int, nargs=4, metavar=("HIDDEN", "WIDTH", "EXPERTS", "TOP"))
     parser.add_argument("--form", choices=FORMS, default="fp8")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 64, 256, 576, 2048, 8192])
+    parser.add_argument("--adapters", type=int, default=4)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--tune", action="store_true")
     args = parser.parse_args()
     shape, device = Shape(*args.sizes) if args.sizes else SHAPES[args.shape], torch.device("cuda", 0)
-    ranks = [Ranks(0, args.rank, args.rank, args.rank)] * ADAPTERS
+    ranks = [Ranks(0, args.rank, args.rank, args.rank)] * args.adapters
     rig, timer = ExpertRig(shape, args.form, ranks, max(args.tokens), device, DTYPE), Timer()
-    print(f"{card_name(device)}, {shape}, {args.form}, {ADAPTERS} adapters of rank {args.rank}")
+    print(f"{card_name(device)}, {shape}, {args.form}, {args.adapters} adapters of rank {args.rank}")
     for tokens in args.tokens:
         print(measure(timer, rig, tokens, args.tune), flush=True)
 

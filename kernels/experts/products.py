@@ -10,7 +10,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from loramux.kernels import rows
 from loramux.kernels.chaining import await_inputs, chained
@@ -73,11 +72,9 @@ def _multiply(x: Input, stack: Stack, y: Tensor, tiles: Tiles, launch: Launch) -
     else:
         inputs = weight.shape[1]
         block = min(launch.row_bytes // weight.itemsize, max(triton.next_power_of_2(inputs), 32))
-        source = TensorDescriptor.from_tensor(weight, [launch.outputs, block]) if launch.bulk else weight
         grouped_kernel[grid](
-            *tiles[:3], *x, source, stack.scales, stack.bias, y,
-            INPUTS=inputs, BLOCK_INPUTS=block, BULK=launch.bulk, **options,
-        )  # fmt: skip
+            *tiles[:3], *x, weight, stack.scales, stack.bias, y, INPUTS=inputs, BLOCK_INPUTS=block, **options
+        )
 
 
 @triton.jit
@@ -105,8 +102,7 @@ def grouped_kernel(
     visits: tl.tensor, listed: tl.tensor, counts: tl.tensor, x: tl.tensor, x_scales: tl.tensor,
     weight: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
     INPUTS: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr, SHARING: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, BULK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """SHARING visits read one row of x, and STRIDE is between the rows of y."""
     SUM: tl.constexpr = tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32
@@ -116,15 +112,12 @@ def grouped_kernel(
         return
     output, column = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), tl.arange(0, BLOCK_INPUTS)
     row = expert * WIDTH + (output if WIDTH % BLOCK_OUTPUTS == 0 else tl.minimum(output, WIDTH - 1))
-    weights = weight if BULK else weight + row.to(tl.int64)[:, None] * INPUTS + column[None, :]
+    weights = weight + row.to(tl.int64)[:, None] * INPUTS + column[None, :]
     inputs = x + (visit // SHARING).to(tl.int64)[None, :] * INPUTS + column[:, None]
     total = tl.zeros([BLOCK_OUTPUTS, ROWS], SUM)
     for start in range(0, INPUTS, BLOCK_INPUTS):
         inside = (start + column < INPUTS) | (INPUTS % BLOCK_INPUTS == 0)
-        if BULK:
-            left = weights.load([expert * WIDTH + tl.program_id(1) * BLOCK_OUTPUTS, start])
-        else:
-            left = tl.load(weights + start, inside[None, :], 0.0)
+        left = tl.load(weights + start, inside[None, :], 0.0)
         total = tl.dot(left, tl.load(inputs + start, live[None, :] & inside[:, None], 0.0), total, out_dtype=SUM)
     result = total.to(tl.float32)
     if weight_scales is not None:

@@ -27,7 +27,7 @@ class Tiles(NamedTuple):
 
 
 def sort_visits(
-    chosen: Tensor, experts: int, counts: Tensor, rows: int, header: Tensor | None
+    chosen: Tensor, experts: int, counts: Tensor, rows: int, header: Tensor | None = None, adapted_rows: int = 0
 ) -> tuple[Tiles, Tiles | None]:
     """The products' tiles, and with the `header` of a `low_rank.Plan`, the adapters'. `counts` must be zero.
 
@@ -38,7 +38,7 @@ def sort_visits(
     plain = Tiles(visits, chosen.new_empty(most, TILE_FIELDS.value), counts, rows)
     adapted = None
     if header is not None:
-        adapted = Tiles(visits, chosen.new_empty(total, TILE_FIELDS.value), counts, 16 if rows <= 32 else 64)
+        adapted = Tiles(visits, chosen.new_empty(total, TILE_FIELDS.value), counts, adapted_rows)
     sort_kernel[(experts,)](
         chosen, header, visits, plain.listed, adapted and adapted.listed, counts, tokens,
         TOP=top, BLOCK_TOP=triton.next_power_of_2(top), ROWS=rows, ADAPTED_ROWS=adapted and adapted.rows,

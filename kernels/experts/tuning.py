@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from loramux.kernels.experts.operands import ExpertWeights
+from loramux.kernels.packing import Packed
 
 TABLE = Path(__file__).parent / "tuned.json"
 
@@ -16,11 +17,12 @@ class Launch(Struct, frozen=True):
     row_bytes: int  # of the weight, read at a time. A packed weight is read a chunk at a time instead
     warps: int
     stages: int
-    bulk: bool = False  # the weight comes by Hopper's bulk copies (TMA). A packed one never does
 
 
 class Adapting(Struct, frozen=True):
+    rows: int = 16  # visits to a tile
     block: int = 128  # inputs or outputs at a time
+    warps: int = 4
     stages: int = 3
     grid: int = 528  # at most
 
@@ -67,7 +69,8 @@ def default_tiling(weights: ExpertWeights, visits: int) -> Tiling:
     mean = visits / weights.experts
     rows = 16 if mean <= 8 else 32 if mean <= 16 else 64 if mean <= 64 else 128
     if rows <= 32:  # only streams the weights: narrow blocks fill the card, and long reads keep its memory busy
-        launch = Launch(64, 256, warps=4, stages=4)
-    else:
-        launch = Launch(128, 128, warps=4 if rows == 64 else 8, stages=3)
-    return Tiling(rows, launch, launch)
+        packed = isinstance(weights.down[0].weight, Packed)  # but decoding those is shared better by wide ones
+        launch = Launch(128, 128, warps=4, stages=3) if packed and mean >= 1 else Launch(64, 256, warps=4, stages=3)
+        return Tiling(rows, launch, launch)
+    launch = Launch(128, 128, warps=4 if rows == 64 else 8, stages=3)
+    return Tiling(rows, launch, launch, Adapting(rows=64, grid=264))

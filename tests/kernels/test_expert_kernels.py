@@ -48,8 +48,7 @@ def few_thread_blocks(monkeypatch):
         tiling = tiling_for(1)
         few = replace(tiling, launches={name: replace(old, grid=2) for name, old in tiling.launches.items()})
         monkeypatch.setattr(settling, "tiling_for", lambda *_: few)
-        narrow = tuning.Adapting(grid=8)
-        monkeypatch.setattr(fused, "adapt", lambda *given: low_rank.adapt(*given[:-1], narrow))
+        monkeypatch.setattr(fused, "adapt", lambda *given: low_rank.adapt(*given[:-1], replace(given[-1], grid=8)))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
@@ -85,7 +84,7 @@ def test_tiles_cover_each_visit_once(tokens, experts, top):
     chosen = (torch.rand(tokens, experts) + torch.arange(experts)).topk(top).indices.int()  # the first gets none
     owners = torch.tensor([7, -1, 7, 3, 7]).repeat_interleave(torch.tensor([3, 2, 20, 1, 150]))[:tokens]
     header, counts = torch.cat([torch.zeros(tiles.HEADER), owners]).int(), torch.zeros(2, dtype=torch.int32)
-    both = sort_visits(chosen.to(DEVICE), experts, counts.to(DEVICE), 16, header.to(DEVICE))
+    both = sort_visits(chosen.to(DEVICE), experts, counts.to(DEVICE), 16, header.to(DEVICE), 16)
     for adapted, (visits, listed, counts, _) in enumerate(both):
         covered = []
         for expert, start, length, _ in listed[: counts[adapted]].tolist():
