@@ -1,4 +1,4 @@
-"""Candidates for the launch settings of `--deterministic`, beside the kernels that run without it, on a GPU.
+"""Candidates for the products of `--deterministic`, beside the kernels that run without it, on a GPU.
 
 python -m benchmarks.ordered
 """
@@ -6,13 +6,10 @@ python -m benchmarks.ordered
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import numpy as np
 import torch
 
 from benchmarks.rig import DTYPE, LLAMA_8B, MIXES, RANKS, Rig, Timer, tokens_of
 from loramux.kernels import ordered_products, reference
-from loramux.kernels.attention_reference import AttentionShape, CacheView, Sequences
-from loramux.kernels.ordered_attention import Launch, OrderedAttention, choose_launch
 from loramux.kernels.splitting import Tiles
 from loramux.kernels.tuning import tiling_for
 
@@ -23,14 +20,6 @@ CANDIDATES = sorted(
     | {Tiles(32, 64, 1, 4, 7, 256), Tiles(64, 64, 1, 4, 3, 256)}
     | {Tiles(64, 128, 1, 4, 4, 128), Tiles(128, 128, 1, 4, 3, 128), Tiles(128, 256, 1, 8, 4, 128)}
 )
-ATTENDING = [Launch(64, keys, 128, *rest) for keys, *rest in [(32, 5, 168), (32, 7, 255), (64, 3, 255), (64, 5, 255)]]
-DECODING = [(1, 384 + 6 * n) for n in range(64)]
-STEPS = {  # (new tokens, length) for each sequence
-    "1 decoding": [(1, 640)],
-    "64 decoding": DECODING,
-    "and a prompt of 512": [*DECODING, (512, 512)],
-    "2 prompts of 4,096": [(4096, 4096)] * 2,
-}
 
 
 def compile_together(first, *others):
@@ -70,26 +59,6 @@ def time_products(rig, timer, default):
             print(f"{site.kind} {tokens}: without {without:.1f}, chosen {times[chosen]:.1f}; {best}")
 
 
-def time_attention(rig, timer):
-    _, _, heads, kv_heads, width = LLAMA_8B
-    shape = AttentionShape(heads, kv_heads, width, None, width**-0.5, DTYPE, DTYPE)
-    caches, queries = rig.normal(LAYERS, 2, 4096, 16, kv_heads, width), rig.normal(8192, heads, width)
-    pages, out = torch.randperm(4096, device=rig.device).int(), torch.empty_like(queries)
-    readers = {launch: OrderedAttention(shape, 16, len(queries), rig.device, launch) for launch in ATTENDING}
-
-    def attend(reader, n=0):
-        reader.run(queries, caches[n], out, CacheView())
-
-    print(f"\nAttention in microseconds, by (keys, stages). Chosen: {choose_launch(width, hopper=True)}")
-    for name, step in STEPS.items():
-        new, lengths = np.array(step, np.int32).T
-        for reader in readers.values():
-            reader.plan(Sequences(0, new, lengths, np.cumsum([0, *-(-lengths // 16)]), pages), fixed=False)
-        compile_together(*(partial(attend, reader) for reader in readers.values()))
-        times = [f"({by.keys}, {by.stages}) {timed(timer, partial(attend, each)):.1f}" for by, each in readers.items()]
-        print(f"{name}, {lengths.sum() * kv_heads * width * 4 / 1e6:.0f} MB of cache:", ", ".join(times))
-
-
 def time_layers(rig, timer, default):
     print("\nA layer without attention, in microseconds.")
     for name in ("eight", "distinct", "eight+prompt"):
@@ -104,7 +73,6 @@ def main():
 
     timer, device = Timer(), torch.device("cuda", 0)
     rig, default = Rig(LLAMA_8B, LAYERS, RANKS[:64], tokens=1024, device=device), Fp8Products(device)
-    time_attention(rig, timer)
     time_products(rig, timer, default)
     time_layers(rig, timer, default)
 

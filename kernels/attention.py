@@ -15,28 +15,6 @@ from loramux.kernels.attention_reference import AttentionShape, CacheView, Seque
 from loramux.kernels.sinks import drain
 
 WIDEST_FA3 = 256
-UNSPLIT_BLOCKS = 2  # for each SM: with that many rows times KV heads, FlashInfer splits no sequence
-
-
-class _UnsplitDecode:
-    """For a CUDA graph of so many rows that none is split.
-
-    In its own graph mode FlashInfer always runs the kernel that merges splits. Outside it, a plan without splits has
-    the same layout every time, so all that a graph needs is that the wrapper's inputs stay where they are.
-    """
-
-    INPUTS = ("_qo_indptr_buf", "_paged_kv_indptr_buf", "_paged_kv_last_page_len_buf")
-
-    def __init__(self, workspace: Tensor) -> None:
-        self._wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True, backend="fa2")
-        self._inputs: dict[str, Tensor] = {}
-        self.run = self._wrapper.run
-
-    def plan(self, *arguments: Any, **options: Any) -> None:
-        self._wrapper.plan(*arguments, **options, disable_split_kv=True)
-        for name in self.INPUTS:
-            new = getattr(self._wrapper, name)
-            setattr(self._wrapper, name, self._inputs.setdefault(name, new).copy_(new))
 
 
 class PagedAttention:
@@ -51,7 +29,6 @@ class PagedAttention:
         }
         self._pages = pages
         self._workspace = workspace
-        self._unsplit_blocks = UNSPLIT_BLOCKS * torch.cuda.get_device_properties(pages.device).multi_processor_count
         # fa3 takes an FP8 cache only with FP8 queries. With a window, fa2 shares the decode kernel's build.
         hopper = torch.cuda.get_device_capability(pages.device)[0] == 9
         plain = not shape.window and shape.cache_dtype == shape.dtype and shape.width <= WIDEST_FA3
@@ -96,9 +73,7 @@ class PagedAttention:
             drain(out[:tokens], totals, view.sinks)
 
     def _fixed_decode(self, rows: int) -> Any:
-        if rows not in self._fixed_decodes and rows * self._shape[1] >= self._unsplit_blocks:
-            self._fixed_decodes[rows] = _UnsplitDecode(self._workspace)
-        elif rows not in self._fixed_decodes:
+        if rows not in self._fixed_decodes:
             self._fixed_decodes[rows] = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
                 self._workspace,
                 use_cuda_graph=True,

@@ -28,7 +28,7 @@ TILES = {
     64: (Tiles(32, 64, 1, 4, 4, 256), Tiles(64, 64, 1, 4, 5, 256)),
     128: (Tiles(64, 64, 1, 4, 6, 128), Tiles(128, 64, 1, 4, 4, 128)),
     256: (Tiles(128, 64, 1, 4, 4, 128), Tiles(128, 128, 1, 8, 3, 128)),
-    1024: (Tiles(128, 128, 1, 8, 3, 128), Tiles(128, 128, 1, 8, 3, 128)),
+    512: (Tiles(128, 128, 1, 8, 3, 128), Tiles(128, 128, 1, 8, 3, 128)),
 }
 LARGEST = Tiles(256, 128, 1, 8, 4, 128)
 HEAD = Tiles(64, 128, 1, 4, 4, 128)  # one for any number of rows, as the head runs outside the graphs

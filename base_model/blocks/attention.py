@@ -25,9 +25,9 @@ class PagedHeads(NamedTuple):
             from loramux.kernels.ordered_attention import OrderedAttention  # this and the next need the `cuda` extra
 
             return OrderedAttention(self.shape, room.page_size, room.tokens, room.pages.device)
-        from loramux.kernels.attention import PagedAttention
+        from loramux.kernels.chosen_attention import paged_attention
 
-        return PagedAttention(self.shape, room.page_size, room.pages, room.workspace)
+        return paged_attention(self.shape, room.page_size, room.pages, room.workspace, room.tokens)
 
 
 class AttentionBlock(Block):
