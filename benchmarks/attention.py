@@ -25,6 +25,14 @@ CANDIDATES = [  # rows, keys, stages, registers
 ]
 
 
+def candidates(width):
+    """The first is the one that is served. Wide heads need all the registers, and fewer keys."""
+    launches = [Launch(rows, keys, width, *rest) for rows, keys, *rest in CANDIDATES]
+    if width > 128:
+        launches = [each._replace(keys=max(each.keys // 2, 32), registers=255) for each in launches]
+    return list(dict.fromkeys([choose_launch(width, hopper=True), *launches]))
+
+
 def decoding(rows, mean=640):
     return [(1, int(length)) for length in np.random.default_rng(0).uniform(0.45 * mean, 1.55 * mean, rows)]
 
@@ -43,9 +51,8 @@ def compare(timer, heads, kv_heads, width, cached):
     caches = torch.randn(LAYERS, 2, PAGES, 16, kv_heads, width, dtype=DTYPE, device=device).to(cached)
     queries, out = torch.randn(2, TOKENS, heads, width, dtype=DTYPE, device=device)
     pages, workspace = torch.randperm(PAGES, device=device).int(), queries.new_zeros(256 << 20, dtype=torch.uint8)
-    launches = [choose_launch(width, True), *(Launch(rows, keys, width, *rest) for rows, keys, *rest in CANDIDATES)]
     readers = [PagedAttention(shape, 16, pages, workspace)]
-    readers += [OrderedAttention(shape, 16, TOKENS, device, launch) for launch in launches]
+    readers += [OrderedAttention(shape, 16, TOKENS, device, launch) for launch in candidates(width)]
 
     def attend(reader, n=0):
         reader.run(queries, caches[n], out, CacheView())
@@ -62,7 +69,7 @@ def compare(timer, heads, kv_heads, width, cached):
 def main():
     timer = Timer()
     for name, shape in SHAPES.items():
-        print(f"\n| {name} | FlashInfer | Ours |", *(f"{each} |" for each in CANDIDATES))
+        print(f"\n| {name} | FlashInfer |", *(f"{tuple(each)} |" for each in candidates(shape[2])))
         compare(timer, *shape)
 
 
