@@ -11,6 +11,7 @@ from torch import Tensor
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.formats.declared import read_declared
 from loramux.base_model.formats.reader import WEIGHT_NAMES, read_module
+from loramux.base_model.formats.scaled import scales_name
 from loramux.base_model.formats.stored import Stored
 from loramux.base_model.shards import Shards
 from loramux.base_model.sites import EMBEDDING, HEAD, of_expert
@@ -143,6 +144,12 @@ class Checkpoint:
         """As stored."""
         weight = f"{self._source(module)[0]}.weight"
         return self._declared.method is not None and (weight not in self._shards or self._shards[weight].itemsize < 2)
+
+    def rounds_in_blocks(self, module: str, size: int) -> bool:
+        """Whether an 8-bit weight is stored in whole square blocks of that size, and was made to take 8-bit inputs."""
+        stored = self._stored(module, self._source(module), CPU)
+        whole = stored.peek(scales_name(stored)).shape == (stored.outputs / size, stored.inputs / size)
+        return whole and self._declared.rounds_inputs(stored.stored_module)
 
     def check_all_read(self) -> None:
         drafts = tuple(f"model.layers.{self.config.layers + n}." for n in range(self.config.draft_layers))

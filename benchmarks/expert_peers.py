@@ -16,7 +16,6 @@ from loramux.kernels.experts.products import multiply
 from loramux.kernels.experts.routing import logit_shares, route
 from loramux.kernels.experts.sorting import sort_visits
 from loramux.kernels.experts.tuning import choose_tiling
-from loramux.kernels.operands import Input
 
 SHAPE, TOKENS, BLOCK = SHAPES["qwen3-30b"], (64, 576, 8192), 128
 
@@ -44,7 +43,7 @@ def our_products(rig, shares):
     tiling, sizes = tiling_of(rig, tokens), [(tokens, SHAPE.hidden), (tokens * SHAPE.top, SHAPE.width)]
     for stacks, size, launch in zip(rig.mixture.weights.products, sizes, (tiling.gate_up, tiling.down), strict=True):
         x, y = torch.randn(size, dtype=DTYPE), torch.empty(chosen.numel(), stacks[0].outputs, dtype=DTYPE)
-        calls.append((rows.quantize(x) if stacks[0].code == "fp8" else Input(x), chosen, stacks, y, tiles, launch))
+        calls.append((rows.quantize(x, stacks[0].span), chosen, stacks, y, tiles, launch))
     return lambda *_: [multiply(*call) for call in calls]
 
 
@@ -76,7 +75,7 @@ def times(timer, channel, block, tokens):
 
 def main():
     device, timer = torch.device("cuda", 0), Timer()
-    rigs = [ExpertRig(SHAPE, form, [], 1, device, DTYPE) for form in ("fp8", "packed fp8")]
+    rigs = [ExpertRig(SHAPE, form, [], 1, device, DTYPE) for form in ("fp8", "block fp8")]
     print("| Tokens | Route and sort | sgl-kernel | Products, FP8 | Block FP8 | DeepGEMM |\n" + "|---" * 6 + "|")
     with device:
         for tokens in TOKENS:

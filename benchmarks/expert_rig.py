@@ -15,7 +15,7 @@ from loramux.base_model.sites import Site, Slice
 from loramux.kernels import packing
 from loramux.kernels import reference as dense
 from loramux.kernels.experts import fused, reference
-from loramux.kernels.experts.operands import ExpertWeights, Routing, Stack
+from loramux.kernels.experts.operands import FP8_BLOCK, ExpertWeights, Routing, Stack
 from loramux.kernels.experts.routing import logit_shares
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
 from loramux.lora.backends.backend import Capacity, Rows
@@ -24,7 +24,8 @@ from loramux.lora.backends.settling import SettlingBackend
 from loramux.lora.extents import aligned
 from loramux.lora.packed import pack, packed_size, read_layout, unpack
 
-FORMS = ["16 bits", "fp8", "int8", "packed int4", "packed int8", "packed fp8", "packed fp4", "packed mxfp4"]
+FORMS = ["16 bits", "fp8", "block fp8", "int8"]
+FORMS += [f"packed {code}" for code in ("int4", "int8", "fp8", "fp4", "mxfp4")]
 GROUP = 128
 
 
@@ -66,6 +67,9 @@ def random_stack(form, experts, outputs, inputs, dtype):
         rounded = {"16 bits": lambda same: (same, None), "fp8": dense.quantize, "int8": dense.quantize_int8}
         values, scales = rounded[form](values)
         return Stack(values, outputs, scales)
+    if form == "block fp8":
+        values = torch.randn(rows, inputs, dtype=dtype).to(torch.float8_e4m3fn)
+        return Stack(values, outputs, (0.25 + 1.5 * torch.rand(rows // FP8_BLOCK, inputs // FP8_BLOCK)) * size)
     code, scales = form.removeprefix("packed "), (1 + torch.rand(rows, -(-inputs // GROUP))).bfloat16()
     if code == "fp8":
         codes = torch.randn(rows, inputs).to(torch.float8_e4m3fn).view(torch.uint8)

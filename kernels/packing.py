@@ -49,6 +49,12 @@ class Packed:
         factors = None if self.factors is None else self.factors[rows]
         return replace(self, words=self.words[:, rows], scales=self.scales[:, rows], factors=factors)
 
+    def codes(self) -> Tensor:
+        """[outputs, at least inputs] uint8."""
+        planes, words = PLANES[self.code], self.words.transpose(0, 1)
+        bits = 16 // planes
+        return (torch.stack([words >> n * bits for n in range(planes)], 2).flatten(1) & (1 << bits) - 1).byte()
+
     def dequantized(self) -> Tensor:
         values = _decode(self)
         return values if self.order is None else torch.empty_like(values).index_copy_(1, self.order.long(), values)

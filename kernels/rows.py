@@ -19,11 +19,11 @@ FP8_MAX = tl.constexpr(operands.FP8_MAX)
 SMALLEST_PEAK = tl.constexpr(operands.SMALLEST_PEAK)
 
 
-def new_input(like: Tensor, width: int, fp8: bool) -> Input:
+def new_input(like: Tensor, width: int, fp8: bool, span: int = 0) -> Input:
     if not fp8:
         return Input(like.new_empty(len(like), width))
     values = like.new_empty(len(like), width, dtype=torch.float8_e4m3fn)
-    return Input(values, like.new_empty(len(like), dtype=torch.float32))
+    return Input(values, like.new_empty((len(like), width // span) if span else len(like), dtype=torch.float32))
 
 
 def _row_options(x: Tensor, width: int) -> dict[str, int]:
@@ -31,9 +31,10 @@ def _row_options(x: Tensor, width: int) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 32), **chained(x.device)}
 
 
-def quantize(x: Tensor) -> Input:
-    out = new_input(x, x.shape[1], fp8=True)
-    quantize_kernel[(len(x),)](x, out.values, out.scales, **_row_options(x, x.shape[1]))
+def quantize(x: Tensor, span: int = 0) -> Input:
+    """With a `span`, a power of two that divides the width, each run of so many values has a scale of its own."""
+    out = new_input(x, x.shape[1], fp8=True, span=span)
+    quantize_kernel[(len(x),)](x, out.values, out.scales, SPAN=span, **_row_options(x, x.shape[1]))
     return out
 
 
@@ -74,12 +75,18 @@ def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store_input(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, plain: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, plain: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    SPAN: tl.constexpr = 0,
+) -> None:  # fmt: skip
     row, column = tl.program_id(0), tl.arange(0, BLOCK)
     if plain is not None:
         tl.store(plain + row * WIDTH + column, x.to(plain.dtype.element_ty), column < WIDTH)
-    if scales is not None:
+    if SPAN:
+        runs, run = x.reshape(BLOCK // SPAN, SPAN), tl.arange(0, BLOCK // SPAN)
+        scale = fp8_scale(tl.max(tl.abs(runs), 1))
+        tl.store(scales + row * (WIDTH // SPAN) + run, scale, run < WIDTH // SPAN)
+        x = (runs * (1 / scale)[:, None]).reshape(BLOCK)
+    elif scales is not None:
         scale = fp8_scale(tl.max(tl.abs(x)))
         tl.store(scales + row, scale)
         x *= 1 / scale
@@ -88,12 +95,13 @@ def _store_input(
 
 @triton.jit
 def quantize_kernel(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    SPAN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
     await_inputs(CHAINED)
     row = tl.load(x + tl.program_id(0) * WIDTH + column, column < WIDTH, 0.0)
-    _store_input(row.to(tl.float32), values, scales, None, WIDTH, BLOCK)
+    _store_input(row.to(tl.float32), values, scales, None, WIDTH, BLOCK, SPAN)
 
 
 @triton.jit(do_not_specialize=["site", "following"])

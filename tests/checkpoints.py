@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
-from tests.quantized import FP8, round_rows, round_rows_int8
+from tests.quantized import FP8, round_blocks, round_rows, round_rows_int8
 
 FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 FUSED = {
@@ -168,6 +168,8 @@ FORMATS = {
         mixed_rounding,
     ),
 }
+# For a mixture whose hidden and experts' widths are multiples of 128.
+WHOLE_BLOCKS = FORMATS["fp8_block"]._replace(rounding=lambda name: round_blocks if ".experts." in name else None)
 
 
 def write_quantized(source, root, form, fused=False, head=False, device="cpu"):

@@ -11,6 +11,10 @@ def round_rows(x):
     return ((x.float() / scale).to(FP8).float() * scale).to(x.dtype)
 
 
+def round_blocks(x):
+    return round_rows(x.unflatten(-1, (-1, 128))).flatten(-2)
+
+
 def round_rows_int8(x):
     scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) * (1 / 127)
     return ((x.float() / scale).round() * scale).to(x.dtype)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from loramux.app.messages import EngineSettings
+from tests.checkpoints import WHOLE_BLOCKS, write_quantized
 from tests.engines import Harness
 from tests.experts import ATTENTION, PROJECTIONS, ROUTERS, STACKS, Apart, edit_weights, make_mixture, stacked
 from tests.kinds import Kind, misscaled
@@ -24,7 +25,9 @@ KERNELS = {
     "16_bits-600": ("16 bits", QWEN, 600),
     "int8-200": ("int8", QWEN, 200),
     "int4-64": ("packed int4", QWEN, 64),
-    "block_fp8-2100": ("packed fp8", QWEN, 2100),
+    "block_fp8-64": ("block fp8", QWEN, 64),
+    "block_fp8-2100": ("block fp8", QWEN, 2100),
+    "packed_fp8-2100": ("packed fp8", QWEN, 2100),
     "odd-40": (["shuffled", "16 bits", "packed fp4"], ODD, 40),
 }
 
@@ -37,12 +40,12 @@ def test_one_graph_serves_any_routes_and_adapters(case):
     torch.manual_seed(0)
     ranks, quarter = [Ranks(16, 32, None, 16), Ranks(0, 0, 40, 0), Ranks(9, 0, 0, 5)], tokens // 4
     rig = ExpertRig(Shape(*shape), forms, ranks, tokens, torch.device(DEVICE, 0), torch.bfloat16)
-    x, top = rig.normal(tokens), rig.shape.top
+    x, top, fp8 = rig.normal(tokens), rig.shape.top, rig.mixture.weights.down[0].fp8
 
     def check(found, mix):
         best = rig.logits(x, mix).topk(top + 1).values
         clear = best[:, -2] - best[:, -1] > 1e-3  # a closer choice may go either way
-        assert_near(found[clear], rig.expected(x, mix)[clear], FP8_ROUNDING / ROUNDING if forms == "fp8" else 3)
+        assert_near(found[clear], rig.expected(x, mix)[clear], FP8_ROUNDING / ROUNDING if fp8 else 3)
 
     check(rig.base(x), [])
     run, graph = rig.adapted(x, [(tokens, 0)]), torch.cuda.CUDAGraph()
@@ -72,6 +75,7 @@ QWEN_MODEL = WIDE | {"num_experts": 16, "mlp_only_layers": [], "norm_topk_prob":
 FAMILIES = {
     "qwen3_moe": ("qwen3_moe", QWEN_MODEL),
     "qwen3_moe-fp8": ("qwen3_moe", QWEN_MODEL),
+    "qwen3_moe-blocks": ("qwen3_moe", QWEN_MODEL),
     "mixtral": ("mixtral", {"intermediate_size": 768, "num_local_experts": 16, "sliding_window": None}),
     "granitemoe": ("granitemoe", {"intermediate_size": 768, "num_local_experts": 16}),
     "glm4_moe": ("glm4_moe", WIDE | {"n_routed_experts": 16, "n_group": 4, "topk_group": 3, "intermediate_size": 768}),
@@ -83,12 +87,16 @@ STRONG = {"lora_alpha": 64, "alpha_pattern": {"(q|k)_proj|weight": 8}}
 @pytest.mark.parametrize("case", FAMILIES)
 def test_adapters_and_base_rows_in_one_batch(tmp_path, case):
     """Our error against float32 PEFT is at most twice that of PEFT in bfloat16."""
-    (family, overrides), fp8 = FAMILIES[case], case.endswith("fp8")
+    (family, overrides), fp8, blocks = FAMILIES[case], case.endswith("fp8"), case.endswith("blocks")
     with torch.device(DEVICE):
         model = plain = make_mixture(tmp_path / "model", family, torch.bfloat16, **SHAPE | overrides)
     kind = Eager(stacked(*STACKS, *ROUTERS, target_modules=ATTENTION, **STRONG))
-    if fp8:  # only an oracle with a module for each expert can round their inputs
-        kind, plain = Apart(stacked(*ROUTERS, target_modules=ATTENTION + PROJECTIONS, **STRONG)), tmp_path / "plain"
+    if fp8 or blocks:  # only an oracle with a module for each expert can round their inputs
+        kind = Apart(stacked(*ROUTERS, target_modules=ATTENTION + PROJECTIONS, **STRONG))
+    if blocks:
+        model, plain = write_quantized(model, tmp_path, WHOLE_BLOCKS, device=DEVICE)
+    if fp8:
+        plain = tmp_path / "plain"
         edit_weights(
             shutil.copytree(model, plain),
             lambda tensors: {k: round_rows(v.to(DEVICE).float()) if "_proj." in k else v for k, v in tensors.items()},
@@ -104,6 +112,7 @@ def test_adapters_and_base_rows_in_one_batch(tmp_path, case):
     def expected(folder, dtype, own):
         oracle = kind.oracle(plain, folder, dtype, DEVICE) if folder else kind.base(plain, dtype, DEVICE)
         oracle = round_activations(oracle) if fp8 else oracle
+        oracle = round_activations(oracle, WHOLE_BLOCKS.rounding) if blocks else oracle
         return torch.cat([result.expected(oracle_logprobs(oracle, result.ids)) for result in own])
 
     def rms(difference):

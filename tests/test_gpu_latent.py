@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.checkpoints import FORMATS, Format, write_quantized
+from tests.checkpoints import FORMATS, WHOLE_BLOCKS, Format, write_quantized
 from tests.experts import PROJECTIONS, Apart
 from tests.latent import ATTENTION, KINDS, make_latent
 from tests.parity import check_parity
@@ -19,7 +19,7 @@ FP8 = FORMATS["fp8_tensor"]
 CASES = {
     "lite": ("lite", FEW, None),
     "lite-fp8": ("lite", FEW, Format(*FP8[:2], lambda name: None if "kv_b" in name else FP8.rounding(name))),
-    "v3-block_fp8": ("v3", MANY | {"q_lora_rank": 1536}, FORMATS["fp8_block"]),
+    "v3-block_fp8": ("v3", MANY | {"q_lora_rank": 1536}, WHOLE_BLOCKS),
 }
 # Strong, so that a tenth of the effect stands out of rounding; but not on queries and keys, where that makes chaos.
 STRONG = {"lora_alpha": 64, "alpha_pattern": {"q_.*|kv_a_.*": 8, "kv_b_proj": 16}}

@@ -29,7 +29,7 @@ class Declared:
     weight_only: tuple[tuple[str, bool], ...] = ()  # for each target of compressed-tensors, the most specific first
 
     def rounds_inputs(self, module: str) -> bool:
-        """Whether an 8-bit weight with a scale for each output was made to take 8-bit inputs."""
+        """Whether an 8-bit weight was made to take 8-bit inputs."""
         for target, weight_only in self.weight_only:
             if re.match(target[3:], module) if target.startswith("re:") else target in (module, "Linear"):
                 return not weight_only

@@ -11,7 +11,7 @@ from loramux.kernels.packing import FP4_GROUP, MXFP4_GROUP, pack, pack_fp4, pack
 def read_bytes(stored: Stored, rounds_inputs: bool) -> Rows:
     """FP8 or INT8, with a scale for the tensor, for each output, or for each block."""
     values = stored.by_rows("weight", (stored.outputs, stored.inputs), torch.float8_e4m3fn, torch.int8)
-    name = "weight_scale_inv" if stored.has("weight_scale_inv") else "weight_scale"  # both multiply
+    name = scales_name(stored)
     group, groups = stored.group(name, 1)
     scales, fp8 = _scales_of_outputs(stored, name, groups), stored.peek("weight").dtype != torch.int8
     if stored.has("weight_zero_point") and stored.peek("weight_zero_point").float().any():
@@ -21,6 +21,10 @@ def read_bytes(stored: Stored, rounds_inputs: bool) -> Rows:
     if fp8:
         return lambda rows: pack("fp8", values(rows).view(torch.uint8), scales[rows], group)
     return lambda rows: pack("int8", values(rows).view(torch.uint8) ^ 0x80, scales[rows], group, 0x80)
+
+
+def scales_name(stored: Stored) -> str:
+    return "weight_scale_inv" if stored.has("weight_scale_inv") else "weight_scale"  # both multiply
 
 
 def _scales_of_outputs(stored: Stored, name: str, groups: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from loramux.base_model.formats.declared import SMALLEST_GROUP
 from loramux.base_model.weights import Weight, whole_row
-from loramux.kernels.packing import PLANES, Packed, pack, pack_fp4
+from loramux.kernels.packing import Packed, pack, pack_fp4
 
 
 def take_columns(weight: Weight, columns: slice) -> Weight:
@@ -19,7 +19,7 @@ def take_columns(weight: Weight, columns: slice) -> Weight:
     if weight.order is not None or group < SMALLEST_GROUP:
         return _regroup(weight, start, width)
     sources = torch.arange(start, start + width, group, device=weight.words.device) // weight.group
-    return _repack(weight, _codes(weight)[:, columns], sources, group)
+    return _repack(weight, weight.codes()[:, columns], sources, group)
 
 
 def _regroup(weight: Packed, start: int, width: int) -> Packed:
@@ -38,17 +38,10 @@ def _regroup(weight: Packed, start: int, width: int) -> Packed:
     places = torch.arange(len(kept), device=device) + (filling.cumsum(0) - filling)[owners]
     sources = torch.repeat_interleave(parts)
     codes = _zeros(weight, sources).repeat_interleave(group, 1)
-    codes[:, places] = _codes(weight)[:, kept]
+    codes[:, places] = weight.codes()[:, kept]
     order = torch.zeros(codes.shape[1], dtype=torch.int32, device=device)
     order[places] = inputs[kept].int()
     return replace(_repack(weight, codes, sources, group), order=order)
-
-
-def _codes(weight: Packed) -> Tensor:
-    """[outputs, at least inputs] uint8."""
-    planes, words = PLANES[weight.code], weight.words.transpose(0, 1)
-    bits = 16 // planes
-    return (torch.stack([words >> n * bits for n in range(planes)], 2).flatten(1) & (1 << bits) - 1).byte()
 
 
 def _zeros(weight: Packed, groups: Tensor) -> Tensor:

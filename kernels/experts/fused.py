@@ -80,11 +80,11 @@ def mix(
         return y, delta
 
     y, delta = project(0, Input(x), x)
-    width, fp8 = y.shape[1] // 2, weights.down[0].code == "fp8"
-    active, plain = new_input(y, width, fp8), y.new_empty(len(y), width) if fp8 and adapted else None
+    width, fp8, span = y.shape[1] // 2, weights.down[0].fp8, weights.down[0].span
+    active, plain = new_input(y, width, fp8, span), y.new_empty(len(y), width) if fp8 and adapted else None
     activate_visits_kernel[(len(y),)](
         header, arena, router + 1, y, delta, *active, plain,
-        TOP=top, ACTIVATION=weights.activation, **_row_options(y, width),
+        TOP=top, ACTIVATION=weights.activation, SPAN=span, **_row_options(y, width),
     )  # fmt: skip
     y, delta = project(1, active, plain if fp8 else active.values)
     if routing.held:
@@ -101,8 +101,8 @@ def mix(
 @triton.jit(do_not_specialize=["site"])
 def activate_visits_kernel(
     header: tl.tensor, arena: tl.tensor, site: tl.tensor, y: tl.tensor, delta: tl.tensor,
-    values: tl.tensor, scales: tl.tensor, plain: tl.tensor,
-    TOP: tl.constexpr, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    values: tl.tensor, scales: tl.tensor, plain: tl.tensor, TOP: tl.constexpr, ACTIVATION: tl.constexpr,
+    SPAN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     visit, column = tl.program_id(0), tl.arange(0, BLOCK)
     at, inside = visit.to(tl.int64) * (2 * WIDTH) + column, column < WIDTH
@@ -118,7 +118,7 @@ def activate_visits_kernel(
         active = gate * tl.sigmoid(STEEPNESS * gate) * (tl.clamp(up, -LIMIT, LIMIT) + 1)
     else:
         active = gated(gate, up) if ACTIVATION == "silu" else gelu_gated(gate, up)
-    _store_input(active, values, scales, plain, WIDTH, BLOCK)
+    _store_input(active, values, scales, plain, WIDTH, BLOCK, SPAN)
 
 
 @triton.jit(do_not_specialize=["site"])

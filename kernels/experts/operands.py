@@ -9,6 +9,7 @@ from torch import Tensor
 
 from loramux.kernels.packing import Packed
 
+FP8_BLOCK = 128  # in block FP8, the inputs and outputs that share a scale, in the weight and in each row of its input
 LEAST_TOTAL = 1e-20  # added to the sum that renormalizes a token's weights
 # With "clamped", gate is at most LIMIT and up within it, and the result is gate·sigmoid(STEEPNESS·gate)·(up + 1).
 Activation = Literal["silu", "gelu_pytorch_tanh", "clamped"]
@@ -45,15 +46,27 @@ class Stack(NamedTuple):
 
     weight: Tensor | Packed  # a tensor is in the model's dtype, FP8 or INT8, and its inputs are rounded to match
     outputs: int
-    scales: Tensor | None = None  # [experts * outputs] float32, for FP8 and INT8
+    scales: Tensor | None = None  # float32: [experts * outputs] for FP8 and INT8, or [blocks down, blocks across]
     orders: Tensor | None = None  # [experts, inputs] int32: `Packed.order` for each expert
     bias: Tensor | None = None  # [experts * outputs]
+
+    @property
+    def span(self) -> int:
+        """How many inputs are rounded with one scale, or 0 if a row is not cut for that."""
+        return FP8_BLOCK if self.scales is not None and self.scales.ndim == 2 else 0
+
+    @property
+    def fp8(self) -> bool:
+        """Whether it takes its input in FP8."""
+        return self.code in ("fp8", "block fp8")
 
     @property
     def code(self) -> str:
         """Names its form in the tuning table."""
         if isinstance(self.weight, Packed):
             return f"packed {self.weight.code}"
+        if self.span:
+            return "block fp8"
         return "16 bits" if self.scales is None else "fp8" if self.weight.is_floating_point() else "int8"
 
 

@@ -33,8 +33,8 @@ def multiply(x: Input, chosen: Tensor, stacks: tuple[Stack, ...], y: Tensor, til
 
 def _input_for(stack: Stack, x: Tensor, chosen: Tensor) -> Input:
     inputs = x.shape[1]
-    if stack.code == "fp8":
-        return rows.quantize(x)
+    if stack.fp8:
+        return rows.quantize(x, stack.span)
     if stack.code == "int8":
         rounded = Input(torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32))
         round_int8_kernel[(len(x),)](
@@ -53,9 +53,10 @@ def _input_for(stack: Stack, x: Tensor, chosen: Tensor) -> Input:
 
 def _multiply(x: Input, stack: Stack, y: Tensor, tiles: Tiles, launch: Launch) -> None:
     weight, together = stack.weight, min(TOGETHER, len(tiles.listed))
-    grid = together, triton.cdiv(stack.outputs, launch.outputs), triton.cdiv(len(tiles.listed), together)
+    outputs = min(launch.outputs, stack.span or launch.outputs)
+    grid = together, triton.cdiv(stack.outputs, outputs), triton.cdiv(len(tiles.listed), together)
     options: dict[str, Any] = {"WIDTH": stack.outputs, "STRIDE": y.stride(0), "SHARING": len(y) // len(x.values)}
-    options |= {"ROWS": tiles.rows, "BLOCK_OUTPUTS": launch.outputs, "num_warps": launch.warps}
+    options |= {"ROWS": tiles.rows, "BLOCK_OUTPUTS": outputs, "num_warps": launch.warps}
     options |= {"num_stages": launch.stages, **chained(y.device)}
     if isinstance(weight, Packed):
         grouped_packed_kernel[grid](
@@ -69,6 +70,11 @@ def _multiply(x: Input, stack: Stack, y: Tensor, tiles: Tiles, launch: Launch) -
             **_layout(weight),
             **options,
         )
+    elif stack.span:
+        grouped_blocks_kernel[grid](
+            *tiles[:3], *x, weight, stack.scales, stack.bias, y,
+            INPUTS=weight.shape[1], SPAN=stack.span, STAGES=launch.stages, **options,
+        )  # fmt: skip
     else:
         inputs = weight.shape[1]
         block = min(launch.row_bytes // weight.itemsize, max(triton.next_power_of_2(inputs), 32))
@@ -122,6 +128,43 @@ def grouped_kernel(
     result = total.to(tl.float32)
     if weight_scales is not None:
         result *= tl.load(weight_scales + row)[:, None] * tl.load(x_scales + visit // SHARING)[None, :]
+    if bias is not None:
+        result += tl.load(bias + row).to(tl.float32)[:, None]
+    _scatter(result, y, visit, live, output, WIDTH, STRIDE)
+
+
+@triton.jit
+def grouped_blocks_kernel(
+    visits: tl.tensor, listed: tl.tensor, counts: tl.tensor, x: tl.tensor, x_scales: tl.tensor,
+    weight: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
+    INPUTS: tl.constexpr, SPAN: tl.constexpr, STAGES: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr,
+    SHARING: tl.constexpr, ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Block FP8. A thread block's outputs lie in one row of blocks, so a partial product has one scale for each visit.
+
+    Where there are enough visits they take the long side, on which a thread holds two of them and not a quarter.
+    """
+    BLOCKS: tl.constexpr = INPUTS // SPAN
+    TALL: tl.constexpr = ROWS >= 64
+    await_inputs(CHAINED)
+    expert, visit, live = _open_tile(visits, listed, counts, ROWS)
+    if expert < 0:
+        return
+    first, column, source = tl.program_id(1) * BLOCK_OUTPUTS, tl.arange(0, SPAN), visit // SHARING
+    output = first + tl.arange(0, BLOCK_OUTPUTS)
+    row = expert * WIDTH + output
+    weights = weight + row.to(tl.int64)[:, None] * INPUTS + column[None, :]
+    inputs = x + source.to(tl.int64)[:, None] * INPUTS + column[None, :]
+    weight_scales += (expert * WIDTH + first) // SPAN * BLOCKS
+    total = tl.zeros([ROWS, BLOCK_OUTPUTS] if TALL else [BLOCK_OUTPUTS, ROWS], tl.float32)
+    for n in tl.range(BLOCKS, num_stages=STAGES):
+        scale = tl.load(x_scales + source * BLOCKS + n) * tl.load(weight_scales + n)
+        block, rounded = tl.load(weights + n * SPAN), tl.load(inputs + n * SPAN, live[:, None], 0.0)
+        if TALL:
+            total += tl.dot(rounded, block.T) * scale[:, None]
+        else:
+            total += tl.dot(block, rounded.T) * scale[None, :]
+    result = total.T if TALL else total
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)[:, None]
     _scatter(result, y, visit, live, output, WIDTH, STRIDE)

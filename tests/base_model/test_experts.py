@@ -11,9 +11,23 @@ from safetensors.torch import load_file
 from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.decoder import Decoder
+from loramux.base_model.experts import load_mixture
 from loramux.base_model.families import FAMILIES
+from loramux.base_model.ranks.checkpoint import RankCheckpoint
+from loramux.base_model.ranks.split import Split
 from tests.base_model.test_families import SCORED, TOLERANCE, edit_config, error, generate, start
-from tests.checkpoints import FORMATS, GPTQ, Format, fp8_tensor, gptq, int8, scheme, schemes, write_quantized
+from tests.checkpoints import (
+    FORMATS,
+    GPTQ,
+    WHOLE_BLOCKS,
+    Format,
+    fp8_tensor,
+    gptq,
+    int8,
+    scheme,
+    schemes,
+    write_quantized,
+)
 from tests.experts import (
     EVERYTHING,
     EVERYTHING_APART,
@@ -99,9 +113,12 @@ def source(tmp_path_factory):
     return model, EVERYTHING_APART.write(model, root / "apart"), EVERYTHING.write(model, root / "stacked")
 
 
+GATE = "model.layers.0.mlp.experts.0.gate_proj"
+
+
 def assert_matches(folder, plain, adapter, rounding, kind=EVERYTHING_APART, **settings):
     """An activation within float32's error of a tie can round either way, and spoils its sequence."""
-    harness, (count, needed) = start(folder, {"a": adapter}, **settings), (6, 4) if rounding("q_proj") else (1, 1)
+    harness, (count, needed) = start(folder, {"a": adapter}, **settings), (6, 4) if rounding(GATE) else (1, 1)
     requests = [
         harness.request(range(n + 2, n + 5), a, max_new_tokens=2, **SCORED) for n in range(count) for a in (None, "a")
     ]
@@ -134,6 +151,39 @@ def test_each_format(source, tmp_path, name):
         assert_matches(folder, plain, apart, form.rounding)
     else:
         assert_matches(folder, plain, whole, form.rounding, EVERYTHING)
+
+
+@pytest.fixture(scope="module")
+def whole_blocks(tmp_path_factory):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 384, "head_dim": 40, "num_experts": 4, "mlp_only_layers": []}
+    return make_mixture(tmp_path_factory.mktemp("blocks") / "model", "qwen3_moe", **sizes, num_hidden_layers=1)
+
+
+def test_whole_blocks_of_fp8_round_the_experts_inputs_only(whole_blocks, tmp_path):
+    folder, plain = write_quantized(whole_blocks, tmp_path, WHOLE_BLOCKS)
+    assert_matches(folder, plain, EVERYTHING_APART.write(plain, tmp_path / "adapter"), WHOLE_BLOCKS.rounding)
+    assert error(generate(folder), load_oracle(plain)) > TOLERANCE
+
+
+def test_which_experts_in_block_fp8_stay_weight_only(whole_blocks, tmp_path, monkeypatch):
+    def codes(checkpoint):
+        router = next(site for site in checkpoint.sites if site.kind == "router")
+        weights = load_mixture(checkpoint, router, torch.float32, CPU).weights
+        return {stack.code for stacks in weights.products for stack in stacks}
+
+    def by_rows(tensors):
+        return {key: x.repeat_interleave(128, 0) if "scale_inv" in key else x for key, x in tensors.items()}
+
+    folder, _ = write_quantized(whole_blocks, tmp_path, WHOLE_BLOCKS)
+    assert codes(RankCheckpoint(folder, None, Split(2, whole_experts=True), 1)) == {"block fp8"}
+    assert codes(RankCheckpoint(folder, None, Split(2), 1)) == {"packed fp8"}  # a block and a half each
+    for inputs, code in ((False, "packed fp8"), (True, "block fp8")):
+        edit_config(folder, quantization_config=schemes(scheme("float-quantized", "float", 8, inputs=inputs)))
+        assert codes(Checkpoint(folder)) == {code}
+    with monkeypatch.context() as ampere:
+        ampere.setattr("loramux.base_model.experts.has_fp8_units", lambda _: False)
+        assert codes(Checkpoint(folder)) == {"packed fp8"}
+    assert codes(Checkpoint(edit_weights(folder, by_rows))) == {"packed fp8"}
 
 
 @pytest.mark.parametrize(("form", "rounding"), [("fp8", round_rows), ("int8", round_rows_int8)])

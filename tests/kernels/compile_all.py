@@ -112,6 +112,9 @@ def launch_experts(fp8):
     rig.base(rig.normal(1))
     rig = ExpertRig(shape._replace(activation="clamped", biases=True), "packed mxfp4", [], 1, cpu, DTYPE)
     rig.base(rig.normal(1))
+    for tokens in (1, 160) if fp8 else ():
+        rig = ExpertRig(shape._replace(width=512), "block fp8", [], 1, cpu, DTYPE)
+        rig.base(rig.normal(tokens))
 
 
 def launch_ordered(rig, hopper):

@@ -11,6 +11,7 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
 from loramux.kernels.experts import reference
 from loramux.kernels.experts.operands import Routing
+from loramux.kernels.operands import Input
 from loramux.lora.backends.backend import Capacity, Rows
 from loramux.lora.backends.select import select_backend
 from loramux.lora.reader import read_adapter
@@ -18,9 +19,10 @@ from tests.experts import EVERYTHING_APART, Apart, make_mixture
 from tests.numerics import DEVICE, DTYPE, FP8_ROUNDING, ROUNDING, assert_near, normal
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
-from benchmarks.expert_rig import FORMS, ExpertRig, Ranks, Shape
-from loramux.kernels import tiles
+from benchmarks.expert_rig import FORMS, ExpertRig, Ranks, Shape, random_stack
+from loramux.kernels import rows, tiles
 from loramux.kernels.experts import fused, low_rank, tuning
+from loramux.kernels.experts.products import multiply
 from loramux.kernels.experts.routing import logit_shares, route
 from loramux.kernels.experts.sorting import sort_visits
 from loramux.kernels.tuning import tiling_for
@@ -33,12 +35,13 @@ RANKS = [Ranks(3, 8, None, 8), Ranks(0, 0, 40, 0), Ranks(9, 0, 0, 5)]
 
 def make_rig(forms, ranks=(), shape=SHAPE):
     torch.manual_seed(0)
+    shape = shape._replace(hidden=256, width=384) if "block fp8" in forms else shape  # it has only whole blocks
     return ExpertRig(shape, forms, ranks, 32, DEVICE, DTYPE)
 
 
 def roundings(forms):
     """An input that falls on the other side of a tie moves by a step of its form."""
-    return FP8_ROUNDING / ROUNDING if "fp8" in forms else 0.02 / ROUNDING if "int8" in forms else 3
+    return FP8_ROUNDING / ROUNDING if {"fp8", "block fp8"} & {*forms} else 0.02 / ROUNDING if "int8" in forms else 3
 
 
 @pytest.fixture(autouse=True)
@@ -104,6 +107,24 @@ def test_each_form(forms):
     assert_near(rig.base(x), rig.expected(x), roundings(forms))
 
 
+@pytest.mark.parametrize("height", [16, 32, 64, 128])
+def test_each_block_has_its_own_scales(height):
+    """The product is checked on the inputs as they were rounded, so its bound is that of 16 bits."""
+    torch.manual_seed(height)
+    x = (normal(5, 3, 128) * normal(5, 3, 1).exp()).flatten(1)
+    with DEVICE:
+        stack = random_stack("block fp8", 3, 256, 384, DTYPE)._replace(bias=normal(3 * 256))
+        chosen, counts = torch.rand(5, 3).topk(2).indices.int(), torch.zeros(2, dtype=torch.int32)
+    rounded, y = rows.quantize(x, 128), normal(10, 256)
+    assert_near(Input(rounded.values.view(-1, 128), rounded.scales.flatten()), x.view(-1, 128))
+    launch = tuning.Launch(2 * height if height > 16 else 64, 128, warps=8 if height == 128 else 4, stages=3)
+    multiply(rounded, chosen, (stack,), y, sort_visits(chosen, 3, counts, height)[0], launch)
+    inputs = rounded.values.float() * rounded.scales.repeat_interleave(128, 1)
+    weight = stack.weight.float() * stack.scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    products = (inputs @ weight.T + stack.bias).view(5, 3, 256)
+    assert_near(y, products.take_along_dim(chosen.long()[:, :, None], 1).flatten(0, 1).to(DTYPE))
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, as a sigmoid saturates
 @pytest.mark.parametrize(("form", "activation"), [("packed mxfp4", "clamped"), ("16 bits", "gelu_pytorch_tanh")])
 def test_biases_and_other_activations(form, activation):
@@ -132,7 +153,12 @@ def test_every_token_on_one_expert():
 
 @pytest.mark.parametrize(
     ("form", "mix"),
-    [("16 bits", [(2, 0), (1, None), (1, 1), (1, 0), (1, 2)]), ("16 bits", [(1, 0)]), ("fp8", [(1, 2), (1, None)])],
+    [
+        ("16 bits", [(2, 0), (1, None), (1, 1), (1, 0), (1, 2)]),
+        ("16 bits", [(1, 0)]),
+        ("fp8", [(1, 2), (1, None)]),
+        ("block fp8", [(1, 2), (1, None)]),
+    ],
 )
 def test_adapters_and_base_rows_in_one_step(form, mix):
     rig = make_rig(form, RANKS)

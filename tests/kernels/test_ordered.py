@@ -164,7 +164,7 @@ def test_shrink_and_expand_beside_any_neighbours(rank, monkeypatch):
 
 
 @needs_gpu
-@pytest.mark.parametrize("form", ["fp8", "16 bits", "packed int4"])
+@pytest.mark.parametrize("form", ["fp8", "block fp8", "16 bits", "packed int4"])
 def test_experts_beside_any_neighbours(form):
     torch.manual_seed(0)
     ranks = {rank: expert_rig.Ranks(rank, rank, rank, rank) for rank in (1, 7, 16, 33)}

@@ -10,8 +10,9 @@ from loramux.app.engine.runner import Runner
 from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 from tests.batches import NEIGHBOURS, Batches
+from tests.checkpoints import WHOLE_BLOCKS, write_quantized
 from tests.engines import Harness
-from tests.experts import make_mixture
+from tests.experts import EVERYTHING, make_mixture
 from tests.hybrids import make_hybrid
 from tests.kinds import KINDS, Kind
 from tests.latent import make_latent
@@ -57,6 +58,14 @@ def test_experts_with_a_window_in_16_bits(tmp_path):
     model, kinds = make_mixture(tmp_path / "model", "mixtral"), {"a": Kind({"target_modules": ["q_proj", "o_proj"]})}
     harness = start(model, {"a": kinds["a"].write(model, tmp_path / "a")}, deterministic=True, dtype="bfloat16")
     assert Batches(harness, model, kinds, 24).differences(2, sizes=[1]) == []
+
+
+def test_experts_in_block_fp8(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 256, "num_experts": 4}
+    source = make_mixture(tmp_path / "model", "qwen3_moe", **sizes, num_hidden_layers=1, mlp_only_layers=[])
+    (model, plain), kinds = write_quantized(source, tmp_path, WHOLE_BLOCKS), {"a": EVERYTHING}
+    harness = start(model, {"a": EVERYTHING.write(plain, tmp_path / "a")}, deterministic=True)
+    assert Batches(harness, plain, kinds, 24).differences(1, sizes=[1]) == []
 
 
 def test_a_mean_embedding_in_any_chunks(model_folder):

@@ -12,7 +12,7 @@ from loramux.app.messages import Cancel, Drop, EngineSettings, Pin, Unpin
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.reader import read_adapter
 from tests import families
-from tests.checkpoints import FORMATS, scheme, schemes, write_quantized
+from tests.checkpoints import FORMATS, WHOLE_BLOCKS, scheme, schemes, write_quantized
 from tests.constraints import grammar
 from tests.engines import Harness, Result
 from tests.experts import EVERYTHING, EVERYTHING_APART, MODELS, Apart, make_mixture
@@ -133,6 +133,23 @@ def test_rounding_activations_by_parts_is_as_near_to_the_exact_model(group, base
     exact, one = (logprobs(Harness(*base("llama", each))) for each in (None, form))
     several = logprobs(spread(group, *base("llama", form)))
     assert (several - exact).abs().mean() < 1.25 * (one - exact).abs().mean()
+
+
+@ON_REQUEST
+@pytest.mark.parametrize("split", ["tensor", "experts"])
+def test_experts_in_whole_blocks_of_fp8_round_as_one_rank_does(group, tmp_path, split):
+    """An activation within float32's error of a tie can round either way, and spoils its sequence."""
+    sizes = SIZES | {"hidden_size": 256, "moe_intermediate_size": 1024, "num_experts": 4, "mlp_only_layers": []}
+    source = make_mixture(tmp_path / "model", "qwen3_moe", **sizes | {"head_dim": 32, "num_hidden_layers": 1})
+    model, plain = write_quantized(source, tmp_path, WHOLE_BLOCKS)
+    adapters = {"a": read_adapter(EVERYTHING_APART.write(plain, tmp_path / "a"), Checkpoint(model))}
+    settings = EngineSettings(model_folder=str(model), adapter_memory=8 << 20, kv_memory=4 << 20, max_running=16)
+    found, expected = (
+        each.run(each.request(prompt(n, 3), name, max_new_tokens=1, **SCORED) for n in range(6) for name in (None, "a"))
+        for each in (spread(group, settings, adapters, split), Harness(settings, adapters))
+    )
+    errors = [(ours.logprobs - theirs.logprobs).abs().max() for ours, theirs in zip(found, expected, strict=True)]
+    assert max(sorted(errors[n::2])[3] for n in (0, 1)) < TOLERANCE, errors
 
 
 @pytest.mark.parametrize("split", ["tensor", "both"])
