@@ -55,6 +55,11 @@ def run_waves(harness, model, names, length):
     return results
 
 
+def attend_as_if_full(monkeypatch):
+    """A few decoding rows then take the attention kernel that many would."""
+    monkeypatch.setattr("loramux.kernels.chosen_attention.FILLED", 0)
+
+
 def check_parity(case, model, adapters, device, loader=Kind, length=180, start=Harness, **settings):
     """`adapters` maps up to three names to Kinds. With a scale 10% off, the one named "strong" must miss the bound."""
     root, fp8 = model.parent, settings.get("kv_dtype") == "fp8"

@@ -5,7 +5,7 @@ import torch
 
 from tests.families import GEMMA, GRANITE, KINDS, TARGETS, longrope, make_family, rope
 from tests.kinds import Kind
-from tests.parity import check_parity
+from tests.parity import attend_as_if_full, check_parity
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE = "cuda"
@@ -28,9 +28,11 @@ STRONG = Kind({"target_modules": TARGETS, "lora_alpha": 48, "alpha_pattern": {"(
 ADAPTERS = {"strong": STRONG, "dora": KINDS["dora"], "norms": KINDS["norms"]}
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_adapters_and_base_rows_in_one_batch(tmp_path, case):
-    family, overrides = CASES[case]
+@pytest.mark.parametrize("case", [*CASES, "gemma3, full", "fp8 cache, full"])
+def test_adapters_and_base_rows_in_one_batch(tmp_path, monkeypatch, case):
+    family, overrides = CASES[case.removesuffix(", full")]
+    if case.endswith("full"):
+        attend_as_if_full(monkeypatch)
     with torch.device(DEVICE):
         model = make_family(tmp_path / "model", family, torch.bfloat16, **SHAPE | overrides)
-    check_parity(case, model, ADAPTERS, DEVICE, kv_dtype="fp8" if case == "fp8 cache" else "auto")
+    check_parity(case, model, ADAPTERS, DEVICE, kv_dtype="fp8" if "fp8 cache" in case else "auto")

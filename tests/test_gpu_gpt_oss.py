@@ -5,7 +5,7 @@ import torch
 
 from tests.experts import ATTENTION, ROUTERS, STACKS, stacked
 from tests.gpt_oss import make_gpt_oss, to_mxfp4
-from tests.parity import check_parity
+from tests.parity import attend_as_if_full, check_parity
 from tests.test_gpu_experts import Eager
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -23,10 +23,11 @@ class Decoded(Eager):
 
 
 @pytest.mark.parametrize("form", ["mxfp4", "bfloat16"])
-def test_adapters_and_base_rows_in_one_batch(tmp_path, form):
+def test_adapters_and_base_rows_in_one_batch(tmp_path, monkeypatch, form):
     with torch.device(DEVICE):
         model = make_gpt_oss(tmp_path / "plain", torch.bfloat16, **SHAPE)
     if form == "mxfp4":
         model = to_mxfp4(model, tmp_path / form, DEVICE)
+        attend_as_if_full(monkeypatch)
     adapters = {"strong": Decoded(stacked(*STACKS, *ROUTERS, target_modules=ATTENTION, **STRONG))}
     check_parity(f"gpt-oss in {form}", model, adapters, DEVICE, Decoded, LENGTH)

@@ -6,7 +6,7 @@ import torch
 from tests.experts import STACKS
 from tests.hybrids import KINDS, SHARED, SPARSE_KINDS, TARGETS, Rounded, make_hybrid
 from tests.kinds import Kind
-from tests.parity import check_parity
+from tests.parity import attend_as_if_full, check_parity
 from tests.test_gpu_experts import Eager
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -30,7 +30,8 @@ def test_dense(tmp_path, quantize):
     check_parity(f"4B, {quantize}", model, adapters, DEVICE, loader, quantize=quantize, kv_memory=MEMORY)
 
 
-def test_sparse(tmp_path):
+def test_sparse(tmp_path, monkeypatch):
+    attend_as_if_full(monkeypatch)
     with torch.device(DEVICE):
         model = make_hybrid(tmp_path / "model", True, torch.bfloat16, **SPARSE)
     adapters = {"strong": Kind(STRONG | {"target_modules": SHARED, "target_parameters": STACKS})}

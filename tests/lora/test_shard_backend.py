@@ -22,7 +22,7 @@ from tests.kernels.test_expert_kernels import few_thread_blocks  # noqa: F401
 from tests.lora.test_variant_backend import forward, place
 from tests.numerics import DEVICE, DTYPE, assert_near
 
-pytestmark = [pytest.mark.ranks, pytest.mark.skipif(DEVICE.type == "cuda", reason="gloo is for the CPU")]
+pytestmark = [pytest.mark.ranks] if DEVICE.type == "cpu" else []
 GLM = {"moe_intermediate_size": 32, "n_routed_experts": 4, "n_group": 2, "num_experts_per_tok": 2}
 
 
