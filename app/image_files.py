@@ -5,12 +5,14 @@ import hashlib
 import io
 import math
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from loramux.app.errors import Problem
 from loramux.app.messages import Pixels, Sight
@@ -20,6 +22,12 @@ FORMATS = "PNG", "JPEG", "WEBP", "GIF"  # of Pillow's many decoders, only these 
 DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)  # the bytes say what the type is
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
 MAX_ASPECT = 200  # the processor's
+# A small file can be laid out to take minutes: in countless chunks, say, or scans that each pass over every pixel.
+SECONDS, SECONDS_A_PIXEL = 0.25, 250e-9  # of CPU time, which is several times what real files take
+SCAN, SCANS, BYTES_A_SCAN = b"\xff\xda", 500, 1 << 14  # encoders write about ten, and metadata spells it by chance
+TOO_SLOW = "is laid out so that it takes far longer to read than others of its size. Save it again."
+
+Image.init()  # else the first file's time would include these imports
 
 
 class ImageFile(NamedTuple):
@@ -35,6 +43,8 @@ def open_image(path: str, url: str, sight: Sight, settings: Settings) -> ImageFi
     content = _read_url(path, url, settings.max_image_bytes)
     with _opened(path, content) as image:
         width, height = image.size
+    if isinstance(image, JpegImageFile) and content.count(SCAN) > SCANS + len(content) // BYTES_A_SCAN:
+        raise _invalid(path, TOO_SLOW)  # thousands would run between two looks at the time
     if width * height > settings.max_image_pixels:
         found = f"{width:,} by {height:,} pixels, and the limit is {settings.max_image_pixels:,} in all"
         raise _too_many_pixels(path, found)
@@ -89,11 +99,26 @@ def _read_url(path: str, url: str, limit: int) -> bytes:
         raise _invalid(path, f"is not valid base64 ({error}). Encode the file's bytes again.") from None
 
 
+class _TimedFile(io.BytesIO):
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self.deadline = time.thread_time() + SECONDS
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if time.thread_time() > self.deadline:
+            raise TimeoutError
+        return super().read(size)
+
+
 @contextmanager
 def _opened(path: str, content: bytes) -> Iterator[Image.Image]:
+    file = _TimedFile(content)
     try:
-        with Image.open(io.BytesIO(content), formats=FORMATS) as image:
+        with Image.open(file, formats=FORMATS) as image:
+            file.deadline += SECONDS_A_PIXEL * image.width * image.height
             yield image
+    except TimeoutError:
+        raise _invalid(path, TOO_SLOW) from None
     except Image.DecompressionBombError:
         raise _too_many_pixels(path, "over twice the pixels that an image may have") from None
     except UnidentifiedImageError:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import itertools
 import random
 import struct
 import zlib
@@ -119,6 +120,21 @@ def test_limits_come_before_any_decoding(monkeypatch, url, status, cause):
     with pytest.raises(Problem) as refused:
         open_image("here", url, SIGHT, replace(LIMITS, max_image_bytes=20_000))
     assert refused.value.status == status and cause in refused.value.detail and "`here`" in refused.value.detail
+
+
+def test_files_that_are_laid_out_to_be_slow(monkeypatch):
+    jpeg, png = saved(PHOTO, "JPEG", progressive=True), FILES["PNG"]
+    scan = jpeg[jpeg.rindex(b"\xff\xda") :][:10]
+    with pytest.raises(Problem, match="far longer"):
+        open_image("", data_url(jpeg[:-2] + scan * 600 + jpeg[-2:]), SIGHT, LIMITS)
+
+    looks = itertools.count()  # each takes a millisecond
+    monkeypatch.setattr("loramux.app.image_files.time", SimpleNamespace(thread_time=lambda: next(looks) / 1000))
+    read(data_url(jpeg)), read(data_url(png))
+    chunks = (bytes(4) + b"aBCd" + struct.pack(">I", zlib.crc32(b"aBCd"))) * 300
+    for content in (png[:33] + chunks + png[33:], png[:-12] + chunks + png[-12:], jpeg[:2] + b"\xff" * 300 + jpeg[2:]):
+        with pytest.raises(Problem, match="far longer"):
+            read(data_url(content))
 
 
 @pytest.mark.filterwarnings("ignore")
