@@ -41,15 +41,16 @@ class Images:
         Image.MAX_IMAGE_PIXELS = max(settings.max_image_pixels, 1 << 22)
         warnings.filterwarnings("ignore", module=r"PIL\.")  # about users' files
 
-    def encode_chat(self, chat: Chat, codec: Codec, limit: int) -> Encoded:
-        """For a thread. As with `Codec.encode`, more ids than `limit` may be only a start."""
-        if not chat.images:
-            return Encoded(codec.encode_chat(chat, limit))
-        if not (sight := self.sight):
+    def check(self, chat: Chat) -> None:
+        if chat.images and not self.sight:
             raise Problem(400, "images_not_supported", NO_IMAGES)
         check_limit(len(chat.images), "images", self._settings.engine, "max_images")
+
+    def place(self, chat: Chat, ids: list[int], codec: Codec, limit: int) -> Encoded:
+        """Widen each image's one token among the ids to as many as it takes. For a thread."""
+        if not (chat.images and (sight := self.sight)):
+            return Encoded(ids)
         files = [open_image(path, url, sight, self._settings) for path, url in chat.images.items()]
-        ids = codec.encode_chat(chat, limit)
         if len(ids) > limit:
             return Encoded(ids)
         _check_places(chat, ids.count(sight.token), codec.token_text(sight.token))

@@ -7,6 +7,7 @@ from loramux.app.api.adapters import Adapters
 from loramux.app.api.admission import Admission
 from loramux.app.api.buffers import Buffers
 from loramux.app.api.callers import Caller
+from loramux.app.api.chats import Chats
 from loramux.app.api.constraints import resolve_grammar
 from loramux.app.api.generation import Generation, Prompt
 from loramux.app.api.images import Encoded, Images
@@ -43,6 +44,7 @@ class Service:
         self.stopping = False  # open requests finish, and no others start
         self.buffers = Buffers(settings)
         self.images = Images(settings, engine)
+        self.chats = Chats(codecs.base, self.images)
         self.admission = Admission(settings, engine)
         self.usage = Usage(settings.max_adapter_labels, registry.has_seen)
 
@@ -102,7 +104,7 @@ class Service:
         held: ExitStack,
     ) -> Prompt:
         base_vocab = self.codecs.base.model_vocab_size
-        encoded = await self._tokenize(request, codec)
+        encoded = await self._tokenize(request, codec, caller)
         ids = encoded.ids
         max_new_tokens = fit_context(request, len(ids), codec, self.max_context)
 
@@ -120,14 +122,14 @@ class Service:
         placed = await self.images.show(encoded.images, salt, held)
         return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt, grammar, placed)
 
-    async def _tokenize(self, request: GenerationRequest, codec: Codec) -> Encoded:
+    async def _tokenize(self, request: GenerationRequest, codec: Codec, caller: Caller) -> Encoded:
         input = request.input
         if callable(input):
             return Encoded(await asyncio.to_thread(input, codec, self.max_context))
         if isinstance(input, list):
             return Encoded(input)
         if isinstance(input, Chat):
-            return await asyncio.to_thread(self.images.encode_chat, input, codec, self.max_context)
+            return await self.chats.encode(input, codec, caller, self.max_context)
         if len(input) <= INLINE_CHARACTERS:
             return Encoded(codec.encode(input, self.max_context, request.add_special_tokens))
         return Encoded(await asyncio.to_thread(codec.encode, input, self.max_context, request.add_special_tokens))

@@ -1,10 +1,9 @@
 """/tokenize and /detokenize, with the tokenizer of the model that is named, in vLLM's, SGLang's and TGI's shapes."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, TypeVar, cast
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from typing import Any, cast
 
 from litestar import Router, post
 from msgspec import Raw, Struct
@@ -24,9 +23,7 @@ from loramux.app.api.tgi import errors as tgi
 from loramux.app.api.tgi.bodies import Parameters, TGIBody
 from loramux.app.api.translation import batch, refuse_unsupported
 from loramux.app.errors import Problem
-from loramux.app.text.codec import Codec
-
-T = TypeVar("T")
+from loramux.app.text.codec import Chat, Codec
 
 CONTEXTS = 4  # callers count tokens to learn by how much a text is too long, so the limit is this many contexts
 
@@ -87,6 +84,10 @@ def tokenize(inputs: list[str], special: bool, codec: Codec, limit: int) -> list
     return rows
 
 
+def token_names(rows: list[list[int]], codec: Codec) -> list[list[str | None]]:
+    return [list(map(codec.tokenizer.id_to_token, row)) for row in rows]
+
+
 def place(text: str, special: bool, codec: Codec, limit: int) -> list[PlacedToken]:
     tokenize([text], special, codec, limit)  # refuses a huge text without reading all of it
     encoding = codec.tokenizer.encode_batch([text], add_special_tokens=special)[0]
@@ -105,19 +106,20 @@ def detokenize(rows: list[list[int]], skip: bool | None, codec: Codec, limit: in
 def tokens_router(service: Service) -> Router:
     settings, base = service.settings, service.settings.served_model_name
 
-    async def with_codec(who: Caller, adapters: list[tuple[str, float]], work: Callable[[Codec, int], T]) -> T:
-        """It counts as a request against the queue and the caller's limits."""
+    @asynccontextmanager
+    async def admitted(who: Caller, adapters: list[tuple[str, float]]) -> AsyncIterator[tuple[Codec, int]]:
+        """The codec, and the most tokens. It counts as a request against the queue and the caller's limits."""
         with service.admission.admit(who, [GenerationRequest(input=[], adapters=adapters, options=Options())]):
             with ExitStack() as held:
                 _, codec = await service.hold(adapters, who, held)
-            return await asyncio.to_thread(work, codec, CONTEXTS * service.max_context)
+            yield codec, CONTEXTS * service.max_context
 
     async def tokenize_as_tgi(request: AnyRequest, content: bytes) -> list[PlacedToken]:
         answer_as(request, tgi.error_body)
         with tgi.tgi_statuses():
             body = decode_json(content, TGITokenizeBody)
-            work = partial(place, body.inputs, body.add_special_tokens is not False)
-            return await with_codec(caller(request), (body.parameters or Parameters()).adapters(base), work)
+            async with admitted(caller(request), (body.parameters or Parameters()).adapters(base)) as (codec, limit):
+                return await asyncio.to_thread(place, body.inputs, body.add_special_tokens is not False, codec, limit)
 
     shapes = documented([TokenizeBody, TGITokenizeBody], errors=[tgi.TGIError])
 
@@ -133,27 +135,20 @@ def tokens_router(service: Service) -> Router:
             raise invalid("Give exactly one of `prompt` and `messages`.")
         if body.messages and body.add_special_tokens:
             raise invalid("A chat's template writes its own special tokens. Remove `add_special_tokens`.")
-        inputs: Any = (
-            [body.chat(body.messages, settings)]
-            if body.messages
-            else batch(cast("Any", body.prompt), "prompt", settings)
-        )
-
-        def work(codec: Codec, limit: int) -> Tokenized:
-            if body.messages:
-                rows: list[Any] = [service.images.encode_chat(inputs[0], codec, limit).ids]
-                check_size(len(rows[0]), limit)
-            else:
-                rows = tokenize(inputs, body.add_special_tokens is not False, codec, limit)
-            names: Any = (
-                [list(map(codec.tokenizer.id_to_token, row)) for row in rows] if body.return_token_strs else None
-            )
-            if isinstance(body.prompt, list):
-                return Tokenized(list(map(len, rows)), service.max_context, rows, names)
-            return Tokenized(len(rows[0]), service.max_context, rows[0], names and names[0])
-
+        prompt: Any = body.prompt
+        input: Any = body.chat(body.messages, settings) if body.messages else batch(prompt, "prompt", settings)
+        rows: list[Any]
         with openai_codes():
-            return await with_codec(caller(request), body.adapters(base), work)
+            async with admitted(caller(request), body.adapters(base)) as (codec, limit):
+                if isinstance(input, Chat):
+                    rows = [(await service.chats.encode(input, codec, caller(request), limit)).ids]
+                    check_size(len(rows[0]), limit)
+                else:
+                    rows = await asyncio.to_thread(tokenize, input, body.add_special_tokens is not False, codec, limit)
+                names: Any = await asyncio.to_thread(token_names, rows, codec) if body.return_token_strs else None
+        if isinstance(body.prompt, list):
+            return Tokenized(list(map(len, rows)), service.max_context, rows, names)
+        return Tokenized(len(rows[0]), service.max_context, rows[0], names and names[0])
 
     @post(["/detokenize", "/v1/detokenize"], status_code=200, opt=documented([DetokenizeBody]))
     async def detokenize_route(request: AnyRequest) -> Detokenized:
@@ -161,8 +156,8 @@ def tokens_router(service: Service) -> Router:
         body = await read_json(request, DetokenizeBody, settings)
         rows: Any = batch(cast("Any", body.tokens), "tokens", settings) if body.tokens else [[]]
         with openai_codes():
-            work = partial(detokenize, rows, body.skip_special_tokens)
-            prompts, texts = await with_codec(caller(request), body.adapters(base), work)
+            async with admitted(caller(request), body.adapters(base)) as (codec, limit):
+                prompts, texts = await asyncio.to_thread(detokenize, rows, body.skip_special_tokens, codec, limit)
         listed = body.tokens and isinstance(body.tokens[0], list)
         return Detokenized(prompts, texts) if listed else Detokenized(prompts[0], texts[0])
 

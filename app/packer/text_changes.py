@@ -8,6 +8,7 @@ import codecs
 import hashlib
 import threading
 from collections import OrderedDict
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ import msgspec
 from loramux.app.errors import Problem
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.codecs import Codecs
+from loramux.app.text.renderer import render
 from loramux.base_model.config import ModelRejected
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.files import GENERATION, TEMPLATE, TEXT_FILES, TOKENIZER_FILES, refuse_lfs_pointer
@@ -35,7 +37,7 @@ class _Meaning(NamedTuple):
     tokenizer: bytes  # a digest of its whole pipeline
     eos_ids: set[int]
     template: object
-    probe: list[int] | None  # shows the special tokens that the template is given
+    probe: str | None  # shows the special tokens that the template is given
     defaults: object
 
 
@@ -63,7 +65,7 @@ class TextComparer:
             loader = Codecs(self._folder, None)
         except ValueError as error:
             raise ModelRejected(f"The base's text files are unusable: {error}. Download the model again.") from error
-        return loader, _meaning(loader.base)
+        return loader, _meaning(loader.base, loader.base)
 
     def _load_and_compare(self, files: dict[str, bytes]) -> TextChanges:
         loader, base = self._base
@@ -74,7 +76,7 @@ class TextComparer:
                 f"The adapter's own text files ({', '.join(files)}) are unusable: {quote(str(error), 400)}. "
                 "Save them again, or remove them to use the base's."
             ) from error
-        own = _meaning(codec)
+        own = _meaning(codec, loader.base)
         kept: set[str] = set()
         if (own.template, own.probe) != (base.template, base.probe):
             kept |= {TEMPLATE, *TOKENIZER_FILES}  # its settings hold the special tokens, and perhaps the template
@@ -95,11 +97,11 @@ def _read(path: Path) -> bytes:
     return data.removeprefix(codecs.BOM_UTF8)
 
 
-def _meaning(codec: Codec) -> _Meaning:
-    try:
-        probe = codec.encode_chat(Chat(PROBE), 4096)
-    except Problem:  # it has no template, or one that wants other messages
-        probe = None
+def _meaning(codec: Codec, base: Codec) -> _Meaning:
+    probe = None
+    if codec.chat_template == base.chat_template:  # another differs already, and might never end
+        with suppress(Problem):  # there is no template, or it wants other messages
+            probe = render(codec.template_job(Chat(PROBE)))
     return _Meaning(
         hashlib.sha256(codec.tokenizer.to_str().encode()).digest(),
         codec.eos_ids,

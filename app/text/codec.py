@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 from loramux.app.errors import Problem
 from loramux.app.text import harmony
 from loramux.app.text.files import GenerationDefaults, ModelTokens, TokenizerSettings, read_file
+from loramux.app.text.renderer import Job
 from loramux.app.text.saved import SavedTokenizer, save_tokenizer
 
 
@@ -113,7 +114,8 @@ class Codec:
                 return ids
             length *= 2
 
-    def encode_chat(self, chat: Chat, limit: int) -> list[int]:
+    def template_job(self, chat: Chat) -> Job:
+        """What transformers' `apply_chat_template` would render. The text has its own BOS."""
         if not self.chat_template:
             raise Problem(
                 400,
@@ -126,16 +128,15 @@ class Codec:
         if self.harmony:
             chat = replace(chat, messages=harmony.arranged(chat.messages), tools=harmony.described(chat.tools or []))
         try:
-            text = self._chat.apply_chat_template(
-                chat.messages,
-                tools=chat.tools or None,
-                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                tokenize=False,
-                **chat.template_kwargs,
-            )
-        except Exception as error:  # a template is a program, and fails in any way on messages it does not expect
-            raise Problem(
-                400, "invalid_messages", f"The chat template refuses these messages: {str(error)[:300]}"
-            ) from None
-        return self.encode(text, limit, special_tokens=False)  # the template writes its own BOS
+            template = self._chat.get_chat_template(None, chat.tools or None)
+        except ValueError as error:  # it has several, and none for this chat
+            raise Problem(400, "no_chat_template", str(error)[:300]) from None
+        return {
+            **self._chat.special_tokens_map,
+            **chat.template_kwargs,
+            "conversations": [chat.messages],
+            "tools": chat.tools or None,
+            "chat_template": template,
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+            "continue_final_message": chat.continue_final_message,
+        }

@@ -1,7 +1,11 @@
 """/tokenize and /detokenize."""
 
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from tests.app.api.conftest import key_of
 from tests.tiny import BOS, VOCAB
 
 
@@ -20,6 +24,31 @@ def test_a_text_comes_back_from_its_ids(server, world):
     reply = post(server, "/v1/tokenize", prompt=["a é", ""], add_special_tokens=False)
     assert (reply["count"], reply["tokens"]) == ([4, 0], [ids[1:], []])
     assert post(server, "/v1/detokenize", tokens=[ids, [BOS]], skip_special_tokens=False)["text"] == ["<s>a é", "<s>"]
+
+
+COSTLY = """{% set asked = messages[0].content %}
+{% if asked == 'loop' %}{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}
+{% elif asked == 'fill' %}{{ (asked * 10**9) | length }}
+{% elif asked == 'write' %}{{ asked * 10**7 }}
+{% elif asked == 'hi' %}{{ bos_token }}{% else %}{{ raise_exception('Say hi') }}{% endif %}"""
+
+
+def test_an_adapters_template_is_held_to_limits(server, world):
+    folder = shutil.copytree(world.root / "a", world.root / "costly")
+    (folder / "chat_template.jinja").write_text(COSTLY)
+    server.add("acme/costly", folder)
+
+    def ask(content, key="acme"):
+        body = {"model": "acme/costly", "messages": [{"role": "user", "content": content}]}
+        reply = server.http.post("/tokenize", json=body, headers={"Authorization": f"Bearer {key_of(key)}"}).json()
+        return reply.get("tokens") or reply["error"]["code"]
+
+    with ThreadPoolExecutor() as clients:
+        costly = clients.map(ask, ["loop", "fill", "write"])
+        assert ask("hi", "acme-app") == [BOS]
+        assert list(costly) == ["template_too_costly"] * 3
+    assert (ask("hi"), ask("bye")) == ([BOS], "invalid_messages")
+    server.http.delete("/admin/adapters/acme/costly")
 
 
 def test_a_chat_gets_the_ids_that_its_adapter_would_run(server):

@@ -13,13 +13,14 @@ from transformers import AutoTokenizer
 from loramux.app.errors import Problem
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.codecs import Codecs
+from loramux.app.text.renderer import render
 from tests.tiny import EOS, TEMPLATE, VOCAB, make_tokenizer
 
 HI = Chat([{"role": "user", "content": "hi"}])
 
 
 def rendered(codec, chat=HI):
-    return codec.tokenizer.decode(codec.encode_chat(chat, 512), False)
+    return render(codec.template_job(chat))
 
 
 def test_a_long_text_is_tokenized_whole_only_if_it_fits(model_folder):
@@ -34,10 +35,13 @@ def test_a_long_text_is_tokenized_whole_only_if_it_fits(model_folder):
 def test_a_template_that_refuses_or_is_missing_gives_a_400(model_folder):
     for template, code, named in [
         ("{{ raise_exception('Roles must alternate') }}", "invalid_messages", "Roles must alternate"),
+        ("{{ '\\ud800' }}", "invalid_messages", "surrogates"),
+        ("{{ raise_exception('a\\ud800') }}", "invalid_messages", r"a\?"),
+        ({"other": "x"}, "no_chat_template", "no default"),
         ("", "no_chat_template", "--chat-template"),
     ]:
         with pytest.raises(Problem, match=named) as caught:
-            Codec(model_folder, template).encode_chat(HI, 512)
+            rendered(Codec(model_folder, template))
         assert (caught.value.status, caught.value.code) == (400, code)
 
 
@@ -58,7 +62,7 @@ def test_template_variables_cannot_replace_the_template_or_its_input(model_folde
     codec = Codec(model_folder)
     for name in ("chat_template", "tokenize", "messages", "tools", "return_assistant_tokens_mask", "self"):
         with pytest.raises(Problem, match=f"`{name}`") as caught:
-            codec.encode_chat(Chat(HI.messages, template_kwargs={name: "{{ 1 }}"}), 512)
+            rendered(codec, Chat(HI.messages, template_kwargs={name: "{{ 1 }}"}))
         assert caught.value.status == 400
 
 

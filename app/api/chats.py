@@ -1,0 +1,28 @@
+"""From a chat to token ids, through its template and with room for its images."""
+
+import asyncio
+from collections import defaultdict
+
+from loramux.app.api.callers import Caller
+from loramux.app.api.images import Encoded, Images
+from loramux.app.text.codec import Chat, Codec
+from loramux.app.text.renderer import Renderer, render
+
+
+class Chats:
+    def __init__(self, base: Codec, images: Images) -> None:
+        self._base, self._images = base, images
+        self._renderers: defaultdict[Caller, Renderer] = defaultdict(Renderer)  # so that no key waits for another
+
+    async def encode(self, chat: Chat, codec: Codec, caller: Caller, limit: int) -> Encoded:
+        """As with `Codec.encode`, more ids than `limit` may be only a start."""
+        self._images.check(chat)
+        confined = None
+        if codec.chat_template != self._base.chat_template:
+            confined = await self._renderers[caller].render(await asyncio.to_thread(codec.template_job, chat))
+
+        def encode() -> Encoded:
+            text = render(codec.template_job(chat)) if confined is None else confined
+            return self._images.place(chat, codec.encode(text, limit, special_tokens=False), codec, limit)
+
+        return await asyncio.to_thread(encode)
