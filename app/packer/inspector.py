@@ -1,6 +1,7 @@
 """Whether an adapter can be served on a base, what it changes and costs, and what its owner should be told."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from loramux.app.packer.protocol import Summary
 from loramux.app.packer.text_changes import TextChanges, TextComparer
 from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.sites import EMBEDDING, HEAD
+from loramux.base_model.sites import EMBEDDING, HEAD, Site
 from loramux.base_model.vision.shape import TOWER
 from loramux.lora import ends as e
 from loramux.lora.adapter import Adapter, quote
@@ -55,7 +56,7 @@ class Inspector:
             vocab_size=saved.vocab_size,
             invocation_tokens=saved.config.alora_invocation_tokens or None,
             text_files=text.files,
-            kinds=_kinds(saved, adapter),
+            kinds=_kinds(saved, adapter, self._checkpoint.sites),
         )
 
     def _base_warnings(self, trained_on: str | None) -> list[str]:
@@ -115,16 +116,17 @@ def _changed_modules(saved: SavedAdapter, adapter: Adapter) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in names})
 
 
-def _kinds(saved: SavedAdapter, adapter: Adapter) -> list[str]:
+def _kinds(saved: SavedAdapter, adapter: Adapter, sites: Sequence[Site]) -> list[str]:
     config = saved.config
+    routers = {site.slices[0].module for site in sites if site.kind == "router"}
     present = {
         "LoRA": saved.pairs and not (config.use_rslora or config.use_dora or config.alora_invocation_tokens),
         "rsLoRA": config.use_rslora,
         "aLoRA": config.alora_invocation_tokens,
         "per-module ranks or alphas": config.rank_pattern or config.alpha_pattern,
         "LoRA biases": any(Role.B_BIAS in module.tensors for module in saved.modules.values()),
-        "on experts": any(".mlp.experts." in name for name in saved.pairs),
+        "on experts": any(".experts." in name for name in saved.pairs),
         "on the vision tower": any(name.startswith(TOWER) for name in saved.pairs),
-        "on the router": any(name.endswith(".mlp.gate") for name in saved.pairs),
+        "on the router": not routers.isdisjoint(saved.pairs),
     }
     return [kind for kind, found in present.items() if found] + replacements(saved, adapter)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from loramux.app.packer.inspector import Inspector
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.ranks.split import Split
@@ -37,6 +38,9 @@ def test_adapters_and_base_rows_in_one_batch(tmp_path, layout):
     preempt_youngest(harness.engine.scheduler)
     harness.run()
     assert again.cached_tokens and harness.load.preemptions and error(again, oracles["dora"]) < TOLERANCE
+    if "experts" in folders:
+        summary = Inspector(Checkpoint(model), str(model), torch.float32, 8).inspect(folders["experts"])
+        assert summary.kinds == ["LoRA", "on experts", "on the router"]
 
 
 @pytest.fixture(scope="module")
