@@ -137,7 +137,7 @@ def tokens_router(service: Service) -> Router:
             raise invalid("A chat's template writes its own special tokens. Remove `add_special_tokens`.")
         prompt: Any = body.prompt
         input: Any = body.chat(body.messages, settings) if body.messages else batch(prompt, "prompt", settings)
-        rows: list[Any]
+        rows: Any
         with openai_codes():
             async with admitted(caller(request), body.adapters(base)) as (codec, limit):
                 if isinstance(input, Chat):

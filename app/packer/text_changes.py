@@ -7,7 +7,6 @@ loaded as requests load them, and the results are compared.
 import codecs
 import hashlib
 import threading
-from collections import OrderedDict
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from loramux.app.errors import Problem
+from loramux.app.recent import Recent
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.codecs import Codecs
 from loramux.app.text.renderer import render
@@ -44,7 +44,7 @@ class _Meaning(NamedTuple):
 class TextComparer:
     def __init__(self, model_folder: Path) -> None:
         self._folder = model_folder
-        self._known: OrderedDict[bytes, TextChanges] = OrderedDict()
+        self._known: Recent[bytes, TextChanges] = Recent(REMEMBERED)
         self._loading = threading.Lock()
 
     def compare(self, folder: Path) -> TextChanges:
@@ -54,9 +54,7 @@ class TextComparer:
         key = hashlib.sha256(msgspec.msgpack.encode(files)).digest()
         if (changes := self._known.get(key)) is None:
             with self._loading:
-                changes = self._known[key] = self._known.get(key) or self._load_and_compare(files)
-                if len(self._known) > REMEMBERED:
-                    self._known.popitem(last=False)
+                changes = self._known.keep(key, self._known.get(key) or self._load_and_compare(files))
         return changes
 
     @cached_property

@@ -4,36 +4,28 @@ import asyncio
 import secrets
 import time
 from bisect import bisect_left, bisect_right
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import structlog
 from msgspec.structs import replace
 
 from loramux.app.errors import Problem
+from loramux.app.recent import Recent
 from loramux.app.registry.ids import decode_id, encode_id
 from loramux.app.registry.objects import Objects
 from loramux.app.registry.records import FORMAT, MARKER, Base, Entry, Marker
 from loramux.app.registry.staging import Draft
 
 log = structlog.get_logger()
-K = TypeVar("K")
 
 CACHED_HEADS = 65536
 CACHED_VERSIONS = 4096
 CHECK_TIMEOUT = 2.0  # seconds that a request waits for the store before it takes the version last seen
 PARALLEL_READS = 32
-
-
-def _remember(cache: OrderedDict[K, Entry], key: K, entry: Entry, limit: int) -> None:
-    cache[key] = entry
-    cache.move_to_end(key)
-    if len(cache) > limit:
-        cache.popitem(last=False)
 
 
 class Store:
@@ -43,8 +35,8 @@ class Store:
         self.reachable = True
         self.stale_reads = 0  # requests given the version last seen, as the store did not answer
         self._on_change = on_change
-        self._heads: OrderedDict[str, Entry] = OrderedDict()
-        self._versions: OrderedDict[tuple[str, int], Entry] = OrderedDict()
+        self._heads: Recent[str, Entry] = Recent(CACHED_HEADS)
+        self._versions: Recent[tuple[str, int], Entry] = Recent(CACHED_VERSIONS)
 
     async def open(self, base: Base) -> None:
         """Claim an empty store for this base, or check that it is this base's."""
@@ -141,12 +133,11 @@ class Store:
         self._reached()
         seen = self._heads.get(entry.id)
         if seen and seen.number >= entry.number:
-            self._heads.move_to_end(entry.id)
-            return seen
+            return self._heads.keep(entry.id, seen)
         if seen and seen.content and seen.version >= entry.oldest:
-            _remember(self._versions, (seen.id, seen.version), seen, CACHED_VERSIONS)
+            self._versions.keep((seen.id, seen.version), seen)
         if entry.number:
-            _remember(self._heads, entry.id, entry, CACHED_HEADS)
+            self._heads.keep(entry.id, entry)
             self._on_change(entry)
         return entry
 
@@ -163,8 +154,7 @@ class Store:
             if found is None:
                 raise self.damaged(head.id, f"its log lacks version {version}")
             low, high = (middle + 1, high) if found.version < version else (low, middle - 1)
-        _remember(self._versions, (head.id, version), found, CACHED_VERSIONS)
-        return found
+        return self._versions.keep((head.id, version), found)
 
     async def history(self, head: Entry) -> list[Entry]:
         """One entry for each version that is kept, oldest first."""

@@ -4,10 +4,10 @@ import asyncio
 import codecs
 import json
 import tempfile
-from collections import OrderedDict
 from pathlib import Path
 
 from loramux.app.errors import Problem
+from loramux.app.recent import Recent
 from loramux.app.text.codec import Codec, temporary_files_failed
 
 KEPT = 16  # a large vocabulary takes about 100 MB, and adapters with equal files share one
@@ -19,15 +19,11 @@ class Codecs:
     def __init__(self, model_folder: Path, chat_template: str | None) -> None:
         self.base = Codec(model_folder, chat_template)
         self._folder = model_folder
-        self._own: OrderedDict[str, asyncio.Task[Codec]] = OrderedDict()
+        self._own: Recent[str, asyncio.Task[Codec]] = Recent(KEPT)
 
     async def of_adapter(self, key: str, files: dict[str, bytes]) -> Codec:
-        if key not in self._own:
-            self._own[key] = asyncio.create_task(self._load_or_forget(key, files))
-            if len(self._own) > KEPT:
-                self._own.popitem(last=False)
-        self._own.move_to_end(key)
-        return await asyncio.shield(self._own[key])
+        loading = self._own.get(key) or asyncio.create_task(self._load_or_forget(key, files))
+        return await asyncio.shield(self._own.keep(key, loading))
 
     async def _load_or_forget(self, key: str, files: dict[str, bytes]) -> Codec:
         """No failure is kept, even if the requests that waited for it have gone."""
