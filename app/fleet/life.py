@@ -4,19 +4,17 @@ import asyncio
 import gc
 import socket
 import threading
-import time
 
 import structlog
 import uvloop
 
-from loramux.app.connections import Connections
 from loramux.app.errors import Problem
 from loramux.app.fleet.ingress import Ingress
 from loramux.app.fleet.relay import open_session
 from loramux.app.fleet.replicas import Replicas
+from loramux.app.http_server import Server, listen, local_url
 from loramux.app.launch import CannotStart, OnReady
 from loramux.app.registry.residency import connect
-from loramux.app.server import ACCEPTS_A_TURN, BACKLOG, LAST_WORDS, TICK, Server, http_config, local_url
 from loramux.app.settings import Settings
 
 log = structlog.get_logger()
@@ -27,12 +25,9 @@ def run_fleet(settings: Settings, replicas: Replicas, listener: socket.socket, o
     try:
         if settings.redis_url:
             connect(settings.redis_url)  # only reads the URL
-        listener.listen(BACKLOG)
     except Problem as problem:
         return problem.detail
-    except OSError as error:
-        return f"Cannot listen on {local_url(listener)}: {error}. Choose another --host or --port."
-    return uvloop.run(serve(settings, replicas, listener, on_ready))
+    return listen(listener) or uvloop.run(serve(settings, replicas, listener, on_ready))
 
 
 async def serve(
@@ -56,28 +51,19 @@ async def serve(
                 failure, ingress.stopping = str(error), True
 
     async def end_requests() -> None:
-        while not ingress.stopping:  # noqa: ASYNC110
-            await asyncio.sleep(TICK)
-        if ingress.open:
-            log.info(f"Stopping. Open requests get {settings.drain_timeout:g} s, or until the next Ctrl-C")
-        deadline = time.monotonic() + settings.drain_timeout
-        while ingress.open and not server.hurry and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(TICK)
+        await server.drain(lambda: ingress.open)
         await replicas.stop()  # each ends its streams with an error in their own protocol
-        server.should_exit = True
-        await asyncio.sleep(LAST_WORDS)
-        server.force_exit = True
+        await server.cut_off()
 
     async with open_session(settings) as session:
         ingress = Ingress(settings, replicas, session)
-        connections = Connections(settings, ingress.buffers)
-        server = Server(http_config(ingress, connections, settings), ingress)
+        server = Server(ingress, ingress, settings)
         log.info("Listening", url=url)
         if not settings.redis_url:
             log.info("Without --redis-url, requests are routed by a hash of their adapter")
         threading.Thread(target=deploy, daemon=True).start()  # it cannot be cancelled, and must not delay an exit
-        tasks = [*map(asyncio.create_task, (end_requests(), connections.sweep()))]
-        await server.serve([listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))])
+        tasks = [*map(asyncio.create_task, (end_requests(), server.connections.sweep()))]
+        await server.serve_on(listener)
         for task in tasks:
             task.cancel()
     return failure

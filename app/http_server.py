@@ -1,0 +1,99 @@
+"""uvicorn, as a server and a fleet's ingress both run it: it accepts in bursts, and drains before it stops."""
+
+import asyncio
+import math
+import signal
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any, Protocol
+
+import structlog
+import uvicorn
+
+from loramux.app.api.buffers import Buffers
+from loramux.app.connections import Connection, Connections
+from loramux.app.settings import Settings
+
+log = structlog.get_logger()
+
+BACKLOG = 4096
+# libuv accepts one connection from each descriptor in a turn of the loop, and a turn can write to every stream.
+# With one descriptor, the last of a burst of clients would wait for as many steps as there are clients before it.
+ACCEPTS_A_TURN = 64
+LAST_WORDS = 1  # seconds for errors to reach clients, and for /health to fail, before the process exits
+TICK = 0.1  # seconds between looks at what a signal handler sets
+
+
+class Served(Protocol):
+    stopping: bool
+    buffers: Buffers
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: Any, served: Served, settings: Settings) -> None:
+        self.connections = Connections(settings, served.buffers)
+        config = uvicorn.Config(
+            app,
+            http=partial(Connection, self.connections),  # type: ignore[arg-type]
+            ws="none",
+            lifespan="off",
+            backlog=BACKLOG,
+            timeout_keep_alive=math.ceil(settings.client_timeout),
+            proxy_headers=False,
+            server_header=False,
+            access_log=False,
+            log_config=None,
+        )
+        super().__init__(config)
+        self.hurry = False  # open requests get no more time
+        self._served, self._drain_timeout = served, settings.drain_timeout
+        self._deadline = math.inf
+
+    async def serve_on(self, listener: socket.socket) -> None:
+        await self.serve([listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))])
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own would close the port to probes, and on a second Ctrl-C drop requests without an answer."""
+        self.hurry |= self._served.stopping and sig == signal.SIGINT
+        self._served.stopping = True
+
+    async def drain(self, open_requests: Callable[[], int]) -> None:
+        """Wait to be told to stop, and then until no request is open or their time is up."""
+        while not (self._served.stopping or self.should_exit):  # noqa: ASYNC110
+            await asyncio.sleep(TICK)
+        if open_requests() and not self.hurry:
+            log.info(f"Stopping. Open requests get {self._drain_timeout:g} s, or until the next Ctrl-C")
+        self._deadline = time.monotonic() + self._drain_timeout
+        await self.linger(open_requests)
+
+    async def linger(self, wanted: Callable[[], object] = lambda: True) -> None:
+        """For what is left of the drain's time, at most."""
+        while wanted() and not self.hurry and time.monotonic() < self._deadline:  # noqa: ASYNC110
+            await asyncio.sleep(TICK)
+
+    async def cut_off(self) -> None:
+        """Close the port, and soon the connections of clients that are still sending, or do not read."""
+        self.should_exit = True
+        await asyncio.sleep(LAST_WORDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.sleep(LAST_WORDS)
+        self.force_exit = True
+
+
+def listen(listener: socket.socket) -> str | None:
+    """Returns why it cannot. A port that is only bound can still be taken, as by a server started beside this one."""
+    try:
+        listener.listen(BACKLOG)
+    except OSError as error:
+        return f"Cannot listen on {local_url(listener)}: {error}. Choose another --host or --port."
+    return None
+
+
+def local_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
