@@ -148,9 +148,8 @@ class Engine:
         idle += self._wait(self._flight, meanwhile, time_to_plan)
         if guides.sequences:
             guides.receive()
-        plan = Plan(0) if speculator.pays and self._flight else scheduler.plan(time.monotonic())
-        if speculator.guesses:
-            speculator.add_to(plan)
+        add_guesses = speculator.add_to if speculator.guesses else None
+        plan = Plan(0) if speculator.pays and self._flight else scheduler.plan(time.monotonic(), add_guesses)
         flight = self._launch(plan) if plan.spans else None
         if overlapped := self._overlap and not speculator.guesses:
             flight, self._flight = self._flight, flight

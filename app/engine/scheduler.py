@@ -107,8 +107,11 @@ class Scheduler:
         sequence.length -= 1
         sequence.decoding, sequence.held = False, True
 
-    def plan(self, now: float) -> Plan:
-        """The next step: a token for each decoding sequence, then prompts in what room is left. It must be launched."""
+    def plan(self, now: float, extend: Callable[[Plan], None] | None = None) -> Plan:
+        """The next step: a token for each decoding sequence, then prompts in what room is left. It must be launched.
+
+        `extend` may add rows and take pages for them. It comes before the step's own pages are given up to later steps.
+        """
         self.queue.grant()
         plan = Plan(self._settings.max_step_tokens)
         preemptions = self.preemptions
@@ -117,6 +120,8 @@ class Scheduler:
                 self._plan_chunk(sequence, plan)
         if preemptions == self.preemptions:
             self._admit(plan)
+        if extend:
+            extend(plan)
         for home in self.homes:
             home.settle()
         self.queue.expire(now)

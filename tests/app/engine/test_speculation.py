@@ -15,7 +15,6 @@ from loramux.base_model.config import ModelRejected
 from tests.constraints import grammar
 from tests.engines import Harness
 from tests.families import GEMMA, KINDS, longrope, make_family
-from tests.hybrids import make_hybrid
 from tests.speculation import FEW, LETTERS, guess_at_any_cost, spell
 from tests.tiny import EOS, load_oracle, make_adapter, oracle_logprobs
 
@@ -107,6 +106,23 @@ def test_guesses_change_no_result(start, tmp_path, monkeypatch, family, override
     assert tight.load.preemptions > 0
 
 
+def test_guesses_take_no_window_page_from_a_prompt_of_their_step(start, tmp_path, monkeypatch):
+    """Once the prefix cache has filled the free pages, the next to be given out are those that a prompt has passed."""
+    guess_at_any_cost(monkeypatch)
+    model = make_family(tmp_path / "model", "mistral", sliding_window=40)
+    harness = start(model=model, adapter=make_adapter(model, tmp_path / "a"), speculate=16, kv_memory=17 * PAGE_BYTES)
+    results, oracle = [], load_oracle(model)
+    for token in LETTERS:
+        copying = harness.request([token] * 14, logit_bias={token: 100.0}, logprobs=True, max_new_tokens=9)
+        results.append(harness.submit(copying))
+        harness.step()
+        results += harness.run([harness.request(spell(130, token), prompt_logprobs=True, max_new_tokens=0)])
+        assert results[-2].accepted_tokens > 4
+    for result in results:
+        expected = result.expected(oracle_logprobs(oracle, result.ids))
+        torch.testing.assert_close(result.logprobs, expected, atol=1e-3, rtol=0)
+
+
 def test_grammars_with_masks_in_time_and_late_and_with_cancels(start, model_folder, monkeypatch):
     guess_at_any_cost(monkeypatch)
     monkeypatch.setattr(engine, "MASK_GRACE", 60)
@@ -191,8 +207,6 @@ def test_a_guess_continues_the_longest_earlier_match():
             tokens.extend(rng.choices([3, 70, 259, 70_000], k=rng.randint(1, 3)))
 
 
-def test_too_few_rows_and_recurrent_state_are_refused(start, tmp_path):
+def test_too_few_rows_are_refused(start):
     with pytest.raises(ModelRejected, match="--max-running"):
         start(speculate=4, max_running=4)
-    with pytest.raises(ModelRejected, match="recurrent state"):
-        Harness(EngineSettings(model_folder=str(make_hybrid(tmp_path)), speculate=4))
