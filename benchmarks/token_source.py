@@ -3,26 +3,20 @@
 It is started as the engine is, after one argument of its own: the seconds that a step takes.
 """
 
-import os
 import random
 import sys
-import threading
 import time
 
 import msgspec
 import zmq
 
 from loramux.app.messages import Cancel, Command, Load, Output, Ready, Report, Submit
-
-
-def exit_with_parent() -> None:
-    sys.stdin.buffer.read()
-    os._exit(0)
+from loramux.app.parent import exit_with_parent
 
 
 def main() -> None:
     step_seconds, _, commands_address, events_address, _ = sys.argv[1:]
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    exit_with_parent()
     context = zmq.Context()
     commands, events = context.socket(zmq.PULL), context.socket(zmq.PUSH)
     commands.hwm = events.hwm = 0

@@ -2,10 +2,10 @@
 
 import os
 import sys
-import threading
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 import structlog
@@ -14,40 +14,30 @@ import zmq
 from loramux.app.launch import keep_torch_out
 from loramux.app.logs import configure_logging
 from loramux.app.messages import EngineSettings, Failed
+from loramux.app.parent import exit_with_parent
 
 log = structlog.get_logger()
 
 
-def exit_with_parent() -> None:
-    """The API process holds the other end of stdin, which closes however that process ends."""
-    while os.read(sys.stdin.fileno(), 4096):
-        pass
-    os._exit(0)
+def connect(kind: int, address: str, context: "zmq.Context[zmq.Socket[bytes]]") -> "zmq.Socket[bytes]":
+    socket = context.socket(kind)
+    socket.hwm = 0
+    socket.connect(address)
+    return socket
 
 
-def alarm(events_address: str) -> Callable[[str], None]:
-    """A way for another thread to end the engine with a cause. A socket serves one thread, so it has its own."""
-    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-    events = context.socket(zmq.PUSH)
-    events.connect(events_address)
-
-    def fail(detail: str) -> None:
-        events.send(msgspec.msgpack.encode(Failed(detail.encode(errors="replace").decode())))
-        context.destroy(linger=2000)
-        os._exit(1)
-
-    return fail
+def fail(events: "zmq.Socket[bytes]", detail: str) -> NoReturn:
+    events.send(msgspec.msgpack.encode(Failed(detail.encode(errors="replace").decode())))
+    events.context.destroy(linger=2000)
+    os._exit(1)  # a normal exit would wait for threads, and for a device that may have hung
 
 
 def main(settings_json: str, commands_address: str, events_address: str, arena_fd: str) -> None:
     started = time.perf_counter()
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    exit_with_parent()
     configure_logging()
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-    commands, events = context.socket(zmq.PULL), context.socket(zmq.PUSH)
-    for socket, address in ((commands, commands_address), (events, events_address)):
-        socket.hwm = 0
-        socket.connect(address)
+    commands, events = connect(zmq.PULL, commands_address, context), connect(zmq.PUSH, events_address, context)
     encode = msgspec.msgpack.Encoder().encode
     explained: tuple[type[Exception], ...] = ()  # those whose message names the cause and the remedy
     followers = None
@@ -61,7 +51,8 @@ def main(settings_json: str, commands_address: str, events_address: str, arena_f
         keep_torch_out()  # transformers is needed only for the config, and with torch it imports much else
         check_ranks(settings, read_config(Path(settings.model_folder)))
         if settings.tensor_parallel > 1:
-            followers = Followers(settings, int(arena_fd), alarm(events_address))
+            alarm = connect(zmq.PUSH, events_address, zmq.Context())  # for their watcher: a socket serves one thread
+            followers = Followers(settings, int(arena_fd), partial(fail, alarm))
             log.info("ranks started", pids=[each.pid for each in followers.processes])
         del sys.modules["torch"]
         from loramux.app.engine import process
@@ -79,9 +70,7 @@ def main(settings_json: str, commands_address: str, events_address: str, arena_f
             followers.await_loss()
         sys.excepthook(type(error), error, error.__traceback__)
         detail = f"The engine crashed with {type(error).__name__}: {error}. The server's log has the traceback."
-    events.send(encode(Failed(detail.encode(errors="replace").decode())))
-    context.destroy(linger=2000)
-    os._exit(1)  # a normal exit would wait for threads, and for a device that may have hung
+    fail(events, detail)
 
 
 if __name__ == "__main__":

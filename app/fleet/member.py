@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from typing import Any
 
 import msgspec
@@ -14,6 +13,7 @@ from loramux.app.engine_client import ENGINE_COMMAND
 from loramux.app.hardware import choose_device
 from loramux.app.keys import has_admin
 from loramux.app.launch import CannotStart, keep_torch_out, launch, take_port
+from loramux.app.parent import exit_with_parent
 from loramux.app.settings import Settings
 
 TURNED_AWAY = "x-loramux-turned-away"  # on the answer to a request that was not looked at, so another may take it
@@ -51,20 +51,13 @@ async def turn_away(send: Any) -> None:
     await send({"type": "http.response.body"})
 
 
-def exit_with_parent() -> None:
-    """At once, since its replacement will need the device's memory."""
-    while os.read(sys.stdin.fileno(), 4096):
-        pass
-    os._exit(1)
-
-
 def main(member: Member) -> None:
     keep_torch_out()
     from loramux.base_model.config import ModelRejected
     from loramux.base_model.download import fetch_model
 
     order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    exit_with_parent(status=1)  # at once, since its replacement will need the device's memory
     settings = order.settings
     try:
         listener = take_port(settings.host, 0, has_admin(settings.keys))

@@ -1,6 +1,5 @@
 """python -m loramux.app.grammar FOLDER, where FOLDER is to hold its two sockets."""
 
-import os
 import shutil
 import sys
 import threading
@@ -11,21 +10,16 @@ import zmq
 
 from loramux.app.grammar.protocol import Answer, Orders
 from loramux.app.grammar.worker import Worker
+from loramux.app.parent import exit_with_parent
 
 
 def main(folder: str) -> NoReturn:
-    def exit_with_engine() -> None:
-        """The engine holds the other end of stdin, which closes however that process ends."""
-        os.read(sys.stdin.fileno(), 1)
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(0)
-
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
     orders, answers = context.socket(zmq.PULL), context.socket(zmq.PUSH)
     for socket, name in ((orders, "orders"), (answers, "answers")):
         socket.hwm = 0
         socket.bind(f"ipc://{folder}/{name}")
-    threading.Thread(target=exit_with_engine, daemon=True).start()
+    exit_with_parent(before=lambda: shutil.rmtree(folder, ignore_errors=True))
     orders.poll()
     answers.poll(flags=zmq.POLLOUT)
     shutil.rmtree(folder)  # both are connected: leave no files, even if killed
