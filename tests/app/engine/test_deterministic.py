@@ -13,6 +13,8 @@ from tests.batches import NEIGHBOURS, Batches
 from tests.checkpoints import WHOLE_BLOCKS, write_quantized
 from tests.engines import Harness
 from tests.experts import EVERYTHING, make_mixture
+from tests.gemma import text_config, write_gemma
+from tests.gpt_oss import make_gpt_oss
 from tests.hybrids import make_hybrid
 from tests.kinds import KINDS, Kind
 from tests.latent import make_latent
@@ -20,6 +22,11 @@ from tests.serving import serve
 from tests.tiny import oracle_logprobs
 
 SIZES = {"kv_memory": 1 << 18, "adapter_memory": 4 << 20, "max_running": 8, "max_step_tokens": 64}
+SIXTEEN_BITS = {
+    "mixtral": lambda folder: make_mixture(folder, "mixtral"),
+    "gemma 4": lambda folder: write_gemma(folder, text_config("26B-A4B", hidden_size_per_layer_input=16)),
+    "gpt-oss": make_gpt_oss,
+}
 
 
 def start(model, folders, **settings):
@@ -54,8 +61,9 @@ def test_guesses_change_no_bit(model_folder, folders):
     assert (results[0].tokens, results[0].scores) == (results[1].tokens, results[1].scores)
 
 
-def test_experts_with_a_window_in_16_bits(tmp_path):
-    model, kinds = make_mixture(tmp_path / "model", "mixtral"), {"a": Kind({"target_modules": ["q_proj", "o_proj"]})}
+@pytest.mark.parametrize("family", SIXTEEN_BITS)
+def test_experts_windows_and_sinks_in_16_bits(tmp_path, family):
+    model, kinds = SIXTEEN_BITS[family](tmp_path / "model"), {"a": Kind({"target_modules": ["q_proj", "o_proj"]})}
     harness = start(model, {"a": kinds["a"].write(model, tmp_path / "a")}, deterministic=True, dtype="bfloat16")
     assert Batches(harness, model, kinds, 24).differences(2, sizes=[1]) == []
 
