@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from huggingface_hub.errors import StrictDataclassError
@@ -17,6 +17,7 @@ from loramux.base_model.vision.shape import SEEING, Vision, describe_vision
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 FULL, SLIDING = "full_attention", "sliding_attention"
 UNSERVED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+Kind = TypeVar("Kind")
 
 
 class ModelRejected(Exception):
@@ -57,6 +58,9 @@ class ModelConfig:
     def parts(self) -> list[Part]:
         """Of all layers, in the order that they run."""
         return [part for layer in range(self.layers) for part in (self.family.layer or standard_layer)(self, layer)]
+
+    def parts_of(self, kind: type[Kind]) -> list[Kind]:
+        return [part for part in self.parts if isinstance(part, kind)]
 
     @cached_property
     def sites(self) -> list[Site]:

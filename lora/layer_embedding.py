@@ -8,12 +8,8 @@ from loramux.lora.keys import SavedModule
 MERGE = "merge the adapter with merge_and_unload() and serve the result as a base model."
 
 
-def _has_one(base: ModelConfig) -> bool:
-    return any(isinstance(part, LayerInputs) for part in base.parts)
-
-
 def refuse_changed(modules: dict[str, SavedModule], base: ModelConfig) -> None:
-    if LAYER_EMBEDDING in modules and _has_one(base):
+    if LAYER_EMBEDDING in modules and base.parts_of(LayerInputs):
         raise AdapterRejected(
             f"The adapter changes {quote(modules[LAYER_EMBEDDING].path)}, and the per-layer embedding is served only "
             f"as the base has it. Train without it, or {MERGE}"
@@ -21,7 +17,7 @@ def refuse_changed(modules: dict[str, SavedModule], base: ModelConfig) -> None:
 
 
 def refuse_added(vocab_size: int, base: ModelConfig) -> None:
-    if vocab_size > base.vocab_size and _has_one(base):
+    if vocab_size > base.vocab_size and base.parts_of(LayerInputs):
         raise AdapterRejected(
             f"The adapter adds {vocab_size - base.vocab_size} tokens, for which the base's per-layer embedding has no "
             f"rows. Train some of the tokenizer's unused tokens instead, or {MERGE}"

@@ -23,22 +23,7 @@ def plan_memory(settings: EngineSettings, decoder: Decoder, for_images: int = 0)
     """`for_images` is the vision tower's working memory."""
     config, device = decoder.config, decoder.embedding.device
     context = settings.max_context or config.max_positions
-    if context > config.max_positions:
-        raise ModelRejected(
-            f"--max-context is {context}, but the model has {config.max_positions} positions. Lower it."
-        )
-    if config.short_context and config.short_context < context and config.short_context % PAGE_SIZE:
-        raise ModelRejected(
-            f"LongRoPE's original_max_position_embeddings is {config.short_context}, and longer sequences need it "
-            f"to be a multiple of {PAGE_SIZE}. Use --max-context {config.short_context}."
-        )
     costs = layer_costs(decoder, context)
-    if not (costs.page or costs.window_page):
-        raise ModelRejected("The model has no attention layer. Recurrent layers are served only beside at least one.")
-    if costs.state and settings.speculate:
-        raise ModelRejected(
-            "--speculate cannot take back a wrong guess from this model's recurrent state. Serve it without the flag."
-        )
     useful = costs.useful(settings.max_running, context)
     if device.type == "cuda":
         adapter_bytes, kv_bytes = _divide_gpu(settings, decoder, useful, for_images)

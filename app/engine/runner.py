@@ -15,7 +15,6 @@ from loramux.app.engine.budget import Budget
 from loramux.app.engine.graphs import Graphs, Shape
 from loramux.app.engine.layout import StepBuffers, StepLayout, acts
 from loramux.app.engine.memory import plan_memory
-from loramux.app.engine.repeatable import check_repeatable
 from loramux.app.engine.step import PAGE_SIZE, Span, idle_span
 from loramux.app.engine.support import check_support
 from loramux.app.engine.viewer import load_viewer
@@ -39,7 +38,6 @@ class Runner:
         started = time.perf_counter()
         checkpoint = self._open(settings)
         self.config = config = checkpoint.config
-        check_repeatable(settings, config)
         check_support(settings, config)
         self.device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
@@ -67,9 +65,8 @@ class Runner:
         self.last_tokens = self._buffers.last_tokens
         self._batch = self._allocate(tokens)
         self._base_joints = self.decoder.base_joints()
-        capacity = Capacity(
-            tokens, 2 * seats, settings.max_rank
-        )  # a span has rows before its adapter starts, and after
+        runs = 2 * seats  # a span has rows before its adapter starts, and after
+        capacity = Capacity(tokens, runs, settings.max_rank)
         self.backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
         self._graphs: Graphs | None = None
         started = time.perf_counter()

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from loramux.app.engine.latent_support import check_latent
+from loramux.app.engine.support.gpu import check_shapes
 from loramux.app.messages import EngineSettings
 from tests.published import check_maps, each
 
@@ -97,4 +97,4 @@ def test_everything_has_a_place(tmp_path, config, scale, routing):
     assert attention.scale == pytest.approx(scale, abs=1e-5)
     assert attention.interleaved
     assert (experts.top, experts.groups, experts.top_groups, experts.renormalize) == routing
-    check_latent(EngineSettings(model_folder=str(tmp_path), device="cuda"), described)
+    check_shapes(EngineSettings(model_folder=str(tmp_path), device="cuda"), described)

@@ -6,14 +6,16 @@ import pytest
 import torch
 
 from loramux.app.engine import engine
+from loramux.app.engine.engine import Engine
 from loramux.app.engine.memory import layer_costs
 from loramux.app.grammar import client
+from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 from tests.base_model.test_families import SCORED, TOLERANCE, error, start
 from tests.constraints import grammar, oracle_embedding
 from tests.families import make_family
 from tests.gemma import text_config, write_gemma
-from tests.hybrids import LINEAR, make_hybrid
+from tests.hybrids import LINEAR, hybrid_config, make_hybrid
 from tests.kinds import KINDS, Kind
 from tests.tiny import load_oracle, make_adapter
 
@@ -89,11 +91,20 @@ def test_later_turns_a_common_start_and_alora_resume_from_the_cache(served):
     assert ask(system, "a").cached_tokens == 0
 
 
-def test_what_recurrent_states_rule_out(tmp_path):
-    model = make_hybrid(tmp_path / "hybrid")
-    with pytest.raises(ModelRejected, match="--speculate cannot take back"):
-        start(model, speculate=2)
+def test_too_little_memory_for_recurrent_states_is_refused(tmp_path):
     with pytest.raises(ModelRejected, match=r"holds 0 tokens beside 3 recurrent states of 11264 bytes.* 50176 bytes"):
-        start(model, kv_memory=40_000)
-    with pytest.raises(ModelRejected, match="no attention layer"):
-        start(make_hybrid(tmp_path / "recurrent", num_hidden_layers=1, layer_types=[LINEAR]))
+        start(make_hybrid(tmp_path), kv_memory=40_000)
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "cause"),
+    [
+        ({}, {"speculate": 2}, "--speculate cannot take back"),
+        ({"num_hidden_layers": 1, "layer_types": [LINEAR]}, {}, "no attention layer"),
+        ({}, {"max_context": 513}, "the model has 512 positions"),
+    ],
+)
+def test_what_the_config_rules_out_is_refused_without_the_weights(tmp_path, changes, settings, cause):
+    hybrid_config(**changes).save_pretrained(tmp_path)
+    with pytest.raises(ModelRejected, match=cause):
+        Engine(EngineSettings(model_folder=str(tmp_path), **settings), torch.empty(0))

@@ -1,29 +1,22 @@
-"""Refuses a model that the device's kernels cannot run, before its weights load."""
+"""What the GPU's kernels can run."""
 
 import torch
 
-from loramux.app.engine.latent_support import check_latent
 from loramux.app.messages import EngineSettings
 from loramux.base_model.cache import GPU_HEAD_WIDTHS
 from loramux.base_model.config import ModelConfig, ModelRejected
+from loramux.base_model.families.deepseek import LatentAttention
 from loramux.base_model.families.qwen3_5 import DeltaNet
 from loramux.base_model.parts import Attention
 
 WIDEST_FP8_HEAD = 256  # that FlashInfer attends to before Blackwell
-DELTA_WIDTHS = (16, 32, 64, 128)
+WIDTHS = (16, 32, 64, 128)  # of the heads of DeltaNet and of latent attention
+CACHED = 512, 64  # the widths of the latent and of the rotated key that FlashInfer's kernel is written for
+TILE = 128  # of latent attention's heads times tokens
+MOST_TILES = 16384 - 256  # that FlashInfer's plan has room for, which it does not check, less the splits of long ones
 
 
-def check_support(settings: EngineSettings, config: ModelConfig) -> None:
-    if settings.speculate >= min(settings.max_running, settings.max_step_tokens):
-        raise ModelRejected(
-            f"--speculate {settings.speculate} needs {settings.speculate + 1} rows of a step for one sequence. "
-            "Raise --max-running and --max-step-tokens to that, or more."
-        )
-    check_latent(settings, config)
-    if settings.device == "cpu":
-        if settings.lora_backend not in ("auto", "torch"):
-            raise ModelRejected(f"--lora-backend {settings.lora_backend} needs a GPU. On a CPU, use torch or auto.")
-        return
+def check_card(settings: EngineSettings) -> None:
     card, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
     if capability < (8, 0):
         raise ModelRejected(f"The {card} is too old: the kernels need Ampere or later. Use --device cpu.")
@@ -31,17 +24,22 @@ def check_support(settings: EngineSettings, config: ModelConfig) -> None:
         raise ModelRejected("Attention on a GPU runs in 16 bits. Use --dtype bfloat16 or float16, or --device cpu.")
     if settings.lora_backend == "flashinfer" and capability[0] != 9:
         raise ModelRejected(f"--lora-backend flashinfer needs a Hopper GPU, and this is a {card}. Use triton.")
+    if settings.kv_dtype == "fp8" and capability < (8, 9):
+        raise ModelRejected(f"The {card} has no FP8 units. Serve the model without --kv-dtype fp8.")
+
+
+def check_shapes(settings: EngineSettings, config: ModelConfig) -> None:
     if settings.lora_backend == "flashinfer" and config.experts:
         raise ModelRejected("--lora-backend flashinfer serves dense models, and this one has experts. Use triton.")
-    if delta := next((part for part in config.parts if isinstance(part, DeltaNet)), None):
+    for delta in config.parts_of(DeltaNet):
         _check_delta_net(settings, delta)
+    for latent in config.parts_of(LatentAttention):
+        _check_latent(settings, latent)
     if config.experts and config.experts.width % 16:
         raise ModelRejected(
             f"On a GPU, widths must be multiples of 16. The experts are {config.experts.width} wide. Use --device cpu."
         )
-    if settings.kv_dtype == "fp8" and capability < (8, 9):
-        raise ModelRejected(f"The {card} has no FP8 units. Serve the model without --kv-dtype fp8.")
-    heads = {part.head_dim for part in config.parts if isinstance(part, Attention)} or {config.head_dim}
+    heads = {part.head_dim for part in config.parts_of(Attention)} or {config.head_dim}
     if settings.kv_dtype == "fp8" and max(heads) > WIDEST_FP8_HEAD:
         raise ModelRejected(
             f"On a GPU, an FP8 cache takes heads up to {WIDEST_FP8_HEAD} wide, and this model has some of "
@@ -55,11 +53,29 @@ def check_support(settings: EngineSettings, config: ModelConfig) -> None:
 
 
 def _check_delta_net(settings: EngineSettings, part: DeltaNet) -> None:
-    """On a GPU."""
     if settings.lora_backend == "flashinfer":
         raise ModelRejected("--lora-backend flashinfer does not serve DeltaNet layers. Use triton.")
-    if part.key_width != part.width or part.width not in DELTA_WIDTHS:
+    if part.key_width != part.width or part.width not in WIDTHS:
         raise ModelRejected(
-            f"On a GPU, DeltaNet's keys and values must have the same width, one of {DELTA_WIDTHS}. These are "
+            f"On a GPU, DeltaNet's keys and values must have the same width, one of {WIDTHS}. These are "
             f"{part.key_width} and {part.width} wide. Use --device cpu."
+        )
+
+
+def _check_latent(settings: EngineSettings, part: LatentAttention) -> None:
+    if (part.rank, part.rotary.dim) != CACHED or TILE % part.heads:
+        raise ModelRejected(
+            f"On a GPU, latent attention needs a kv_lora_rank of {CACHED[0]}, a qk_rope_head_dim of {CACHED[1]} and a "
+            f"number of heads that divides {TILE}. They are {part.rank}, {part.rotary.dim} and {part.heads}. "
+            "Use --device cpu."
+        )
+    if part.key_width not in WIDTHS or part.value_width not in WIDTHS or (part.query_rank or 0) % 16:
+        raise ModelRejected(
+            f"On a GPU, qk_nope_head_dim and v_head_dim must be among {WIDTHS}, and q_lora_rank a multiple of 16. "
+            f"They are {part.key_width}, {part.value_width} and {part.query_rank}. Use --device cpu."
+        )
+    if settings.max_step_tokens * part.heads // TILE + 2 * settings.max_running > MOST_TILES:
+        raise ModelRejected(
+            f"With {part.heads} heads of latent attention, --max-step-tokens times {part.heads / TILE:g} and twice "
+            f"--max-running may add up to {MOST_TILES}. Lower one of them."
         )

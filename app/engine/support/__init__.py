@@ -1,0 +1,50 @@
+"""Refuses settings that a model or its device cannot run with. It needs only the config, so no weights load first."""
+
+from loramux.app.engine.step import PAGE_SIZE
+from loramux.app.engine.support.gpu import check_card, check_shapes
+from loramux.app.engine.support.repeatable import check_repeatable
+from loramux.app.messages import EngineSettings
+from loramux.base_model.config import ModelConfig, ModelRejected
+from loramux.base_model.families.deepseek import LatentAttention
+from loramux.base_model.families.qwen3_5 import DeltaNet
+from loramux.base_model.parts import Attention
+
+
+def check_support(settings: EngineSettings, config: ModelConfig) -> None:
+    check_repeatable(settings, config)
+    _check_context(settings, config)
+    _check_state(settings, config)
+    if settings.speculate >= min(settings.max_running, settings.max_step_tokens):
+        raise ModelRejected(
+            f"--speculate {settings.speculate} needs {settings.speculate + 1} rows of a step for one sequence. "
+            "Raise --max-running and --max-step-tokens to that, or more."
+        )
+    if settings.device == "cuda":
+        check_shapes(settings, config)
+        check_card(settings)
+    elif settings.lora_backend not in ("auto", "torch"):
+        raise ModelRejected(f"--lora-backend {settings.lora_backend} needs a GPU. On a CPU, use torch or auto.")
+
+
+def _check_context(settings: EngineSettings, config: ModelConfig) -> None:
+    context = settings.max_context or config.max_positions
+    if context > config.max_positions:
+        raise ModelRejected(
+            f"--max-context is {context}, but the model has {config.max_positions} positions. Lower it."
+        )
+    if config.short_context and config.short_context < context and config.short_context % PAGE_SIZE:
+        raise ModelRejected(
+            f"LongRoPE's original_max_position_embeddings is {config.short_context}, and longer sequences need it "
+            f"to be a multiple of {PAGE_SIZE}. Use --max-context {config.short_context}."
+        )
+
+
+def _check_state(settings: EngineSettings, config: ModelConfig) -> None:
+    if not config.parts_of(Attention) and not config.parts_of(LatentAttention):
+        raise ModelRejected("The model has no attention layer. Recurrent layers are served only beside at least one.")
+    if settings.speculate and config.parts_of(DeltaNet):
+        raise ModelRejected(
+            "--speculate cannot take back a wrong guess from this model's recurrent state. Serve it without the flag."
+        )
+    if settings.kv_dtype == "fp8" and config.parts_of(LatentAttention):
+        raise ModelRejected("Latent attention keeps its cache in the model's dtype. Serve it without --kv-dtype fp8.")
