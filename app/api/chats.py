@@ -10,9 +10,10 @@ from loramux.app.text.renderer import Renderer, render
 
 
 class Chats:
-    def __init__(self, base: Codec, images: Images) -> None:
+    def __init__(self, base: Codec, images: Images, max_wait: float) -> None:
         self._base, self._images = base, images
-        self._renderers: defaultdict[Caller, Renderer] = defaultdict(Renderer)  # so that no key waits for another
+        # One for each key, so that none waits for another's templates.
+        self._renderers: defaultdict[Caller, Renderer] = defaultdict(lambda: Renderer(max_wait))
 
     async def encode(self, chat: Chat, codec: Codec, caller: Caller, limit: int) -> Encoded:
         """As with `Codec.encode`, more ids than `limit` may be only a start."""

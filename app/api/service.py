@@ -44,7 +44,7 @@ class Service:
         self.stopping = False  # open requests finish, and no others start
         self.buffers = Buffers(settings)
         self.images = Images(settings, engine)
-        self.chats = Chats(codecs.base, self.images)
+        self.chats = Chats(codecs.base, self.images, settings.engine.max_queue_wait)
         self.admission = Admission(settings, engine)
         self.usage = Usage(settings.max_adapter_labels, registry.has_seen)
 

@@ -4,6 +4,7 @@ import asyncio
 import resource
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from subprocess import PIPE, Popen
@@ -45,14 +46,18 @@ def render(job: Job) -> str:
 class Renderer:
     """A process that takes one job at a time. It starts with the first, and again after one that overran."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_wait: float) -> None:
+        self._max_wait = max_wait
         self._thread = ThreadPoolExecutor(1, "renderer")
         self._process: Popen[bytes] | None = None
 
     async def render(self, job: Job) -> str:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._ask, job)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._ask, job, time.monotonic())
 
-    def _ask(self, job: Job) -> str:
+    def _ask(self, job: Job, asked: float) -> str:
+        if time.monotonic() - asked > self._max_wait:
+            detail = f"This key's earlier chats kept its templates busy for {self._max_wait:g} s (--max-queue-wait)."
+            raise Problem(429, "queue_timeout", f"{detail} Try again shortly.")
         process = self._process = self._process or Popen(
             [sys.executable, "-P", "-c", COMMAND],
             stdin=PIPE,  # closes when this process ends, however it does, and the other follows

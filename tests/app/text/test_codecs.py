@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from loramux.app.errors import Problem
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.codecs import Codecs
-from loramux.app.text.renderer import render
+from loramux.app.text.renderer import Renderer, render
 from tests.tiny import EOS, TEMPLATE, VOCAB, make_tokenizer
 
 HI = Chat([{"role": "user", "content": "hi"}])
@@ -43,6 +43,12 @@ def test_a_template_that_refuses_or_is_missing_gives_a_400(model_folder):
         with pytest.raises(Problem, match=named) as caught:
             rendered(Codec(model_folder, template))
         assert (caught.value.status, caught.value.code) == (400, code)
+
+
+def test_a_chat_that_has_waited_too_long_is_not_rendered():
+    with pytest.raises(Problem, match="--max-queue-wait") as caught:
+        asyncio.run(Renderer(max_wait=0).render({}))
+    assert caught.value.status == 429
 
 
 def test_a_chats_options_reach_the_template(model_folder):
