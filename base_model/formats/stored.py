@@ -36,9 +36,8 @@ class Stored:
 
     @property
     def stored_module(self) -> str:
-        """What the config's targets name, which for experts need not be our name."""
-        stored = self.shards.stored_name(f"{self.module}.weight").removesuffix(".weight")
-        return stored if ".block_sparse_moe." in stored else self.module
+        """What the config's targets name. For experts, and inside a multimodal model, that need not be our name."""
+        return self.shards.stored_name(f"{self.module}.weight").removesuffix(".weight")
 
     def load(self, name: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
         return to_device(self._checked(name, shape, dtypes), self.device)

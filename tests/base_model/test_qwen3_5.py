@@ -8,14 +8,16 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
+from loramux.kernels.packing import Packed
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.reader import read_adapter
 from tests.base_model.test_families import SCORED, TOLERANCE, edit_config, error, start
 from tests.checkpoints import FORMATS
 from tests.experts import edit_weights
 from tests.hybrids import FULL, KINDS, LINEAR, SPARSE_KINDS, TARGETS, Rounded, hybrid_config, make_hybrid, remember
+from tests.images import make_seeing
 from tests.kinds import Kind, edit_tensors, misscaled
 from tests.serving import serve
 from tests.tiny import load_oracle, make_adapter, make_tokenizer, oracle_logprobs, perturb
@@ -84,6 +86,20 @@ def test_quantized_as_published(tmp_path, form, exact):
     harness = start(edit_config(model, quantization_config=config), {"a": folder})
     [result] = harness.run([harness.request(range(5, 25), "a", max_new_tokens=2, **SCORED)])
     assert error(result, load_oracle(plain, folder)) < TOLERANCE
+
+
+def test_a_schemes_targets_name_the_modules_of_the_whole_model(tmp_path):
+    """A scheme with no input_activations must leave the inputs in 16 bits."""
+    model, module = make_seeing(tmp_path), "layers.0.mlp.up_proj"
+
+    def quantize(tensors):
+        name = f"model.language_model.{module}.weight"
+        return tensors | {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(1)}
+
+    scheme = {"targets": [r"re:model\.language_model\..*up_proj"], "weights": {"type": "float", "num_bits": 8}}
+    config = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"0": scheme}}
+    checkpoint = Checkpoint(edit_config(edit_weights(model, quantize), quantization_config=config))
+    assert [type(block) for block in checkpoint.blocks(f"model.{module}", CPU)] == [Packed]
 
 
 def multimodal(root):
