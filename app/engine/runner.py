@@ -1,7 +1,6 @@
 """Runs steps on the model: the embedding, the decoder, and then the head as a stage of its own."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,12 +8,12 @@ from pathlib import Path
 import structlog
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from loramux.app.engine.budget import Budget
 from loramux.app.engine.graphs import Graphs, Shape
 from loramux.app.engine.layout import StepBuffers, StepLayout, acts
 from loramux.app.engine.memory import plan_memory
+from loramux.app.engine.model_ends import ModelEnds
 from loramux.app.engine.step import PAGE_SIZE, Span, idle_span
 from loramux.app.engine.support import check_support
 from loramux.app.engine.viewer import load_viewer
@@ -24,7 +23,7 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.joints import Joints
 from loramux.base_model.state import Readers, Recurrent, Room
-from loramux.kernels.dense import head_product, in_blocks
+from loramux.kernels.dense import head_product
 from loramux.lora import ends
 from loramux.lora.backends.backend import Capacity, Rows
 from loramux.lora.backends.select import select_backend
@@ -45,13 +44,14 @@ class Runner:
         self.decoder = self._load(checkpoint, settings.kv_dtype == "fp8")
         self.viewer = load_viewer(settings, config, self.dtype, self.device)
         logit_dtype = torch.float32 if settings.float32_head else self.dtype
-        self._head = head_product(self.decoder.head, logit_dtype, self._ordered)
+        head = head_product(self.decoder.head, logit_dtype, self._ordered)
         if self.device.type == "cuda":
             log.info("weights on the device", bytes=torch.cuda.memory_allocated())
         self.budget = budget = self._budget(settings)
         self.max_context = budget.max_context
         self.max_vocab_size = config.vocab_size + ends.SPARE_COLUMNS
         self.pool = self._pool(budget.adapter_bytes, host, checkpoint)
+        self._ends = ModelEnds(self.decoder, head, self.pool)
         log.info(
             "weights loaded",
             seconds=round(time.perf_counter() - started, 1),
@@ -148,7 +148,7 @@ class Runner:
     def _forward(self, layout: StepLayout, joints: Joints, rows: int, captured: Shape | None) -> Tensor:
         """Run the step that is staged, and return the hidden states that it wants."""
         batch = self._batch.first(rows)
-        self._embed(layout, batch)
+        self._ends.embed(self._buffers.known.index_select(0, self._buffers.sources[:rows]), layout.runs, batch)
         if self.viewer and self.viewer.seated:
             self.viewer.show(zip(layout.ends, layout.spans, strict=True), batch, self.pool)
         if self._graphs and captured:
@@ -157,59 +157,8 @@ class Runner:
             self.decoder.forward(batch, joints, self._readers)
         return batch.hidden.index_select(0, layout.wanted)
 
-    def _embed(self, layout: StepLayout, batch: Batch) -> None:
-        table, out = self.decoder.embedding, batch.embedded
-        ids = self._buffers.known.index_select(0, self._buffers.sources[: len(out)])
-        torch.index_select(table, 0, torch.clamp(ids, max=len(table) - 1, out=batch.ids), out=out)
-        for start, end, key in layout.runs:
-            if key is not None and self.pool[key].layout.has_ends:
-                embed = partial(ends.embed, self.pool[key].adapter.ends, base_table=table)
-                out[start:end] = self._by_rows(embed, ids[start:end])
-        if self.config.embedding_scale != 1:
-            out *= self.config.embedding_scale
-
-    def _by_rows(self, function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-        return in_blocks(function, *rows) if self._ordered else function(*rows)
-
     def normed(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
-        """[rows, hidden] after the final norm of each row's adapter."""
-        return self._final_norm(hidden, self._own_ends(adapters))
-
-    def _own_ends(self, adapters: list[str | None]) -> list[tuple[dict[str, Tensor], Tensor]]:
-        """The ends of each adapter that changes any, and its rows."""
-        special: dict[str, list[int]] = defaultdict(list)
-        for row, key in enumerate(adapters):
-            if key is not None and self.pool[key].layout.has_ends:
-                special[key].append(row)
-        return [
-            (
-                self.pool[key].adapter.ends,
-                torch.tensor(rows, pin_memory=self.device.type == "cuda").to(self.device, non_blocking=True),
-            )
-            for key, rows in special.items()
-        ]
-
-    def _final_norm(self, hidden: Tensor, groups: list[tuple[dict[str, Tensor], Tensor]]) -> Tensor:
-        (weight, eps), shape = self.decoder.norm, hidden.shape[1:]
-        normed = functional.rms_norm(hidden, shape, weight, eps)
-        for own, rows in groups:
-            normed[rows] = functional.rms_norm(hidden[rows], shape, ends.final_norm_weight(own, weight), eps)
-        return normed
+        return self._ends.normed(hidden, adapters)
 
     def logits(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
-        """[rows, vocabulary], for each row's adapter. Columns past a row's own vocabulary hold -inf."""
-        vocab, groups = self.config.vocab_size, self._own_ends(adapters)
-        normed = self._final_norm(hidden, groups)
-        logits = self._head(normed)
-        width = max([vocab, *(ends.vocab_size(own, vocab) for own, _ in groups)])
-        if width > vocab:
-            logits = functional.pad(logits, (0, width - vocab), value=-torch.inf)
-        for own, rows in groups:
-            changed = self._by_rows(partial(ends.head, own), normed[rows], logits[rows, :vocab])
-            logits[rows] = functional.pad(changed, (0, width - changed.shape[1]), value=-torch.inf)
-        if cap := self.config.logit_cap:
-            absent = logits.isneginf() if groups else None
-            logits.div_(cap).tanh_().mul_(cap)
-            if absent is not None:
-                logits.masked_fill_(absent, -torch.inf)
-        return logits if self.config.logit_scale == 1 else logits.mul_(self.config.logit_scale)
+        return self._ends.logits(hidden, adapters)
