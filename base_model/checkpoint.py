@@ -91,13 +91,7 @@ class Checkpoint:
 
     def shaped(self, name: str, *shape: int) -> Tensor:
         """In float32."""
-        stored = self.tensor(name)
-        if stored.shape != shape:
-            raise ModelRejected(
-                f"{name} in {self.folder} is {list(stored.shape)}, but config.json makes it {list(shape)}. "
-                "The two must come from the same model."
-            )
-        return stored.float()
+        return self._shards.fitting(name, self.tensor(name), shape).float()
 
     def weight(self, module: str) -> Tensor:
         """[outputs, inputs] float32: the values that the served model multiplies by."""

@@ -62,6 +62,15 @@ class Shards:
         tensor: Tensor = file.get_tensor(key)
         return tensor
 
+    def fitting(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """The tensor that was read for that name, unless the config gives it another shape."""
+        if tensor.shape != shape:
+            raise ModelRejected(
+                f"{name} in {self.folder} is {list(tensor.shape)}, but config.json makes it {list(shape)}. "
+                "The two must come from the same model."
+            )
+        return tensor
+
     def stored_name(self, name: str) -> str:
         """As the files have it."""
         return self._files[name][1] if name in self._files else name

@@ -14,6 +14,7 @@ from loramux.base_model.vision.shape import TOWER
 from loramux.lora import ends as e
 from loramux.lora.adapter import Adapter, AdapterRejected, Pair, SiteUpdate, quote
 from loramux.lora.base_rows import base_rows
+from loramux.lora.bias import added_bias
 from loramux.lora.dora import dora_gain
 from loramux.lora.experts import expert_pairs
 from loramux.lora.keys import Role
@@ -153,17 +154,14 @@ def _fill(
     gain: Tensor | None,
     bias: Tensor | None,
 ) -> None:
-    """PEFT gives gain·(W·x + s·B·A·x) + its bias + s·(B's bias). The y that we multiply holds the base's bias too."""
     start = 0
     for (name, width), (tensors, pair) in zip(site.slices, slices, strict=True):
         rows = slice(start, start := start + width)
         if gain is not None and pair:
             gain[rows] = dora_gain(name, tensors[Role.MAGNITUDE], pair, base_rows(checkpoint, name))
-        if bias is not None and site.has_bias:
-            base = checkpoint.tensor(f"{name}.bias").float()
-            bias[rows] = tensors.get(Role.BIAS, base) - (base if gain is None else gain[rows] * base)
-        if bias is not None and pair and Role.B_BIAS in tensors:
-            bias[rows] += pair.scale * tensors[Role.B_BIAS].float()
+        if bias is not None:
+            base = checkpoint.tensor(f"{name}.bias").float() if site.has_bias else torch.zeros(width)
+            bias[rows] = added_bias(tensors, pair, base, None if gain is None else gain[rows])
 
 
 def _check_unchanged(checkpoint: Checkpoint, name: str, weight: Tensor) -> None:

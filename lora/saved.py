@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,21 +9,19 @@ from torch import Tensor
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelConfig
 from loramux.base_model.families import WITH_VISION
-from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, Site, of_expert
-from loramux.base_model.vision.shape import POSITIONS
+from loramux.base_model.sites import EMBEDDING, HEAD
 from loramux.lora import layer_embedding
 from loramux.lora.adapter import AdapterRejected, Pair, quote
-from loramux.lora.config import AdapterConfig, read_adapter_config, wrong_base
+from loramux.lora.config import AdapterConfig, read_adapter_config
 from loramux.lora.ends import SPARE_COLUMNS
-from loramux.lora.experts import refuse_unserved, stack_names, unstack
-from loramux.lora.files import CONFIG, adapter_files
-from loramux.lora.keys import Role, SavedModule, Shapes, group_by_module, in_tower
+from loramux.lora.experts import refuse_unserved, unstack
+from loramux.lora.files import adapter_files
+from loramux.lora.keys import Role, SavedModule, group_by_module, in_tower
 from loramux.lora.patterns import match_patterns
+from loramux.lora.shapes import SAME_RUN, check_complete, check_shapes, expected_shapes, factors
 from loramux.lora.tensors import largest_value, read_tensors
 from loramux.lora.tower import flatten_convolution, tower_shapes
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-SAME_RUN = f"{CONFIG} and the weights must come from the same save_pretrained call."
 SORTED_PATTERNS = "PEFT before 0.22 sorts a pattern's keys when it saves; put them back in the order of training."
 
 
@@ -51,14 +48,8 @@ class SavedAdapter:
         for name, module in self.modules.items():
             sizes = {role: largest_value(module.keys[role], tensor, dtype) for role, tensor in module.tensors.items()}
             if name in self.pairs and self.pairs[name].scale:
-                moves |= all(sizes[role] for role in _factors(name))
+                moves |= all(sizes[role] for role in factors(name))
         return moves
-
-
-class _Linear(NamedTuple):
-    outputs: int | str
-    inputs: int
-    has_bias: bool
 
 
 def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAdapter:
@@ -77,12 +68,12 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
     if checkpoint.config.experts:
         refuse_unserved(modules)
     layer_embedding.refuse_changed(modules, checkpoint.config)
-    expected = _expected_shapes(checkpoint)
+    expected = expected_shapes(checkpoint)
     if vision := checkpoint.config.vision:  # an adapter of the text model alone lacks even what modules_to_save names
         flatten_convolution(modules)
         expected |= {name: shapes for name, shapes in tower_shapes(vision).items() if name in modules}
-    sizes = {name: _check_shapes(module, expected.get(name), config) for name, module in modules.items()}
-    _check_complete(modules, config, expected)
+    sizes = {name: check_shapes(module, expected.get(name), config) for name, module in modules.items()}
+    check_complete(modules, config, expected)
     modules = unstack(modules, checkpoint.sites, config)
     tokens = _token_indices(modules, config, checkpoint.config.tied)
     vocabularies = {size["vocabulary"] for size in sizes.values() if "vocabulary" in size}
@@ -110,112 +101,8 @@ def _served_modules(tensors: dict[str, Tensor], base: ModelConfig) -> dict[str, 
     return used
 
 
-def _factors(name: str) -> tuple[Role, Role]:
-    return (Role.EMBEDDING_A, Role.EMBEDDING_B) if name in (EMBEDDING, POSITIONS) else (Role.A, Role.B)
-
-
-def _expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
-    hidden = checkpoint.config.hidden
-    linears = {HEAD: _Linear("vocabulary", hidden, False)}
-    norms = {FINAL_NORM: hidden}
-    experts: dict[str, Shapes] = {}
-    for site in checkpoint.sites:
-        if site.experts:
-            experts |= _expert_shapes(site)
-            continue
-        linears |= {part.module: _Linear(part.width, site.inputs, site.has_bias) for part in site.slices}
-        if site.fused_module:
-            linears[site.fused_module] = _Linear(site.outputs, site.inputs, site.has_bias)
-        if site.norm:
-            norms[site.norm] = site.inputs
-        norms |= dict(site.output_norms + site.other_norms)
-    shapes: dict[str, Shapes] = {name: {Role.WEIGHT: (size,), Role.UNDERLYING: (size,)} for name, size in norms.items()}
-    for name, (outputs, inputs, has_bias) in linears.items():
-        shapes[name] = {Role.A: ("rank", inputs), Role.B: (outputs, "rank")}
-        shapes[name] |= {Role.WEIGHT: (outputs, inputs), Role.UNDERLYING: (outputs, inputs)}
-        shapes[name] |= dict.fromkeys([Role.B_BIAS, Role.MAGNITUDE] + [Role.BIAS] * has_bias, (outputs,))
-    shapes[HEAD][Role.TOKENS] = ("tokens", hidden)
-    shapes[EMBEDDING] = {role: shapes[HEAD][role] for role in (Role.WEIGHT, Role.UNDERLYING, Role.TOKENS)}
-    shapes[EMBEDDING] |= {Role.EMBEDDING_A: ("rank", "vocabulary"), Role.EMBEDDING_B: (hidden, "rank")}
-    shapes[EMBEDDING][Role.MAGNITUDE] = (hidden,)
-    return shapes | experts
-
-
-def _expert_shapes(site: Site) -> dict[str, Shapes]:
-    stacked: Shapes = {Role.A: ("rank", "inputs"), Role.B: ("outputs", "rank")}  # `unstack` checks these sizes
-    shapes = dict.fromkeys(stack_names(site), stacked)
-    for module, width in site.slices:
-        single: Shapes = {Role.A: ("rank", site.inputs), Role.B: (width, "rank")}
-        shapes |= {of_expert(module, expert): single for expert in range(site.experts)}
-    return shapes
-
-
-def _check_shapes(module: SavedModule, expected: Shapes | None, config: AdapterConfig) -> dict[str, int]:
-    """Returns the sizes that the adapter chose."""
-    if expected is None:
-        raise wrong_base(config, f"it changes {quote(module.path)}, which this model does not have")
-    chosen: dict[str, int] = {}
-    for role, tensor in module.tensors.items():
-        key = module.keys[role]
-        if role is Role.BIAS and role not in expected:
-            raise wrong_base(config, f"it replaces {quote(key)}, and this model has no such bias")
-        if role not in expected:
-            raise AdapterRejected(
-                f"{quote(key)} is not a tensor that can be served on {quote(module.path)}. Train the adapter "
-                "with projections, embed_tokens and lm_head in target_modules, and norms in modules_to_save."
-            )
-        if tensor.numel() == 0:
-            raise AdapterRejected(
-                f"{quote(key)} is empty, as happens when DeepSpeed ZeRO-3 or FSDP saves without gathering the "
-                "parameters. Gather them (stage3_gather_16bit_weights_on_model_save), and save the adapter again."
-            )
-        if tensor.dtype not in FLOATS:
-            raise AdapterRejected(
-                f"{quote(key)} is stored as {tensor.dtype}. Save the adapter in float32, bfloat16 or float16."
-            )
-        shape = expected[role]
-        sizes = list(zip(shape, tensor.shape, strict=False))
-        if tensor.ndim != len(shape) or any(isinstance(size, int) and size != n for size, n in sizes):
-            needed = ", ".join(map(str, shape))
-            raise wrong_base(config, f"{quote(key)} is {quote(list(tensor.shape))}, and this model needs [{needed}]")
-        for size, n in sizes:
-            if isinstance(size, str) and chosen.setdefault(size, n) != n:
-                raise AdapterRejected(
-                    f"The tensors of {quote(module.path)} disagree on its {size}: {chosen[size]} and {n}. "
-                    "Save the adapter again with PeftModel.save_pretrained."
-                )
-    return chosen
-
-
-def _check_complete(modules: dict[str, SavedModule], config: AdapterConfig, expected: dict[str, Shapes]) -> None:
-    """PEFT would fill a missing tensor with its initial values, and skip one that the config does not call for."""
-    for name, module in modules.items():
-        held = module.tensors.keys()
-        if held.isdisjoint((*_factors(name), Role.MAGNITUDE, Role.B_BIAS)):
-            continue
-        for role in _factors(name):
-            if role not in held:
-                raise AdapterRejected(
-                    f"{quote(module.path)} lacks its {role.value}. Save the adapter again with "
-                    "PeftModel.save_pretrained."
-                )
-        for role, flag in ((Role.MAGNITUDE, "use_dora"), (Role.B_BIAS, "lora_bias")):
-            if (role in held) != getattr(config, flag):
-                state, has = ("false", "a") if role in held else ("true", "no")
-                raise AdapterRejected(f"{flag} is {state}, but {quote(module.path)} has {has} {role.value}. {SAME_RUN}")
-    if copied := tuple(f".{target}" for target in config.modules_to_save):
-        for name, shapes in expected.items():
-            whole = name in (EMBEDDING, HEAD) or Role.A not in shapes
-            missing = name not in modules or Role.WEIGHT not in modules[name].tensors
-            if whole and missing and f".{name}".endswith(copied):
-                raise AdapterRejected(
-                    f"modules_to_save names {name}, but the weights hold no copy of it. {SAME_RUN} "
-                    "If the copy was removed on purpose, remove it from modules_to_save too."
-                )
-
-
 def _pairs(modules: dict[str, SavedModule], config: AdapterConfig, max_rank: int) -> dict[str, Pair]:
-    names = [name for name, module in modules.items() if _factors(name)[0] in module.tensors]
+    names = [name for name, module in modules.items() if factors(name)[0] in module.tensors]
     parameters = tuple(f".{target}" for target in config.target_parameters)
     paths = [modules[name].path for name in names]
     paths = [f"{path}.weight" if f".{path}.weight".endswith(parameters) else path for path in paths]
@@ -223,7 +110,7 @@ def _pairs(modules: dict[str, SavedModule], config: AdapterConfig, max_rank: int
     alphas = match_patterns("alpha_pattern", config.alpha_pattern, paths, config.lora_alpha)
     pairs = {}
     for name, path, rank, alpha in zip(names, paths, ranks, alphas, strict=True):
-        a, b = (modules[name].tensors[role] for role in _factors(name))
+        a, b = (modules[name].tensors[role] for role in factors(name))
         found = a.shape[-2]
         if found > max_rank:
             raise AdapterRejected(

@@ -11,6 +11,7 @@ from loramux.base_model.vision.shape import PATCHES, POSITIONS, TOWER, Vision
 from loramux.base_model.vision.tower import Change, Changes
 from loramux.base_model.vision.weights import TowerWeights
 from loramux.lora.adapter import Pair
+from loramux.lora.bias import added_bias
 from loramux.lora.dora import dora_gain
 from loramux.lora.keys import Role, SavedModule, Shapes
 
@@ -83,7 +84,5 @@ def _change(name: str, tensors: dict[Role, Tensor], pair: Pair | None, base: Tow
         if pair and Role.MAGNITUDE in tensors:
             rows = base.weight(name) if weight is None else weight.float()
             gain = dora_gain(name, tensors[Role.MAGNITUDE], pair, [rows])
-        bias = tensors.get(Role.BIAS, base.bias(name)).float() - gain * base.bias(name)
-        if pair and Role.B_BIAS in tensors:
-            bias += pair.scale * tensors[Role.B_BIAS].float()
+        bias = added_bias(tensors, pair, base.bias(name), gain)
     return change._replace(gain=gain if Role.MAGNITUDE in tensors else None, bias=bias)

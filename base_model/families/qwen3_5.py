@@ -68,14 +68,16 @@ def _layer(config: "ModelConfig", layer: int) -> tuple[Part, ...]:
     return mixer, GatedShared(replace(mlp, shared=shared), f"{at}.mlp.shared_expert_gate")
 
 
+def _sizes(c: Any) -> tuple[int, int, int, int]:
+    return c.linear_num_key_heads, c.linear_num_value_heads, c.linear_key_head_dim, c.linear_value_head_dim
+
+
 def _delta_net(c: Any, at: str) -> DeltaNet:
-    sizes = c.linear_num_key_heads, c.linear_num_value_heads, c.linear_key_head_dim, c.linear_value_head_dim
-    return DeltaNet(f"{at}.linear_attn", c.hidden_size, f"{at}.input_layernorm", *sizes, c.linear_conv_kernel_dim)
+    return DeltaNet(f"{at}.linear_attn", c.hidden_size, f"{at}.input_layernorm", *_sizes(c), c.linear_conv_kernel_dim)
 
 
 def _fault(c: Any) -> str | None:
-    sizes = c.linear_num_key_heads, c.linear_num_value_heads, c.linear_key_head_dim, c.linear_value_head_dim
-    if min(*sizes, c.linear_conv_kernel_dim - 1) > 0 and c.linear_num_value_heads % c.linear_num_key_heads == 0:
+    if min(*_sizes(c), c.linear_conv_kernel_dim - 1) > 0 and c.linear_num_value_heads % c.linear_num_key_heads == 0:
         return None
     return (
         "DeltaNet's sizes must be positive, linear_num_value_heads a multiple of linear_num_key_heads, and "

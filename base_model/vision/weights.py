@@ -55,10 +55,4 @@ class TowerWeights:
         return weights, biases
 
     def _tensor(self, name: str, *shape: int) -> Tensor:
-        stored = self._shards[name]
-        if stored.shape != shape:
-            raise ModelRejected(
-                f"{name} in {self._shards.folder} is {list(stored.shape)}, but config.json makes it {list(shape)}. "
-                "The two must come from the same model."
-            )
-        return stored.to(torch.float32, copy=True)
+        return self._shards.fitting(name, self._shards[name], shape).to(torch.float32, copy=True)
