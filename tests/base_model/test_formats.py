@@ -119,7 +119,7 @@ def test_damage_is_named(source, tmp_path, name, damage, cause):
 @pytest.mark.parametrize(
     ("quantization", "cause"),
     [
-        ({"quant_method": "mxfp4"}, "'mxfp4' is not supported. Supported: .*gptq.*awq"),
+        ({"quant_method": "hqq"}, "'hqq' is not supported. Supported: .*gptq.*awq"),
         (GPTQ | {"bits": 3}, "bit width 3"),
         (GPTQ | {"dynamic": {".*up_proj": {"bits": 2}}}, "bit width 2"),
         (GPTQ | {"checkpoint_format": "marlin"}, "'marlin'"),
