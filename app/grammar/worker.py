@@ -2,7 +2,7 @@
 
 import threading
 import traceback
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 from queue import SimpleQueue
@@ -15,6 +15,7 @@ from loramux.app.grammar.matcher import Matcher, load_vocabulary
 from loramux.app.grammar.protocol import Advance, Answer, End, Orders, Start
 from loramux.app.grammar.trial import try_out
 from loramux.app.messages import Failure, Grammar
+from loramux.app.recent import Recent
 
 T = TypeVar("T")
 Order = TypeVar("Order", Start, Advance)
@@ -32,7 +33,7 @@ class Worker:
         self._send = send
         self._matchers: dict[int, Matcher | None] = {}  # None: it waits to be compiled
         self._lanes: dict[Grammar, deque[Start]] = {}  # they take turns, so a large `n` does not hold up the rest
-        self._tried: OrderedDict[int, None] = OrderedDict()  # hashes of the grammars that passed their trials
+        self._tried: Recent[int, None] = Recent(KEPT_TRIALS)  # hashes of the grammars that passed their trials
         self._lock = threading.Lock()  # for changes to those three
         self._loading = threading.Lock()
         self._vocabulary = lru_cache(KEPT_VOCABULARIES)(load_vocabulary)
@@ -83,10 +84,7 @@ class Worker:
         if (key := hash(start.grammar)) not in self._tried:
             try_out(vocabulary, start)
         with self._lock:
-            self._tried[key] = None
-            self._tried.move_to_end(key)
-            if len(self._tried) > KEPT_TRIALS:
-                self._tried.popitem(last=False)
+            self._tried.keep(key, None)
 
     def _advance(self, order: Advance) -> Matcher | None:
         if matcher := self._matchers.get(order.id):

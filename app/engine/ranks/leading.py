@@ -15,6 +15,7 @@ from loramux.app.engine.ranks.orders import Evict, Hold, Load, Release, Run
 from loramux.app.engine.ranks.runner import RankRunner
 from loramux.app.engine.scheduler import Plan
 from loramux.app.messages import Command, EngineSettings, HostAdapter, Pin, Ready, Report, Submit
+from loramux.app.recent import Recent
 from loramux.base_model.ranks.split import Shard
 from loramux.lora.shard_pool import ShardPool
 
@@ -64,7 +65,7 @@ class LeadingEngine(Engine):
         super().__init__(settings, host, overlap, make_runner(settings, host, partial(LeadingPool, followers)))
         self._followers = followers
         self._ranks = settings.tensor_parallel
-        self._sizes: OrderedDict[str, int] = OrderedDict()
+        self._sizes: Recent[str, int] = Recent(REMEMBERED_SIZES)
 
     def ready(self) -> Ready:
         memory = self.runner.pool.capacity * self._ranks
@@ -85,7 +86,5 @@ class LeadingEngine(Engine):
         return super()._launch(plan)
 
     def _part(self, whole: HostAdapter) -> HostAdapter:
-        size = self._sizes[whole.key] = self._sizes.pop(whole.key, 0) or self.runner.pool.measure(whole.offset)
-        if len(self._sizes) > REMEMBERED_SIZES:
-            self._sizes.popitem(last=False)
+        size = self._sizes.keep(whole.key, self._sizes.get(whole.key) or self.runner.pool.measure(whole.offset))
         return replace(whole, size=size)
