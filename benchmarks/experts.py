@@ -23,6 +23,7 @@ from loramux.kernels.packing import Packed
 
 DECODING, PROMPT = 64, 512
 TURNS = 16  # inputs that are used in turn, so that a few tokens do not find their experts in the L2 cache
+ADAPTINGS = [tuning.Adapting(*each) for each in product((128, 256), (1, 2, 4), (3, 4), (264, 528, 1056))]
 TIED = 1.01  # a setting must be this much faster to replace another
 
 
@@ -51,13 +52,6 @@ def candidates(rows, packed):
     outputs = (64, 128) if rows <= 32 or packed else (128, 256)
     for width, size, stages in product(outputs, row_bytes, (3, 5)):
         yield tuning.Launch(width, size, 8 if width * rows >= 128 * 128 else 4, stages)
-
-
-def adaptings(tokens):
-    shapes = [(16, *each) for each in product((128, 256), (1, 2, 4), (3, 4))] + [(16, 512, 4, 3), (16, 64, 1, 4)]
-    if tokens > DECODING:
-        shapes += [(32, 128, 2, 3), (32, 256, 4, 3), (64, 64, 4, 4), (64, 128, 4, 3), (64, 128, 4, 2)]
-    return [tuning.Adapting(*shape, grid) for shape in shapes for grid in (264, 528, 1056, 2112)]
 
 
 def race_mix(tokens, adapters):
@@ -101,9 +95,9 @@ def measure(timer, rig, tokens, retune):
     best = None
     if retune:
         tuned = tune(timer, rig, inputs)
-        times = {each: adapted_time(replace(tuned, adapting=each)) for each in adaptings(tokens)}
+        times = {each: adapted_time(replace(tuned, adapting=each)) for each in ADAPTINGS}
         ranked = sorted(times, key=times.get)
-        print("  adapters:", *(f"{astuple(each)} {times[each]:.1f}" for each in ranked[:12]))
+        print("  adapters:", *(f"{astuple(each)} {times[each]:.1f}" for each in ranked[:5]))
         best = replace(tuned, adapting=ranked[0])
     adapted, base = adapted_time(best), base_time(timer, rig, inputs)
     operations = 6 * tokens * rig.shape.top * rig.shape.hidden * rig.shape.width

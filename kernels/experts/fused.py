@@ -59,7 +59,7 @@ def mix(
     counts = x.new_empty(2, dtype=torch.int32)
     routes = route(shares, routing, counts, adapters.router)
     chosen = among_held(routes.chosen, routing.held) if routing.held else routes.chosen
-    tiles, adapted = sort_visits(chosen, weights.experts, counts, tiling.rows, header, tiling.adapting.rows)
+    tiles, adapted = sort_visits(chosen, weights.experts, counts, tiling.rows, header)
     if routing.held:  # a visit to an expert that is elsewhere is in no tile, but its inputs may still be reordered
         routes = routes._replace(chosen=chosen.clamp(max=weights.experts - 1))
 

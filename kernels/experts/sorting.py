@@ -15,6 +15,7 @@ from loramux.kernels.changes import HEADER
 
 EXPERT, START, LENGTH = map(tl.constexpr, range(3))  # a tile's fields. It starts at that place in `visits`
 TILE_FIELDS = tl.constexpr(4)
+ADAPTED_ROWS = 16  # taller tiles were slower for the adapters, even in steps of long prompts
 
 
 class Tiles(NamedTuple):
@@ -27,7 +28,7 @@ class Tiles(NamedTuple):
 
 
 def sort_visits(
-    chosen: Tensor, experts: int, counts: Tensor, rows: int, header: Tensor | None = None, adapted_rows: int = 0
+    chosen: Tensor, experts: int, counts: Tensor, rows: int, header: Tensor | None = None
 ) -> tuple[Tiles, Tiles | None]:
     """The products' tiles, and with the `header` of a `low_rank.Plan`, the adapters'. `counts` must be zero.
 
@@ -38,7 +39,7 @@ def sort_visits(
     plain = Tiles(visits, chosen.new_empty(most, TILE_FIELDS.value), counts, rows)
     adapted = None
     if header is not None:
-        adapted = Tiles(visits, chosen.new_empty(total, TILE_FIELDS.value), counts, adapted_rows)
+        adapted = Tiles(visits, chosen.new_empty(total, TILE_FIELDS.value), counts, ADAPTED_ROWS)
     sort_kernel[(experts,)](
         chosen, header, visits, plain.listed, adapted and adapted.listed, counts, tokens,
         TOP=top, BLOCK_TOP=triton.next_power_of_2(top), ROWS=rows, ADAPTED_ROWS=adapted and adapted.rows,

@@ -10,6 +10,7 @@ from loramux.kernels.experts.operands import ExpertWeights
 from loramux.kernels.packing import Packed
 
 TABLE = Path(__file__).parent / "tuned.json"
+REACH = 4
 
 
 class Launch(Struct, frozen=True):
@@ -20,10 +21,9 @@ class Launch(Struct, frozen=True):
 
 
 class Adapting(Struct, frozen=True):
-    rows: int = 16  # visits to a tile
     block: int = 128  # inputs or outputs at a time
-    warps: int = 4
-    stages: int = 3
+    warps: int = 2
+    stages: int = 4
     grid: int = 528  # at most
 
 
@@ -44,13 +44,13 @@ class Shape(Struct, frozen=True):
 
 class Tuned(Struct, frozen=True):
     shape: Shape
-    visits: int  # in a step, at most
+    visits: int  # in a step. It serves those that it is the nearest to, up to REACH times more or fewer
     tiling: Tiling
 
 
 @cache
 def tuned() -> list[Tuned]:
-    return sorted(msgspec.json.decode(TABLE.read_bytes(), type=list[Tuned]), key=lambda entry: entry.visits)
+    return msgspec.json.decode(TABLE.read_bytes(), type=list[Tuned])
 
 
 def shape_of(weights: ExpertWeights, card: str) -> Shape:
@@ -60,8 +60,8 @@ def shape_of(weights: ExpertWeights, card: str) -> Shape:
 
 def choose_tiling(weights: ExpertWeights, visits: int, card: str) -> Tiling:
     shape = shape_of(weights, card)
-    found = next((entry.tiling for entry in tuned() if entry.shape == shape and visits <= entry.visits), None)
-    return found or default_tiling(weights, visits)
+    near = {max(e.visits / visits, visits / e.visits): e.tiling for e in tuned() if e.shape == shape}
+    return near[min(near)] if near and min(near) <= REACH else default_tiling(weights, visits)
 
 
 def default_tiling(weights: ExpertWeights, visits: int) -> Tiling:
@@ -73,4 +73,4 @@ def default_tiling(weights: ExpertWeights, visits: int) -> Tiling:
         launch = Launch(128, 128, warps=4, stages=3) if packed and mean >= 1 else Launch(64, 256, warps=4, stages=3)
         return Tiling(rows, launch, launch)
     launch = Launch(128, 128, warps=4 if rows == 64 else 8, stages=3)
-    return Tiling(rows, launch, launch, Adapting(rows=64, grid=264))
+    return Tiling(rows, launch, launch, Adapting(grid=1056))

@@ -87,7 +87,7 @@ def test_tiles_cover_each_visit_once(tokens, experts, top):
     chosen = (torch.rand(tokens, experts) + torch.arange(experts)).topk(top).indices.int()  # the first gets none
     owners = torch.tensor([7, -1, 7, 3, 7]).repeat_interleave(torch.tensor([3, 2, 20, 1, 150]))[:tokens]
     header, counts = torch.cat([torch.zeros(tiles.HEADER), owners]).int(), torch.zeros(2, dtype=torch.int32)
-    both = sort_visits(chosen.to(DEVICE), experts, counts.to(DEVICE), 16, header.to(DEVICE), 16)
+    both = sort_visits(chosen.to(DEVICE), experts, counts.to(DEVICE), 16, header.to(DEVICE))
     for adapted, (visits, listed, counts, _) in enumerate(both):
         covered = []
         for expert, start, length, _ in listed[: counts[adapted]].tolist():
@@ -190,6 +190,6 @@ def test_a_table_serves_only_its_own_card_and_shape(monkeypatch):
     default = tuning.default_tiling(weights, 8)
     own = replace(default, rows=64)
     monkeypatch.setattr(tuning, "tuned", lambda: [tuning.Tuned(tuning.shape_of(weights, "card"), 8, own)])
-    assert tuning.choose_tiling(weights, 8, "card") == own
-    assert tuning.choose_tiling(weights, 9, "card") == tuning.choose_tiling(weights, 8, "other") == default
+    assert tuning.choose_tiling(weights, 2, "card") == tuning.choose_tiling(weights, 32, "card") == own
+    assert tuning.choose_tiling(weights, 33, "card") == tuning.choose_tiling(weights, 8, "other") == default
     assert tuning.choose_tiling(make_rig("int8").mixture.weights, 8, "card") == default
