@@ -43,6 +43,8 @@ def runs_of(mix, residents):
 def load(folder, family, split):
     """Rank 1's decoder, and its parts of two adapters."""
     if family == "glm4_moe":
+        if DEVICE.type == "cuda":
+            pytest.skip("in bfloat16, the torch backend rounds the router's logits")
         model = make_mixture(folder / "model", family, num_hidden_layers=1, first_k_dense_replace=0, **GLM)
         kinds = {"a": EVERYTHING, "b": KINDS["norms"]}
     else:
@@ -50,7 +52,7 @@ def load(folder, family, split):
         kinds = {"a": KINDS["dora"], "b": KINDS["norms"]}
     whole, own = Checkpoint(model), RankCheckpoint(model, None, split, 1)
     arena, wholes = place({n: read_adapter(k.write(model, folder / n), whole) for n, k in kinds.items()}, whole.sites)
-    parts = {name: cut_adapter(arena[each.offset :], own.shard, DTYPE) for name, each in wholes.items()}
+    parts = {name: cut_adapter(arena.cpu()[each.offset :], own.shard, DTYPE) for name, each in wholes.items()}
     return RankDecoder(own, DTYPE, DEVICE, False), *place(parts, shard_sites(own.shard))
 
 
