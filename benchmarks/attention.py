@@ -9,7 +9,8 @@ from benchmarks.ordered import compile_together, timed
 from benchmarks.rig import DTYPE, Timer
 from loramux.kernels.attention import PagedAttention
 from loramux.kernels.attention_reference import AttentionShape, CacheView, Sequences
-from loramux.kernels.ordered_attention import Launch, OrderedAttention, choose_launch
+from loramux.kernels.chosen_attention import LAUNCHES
+from loramux.kernels.ordered_attention import Launch, OrderedAttention
 
 LAYERS, PAGES, TOKENS = 3, 11_000, 8192
 SHAPES = {  # heads, KV heads, width, the cache's type
@@ -20,17 +21,17 @@ SHAPES = {  # heads, KV heads, width, the cache's type
     "Qwen3.5-9B": (16, 4, 256, DTYPE),
 }
 CANDIDATES = [  # rows, keys, stages, registers
-    *[(64, 32, 7, 255), (64, 64, 3, 255), (64, 64, 5, 255), (64, 32, 3, 128)],
+    *[(64, 32, 5, 168), (64, 32, 7, 255), (64, 64, 3, 255), (64, 64, 5, 255), (64, 32, 3, 128)],
     *[(16, 32, 5, 128), (16, 64, 3, 128), (16, 64, 5, 168), (16, 128, 3, 168)],
 ]
 
 
-def candidates(width):
-    """The first is the one that is served. Wide heads need all the registers, and fewer keys."""
+def candidates(width, cached):
+    """The first two are served: without prompts, and with. Wide heads need all the registers, and fewer keys."""
     launches = [Launch(rows, keys, width, *rest) for rows, keys, *rest in CANDIDATES]
     if width > 128:
         launches = [each._replace(keys=max(each.keys // 2, 32), registers=255) for each in launches]
-    return list(dict.fromkeys([choose_launch(width, hopper=True), *launches]))
+    return list(dict.fromkeys([*LAUNCHES[width, cached.itemsize], *launches]))
 
 
 def decoding(rows, mean=640):
@@ -52,7 +53,7 @@ def compare(timer, heads, kv_heads, width, cached):
     queries, out = torch.randn(2, TOKENS, heads, width, dtype=DTYPE, device=device)
     pages, workspace = torch.randperm(PAGES, device=device).int(), queries.new_zeros(256 << 20, dtype=torch.uint8)
     readers = [PagedAttention(shape, 16, pages, workspace)]
-    readers += [OrderedAttention(shape, 16, TOKENS, device, launch) for launch in candidates(width)]
+    readers += [OrderedAttention(shape, 16, TOKENS, device, launch) for launch in candidates(width, cached)]
 
     def attend(reader, n=0):
         reader.run(queries, caches[n], out, CacheView())
@@ -69,7 +70,7 @@ def compare(timer, heads, kv_heads, width, cached):
 def main():
     timer = Timer()
     for name, shape in SHAPES.items():
-        print(f"\n| {name} | FlashInfer |", *(f"{tuple(each)} |" for each in candidates(shape[2])))
+        print(f"\n| {name} | FlashInfer |", *(f"{tuple(each)} |" for each in candidates(*shape[2:])))
         compare(timer, *shape)
 
 

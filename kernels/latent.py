@@ -28,7 +28,7 @@ class Blocks(NamedTuple):
 
 
 FEW_TOKENS = 256
-FEW, MANY = Blocks(16, 64, 128, 64), Blocks(64, 128, 64, 32)
+FEW, MANY = Blocks(16, 128, 128, 32), Blocks(64, 128, 64, 32)
 
 
 def compress(y: Tensor, latent: Latent, to: Placement, changes: Changes = NO_CHANGES) -> Tensor:
