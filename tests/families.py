@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.kinds import ENDS, FUSED, TRAINED, Kind
-from tests.tiny import BOS, EOS, PROJECTIONS, VOCAB, make_tokenizer
+from tests.tiny import PROJECTIONS, TINY, make_tokenizer
 
 SHORT = 32  # LongRoPE's original context
 TARGETS = sorted({*PROJECTIONS, *FUSED})
@@ -47,22 +47,10 @@ MODELS = {
     "glm": {"head_dim": 16},
     "glm4": {"head_dim": 16},
 }
-TINY = {
-    "vocab_size": VOCAB,
-    "hidden_size": 64,
-    "intermediate_size": 176,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "bos_token_id": BOS,
-    "eos_token_id": EOS,
-    "pad_token_id": None,
-}
 
 
 def family_config(model_type, **overrides):
-    settings = TINY | overrides
+    settings = TINY | {"pad_token_id": None} | overrides
     return AutoConfig.for_model(model_type, initializer_range=settings["hidden_size"] ** -0.5, **settings)
 
 

@@ -25,18 +25,21 @@ def make_tokenizer():
     )
 
 
+TINY = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 176,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+
 def make_model(folder, seed=0, dtype=torch.float32, **overrides):
-    settings = {
-        "vocab_size": VOCAB,
-        "hidden_size": 64,
-        "intermediate_size": 176,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 512,
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-    } | overrides
+    settings = TINY | overrides
     torch.manual_seed(seed)
     model = LlamaForCausalLM(LlamaConfig(initializer_range=settings["hidden_size"] ** -0.5, **settings))
     with torch.no_grad():
