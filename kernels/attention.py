@@ -48,14 +48,14 @@ class PagedAttention:
         if decoding:
             self._decode = self._fixed_decode(decoding) if fixed else self._free_decode
             self._decode.plan(
-                _pinned(starts[: decoding + 1]), pages, _pinned(in_last_page[:decoding]), *self._shape,
+                pinned(starts[: decoding + 1]), pages, pinned(in_last_page[:decoding]), *self._shape,
                 seq_lens=torch.from_numpy(lengths[:decoding]), **self._options,
             )  # fmt: skip
         if decoding < len(lengths):
             rows = np.concatenate([[0], new[decoding:].cumsum()]).astype(np.int32)
             self._prefill.plan(
-                _pinned(rows), _pinned(starts[decoding:]), pages, _pinned(in_last_page[decoding:]), *self._shape,
-                causal=True, seq_lens=_pinned(lengths[decoding:]), max_token_per_sequence=int(new.max()),
+                pinned(rows), pinned(starts[decoding:]), pages, pinned(in_last_page[decoding:]), *self._shape,
+                causal=True, seq_lens=pinned(lengths[decoding:]), max_token_per_sequence=int(new.max()),
                 **self._options,
             )  # fmt: skip
 
@@ -86,5 +86,5 @@ class PagedAttention:
         return self._fixed_decodes[rows]
 
 
-def _pinned(values: NDArray[np.int32]) -> Tensor:
+def pinned(values: NDArray[np.int32]) -> Tensor:
     return torch.from_numpy(values).pin_memory()

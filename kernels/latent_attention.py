@@ -8,7 +8,7 @@ import numpy as np
 from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
 
-from loramux.kernels.attention import _pinned
+from loramux.kernels.attention import pinned
 from loramux.kernels.attention_reference import AttentionShape, Sequences
 
 
@@ -21,7 +21,7 @@ class PagedLatentAttention:
     def plan(self, sequences: Sequences, fixed: bool) -> None:
         shape, rows = self._shape, np.concatenate([[0], sequences.new_tokens.cumsum()]).astype(np.int32)
         self._wrapper.plan(
-            _pinned(rows), _pinned(sequences.page_starts), sequences.pages, _pinned(sequences.lengths),
+            pinned(rows), pinned(sequences.page_starts), sequences.pages, pinned(sequences.lengths),
             shape.heads, *self._widths, self._page_size,
             causal=True, sm_scale=shape.scale, q_data_type=shape.dtype, kv_data_type=shape.cache_dtype,
         )  # fmt: skip

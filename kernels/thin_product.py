@@ -1,7 +1,7 @@
 """An FP8 product for few tokens, where the time goes to reading the weight.
 
-The weight takes the tensor cores' long side, and its inputs are split so that every SM reads a share. The last
-thread block to finish adds the splits up, always in the same order.
+The weight takes the tensor cores' long side, and its inputs are split so that every SM reads a share. Unlike
+`tiled_product` it takes only whole tiles, and keeps the weight from crowding the L2 cache.
 """
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from loramux.kernels.chaining import THREADS, await_inputs, chained, prefetch
 from loramux.kernels.operands import Input
+from loramux.kernels.splitting import store_sum
 from loramux.kernels.tuning import Product
 
 
@@ -21,7 +22,7 @@ def thin_product(
     (tokens, inputs), outputs = x.values.shape, len(weight)
     y = weight.new_empty(tokens, outputs, dtype=dtype)
     shares = weight.new_empty(launch.splits, tokens, outputs, dtype=torch.float32) if launch.splits > 1 else None
-    product_kernel[triton.cdiv(outputs, launch.block_outputs), launch.splits](
+    product_kernel[1, triton.cdiv(outputs, launch.block_outputs), launch.splits](
         x.values, x.scales, weight, scales, bias, y, shares, arrivals, tokens,
         OUTPUTS=outputs, INPUTS=inputs, SPLITS=launch.splits, ahead=launch.ahead,
         BLOCK_TOKENS=max(triton.next_power_of_2(tokens), 16),
@@ -40,7 +41,7 @@ def product_kernel(
 ) -> None:  # fmt: skip
     SHARE: tl.constexpr = INPUTS // SPLITS
     tl.static_assert(OUTPUTS % BLOCK_OUTPUTS == 0 and INPUTS % (SPLITS * BLOCK_INPUTS) == 0)
-    block, split = tl.program_id(0), tl.program_id(1)
+    block, split = tl.program_id(1), tl.program_id(2)
     output, token = block * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None], tl.arange(0, BLOCK_TOKENS)[None, :]
     step = split * SHARE + tl.arange(0, BLOCK_INPUTS)
     thread = tl.arange(0, THREADS)
@@ -56,17 +57,4 @@ def product_kernel(
         total = tl.dot(
             tl.load(weights + start, eviction_policy="evict_first"), tl.load(inputs + start, live, 0.0), total
         )
-    total *= scale
-    at = token * OUTPUTS + output
-    if SPLITS > 1:
-        tl.store(shares + split * tokens * OUTPUTS + at, total, live)
-        tl.debug_barrier()  # the whole block has stored before one thread says so
-        if tl.atomic_add(arrivals + block, 1) < SPLITS - 1:
-            return
-        tl.store(arrivals + block, 0)
-        total = tl.load(shares + at, live, 0.0, cache_modifier=".cg")
-        for other in tl.static_range(1, SPLITS):
-            total += tl.load(shares + other * tokens * OUTPUTS + at, live, 0.0, cache_modifier=".cg")
-    if bias is not None:
-        total += tl.load(bias + output).to(tl.float32)
-    tl.store(y + at, total.to(y.dtype.element_ty), live)
+    store_sum(total * scale, bias, y, shares, arrivals, token, output, tokens, OUTPUTS, SPLITS)
