@@ -6,7 +6,6 @@ results scattered by the visits' numbers, and nothing is copied into sorted orde
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,8 +15,8 @@ from loramux.kernels.chaining import await_inputs, chained
 from loramux.kernels.experts.operands import Stack
 from loramux.kernels.experts.sorting import EXPERT, LENGTH, START, TILE_FIELDS, Tiles
 from loramux.kernels.experts.tuning import Launch
-from loramux.kernels.int8_product import round_int8_kernel
-from loramux.kernels.operands import INT8_MAX, SMALLEST_PEAK, Input
+from loramux.kernels.int8_product import round_int8
+from loramux.kernels.operands import Input
 from loramux.kernels.packing import Packed
 from loramux.kernels.weight_only import _decode, _layout
 
@@ -36,12 +35,7 @@ def _input_for(stack: Stack, x: Tensor, chosen: Tensor) -> Input:
     if stack.fp8:
         return rows.quantize(x, stack.span)
     if stack.code == "int8":
-        rounded = Input(torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32))
-        round_int8_kernel[(len(x),)](
-            x, *rounded, INPUTS=inputs, BLOCK=triton.next_power_of_2(inputs),
-            FLOOR=SMALLEST_PEAK, STEP=1 / INT8_MAX, num_warps=8,
-        )  # fmt: skip
-        return rounded
+        return round_int8(x)
     if stack.orders is None:
         return Input(x)
     out = x.new_empty(chosen.numel(), inputs)
