@@ -1,5 +1,6 @@
 """DeepSeek's published configs, which were written for its own code, and the tensors of those checkpoints."""
 
+import json
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from loramux.app.engine.support.gpu import check_shapes
 from loramux.app.messages import EngineSettings
+from loramux.base_model.config import ModelRejected, read_config
 from tests.published import check_maps, each
 
 
@@ -98,3 +100,13 @@ def test_everything_has_a_place(tmp_path, config, scale, routing):
     assert attention.interleaved
     assert (experts.top, experts.groups, experts.top_groups, experts.renormalize) == routing
     check_shapes(EngineSettings(model_folder=str(tmp_path), device="cuda"), described)
+
+
+@pytest.mark.parametrize(("changes", "most"), [({}, 98112), ({"num_experts_per_tok": 32}, 47662)])
+def test_a_step_too_long_for_32_bit_offsets_is_refused(tmp_path, changes, most):
+    """The widest is the dense gate and up, 21,888, or else the 32 visits of 1,408."""
+    (tmp_path / "config.json").write_text(json.dumps(LITE | changes))
+    config = read_config(tmp_path)
+    check_shapes(EngineSettings(model_folder=str(tmp_path), device="cuda", max_step_tokens=most), config)
+    with pytest.raises(ModelRejected, match=f"at most {most} tokens"):
+        check_shapes(EngineSettings(model_folder=str(tmp_path), device="cuda", max_step_tokens=most + 1), config)

@@ -14,6 +14,7 @@ WIDTHS = (16, 32, 64, 128)  # of the heads of DeltaNet and of latent attention
 CACHED = 512, 64  # the widths of the latent and of the rotated key that FlashInfer's kernel is written for
 TILE = 128  # of latent attention's heads times tokens
 MOST_TILES = 16384 - 256  # that FlashInfer's plan has room for, which it does not check, less the splits of long ones
+MOST_VALUES = (1 << 31) - 1  # in one of a step's activations, which the kernels index in 32 bits
 
 
 def check_card(settings: EngineSettings) -> None:
@@ -49,6 +50,17 @@ def check_shapes(settings: EngineSettings, config: ModelConfig) -> None:
         raise ModelRejected(
             f"On a GPU, widths must be multiples of 16, and a head's at most {GPU_HEAD_WIDTHS[-1]}. The heads are "
             f"{sorted(heads)} wide, and the layers {config.hidden} and {config.intermediate}. Use --device cpu."
+        )
+    _check_step(settings, config)
+
+
+def _check_step(settings: EngineSettings, config: ModelConfig) -> None:
+    visited = config.experts.top * config.experts.width if config.experts else 0
+    widest = max(visited, *(max(site.inputs, site.outputs) for site in config.sites))
+    if settings.max_step_tokens * widest > MOST_VALUES:
+        raise ModelRejected(
+            f"On a GPU, a step of this model holds at most {MOST_VALUES // widest} tokens, as its widest activation "
+            f"has {widest} values for each. Lower --max-step-tokens."
         )
 
 
