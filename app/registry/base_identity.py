@@ -10,43 +10,53 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
+from huggingface_hub.constants import SAFETENSORS_INDEX_FILE, SAFETENSORS_SINGLE_FILE
 from platformdirs import user_data_path
 
 from loramux.app.errors import Problem
 from loramux.app.registry.records import Base
+from loramux.app.text.files import read_file
+from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.sites import EMBEDDING, decoder_name
 
 ROWS = 64
 MAX_HEADER = 100_000_000  # safetensors' own limit
-SHAPE = "model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
 _TOP_BIT = bytes(byte >> 7 for byte in range(256))
 
 
 def identify_base(folder: Path, name: str) -> Base:
     try:
-        config = msgspec.json.decode((folder / "config.json").read_text("utf-8-sig"), type=dict[str, Any])
-        for path in sorted(folder.glob("*.safetensors")):
-            with path.open("rb") as file:
-                signs = _embedding_signs(file)
-            if signs is not None:
-                shape = msgspec.json.encode([(config.get("text_config") or config).get(field) for field in SHAPE])
-                return Base(name, config["model_type"], hashlib.sha256(shape + signs).hexdigest()[:32])
-        cause = f"no safetensors file holds {EMBEDDING}.weight"
+        config = read_config(folder)  # with its defaults, which one copy of a model leaves out and another spells out
+        with _embedding_file(folder).open("rb") as file:
+            signs = _embedding_signs(file)
+    except ModelRejected as error:
+        raise Problem(422, "model_refused", str(error)) from error
     except (OSError, ValueError, KeyError) as error:
-        cause = str(error)
-    raise Problem(
-        422, "model_refused", f"Cannot read the model in {folder}: {cause}. Name a folder that transformers saved."
-    )
+        detail = f"Cannot read the model in {folder}: {error}. Name a folder that transformers saved."
+        raise Problem(422, "model_refused", detail) from error
+    shape = config.stated.model_type, config.layers, config.hidden, config.intermediate or None, config.heads
+    return Base(name, config.model_type, hashlib.sha256(msgspec.json.encode(shape) + signs).hexdigest()[:32])
 
 
-def _embedding_signs(file: BinaryIO) -> bytes | None:
+def _embedding_file(folder: Path) -> Path:
+    """Of those that are loaded. Others may lie beside them, such as Mistral's own format."""
+    if (folder / SAFETENSORS_INDEX_FILE).exists():
+        return folder / str(_of_embedding(read_file(folder / SAFETENSORS_INDEX_FILE, dict[str, Any])["weight_map"]))
+    return folder / SAFETENSORS_SINGLE_FILE
+
+
+def _of_embedding(tensors: dict[str, Any]) -> Any:
+    for name, entry in tensors.items():
+        if decoder_name(name) == f"{EMBEDDING}.weight":
+            return entry
+    raise ValueError(f"no safetensors file holds {EMBEDDING}.weight")
+
+
+def _embedding_signs(file: BinaryIO) -> bytes:
     length = int.from_bytes(file.read(8), "little")
     if length > MAX_HEADER:
         raise ValueError(f"{file.name} is not a safetensors file (a Git LFS pointer, perhaps)")
-    header = msgspec.json.decode(file.read(length), type=dict[str, Any])
-    tensor = next((entry for name, entry in header.items() if decoder_name(name) == f"{EMBEDDING}.weight"), None)
-    if tensor is None:
-        return None
+    tensor = _of_embedding(msgspec.json.decode(file.read(length), type=dict[str, Any]))
     (rows, width), (start, end) = tensor["shape"], tensor["data_offsets"]
     row_bytes = (end - start) // rows
     item = row_bytes // width
