@@ -121,6 +121,11 @@ class Draft:
         self.files[name] = _describe(written)
 
 
+def describe_bytes(data: bytes) -> File:
+    blocks = (memoryview(data)[start : start + BLOCK] for start in range(0, len(data), BLOCK))
+    return _describe([(len(block), hashlib.sha256(block).digest()) for block in blocks])
+
+
 def _describe(blocks: list[tuple[int, bytes]]) -> File:
     return File(sum(size for size, _ in blocks), hashlib.sha256(b"".join(hash for _, hash in blocks)).hexdigest())
 

@@ -18,7 +18,7 @@ from loramux.app.recent import Recent
 from loramux.app.registry.ids import decode_id, encode_id
 from loramux.app.registry.objects import Objects
 from loramux.app.registry.records import FORMAT, MARKER, Base, Entry, Marker
-from loramux.app.registry.staging import Draft
+from loramux.app.registry.staging import Draft, describe_bytes
 
 log = structlog.get_logger()
 
@@ -74,9 +74,12 @@ class Store:
         if data is None:
             return None if number else Entry(id=id)
         try:
-            return msgspec.json.decode(data, type=Entry)
+            entry = msgspec.json.decode(data, type=Entry)
         except msgspec.DecodeError as error:
             raise self.damaged(id, f"{key} cannot be read ({error})") from error
+        if (entry.id, entry.number) != (id, number):  # a search of the log would never end
+            raise self.damaged(id, f"{key} holds entry {entry.number} of {entry.id!r}")
+        return entry
 
     def last_seen(self, id: str) -> Entry | None:
         return self._heads.get(id)
@@ -240,9 +243,11 @@ class Store:
             yield folder
 
     async def read_file(self, entry: Entry, name: str) -> bytes:
-        data = await self.objects.read(f"files/{entry.folder}/{name}")
-        if data is None:
-            raise self.damaged(entry.id, f"files/{entry.folder}/{name} is missing")
+        assert entry.content
+        key = f"files/{entry.folder}/{name}"
+        data = await self.objects.read(key)
+        if data is None or await asyncio.to_thread(describe_bytes, data) != entry.content.files[name]:
+            raise self.damaged(entry.id, f"{key} is missing or altered")
         return data
 
     def damaged(self, id: str, cause: str) -> Problem:

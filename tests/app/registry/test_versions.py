@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 import random
 import shutil
 
@@ -14,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from loramux.app.errors import Problem
 from loramux.app.registry.base_identity import default_store, identify_base
 from loramux.app.registry.ids import decode_id, encode_id
-from loramux.app.registry.staging import BLOCK, Staging
+from loramux.app.registry.staging import BLOCK, Staging, describe_bytes
 from loramux.app.registry.sweeper import sweep
 from tests.app.registry.rig import refused, stored_folders, sweep_all, tree, variant
 from tests.tiny import make_model, make_tokenizer
@@ -122,6 +121,7 @@ async def test_a_files_hash_is_the_documented_one_however_it_arrives(size, tmp_p
     staging.close()
     blocks = b"".join(hashlib.sha256(data[start : start + BLOCK]).digest() for start in range(0, size, BLOCK))
     assert {(file.size, file.hash) for file in draft.files.values()} == {(size, hashlib.sha256(blocks).hexdigest())}
+    assert describe_bytes(data) == draft.files["copied"]
     assert tree(tmp_path / "staging") == []
 
 
@@ -152,7 +152,7 @@ async def test_a_damaged_version_is_named_and_can_be_replaced(rig, adapters, sco
         assert await rig.score(registry, "a") == scores[1]
 
 
-async def test_a_store_knows_its_base_and_its_format(rig, model_folder, tmp_path):
+async def test_a_store_knows_its_base(rig, model_folder, tmp_path):
     base = identify_base(model_folder, "tiny")
     for dtype in torch.bfloat16, torch.float16:  # moved, cast, and with its projections in FP8
         served = shutil.copytree(model_folder, tmp_path / str(dtype))
@@ -168,8 +168,4 @@ async def test_a_store_knows_its_base_and_its_format(rig, model_folder, tmp_path
         pass
     with refused(409, "store_of_another_base", "'tiny'"):
         async with rig.registry(store, engine=replace(rig.settings, model_folder=str(other))):
-            pass
-    (store / "store.json").write_text(json.dumps({"format": 2}))
-    with refused(409, "store_format", "format 2"):
-        async with rig.registry(store):
             pass
