@@ -21,8 +21,8 @@ from loramux.lora.saved import SORTED_PATTERNS, SavedAdapter, open_adapter
 
 MAX_NAME_LENGTH = 512
 COPY_SUFFIX = re.compile(
-    r"[-_.](?:unsloth|bnb|[48]-?bit|nf4|fp8|fp16|bf16|int[48]|w\d+a\d+|nvfp4|dynamic|static|block|kv|awq|gptq|"
-    r"quantized|hf)$"
+    r"[-_.](?:unsloth|bnb|[48]-?bit|nf4|fp8|fp16|bf16|int[48]|w\d+a\d+|(?:nv|mx)?fp4|dynamic|static|block|kv|awq|"
+    r"gptq|quantized|hf)$"
 )
 
 

@@ -16,6 +16,7 @@ import msgspec
 
 from loramux.app.errors import Problem
 from loramux.app.recent import Recent
+from loramux.app.registry.limits import MAX_TEXT_FILE
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.codecs import Codecs
 from loramux.app.text.renderer import render
@@ -23,9 +24,9 @@ from loramux.base_model.config import ModelRejected
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.files import GENERATION, TEMPLATE, TEXT_FILES, TOKENIZER_FILES, refuse_lfs_pointer
 
-MAX_TEXT_BYTES = 128 << 20
 REMEMBERED = 1024  # a fleet of adapters from one trainer has the same files, and loading a tokenizer is slow
 PROBE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
+NO_CLOCK = {"strftime_now": str}  # the base's probe is rendered once, and an adapter's on any later day
 
 
 class TextChanges(NamedTuple):
@@ -88,10 +89,10 @@ class TextComparer:
 
 def _read(path: Path) -> bytes:
     with path.open("rb") as file:
-        data = file.read(MAX_TEXT_BYTES + 1)
+        data = file.read(MAX_TEXT_FILE + 1)
     refuse_lfs_pointer(path.name, data)
-    if len(data) > MAX_TEXT_BYTES:
-        raise AdapterRejected(f"{path.name} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB. Remove it.")
+    if len(data) > MAX_TEXT_FILE:
+        raise AdapterRejected(f"{path.name} is larger than the limit of {MAX_TEXT_FILE >> 20} MiB. Remove it.")
     return data.removeprefix(codecs.BOM_UTF8)
 
 
@@ -99,7 +100,7 @@ def _meaning(codec: Codec, base: Codec) -> _Meaning:
     probe = None
     if codec.chat_template == base.chat_template:  # another differs already, and might never end
         with suppress(Problem):  # there is no template, or it wants other messages
-            probe = render(codec.template_job(Chat(PROBE)))
+            probe = render(codec.template_job(Chat(PROBE, template_kwargs=NO_CLOCK)))
     return _Meaning(
         hashlib.sha256(codec.tokenizer.to_str().encode()).digest(),
         codec.eos_ids,

@@ -71,6 +71,8 @@ def test_summaries_need_only_the_weights_that_the_adapter_copied(tmp_path, name,
         "unsloth/meta-llama-3.1-8b-instruct-unsloth-bnb-4bit",
         "RedHatAI/Meta-Llama-3.1-8B-Instruct-FP8-dynamic",
         "RedHatAI/Meta-Llama-3.1-8B-Instruct-quantized.w8a8",
+        "nvidia/Llama-3.1-8B-Instruct-FP4",
+        "amd/Llama-3.1-8B-Instruct-MXFP4",
         "C:\\models\\Llama-3.1-8B-Instruct\\",
         "/cache/hub/models--meta-llama--Llama-3.1-8B-Instruct/snapshots/0e9e39f",
     ],
@@ -102,6 +104,14 @@ def test_the_bases_text_files_saved_again_are_not_kept(model_folder, folder, ins
     GenerationConfig(eos_token_id=[EOS], pad_token_id=EOS).save_pretrained(folder)
     assert (folder / "tokenizer.json").read_bytes() != (model_folder / "tokenizer.json").read_bytes()
     assert inspect(folder).text_files == []
+
+
+def test_a_template_that_tells_the_time_is_still_the_bases(model_folder, folder, tmp_path):
+    """gpt-oss's and Llama 3.2's write the date."""
+    base = shutil.copytree(model_folder, tmp_path / "base")
+    (base / "chat_template.jinja").write_text("{{ strftime_now('%S.%f') }}{{ messages[0].content }}")
+    AutoTokenizer.from_pretrained(base, padding_side="left").save_pretrained(folder)
+    assert Inspector(Checkpoint(base), "base", torch.bfloat16, 1024).inspect(folder).text_files == []
 
 
 @pytest.mark.parametrize(
