@@ -6,6 +6,7 @@ import shutil
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from loramux.app.launch import CannotStart
 from loramux.app.messages import Device, DType
@@ -59,7 +60,8 @@ def choose_dtype(device: Device, model_folder: Path) -> DType:
     if device == "cpu":
         return "float32"
     try:
-        config = read_file(model_folder / "config.json", dict[str, object])
+        config = read_file(model_folder / "config.json", dict[str, Any])
     except ValueError as error:
         raise CannotStart(f"Cannot serve {model_folder}: {error}. Name a folder that transformers saved.") from error
-    return "float16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "bfloat16"
+    stated = (part.get(key) for part in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
+    return "float16" if next(filter(None, stated), None) == "float16" else "bfloat16"

@@ -22,7 +22,13 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "expected"),
-    [({"torch_dtype": "float16"}, "float16"), ({"dtype": "float16"}, "float16"), ({"dtype": "float32"}, "bfloat16")],
+    [
+        ({"torch_dtype": "float16"}, "float16"),
+        ({"dtype": "float16"}, "float16"),
+        ({"dtype": "float32"}, "bfloat16"),
+        ({"text_config": {"dtype": "float16"}}, "float16"),
+        ({"dtype": "bfloat16", "text_config": {"dtype": "float16"}}, "bfloat16"),
+    ],
 )
 def test_a_gpu_computes_in_16_bits_and_a_cpu_in_32(tmp_path, config, expected):
     (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
