@@ -57,11 +57,12 @@ class Workload:
     def draw(self, mix: Mix, count: int) -> list[tuple[str | None, list[int], int]]:
         """Adapter, prompt and output length. Lengths lie within half of their mean, and are the same for every mix."""
         lengths, requests = random.Random(0), []
+        ids = range(self.vocab_size // 2)  # an adapter that was resized to its tokenizer lacks the last ones
         for adapter in self._pick(mix, count):
             prompt, output = (
                 max(1, round(mean * lengths.uniform(0.5, 1.5))) for mean in (self.prompt_tokens, self.output_tokens)
             )
-            requests.append((adapter, self.rng.choices(range(self.vocab_size), k=prompt), output))
+            requests.append((adapter, self.rng.choices(ids, k=prompt), output))
         return requests
 
     def _pick(self, mix: Mix, count: int) -> Iterable[str | None]:

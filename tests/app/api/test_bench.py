@@ -1,6 +1,7 @@
 """`loramux bench`, against the routes' server."""
 
 import json
+import random
 
 from typer.testing import CliRunner
 
@@ -42,3 +43,9 @@ def test_a_refusal_ends_it_with_the_cause(server):
 def test_percentiles_are_by_nearest_rank():
     assert percentiles([n / 1000 for n in range(200, 0, -1)]) == Percentiles(100, 180, 198)
     assert percentiles([0.001]) == Percentiles(1, 1, 1)
+
+
+def test_prompts_fit_an_adapter_whose_vocabulary_was_cut_to_its_tokenizer():
+    """Qwen2.5 has 151,936 rows for 151,665 tokens, and the server refuses the others under such an adapter."""
+    drawn = Workload(["a"], 151_936, 128, 1, random.Random(0)).draw("one", 64)
+    assert max(max(ids) for _, ids, _ in drawn) < 151_665
