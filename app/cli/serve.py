@@ -1,5 +1,6 @@
 """`loramux serve`: its flags, each also an environment variable, become Settings."""
 
+import math
 import os
 import re
 from decimal import Decimal
@@ -13,6 +14,7 @@ UNITS = {"": 1} | {
 }
 MODEL, MEMORY, STORE, ACCESS, LIMITS = "Model", "Memory", "Adapters", "Address and keys", "Limits"
 WATCH = "Logs and metrics"
+FOREVER = 1e9  # seconds. Settings reach other processes as JSON, which has no infinity
 
 
 def parse_size(text: str) -> int:
@@ -29,6 +31,15 @@ def flag(panel: str, help: str, **settings: Any) -> Any:
 
 def size(panel: str, help: str, default: str | bool = True) -> Any:
     return flag(panel, help, parser=parse_size, metavar="SIZE", show_default=default)
+
+
+def seconds(panel: str, help: str, **settings: Any) -> Any:
+    def finite(value: float | None) -> float | None:
+        if value and math.isnan(value):
+            raise typer.BadParameter("It is not a number. Give seconds, or inf for no limit.")
+        return value and min(value, FOREVER)
+
+    return flag(panel, help, callback=finite, **settings)
 
 
 def serve(
@@ -81,7 +92,7 @@ def serve(
         str | None, flag(STORE, "A folder, s3://, gs:// or az://.", show_default="in the user's data folder")
     ] = None,
     keep_versions: Annotated[int, flag(STORE, "Older versions' files are removed.", min=1)] = 10,
-    sweep_after: Annotated[float, flag(STORE, "Seconds until retired files are removed.", min=0.01)] = 60,
+    sweep_after: Annotated[float, seconds(STORE, "Seconds until retired files are removed.", min=0.01)] = 60,
     redis_url: Annotated[str | None, flag(STORE, "Replicas that share a store and a Redis are one fleet.")] = None,
     adapter_root: Annotated[
         list[str] | None,
@@ -104,10 +115,10 @@ def serve(
     max_adapter_bytes: Annotated[int | None, size(LIMITS, "An adapter's files.", "8GiB")] = None,
     max_rank: Annotated[int, flag(LIMITS, "An adapter's rank.", min=1)] = 1024,
     max_buffered_bytes: Annotated[int | None, size(LIMITS, "All open bodies and unread replies.", "1GiB")] = None,
-    client_timeout: Annotated[float, flag(LIMITS, "Seconds that a client may stall or idle.", min=1, max=1e6)] = 75,
-    drain_timeout: Annotated[float, flag(LIMITS, "Seconds that open requests get after SIGTERM.", min=0)] = 20,
+    client_timeout: Annotated[float, seconds(LIMITS, "Seconds that a client may stall or idle.", min=1)] = 75,
+    drain_timeout: Annotated[float, seconds(LIMITS, "Seconds that open requests get after SIGTERM.", min=0)] = 20,
     max_queue: Annotated[int, flag(LIMITS, "Requests that wait.", min=1)] = 4096,
-    max_queue_wait: Annotated[float, flag(LIMITS, "Seconds that a request waits.", min=0.01)] = 60,
+    max_queue_wait: Annotated[float, seconds(LIMITS, "Seconds that a request waits.", min=0.01)] = 60,
     max_stop_strings: Annotated[int, flag(LIMITS, "`stop` strings in a request.", min=0)] = 32,
     max_top_logprobs: Annotated[int, flag(LIMITS, "`top_logprobs` in a request.", min=0)] = 20,
     max_choices: Annotated[int, flag(LIMITS, "Sequences in a request: prompts times `n`.", min=1)] = 128,
@@ -121,7 +132,7 @@ def serve(
     ] = None,
     engine_timeout: Annotated[
         float | None,
-        flag(LIMITS, "Seconds in one step until the engine counts as stuck.", min=2, show_default="60; CPU 600"),
+        seconds(LIMITS, "Seconds in one step until the engine counts as stuck.", min=2, show_default="60; CPU 600"),
     ] = None,
 ) -> None:
     """Serve a base model and its adapters."""

@@ -1,9 +1,13 @@
 import inspect
 from pathlib import Path
 
+import msgspec
+import pytest
+import typer
 from msgspec import NODEFAULT
 from msgspec.structs import fields
 
+from loramux.app.cli.main import app
 from loramux.app.cli.serve import serve
 from loramux.app.messages import EngineSettings
 from loramux.app.settings import Settings
@@ -21,3 +25,15 @@ def test_every_setting_has_a_flag_with_its_default():
 def test_every_flag_is_documented():
     page = (Path(__file__).parents[3] / "docs/deploy.md").read_text()
     assert [name for name in FLAGS if name != "model" and f"`--{name.replace('_', '-')}" not in page] == []
+
+
+@pytest.mark.parametrize("name", ["sweep_after", "client_timeout", "drain_timeout", "max_queue_wait", "engine_timeout"])
+def test_any_seconds_that_are_taken_can_travel_to_other_processes(name):
+    def parse(text):
+        command = typer.main.get_command(app).commands["serve"]
+        return command.make_context("serve", ["model", f"--{name.replace('_', '-')}", text]).params[name]
+
+    assert parse("2.5") == 2.5
+    assert msgspec.json.decode(msgspec.json.encode(parse("inf")), type=float) > 1e8
+    with pytest.raises(typer.BadParameter):
+        parse("nan")
