@@ -7,21 +7,10 @@ from typing import Annotated, Any
 
 import typer
 from rich.filesize import decimal
-from rich.table import Table
 
-from loramux.app.cli.client import (
-    DEFAULT_URL,
-    AdminKey,
-    AsJson,
-    Url,
-    adapter_path,
-    connect,
-    console,
-    plain,
-    print_json,
-    progress,
-)
+from loramux.app.cli.client import DEFAULT_URL, AdminKey, Url, adapter_path, connect
 from loramux.app.cli.importer import import_adapters
+from loramux.app.cli.terminal import AsJson, plain, print_json, print_table, progress
 from loramux.app.errors import Problem
 from loramux.app.registry.ids import check_id
 
@@ -30,13 +19,6 @@ adapters_app.command("import")(import_adapters)
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The adapter's id, such as acme/support.")]
 IfMatch = Annotated[int | None, typer.Option(metavar="VERSION", help="Only if this is the current version.")]
-
-
-def _table(*headings: str) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    return table
 
 
 def _when(created: str) -> str:
@@ -99,11 +81,11 @@ def list_adapters(
             else "No adapters. Add one with `loramux adapters add ID FOLDER`."
         )
     else:
-        table = _table("ID", "VERSION", "RANK", "SIZE", "PINNED", "CREATED")
-        for r in records:
-            pinned = "yes" if r["pinned"] else ""
-            table.add_row(r["id"], str(r["version"]), str(r["rank"]), decimal(r["bytes"]), pinned, _when(r["created"]))
-        console().print(table)
+        rows = (
+            (r["id"], r["version"], r["rank"], decimal(r["bytes"]), "yes" * r["pinned"], _when(r["created"]))
+            for r in records
+        )
+        print_table(("ID", "VERSION", "RANK", "SIZE", "PINNED", "CREATED"), rows)
 
 
 @adapters_app.command()
@@ -116,13 +98,12 @@ def show(id: Id, url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: As
         return
     typer.echo(f"Modules: {plain(', '.join(record['modules']))}")
     typer.echo(f"Trained on: {plain(record['trained_on'] or 'not recorded')}\n")
-    table = _table("VERSION", "DIGEST", "RANK", "CREATED", "SOURCE", "IN MEMORY")
+    rows = []
     residency = record.get("residency", [])  # a tenant is not told
     for v in record["versions"]:
         places = [f"{at['replica']} ({at['tier']})" for at in residency if at["version"] == v["version"]]
-        cells = v["version"], v["digest"][:12], v["rank"], _when(v["created"]), v["source"], ", ".join(places)
-        table.add_row(*map(plain, cells))
-    console().print(table)
+        rows.append((v["version"], v["digest"][:12], v["rank"], _when(v["created"]), v["source"], ", ".join(places)))
+    print_table(("VERSION", "DIGEST", "RANK", "CREATED", "SOURCE", "IN MEMORY"), rows)
 
 
 @adapters_app.command()

@@ -11,7 +11,8 @@ import uvloop
 from rich.table import Column, Table
 
 from loramux.app.cli.bench_load import MIXES, Mix, Percentiles, Result, Workload, measure
-from loramux.app.cli.client import DEFAULT_URL, AdminKey, AsJson, Url, connect, console, print_json
+from loramux.app.cli.client import DEFAULT_URL, AdminKey, Url, connect
+from loramux.app.cli.terminal import AsJson, console, print_json
 from loramux.app.errors import Problem
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")

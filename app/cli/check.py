@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import msgspec
 import typer
 
-from loramux.app.cli.client import plain
+from loramux.app.cli.terminal import plain
 
 if TYPE_CHECKING:
     from loramux.app.packer.protocol import Summary

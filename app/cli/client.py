@@ -10,9 +10,9 @@ from urllib.parse import quote
 import httpx
 import msgspec
 import typer
-from rich.console import Console
 from rich.progress import Progress
 
+from loramux.app.cli.terminal import plain
 from loramux.app.errors import Problem
 from loramux.app.registry.ids import parse_reference
 from loramux.app.registry.limits import choose_files
@@ -23,29 +23,6 @@ Url = Annotated[str, typer.Option("--url", envvar="LORAMUX_URL", help="The serve
 AdminKey = Annotated[
     str | None, typer.Option("--admin-key", envvar="LORAMUX_ADMIN_KEY", help="The server's admin key.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-
-
-def console(stderr: bool = False) -> Console:
-    """Ids, paths and messages come from users, so none of them is read as markup. Pipes get lines uncut."""
-    screen = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not screen.is_terminal:
-        screen.width = 1000
-    return screen
-
-
-def progress(*columns: Any) -> Progress:
-    screen = console(stderr=True)
-    return Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal)
-
-
-def plain(text: object) -> str:
-    """Without control characters, which a terminal would obey."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
-
-
-def print_json(value: object) -> None:
-    typer.echo(msgspec.json.encode(value))
 
 
 def authorization(key: str | None) -> dict[bytes, bytes]:

@@ -16,8 +16,9 @@ from platformdirs import user_cache_path
 from rich.console import Console
 from rich.table import Table
 
-from loramux.app.cli.client import authorization, check, plain
+from loramux.app.cli.client import authorization, check
 from loramux.app.cli.demo_data import EDITION, STYLES
+from loramux.app.cli.terminal import plain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why do cats purr?"

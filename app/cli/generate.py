@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from loramux.app.cli.client import DEFAULT_URL, AsJson, Url, check, connect, print_json
+from loramux.app.cli.client import DEFAULT_URL, Url, check, connect
+from loramux.app.cli.terminal import AsJson, print_json
 from loramux.app.errors import Problem
 
 

@@ -9,21 +9,9 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
 
 import typer
-from rich.table import Table
 
-from loramux.app.cli.client import (
-    DEFAULT_URL,
-    AdminKey,
-    AsJson,
-    Client,
-    Url,
-    adapter_path,
-    connect,
-    console,
-    plain,
-    print_json,
-    progress,
-)
+from loramux.app.cli.client import DEFAULT_URL, AdminKey, Client, Url, adapter_path, connect
+from loramux.app.cli.terminal import AsJson, plain, print_json, print_table, progress
 from loramux.app.errors import Problem
 from loramux.app.registry.buckets import BUCKET_ERRORS, describe, parse_bucket_url
 from loramux.app.registry.buckets import connect as connect_bucket
@@ -120,13 +108,8 @@ def _report(outcomes: list[Outcome], dry_run: bool) -> None:
         for outcome in outcomes:
             if outcome.status == "to_import":
                 typer.echo(f"{outcome.id} <- {plain(outcome.source)}")
-    if refused := [outcome for outcome in outcomes if outcome.status == "refused"]:
-        table = Table(box=None, pad_edge=False)
-        table.add_column("REFUSED", overflow="fold")
-        table.add_column("WHY", overflow="fold")
-        for outcome in refused:
-            table.add_row(plain(outcome.id), plain(outcome.reason))
-        console().print(table)
+    if refused := [(outcome.id, outcome.reason) for outcome in outcomes if outcome.status == "refused"]:
+        print_table(("REFUSED", "WHY"), refused)
     counts = Counter(outcome.status.replace("_", " ") for outcome in outcomes)
     hint = " (skipped ones are registered already; --update compares their content)" if counts["skipped"] else ""
     typer.echo(", ".join(f"{count} {status}" for status, count in sorted(counts.items())) + hint)
