@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from typer.testing import CliRunner
 
 from loramux.app.cli.main import app
@@ -16,6 +17,7 @@ from loramux.lora.adapter import AdapterRejected
 from loramux.lora.packed import packed_size
 from loramux.lora.reader import compared_modules, read_adapter
 from loramux.lora.saved import open_adapter
+from tests.images import make_seeing
 from tests.kinds import INVOCATION, KINDS, edit_config, edit_tensors
 from tests.tiny import EOS, VOCAB, load_oracle, make_model
 
@@ -62,6 +64,18 @@ def test_summaries_need_only_the_weights_that_the_adapter_copied(tmp_path, name,
     summary = Inspector(Checkpoint(model), "base", torch.bfloat16, 1024).inspect(folder)
     assert {field: getattr(summary, field) for field in expected} == expected
     assert summary.bytes == size
+
+
+def test_a_tower_adapter_is_summarized_without_the_bases_weights(tmp_path):
+    model, folder = make_seeing(tmp_path / "model"), tmp_path / "adapter"
+    config = LoraConfig(target_modules=["qkv", "in_proj_z"], modules_to_save=["merger"], use_dora=True)
+    get_peft_model(AutoModelForImageTextToText.from_pretrained(model), config).save_pretrained(folder)
+    checkpoint = Checkpoint(model)
+    size = packed_size(read_adapter(folder, checkpoint), checkpoint.sites, torch.bfloat16)
+    (model / "model.safetensors").unlink()
+    summary = Inspector(Checkpoint(model), "base", torch.bfloat16, 1024).inspect(folder)
+    assert summary.kinds == ["on the vision tower", "DoRA", "replaced weights of the vision tower", "trained biases"]
+    assert (summary.modules, summary.bytes) == (["in_proj_z", "linear_fc1", "linear_fc2", "norm", "qkv"], size)
 
 
 @pytest.mark.parametrize(
