@@ -10,7 +10,10 @@ from torch import Tensor
 
 from loramux.kernels.attention_reference import Sequences
 
-WORKSPACE_BYTES = 384 << 20
+
+def workspace_bytes(seats: int) -> int:
+    """FlashInfer keeps partial results for every row of a graph. The widest heads that we serve need this much."""
+    return (384 << 20) * -(-seats // 256)
 
 
 class Paged(NamedTuple):
@@ -48,6 +51,7 @@ class Room:
     pages: Tensor  # the fixed buffer that every step's `Sequences.pages` starts
     page_size: int
     tokens: int  # of the largest step
+    seats: int  # the most sequences in one
     ordered: bool = False  # as for the Decoder
     _shared: list[Tensor] = field(default_factory=list)
 
@@ -55,7 +59,7 @@ class Room:
     def workspace(self) -> Tensor:
         """Readers run one after another, so they share it."""
         if not self._shared:
-            self._shared.append(self.pages.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8))
+            self._shared.append(self.pages.new_zeros(workspace_bytes(self.seats), dtype=torch.uint8))
         return self._shared[0]
 
 

@@ -9,11 +9,11 @@ from loramux.app.free_memory import free_memory
 from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
-from loramux.base_model.state import Paged, Recurrent
+from loramux.base_model.state import Paged, Recurrent, workspace_bytes
 from loramux.kernels.table import MAX_SLICES
 
 MIB = 1 << 20
-FIXED_RESERVE = 2048 * MIB  # on a GPU: workspaces, graphs, and kernels that load later
+FIXED_RESERVE = 1664 * MIB  # on a GPU: the libraries' workspaces, graphs, and kernels that load later
 CONTEXT = 768 * MIB  # an allowance for what CUDA itself takes in each process
 ADAPTER_SHARE = 0.3
 CPU_SHARE = 0.15  # of the available memory, for each of the two: the machine is not ours alone
@@ -76,6 +76,7 @@ def _working_memory(settings: EngineSettings, decoder: Decoder) -> int:
         activations += 16 * experts.shared_width
     return (
         FIXED_RESERVE
+        + workspace_bytes(settings.max_running)
         + (settings.max_context or config.max_positions) * angles * 4
         + settings.max_step_tokens * (activations + 8 * MAX_SLICES * settings.max_rank)
         + settings.max_running * config.vocab_size * 32

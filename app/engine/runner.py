@@ -71,7 +71,7 @@ class Runner:
         self._graphs: Graphs | None = None
         started = time.perf_counter()
         readings = ((each, block.window) for block in self.decoder.blocks for each in block.readings)
-        room = Room(self._buffers.pages, PAGE_SIZE, tokens, self._ordered)
+        room = Room(self._buffers.pages, PAGE_SIZE, tokens, seats, self._ordered)
         self._readers = Readers(readings, room, self._buffers.window_pages)
         if self.device.type == "cuda":
             self._staged = torch.cuda.Event()
