@@ -26,7 +26,7 @@ NO_IMAGES = (
 )
 
 
-class Encoded(msgspec.Struct):
+class ModelInput(msgspec.Struct):
     ids: list[int]
     images: dict[int, ImageFile] = {}  # by the position of its first token
 
@@ -46,15 +46,15 @@ class Images:
             raise Problem(400, "images_not_supported", NO_IMAGES)
         check_limit(len(chat.images), "images", self._settings.engine, "max_images")
 
-    def place(self, chat: Chat, ids: list[int], codec: Codec, limit: int) -> Encoded:
+    def place(self, chat: Chat, ids: list[int], codec: Codec, limit: int) -> ModelInput:
         """Widen each image's one token among the ids to as many as it takes. For a thread."""
         if not (chat.images and (sight := self.sight)):
-            return Encoded(ids)
+            return ModelInput(ids)
         files = [open_image(path, url, sight, self._settings) for path, url in chat.images.items()]
         if len(ids) > limit:
-            return Encoded(ids)
+            return ModelInput(ids)
         _check_places(chat, ids.count(sight.token), codec.token_text(sight.token))
-        encoded, done = Encoded([]), 0
+        encoded, done = ModelInput([]), 0
         for file in files:
             place = ids.index(sight.token, done)
             encoded.ids.extend(ids[done:place])

@@ -10,7 +10,7 @@ from loramux.app.api.callers import Caller
 from loramux.app.api.chats import Chats
 from loramux.app.api.constraints import resolve_grammar
 from loramux.app.api.generation import Generation, Prompt
-from loramux.app.api.images import Encoded, Images
+from loramux.app.api.images import Images, ModelInput
 from loramux.app.api.limits import check_limits, check_prompt_logprobs
 from loramux.app.api.request import (
     Chat,
@@ -122,14 +122,14 @@ class Service:
         placed = await self.images.show(encoded.images, salt, held)
         return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt, grammar, placed)
 
-    async def _tokenize(self, request: GenerationRequest, codec: Codec, caller: Caller) -> Encoded:
+    async def _tokenize(self, request: GenerationRequest, codec: Codec, caller: Caller) -> ModelInput:
         input = request.input
         if callable(input):
-            return Encoded(await asyncio.to_thread(input, codec, self.max_context))
+            return ModelInput(await asyncio.to_thread(input, codec, self.max_context))
         if isinstance(input, list):
-            return Encoded(input)
+            return ModelInput(input)
         if isinstance(input, Chat):
             return await self.chats.encode(input, codec, caller, self.max_context)
         if len(input) <= INLINE_CHARACTERS:
-            return Encoded(codec.encode(input, self.max_context, request.add_special_tokens))
-        return Encoded(await asyncio.to_thread(codec.encode, input, self.max_context, request.add_special_tokens))
+            return ModelInput(codec.encode(input, self.max_context, request.add_special_tokens))
+        return ModelInput(await asyncio.to_thread(codec.encode, input, self.max_context, request.add_special_tokens))
