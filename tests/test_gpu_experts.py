@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from loramux.app.messages import EngineSettings
-from tests.checkpoints import WHOLE_BLOCKS, write_quantized
+from tests.checkpoints import FORMATS, WHOLE_BLOCKS, write_quantized
 from tests.engines import Harness
 from tests.experts import ATTENTION, PROJECTIONS, ROUTERS, STACKS, Apart, edit_weights, make_mixture, stacked
 from tests.kinds import Kind, misscaled
@@ -72,10 +72,12 @@ class Eager(Kind):
 SHAPE = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4, "num_experts_per_tok": 8}
 WIDE = {"moe_intermediate_size": 768, "head_dim": 128}
 QWEN_MODEL = WIDE | {"num_experts": 16, "mlp_only_layers": [], "norm_topk_prob": True}
+FORMS = {name: FORMATS[name] for name in ("w8a8", "gptq", "gptq_v2_8_bits", "awq", "w4a16_actorder", "nvfp4_modelopt")}
+FORMS["blocks"] = WHOLE_BLOCKS
 FAMILIES = {
     "qwen3_moe": ("qwen3_moe", QWEN_MODEL),
     "qwen3_moe-fp8": ("qwen3_moe", QWEN_MODEL),
-    "qwen3_moe-blocks": ("qwen3_moe", QWEN_MODEL),
+    **{f"qwen3_moe-{name}": ("qwen3_moe", QWEN_MODEL) for name in FORMS},
     "mixtral": ("mixtral", {"intermediate_size": 768, "num_local_experts": 16, "sliding_window": None}),
     "granitemoe": ("granitemoe", {"intermediate_size": 768, "num_local_experts": 16}),
     "glm4_moe": ("glm4_moe", WIDE | {"n_routed_experts": 16, "n_group": 4, "topk_group": 3, "intermediate_size": 768}),
@@ -87,14 +89,14 @@ STRONG = {"lora_alpha": 64, "alpha_pattern": {"(q|k)_proj|weight": 8}}
 @pytest.mark.parametrize("case", FAMILIES)
 def test_adapters_and_base_rows_in_one_batch(tmp_path, case):
     """Our error against float32 PEFT is at most twice that of PEFT in bfloat16."""
-    (family, overrides), fp8, blocks = FAMILIES[case], case.endswith("fp8"), case.endswith("blocks")
+    (family, overrides), fp8, form = FAMILIES[case], case.endswith("fp8"), FORMS.get(case.partition("-")[2])
     with torch.device(DEVICE):
         model = plain = make_mixture(tmp_path / "model", family, torch.bfloat16, **SHAPE | overrides)
     kind = Eager(stacked(*STACKS, *ROUTERS, target_modules=ATTENTION, **STRONG))
-    if fp8 or blocks:  # only an oracle with a module for each expert can round their inputs
+    if fp8 or form:  # only an oracle with a module for each expert can round their inputs
         kind = Apart(stacked(*ROUTERS, target_modules=ATTENTION + PROJECTIONS, **STRONG))
-    if blocks:
-        model, plain = write_quantized(model, tmp_path, WHOLE_BLOCKS, device=DEVICE)
+    if form:
+        model, plain = write_quantized(model, tmp_path, form, device=DEVICE)
     if fp8:
         plain = tmp_path / "plain"
         edit_weights(
@@ -112,7 +114,7 @@ def test_adapters_and_base_rows_in_one_batch(tmp_path, case):
     def expected(folder, dtype, own):
         oracle = kind.oracle(plain, folder, dtype, DEVICE) if folder else kind.base(plain, dtype, DEVICE)
         oracle = round_activations(oracle) if fp8 else oracle
-        oracle = round_activations(oracle, WHOLE_BLOCKS.rounding) if blocks else oracle
+        oracle = round_activations(oracle, form.rounding) if form else oracle
         return torch.cat([result.expected(oracle_logprobs(oracle, result.ids)) for result in own])
 
     def rms(difference):
