@@ -15,6 +15,7 @@ import os
 import signal
 import sys
 import traceback
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock, patch
 
@@ -22,11 +23,13 @@ import msgspec
 
 from loramux.app.errors import Problem
 from loramux.app.host_arena import create_arena
+from loramux.app.launch import keep_torch_out
 from loramux.app.messages import EngineSettings
 from loramux.app.packer.protocol import Summary
 from loramux.app.registry.bucket import Bucket
 from loramux.app.registry.registry import Registry
 from loramux.app.settings import Settings
+from loramux.base_model.config import read_config
 
 ACKNOWLEDGED, UNBROKEN, REFUSED = 10, 11, 12
 
@@ -98,6 +101,8 @@ async def run(mode, step, stores, model, summary, old, new):
 
 
 def main(mode, *arguments):
+    keep_torch_out()
+    read_config(Path(arguments[1]))  # imports transformers once, for all the forks
     for step in itertools.count(1):
         if not (child := os.fork()):
             try:
