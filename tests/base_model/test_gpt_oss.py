@@ -105,7 +105,8 @@ def test_published_names_map(tmp_path, layers, experts, packed):
 
 
 @pytest.mark.parametrize(
-    ("changes", "cause"), [({"swiglu_limit": 9}, "only 7"), ({"intermediate_size": 2816}, r"gate_up_proj_blocks .* is")]
+    ("changes", "cause"),
+    [({"swiglu_limit": 9.0}, "only 7"), ({"intermediate_size": 2816}, r"gate_up_proj_blocks .* is")],
 )
 def test_a_config_that_does_not_fit_is_refused(tmp_path, changes, cause):
     config, tensors = published(2, 32, packed=True)

@@ -134,7 +134,7 @@ def test_mistrals_regex_is_as_the_files_say_with_no_warning(model_folder, tmp_pa
 
     folder, large = shutil.copytree(model_folder, tmp_path / "base"), {f"w{n}": VOCAB + n for n in range(100_000)}
     edit("tokenizer.json", lambda all: all | {"model": all["model"] | {"vocab": all["model"]["vocab"] | large}})
-    edit("config.json", lambda config: config | {"transformers_version": None})
+    edit("config.json", lambda config: config | {"transformers_version": None, "model_type": "mistral"})
     edit("tokenizer_config.json", lambda config: config | ({"fix_mistral_regex": fix} if fix else {}))
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     ours = Codec(folder).tokenizer.pre_tokenizer.pre_tokenize_str("McDonald 123")
