@@ -9,10 +9,9 @@ import torch
 
 from loramux.app.engine import engine
 from loramux.app.grammar import client
-from loramux.app.messages import Cancel, EngineSettings
+from loramux.app.messages import Cancel
 from tests.constraints import allowed, grammar, text_of
-from tests.engines import Harness
-from tests.tiny import EOS, VOCAB, load_oracle, make_adapter, oracle_logprobs
+from tests.tiny import EOS, VOCAB, load_oracle, oracle_logprobs
 
 PAGE_BYTES = 8192
 PATTERNS = [r"[a-f]{20,40}", r"(yes|no|maybe)(, [0-9]{1,3}){6}\.", r'"[ -~]{30}"', r"([A-Z][a-z]+ ){9}"]
@@ -20,26 +19,9 @@ SAMPLED = {"temperature": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1
 STOPS = {"stop_token_ids": [EOS], "max_new_tokens": 45}
 
 
-@pytest.fixture(scope="module")
-def adapter(model_folder, tmp_path_factory):
-    return make_adapter(model_folder, tmp_path_factory.mktemp("adapter"))
-
-
 @pytest.fixture
-def start(model_folder, adapter):
-    started = []
-
-    def start(overlap=True, **settings):
-        settings = {"adapter_memory": 1 << 20, "kv_memory": 200 * PAGE_BYTES} | settings
-        started.append(Harness(EngineSettings(model_folder=str(model_folder), **settings), {"a": adapter}, overlap))
-        return started[-1]
-
-    yield start
-    for harness in started:
-        guides = harness.engine.guides
-        assert (guides.sequences, guides.masks, harness.load.used_pages) == ({}, {}, 0)
-        if guides.worker:
-            guides.worker.close()
+def start(start_guided):
+    return lambda overlap=True, **own: start_guided(overlap, **{"kv_memory": 200 * PAGE_BYTES} | own)
 
 
 @pytest.fixture(scope="module")

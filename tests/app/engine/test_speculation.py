@@ -10,10 +10,9 @@ import torch
 from loramux.app.engine import engine
 from loramux.app.engine.speculation.guesser import Guesser
 from loramux.app.grammar import client
-from loramux.app.messages import Cancel, EngineSettings
+from loramux.app.messages import Cancel
 from loramux.base_model.config import ModelRejected
 from tests.constraints import grammar
-from tests.engines import Harness
 from tests.families import GEMMA, KINDS, longrope, make_family
 from tests.speculation import FEW, LETTERS, guess_at_any_cost, spell
 from tests.tiny import EOS, load_oracle, make_adapter, oracle_logprobs
@@ -32,25 +31,10 @@ KINDS_OF_REQUEST = [
 PATTERNS = [r"(abc){9}[ab]{9}", r"(ab{2,5}c)+", r"[ab]{5}(aab)+"]
 
 
-@pytest.fixture(scope="module")
-def adapter(model_folder, tmp_path_factory):
-    return make_adapter(model_folder, tmp_path_factory.mktemp("adapter"))
-
-
 @pytest.fixture
-def start(model_folder, adapter):
-    started = []
-
-    def start(overlap=False, model=model_folder, adapter=adapter, **settings):
-        settings = {"adapter_memory": 1 << 20, "kv_memory": 400 * PAGE_BYTES, "max_running": 32} | settings
-        started.append(Harness(EngineSettings(model_folder=str(model), **settings), {"a": adapter}, overlap))
-        return started[-1]
-
-    yield start
-    for harness in started:
-        assert (harness.engine.guides.masks, harness.load.used_pages) == ({}, 0)
-        if worker := harness.engine.guides.worker:
-            worker.close()
+def start(start_guided):
+    sizes = {"kv_memory": 400 * PAGE_BYTES, "max_running": 32}
+    return lambda overlap=False, *models, **own: start_guided(overlap, *models, **sizes | own)
 
 
 def mixed(harness, count=14, grammar_of=lambda n: None):

@@ -1,0 +1,28 @@
+import pytest
+
+from loramux.app.messages import EngineSettings
+from tests.engines import Harness
+from tests.tiny import make_adapter
+
+
+@pytest.fixture(scope="module")
+def adapter(model_folder, tmp_path_factory):
+    return make_adapter(model_folder, tmp_path_factory.mktemp("adapter"))
+
+
+@pytest.fixture
+def start_guided(model_folder, adapter):
+    """Starts engines whose requests may have grammars. Each must end with none of them left, and no page in use."""
+    started = []
+
+    def start(overlap, model=model_folder, adapter=adapter, **settings):
+        settings = EngineSettings(model_folder=str(model), **{"adapter_memory": 1 << 20} | settings)
+        started.append(Harness(settings, {"a": adapter}, overlap))
+        return started[-1]
+
+    yield start
+    for harness in started:
+        guides = harness.engine.guides
+        assert (guides.sequences, guides.masks, harness.load.used_pages) == ({}, {}, 0)
+        if guides.worker:
+            guides.worker.close()
