@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.kinds import ENDS, FUSED, TRAINED, Kind
-from tests.tiny import PROJECTIONS, TINY, make_tokenizer
+from tests.tiny import PROJECTIONS, TINY, make_tokenizer, shake_vectors
 
 SHORT = 32  # LongRoPE's original context
 TARGETS = sorted({*PROJECTIONS, *FUSED})
@@ -57,10 +57,7 @@ def family_config(model_type, **overrides):
 def write_model(folder, config, dtype=torch.float32):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for weight in model.parameters():
-            if weight.ndim == 1:  # norms and biases start out neutral, which would hide faults
-                weight.add_(torch.randn_like(weight) * 0.1)
+    shake_vectors(model)
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder

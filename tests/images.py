@@ -16,7 +16,7 @@ from tests.engines import Harness
 from tests.experts import edit_weights
 from tests.hybrids import TARGETS, hybrid_config, remember
 from tests.kinds import Kind
-from tests.tiny import VOCAB, make_tokenizer
+from tests.tiny import VOCAB, make_tokenizer, shake_vectors
 
 MARKS = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 START, IMAGE, END = range(VOCAB, VOCAB + 3)
@@ -39,11 +39,8 @@ def make_seeing(folder, dtype=torch.float32, vision=VISION, most_tokens=64, **te
     )
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config)
-    with torch.no_grad():
-        for weight in model.parameters():
-            if weight.ndim == 1:  # norms and biases start out neutral, which would hide faults
-                weight.add_(torch.randn_like(weight) * 0.1)
-        model.model.visual.pos_embed.weight.normal_(0, 0.5)
+    shake_vectors(model)
+    torch.nn.init.normal_(model.model.visual.pos_embed.weight, 0, 0.5)
     model.to(dtype).save_pretrained(folder)
     tokenizer, area = make_tokenizer(), (2 * vision["patch_size"]) ** 2
     tokenizer.add_special_tokens({"extra_special_tokens": list(MARKS)})

@@ -38,14 +38,19 @@ TINY = {
 }
 
 
+@torch.no_grad()
+def shake_vectors(model):
+    """Norms and biases start out neutral, which would hide faults."""
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.add_(torch.randn_like(weight) * 0.1)
+
+
 def make_model(folder, seed=0, dtype=torch.float32, **overrides):
     settings = TINY | overrides
     torch.manual_seed(seed)
     model = LlamaForCausalLM(LlamaConfig(initializer_range=settings["hidden_size"] ** -0.5, **settings))
-    with torch.no_grad():
-        for weight in model.parameters():
-            if weight.ndim == 1:  # norms start at one and biases at zero, which would hide faults
-                weight.add_(torch.randn_like(weight) * 0.1)
+    shake_vectors(model)
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
