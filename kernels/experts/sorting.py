@@ -15,7 +15,7 @@ from loramux.kernels.changes import HEADER
 
 EXPERT, START, LENGTH = map(tl.constexpr, range(3))  # a tile's fields. It starts at that place in `visits`
 TILE_FIELDS = tl.constexpr(4)
-ADAPTED_ROWS = 16  # taller tiles were slower for the adapters, even in steps of long prompts
+ADAPTED_ROWS = 16  # taller tiles are no faster for the adapters, even in steps of long prompts
 
 
 class Tiles(NamedTuple):

@@ -19,7 +19,7 @@ from loramux.lora.backends.overlapped import OverlappedJoints, _Pending
 from loramux.lora.backends.overlapped_latent import OverlappedLatentJoints
 from loramux.lora.backends.tiled import TiledBackend
 
-# For steps of any size, as larger tiles would move the adapters' products to another tensor core instruction.
+# For steps of any size, so that a row's sums run in the same order in every batch.
 ORDERED_EXPERTS = Tiling(32, Launch(64, 256, warps=4, stages=4), Launch(64, 256, warps=4, stages=4))
 
 
