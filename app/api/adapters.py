@@ -42,7 +42,7 @@ class Adapters:
     async def page(self, prefix: str = "", cursor: str = "", limit: int = 100) -> AdapterPage:
         with self._discreetly():
             page = await self._registry.page(prefix, cursor, limit, self._caller)
-        return AdapterPage([self._shown(record) for record in page.adapters], page.next)
+        return AdapterPage([self._shown(record) for record in page.adapters], page.next, page.damaged)
 
     async def put(
         self, id: str, source: str, pinned: bool | None = None, if_match: IfMatch = None

@@ -86,6 +86,8 @@ class Client:
         while cursor is not None:
             page = self.call("GET", "/admin/adapters", params={"prefix": prefix, "cursor": cursor, "limit": 1000})
             yield from page["adapters"]
+            for id in page.get("damaged", ()):
+                typer.echo(f"Warning: {plain(id)} is damaged in the store. `loramux adapters show` says how.", err=True)
             cursor = page["next"]
 
     def upload(

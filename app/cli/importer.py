@@ -95,7 +95,10 @@ def _send(client: Client, outcome: Outcome, upload: bool) -> None:
         else:
             record = client.call("PUT", adapter_path(outcome.id), json={"source": outcome.source})
     except Problem as problem:
-        if problem.status in (401, 403) or problem.code.startswith("store_"):  # the rest would fail alike
+        if problem.status in (401, 403) or problem.code in (
+            "store_unreachable",
+            "store_full",
+        ):  # the rest would fail alike
             raise Problem(problem.status, problem.code, f"{problem} The same command resumes the import.") from None
         outcome.status, outcome.reason = "refused", problem.detail
     else:

@@ -12,7 +12,7 @@ from loramux.app.registry.host_tier import Copy
 from loramux.app.registry.ids import decode_id
 from loramux.app.registry.records import Entry
 from loramux.app.registry.residents import Residents
-from loramux.app.registry.store import Store
+from loramux.app.registry.store import Damage, Store
 
 log = structlog.get_logger()
 
@@ -82,10 +82,8 @@ class Pins:
             async with self._lock(id):
                 try:
                     head = await self._store.head(id)
-                except Problem as problem:
-                    if problem.code != "store_damaged":
-                        raise
-                    log.warning("Cannot pin an adapter on this replica", id=id, cause=problem.detail)
+                except Damage as damage:
+                    log.warning("Cannot pin an adapter on this replica", id=id, cause=damage.detail)
                     continue
                 await self.follow(head)
             for number, name in names.items():

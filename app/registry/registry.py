@@ -27,7 +27,7 @@ from loramux.app.registry.residents import Mix, Residents, Tier
 from loramux.app.registry.scope import EVERYTHING, Scope
 from loramux.app.registry.sources import Sources, resolve_folder
 from loramux.app.registry.staging import Draft
-from loramux.app.registry.store import Store
+from loramux.app.registry.store import Damage, Store
 from loramux.app.registry.sweeper import sweep
 from loramux.app.registry.text_files import TextCache, TextFiles, text_key
 from loramux.app.registry.upload import receive_upload
@@ -87,10 +87,8 @@ class Registry:
         await self.store.open(self._base)
         log.info("Opened the store", store=self.store.objects.location)
         for root in filter(None, (*settings.adapter_roots, settings.adapter_fallback)):
-            if "://" not in root and not await asyncio.to_thread(
-                os.path.isdir, resolve_folder(root)
-            ):  # it may come later
-                log.warning("An --adapter-root or --adapter-fallback is not a folder", path=root)
+            if "://" not in root and not await asyncio.to_thread(os.path.isdir, resolve_folder(root)):
+                log.warning("An --adapter-root or --adapter-fallback is not a folder", path=root)  # it may come later
         if settings.redis_url:
             self.fleet = Fleet(settings.redis_url, self.store.uid, self.replica, self.residents, self._engine)
             self._chores.append(asyncio.create_task(self.fleet.run()))
@@ -182,8 +180,9 @@ class Registry:
         self, prefix: str = "", cursor: str = "", limit: int = 100, scope: Scope = EVERYTHING
     ) -> AdapterPage:
         heads, more = await self.store.page(scope.within(prefix), cursor, limit)
-        records = [record_of(head, bool(head.pinned_at), self._tier(head)) for head in heads]
-        return AdapterPage(records, heads[-1].id if more else None)
+        records = [record_of(head, bool(head.pinned_at), self._tier(head)) for head in heads if isinstance(head, Entry)]
+        damaged = [head.id for head in heads if isinstance(head, Damage)]
+        return AdapterPage(records, heads[-1].id if more else None, damaged)
 
     @property
     def store_reachable(self) -> bool:

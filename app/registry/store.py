@@ -28,6 +28,18 @@ CHECK_TIMEOUT = 2.0  # seconds that a request waits for the store before it take
 PARALLEL_READS = 32
 
 
+class Damage(Problem):
+    """Something of one id's is missing from the store, or is not what was written."""
+
+    def __init__(self, location: str, id: str, cause: str, entry: int = 0) -> None:
+        remedy = "Restore that from a backup, or delete the adapter and register it again."
+        super().__init__(
+            503, "store_damaged", f"Adapter {id!r} is damaged in the store at {location}: {cause}. {remedy}"
+        )
+        self.id = id
+        self.entry = entry  # its number, if it is an entry of the log that cannot be read
+
+
 class Store:
     def __init__(self, objects: Objects, on_change: Callable[[Entry], None] = lambda entry: None) -> None:
         self.objects = objects
@@ -76,9 +88,9 @@ class Store:
         try:
             entry = msgspec.json.decode(data, type=Entry)
         except msgspec.DecodeError as error:
-            raise self.damaged(id, f"{key} cannot be read ({error})") from error
-        if (entry.id, entry.number) != (id, number):  # a search of the log would never end
-            raise self.damaged(id, f"{key} holds entry {entry.number} of {entry.id!r}")
+            raise self.damaged(id, f"{key} cannot be read ({error})", number) from error
+        if (entry.id, entry.number) != (id, number):
+            raise self.damaged(id, f"{key} holds entry {entry.number} of {entry.id!r}", number)
         return entry
 
     def last_seen(self, id: str) -> Entry | None:
@@ -86,18 +98,22 @@ class Store:
 
     async def head(self, id: str) -> Entry:
         """An id's last entry: at least as new as every change that had been answered when this was called."""
-        known = self._heads.get(id) or Entry(id=id)
-        start, stride = known.number, 1
-        while found := await self.entry(id, known.number + stride):
-            known, stride = found, found.number - start  # doubles the distance covered
-        absent = known.number + stride
-        while known.number + 1 < absent:
-            middle = (known.number + absent) // 2
-            if found := await self.entry(id, middle):
-                known = found
+        seen = self._heads.get(id) or Entry(id=id)
+        last: Entry | Damage = seen
+        present, absent = seen.number, 0
+        while present + 1 != absent:  # doubles the distance covered, and then bisects
+            number = (present + absent) // 2 if absent else present + max(present - seen.number, 1)
+            try:
+                found: Entry | Damage | None = await self.entry(id, number)
+            except Damage as damage:  # each entry holds the whole state, so only the last must be readable
+                found = damage
+            if found:
+                last, present = found, number
             else:
-                absent = middle
-        return self._saw(known)
+                absent = number
+        if isinstance(last, Damage):
+            raise last
+        return self._saw(last)
 
     async def head_or_last_seen(self, id: str) -> Entry:
         """For requests. In an outage only the first ones wait; `probe` finds its end."""
@@ -167,7 +183,7 @@ class Store:
             entries += await asyncio.gather(*(self.version(head, n) for n in kept[start : start + PARALLEL_READS]))
         return entries
 
-    async def page(self, prefixes: list[str], after: str, limit: int) -> tuple[list[Entry], bool]:
+    async def page(self, prefixes: list[str], after: str, limit: int) -> tuple[list[Entry | Damage], bool]:
         """The heads of registered ids in order, and whether more follow. The prefixes are in order, and apart."""
         names = await self.objects.names("ids")
 
@@ -179,11 +195,18 @@ class Store:
                 selected += names[max(first, start) : end]
             return selected
 
+        async def read(id: str) -> Entry | Damage | None:
+            try:
+                head = await self.head(id)
+            except Damage as damage:
+                return damage
+            return head if head.content else None
+
         names = await asyncio.to_thread(select)
-        heads: list[Entry] = []
+        heads: list[Entry | Damage] = []
         for start in range(0, len(names), PARALLEL_READS):
             ids = filter(None, map(decode_id, names[start : start + PARALLEL_READS]))
-            heads += [head for head in await asyncio.gather(*map(self.head, ids)) if head.content]
+            heads += filter(None, await asyncio.gather(*map(read, ids)))
             if len(heads) > limit:
                 break
         return heads[:limit], len(heads) > limit
@@ -250,10 +273,5 @@ class Store:
             raise self.damaged(entry.id, f"{key} is missing or altered")
         return data
 
-    def damaged(self, id: str, cause: str) -> Problem:
-        return Problem(
-            503,
-            "store_damaged",
-            f"Adapter {id!r} is damaged in the store at {self.objects.location}: {cause}. "
-            "Restore that from a backup, or delete the adapter and register it again.",
-        )
+    def damaged(self, id: str, cause: str, entry: int = 0) -> Damage:
+        return Damage(self.objects.location, id, cause, entry)

@@ -11,9 +11,8 @@ from collections.abc import Container
 
 import structlog
 
-from loramux.app.errors import Problem
 from loramux.app.registry.ids import decode_id
-from loramux.app.registry.store import Store
+from loramux.app.registry.store import Damage, Store
 
 log = structlog.get_logger()
 
@@ -32,12 +31,14 @@ async def sweep(store: Store, grace: float, watched: Container[str] = ()) -> Non
             seen = store.last_seen(id)
             if id in watched and (seen is None or seen.number < number):
                 await store.head(id)
-            if age > grace and await _finish(store, id, number, writer, name, age, grace):
+            try:
+                done = age > grace and await _finish(store, id, number, writer, name, age, grace)
+            except Damage:
+                done = await _keep_only_history(store, id, grace)
+            if done:
                 await store.objects.remove(f"pending/{name}")
-        except Problem as problem:
-            if problem.code != "store_damaged":
-                raise
-            log.warning("Cannot sweep an adapter", cause=problem.detail)
+        except Damage as damage:
+            log.warning("Cannot sweep an adapter", cause=damage.detail)
     await asyncio.to_thread(store.objects.staging.sweep, grace)
 
 
@@ -58,4 +59,18 @@ async def _finish(store: Store, id: str, number: int, writer: str, folder: str, 
     for version in range(before.oldest, entry.oldest) if before else ():
         assert before
         await store.objects.remove_folder(f"files/{(await store.version(before, version)).folder}")
+    return True
+
+
+async def _keep_only_history(store: Store, id: str, grace: float) -> bool:
+    """For a log that no longer tells what an entry retired. Only this lists files/."""
+    head = await store.head(id)
+    kept = {entry.folder for entry in await store.history(head)}
+    if time.time() < head.time + grace:
+        return False
+    await store.settle(head)
+    for name in await store.objects.names("files"):
+        match = _ATTEMPT.fullmatch(name)
+        if match and decode_id(match[1]) == id and int(match[2]) <= head.number and name not in kept:
+            await store.objects.remove_folder(f"files/{name}")
     return True

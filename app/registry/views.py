@@ -38,9 +38,10 @@ class Version(Struct):
     created: datetime
 
 
-class AdapterPage(Struct):
+class AdapterPage(Struct, omit_defaults=True):
     adapters: list[AdapterRecord]
     next: str | None
+    damaged: list[str] = []  # ids on this page whose record cannot be read
 
 
 def record_of(entry: Entry, pinned: bool, tier: Tier | UnsetType | None = UNSET) -> AdapterRecord:

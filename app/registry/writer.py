@@ -16,7 +16,7 @@ from loramux.app.registry.pins import Pins
 from loramux.app.registry.records import Content, Entry, digest_files
 from loramux.app.registry.residents import Residents
 from loramux.app.registry.staging import Draft
-from loramux.app.registry.store import Store
+from loramux.app.registry.store import Damage, Store
 
 ATTEMPTS = 12
 
@@ -38,6 +38,10 @@ class Change:
 
 def unknown_adapter(id: str) -> Problem:
     return Problem(404, "adapter_not_found", f"No adapter {id!r} is registered. PUT /admin/adapters/{id} adds it.")
+
+
+def _contended(id: str) -> Problem:
+    return Problem(503, "write_contention", f"Other replicas keep changing {id!r}. Repeat the request.")
 
 
 class Writer:
@@ -92,7 +96,15 @@ class Writer:
             return Entry(id=head.id, version=head.version, oldest=head.version + 1)
 
         async with self._lock(change.id):
-            await self._commit(change, step)
+            try:
+                await self._commit(change, step)
+            except Damage as damage:
+                # Its version is lost. Each takes an entry, so none that was given out is above the entry's number.
+                lost = Entry(id=change.id, number=damage.entry, version=damage.entry)
+                if change.if_match is not None or not damage.entry:
+                    raise
+                if not await self._store.append(lost, replace(lost, oldest=lost.version + 1)):
+                    raise _contended(change.id) from None
 
     async def _inspect(self, draft: Draft, source: str) -> Content:
         summary = await self._packer.inspect(draft.path, keep=True)
@@ -145,11 +157,10 @@ class Writer:
                 if copy and entry.content and entry.content.digest == copy.key:
                     self._residents.label(copy, entry)
                 return entry, head.content is None
-            raise Problem(503, "write_contention", f"Other replicas keep changing {change.id!r}. Repeat the request.")
+            raise _contended(change.id)
         finally:
-            await self._pins.follow(
-                store.last_seen(change.id) or Entry(id=change.id)
-            )  # undoes a pin that came to nothing
+            # This undoes a pin that came to nothing.
+            await self._pins.follow(store.last_seen(change.id) or Entry(id=change.id))
 
     async def _pin(self, state: Entry, draft: Draft | None) -> None:
         """Pin before the store says so, since a refusal must change nothing."""

@@ -34,7 +34,7 @@ function row({ id, version, rank, bytes: size, tier, created, pinned, warnings }
 function draw(adapters, emptyNote) {
   redraw($("#adapters tbody"), adapters.map(row));
   $("#adapters table").hidden = !adapters.length;
-  setText(note, adapters.length ? "" : emptyNote);
+  setText(note, emptyNote);
   $("#pages").hidden = cursors.length === 1 && !next;
   setText($("#pages small"), `Page ${cursors.length}`);
   $("#previous").ariaDisabled = cursors.length === 1; // `disabled` would take the keyboard's place away
@@ -46,11 +46,12 @@ export async function refreshAdapters() {
   const prefix = filter.value.trim();
   try {
     const page = await list({ prefix, cursor: cursors.at(-1), limit: PAGE }, signal);
-    if (!page.adapters.length && cursors.length > 1) return turnTo(cursors.slice(0, -1)); // its last row was deleted
+    const empty = !page.adapters.length && !page.damaged;
+    if (empty && cursors.length > 1) return turnTo(cursors.slice(0, -1)); // its last row was deleted
     next = page.next;
     const none = "No adapters yet. Upload a folder that PEFT saved, or run: loramux adapters add ID FOLDER";
-    draw(page.adapters, prefix ? `No id starts with “${prefix}”.` : none);
-    setText(problem, "");
+    draw(page.adapters, !empty ? "" : prefix ? `No id starts with “${prefix}”.` : none);
+    setText(problem, page.damaged ? `Damaged in the store: ${page.damaged.join(", ")}. Restore or remove them.` : "");
   } catch (error) {
     if (signal.aborted) return;
     setText(note, "");

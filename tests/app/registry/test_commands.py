@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from loramux.app.cli.importer import find_adapters
 from loramux.app.cli.main import app
+from loramux.app.registry.ids import encode_id
 from tests.services import free_ports
 from tests.serving import ADMIN_KEY
 
@@ -42,6 +44,21 @@ def test_add_list_show_rollback_generate_remove(run, replicas, adapters):
     run("adapters", "remove", "cli/a")
     assert run("adapters", "list", "--prefix", "cli/", "--json") == []
     assert "No adapter 'cli/a'" in run("generate", "Hi", *options, status=1)
+
+
+def test_a_damaged_id_is_named_beside_the_others_and_can_be_removed(run, replicas, adapters):
+    server = replicas[0]
+    log = Path(server.process.args[server.process.args.index("--store") + 1], "ids", encode_id("torn/b"))
+    log.mkdir()
+    (log / "1").write_bytes(b"{")
+    loaded = server.http.post("/load_lora_adapter", json={"lora_name": "torn/a", "lora_path": str(adapters[0])})
+    assert "torn/a" in loaded.json()["loaded_adapters"]
+    assert "torn/a" in [model["id"] for model in server.http.get("/v1/models").json()["data"]]
+    listed = run("adapters", "list", "--prefix", "torn/")
+    assert "torn/a " in listed and "torn/b is damaged" in listed
+    assert f"{log.name}/1 cannot be read" in run("adapters", "show", "torn/b", status=1)
+    run("adapters", "remove", "torn/b")
+    assert "torn/b" not in run("adapters", "list", "--prefix", "torn/")
 
 
 def test_failures_are_one_line_that_names_the_remedy(run, tmp_path):

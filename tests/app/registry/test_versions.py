@@ -152,6 +152,47 @@ async def test_a_damaged_version_is_named_and_can_be_replaced(rig, adapters, sco
         assert await rig.score(registry, "a") == scores[1]
 
 
+@pytest.mark.parametrize("seed", range(12))
+async def test_a_damaged_log_harms_only_its_id_and_a_delete_clears_it(rig, adapters, scores, tmp_path, seed):
+    rng = random.Random(seed)
+    async with rig.registry(tmp_path, keep_versions=3) as registry:
+        for id in "a", "c":
+            await registry.put(id, str(adapters[0]))
+        for n in range(rng.randint(1, 7)):
+            version = (await registry.put("b", str(adapters[n])))[0].version
+            await registry.set_pinned("b", rng.random() < 0.3)
+    *earlier, last = sorted((tmp_path / "ids" / encode_id("b")).iterdir(), key=lambda path: int(path.name))
+    for path in [last] * (lost := seed % 2) + rng.sample(earlier, rng.randint(0, len(earlier))):
+        path.write_bytes(
+            rng.choice([b"", path.read_bytes()[:-9], (tmp_path / "ids" / encode_id("a") / "1").read_bytes()])
+        )
+
+    async with rig.registry(tmp_path) as registry:
+        first, rest = await registry.page(limit=2), await registry.page(cursor="b")
+        listed = [record.id for record in first.adapters + rest.adapters]
+        assert (listed, first.damaged, first.next) == (["a", "c"] if lost else ["a", "b", "c"], ["b"] * lost, "b")
+        if lost:
+            for attempt in (
+                registry.lease([("b", 1.0)]),
+                registry.put("b", str(adapters[7])),
+                registry.delete("b", ["*"]),
+            ):
+                with refused(503, "store_damaged", f"/{last.name} "):
+                    await attempt
+        else:
+            assert await rig.score(registry, "b") == scores[version - 1]
+        await registry.delete("b")
+        again, _ = await registry.put("b", str(adapters[7]))
+        await registry.put("b", str(adapters[6]))
+    async with rig.registry(tmp_path) as registry:
+        await sweep_all(registry)
+        assert again.version > version and not (await registry.page()).damaged
+        assert len(await stored_folders(registry)) == 4
+        assert [await rig.score(registry, id) for id in ("a", f"b@{again.version}", "b")] == [
+            scores[n] for n in (0, 7, 6)
+        ]
+
+
 async def test_a_store_knows_its_base(rig, model_folder, tmp_path):
     base = identify_base(model_folder, "tiny")
     for dtype in torch.bfloat16, torch.float16:  # moved, cast, and with its projections in FP8
