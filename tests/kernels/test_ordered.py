@@ -1,7 +1,7 @@
 """Each operation of `--deterministic` gives a row the same bits among any others, and agrees with its reference.
 
-On a GPU these run at an 8B model's shapes. Triton's interpreter multiplies with numpy, whose order of summation
-follows the tiles, so there the products are only compared with their references.
+On a GPU these run at an 8B model's shapes. In Triton's interpreter the dense products are only compared with their
+references.
 """
 
 import random
@@ -15,6 +15,9 @@ import torch
 from torch.nn import functional
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
+
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from benchmarks import expert_rig
 from benchmarks.ordered import CANDIDATES
@@ -34,6 +37,24 @@ ON_GPU = DEVICE.type == "cuda"
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 COUNTS = [1, 3, 16, 17, 40, 64, 100, 200, 576, 1100] if ON_GPU else [1, 3, 17, 70]
 FP8 = torch.float8_e4m3fn
+
+
+@pytest.fixture(autouse=True)
+def one_order_in_the_interpreter(monkeypatch):
+    """Its `tl.dot` is numpy's, which on some processors sums in an order that follows a value's place in the tile."""
+    multiply = InterpreterBuilder.create_dot
+
+    def in_steps_of_16(self, a, b, total, *options):
+        for at in range(0, a.data.shape[-1], 16):  # as tensor cores do. In float64, the order within a step is lost
+            parts = (
+                TensorHandle(a.data[..., at : at + 16], a.dtype),
+                TensorHandle(b.data[..., at : at + 16, :], b.dtype),
+            )
+            exact = multiply(self, *parts, TensorHandle(total.data.astype(np.float64), tl.float64), *options)
+            total = TensorHandle(exact.data.astype(total.data.dtype), total.dtype)
+        return total
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", in_steps_of_16)
 
 
 def differing(function, *tensors):
