@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import httpx
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.formats.declared import read_declared
@@ -30,9 +30,16 @@ def fetch_model(name: str, revision: str | None = None, weights: bool = True) ->
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_FORMATS))
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=OTHER_FORMATS,
+            local_files_only=constants.HF_HUB_OFFLINE,  # for a commit, it would ask the hub for a listing even then
+        )
     except (OSError, ValueError, httpx.HTTPError) as error:
         raise ModelRejected(
             f"The model {name!r} is not a folder, and the Hugging Face hub did not give it: {error} "
-            "Check the name, and set HF_TOKEN if the model is gated or private."
+            "Check the name, and set HF_TOKEN if the model is gated or private. HF_HUB_OFFLINE=1 uses only the cache."
         ) from error
+    return Path(folder)

@@ -8,6 +8,7 @@ import torch
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -158,3 +159,12 @@ def test_a_name_that_is_no_model_is_refused_without_the_hub(tmp_path):
     for name, cause in {"": "no folder", "./typo": "no folder", str(tmp_path): "is an adapter"}.items():
         with pytest.raises(ModelRejected, match=cause):
             fetch_model(name)
+
+
+def test_a_cached_commit_is_found_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (cached := tmp_path / "models--acme--base" / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    assert fetch_model("acme/base", cached.name, weights=False).samefile(cached)
+    with pytest.raises(ModelRejected, match="HF_HUB_OFFLINE"):
+        fetch_model("acme/base", "1" * 40)
