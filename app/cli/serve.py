@@ -169,7 +169,7 @@ def serve(
     engine = {name: given.pop(name) for name in EngineSettings.__struct_fields__ if name in given}
     settings = Settings(engine=EngineSettings(model_folder=str(folder), **engine), **given)
     if replicas > 1:
-        launch_fleet(settings, revision, listener, **hooks)
+        launch_fleet(settings, folder.name, listener, **hooks)  # a hub model's commit, as its branch may move
     launch(settings, listener, **hooks)
 
 

@@ -11,7 +11,9 @@ import msgspec
 import ray
 import structlog
 from msgspec.structs import replace
+from ray import serve
 from ray.serve._private import replica as ray_replica
+from ray.serve.schema import ApplicationStatus
 
 from loramux.app.fleet.member import Order
 from loramux.app.fleet.shared_log import LOG_SOCKET, borrow_stderr
@@ -31,6 +33,8 @@ class Replica:
         configure_logging()
         budget = order.settings.host_adapter_memory or default_budget() // neighbours >> 21 << 21
         order.settings = replace(order.settings, host=address, host_adapter_memory=budget)
+        if await asyncio.to_thread(is_replacement):  # the ids of --adapter may have been changed or deleted since
+            order.settings = replace(order.settings, adapters=())
         threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // neighbours))}
         reading, writing = os.pipe()
         self._stopping = False
@@ -77,6 +81,11 @@ class Replica:
         await self._server.wait()
 
     __del__ = stop  # Ray Serve awaits it, once the replica's requests have ended
+
+
+def is_replacement() -> bool:
+    """A fleet is deploying only until all of its first replicas are ready."""
+    return serve.status().applications[serve.get_replica_context().app_name].status != ApplicationStatus.DEPLOYING
 
 
 def keep_grpc_on(address: str) -> None:

@@ -15,6 +15,7 @@ import openai
 import psutil
 import pytest
 
+from tests.app.registry.rig import variant
 from tests.fleets import (
     HOLDS_A_THIRD,
     by_replica,
@@ -227,6 +228,38 @@ def test_a_stop_ends_streams_in_their_protocol_and_leaves_no_process(fleet):
     assert fleet.process.wait(60) == 0
     wait_until(lambda: not any(map(alive, processes)))
     assert sum('"event": "Request"' in line and bool(json.loads(line)) for line in fleet.log().splitlines()) > 0
+
+
+def test_a_replacement_does_not_undo_changes_to_the_adapters_of_the_command_line(world):
+    source = shutil.copytree(world.adapter, world.root / "at-start")
+    flags = [flag for id in ("pushed", "deleted", "kept") for flag in ("--adapter", f"{id}={source}")]
+    with serve_fleet(world.model, 2, *flags) as server:
+        server.add("pushed", variant(world.adapter, world.root / "newer", 1))
+        server.http.delete("/admin/adapters/deleted").raise_for_status()
+        for source_is_gone in False, True:
+            if source_is_gone:
+                shutil.rmtree(source)
+            before = replicas_of(server)
+            process_of(before[0]).kill()
+            wait_until(lambda: set(replicas_of(server)) - set(before), 120)  # noqa: B023
+            listed = server.http.get("/admin/adapters").json()["adapters"]
+            assert {record["id"]: record["version"] for record in listed} == {"kept": 1, "pushed": 2}
+
+
+def test_a_replacement_serves_the_same_base_after_its_branch_has_moved(world):
+    repository = world.root / "hub" / "models--acme--base"
+    first, later = (shutil.copytree(world.model, repository / "snapshots" / (digit * 40)) for digit in "01")
+    config = json.loads((later / "config.json").read_text())
+    (later / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 1.0}))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(first.name)
+    with serve_fleet("acme/base", 2, env={"HF_HUB_CACHE": str(repository.parent), "HF_HUB_OFFLINE": "1"}) as server:
+        expected, before = server.generate(**SHORT, logprobs=True)["output_logprobs"], replicas_of(server)
+        (repository / "refs" / "main").write_text(later.name)
+        process_of(before[0]).kill()
+        (new,) = wait_until(lambda: set(replicas_of(server)) - set(before), 120)
+        found = server.http.post(f"{url_of(new)}/generate", json=SHORT | {"logprobs": True}).json()["output_logprobs"]
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_replica_that_cannot_start_says_why(world):
