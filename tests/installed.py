@@ -45,7 +45,8 @@ def main(command, folder):
             expect(page.locator("#adapters .link")).to_have_text(sorted(STYLES))
             columns = run(page, QUESTION, TOKENS)
         for style in None, *STYLES:
-            reply = server.generate(messages=CHAT, adapter_id=style, max_new_tokens=TOKENS, logprobs=True)
+            options = {"max_new_tokens": TOKENS, "logprobs": True, "skip_special_tokens": False}
+            reply = server.generate(messages=CHAT, adapter_id=style, **options)
             check_against_peft(reply, model, style and folder / "loramux" / f"demo-{EDITION}" / style)
             assert columns[style or "Base model"] == reply["text"]
     assert len(set(columns.values())) == 1 + len(STYLES)

@@ -57,6 +57,7 @@ form.onsubmit = async (event) => {
     ...(form.chat.checked ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
     temperature: form.temperature.valueAsNumber,
     max_new_tokens: form.tokens.valueAsNumber,
+    skip_special_tokens: false, // some models mark their reasoning with them, which would else run into the answer
     seed: Math.floor(Math.random() * 2 ** 31), // one for all, so that the columns differ by their weights alone
   };
   setRunning(true);

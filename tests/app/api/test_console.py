@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import time
-from contextlib import contextmanager
 from urllib.parse import urlencode
 
 import httpx
@@ -15,9 +14,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from playwright.sync_api import expect
 
+from loramux.app.registry.ids import encode_id
+from tests.app.api.actors import ACTORS, make_actor
 from tests.app.api.conftest import API_KEY, key_of
 from tests.browser import add_column, chromium, give_key, run, start, tab
-from tests.serving import ADMIN_KEY, wait_until
+from tests.serving import ADMIN_KEY, engine_paused, wait_until
 from tests.tiny import EOS, load_oracle
 
 LONG_WINDED = "The"  # the base model fills its context after this
@@ -68,13 +69,8 @@ def chat(prompt):
     return [{"role": "user", "content": prompt}]
 
 
-@contextmanager
-def engine_paused(server):
-    os.kill(server.engine_pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(server.engine_pid, signal.SIGCONT)
+def written(server, **body):
+    return server.generate(**body, skip_special_tokens=False)
 
 
 def test_upload_compare_roll_back_and_delete(page, server, world, tmp_path):
@@ -97,7 +93,7 @@ def test_upload_compare_roll_back_and_delete(page, server, world, tmp_path):
     button(page, "Compare: version 1").click()
     replies = run(page, "Hello", 8)
     for column, name in ("Base model", None), ("shop/support@1", "a"), ("shop/support@2", "b"):
-        assert replies[column] == server.generate(messages=chat("Hello"), adapter_id=name, max_new_tokens=8)["text"]
+        assert replies[column] == written(server, messages=chat("Hello"), adapter_id=name, max_new_tokens=8)["text"]
     assert len(set(replies.values())) == 3
     expect(page.locator("article .tag")).to_have_text(["", "v2", "v1"])
 
@@ -164,6 +160,23 @@ def test_hostile_text_stays_text_even_without_the_content_policy(browser, server
         expect(page.locator("img")).to_have_count(1)  # the logo
 
 
+def test_the_marks_around_reasoning_show(page, server, world):
+    template, turn = ACTORS["gemma"]
+    server.add("reasoner", make_actor(world.model, world.root / "reasoner", template, turn))
+    add_column(page, "reasoner")
+    assert run(page, "Hello", 16)["reasoner"] == "".join(turn)
+
+
+def test_a_damaged_adapter_is_named_beside_the_others(page, server):
+    log = server.log_path.parent / "store" / "ids" / encode_id("torn")
+    log.mkdir()
+    (log / "1").write_bytes(b"{")
+    expect(page.locator("#adapters-problem")).to_contain_text("Damaged in the store: torn")
+    expect(button(page, "a")).to_be_visible()
+    server.http.delete("/admin/adapters/torn").raise_for_status()
+    expect(page.locator("#adapters-problem")).to_be_empty()
+
+
 def test_the_content_policy_refuses_markup_and_other_origins(browser, server):
     other_origin = server.url.replace("127.0.0.1", "localhost")
     with browser.new_page() as page:
@@ -192,7 +205,7 @@ def test_it_works_under_a_proxys_prefix(browser, server):
         button(page, "a").click()
         expect(page.locator("#detail tr")).to_have_count(1)
         shown = run(page, "Hello", 4)["a"]
-    assert shown == server.generate(messages=chat("Hello"), adapter_id="a", max_new_tokens=4)["text"]
+    assert shown == written(server, messages=chat("Hello"), adapter_id="a", max_new_tokens=4)["text"]
 
 
 def test_each_key_sees_what_it_may(browser, server, world):
@@ -244,7 +257,7 @@ def test_tiles_follow_the_server(page, server):
 
 def test_a_reply_shows_as_it_comes_and_stop_cancels_it(page, server):
     request = {"prompt": LONG_WINDED, "max_new_tokens": 490}
-    whole = server.generate(**request)
+    whole = written(server, **request)
     assert whole["finish_reason"] == "length"
     page.get_by_label("Chat template").uncheck()
     reply = page.locator(".reply")
