@@ -1,10 +1,9 @@
 """What a request carries: an id in its path, or a JSON body, which is bounded and decoded strictly."""
 
 import asyncio
-import codecs
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -57,10 +56,10 @@ async def read_body(request: AnyRequest, settings: Settings) -> bytes:
         raise Problem(
             413, "body_too_large", f"The body is larger than {limit:,} bytes. Send less, or raise --max-body-bytes."
         )
-    body = b"".join(chunks).removeprefix(codecs.BOM_UTF8)
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as Windows PowerShell saves it
-        with suppress(UnicodeDecodeError):  # then it is refused as malformed
-            body = body.decode("utf-16").encode()
+    try:
+        body = b"".join(chunks).decode("utf-8-sig").encode()
+    except UnicodeDecodeError:
+        raise Problem(400, "malformed_json", "The body is not UTF-8. Send JSON in that encoding.") from None
     if count_openers(body) > settings.max_json_depth:
         await asyncio.to_thread(check_shape, body, "The JSON", settings)
     return body
@@ -110,8 +109,6 @@ def decode_json(body: bytes, type: type[T]) -> T:
         return msgspec.json.decode(body, type=type)
     except msgspec.ValidationError as error:
         raise Problem(400, "invalid_request", f"{shorten(str(error))}. GET /schema lists the fields.") from None
-    except UnicodeDecodeError:
-        raise Problem(400, "malformed_json", "The body is not UTF-8. Send JSON in that encoding.") from None
     except msgspec.DecodeError as error:
         raise Problem(400, "malformed_json", describe_malformed(body, str(error))) from None
 

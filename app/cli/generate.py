@@ -1,6 +1,5 @@
 """`loramux generate`: ask a running server for a completion."""
 
-import codecs
 import json
 import sys
 from typing import Annotated, Any
@@ -17,9 +16,7 @@ def read_prompt(argument: str) -> str:
     try:
         if argument != "-":
             return argument.encode().decode()
-        data = sys.stdin.buffer.read()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeError:
         raise typer.BadParameter("It is not UTF-8 text. Convert it, as with iconv.", param_hint="PROMPT") from None
 

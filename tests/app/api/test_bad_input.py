@@ -21,7 +21,7 @@ REFUSALS = [
     (b'{"prompt": "x"', 400, "malformed_json", "truncated"),
     (b"{'prompt': 'x'}", 400, "malformed_json", "'prompt'"),
     (b'{"prompt": "\xff"}', 400, "malformed_json", "UTF-8"),
-    (b"\xff\xfe{", 400, "malformed_json", "malformed"),
+    (b"\xff\xfe{", 400, "malformed_json", "not UTF-8"),
     (b'{"prompt": "\\ud800 and more"}', 400, "malformed_json", "ud800"),
     (b'{"prompt": "x", "temperature": NaN}', 400, "malformed_json", '"temperature": NaN'),
     (b'{"prompt": "x", "top_p": -Infinity}', 400, "malformed_json", '"top_p": -Infinity'),
@@ -102,11 +102,12 @@ def test_a_body_without_a_length_is_bounded_too(server):
     assert server.http.post("/generate", content=(b" " * (1 << 20) for _ in range(5))).status_code == 413
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_body_saved_on_windows_reads_like_a_clean_one(server, encoding):
+def test_a_body_saved_on_windows_reads_like_a_clean_one(server):
     body = {"prompt": '[{"\\' * 100, "max_new_tokens": 3, "adapter_id": None, "temperature": None}
-    saved = json.dumps(body, indent=2).replace("\n", "\r\n").encode(encoding)
-    assert server.http.post("/generate", content=saved).json()["output_ids"] == server.generate(**body)["output_ids"]
+    saved = json.dumps(body, indent=2).replace("\n", "\r\n")
+    marked, wide = (server.http.post("/generate", content=saved.encode(each)) for each in ("utf-8-sig", "utf-16"))
+    assert marked.json()["output_ids"] == server.generate(**body)["output_ids"]
+    assert wide.status_code == 400 and "not UTF-8" in wide.json()["detail"]
 
 
 def test_the_shape_ignores_what_is_in_strings():

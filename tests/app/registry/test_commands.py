@@ -78,8 +78,9 @@ def test_a_prompt_file_reads_alike_however_it_was_saved(run):
     def tokens(saved):
         return run("generate", "-", "-n", 0, "--json", input=saved)["usage"]["prompt_tokens"]
 
-    assert tokens("é\r\n".encode("utf-8-sig")) == tokens("é\r\n".encode("utf-16")) == tokens("é\n".encode()) == 4
-    assert "UTF-8" in run("generate", "-", input=b"\xe9", status=2)
+    assert tokens("é\r\n".encode("utf-8-sig")) == tokens("é\n".encode()) == 4
+    for encoding in "latin-1", "utf-16":
+        assert "UTF-8" in run("generate", "-", input="é".encode(encoding), status=2)
 
 
 def test_import_is_resumable_and_says_what_it_refused(run, adapters, tmp_path):
