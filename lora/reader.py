@@ -1,9 +1,8 @@
-"""Reads a PEFT folder into the one form that the backends apply. Every tensor is used, or the adapter is refused."""
+"""Turns an opened PEFT folder into the one form that the backends apply. Every tensor is used, or it is refused."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -18,18 +17,12 @@ from loramux.lora.bias import added_bias
 from loramux.lora.dora import dora_gain
 from loramux.lora.experts import expert_pairs
 from loramux.lora.keys import Role
-from loramux.lora.saved import SavedAdapter, open_adapter
+from loramux.lora.saved import SavedAdapter
 from loramux.lora.tower import read_tower
 from loramux.lora.vocabulary import read_ends
 
 # DoRA reads the whole base. All adapters share these threads, which leave most cores to the API and the engine.
 _DORA_THREADS = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 4)), "dora", torch.init_num_threads)
-
-
-def read_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int = 1024) -> Adapter:
-    saved = open_adapter(folder, checkpoint, max_rank)
-    saved.check_values(torch.float32)
-    return build_adapter(saved, checkpoint)
 
 
 def build_adapter(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool = False) -> Adapter:

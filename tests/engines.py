@@ -12,7 +12,7 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora import ends
 from loramux.lora.extents import aligned
 from loramux.lora.packed import pack, packed_size
-from loramux.lora.reader import read_adapter
+from tests.adapters import read_adapter
 
 
 @dataclass

@@ -11,8 +11,8 @@ from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
-from loramux.lora.reader import read_adapter
 from loramux.lora.saved import open_adapter
+from tests.adapters import read_adapter
 from tests.base_model.test_families import SCORED, TOLERANCE, error
 from tests.engines import Harness
 from tests.experts import edit_weights

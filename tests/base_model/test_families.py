@@ -13,7 +13,7 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.families import FAMILIES
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.reader import read_adapter
+from tests.adapters import read_adapter
 from tests.engines import Harness
 from tests.families import GEMMA, KINDS, MODELS, SHORT, family_config, longrope, make_family, rope, write_model
 from tests.kinds import Kind, misscaled

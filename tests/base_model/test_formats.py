@@ -14,7 +14,7 @@ from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.reader import read_adapter
+from tests.adapters import read_adapter
 from tests.base_model.quantized_parity import assert_matches_peft
 from tests.base_model.test_llama import configured, edit_config, edit_tensors
 from tests.checkpoints import FORMATS, GPTQ, scheme, schemes, write_quantized

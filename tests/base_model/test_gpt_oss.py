@@ -7,7 +7,7 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.ranks.split import Split
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.reader import read_adapter
+from tests.adapters import read_adapter
 from tests.base_model.test_families import SCORED, TOLERANCE, error, start
 from tests.experts import ATTENTION, EVERYTHING, STACKS, reverse, stacked
 from tests.gpt_oss import SMALL, make_gpt_oss, to_mxfp4

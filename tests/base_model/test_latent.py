@@ -9,7 +9,7 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.ranks.split import Split
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.reader import read_adapter
+from tests.adapters import read_adapter
 from tests.base_model.test_families import PROMPT, SCORED, TOLERANCE, edit_config, error, start
 from tests.checkpoints import FORMATS, write_quantized
 from tests.experts import PROJECTIONS, Apart, edit_weights

@@ -12,7 +12,7 @@ from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.kernels.packing import Packed
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.reader import read_adapter
+from tests.adapters import read_adapter
 from tests.base_model.test_families import SCORED, TOLERANCE, edit_config, error, start
 from tests.checkpoints import FORMATS
 from tests.experts import edit_weights

@@ -14,7 +14,7 @@ from loramux.kernels.experts.operands import Routing
 from loramux.kernels.operands import Input
 from loramux.lora.backends.backend import Capacity, Rows
 from loramux.lora.backends.select import select_backend
-from loramux.lora.reader import read_adapter
+from tests.adapters import read_adapter
 from tests.experts import EVERYTHING_APART, Apart, make_mixture
 from tests.numerics import DEVICE, DTYPE, FP8_ROUNDING, ROUNDING, assert_near, normal
 

@@ -11,8 +11,8 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
 from loramux.lora.packed import packed_size
-from loramux.lora.reader import read_adapter
 from loramux.lora.saved import open_adapter
+from tests.adapters import read_adapter
 from tests.base_model.test_families import SCORED, TOLERANCE, error, start
 from tests.experts import ATTENTION, EVERYTHING, EVERYTHING_APART, STACKS, make_mixture, reverse, stacked
 from tests.kinds import Kind, edit_config, edit_tensors, misscaled

@@ -11,7 +11,7 @@ from loramux.base_model.sites import HEAD
 from loramux.lora import ends
 from loramux.lora.base_rows import base_rows
 from loramux.lora.packed import packed_size
-from loramux.lora.reader import read_adapter
+from tests.adapters import read_adapter
 from tests.engines import Harness
 from tests.kinds import KINDS, TRAINED, kinds_for, misscaled
 from tests.tiny import VOCAB, load_oracle, make_model, oracle_logprobs

@@ -14,8 +14,8 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.config import HARMLESS, VARIANTS, AdapterConfig
 from loramux.lora.files import adapter_files
-from loramux.lora.reader import read_adapter
 from loramux.lora.saved import open_adapter
+from tests.adapters import read_adapter
 from tests.kinds import INVOCATION, KINDS, WEIGHTS, Kind, edit_config, edit_tensors
 from tests.tiny import load_oracle, make_adapter, make_model
 

@@ -14,8 +14,8 @@ from loramux.base_model.ranks.gathering import GatheringJoints
 from loramux.base_model.ranks.split import Split
 from loramux.lora.backends.backend import Capacity, Rows
 from loramux.lora.backends.select import select_backend
-from loramux.lora.reader import read_adapter
 from loramux.lora.shards import cut_adapter, shard_sites
+from tests.adapters import read_adapter
 from tests.experts import EVERYTHING, make_mixture
 from tests.families import KINDS, make_family
 from tests.kernels.test_expert_kernels import few_thread_blocks  # noqa: F401

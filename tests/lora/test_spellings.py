@@ -13,7 +13,7 @@ from loramux.lora import ends
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.files import adapter_files
 from loramux.lora.packed import pack, packed_size
-from loramux.lora.reader import read_adapter
+from tests.adapters import read_adapter
 from tests.kinds import KINDS, WEIGHTS, Kind, edit_config, edit_tensors
 from tests.tiny import make_model
 

@@ -20,8 +20,8 @@ from loramux.lora.backends.backend import Capacity, Rows
 from loramux.lora.backends.select import select_backend
 from loramux.lora.extents import aligned
 from loramux.lora.packed import pack, packed_size, read_layout, unpack
-from loramux.lora.reader import read_adapter
 from tests import gemma, hybrids
+from tests.adapters import read_adapter
 from tests.families import KINDS, make_family
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
 

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from loramux.app.messages import Cancel, Drop, EngineSettings, Pin, Unpin
 from loramux.base_model.checkpoint import Checkpoint
-from loramux.lora.reader import read_adapter
 from tests import families
+from tests.adapters import read_adapter
 from tests.checkpoints import FORMATS, WHOLE_BLOCKS, scheme, schemes, write_quantized
 from tests.constraints import grammar
 from tests.engines import Harness, Result

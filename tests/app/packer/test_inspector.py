@@ -15,8 +15,9 @@ from loramux.app.packer.inspector import Inspector, model_family
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.packed import packed_size
-from loramux.lora.reader import compared_modules, read_adapter
+from loramux.lora.reader import compared_modules
 from loramux.lora.saved import open_adapter
+from tests.adapters import read_adapter
 from tests.images import make_seeing
 from tests.kinds import INVOCATION, KINDS, edit_config, edit_tensors
 from tests.tiny import EOS, VOCAB, load_oracle, make_model

@@ -17,7 +17,7 @@ from loramux.app.messages import EngineSettings
 from loramux.app.packer.client import Packer
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.packed import pack, packed_size
-from loramux.lora.reader import read_adapter
+from tests.adapters import read_adapter
 from tests.kinds import KINDS, edit_tensors
 
 EXTENT = 1 << 20
