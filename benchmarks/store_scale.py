@@ -24,6 +24,7 @@ from tests.serving import Server, serve
 from tests.tiny import make_adapter, make_model
 
 FEW, FILLERS = 10, 4
+ROOM = 80 << 10  # bytes for each adapter, whose rank is padded to 8
 
 
 def distinct(template: Path, name: str, number: int) -> Path:
@@ -51,7 +52,8 @@ def main(args: argparse.Namespace, root: Path) -> None:
     times: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
 
     def start(count: int):
-        budgets = "--host-adapter-memory", "512MiB", "--adapter-memory", args.adapter_memory
+        for_all = (args.many + FEW) * ROOM
+        budgets = "--host-adapter-memory", for_all, "--adapter-memory", args.adapter_memory or for_all
         return serve(model, "--store", root / f"store{count}", *budgets)
 
     @contextmanager
@@ -83,6 +85,8 @@ def main(args: argparse.Namespace, root: Path) -> None:
         for count, server in servers.items():  # the large one's caches fill too
             for n in range(count):
                 ask(server, "warming", count, f"a{n}")
+            held = server.http.get("/status").json()["host_adapters"]
+            assert held == count, f"Host memory holds only {held} of {count}, so requests would load from the store."
         del times["warming"]
         for turn in range(args.samples):
             source = distinct(template, "new", args.many + turn)
@@ -104,7 +108,7 @@ if __name__ == "__main__":
     parser.add_argument("--many", type=int, default=10_000)
     parser.add_argument("--starts", type=int, default=7)
     parser.add_argument("--samples", type=int, default=500)
-    parser.add_argument("--adapter-memory", default="512MiB", help="the default holds 10,000")
+    parser.add_argument("--adapter-memory", help="the default holds them all")
     parser.add_argument("--folder", help="where the stores go")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
