@@ -12,7 +12,10 @@ from loramux.app.cli.demo import demo
 from loramux.app.cli.generate import generate
 from loramux.app.cli.serve import serve
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Rich's own markup would take the brackets in a help text for tags.
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
 from_environment = {"auto_envvar_prefix": "LORAMUX"}
 app.command(context_settings=from_environment)(serve)
 app.command(context_settings=from_environment | {"allow_extra_args": True, "ignore_unknown_options": True})(demo)
