@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from loramux.app.engine.layout import AdapterRun
+from loramux.app.engine.transfer import upload
 from loramux.base_model.blocks.block import Batch
 from loramux.base_model.decoder import Decoder
 from loramux.kernels.dense import in_blocks
@@ -46,13 +48,7 @@ class ModelEnds:
         for row, key in enumerate(adapters):
             if key is not None and self._pool[key].layout.has_ends:
                 special[key].append(row)
-        return [
-            (
-                self._pool[key].adapter.ends,
-                torch.tensor(rows, pin_memory=self._device.type == "cuda").to(self._device, non_blocking=True),
-            )
-            for key, rows in special.items()
-        ]
+        return [(self._pool[key].adapter.ends, upload(np.array(rows), self._device)) for key, rows in special.items()]
 
     def _final_norm(self, hidden: Tensor, groups: list[tuple[dict[str, Tensor], Tensor]]) -> Tensor:
         (weight, eps), shape = self._decoder.norm, hidden.shape[1:]
