@@ -49,8 +49,9 @@ def measure(timer, weights, tokens, sweep):
         line += f"  gptq_gemm {time_gptq_gemm(timer, x.half(), weights):7.1f}"
     if sweep and tokens <= MANY_TOKENS:
         chosen, times = choose_tiles(tokens, weights[0]), {}
-        for outputs, splits in itertools.product((64, 128), (1, 2, 4, 8)):
-            tiles = chosen._replace(outputs=outputs, splits=splits)
+        depths = (4, 6, 8) if tokens <= 32 else (3, 4)
+        for outputs, splits, stages in itertools.product((64, 128), (1, 2, 4, 8), depths):
+            tiles = chosen._replace(outputs=outputs, splits=splits, stages=stages)
             across, down, _ = tiles.grid(tokens, weights[0].shape[0])
             if splits == 1 or across * down <= len(arrivals):
                 times[tiles] = warm_time(timer, lambda w, t=tiles: multiply_packed(x, w, None, arrivals, t), weights)

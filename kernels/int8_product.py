@@ -15,8 +15,8 @@ def choose_tiles(tokens: int, weight: Tensor) -> Tiles:
         tiles = Tiles(16 if tokens <= 16 else 32, 64, 1, warps=4, stages=4)
     else:
         tiles = Tiles(64, 128, 1, warps=4, stages=3) if tokens <= 256 else Tiles(128, 128, 1, warps=8, stages=3)
-    outputs, inputs = weight.shape
-    return tiles if tokens > 256 else split_tiles(tiles, tokens, outputs, triton.cdiv(inputs, tiles.row_bytes))
+    (outputs, inputs), blocks = weight.shape, 384 if tokens <= 32 else 96
+    return tiles if tokens > 256 else split_tiles(tiles, tokens, outputs, triton.cdiv(inputs, tiles.row_bytes), blocks)
 
 
 def int8_product(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, arrivals: Tensor) -> Tensor:

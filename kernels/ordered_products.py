@@ -4,8 +4,6 @@ Each sum takes its inputs in rising order, on one kind of tensor core instructio
 tiles free to follow the step, so long as they have 64 outputs or more: with fewer, a Hopper takes another instruction.
 """
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
@@ -18,7 +16,6 @@ from loramux.kernels.tiled_product import tiled_product
 from loramux.kernels.weight_only import multiply_packed
 
 NARROW = 8192  # a weight with fewer outputs fills a card only in small tiles
-SMALL_SHARED_MEMORY = 96 << 10  # before Hopper, where a pipeline holds one stage fewer
 
 # Up to so many tokens, for a narrow weight and for a wide one. `benchmarks/ordered.py` times the candidates.
 # Each limit is the size of a CUDA graph, so all are compiled at start.
@@ -34,14 +31,6 @@ LARGEST = Tiles(256, 128, 1, 8, 4, 128)
 HEAD = Tiles(64, 128, 1, 4, 4, 128)  # one for any number of rows, as the head runs outside the graphs
 
 
-@cache
-def _fitted(tiles: Tiles, device: torch.device) -> Tiles:
-    if chained(device)["CHAINED"]:
-        return tiles
-    held = SMALL_SHARED_MEMORY // ((tiles.tokens + tiles.outputs) * tiles.row_bytes)
-    return tiles._replace(stages=min(tiles.stages, held + 1))
-
-
 def choose_tiles(tokens: int, outputs: int) -> Tiles:
     return next((pair[outputs >= NARROW] for most, pair in TILES.items() if tokens <= most), LARGEST)
 
@@ -50,7 +39,8 @@ def product(
     x: Input, weight: Tensor, scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype, tiles: Tiles | None = None
 ) -> Tensor:
     """As `tiled_product`."""
-    tiles = _fitted(tiles or choose_tiles(len(x.values), len(weight)), weight.device)
+    tiles = tiles or choose_tiles(len(x.values), len(weight))
+    tiles = tiles.fitted((tiles.tokens + tiles.outputs) * tiles.row_bytes, weight.device)
     return tiled_product(x, weight, scales, bias, dtype, tiles, None, enable_fp_fusion=False, **chained(weight.device))
 
 

@@ -7,7 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-WANTED_BLOCKS = 512  # about four for each SM of a large card
+from loramux.kernels.chaining import chained
+
+SMALL_SHARED_MEMORY = 96 << 10  # before Hopper, where a pipeline holds one stage fewer
+MOST_TILES = 512  # of a product that is split
 MOST_SPLITS = 8
 SHORTEST_SHARE = 4  # steps of a thread block's loop: fewer would not fill its pipeline
 
@@ -27,23 +30,29 @@ class Tiles(NamedTuple):
     def shares(self, y: Tensor) -> Tensor | None:
         return y.new_empty(self.splits, *y.shape, dtype=torch.float32) if self.splits > 1 else None
 
+    def fitted(self, stage_bytes: int, device: torch.device) -> "Tiles":
+        """With no more stages than the card has shared memory for."""
+        if chained(device)["CHAINED"]:
+            return self
+        return self._replace(stages=min(self.stages, SMALL_SHARED_MEMORY // stage_bytes + 1))
+
     def options(self) -> dict[str, int]:
         sizes = {"BLOCK_TOKENS": self.tokens, "BLOCK_OUTPUTS": self.outputs, "SPLITS": self.splits}
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-def split_tiles(tiles: Tiles, tokens: int, outputs: int, steps: int) -> Tiles:
-    """Split until the card is full. Larger tiles leave room for fewer thread blocks on an SM."""
+def split_tiles(tiles: Tiles, tokens: int, outputs: int, steps: int, blocks: int) -> Tiles:
+    """Split until there are so many thread blocks as fill the card."""
+    assert blocks <= MOST_TILES
     across, down, splits = tiles.grid(tokens, outputs)
-    wanted = WANTED_BLOCKS if tiles.tokens <= 32 else WANTED_BLOCKS // 4
-    while across * down * splits < wanted * 3 // 4 and splits < MOST_SPLITS and steps >= 2 * splits * SHORTEST_SHARE:
+    while across * down * splits < blocks and splits < MOST_SPLITS and steps >= 2 * splits * SHORTEST_SHARE:
         splits *= 2
     return tiles._replace(splits=splits)
 
 
 def new_arrivals(device: torch.device) -> Tensor:
     """A counter for each tile of a product that is split. Every product leaves them zero."""
-    return torch.zeros(WANTED_BLOCKS, dtype=torch.int32, device=device)
+    return torch.zeros(MOST_TILES, dtype=torch.int32, device=device)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """An FP8 product for few tokens, where the time goes to reading the weight.
 
 The weight takes the tensor cores' long side, and its inputs are split so that every SM reads a share. Unlike
-`tiled_product` it takes only whole tiles, and keeps the weight from crowding the L2 cache.
+`tiled_product` it takes only whole tiles, so its loop needs no masks on the weight.
 """
 
 import torch
@@ -54,7 +54,5 @@ def product_kernel(
     weights, inputs = weight + output * INPUTS + step[None, :], x + token * INPUTS + step[:, None]
     total = tl.zeros([BLOCK_OUTPUTS, BLOCK_TOKENS], tl.float32)
     for start in range(0, SHARE, BLOCK_INPUTS):
-        total = tl.dot(
-            tl.load(weights + start, eviction_policy="evict_first"), tl.load(inputs + start, live, 0.0), total
-        )
+        total = tl.dot(tl.load(weights + start), tl.load(inputs + start, live, 0.0), total)
     store_sum(total * scale, bias, y, shares, arrivals, token, output, tokens, OUTPUTS, SPLITS)

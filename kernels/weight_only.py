@@ -12,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from loramux.kernels.chaining import THREADS, await_inputs, chained, prefetch
-from loramux.kernels.packing import PLANES, Packed
+from loramux.kernels.packing import LONGEST_CHUNK, PLANES, Packed
 from loramux.kernels.splitting import Tiles, split_tiles, store_sum
 
-MANY_TOKENS = 256
+MANY_TOKENS = 512
 WIDE = 16384  # outputs that fill a card in larger tiles, which take fewer instructions for each weight
 SCRATCH_VALUES = 1 << 26
 DECODED_ROWS = 64
@@ -23,11 +23,18 @@ AHEAD = tl.constexpr(8)  # chunks to prefetch while the kernel before still runs
 
 
 def choose_tiles(tokens: int, weight: Packed) -> Tiles:
-    if tokens <= 32:
-        tiles = Tiles(16 if tokens <= 16 else 32, 128 if weight.shape[0] >= WIDE else 64, 1, warps=4, stages=4)
+    """The rule that `benchmarks/weight_only.py --sweep` found on an H100."""
+    nibbles, wide = PLANES[weight.code] == 4, weight.shape[0] >= WIDE
+    if tokens <= 32:  # a weight's scales are loaded first, so it takes a deep pipeline to keep memory busy
+        outputs = 64 if nibbles else 128
+        tiles, blocks = Tiles(16 if tokens <= 16 else 32, outputs, 1, warps=4, stages=6), 24576 // outputs
+    elif tokens <= 64:
+        tiles, blocks = Tiles(64, 128 if wide else 64, 1, warps=4, stages=3 if wide and not nibbles else 4), 192
     else:
-        tiles = Tiles(64, 128, 1, warps=4, stages=3)
-    return split_tiles(tiles, tokens, weight.shape[0], len(weight.words))
+        tiles, blocks = Tiles(128, 128, 1, warps=8, stages=3), 96
+    stage_bytes = 2 * LONGEST_CHUNK * tiles.tokens + (2 * weight.words.shape[2] + 16) * tiles.outputs
+    tiles = tiles.fitted(stage_bytes, weight.words.device)
+    return split_tiles(tiles, tokens, weight.shape[0], len(weight.words), blocks)
 
 
 def packed_product(x: Tensor, weight: Packed, bias: Tensor | None, arrivals: Tensor) -> Tensor:

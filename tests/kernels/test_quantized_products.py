@@ -96,7 +96,7 @@ def test_int8_product(tokens, outputs, inputs):
 @pytest.mark.parametrize(("code", "dtype"), [("int4", DTYPE), ("int4", torch.float16), ("fp8", DTYPE)])
 def test_a_real_shape_from_one_token_to_thousands(code, dtype):
     (weight, values), arrivals = random_weight(code, 128, 4096, 14336), new_arrivals(DEVICE)
-    for tokens in (1, 30, 200, 2000):
+    for tokens in (1, 30, 60, 200, 2000):
         x = normal(tokens, 14336).to(dtype)
         check(weight_only.packed_product(x, weight, None, arrivals), x, values, None)
     assert not arrivals.any()
