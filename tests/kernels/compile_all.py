@@ -16,6 +16,7 @@ from loramux.kernels.low_rank import shrink
 from loramux.kernels.operands import Input, Placement
 from loramux.kernels.ordered_attention import OrderedAttention, choose_launch
 from loramux.kernels.packing import pack, pack_fp4
+from loramux.kernels.rescaling import rescale
 from loramux.kernels.sampling_cuda import gumbel_argmax
 from loramux.kernels.sinks import drain
 from loramux.kernels.thin_product import thin_product
@@ -94,8 +95,9 @@ def launch_quantized_products():
     x, arrivals = torch.empty(300, 1024, dtype=DTYPE), torch.empty(1, dtype=torch.int32)
     packed_product(x[:1], pack("int4", codes, ones, 128), x[0], arrivals)
     packed_product(x.half(), pack("int4", codes, ones, 128), None, arrivals)
+    packed_product(x.repeat(4, 1), pack("int4", codes, ones, 128), None, arrivals)
     packed_product(x[:64], pack("int8", codes, ones, 128), None, arrivals)
-    packed_product(x[:1], pack("fp8", codes, ones, 128), None, arrivals)
+    packed_product(x[:32], pack("fp8", codes, ones, 128), None, arrivals)
     packed_product(x[:1], pack_fp4(codes, codes[:, :64], ones[0, 0]), None, arrivals)
     int8_product(x, codes.view(torch.int8), ones[0], None, arrivals)
 
@@ -143,6 +145,7 @@ def main():
     launch_experts(fp8)
     launch_ordered(rig, capability == 90)
     drain(torch.empty(1, 64, 64, dtype=DTYPE), torch.empty(1, 64), torch.empty(64))
+    rescale(rig.normal(1, 64), torch.empty(1), torch.empty(64), rig.normal(64))
     gumbel_argmax(torch.empty(1, 8), torch.empty(1, dtype=torch.int64))
     for choice in product_choices() if fp8 else []:
         if isinstance(choice.best, Product):

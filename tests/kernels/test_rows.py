@@ -5,6 +5,7 @@ pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 from loramux.kernels import reference, rows
 from loramux.kernels.operands import Input, Norm, Placement
+from loramux.kernels.rescaling import rescale
 from loramux.kernels.thin_product import thin_product
 from loramux.kernels.tuning import Product, product_choices
 from tests.numerics import DEVICE, DTYPE, assert_near, dequantize, normal
@@ -68,3 +69,12 @@ def test_every_tuned_product():
     products = Fp8Products(DEVICE)
     for choice in product_choices():
         check_product(max(choice.tokens - 3, 1), choice.outputs, choice.inputs, products)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_rescale(biased):
+    y, bias = normal(3, 2100), normal(2100) if biased else None
+    token_scales, output_scales = normal(3).float(), normal(2100).float()
+    expected = y * token_scales[:, None] * output_scales + (bias if biased else 0)
+    rescale(y, token_scales, output_scales, bias)
+    assert_near(y, expected.to(DTYPE))
