@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from loramux.base_model.blocks.block import Block, Loading, Output, Step
 from loramux.base_model.experts import Mixture
 from loramux.base_model.parts import Mlp, Sparse
 from loramux.base_model.projection import Projection
 from loramux.base_model.variants import VariantJoints
 from loramux.kernels.operands import Input
+from loramux.kernels.streams import for_shared_experts, fork, rejoin
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,17 @@ class SparseBlock(Block):
         joints, hidden = step.joints, step.batch.hidden
         assert isinstance(joints, VariantJoints)
         x = joints.add_norm(*last, hidden, self.mixture.router).values
-        routed = joints.mix(self.mixture, x)
         if not self.shared:
-            return Output(None, routed)
-        hidden.add_(routed)
-        return self.shared.multiply(joints.feed(x, self.shared.gate_up), step)
+            return Output(None, joints.mix(self.mixture, x))
+        meanwhile = fork(side := for_shared_experts(x))
+        hidden.add_(joints.mix(self.mixture, x))
+        with meanwhile:
+            shared = self.share(self.shared, x, step)
+        rejoin(side)
+        return shared
+
+    def share(self, shared: MlpBlock, x: Tensor, step: Step) -> Output:
+        return shared.multiply(step.joints.feed(x, shared.gate_up), step)
 
 
 def load_mlp(part: Mlp, loading: Loading) -> MlpBlock:
