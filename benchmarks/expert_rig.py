@@ -121,7 +121,6 @@ class ExpertRig:
             adapter = unpack(layout, arena[offset:], self.sites, dtype)
             self.residents.append(SimpleNamespace(offset=offset, layout=layout, adapter=adapter))
         self.backend = SettlingBackend(arena, Capacity(tokens + 4, tokens, 128))
-        self.backend._scratch.zero_()  # as a step's first kernel does
 
     def _adapter(self, ranks):
         def pair(site, rank):

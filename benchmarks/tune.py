@@ -13,22 +13,35 @@ import msgspec
 import torch
 from msgspec.structs import astuple, replace
 
-from benchmarks.rig import LLAMA_8B, MIXES, RANKS, Rig, Shape, Timer, spread
+from benchmarks.rig import DTYPE, LLAMA_8B, MIXES, RANKS, Rig, Shape, Timer, spread
+from loramux.app.engine.graphs import CUT_SIZES
+from loramux.base_model.projection import Projection
 from loramux.kernels.products import Fp8Products
+from loramux.kernels.rows import quantize
 from loramux.kernels.tuning import TABLES, Product, ProductChoice, Tiling, adapter_tables, product_choices
 
 THIN = 128  # the most tokens for which our product is a candidate
-SIZES = {  # up to so many tokens: the mixes, and (rows, slots) of a tile
-    16: ([MIXES["solo"], spread(8, range(8))], [(16, 64)]),
-    32: ([spread(32, range(8)), spread(32, range(32))], [(16, 64)]),
-    64: ([MIXES["eight"], MIXES["distinct"], MIXES["ranks"]], [(16, 64)]),
-    128: ([spread(128, range(8)), spread(128, range(64))], [(16, 64), (32, 64)]),
-    320: ([MIXES["crowd"]], [(16, 32), (32, 64)]),
-    2048: ([MIXES[f"{mix}+prompt"] for mix in ("eight", "distinct", "ranks")], [(16, 32), (32, 32), (32, 64)]),
-    8192: ([MIXES["prefill"]], [(64, 0)]),
+SHARED, TALL = (16, 64, 0), (16, 64, 64)  # a tile's rows and slots, and a tall one's rows
+SIZES = {  # up to so many tokens: the mixes, and the tiles
+    16: ([MIXES["solo"], spread(8, range(8))], [SHARED]),
+    32: ([spread(32, range(8)), spread(32, range(32))], [SHARED]),
+    64: ([MIXES["eight"], MIXES["distinct"], MIXES["ranks"]], [SHARED]),
+    128: ([spread(128, range(8)), spread(128, range(64))], [SHARED]),
+    320: ([MIXES["crowd"], [*spread(64, range(8)), (256, 0)]], [TALL]),
+    2048: ([MIXES[f"{mix}+prompt"] for mix in ("eight", "distinct", "ranks")], [TALL]),
+    8192: ([MIXES["prefill"]], []),
 }
-SETTINGS = [(64, 4, 3), (64, 4, 5), (128, 4, 2), (128, 4, 3), (256, 4, 2)]  # block, warps, stages
-GRIDS = [132, 264, 528, 792]
+FIELDS = "block", "warps", "stages", "registers"
+SETTINGS = [
+    (64, 4, 2, 96),
+    (64, 4, 3, None),
+    (64, 4, 3, 128),
+    (64, 4, 5, None),
+    (64, 8, 3, 128),
+    (128, 4, 2, 168),
+    (128, 4, 3, None),
+]
+GRIDS = [132, 264, 396, 528, 792]
 AHEAD = [0, 512, 1024, 2048, 4096]
 FUSED_SETTINGS = [
     (32, 4, 1, 96),
@@ -40,6 +53,7 @@ FUSED_SETTINGS = [
     (128, 8, 3, 128),
 ]
 FUSED_ITEMS = [528, 660, 792, 1056, 1584]
+TIED = 1.05  # another library must be this much faster to replace torch
 STREAMS = [{"priority": -1}, {"priority": 0}]
 
 
@@ -110,16 +124,35 @@ class Tuner:
                 choice = best(choice, shape, [replace(how, ahead=ahead) for ahead in AHEAD])
         return choice
 
+    def libraries(self, shape):
+        """The best library for each size of graph above THIN. Equal neighbours are one entry."""
+        weights = [p.weight for block in self.rig.blocks for p in vars(block).values() if isinstance(p, Projection)]
+        weights, found = [weight for weight in weights if weight.values.shape == shape], []
+
+        def time(how, x):
+            def multiply(n):
+                self.products.run(how, x, weights[n].values, weights[n].scales, None, DTYPE)
+
+            multiply(0)
+            return self.timer.microseconds(multiply, len(weights))
+
+        for tokens in [size for size in CUT_SIZES if size > THIN]:
+            x = quantize(self.rig.normal(tokens, shape[1]))
+            times = {how: time(how, x) for how in ("torch", "unscaled", "sgl-kernel")}
+            print(" ", shape, tokens, *(f"{how} {each:.1f}" for how, each in times.items()))
+            best = min(times, key=lambda how: times[how] * (1 if how == "torch" else TIED))
+            found = [*(found[:-1] if found and found[-1].best == best else found), ProductChoice(*shape, tokens, best)]
+        return found
+
     def overlapped(self, start, mixes, tiles):
-        shapes = [{"block": b, "warps": w, "stages": s, "grid": grid} for (b, w, s), grid in product(SETTINGS, GRIDS)]
+        shapes = [dict(zip(FIELDS, each, strict=True), grid=grid) for each, grid in product(SETTINGS, GRIDS)]
         found = []
-        for tile_rows, slots in tiles:
-            print(start.tokens, tile_rows, slots)
-            choice = Choice(replace(start, tile_rows=tile_rows, slots=slots), {})
-            for kind in ("shrink", "expand"):
-                choice = self.launches(
-                    mixes, choice, [name for name in start.launches if name.startswith(kind)], shapes
-                )
+        for tile in tiles:
+            print(start.tokens, tile)
+            choice = Choice(replace(start, **dict(zip(("tile_rows", "slots", "tall_rows"), tile, strict=True))), {})
+            for kind in ("activate", "shrink", "expand"):
+                if names := [name for name in start.launches if name.startswith(kind)]:
+                    choice = self.launches(mixes, choice, names, shapes)
             found.append(self.vary(mixes, choice, STREAMS))
         choice = self.best("tiles", mixes, found)
         for name in start.launches:
@@ -128,7 +161,7 @@ class Tuner:
 
     def fused(self, start, mixes):
         choice = self.vary(mixes, Choice(start, {}), [{"items": n} for n in FUSED_ITEMS])
-        changes = [dict(zip(("block", "warps", "stages", "registers"), each, strict=True)) for each in FUSED_SETTINGS]
+        changes = [dict(zip(FIELDS, each, strict=True)) for each in FUSED_SETTINGS]
         for name in start.launches:
             choice = self.launches(mixes, choice, [name], changes)
         return choice
@@ -155,6 +188,9 @@ def main():
     tuner = Tuner(Shape(*args.shape))
     tilings = {tiling.tokens: tiling for tiling in adapter_tables()}
     products = {astuple(choice)[:3]: choice for choice in product_choices()}
+    if max(args.tokens) > THIN:
+        products = {key: choice for key, choice in products.items() if key[:2] not in tuner.shapes or key[2] <= THIN}
+        products |= {astuple(choice)[:3]: choice for shape in tuner.shapes for choice in tuner.libraries(shape)}
     for tokens in args.tokens:
         tilings[tokens], found = tuner.tune(tilings[tokens])
         products |= {(*shape, tokens): ProductChoice(*shape, tokens, how) for shape, how in found.items()}

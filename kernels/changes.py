@@ -10,6 +10,7 @@ from loramux.kernels import tiles
 from loramux.kernels.lookup import BIAS, GAIN, MAX_SLICES, locate, read_field
 
 HEADER, STRIDE = tl.constexpr(tiles.HEADER), tl.constexpr(tiles.STRIDE)
+FIXED_POINT = tl.constexpr(float(1 << 32))  # a one in `shrunk`
 
 
 class Changes(NamedTuple):

@@ -5,6 +5,7 @@ B and the gain, a query becomes (W + scale·B·A)ᵀ·(gain·q), and a mean of l
 on the keys adds the same to all of a query's scores, so it has no effect.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -12,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from loramux.kernels.chaining import await_inputs, chained
-from loramux.kernels.changes import HEADER, NO_CHANGES, Change, Changes, clear_shrunk, load_finished, open_change
+from loramux.kernels.changes import NO_CHANGES, Change, Changes, clear_shrunk, load_finished, open_change
 from loramux.kernels.latent_reference import Latent
-from loramux.kernels.lookup import BIAS, GAIN, RANK, SCALE, SLICES, A, B, locate, norm_weight, read_field
+from loramux.kernels.lookup import BIAS, GAIN, RANK_STEP, locate, norm_weight, read_field
 from loramux.kernels.operands import Placement
+from loramux.kernels.row_slots import gather, open_runs
 
 
 class Blocks(NamedTuple):
@@ -25,10 +27,11 @@ class Blocks(NamedTuple):
     outputs: int
     step: int  # of `emit`'s inputs at a time
     slots: int  # ranks at a time, of all the adapters of its rows
+    warps: int = 4
 
 
-FEW_TOKENS = 256
 FEW, MANY = Blocks(16, 128, 128, 32), Blocks(64, 128, 64, 32)
+BLOCKS = {256: (FEW, FEW), 1024: (FEW, FEW), math.inf: (MANY, MANY)}  # up to so many tokens: for `absorb`, and `emit`
 
 
 def compress(y: Tensor, latent: Latent, to: Placement, changes: Changes = NO_CHANGES) -> Tensor:
@@ -56,7 +59,8 @@ def emit(attended: Tensor, latent: Latent, changes: Changes = NO_CHANGES) -> Ten
 
 
 def _multiply(x: Tensor, latent: Latent, out: Tensor, to: Placement | None, changes: Changes) -> None:
-    weight, blocks = latent.keys if to else latent.values, FEW if len(x) <= FEW_TOKENS else MANY
+    absorbing, emitting = next(both for tokens, both in BLOCKS.items() if len(x) <= tokens)
+    weight, blocks = (latent.keys, absorbing) if to else (latent.values, emitting)
     heads, outputs, inputs = weight.shape
     columns = min(blocks.outputs, outputs)
     options = chained(x.device) | ({} if to else {"launch_pdl": False})  # attention lets nothing start before it ends
@@ -65,7 +69,7 @@ def _multiply(x: Tensor, latent: Latent, out: Tensor, to: Placement | None, chan
         HEADS=heads, INPUTS=inputs, OUTPUTS=outputs, WIDTH=latent.keys.shape[2] + latent.values.shape[1],
         HALF=(x.shape[2] - inputs) // 2, INTERLEAVED=latent.interleaved, STRIDE=x.stride(0),
         ROWS=blocks.rows, COLUMNS=columns, STEP=inputs if to else min(blocks.step, inputs), SLOTS=blocks.slots,
-        **options,
+        num_warps=blocks.warps, **options,
     )  # fmt: skip
 
 
@@ -137,13 +141,9 @@ def heads_kernel(
     column, live = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS), (row < tokens)[:, None]
     rows = x + row.to(tl.int64)[:, None] * STRIDE + head * (INPUTS + 2 * HALF)
     own = head * WIDTH + (0 if KEYS else WIDTH - OUTPUTS)
-    if header is not None:  # each run of rows with a pair here gets as many slots as the largest of their ranks
-        adapter = tl.load(header + HEADER + row, row < tokens, -1)
-        before = tl.load(header + HEADER + row - 1, (row < tokens) & (row % ROWS > 0), -1)
-        rank, gain = read_field(arena, adapter, site, SLICES + RANK), read_field(arena, adapter, site, GAIN)
-        starts = ((rank > 0) & (adapter != before)).to(tl.int32)
-        run, most = tl.where(rank > 0, tl.cumsum(starts, 0) - 1, -1), tl.max(rank)
-        slots = tl.sum(starts) * most
+    if header is not None:
+        runs = open_runs(header, arena, site, row, tokens, RANK_STEP)
+        adapter, gain = runs.adapter, read_field(arena, runs.adapter, site, GAIN)
     await_inputs(CHAINED)
     if KEYS:  # which take one step
         queries = tl.load(rows + inner[None, :], live, 0.0)
@@ -156,15 +156,11 @@ def heads_kernel(
         weights = tl.load(weight + (head * OUTPUTS + column[None, :]) * INPUTS + at + inner[:, None])
         total = tl.dot(inputs, weights, total)
     if header is not None:
-        for first in tl.range(0, slots, SLOTS, num_stages=1, disable_licm=True):  # mostly one pass
-            slot = first + tl.arange(0, SLOTS)
-            member, place = run[:, None] == (slot // most)[None, :], slot % most
-            owner = tl.max(tl.where(member, adapter[:, None], -1), 0)
-            used = place < read_field(arena, owner, site, SLICES + RANK)
-            scale = read_field(arena, owner, site, SLICES + SCALE).to(tl.float32, bitcast=True)
-            a = locate(arena, owner, read_field(arena, owner, site, A), DTYPE) + place * (OUTPUTS if KEYS else INPUTS)
-            b = locate(arena, owner, read_field(arena, owner, site, SLICES + B), DTYPE) + place * (HEADS * WIDTH) + own
-            down, up = b if KEYS else a, a if KEYS else b
+        for first in tl.range(0, runs.slots, SLOTS, num_stages=1, disable_licm=True):  # mostly one pass
+            member, used, scale, a, b = gather(
+                runs, arena, site, first + tl.arange(0, SLOTS), OUTPUTS if KEYS else INPUTS, HEADS * WIDTH, DTYPE
+            )
+            down, up = b + own if KEYS else a, a if KEYS else b + own
             expand = tl.load(up[:, None] + column[None, :], used[:, None], 0.0)
             shrunk = tl.zeros([ROWS, SLOTS], tl.float32)
             for at in range(0, INPUTS, STEP):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from loramux.kernels import tiles
 from loramux.kernels.chaining import await_inputs, chained
+from loramux.kernels.changes import FIXED_POINT
 from loramux.kernels.lookup import (
     FIRST,
     MAX_SLICES,
@@ -26,13 +27,14 @@ from loramux.kernels.lookup import (
     locate,
     read_field,
 )
-from loramux.kernels.tuning import Launch, Tiling
+from loramux.kernels.tall_tiles import Tall, expand_tall, shrink_tall
+from loramux.kernels.tuning import Launch, Options, Tiling
 
 TILES, STRIDE, GROUP_FIELDS = map(tl.constexpr, (tiles.TILES, tiles.STRIDE, tiles.GROUP_FIELDS))
+EXPANDED = tl.constexpr(tiles.EXPANDED)
 FIRST_ROW, ROWS, SHARE, PASSES = map(tl.constexpr, (tiles.FIRST_ROW, tiles.ROWS, tiles.SHARE, tiles.PASSES))
 ADAPTER, FIRST_RANK = map(tl.constexpr, (tiles.ADAPTER, tiles.FIRST_RANK))
 LOW_ROW, HIGH_ROW = map(tl.constexpr, (tiles.LOW_ROW, tiles.HIGH_ROW))
-FIXED_POINT = tl.constexpr(float(1 << 32))
 
 
 class Plan(NamedTuple):
@@ -48,18 +50,21 @@ def shrink(plan: Plan, site: int, slices: int, x: Tensor, tiling: Tiling, launch
     shrink_kernel[(launch.grid,)](*plan, site, slices, x, x.shape[1], ORDERED=tiling.ordered, **options)
 
 
-def expand(plan: Plan, site: int, widths: tuple[int, ...], delta: Tensor, tiling: Tiling, launch: Launch) -> None:
-    """Write the rows of delta [tokens, outputs] that have an adapter."""
+def expand(
+    plan: Plan, site: int, widths: tuple[int, ...], delta: Tensor, tiling: Tiling, launch: Launch,
+    counted: int = tiles.TILES,
+) -> None:  # fmt: skip
+    """Write the rows of delta [tokens, outputs] that are in so many tiles as that field of the header counts."""
     ends = [sum(widths[: n + 1]) for n in range(MAX_SLICES)]
     aligned = 1 if any(width % 16 for width in widths) else 16
     expand_kernel[(launch.grid,)](
-        *plan, site, len(widths), delta, *ends, ALIGNED=aligned, **_options(delta, tiling, launch)
+        *plan, site, len(widths), counted, delta, *ends, ALIGNED=aligned, **_options(delta, tiling, launch)
     )
 
 
-def _options(like: Tensor, tiling: Tiling, launch: Launch) -> dict[str, int]:
-    sizes = {"TILE_ROWS": tiling.tile_rows, "SLOTS": tiling.slots, "BLOCK": launch.block}
-    return sizes | {"num_warps": launch.warps, "num_stages": launch.stages} | chained(like.device)
+def _options(like: Tensor, tiling: Tiling, launch: Launch) -> Options:
+    sizes = {"TILE_ROWS": tiling.tile_rows, "TALL": tiling.tall_rows, "SLOTS": tiling.slots, "BLOCK": launch.block}
+    return sizes | launch.options() | chained(like.device)
 
 
 class Slots(NamedTuple):
@@ -87,20 +92,27 @@ def _open_slots(
 
 @triton.jit
 def _rows_of_a(
-    slots: Slots, arena: tl.tensor, site: tl.tensor, field: tl.tensor, inputs: tl.tensor, dtype: tl.constexpr
-) -> tl.tensor:
-    a = locate(arena, slots.adapter, read_field(arena, slots.adapter, site, A), dtype)
-    return a + (read_field(arena, slots.adapter, site, field + FIRST) + slots.rank) * inputs
+    adapter: tl.tensor, rank: tl.tensor, arena: tl.tensor, site: tl.tensor, field: tl.tensor, inputs: tl.tensor,
+    dtype: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    a = locate(arena, adapter, read_field(arena, adapter, site, A), dtype)
+    return a + (read_field(arena, adapter, site, field + FIRST) + rank) * inputs
 
 
 @triton.jit
 def _rows_of_b(
-    slots: Slots, arena: tl.tensor, site: tl.tensor, field: tl.tensor, left: tl.tensor, right: tl.tensor,
-    dtype: tl.constexpr, ALIGNED: tl.constexpr,
+    adapter: tl.tensor, rank: tl.tensor, arena: tl.tensor, site: tl.tensor, field: tl.tensor,
+    left: tl.tensor, right: tl.tensor, dtype: tl.constexpr, ALIGNED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Shifted, so that they take the site's columns, of which the slice has `left` to `right`."""
-    b = locate(arena, slots.adapter, read_field(arena, slots.adapter, site, field + B), dtype)
-    return b + (slots.rank * (right - left) - left) // ALIGNED * ALIGNED
+    b = locate(arena, adapter, read_field(arena, adapter, site, field + B), dtype)
+    return b + (rank * (right - left) - left) // ALIGNED * ALIGNED
+
+
+@triton.jit
+def _scale(adapter: tl.tensor, arena: tl.tensor, site: tl.tensor, field: tl.tensor) -> tl.tensor:
+    """From a sum in `shrunk` to scale·A·x."""
+    return read_field(arena, adapter, site, field + SCALE).to(tl.float32, bitcast=True) / FIXED_POINT
 
 
 @triton.jit
@@ -122,72 +134,101 @@ def _share(
     return part * blocks // parts * BLOCK, tl.minimum((part + 1) * blocks // parts * BLOCK, columns)
 
 
+@triton.jit
+def _open_tall(
+    tile: tl.tensor, activations: tl.tensor, width: tl.tensor, shrunk: tl.tensor, stride: tl.tensor, index: tl.tensor,
+    ranks: tl.tensor,
+) -> Tall:  # fmt: skip
+    first_row = tl.load(tile + FIRST_ROW)
+    sums = shrunk + (first_row * MAX_SLICES + index) * (stride // RANK_STEP * RANK_STEP)
+    return Tall(activations + first_row * width, width, tl.load(tile + ROWS), sums, stride, ranks)
+
+
 @triton.jit(do_not_specialize=["site", "slices"])
 def shrink_kernel(
     header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, slices: tl.tensor,
     x: tl.tensor, inputs: tl.tensor, ORDERED: tl.constexpr,
-    TILE_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TALL: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    DTYPE: tl.constexpr = x.dtype.element_ty
     pairs, stride = tl.load(header + TILES) * slices, tl.load(header + STRIDE)
     parts = tl.maximum(tl.num_programs(0) // tl.maximum(pairs, 1), 1)
-    for item in range(tl.program_id(0), pairs * parts, tl.num_programs(0)):
+    for item in tl.range(tl.program_id(0), pairs * parts, tl.num_programs(0), disable_licm=TALL > 0):
         tile = tiles + item // parts // slices * (1 + SLOTS // RANK_STEP) * GROUP_FIELDS
         index, first_row = item // parts % slices, tl.load(tile + FIRST_ROW)
         start, end = _share(tile, item % parts, parts, inputs, BLOCK)
-        row, column, field = tl.arange(0, TILE_ROWS)[None, :], tl.arange(0, BLOCK), index * SLICE_FIELDS + SLICES
-        rows, live = x + (first_row + row) * inputs + column[:, None], row < tl.load(tile + ROWS)
-        for done in range(tl.where(start < end, tl.load(tile + PASSES), 0)):
-            slots = _open_slots(tile, arena, site, field, done, SLOTS)
-            a = _rows_of_a(slots, arena, site, field, inputs, x.dtype.element_ty)
+        field = index * SLICE_FIELDS + SLICES
+        if TALL > 0 and tl.load(tile + ROWS) > TILE_ROWS:
+            adapter = tl.load(tile + GROUP_FIELDS + ADAPTER)
+            tall = _open_tall(tile, x, inputs, shrunk, stride, index, read_field(arena, adapter, site, field + RANK))
+            first_of_a = _rows_of_a(adapter, 0, arena, site, field, inputs, DTYPE)
             await_inputs(CHAINED)
-            total = tl.zeros([SLOTS, TILE_ROWS], tl.int64 if ORDERED else tl.float32)
-            for at in range(start, end, BLOCK):
-                inside = at + column < end
-                weights = tl.load(a[:, None] + (at + column)[None, :], slots.used[:, None] & inside[None, :], 0.0)
-                block = tl.load(rows + at, live & inside[:, None], 0.0)
-                if ORDERED:
-                    total += (tl.dot(weights, block) * FIXED_POINT).to(tl.int64)
-                else:
-                    total = tl.dot(weights, block, total)
-            sums, own = _sums(shrunk, stride, first_row, index, slots, TILE_ROWS)
-            tl.atomic_add(sums, total if ORDERED else (total * FIXED_POINT).to(tl.int64), own, sem="relaxed")
+            shrink_tall(tall, first_of_a, start, end, TALL, BLOCK)
+        else:
+            row, column = tl.arange(0, TILE_ROWS)[None, :], tl.arange(0, BLOCK)
+            rows, live = x + (first_row + row) * inputs + column[:, None], row < tl.load(tile + ROWS)
+            for done in range(tl.where(start < end, tl.load(tile + PASSES), 0)):
+                slots = _open_slots(tile, arena, site, field, done, SLOTS)
+                a = _rows_of_a(slots.adapter, slots.rank, arena, site, field, inputs, DTYPE)
+                await_inputs(CHAINED)
+                total = tl.zeros([SLOTS, TILE_ROWS], tl.int64 if ORDERED else tl.float32)
+                for at in range(start, end, BLOCK):
+                    inside = at + column < end
+                    weights = tl.load(a[:, None] + (at + column)[None, :], slots.used[:, None] & inside[None, :], 0.0)
+                    block = tl.load(rows + at, live & inside[:, None], 0.0)
+                    if ORDERED:
+                        total += (tl.dot(weights, block) * FIXED_POINT).to(tl.int64)
+                    else:
+                        total = tl.dot(weights, block, total)
+                sums, own = _sums(shrunk, stride, first_row, index, slots, TILE_ROWS)
+                tl.atomic_add(sums, total if ORDERED else (total * FIXED_POINT).to(tl.int64), own, sem="relaxed")
     await_inputs(CHAINED)
 
 
-@triton.jit(do_not_specialize=["site", "slices"])
+@triton.jit(do_not_specialize=["site", "slices", "counted"])
 def expand_kernel(
     header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, slices: tl.tensor,
-    delta: tl.tensor, first_end: tl.tensor, second_end: tl.tensor, third_end: tl.tensor, outputs: tl.tensor,
-    ALIGNED: tl.constexpr, TILE_ROWS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    counted: tl.tensor, delta: tl.tensor, first_end: tl.tensor, second_end: tl.tensor, third_end: tl.tensor,
+    outputs: tl.tensor, ALIGNED: tl.constexpr, TILE_ROWS: tl.constexpr, TALL: tl.constexpr, SLOTS: tl.constexpr,
+    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    count, stride = tl.load(header + TILES), tl.load(header + STRIDE)
+    DTYPE: tl.constexpr = delta.dtype.element_ty
+    count, stride = tl.load(header + counted), tl.load(header + STRIDE)
     parts = tl.maximum(tl.num_programs(0) // tl.maximum(count, 1), 1)
-    for item in range(tl.program_id(0), count * parts, tl.num_programs(0)):
+    for item in tl.range(tl.program_id(0), count * parts, tl.num_programs(0), disable_licm=TALL > 0):
         tile = tiles + item // parts * (1 + SLOTS // RANK_STEP) * GROUP_FIELDS
         start, end = _share(tile, item % parts, parts, outputs, BLOCK)
-        row, first_row = tl.arange(0, TILE_ROWS)[None, :], tl.load(tile + FIRST_ROW)
-        rows, live = delta + (first_row + row) * outputs, row < tl.load(tile + ROWS)
-        for index in range(slices):
+        row, first_row, height = tl.arange(0, TILE_ROWS)[None, :], tl.load(tile + FIRST_ROW), tl.load(tile + ROWS)
+        rows, live = delta + (first_row + row) * outputs, row < height
+        for index in tl.range(slices, disable_licm=TALL > 0):
             left = tl.where(index < 2, tl.where(index == 0, 0, first_end), tl.where(index == 2, second_end, third_end))
             right = tl.where(index == 0, first_end, tl.where(index == 1, second_end, third_end))
             right = tl.where(index == 3, outputs, right)
             low = tl.maximum(start, left) // ALIGNED * ALIGNED  # tells the compiler of their alignment
             high = tl.minimum(end, right) // ALIGNED * ALIGNED
-            field = index * SLICE_FIELDS + SLICES
-            for done in range(tl.where(low < high, tl.load(tile + PASSES), 0)):
-                slots = _open_slots(tile, arena, site, field, done, SLOTS)
-                scale = read_field(arena, slots.adapter, site, field + SCALE).to(tl.float32, bitcast=True) / FIXED_POINT
-                b = _rows_of_b(slots, arena, site, field, left, right, delta.dtype.element_ty, ALIGNED)
+            field, passes = index * SLICE_FIELDS + SLICES, tl.where(low < high, tl.load(tile + PASSES), 0)
+            if TALL > 0 and (height > TILE_ROWS) & (low < high):
+                adapter = tl.load(tile + GROUP_FIELDS + ADAPTER)
+                ranks, factor = read_field(arena, adapter, site, field + RANK), _scale(adapter, arena, site, field)
+                tall = _open_tall(tile, delta, outputs, shrunk, stride, index, ranks)
+                first_of_b = _rows_of_b(adapter, 0, arena, site, field, left, right, DTYPE, ALIGNED)
                 await_inputs(CHAINED)
-                sums, own = _sums(shrunk, stride, first_row, index, slots, TILE_ROWS)
-                low_rank = (tl.load(sums, own, 0).to(tl.float32) * scale[:, None]).to(delta.dtype.element_ty)
-                for at in range(low, high, BLOCK):
-                    column = at + tl.arange(0, BLOCK)
-                    weights = tl.load(b[:, None] + column[None, :], slots.used[:, None] & (column < high)[None, :], 0.0)
-                    total = tl.dot(weights.T, low_rank).to(low_rank.dtype)
-                    out, inside = rows + column[:, None], live & (column < high)[:, None]
-                    if done > 0:
-                        total += tl.load(out, inside, 0.0)
-                    tl.store(out, total, inside)
-                tl.debug_barrier()  # the next pass reads what this one wrote
+                expand_tall(tall, first_of_b, (right - left) // ALIGNED * ALIGNED, factor, low, high, TALL, BLOCK)
+            else:
+                for done in range(passes):
+                    slots = _open_slots(tile, arena, site, field, done, SLOTS)
+                    scale = _scale(slots.adapter, arena, site, field)
+                    b = _rows_of_b(slots.adapter, slots.rank, arena, site, field, left, right, DTYPE, ALIGNED)
+                    await_inputs(CHAINED)
+                    sums, own = _sums(shrunk, stride, first_row, index, slots, TILE_ROWS)
+                    low_rank = (tl.load(sums, own, 0).to(tl.float32) * scale[:, None]).to(DTYPE)
+                    for at in range(low, high, BLOCK):
+                        column = at + tl.arange(0, BLOCK)
+                        used = slots.used[:, None] & (column < high)[None, :]
+                        total = tl.dot(tl.load(b[:, None] + column[None, :], used, 0.0).T, low_rank).to(DTYPE)
+                        out, inside = rows + column[:, None], live & (column < high)[:, None]
+                        if done > 0:
+                            total += tl.load(out, inside, 0.0)
+                        tl.store(out, total, inside)
+                    tl.debug_barrier()  # the next pass reads what this one wrote
     await_inputs(CHAINED)

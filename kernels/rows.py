@@ -46,10 +46,15 @@ def add_norm(
     return out
 
 
-def activate(y: Tensor, fp8: bool, changes: Changes = NO_CHANGES, plain: Tensor | None = None) -> Input:
-    width = y.shape[1] // 2
-    out = new_input(y, width, fp8)
-    activate_kernel[(len(y),)](*changes, y, out.values, out.scales, plain, **_row_options(y, width))
+def activate(y: Tensor, fp8: bool) -> Input:
+    return activate_into(y, new_input(y, y.shape[1] // 2, fp8))
+
+
+def activate_into(
+    y: Tensor, out: Input, changes: Changes = NO_CHANGES, plain: Tensor | None = None, marks: Tensor | None = None
+) -> Input:
+    """A row that `marks` has a one for has its 16-bit result already, and is only rounded to FP8."""
+    activate_kernel[(len(y),)](*changes, y, *out, plain, marks, **_row_options(y, y.shape[1] // 2))
     return out
 
 
@@ -129,15 +134,21 @@ def add_norm_kernel(
 @triton.jit(do_not_specialize=["site", "following"])
 def activate_kernel(
     header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, following: tl.tensor,
-    y: tl.tensor, values: tl.tensor, scales: tl.tensor, plain: tl.tensor,
+    y: tl.tensor, values: tl.tensor, scales: tl.tensor, plain: tl.tensor, marks: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
-    change = open_change(header)
+    change, done = open_change(header), 0 if marks is None else tl.load(marks + tl.program_id(0))
     await_inputs(CHAINED)
-    gate, up = load_finished(y, delta, column, WIDTH, column < WIDTH, change, arena, site, 2 * WIDTH)
-    clear_shrunk(shrunk, change)
-    _store_input(gated(gate, up), values, scales, plain, WIDTH, BLOCK)
+    if marks is not None and done != 0:
+        clear_shrunk(shrunk, change)
+        if plain is not None:
+            x = tl.load(plain + tl.program_id(0) * WIDTH + column, column < WIDTH, 0.0)
+            _store_input(x.to(tl.float32), values, scales, None, WIDTH, BLOCK)
+    else:
+        gate, up = load_finished(y, delta, column, WIDTH, column < WIDTH, change, arena, site, 2 * WIDTH)
+        clear_shrunk(shrunk, change)
+        _store_input(gated(gate, up), values, scales, plain, WIDTH, BLOCK)
 
 
 @triton.jit(do_not_specialize=["site", "following"])

@@ -11,6 +11,8 @@ TABLES = Path(__file__).parent / "tables"
 ORDERED_ROWS, ORDERED_SLOTS, ORDERED_BLOCK = 16, 32, 64
 THIN = 64  # the most tokens for which our own FP8 product wins without tuning
 
+Options = dict[str, int | None]  # of a launch
+
 
 class Launch(Struct, frozen=True, omit_defaults=True):
     """Of one adapter kernel."""
@@ -19,7 +21,10 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     warps: int
     stages: int
     grid: int = 0  # of a kernel that is not fused
-    registers: int = 255  # for each thread: fewer let more thread blocks share an SM
+    registers: int | None = None  # at most, for each thread: fewer let more thread blocks share an SM
+
+    def options(self) -> Options:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
 class Tiling(Struct, frozen=True, omit_defaults=True):
@@ -29,14 +34,14 @@ class Tiling(Struct, frozen=True, omit_defaults=True):
     tile_rows: int
     launches: dict[str, Launch]
     slots: int = 0
+    tall_rows: int = 0  # of a tile for an adapter with more rows than `tile_rows`. It needs a launch for `activate`
     items: int = 0  # of the fused kernels
     priority: int = -1  # of the stream that the others run on, beside the base product
     ordered: bool = False  # whether a row's result must be the same beside any others
 
-    def options(self, name: str) -> dict[str, int]:
+    def options(self, name: str) -> Options:
         launch = self.launches[name]
-        sizes = {"ROWS": self.tile_rows, "BLOCK": launch.block}
-        return sizes | {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
+        return launch.options() | {"ROWS": self.tile_rows, "BLOCK": launch.block}
 
 
 class Product(Struct, frozen=True):
@@ -70,8 +75,8 @@ def ordered_tilings() -> list[Tiling]:
 
     def ordered(tiling: Tiling) -> Tiling:
         shrinks = {name: replace(old, block=ORDERED_BLOCK) for name, old in tiling.launches.items() if "shrink" in name}
-        launches = tiling.launches | shrinks
-        return replace(tiling, tile_rows=ORDERED_ROWS, slots=ORDERED_SLOTS, launches=launches, ordered=True)
+        tile = {"tile_rows": ORDERED_ROWS, "slots": ORDERED_SLOTS, "tall_rows": 0}
+        return replace(tiling, **tile, launches=tiling.launches | shrinks, ordered=True)
 
     return [ordered(tiling) for tiling in adapter_tables()[:-1]]
 

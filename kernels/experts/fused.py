@@ -24,6 +24,7 @@ from loramux.kernels.experts.sorting import sort_visits
 from loramux.kernels.experts.tuning import Tiling, choose_tiling
 from loramux.kernels.operands import Input
 from loramux.kernels.rows import _row_options, _store_input, gated, new_input
+from loramux.kernels.streams import Side, fork, rejoin
 from loramux.kernels.variant_rows import gelu_gated
 
 SUMMED = 512  # columns to a thread block
@@ -34,7 +35,7 @@ class Adapters(NamedTuple):
     """The sites of gate-up and down follow the router's."""
 
     router: Changes
-    side: "torch.cuda.Stream | None" = None  # without one, as in Triton's interpreter, kernels run in turn
+    side: Side = None
 
 
 NO_ADAPTERS = Adapters(NO_CHANGES)
@@ -70,13 +71,10 @@ def mix(
         if adapted:
             assert header is not None and arena is not None and plain is not None
             delta = torch.empty_like(y)
-            if side:
-                side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
+            with fork(side):
                 adapt(header, arena, router + 1 + product, 2 - product, top, plain, adapted, delta, tiling.adapting)
         multiply(rounded, routes.chosen, stacks, y, tiles, launch)
-        if side:
-            torch.cuda.current_stream().wait_stream(side)
+        rejoin(side)
         return y, delta
 
     y, delta = project(0, Input(x), x)

@@ -1,7 +1,7 @@
 """The router on the GPU: its product in float32, then a thread block for each token that chooses the experts.
 
-The product is too small to fill a card, so its inputs are split, and the second kernel adds the shares. That one is
-also the expand of the router's adapters, as a router is narrower than the dense kernels' tiles.
+The product is too small to fill a card, so its inputs are split, and the second kernel adds the shares. A share has
+the adapters' part of its inputs in it too, so those take no kernel of their own.
 """
 
 import torch
@@ -10,42 +10,44 @@ import triton.language as tl
 from torch import Tensor
 
 from loramux.kernels.chaining import await_inputs, chained
-from loramux.kernels.changes import NO_CHANGES, Change, Changes, clear_shrunk, open_change
+from loramux.kernels.changes import HEADER, NO_CHANGES, Changes
 from loramux.kernels.experts import operands
 from loramux.kernels.experts.operands import Routes, Routing
-from loramux.kernels.lookup import BIAS, GAIN, RANK, RANK_STEP, SCALE, SLICES, B, locate, read_field
-from loramux.kernels.low_rank import FIXED_POINT
+from loramux.kernels.lookup import BIAS, GAIN, locate, read_field
+from loramux.kernels.row_slots import gather, open_runs
 
-FEW_TOKENS = 256
+FEW_TOKENS = 1024
 BLOCK_INPUTS = 128
+SLOTS = tl.constexpr(64)
+SUMMED = tl.constexpr(16)  # products that tensor cores add at a time, which must be grouped alike in any batch
 LEAST_TOTAL = tl.constexpr(operands.LEAST_TOTAL)
 LEAST_KEY = tl.constexpr(-(1 << 31) + 1)
 
 
-def logit_shares(x: Tensor, weight: Tensor, bias: Tensor | None = None, ordered: bool = False) -> Tensor:
-    """[splits, tokens, experts] float32, whose sum is x [tokens, hidden] times weight [experts, hidden], plus bias."""
+def logit_shares(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, ordered: bool = False, changes: Changes = NO_CHANGES
+) -> Tensor:
+    """[splits, tokens, experts] float32, whose sum is (weight + scale·B·A)·x + bias, for x [tokens, hidden]."""
     (tokens, hidden), experts = x.shape, len(weight)
     rows, columns, splits = (16, 32, 8) if tokens <= FEW_TOKENS or ordered else (64, 64, 2)
     splits = min(splits, triton.cdiv(hidden, BLOCK_INPUTS))
     shares = x.new_empty(splits, tokens, experts, dtype=torch.float32)
     logits_kernel[triton.cdiv(tokens, rows), triton.cdiv(experts, columns), splits](
-        x, weight, bias, shares, tokens, EXPERTS=experts, INPUTS=hidden, SPLITS=splits,
-        ROWS=rows, COLUMNS=columns, BLOCK=BLOCK_INPUTS, **chained(x.device),
+        changes.header, changes.arena, changes.site, x, weight, bias, shares, tokens,
+        EXPERTS=experts, INPUTS=hidden, SPLITS=splits, ROWS=rows, COLUMNS=columns, BLOCK=BLOCK_INPUTS,
+        **chained(x.device),
     )  # fmt: skip
     return shares
 
 
 def route(shares: Tensor, routing: Routing, counts: Tensor, changes: Changes = NO_CHANGES) -> Routes:
-    """As `reference.route`, after each token's adapter. It also zeroes the two `counts` that sorting adds to.
-
-    `changes.shrunk` holds the router's A·x, and is left zero. Of `changes.delta`, only the dtype is used.
-    """
+    """As `reference.route`, after each token's gain and bias. It also zeroes the two `counts` that sorting adds to."""
     splits, tokens, experts = shares.shape
     routes = Routes(shares.new_empty(tokens, routing.top, dtype=torch.int32), shares.new_empty(tokens, routing.top))
     block = triton.next_power_of_2(experts)
     route_kernel[(tokens,)](
-        *changes[:5], shares, routing.correction, routing.gains, *routes, counts, float(routing.scale),
-        EXPERTS=experts, SPLITS=splits, TOP=routing.top, SIGMOID=routing.sigmoid,
+        changes.header, changes.arena, changes.site, shares, routing.correction, routing.gains, *routes, counts,
+        float(routing.scale), EXPERTS=experts, SPLITS=splits, TOP=routing.top, SIGMOID=routing.sigmoid,
         RENORMALIZE=routing.renormalize, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups, BEST=routing.group_best,
         BLOCK=block, BLOCK_GROUPS=triton.next_power_of_2(routing.groups),
         num_warps=max(block // 256, 1), **chained(shares.device),
@@ -53,44 +55,51 @@ def route(shares: Tensor, routing: Routing, counts: Tensor, changes: Changes = N
     return routes
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def _product(
+    rows: tl.tensor, live: tl.tensor, weights: tl.tensor, used: tl.tensor,
+    INPUTS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Over this block's split of the inputs. The pointers are [rows, 1] and [1, columns], each with its mask."""
+    STEPS: tl.constexpr = (INPUTS + BLOCK - 1) // BLOCK
+    total, split = tl.zeros([rows.shape[0], weights.shape[1]], tl.float32), tl.program_id(2)
+    for step in range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS):
+        column = step * BLOCK + tl.arange(0, BLOCK)
+        across, down = column[None, :], column[:, None]
+        inputs = tl.load(rows + across, live & (across < INPUTS), 0.0)
+        total = tl.dot(inputs, tl.load(weights + down, used & (down < INPUTS), 0.0), total)
+    return total
+
+
+@triton.jit(do_not_specialize=["site", "tokens"])
 def logits_kernel(
+    header: tl.tensor, arena: tl.tensor, site: tl.tensor,
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, shares: tl.tensor, tokens: tl.tensor,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    STEPS: tl.constexpr = (INPUTS + BLOCK - 1) // BLOCK
-    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    expert, split = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.program_id(2)
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    row, split = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
+    token, expert = row[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    rows, live, inside = x + token * INPUTS, token < tokens, expert < EXPERTS
+    if header is not None:
+        runs = open_runs(header, arena, site, row, tokens, SUMMED)
     await_inputs(CHAINED)
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for step in range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS):
-        column = step * BLOCK + tl.arange(0, BLOCK)
-        across, down = column[None, :], column[:, None]
-        inputs = tl.load(x + token * INPUTS + across, (token < tokens) & (across < INPUTS), 0.0)
-        weights = tl.load(weight + expert * INPUTS + down, (expert < EXPERTS) & (down < INPUTS), 0.0)
-        total = tl.dot(inputs, weights, total)
+    total = _product(rows, live, weight + expert * INPUTS, inside, INPUTS, SPLITS, BLOCK)
+    if header is not None:
+        coarse, fine = tl.zeros_like(total), tl.zeros_like(total)  # a choice between experts can turn on a last bit
+        for first in tl.range(0, runs.slots, SLOTS, num_stages=1, disable_licm=True):
+            member, used, scale, a, b = gather(runs, arena, site, first + tl.arange(0, SLOTS), INPUTS, EXPERTS, DTYPE)
+            expand = tl.load(b[:, None] + expert, used[:, None] & inside, 0.0)
+            shrunk = _product(rows, live, a[None, :], used[None, :], INPUTS, SPLITS, BLOCK)
+            shrunk = tl.where(member, shrunk * scale[None, :], 0.0)
+            rounded = shrunk.to(DTYPE)
+            coarse = tl.dot(rounded, expand, coarse)
+            fine = tl.dot((shrunk - rounded.to(tl.float32)).to(DTYPE), expand, fine)
+        total += coarse + fine
     if bias is not None:
-        total += tl.load(bias + expert, (expert < EXPERTS) & (split == 0), 0.0).to(tl.float32)
-    tl.store(shares + (split * tokens + token) * EXPERTS + expert, total, (token < tokens) & (expert < EXPERTS))
-
-
-@triton.jit
-def _adapted(
-    logits: tl.tensor, expert: tl.tensor, change: Change, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor,
-    EXPERTS: tl.constexpr, DTYPE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """gain·(logits + scale·B·A·x) + bias."""
-    adapter, inside = change.adapter, expert < EXPERTS
-    b = locate(arena, adapter, read_field(arena, adapter, site, SLICES + B), DTYPE)
-    scale = read_field(arena, adapter, site, SLICES + SCALE).to(tl.float32, bitcast=True) / FIXED_POINT
-    gain, bias = read_field(arena, adapter, site, GAIN), read_field(arena, adapter, site, BIAS)
-    for first in range(0, read_field(arena, adapter, site, SLICES + RANK), RANK_STEP):
-        rank = first + tl.arange(0, RANK_STEP)[:, None]
-        low_rank = tl.load(shrunk + tl.program_id(0) * change.sums + rank).to(tl.float32) * scale
-        logits += tl.sum(tl.load(b + rank * EXPERTS + expert[None, :], inside[None, :], 0.0) * low_rank, 0)
-    logits *= tl.load(locate(arena, adapter, gain, tl.float32) + expert, inside & (gain != 0), 1.0)
-    return logits + tl.load(locate(arena, adapter, bias, tl.float32) + expert, inside & (bias != 0), 0.0)
+        total += tl.load(bias + expert, inside & (split == 0), 0.0).to(tl.float32)
+    tl.store(shares + (split * tokens + token) * EXPERTS + expert, total, live & inside)
 
 
 @triton.jit
@@ -126,22 +135,25 @@ def _in_best_groups(
 
 @triton.jit(do_not_specialize=["site"])
 def route_kernel(
-    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, like: tl.tensor, site: tl.tensor, shares: tl.tensor,
+    header: tl.tensor, arena: tl.tensor, site: tl.tensor, shares: tl.tensor,
     correction: tl.tensor, gains: tl.tensor, chosen: tl.tensor, weights: tl.tensor, counts: tl.tensor, scale: float,
     EXPERTS: tl.constexpr, SPLITS: tl.constexpr, TOP: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BEST: tl.constexpr, BLOCK: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, expert, change = tl.program_id(0), tl.arange(0, BLOCK), open_change(header)
+    token, expert = tl.program_id(0), tl.arange(0, BLOCK)
     inside = expert < EXPERTS
+    if header is not None:
+        adapter = tl.load(header + HEADER + token)
+        gain, bias = read_field(arena, adapter, site, GAIN), read_field(arena, adapter, site, BIAS)
+        gain = tl.load(locate(arena, adapter, gain, tl.float32) + expert, inside & (gain != 0), 1.0)
+        bias = tl.load(locate(arena, adapter, bias, tl.float32) + expert, inside & (bias != 0), 0.0)
     await_inputs(CHAINED)
     logits = tl.zeros([BLOCK], tl.float32)
     for split in tl.static_range(SPLITS):
         logits += tl.load(shares + (split * tl.num_programs(0) + token) * EXPERTS + expert, inside, 0.0)
     if header is not None:
-        logits = _adapted(logits, expert, change, arena, shrunk, site, EXPERTS, like.dtype.element_ty)
-        tl.debug_barrier()  # every thread has read the sums
-        clear_shrunk(shrunk, change)
+        logits = logits * gain + bias
     if SIGMOID:
         scores = tl.sigmoid(logits)
     else:

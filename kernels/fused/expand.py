@@ -13,10 +13,11 @@ from loramux.kernels.fused.items import MAX_PARTS, Item, Workspace, open_item, s
 from loramux.kernels.lookup import norm_weight
 from loramux.kernels.operands import Placement
 from loramux.kernels.rows import gated
+from loramux.kernels.tuning import Options
 
 
 def expand_add(
-    space: Workspace, site: int, y: Tensor, hidden: Tensor, following: int, weight: Tensor, options: dict[str, int]
+    space: Workspace, site: int, y: Tensor, hidden: Tensor, following: int, weight: Tensor, options: Options
 ) -> None:
     """Add the finished y to hidden, and leave stats for the norm before the site `following`, which has `weight`.
 
@@ -27,14 +28,14 @@ def expand_add(
     )
 
 
-def expand_activate(space: Workspace, site: int, y: Tensor, options: dict[str, int]) -> Tensor:
+def expand_activate(space: Workspace, site: int, y: Tensor, options: Options) -> Tensor:
     """Return silu(gate) * up of the finished y, and leave its stats."""
     out = y.new_empty(len(y), y.shape[1] // 2)
     expand_activate_kernel[(len(space.work),)](*space, site, y, out, WIDTH=out.shape[1], **options, **chained(y.device))
     return out
 
 
-def expand_rotate(space: Workspace, site: int, y: Tensor, to: Placement, options: dict[str, int]) -> None:
+def expand_rotate(space: Workspace, site: int, y: Tensor, to: Placement, options: Options) -> None:
     """Rotate the queries and keys of the finished y, and store all three."""
     heads, (kv_heads, head_dim) = to.queries.shape[1], to.cache.shape[-2:]
     expand_rotate_kernel[(len(space.work),)](

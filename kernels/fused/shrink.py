@@ -20,10 +20,11 @@ from loramux.kernels.lookup import (
 )
 from loramux.kernels.operands import Input, Norm
 from loramux.kernels.rows import fp8_scale
+from loramux.kernels.tuning import Options
 
 
 def shrink(
-    space: Workspace, site: int, slices: int, x: Tensor, norm: Norm | None, out: Input | None, options: dict[str, int]
+    space: Workspace, site: int, slices: int, x: Tensor, norm: Norm | None, out: Input | None, options: Options
 ) -> None:
     """Leave A·norm(x) in the scratch, for each row's adapter at the site, and write norm(x) to `out`.
 

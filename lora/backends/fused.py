@@ -8,7 +8,7 @@ from loramux.kernels.fused.items import Workspace
 from loramux.kernels.fused.shrink import shrink
 from loramux.kernels.operands import Input, Placement
 from loramux.kernels.rows import new_input, quantize
-from loramux.kernels.tuning import Tiling
+from loramux.kernels.tuning import Options, Tiling
 
 
 class FusedJoints:
@@ -16,7 +16,7 @@ class FusedJoints:
         self._space = space
         self._tiling = tiling
 
-    def _options(self, name: str) -> dict[str, int]:
+    def _options(self, name: str) -> Options:
         return self._tiling.options(name)
 
     def _shrink(self, following: Projection, x: Tensor, out: Input | None) -> None:

@@ -38,7 +38,7 @@ def select_backend(name: str, decoder: Decoder, arena: Tensor, capacity: Capacit
     elif decoder.variant:
         from loramux.lora.backends.settling import SettlingBackend
 
-        backend = SettlingBackend(arena, capacity, decoder.ordered)
+        backend = SettlingBackend(arena, capacity, decoder.ordered, silu=not decoder.variant.gelu)
     else:
         from loramux.lora.backends.tiled import TiledBackend
 

@@ -25,12 +25,13 @@ FUSED_PADDING = 1.5  # a fused tile costs the same however few rows it has
 class TiledBackend:
     capturable = True
 
-    def __init__(self, arena: Tensor, capacity: Capacity, ordered: bool = False) -> None:
+    def __init__(self, arena: Tensor, capacity: Capacity, ordered: bool = False, silu: bool = True) -> None:
         self._arena = arena
+        self._silu = silu
         self._ordered = ordered
         rank = capacity.rank + table.RANK_STEP
         listed = (capacity.tokens // FEWEST_ROWS + capacity.runs) * -(-rank // FEWEST_SLOTS)
-        size = tiles.HEADER + capacity.tokens + listed * tiles.tile_fields(2 * FEWEST_SLOTS)
+        size = tiles.HEADER + 2 * (capacity.tokens + 3) + listed * tiles.tile_fields(2 * FEWEST_SLOTS)
         self._staged = torch.zeros(
             max(size, work.MOST_ITEMS * work.ITEM_FIELDS), dtype=torch.int32, pin_memory=arena.is_cuda
         )
@@ -48,10 +49,10 @@ class TiledBackend:
 
     def overlapped(self, runs: list[Rows], tokens: int, tiling: Tiling) -> Joints:
         rows = -(-tokens // 4) * 4  # Triton specializes on 16-byte alignment
-        staged = self._staged.numpy()
-        plan = self._send(tiles.plan_tiles(_listed(runs), rows, tiling.tile_rows, tiling.slots, staged, tiling.ordered))
-        where = Plan(plan, self._plan[tiles.HEADER + rows :], self._arena, self._scratch)
-        return OverlappedJoints(where, tiling, self._streams.get(tiling.priority))
+        plan = self._send(tiles.plan_tiles(_listed(runs), rows, tiling, self._staged.numpy()))
+        where = Plan(plan, self._plan[tiles.HEADER + 2 * rows :], self._arena, self._scratch)
+        marks = self._plan[tiles.HEADER + rows :] if tiling.tall_rows and self._silu else None
+        return OverlappedJoints(where, tiling, self._streams.get(tiling.priority), marks)
 
     def fused(self, runs: list[Rows], tiling: Tiling) -> Joints:
         scratch = self._scratch.view(torch.float32)

@@ -81,6 +81,17 @@ def test_routing(experts, routing):
     assert not counts.any()
 
 
+def test_the_router_adds_each_rows_adapter_in_float32_and_alike_beside_any_others():
+    rig = make_rig("16 bits", [Ranks(rank, 0, 0, 0) for rank in (3, 70, 24, 0)])
+    x, mixture, own = rig.normal(21), rig.mixture, []
+    for mix in [(1, 0), (2, 1), (1, None), (1, 3), (13, 0), (3, 2)], [(18, None), (3, 2)], [(17, 0), (1, 1), (3, 2)]:
+        router = rig.backend.prepare(rig.runs(mix), len(x), True)._owners(mixture.router.site)
+        found = logit_shares(x, mixture.router_weight, None, True, router).sum(0)
+        torch.testing.assert_close(found, rig.logits(x, mix), rtol=0, atol=2e-4)
+        own.append(found[-3:])
+    assert DEVICE.type == "cpu" or all(each.equal(own[0]) for each in own)  # only tensor cores group their sums so
+
+
 @pytest.mark.parametrize(("tokens", "experts", "top"), [(1, 4, 3), (150, 3, 1), (40, 2, 2)])
 def test_tiles_cover_each_visit_once(tokens, experts, top):
     torch.manual_seed(tokens)
@@ -164,7 +175,6 @@ def test_adapters_and_base_rows_in_one_step(form, mix):
     rig = make_rig(form, RANKS)
     x = rig.normal(sum(rows for rows, _ in mix))
     assert_near(rig.adapted(x, mix)(), rig.expected(x, mix), roundings([form]))
-    assert not rig.backend._scratch.any()
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the torch backend's bfloat16 logits may choose other experts")

@@ -1,5 +1,6 @@
 """The Triton joints of latent attention against the torch ones. On a GPU, at DeepSeek's widths."""
 
+import math
 import random
 from dataclasses import replace
 from itertools import accumulate, groupby
@@ -100,8 +101,9 @@ def test_with_and_without_adapters(monkeypatch, case):
         tiling = tiling_for(1)
         few = structs.replace(tiling, launches={k: structs.replace(old, grid=2) for k, old in tiling.launches.items()})
         monkeypatch.setattr(settling, "tiling_for", lambda *_: few)
-        monkeypatch.setattr(kernels, "FEW_TOKENS", 0 if layer.second else kernels.FEW_TOKENS)
-        monkeypatch.setattr(kernels, "MANY", kernels.MANY._replace(outputs=32, step=16))
+        if layer.second:
+            many = kernels.BLOCKS[math.inf][0]._replace(outputs=32, step=16)
+            monkeypatch.setattr(kernels, "BLOCKS", {math.inf: (many, many)})
     for found, expected in zip(layer.run(Plain(kernels)), layer.run(Plain(latent_reference)), strict=True):
         assert_near(found, expected)
     arena, runs = layer.mixed()

@@ -37,6 +37,7 @@ MIXES = {  # (rows, rank), with rank 0 for the base
     "distinct": [(1, 1), (1, 7), (1, 0), (1, 33), (1, 16)],
     "prompt beside decode": [(1, 8), (3, 64), (2, 0), (66, 16)],
     "large": [(17, 130), (1, 70)],
+    "prompts": [(18, 30), (1, 8), (20, 3), (17, 0), (33, 50)],
 }
 
 
@@ -138,6 +139,8 @@ def few(tiling):
         ("large", 2, True),
         ("prompt beside decode", -2, True),
         ("large", -2, True),
+        ("prompts", -2, False),
+        ("prompts", -3, True),
     ],
 )
 def test_overlapped(mix, size, general):
