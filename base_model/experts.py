@@ -9,13 +9,12 @@ from torch.nn import functional
 
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
-from loramux.base_model.projection import Projection, load_norm, usable
+from loramux.base_model.projection import Projection, load_norm, usable_parts
 from loramux.base_model.sites import Site, of_expert
 from loramux.base_model.weights import Dense, Weight, alike, join, stack
 from loramux.kernels.experts import reference
-from loramux.kernels.experts.operands import FP8_BLOCK, ExpertWeights, Routing, Stack
+from loramux.kernels.experts.operands import ExpertWeights, Routing, Stack
 from loramux.kernels.packing import Packed
-from loramux.kernels.select import has_fp8_units
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,7 @@ def _load_stacks(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device:
 
     def stacked(slices: slice) -> Stack:
         widths = site.widths[slices]
-        modules, parts = [name for own in names for name in own[slices]], [row[slices] for row in rows]
-        whole = _block_stack(checkpoint, modules, parts, sum(widths)) or _stack(parts, sum(widths))
+        whole = _stack([row[slices] for row in rows], sum(widths))
         if not site.has_bias:
             return whole
         biases = [checkpoint.vector(f"{m}.bias", n) for own in names for m, n in zip(own[slices], widths, strict=True)]
@@ -83,26 +81,13 @@ def _load_stacks(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device:
 
 
 def _load(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: torch.device) -> Weight:
-    blocks = [usable(block, dtype, device) for block in checkpoint.blocks(module, device)]
-    [weight] = stack(blocks) if len(blocks) > 1 else blocks
+    parts = usable_parts(checkpoint, module, dtype, device)
+    [weight] = stack(parts) if len(parts) > 1 else parts
     return weight
 
 
 def _unordered(weight: Weight) -> Weight:
     return replace(weight, order=None) if isinstance(weight, Packed) else weight
-
-
-def _block_stack(checkpoint: Checkpoint, modules: list[str], rows: list[list[Weight]], outputs: int) -> Stack | None:
-    """Block FP8 for the FP8 units, if the device has them and holds only whole blocks. It is read as weight-only."""
-    parts = [weight for row in rows for weight in row if isinstance(weight, Packed) and weight.code == "fp8"]
-    if not parts or not has_fp8_units(parts[0].words.device):
-        return None
-    if any(part.order is not None or size % FP8_BLOCK for part in parts for size in part.shape):
-        return None
-    if not all(checkpoint.rounds_in_blocks(module, FP8_BLOCK) for module in modules):
-        return None
-    values = torch.cat([part.codes() for part in parts]).view(torch.float8_e4m3fn)
-    return Stack(values, outputs, torch.cat([part.scales.T[::FP8_BLOCK] for part in parts]).view(torch.float32))
 
 
 def _stack(rows: list[list[Weight]], outputs: int) -> Stack:

@@ -8,9 +8,9 @@ from torch import Tensor
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.norms import norm_weight
 from loramux.base_model.sites import Site
-from loramux.base_model.weights import Dense, Fp8, Int8, Weight, stack, weight_only
+from loramux.base_model.weights import BlockFp8, Dense, Fp8, Int8, Weight, stack, weight_only
 from loramux.kernels.dense import DenseProduct, dense_product
-from loramux.kernels.operands import Input, Norm
+from loramux.kernels.operands import FP8_BLOCK, Input, Norm
 from loramux.kernels.packing import Packed
 from loramux.kernels.select import Kernels, has_fp8_units, quantized_products, select_kernels
 
@@ -44,7 +44,7 @@ def load_projection(
     checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device, ordered: bool
 ) -> Projection:
     modules = [part.module for part in site.slices]
-    weights = stack([usable(block, dtype, device) for m in modules for block in checkpoint.blocks(m, device)])
+    weights = stack([part for module in modules for part in usable_parts(checkpoint, module, dtype, device)])
     bias = torch.cat([checkpoint.tensor(f"{m}.bias") for m in modules]).to(device, dtype) if site.has_bias else None
     norm = load_norm(checkpoint, site.norm, dtype, device, site.inputs) if site.norm else None
     if len(weights) == 1:
@@ -57,7 +57,25 @@ def load_projection(
     return Projection(site, lambda x: torch.cat([product(x) for product in products], 1), bias, norm, dtype)
 
 
-def usable(weight: Weight, dtype: torch.dtype, device: torch.device) -> Weight:
+def usable_parts(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: torch.device) -> list[Weight]:
+    """Runs of a module's rows, in the form that the device multiplies."""
+    parts = [_usable(block, dtype, device) for block in checkpoint.blocks(module, device)]
+    whole = _whole_blocks(checkpoint, module, parts) if has_fp8_units(device) else None
+    return [whole] if whole else parts
+
+
+def _whole_blocks(checkpoint: Checkpoint, module: str, parts: list[Weight]) -> BlockFp8 | None:
+    """Block FP8 is read as weight-only, which it stays unless the device holds only whole blocks."""
+    packed = [part for part in parts if isinstance(part, Packed) and part.code == "fp8" and part.order is None]
+    if not packed or packed[0].inputs % FP8_BLOCK or sum(part.shape[0] for part in packed) % FP8_BLOCK:
+        return None
+    if not checkpoint.rounds_in_blocks(module, FP8_BLOCK):
+        return None
+    scales = torch.cat([part.scales.T for part in packed])[::FP8_BLOCK].contiguous()
+    return BlockFp8(torch.cat([part.codes() for part in packed]).view(torch.float8_e4m3fn), scales.view(torch.float32))
+
+
+def _usable(weight: Weight, dtype: torch.dtype, device: torch.device) -> Weight:
     if isinstance(weight, Dense):
         return Dense(weight.values.to(dtype))
     return weight_only(weight) if isinstance(weight, Fp8) and not has_fp8_units(device) else weight
@@ -72,4 +90,6 @@ def _product(weight: Weight, bias: Tensor | None, device: torch.device, ordered:
     products = quantized_products(device, ordered)
     if isinstance(weight, Int8):
         return lambda x: products.int8(x, weight.values, weight.scales, bias)
+    if isinstance(weight, BlockFp8):
+        return lambda x: products.blocks(x, weight.values, weight.scales, bias)
     return lambda x: products.packed(x, weight, bias)

@@ -30,6 +30,17 @@ class Fp8:
 
 
 @dataclass(frozen=True)
+class BlockFp8:
+    """Multiplied with inputs that are rounded to FP8 too, with a scale for each token and block."""
+
+    values: Tensor
+    scales: Tensor  # [blocks down, blocks across] float32
+
+    def dequantized(self) -> Tensor:
+        return reference.decode_blocks(self.values, self.scales)
+
+
+@dataclass(frozen=True)
 class Int8:
     """Multiplied with inputs that are rounded to INT8 too, with a scale for each token."""
 
@@ -40,7 +51,7 @@ class Int8:
         return self.values.float().mul_(self.scales[:, None])
 
 
-Weight = Dense | Fp8 | Int8 | Packed
+Weight = Dense | Fp8 | BlockFp8 | Int8 | Packed
 
 
 def quantized(weight: Dense, form: str) -> Fp8 | Int8:

@@ -15,8 +15,9 @@ from loramux.base_model.sites import Site, Slice
 from loramux.kernels import packing
 from loramux.kernels import reference as dense
 from loramux.kernels.experts import fused, reference
-from loramux.kernels.experts.operands import FP8_BLOCK, ExpertWeights, Routing, Stack
+from loramux.kernels.experts.operands import ExpertWeights, Routing, Stack
 from loramux.kernels.experts.routing import logit_shares
+from loramux.kernels.operands import FP8_BLOCK
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
 from loramux.lora.backends.backend import Capacity, Rows
 from loramux.lora.backends.looped import LoopedAdapters

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 FP8_MAX = 448.0
+FP8_BLOCK = 128  # in block FP8, the inputs and outputs that share a scale, in the weight and in each row of its input
 INT8_MAX = 127
 SMALLEST_PEAK = 1e-12  # keeps the scale of an all-zero row above zero
 

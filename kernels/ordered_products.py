@@ -7,6 +7,7 @@ tiles free to follow the step, so long as they have 64 outputs or more: with few
 import torch
 from torch import Tensor
 
+from loramux.kernels.block_product import round_blocks
 from loramux.kernels.chaining import chained
 from loramux.kernels.int8_product import round_int8
 from loramux.kernels.operands import Input
@@ -54,6 +55,11 @@ def head(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def int8(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     return product(round_int8(x), weight, scales, bias, x.dtype)
+
+
+def blocks(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    tiles = Tiles(16 if len(x) <= 16 else 64, 64 if len(x) <= 128 else 128, 1, warps=4, stages=4)
+    return product(round_blocks(x), weight, scales, bias, x.dtype, tiles)
 
 
 def packed(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:

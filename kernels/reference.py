@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loramux.kernels.operands import FP8_MAX, INT8_MAX, SMALLEST_PEAK, Input, Norm, Placement
+from loramux.kernels.operands import FP8_BLOCK, FP8_MAX, INT8_MAX, SMALLEST_PEAK, Input, Norm, Placement
+from loramux.kernels.packing import fp8_over_256
 
 
 def quantize(x: Tensor) -> Input:
@@ -50,6 +51,20 @@ def fp8_product(x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, d
     assert x.scales is not None
     y = functional.linear(x.values.float(), weight.float()) * x.scales[:, None] * scales
     return (y if bias is None else y + bias).to(dtype)
+
+
+def decode_blocks(weight: Tensor, scales: Tensor) -> Tensor:
+    """In float32, from FP8 with scales [blocks down, blocks across]."""
+    blocks = fp8_over_256(weight).view(len(scales), FP8_BLOCK, -1, FP8_BLOCK)
+    return blocks.mul_(256 * scales[:, None, :, None]).view(weight.shape)
+
+
+def block_product(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    """x [tokens, inputs], rounded to FP8 in blocks, times a weight that `decode_blocks` reads."""
+    values, x_scales = quantize(x.reshape(-1, FP8_BLOCK))
+    assert x_scales is not None
+    y = functional.linear((values.float() * x_scales[:, None]).view(x.shape), decode_blocks(weight, scales))
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def quantize_int8(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,22 +32,25 @@ def select_kernels(device: torch.device, ordered: bool = False) -> Kernels:
 
 
 class QuantizedProducts(NamedTuple):
-    """Both take their input in 16 bits."""
+    """All take their input in 16 bits."""
 
     packed: Callable[[Tensor, packing.Packed, Tensor | None], Tensor]
     int8: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+    blocks: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
 def quantized_products(device: torch.device, ordered: bool = False) -> QuantizedProducts:
     if device.type == "cpu":
-        return QuantizedProducts(packing.packed_product, reference.int8_product)
-    from loramux.kernels import int8_product, ordered_products, splitting, weight_only  # need the `cuda` extra
+        return QuantizedProducts(packing.packed_product, reference.int8_product, reference.block_product)
+    from loramux.kernels import block_product, int8_product, ordered_products, splitting, weight_only  # need `cuda`
 
     if ordered:
-        return QuantizedProducts(ordered_products.packed, ordered_products.int8)
+        return QuantizedProducts(ordered_products.packed, ordered_products.int8, ordered_products.blocks)
     arrivals = splitting.new_arrivals(device)
     return QuantizedProducts(
-        partial(weight_only.packed_product, arrivals=arrivals), partial(int8_product.int8_product, arrivals=arrivals)
+        partial(weight_only.packed_product, arrivals=arrivals),
+        partial(int8_product.int8_product, arrivals=arrivals),
+        partial(block_product.block_product, arrivals=arrivals),
     )
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from loramux.kernels.chaining import THREADS, await_inputs, prefetch
-from loramux.kernels.operands import Input
+from loramux.kernels.operands import FP8_BLOCK, Input
 from loramux.kernels.splitting import Tiles, store_sum
 
 AHEAD = tl.constexpr(512)  # inputs of each row to prefetch while the kernel before still runs
@@ -18,15 +18,16 @@ def tiled_product(
     x: Input, weight: Tensor, scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype,
     tiles: Tiles, arrivals: Tensor | None, **options: Any,
 ) -> Tensor:  # fmt: skip
-    """As `reference.fp8_product`. In 16 bits, neither side has scales.
+    """As `reference.fp8_product`. In 16 bits, neither side has scales. In block FP8, x's are [blocks, tokens].
 
     With `arrivals`, the tiles may be split, and the kernel is compiled for the weight's shape. Without, one serves all.
     """
     tokens, shape = len(x.values), weight.shape if arrivals is None else map(tl.constexpr, weight.shape)
-    y = weight.new_empty(tokens, len(weight), dtype=dtype)
+    y, blocked = weight.new_empty(tokens, len(weight), dtype=dtype), scales is not None and scales.ndim == 2
     tiled_kernel[tiles.grid(*y.shape)](
         x.values, x.scales, weight, scales, bias, y, tiles.shares(y), arrivals, tokens, *shape,
-        BLOCK_INPUTS=tiles.row_bytes // weight.itemsize, **tiles.options(), **options,
+        BLOCK_INPUTS=FP8_BLOCK if blocked else tiles.row_bytes // weight.itemsize, BLOCKED=blocked,
+        STAGES=tiles.stages if blocked else None, **tiles.options(), **options,
     )  # fmt: skip
     return y
 
@@ -36,8 +37,9 @@ def tiled_kernel(
     x: tl.tensor, x_scales: tl.tensor, weight: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
     shares: tl.tensor, arrivals: tl.tensor, tokens: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
     SPLITS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    BLOCKED: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """If BLOCKED, a step is one block. Naming its STAGES makes Triton load the scales ahead too."""
     SUM: tl.constexpr = tl.int32 if weight.dtype.element_ty == tl.int8 else tl.float32
     token = tl.program_id(0) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[None, :]
     top, split, steps = tl.program_id(1) * BLOCK_OUTPUTS, tl.program_id(2), (inputs + BLOCK_INPUTS - 1) // BLOCK_INPUTS
@@ -47,14 +49,18 @@ def tiled_kernel(
     prefetch(weight + thread * inputs, tl.where(early, tl.minimum(inputs, AHEAD), 0), CHAINED)
     await_inputs(CHAINED)
     output, total = top + row, tl.zeros([BLOCK_OUTPUTS, BLOCK_TOKENS], SUM)
-    for step in range(split * steps // SPLITS, (split + 1) * steps // SPLITS):
+    for step in tl.range(split * steps // SPLITS, (split + 1) * steps // SPLITS, num_stages=STAGES):
         column = step * BLOCK_INPUTS + tl.arange(0, BLOCK_INPUTS)
         across, down = column[None, :], column[:, None]
         left = tl.load(weight + row * inputs + across, (output < outputs) & (across < inputs), 0.0)
         right = tl.load(x + token * inputs + down, (token < tokens) & (down < inputs), 0.0)
-        total = tl.dot(left, right, total, out_dtype=SUM)
+        if BLOCKED:
+            scale = tl.load(x_scales + step * tokens + token, token < tokens, 0.0)
+            total += tl.dot(left, right) * (scale * tl.load(weight_scales + top // BLOCK_INPUTS * steps + step))
+        else:
+            total = tl.dot(left, right, total, out_dtype=SUM)
     result = total.to(tl.float32)
-    if weight_scales is not None:
+    if weight_scales is not None and not BLOCKED:
         scale = tl.load(weight_scales + output, output < outputs, 0.0) * tl.load(x_scales + token, token < tokens, 0.0)
         result *= scale
     store_sum(result, bias, y, shares, arrivals, token, output, tokens, outputs, SPLITS)

@@ -168,8 +168,8 @@ FORMATS = {
         mixed_rounding,
     ),
 }
-# For a mixture whose hidden and experts' widths are multiples of 128.
-WHOLE_BLOCKS = FORMATS["fp8_block"]._replace(rounding=lambda name: round_blocks if ".experts." in name else None)
+# For a model with widths that are multiples of 128.
+WHOLE_BLOCKS = FORMATS["fp8_block"]._replace(rounding=lambda name: None if "kv_b" in name else round_blocks)
 
 
 def write_quantized(source, root, form, fused=False, head=False, device="cpu"):

@@ -41,5 +41,7 @@ def round_activations(oracle, rounding=lambda module: round_rows):
     projections = base_projections(oracle)
     for name, module in oracle.named_modules():
         if module in projections and (rounded := rounding(name.removesuffix(".base_layer"))):
+            if rounded is round_blocks and any(size % 128 for size in module.weight.shape):
+                continue  # it stays weight-only
             module.register_forward_pre_hook(lambda _, inputs, rounded=rounded: rounded(inputs[0]))
     return oracle

@@ -12,7 +12,7 @@ from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.shards import INDEX
-from tests.checkpoints import FORMATS, write_quantized
+from tests.checkpoints import FORMATS, WHOLE_BLOCKS, scheme, schemes, write_quantized
 from tests.engines import Harness
 from tests.kinds import KINDS, Kind, misscaled
 from tests.quantized import round_activations
@@ -25,7 +25,9 @@ DEVICE = "cuda"
 SHAPE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 2}
 ADAPTERS = {"lora": RANKS["rank 16"], "dora": KINDS["dora"]}
 # The other formats become the same forms in memory.
-CASES = ["gptq", "gptq_desc_act", "gptq_v2_8_bits", "awq", "w8a8", "fp8_block", "nvfp4_modelopt", "mixed"]
+CASES = ["gptq", "gptq_desc_act", "gptq_v2_8_bits", "awq", "w8a8", "nvfp4_modelopt", "mixed"]
+FORMS = {name: FORMATS[name] for name in CASES} | {"fp8_block": WHOLE_BLOCKS}
+FORMS["fp8 weight-only"] = FORMATS["fp8_block"]._replace(config=schemes(scheme("float-quantized", "float", 8)))
 
 
 def write_model(folder, **shape):
@@ -38,9 +40,9 @@ def source(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("source"))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", FORMS)
 def test_lora_dora_and_base_rows_in_one_batch(source, tmp_path, name):
-    folder, plain = write_quantized(source, tmp_path, FORMATS[name], device=DEVICE)
+    folder, plain = write_quantized(source, tmp_path, FORMS[name], device=DEVICE)
     folders = {each: kind.write(plain, tmp_path / each) for each, kind in ADAPTERS.items()}
     sizes = {"adapter_memory": 64 << 20, "kv_memory": 16 << 20, "max_running": 4, "max_step_tokens": 384}
     harness = Harness(EngineSettings(model_folder=str(folder), device=DEVICE, dtype="bfloat16", **sizes), folders)
@@ -53,7 +55,7 @@ def test_lora_dora_and_base_rows_in_one_batch(source, tmp_path, name):
 
     def expected(adapter, dtype, results):
         oracle = Kind().oracle(plain, adapter, dtype, DEVICE) if adapter else Kind().base(plain, dtype, DEVICE)
-        round_activations(oracle, FORMATS[name].rounding)
+        round_activations(oracle, FORMS[name].rounding)
         return [result.expected(oracle_logprobs(oracle, result.ids)) for result in results]
 
     for each, *results in zip(names, wave(120, 1), wave(40, 100), strict=True):
@@ -79,11 +81,11 @@ def repeat_layer(folder, layers):
 
 def test_loading_needs_little_more_than_the_weights(tmp_path):
     source = write_model(tmp_path / "source", hidden_size=2048, intermediate_size=4096, num_hidden_layers=1)
-    packed, _ = write_quantized(source, tmp_path, FORMATS["gptq"], device=DEVICE)
-    for folder in (source, packed):
+    packed = [write_quantized(source, tmp_path / name, FORMS[name], device=DEVICE)[0] for name in ("gptq", "fp8_block")]
+    for folder in (source, *packed):
         repeat_layer(folder, 32)
     ratios = []
-    for checkpoint in (Checkpoint(packed), Checkpoint(source, "fp8"), Checkpoint(source)):
+    for checkpoint in (*map(Checkpoint, packed), Checkpoint(source, "fp8"), Checkpoint(source)):
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

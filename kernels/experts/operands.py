@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from loramux.kernels.operands import FP8_BLOCK
 from loramux.kernels.packing import Packed
 
-FP8_BLOCK = 128  # in block FP8, the inputs and outputs that share a scale, in the weight and in each row of its input
 LEAST_TOTAL = 1e-20  # added to the sum that renormalizes a token's weights
 # With "clamped", gate is at most LIMIT and up within it, and the result is gate·sigmoid(STEEPNESS·gate)·(up + 1).
 Activation = Literal["silu", "gelu_pytorch_tanh", "clamped"]

@@ -10,7 +10,7 @@ from torch.nn import functional
 from loramux.kernels import reference, variant_reference
 from loramux.kernels.experts import operands
 from loramux.kernels.experts.operands import Activation, ExpertWeights, Routes, Routing, Stack, among_held
-from loramux.kernels.packing import Packed, fp8_over_256, packed_product
+from loramux.kernels.packing import Packed, packed_product
 
 # (product, expert, tokens, x, y) adds the adapters' part to y. The product is 0 for gate-up and 1 for down, and the
 # tokens ascend, one for each row of x and y.
@@ -71,16 +71,8 @@ def _multiply(x: Tensor, stack: Stack, expert: int) -> Tensor:
     if stack.scales is None:
         return functional.linear(x, weight[own], bias)
     if stack.span:
-        return _block_product(x, weight[own], stack.scales[own.start // stack.span : own.stop // stack.span], bias)
+        scales = stack.scales[own.start // stack.span : own.stop // stack.span]
+        return reference.block_product(x, weight[own], scales, bias)
     if weight.dtype == torch.int8:
         return reference.int8_product(x, weight[own], stack.scales[own], bias)
     return reference.fp8_product(reference.quantize(x), weight[own], stack.scales[own], bias, x.dtype)
-
-
-def _block_product(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    (down, across), size = scales.shape, operands.FP8_BLOCK
-    values, x_scales = reference.quantize(x.reshape(-1, size))
-    assert x_scales is not None
-    blocks = fp8_over_256(weight).view(down, size, across, size).mul_(256 * scales[:, None, :, None])
-    y = functional.linear((values.float() * x_scales[:, None]).view(x.shape), blocks.view(weight.shape))
-    return (y if bias is None else y + bias).to(x.dtype)

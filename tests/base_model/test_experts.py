@@ -159,7 +159,7 @@ def whole_blocks(tmp_path_factory):
     return make_mixture(tmp_path_factory.mktemp("blocks") / "model", "qwen3_moe", **sizes, num_hidden_layers=1)
 
 
-def test_whole_blocks_of_fp8_round_the_experts_inputs_only(whole_blocks, tmp_path):
+def test_whole_blocks_of_fp8_round_the_experts_inputs(whole_blocks, tmp_path):
     folder, plain = write_quantized(whole_blocks, tmp_path, WHOLE_BLOCKS)
     assert_matches(folder, plain, EVERYTHING_APART.write(plain, tmp_path / "adapter"), WHOLE_BLOCKS.rounding)
     assert error(generate(folder), load_oracle(plain)) > TOLERANCE
@@ -181,7 +181,7 @@ def test_which_experts_in_block_fp8_stay_weight_only(whole_blocks, tmp_path, mon
         edit_config(folder, quantization_config=schemes(scheme("float-quantized", "float", 8, inputs=inputs)))
         assert codes(Checkpoint(folder)) == {code}
     with monkeypatch.context() as ampere:
-        ampere.setattr("loramux.base_model.experts.has_fp8_units", lambda _: False)
+        ampere.setattr("loramux.base_model.projection.has_fp8_units", lambda _: False)
         assert codes(Checkpoint(folder)) == {"packed fp8"}
     assert codes(Checkpoint(edit_weights(folder, by_rows))) == {"packed fp8"}
 

@@ -17,7 +17,7 @@ from loramux.lora.adapter import AdapterRejected
 from tests.adapters import read_adapter
 from tests.base_model.quantized_parity import assert_matches_peft
 from tests.base_model.test_llama import configured, edit_config, edit_tensors
-from tests.checkpoints import FORMATS, GPTQ, scheme, schemes, write_quantized
+from tests.checkpoints import FORMATS, GPTQ, WHOLE_BLOCKS, scheme, schemes, write_quantized
 from tests.quantized import round_rows_int8, write_dequantized
 from tests.tiny import make_adapter, make_model
 
@@ -48,6 +48,17 @@ def test_int8_while_loading(model_folder, tmp_path):
 def test_fp8_is_weight_only_on_a_card_without_fp8_units(source, tmp_path, monkeypatch):
     monkeypatch.setattr("loramux.base_model.projection.has_fp8_units", lambda device: False)
     assert_matches_peft(*write_quantized(source, tmp_path, FORMATS["fp8_tensor"]), tmp_path)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_whole_blocks_of_fp8_round_their_inputs_beside_weight_only_ones(tmp_path, fused):
+    """With one KV head, k and v are half a block high."""
+    shape = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "head_dim": 64}
+    source = make_model(tmp_path / "source", attention_bias=True, num_key_value_heads=2 if fused else 1, **shape)
+    folder, plain = write_quantized(source, tmp_path, WHOLE_BLOCKS, fused=fused)
+    assert_matches_peft(folder, plain, tmp_path, WHOLE_BLOCKS.rounding)
+    with pytest.raises(AssertionError):
+        assert_matches_peft(folder, plain, tmp_path / "unrounded")
 
 
 def test_fused_modules_and_a_quantized_head(source, tmp_path):

@@ -26,7 +26,7 @@ from loramux.base_model.sites import of_expert
 from tests.base_model.quantized_parity import assert_matches_peft
 from tests.engines import Harness
 from tests.experts import make_mixture
-from tests.quantized import round_rows, round_rows_int8
+from tests.quantized import round_blocks, round_rows, round_rows_int8
 from tests.tiny import make_model
 
 pytestmark = pytest.mark.quantizers
@@ -36,6 +36,7 @@ CASES = {
     "modelopt": ["FP8", "NVFP4"],
 }
 ROUNDING = {"FP8_DYNAMIC": round_rows, "FP8": round_rows, "W8A8": round_rows_int8}
+ROUNDING |= dict.fromkeys(["fp8_block", "FP8_BLOCK"], round_blocks)
 
 
 def run_quantizer(tool, source, root, cases):

@@ -11,6 +11,7 @@ from benchmarks.expert_rig import ExpertRig, Ranks, Shape
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
 from loramux.kernels import ordered_products, variant_rows
 from loramux.kernels.attention_reference import AttentionShape, CacheView
+from loramux.kernels.block_product import block_product
 from loramux.kernels.int8_product import int8_product
 from loramux.kernels.low_rank import shrink
 from loramux.kernels.operands import Input, Placement
@@ -89,7 +90,7 @@ def launch_variants(rig, fp8):
         variant_rows.turn(y, to._replace(cache=to.cache.to(torch.float8_e4m3fn)), Heads(128, False, 0.5, 2.0))
 
 
-def launch_quantized_products():
+def launch_quantized_products(fp8):
     """Each kind of code, both 16-bit types and the largest tiles, though not every combination."""
     codes, ones = torch.zeros(128, 1024, dtype=torch.uint8), torch.ones(128, 8)
     x, arrivals = torch.empty(300, 1024, dtype=DTYPE), torch.empty(1, dtype=torch.int32)
@@ -100,6 +101,8 @@ def launch_quantized_products():
     packed_product(x[:32], pack("fp8", codes, ones, 128), None, arrivals)
     packed_product(x[:1], pack_fp4(codes, codes[:, :64], ones[0, 0]), None, arrivals)
     int8_product(x, codes.view(torch.int8), ones[0], None, arrivals)
+    if fp8:
+        block_product(x[:64], codes.view(torch.float8_e4m3fn), ones[:1], None, arrivals)
 
 
 def launch_experts(fp8):
@@ -141,7 +144,7 @@ def main():
     launch_variants(rig, fp8)
     launch_delta(DTYPE)
     launch_latent(rig)
-    launch_quantized_products()
+    launch_quantized_products(fp8)
     launch_experts(fp8)
     launch_ordered(rig, capability == 90)
     drain(torch.empty(1, 64, 64, dtype=DTYPE), torch.empty(1, 64), torch.empty(64))

@@ -29,7 +29,7 @@ from loramux.kernels.ordered_attention import OrderedAttention
 from loramux.kernels.tuning import ordered_tilings
 from loramux.lora.backends.backend import Capacity, Rows
 from loramux.lora.backends.tiled import TiledBackend
-from tests.kernels.test_quantized_products import random_weight
+from tests.kernels.test_quantized_products import random_blocks, random_weight
 from tests.lora import test_backends as backends
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
 
@@ -118,6 +118,9 @@ def product_of(form, outputs, inputs):
             lambda x, **tiles: ordered_products.product(reference.quantize(x), *rest, **tiles),
             lambda x: reference.fp8_product(reference.quantize(x), *rest),
         )
+    if form == "block fp8":
+        rest = *random_blocks(outputs, inputs), bias
+        return lambda x: ordered_products.blocks(x, *rest), lambda x: reference.block_product(x, *rest)
     if form == "int8":
         rest = *reference.quantize_int8(weight), bias
         return lambda x: ordered_products.int8(x, *rest), lambda x: reference.int8_product(x, *rest)
@@ -126,10 +129,10 @@ def product_of(form, outputs, inputs):
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(4096, 14336), (28672, 4096)] if ON_GPU else [(80, 272)])
-@pytest.mark.parametrize("form", ["fp8", "16 bits", "head", "int8", "int4"])
+@pytest.mark.parametrize("form", ["fp8", "16 bits", "head", "int8", "int4", *["block fp8"] * ON_GPU])
 def test_products_of_any_number_of_rows(form, outputs, inputs):
     (ours, expected), x = product_of(form, outputs, inputs), normal(1300 if ON_GPU else 19, inputs)
-    assert_near(ours(x), expected(x), roundings=5 if form == "fp8" else 1)  # a Hopper sums FP8 in 14 bits
+    assert_near(ours(x), expected(x), roundings=5 if "fp8" in form else 1)  # a Hopper sums FP8 in 14 bits
     if ON_GPU:
         assert differing(ours, x) == []
 

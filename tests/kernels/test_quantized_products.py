@@ -1,4 +1,4 @@
-"""The weight-only and INT8 products, against the matrix that was packed."""
+"""The weight-only, INT8 and block FP8 products, against the matrix that was packed."""
 
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from tests.numerics import DEVICE, DTYPE, assert_near, normal
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 from loramux.kernels import weight_only
+from loramux.kernels.block_product import block_product
 from loramux.kernels.int8_product import int8_product
 from loramux.kernels.splitting import Tiles, new_arrivals
 
@@ -89,6 +90,29 @@ def test_int8_product(tokens, outputs, inputs):
     x[0] = 0
     expected = reference.int8_product(x, weight, scales, bias)
     assert_near(Input(int8_product(x, weight, scales, bias, arrivals)), Input(expected), roundings=0.5)
+    assert not arrivals.any()
+
+
+def random_blocks(outputs, inputs):
+    scales = torch.rand(outputs // 128, inputs // 128, device=DEVICE) * 2 * inputs**-0.5
+    return normal(outputs, inputs).to(torch.float8_e4m3fn), scales
+
+
+ON_A_CARD = [*((tokens, 6144, 4096) for tokens in (1, 30, 100, 201, 2048)), (201, 256, 640)]  # some are not for cuBLAS
+
+
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(2, 128, 2176), (70, 256, 256), *ON_A_CARD * ON_GPU])
+def test_block_product(tokens, outputs, inputs):
+    """Each block of x has one size of its own, and values that FP8 holds, so that no tie can round two ways."""
+    torch.manual_seed(tokens)
+    runs = (normal(tokens * inputs // 128, 128) * 60).to(torch.float8_e4m3fn).to(DTYPE)
+    runs[:, 0] = 448
+    x = (runs * 2.0 ** torch.randint(-9, -3, (len(runs), 1), device=DEVICE)).to(DTYPE).view(tokens, inputs)
+    x[0, :128] = 0
+    (weight, scales), bias, arrivals = random_blocks(outputs, inputs), normal(outputs), new_arrivals(DEVICE)
+    values = weight.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    check(block_product(x, weight, scales, bias, arrivals), x, values, bias)
+    check(reference.block_product(x, weight, scales, bias), x, values, bias)
     assert not arrivals.any()
 
 
