@@ -1,18 +1,24 @@
 """Products whose inputs are split between thread blocks, so that every SM reads a share of the weight."""
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from loramux.kernels.chaining import chained
-
-SMALL_SHARED_MEMORY = 96 << 10  # before Hopper, where a pipeline holds one stage fewer
+LARGE_SHARED_MEMORY = 227 << 10  # a Hopper's, which all tiles are chosen to fit
+SMALL_SHARED_MEMORY = 96 << 10  # of any other card, where a pipeline holds one stage fewer
 MOST_TILES = 512  # of a product that is split
 MOST_SPLITS = 8
 SHORTEST_SHARE = 4  # steps of a thread block's loop: fewer would not fill its pipeline
+
+
+@cache
+def has_large_shared_memory(device: torch.device) -> bool:
+    card: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None  # its stub lacks the field
+    return card is not None and card.shared_memory_per_block_optin >= LARGE_SHARED_MEMORY
 
 
 class Tiles(NamedTuple):
@@ -32,7 +38,7 @@ class Tiles(NamedTuple):
 
     def fitted(self, stage_bytes: int, device: torch.device) -> "Tiles":
         """With no more stages than the card has shared memory for."""
-        if chained(device)["CHAINED"]:
+        if has_large_shared_memory(device):
             return self
         return self._replace(stages=min(self.stages, SMALL_SHARED_MEMORY // stage_bytes + 1))
 

@@ -9,7 +9,7 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.expert_rig import ExpertRig, Ranks, Shape
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
-from loramux.kernels import ordered_products, variant_rows
+from loramux.kernels import ordered_products, splitting, variant_rows
 from loramux.kernels.attention_reference import AttentionShape, CacheView
 from loramux.kernels.block_product import block_product
 from loramux.kernels.int8_product import int8_product
@@ -58,6 +58,7 @@ def compile_instead_of_launching(capability):
         compiled[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(Target(capability))
+    splitting.has_large_shared_memory = lambda _: capability == 90
     JITFunction.run = compile_only
     return compiled
 

@@ -113,6 +113,8 @@ def test_block_product(tokens, outputs, inputs):
     values = weight.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
     check(block_product(x, weight, scales, bias, arrivals), x, values, bias)
     check(reference.block_product(x, weight, scales, bias), x, values, bias)
+    if ON_GPU:
+        check(block_product(x.half(), weight, scales, None, arrivals), x.half(), values, None)
     assert not arrivals.any()
 
 
