@@ -5,6 +5,7 @@ Settings change one at a time, starting from the tables as they are. The product
 """
 
 import argparse
+from functools import partial
 from itertools import product
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -13,12 +14,10 @@ import msgspec
 import torch
 from msgspec.structs import astuple, replace
 
-from benchmarks.rig import DTYPE, LLAMA_8B, MIXES, RANKS, Rig, Shape, Timer, spread
+from benchmarks.rig import LLAMA_8B, MIXES, RANKS, Rig, Shape, Timer, spread
 from loramux.app.engine.graphs import CUT_SIZES
-from loramux.base_model.projection import Projection
 from loramux.kernels.products import Fp8Products
-from loramux.kernels.rows import quantize
-from loramux.kernels.tuning import TABLES, Product, ProductChoice, Tiling, adapter_tables, product_choices
+from loramux.kernels.tuning import TABLES, Product, ProductChoice, Tiling, adapter_tables, product_choices, tiling_for
 
 THIN = 128  # the most tokens for which our product is a candidate
 SHARED, TALL = (16, 64, 0), (16, 64, 64)  # a tile's rows and slots, and a tall one's rows
@@ -27,7 +26,7 @@ SIZES = {  # up to so many tokens: the mixes, and the tiles
     32: ([spread(32, range(8)), spread(32, range(32))], [SHARED]),
     64: ([MIXES["eight"], MIXES["distinct"], MIXES["ranks"]], [SHARED]),
     128: ([spread(128, range(8)), spread(128, range(64))], [SHARED]),
-    320: ([MIXES["crowd"], [*spread(64, range(8)), (256, 0)]], [TALL]),
+    320: ([MIXES["crowd"]], [(16, 32, 0), SHARED]),
     2048: ([MIXES[f"{mix}+prompt"] for mix in ("eight", "distinct", "ranks")], [TALL]),
     8192: ([MIXES["prefill"]], []),
 }
@@ -42,6 +41,7 @@ SETTINGS = [
     (128, 4, 3, None),
 ]
 GRIDS = [132, 264, 396, 528, 792]
+LEAST = [0, 128, 256, 512]
 AHEAD = [0, 512, 1024, 2048, 4096]
 FUSED_SETTINGS = [
     (32, 4, 1, 96),
@@ -53,13 +53,18 @@ FUSED_SETTINGS = [
     (128, 8, 3, 128),
 ]
 FUSED_ITEMS = [528, 660, 792, 1056, 1584]
-TIED = 1.05  # another library must be this much faster to replace torch
+LIBRARIES = ["torch", "unscaled", "sgl-kernel"]
+TIED = 1.01  # another library must make a layer this much faster to replace torch
 STREAMS = [{"priority": -1}, {"priority": 0}]
 
 
 class Choice(NamedTuple):
     tiling: Tiling
     products: dict  # by the weight's shape; empty where the table's stand
+
+
+def beside_prompt(tokens, adapters):
+    return [*spread(64, range(adapters)), (tokens - 64, 0)]
 
 
 def thin_products(outputs, inputs, tokens):
@@ -77,7 +82,8 @@ class Tuner:
         self.rig = Rig(shape, layers=4, ranks=RANKS, tokens=8192, device=device)
         self.shapes = list(dict.fromkeys((site.outputs, site.inputs) for site in self.rig.sites))
         self.outputs = {shape: self.rig.normal(8192, shape[0]) for shape in self.shapes}
-        self.rig.forward(MIXES["crowd"], None, self.products)()  # the libraries set themselves up outside a capture
+        for how in LIBRARIES:  # they set themselves up outside a capture
+            self.rig.forward(MIXES["crowd"], None, partial(self.products.run, how))()
 
     def time(self, mix, tiling, products):
         def multiply(x, weight, *rest):
@@ -124,25 +130,31 @@ class Tuner:
                 choice = best(choice, shape, [replace(how, ahead=ahead) for ahead in AHEAD])
         return choice
 
-    def libraries(self, shape):
-        """The best library for each size of graph above THIN. Equal neighbours are one entry."""
-        weights = [p.weight for block in self.rig.blocks for p in vars(block).values() if isinstance(p, Projection)]
-        weights, found = [weight for weight in weights if weight.values.shape == shape], []
+    def libraries(self):
+        """The best library for each shape and each size of graph above THIN. Equal neighbours are one entry.
 
-        def time(how, x):
-            def multiply(n):
-                self.products.run(how, x, weights[n].values, weights[n].scales, None, DTYPE)
-
-            multiply(0)
-            return self.timer.microseconds(multiply, len(weights))
-
+        One that leaves SMs idle can win, as the adapters run on those.
+        """
+        found = {shape: [] for shape in self.shapes}
         for tokens in [size for size in CUT_SIZES if size > THIN]:
-            x = quantize(self.rig.normal(tokens, shape[1]))
-            times = {how: time(how, x) for how in ("torch", "unscaled", "sgl-kernel")}
-            print(" ", shape, tokens, *(f"{how} {each:.1f}" for how, each in times.items()))
-            best = min(times, key=lambda how: times[how] * (1 if how == "torch" else TIED))
-            found = [*(found[:-1] if found and found[-1].best == best else found), ProductChoice(*shape, tokens, best)]
-        return found
+            mixes, chosen = [beside_prompt(tokens, n) for n in (8, 64)], dict.fromkeys(self.shapes, "torch")
+            for shape, entries in found.items():
+                times = {
+                    how: geometric_mean(self.time(mix, tiling_for(tokens), chosen | {shape: how}) for mix in mixes)
+                    for how in LIBRARIES
+                }
+                print(" ", shape, tokens, *(f"{how} {each:.1f}" for how, each in times.items()))
+                chosen[shape] = best = min(times, key=lambda how: times[how] * (1 if how == "torch" else TIED))
+                if entries and entries[-1].best == best:
+                    entries.pop()
+                entries.append(ProductChoice(*shape, tokens, best))
+        return [entry for entries in found.values() for entry in entries]
+
+    def shortest_shares(self, mixes, choice):
+        for name in choice.tiling.launches:
+            if name.startswith("shrink"):
+                choice = self.launches(mixes, choice, [name], [{"least": n} for n in LEAST])
+        return choice
 
     def overlapped(self, start, mixes, tiles):
         shapes = [dict(zip(FIELDS, each, strict=True), grid=grid) for each, grid in product(SETTINGS, GRIDS)]
@@ -157,6 +169,7 @@ class Tuner:
         choice = self.best("tiles", mixes, found)
         for name in start.launches:
             choice = self.launches(mixes, choice, [name], [{"grid": n} for n in GRIDS])
+        choice = self.shortest_shares(mixes, choice)
         return self.thin(mixes, choice, start.tokens) if start.tokens <= THIN else choice
 
     def fused(self, start, mixes):
@@ -190,7 +203,7 @@ def main():
     products = {astuple(choice)[:3]: choice for choice in product_choices()}
     if max(args.tokens) > THIN:
         products = {key: choice for key, choice in products.items() if key[:2] not in tuner.shapes or key[2] <= THIN}
-        products |= {astuple(choice)[:3]: choice for shape in tuner.shapes for choice in tuner.libraries(shape)}
+        products |= {astuple(choice)[:3]: choice for choice in tuner.libraries()}
     for tokens in args.tokens:
         tilings[tokens], found = tuner.tune(tilings[tokens])
         products |= {(*shape, tokens): ProductChoice(*shape, tokens, how) for shape, how in found.items()}

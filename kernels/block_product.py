@@ -10,17 +10,22 @@ from loramux.kernels.operands import FP8_BLOCK, Input
 from loramux.kernels.rows import fp8_scale
 from loramux.kernels.splitting import Tiles, split_tiles
 from loramux.kernels.tiled_product import tiled_product
+from loramux.kernels.weight_only import WIDE
 
-MANY_TOKENS = 128  # above it, cuBLAS is faster
+MANY_TOKENS = 64  # above it, cuBLAS is faster
 ALIGNED = 4  # cuBLAS wants a multiple of so many tokens, and of so many blocks across a weight
 ROUNDED = 16  # blocks of one token to a thread block
 
 
 def choose_tiles(tokens: int, weight: Tensor) -> Tiles:
     """The rule that `benchmarks/block_fp8.py --sweep` found on an H100."""
-    tiles = Tiles(min(max(triton.next_power_of_2(tokens), 16), 64), 64, 1, warps=4, stages=6)
+    rows, blocks = max(triton.next_power_of_2(tokens), 16), 192
+    if tokens > MANY_TOKENS:
+        tiles, blocks = Tiles(128, 128, 1, warps=8, stages=4), 96
+    else:
+        tiles = Tiles(rows, 128, 1, warps=4, stages=4) if len(weight) >= WIDE else Tiles(rows, 64, 1, warps=4, stages=6)
     tiles = tiles.fitted((tiles.tokens + tiles.outputs) * FP8_BLOCK, weight.device)
-    return split_tiles(tiles, tokens, len(weight), weight.shape[1] // FP8_BLOCK, 192)
+    return split_tiles(tiles, tokens, len(weight), weight.shape[1] // FP8_BLOCK, blocks)
 
 
 def block_product(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, arrivals: Tensor) -> Tensor:

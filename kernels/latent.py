@@ -27,11 +27,11 @@ class Blocks(NamedTuple):
     outputs: int
     step: int  # of `emit`'s inputs at a time
     slots: int  # ranks at a time, of all the adapters of its rows
-    warps: int = 4
 
 
-FEW, MANY = Blocks(16, 128, 128, 32), Blocks(64, 128, 64, 32)
-BLOCKS = {256: (FEW, FEW), 1024: (FEW, FEW), math.inf: (MANY, MANY)}  # up to so many tokens: for `absorb`, and `emit`
+MANY = Blocks(64, 128, 64, 32)
+ABSORBING = {256: Blocks(16, 64, 128, 32), math.inf: MANY}  # up to so many tokens
+EMITTING = {1024: Blocks(16, 128, 128, 32), math.inf: MANY}
 
 
 def compress(y: Tensor, latent: Latent, to: Placement, changes: Changes = NO_CHANGES) -> Tensor:
@@ -59,8 +59,8 @@ def emit(attended: Tensor, latent: Latent, changes: Changes = NO_CHANGES) -> Ten
 
 
 def _multiply(x: Tensor, latent: Latent, out: Tensor, to: Placement | None, changes: Changes) -> None:
-    absorbing, emitting = next(both for tokens, both in BLOCKS.items() if len(x) <= tokens)
-    weight, blocks = (latent.keys, absorbing) if to else (latent.values, emitting)
+    weight, sizes = (latent.keys, ABSORBING) if to else (latent.values, EMITTING)
+    blocks = next(blocks for tokens, blocks in sizes.items() if len(x) <= tokens)
     heads, outputs, inputs = weight.shape
     columns = min(blocks.outputs, outputs)
     options = chained(x.device) | ({} if to else {"launch_pdl": False})  # attention lets nothing start before it ends
@@ -69,7 +69,7 @@ def _multiply(x: Tensor, latent: Latent, out: Tensor, to: Placement | None, chan
         HEADS=heads, INPUTS=inputs, OUTPUTS=outputs, WIDTH=latent.keys.shape[2] + latent.values.shape[1],
         HALF=(x.shape[2] - inputs) // 2, INTERLEAVED=latent.interleaved, STRIDE=x.stride(0),
         ROWS=blocks.rows, COLUMNS=columns, STEP=inputs if to else min(blocks.step, inputs), SLOTS=blocks.slots,
-        num_warps=blocks.warps, **options,
+        **options,
     )  # fmt: skip
 
 

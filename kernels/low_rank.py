@@ -46,8 +46,8 @@ class Plan(NamedTuple):
 
 def shrink(plan: Plan, site: int, slices: int, x: Tensor, tiling: Tiling, launch: Launch) -> None:
     """Add A·x to `plan.shrunk`, for x [tokens, inputs]."""
-    options = _options(x, tiling, launch)
-    shrink_kernel[(launch.grid,)](*plan, site, slices, x, x.shape[1], ORDERED=tiling.ordered, **options)
+    options, most_parts = _options(x, tiling, launch), triton.cdiv(x.shape[1], max(launch.least, launch.block))
+    shrink_kernel[(launch.grid,)](*plan, site, slices, most_parts, x, x.shape[1], ORDERED=tiling.ordered, **options)
 
 
 def expand(
@@ -144,15 +144,15 @@ def _open_tall(
     return Tall(activations + first_row * width, width, tl.load(tile + ROWS), sums, stride, ranks)
 
 
-@triton.jit(do_not_specialize=["site", "slices"])
+@triton.jit(do_not_specialize=["site", "slices", "most_parts"])
 def shrink_kernel(
     header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor, slices: tl.tensor,
-    x: tl.tensor, inputs: tl.tensor, ORDERED: tl.constexpr,
+    most_parts: tl.tensor, x: tl.tensor, inputs: tl.tensor, ORDERED: tl.constexpr,
     TILE_ROWS: tl.constexpr, TALL: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: tl.constexpr = x.dtype.element_ty
     pairs, stride = tl.load(header + TILES) * slices, tl.load(header + STRIDE)
-    parts = tl.maximum(tl.num_programs(0) // tl.maximum(pairs, 1), 1)
+    parts = tl.minimum(tl.maximum(tl.num_programs(0) // tl.maximum(pairs, 1), 1), most_parts)
     for item in tl.range(tl.program_id(0), pairs * parts, tl.num_programs(0), disable_licm=TALL > 0):
         tile = tiles + item // parts // slices * (1 + SLOTS // RANK_STEP) * GROUP_FIELDS
         index, first_row = item // parts % slices, tl.load(tile + FIRST_ROW)

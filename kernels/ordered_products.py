@@ -58,7 +58,7 @@ def int8(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tens
 
 
 def blocks(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    tiles = Tiles(16 if len(x) <= 16 else 64, 64 if len(x) <= 128 else 128, 1, warps=4, stages=4)
+    tiles = Tiles(16 if len(x) <= 16 else 64, 64, 1, warps=4, stages=6) if len(x) <= 128 else Tiles(128, 128, 1, 8, 4)
     return product(round_blocks(x), weight, scales, bias, x.dtype, tiles)
 
 

@@ -22,6 +22,7 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     stages: int
     grid: int = 0  # of a kernel that is not fused
     registers: int | None = None  # at most, for each thread: fewer let more thread blocks share an SM
+    least: int = 0  # inputs to a shrink's thread block: each ends in atomic adds, which cost more than a short loop
 
     def options(self) -> Options:
         return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}

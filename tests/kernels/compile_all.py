@@ -103,7 +103,7 @@ def launch_quantized_products(fp8):
     packed_product(x[:1], pack_fp4(codes, codes[:, :64], ones[0, 0]), None, arrivals)
     int8_product(x, codes.view(torch.int8), ones[0], None, arrivals)
     if fp8:
-        block_product(x[:64], codes.view(torch.float8_e4m3fn), ones[:1], None, arrivals)
+        block_product(x, codes.view(torch.float8_e4m3fn), ones[:1], None, arrivals)
 
 
 def launch_experts(fp8):

@@ -102,8 +102,8 @@ def test_with_and_without_adapters(monkeypatch, case):
         few = structs.replace(tiling, launches={k: structs.replace(old, grid=2) for k, old in tiling.launches.items()})
         monkeypatch.setattr(settling, "tiling_for", lambda *_: few)
         if layer.second:
-            many = kernels.BLOCKS[math.inf][0]._replace(outputs=32, step=16)
-            monkeypatch.setattr(kernels, "BLOCKS", {math.inf: (many, many)})
+            for name in "ABSORBING", "EMITTING":
+                monkeypatch.setattr(kernels, name, {math.inf: kernels.MANY._replace(outputs=32, step=16)})
     for found, expected in zip(layer.run(Plain(kernels)), layer.run(Plain(latent_reference)), strict=True):
         assert_near(found, expected)
     arena, runs = layer.mixed()

@@ -140,7 +140,7 @@ def few(tiling):
         ("prompt beside decode", -2, True),
         ("large", -2, True),
         ("prompts", -2, False),
-        ("prompts", -3, True),
+        ("prompts", -2, True),
     ],
 )
 def test_overlapped(mix, size, general):
