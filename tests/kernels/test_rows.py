@@ -71,6 +71,14 @@ def test_every_tuned_product():
         check_product(max(choice.tokens - 3, 1), choice.outputs, choice.inputs, products)
 
 
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("library", ["torch", "unscaled", "sgl-kernel"])
+def test_every_library_that_a_table_may_name(library):
+    from loramux.kernels.products import Fp8Products
+
+    check_product(573, 4096, 14336, lambda *operands: Fp8Products(DEVICE).run(library, *operands))
+
+
 @pytest.mark.parametrize("biased", [False, True])
 def test_rescale(biased):
     y, bias = normal(3, 2100), normal(2100) if biased else None
