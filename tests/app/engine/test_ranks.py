@@ -137,10 +137,10 @@ def test_rounding_activations_by_parts_is_as_near_to_the_exact_model(group, base
 
 @ON_REQUEST
 @pytest.mark.parametrize("split", ["tensor", "experts"])
-def test_experts_in_whole_blocks_of_fp8_round_as_one_rank_does(group, tmp_path, split):
+def test_attention_and_experts_in_whole_blocks_of_fp8_round_as_one_rank_does(group, tmp_path, split):
     """An activation within float32's error of a tie can round either way, and spoils its sequence."""
     sizes = SIZES | {"hidden_size": 256, "moe_intermediate_size": 1024, "num_experts": 4, "mlp_only_layers": []}
-    source = make_mixture(tmp_path / "model", "qwen3_moe", **sizes | {"head_dim": 32, "num_hidden_layers": 1})
+    source = make_mixture(tmp_path / "model", "qwen3_moe", **sizes | {"head_dim": 128, "num_hidden_layers": 1})
     model, plain = write_quantized(source, tmp_path, WHOLE_BLOCKS)
     adapters = {"a": read_adapter(EVERYTHING_APART.write(plain, tmp_path / "a"), Checkpoint(model))}
     settings = EngineSettings(model_folder=str(model), adapter_memory=8 << 20, kv_memory=4 << 20, max_running=16)
