@@ -71,6 +71,11 @@ def test_every_way_to_multiply(code, group, inputs, monkeypatch):
     assert not arrivals.any()
 
 
+def test_the_larger_tiles_of_a_wide_weight():
+    (weight, values), x = random_weight("int4", 128, weight_only.WIDE, 128), normal(40, 128)
+    check(weight_only.packed_product(x, weight, None, new_arrivals(DEVICE)), x, values, None)
+
+
 def test_inputs_in_another_order():
     (weight, values), order = random_weight("int4", 32, 16, 128), torch.randperm(128, device=DEVICE)
     weight, values, x = replace(weight, order=order.int()), values[:, order.argsort()], normal(3, 128)
@@ -101,7 +106,10 @@ def random_blocks(outputs, inputs):
 ON_A_CARD = [*((tokens, 6144, 4096) for tokens in (1, 30, 100, 201, 2048)), (201, 256, 640)]  # some are not for cuBLAS
 
 
-@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(2, 128, 2176), (70, 256, 256), *ON_A_CARD * ON_GPU])
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"),
+    [(2, 128, 2176), (70, 256, 256), (2, weight_only.WIDE, 128), *ON_A_CARD * ON_GPU],
+)
 def test_block_product(tokens, outputs, inputs):
     """Each block of x has one size of its own, and values that FP8 holds, so that no tie can round two ways."""
     torch.manual_seed(tokens)

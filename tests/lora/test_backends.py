@@ -141,6 +141,7 @@ def few(tiling):
         ("large", -2, True),
         ("prompts", -2, False),
         ("prompts", -2, True),
+        ("prompts", -3, True),
     ],
 )
 def test_overlapped(mix, size, general):
