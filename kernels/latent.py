@@ -17,7 +17,7 @@ from loramux.kernels.changes import NO_CHANGES, Change, Changes, clear_shrunk, l
 from loramux.kernels.latent_reference import Latent
 from loramux.kernels.lookup import BIAS, GAIN, RANK_STEP, locate, norm_weight, read_field
 from loramux.kernels.operands import Placement
-from loramux.kernels.row_slots import gather, open_runs
+from loramux.kernels.row_slots import Gathered, Runs, gather, open_runs
 
 
 class Blocks(NamedTuple):
@@ -27,11 +27,13 @@ class Blocks(NamedTuple):
     outputs: int
     step: int  # of `emit`'s inputs at a time
     slots: int  # ranks at a time, of all the adapters of its rows
+    warps: int = 4
+    stages: int = 3
 
 
 MANY = Blocks(64, 128, 64, 32)
-ABSORBING = {256: Blocks(16, 64, 128, 32), math.inf: MANY}  # up to so many tokens
-EMITTING = {1024: Blocks(16, 128, 128, 32), math.inf: MANY}
+ABSORBING = {256: Blocks(16, 128, 128, 64, warps=8), math.inf: MANY}  # up to so many tokens
+EMITTING = {256: Blocks(16, 64, 64, 64, stages=5), 1024: Blocks(16, 64, 64, 32, stages=4), math.inf: MANY}
 
 
 def compress(y: Tensor, latent: Latent, to: Placement, changes: Changes = NO_CHANGES) -> Tensor:
@@ -69,7 +71,7 @@ def _multiply(x: Tensor, latent: Latent, out: Tensor, to: Placement | None, chan
         HEADS=heads, INPUTS=inputs, OUTPUTS=outputs, WIDTH=latent.keys.shape[2] + latent.values.shape[1],
         HALF=(x.shape[2] - inputs) // 2, INTERLEAVED=latent.interleaved, STRIDE=x.stride(0),
         ROWS=blocks.rows, COLUMNS=columns, STEP=inputs if to else min(blocks.step, inputs), SLOTS=blocks.slots,
-        **options,
+        num_warps=blocks.warps, num_stages=blocks.stages, **options,
     )  # fmt: skip
 
 
@@ -126,6 +128,36 @@ def _vectors(arena: tl.tensor, adapter: tl.tensor, offset: tl.tensor, column: tl
     return tl.load(locate(arena, adapter, offset, tl.float32)[:, None] + column[None, :], offset[:, None] != 0, absent)
 
 
+class Pass(NamedTuple):
+    """So many slots of a block's adapters, for one head."""
+
+    slots: Gathered
+    down: tl.tensor  # [1, slots], pointers to the factor that the inputs meet first
+    up: tl.tensor  # [slots, columns] of the other
+
+
+@triton.jit
+def _open_pass(
+    runs: Runs, arena: tl.tensor, site: tl.tensor, slot: tl.tensor, own: tl.tensor, column: tl.tensor,
+    LATENT: tl.constexpr, EXPANDED: tl.constexpr, KEYS: tl.constexpr, DTYPE: tl.constexpr,
+) -> Pass:  # fmt: skip
+    most = tl.maximum(runs.most, 1)  # the first pass is opened even if no row has a pair
+    slots = gather(Runs(runs.adapter, runs.run, most, runs.slots), arena, site, slot, LATENT, EXPANDED, DTYPE)
+    down, up = slots.b + own if KEYS else slots.a, slots.a if KEYS else slots.b + own
+    return Pass(slots, down[None, :], tl.load(up[:, None] + column[None, :], slots.used[:, None], 0.0))
+
+
+@triton.jit
+def _load_down(part: Pass, inner: tl.tensor) -> tl.tensor:
+    return tl.load(part.down + inner[:, None], part.slots.used[None, :], 0.0)
+
+
+@triton.jit
+def _expand(part: Pass, shrunk: tl.tensor, total: tl.tensor) -> tl.tensor:
+    scaled = tl.where(part.slots.member, shrunk * part.slots.scale[None, :], 0.0)
+    return tl.dot(scaled.to(part.up.dtype), part.up, total)
+
+
 @triton.jit(do_not_specialize=["site", "tokens"])
 def heads_kernel(
     header: tl.tensor, arena: tl.tensor, site: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor,
@@ -134,39 +166,47 @@ def heads_kernel(
     INTERLEAVED: tl.constexpr, STRIDE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, SLOTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `angles` it is `absorb`, which goes through B and then A, and else `emit`. A head has WIDTH rows of B."""
+    """With `angles` it is `absorb`, which goes through B and then A, and else `emit`. A head has WIDTH rows of B.
+
+    Latency bounds it, so the adapters' first pass, which is mostly the only one, shares the base's loop.
+    """
     DTYPE: tl.constexpr = x.dtype.element_ty
     KEYS: tl.constexpr = angles is not None
+    LATENT: tl.constexpr = OUTPUTS if KEYS else INPUTS
     row, head, inner = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.arange(0, STEP)
     column, live = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS), (row < tokens)[:, None]
     rows = x + row.to(tl.int64)[:, None] * STRIDE + head * (INPUTS + 2 * HALF)
-    own = head * WIDTH + (0 if KEYS else WIDTH - OUTPUTS)
+    weights = weight + (head * OUTPUTS + column[None, :]) * INPUTS + inner[:, None]
+    own, total = head * WIDTH + (0 if KEYS else WIDTH - OUTPUTS), tl.zeros([ROWS, COLUMNS], tl.float32)
+    if KEYS:  # which take one step, and load both weights while the kernel before still runs
+        matrix = tl.load(weights)
     if header is not None:
-        runs = open_runs(header, arena, site, row, tokens, RANK_STEP)
+        runs, slot = open_runs(header, arena, site, row, tokens, RANK_STEP), tl.arange(0, SLOTS)
         adapter, gain = runs.adapter, read_field(arena, runs.adapter, site, GAIN)
+        early = _open_pass(runs, arena, site, slot, own, column, LATENT, HEADS * WIDTH, KEYS, DTYPE)
+        shrunk = tl.zeros([ROWS, SLOTS], tl.float32)
+        if KEYS:
+            down = _load_down(early, inner)
     await_inputs(CHAINED)
-    if KEYS:  # which take one step
+    if KEYS:
         queries = tl.load(rows + inner[None, :], live, 0.0)
     if KEYS and header is not None:  # noqa: SIM102, as only this condition is known when compiling
         if tl.max(gain) != 0:
             queries = (queries * _vectors(arena, adapter, gain, own + inner, 1.0)).to(DTYPE)
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for at in range(0, INPUTS, STEP):
         inputs = queries if KEYS else tl.load(rows + at + inner[None, :], live, 0.0)
-        weights = tl.load(weight + (head * OUTPUTS + column[None, :]) * INPUTS + at + inner[:, None])
-        total = tl.dot(inputs, weights, total)
+        total = tl.dot(inputs, matrix if KEYS else tl.load(weights + at), total)
+        if header is not None:
+            shrunk = tl.dot(inputs, down if KEYS else _load_down(early, at + inner), shrunk)
     if header is not None:
-        for first in tl.range(0, runs.slots, SLOTS, num_stages=1, disable_licm=True):  # mostly one pass
-            member, used, scale, a, b = gather(
-                runs, arena, site, first + tl.arange(0, SLOTS), OUTPUTS if KEYS else INPUTS, HEADS * WIDTH, DTYPE
-            )
-            down, up = b + own if KEYS else a, a if KEYS else b + own
-            expand = tl.load(up[:, None] + column[None, :], used[:, None], 0.0)
-            shrunk = tl.zeros([ROWS, SLOTS], tl.float32)
+        total = _expand(early, shrunk, total)
+        for first in tl.range(SLOTS, runs.slots, SLOTS, num_stages=1, disable_licm=True):
+            more = _open_pass(runs, arena, site, first + slot, own, column, LATENT, HEADS * WIDTH, KEYS, DTYPE)
+            rest = tl.zeros([ROWS, SLOTS], tl.float32)
             for at in range(0, INPUTS, STEP):
                 again = queries if KEYS else tl.load(rows + at + inner[None, :], live, 0.0)
-                shrunk = tl.dot(again, tl.load(down[None, :] + at + inner[:, None], used[None, :], 0.0), shrunk)
-            total = tl.dot(tl.where(member, shrunk * scale[None, :], 0.0).to(DTYPE), expand, total)
+                rest = tl.dot(again, _load_down(more, at + inner), rest)
+            total = _expand(more, rest, total)
         if not KEYS:
             bias = read_field(arena, adapter, site, BIAS)
             if tl.max(gain) != 0:

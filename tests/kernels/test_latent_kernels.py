@@ -35,6 +35,8 @@ CASES = {
     "no query latent": (LITE, 50) if REAL else (SMALL, 19),
     "query latent, many rows": (FULL, 300) if REAL else (replace(SMALL, query_rank=48, interleaved=False), 7),
 }
+if REAL:
+    CASES["the largest blocks"] = LITE, 1100
 
 
 class Layer:
@@ -54,7 +56,8 @@ class Layer:
         torch.manual_seed(1)
         part, tokens, width = self.part, self.tokens, self.part.rank + self.part.rotary.dim
         rows, angles = torch.arange(tokens, dtype=torch.int32, device=DEVICE), normal(tokens, part.rotary.dim).float()
-        to = Placement(angles, rows.flip(0), rows + 3, normal(tokens, part.heads, width), normal(1, 20, 16, width))
+        cache = normal(1, tokens // 16 + 2, 16, width)
+        to = Placement(angles, rows.flip(0), rows + 3, normal(tokens, part.heads, width), cache)
         feed(normal(tokens, part.hidden), self.first)
         compressed = own.compress(self.first, normal(tokens, self.first.site.outputs), self.latent, to).clone()
         if self.second:
@@ -107,8 +110,10 @@ def test_with_and_without_adapters(monkeypatch, case):
     for found, expected in zip(layer.run(Plain(kernels)), layer.run(Plain(latent_reference)), strict=True):
         assert_near(found, expected)
     arena, runs = layer.mixed()
-    backend = settling.SettlingBackend(arena, Capacity(512, 512, 72))
+    backend = settling.SettlingBackend(arena, Capacity(2048, 2048, 72))
     backend._scratch.zero_()  # as a step's first joint does
-    found = layer.adapted(backend, runs)
-    for ours, theirs in zip(found, layer.adapted(LoopedBackend(select_kernels(DEVICE)), runs), strict=True):
-        assert_near(ours, theirs, roundings=2)
+    none_absorbed = [runs[3]._replace(start=0, end=2), Rows(2, layer.tokens, None)]
+    for step in runs, none_absorbed:
+        found = layer.adapted(backend, step)
+        for ours, theirs in zip(found, layer.adapted(LoopedBackend(select_kernels(DEVICE)), step), strict=True):
+            assert_near(ours, theirs, roundings=2)
