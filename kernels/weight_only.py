@@ -23,11 +23,14 @@ AHEAD = tl.constexpr(8)  # chunks to prefetch while the kernel before still runs
 
 
 def choose_tiles(tokens: int, weight: Packed) -> Tiles:
-    """The rule that `benchmarks/weight_only.py --sweep` found on an H100."""
+    """The rule that `benchmarks/weight_only.py --sweep` found on an H100, but for the stages of few tokens in 4 bits.
+
+    Six are faster for such a product alone, and four in a whole layer with adapters.
+    """
     nibbles, wide = PLANES[weight.code] == 4, weight.shape[0] >= WIDE
     if tokens <= 32:  # a weight's scales are loaded first, so it takes a deep pipeline to keep memory busy
-        outputs = 64 if nibbles else 128
-        tiles, blocks = Tiles(16 if tokens <= 16 else 32, outputs, 1, warps=4, stages=6), 24576 // outputs
+        outputs, stages = (64, 4) if nibbles else (128, 6)
+        tiles, blocks = Tiles(16 if tokens <= 16 else 32, outputs, 1, warps=4, stages=stages), 24576 // outputs
     elif tokens <= 64:
         tiles, blocks = Tiles(64, 128 if wide else 64, 1, warps=4, stages=3 if wide and not nibbles else 4), 192
     else:
