@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from loramux.app.sampling_params import Sampling
+
 PAGE_SIZE = 16  # tokens in a page of the KV cache
 
 Device = Literal["cuda", "cpu"]
@@ -43,27 +45,6 @@ class HostAdapter(Struct, frozen=True, array_like=True):
     key: str  # equal keys mean equal content
     offset: int
     size: int
-
-
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Validated, with the model's defaults filled in."""
-
-    max_new_tokens: int
-    min_new_tokens: int = 0
-    temperature: float = 0.0
-    top_k: int = 0  # 0 keeps every token
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] = {}
-    seed: int = 0  # in [0, 2**63)
-    stop_token_ids: list[int] = []  # with the EOS ids, unless the request ignores those
-    logprobs: bool = False
-    prompt_logprobs: bool = False
-    top_logprobs: int = 0
-    processed_logprobs: bool = False
 
 
 class Grammar(Struct, frozen=True, array_like=True):

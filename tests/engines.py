@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 from loramux.app.engine.engine import Engine
-from loramux.app.messages import EngineSettings, Failure, HostAdapter, Sampling, Score, Submit
+from loramux.app.messages import EngineSettings, Failure, HostAdapter, Score, Submit
+from loramux.app.sampling_params import Sampling
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora import ends
 from loramux.lora.extents import aligned

@@ -8,7 +8,8 @@ import torch
 from loramux.app.engine.budget import Budget
 from loramux.app.engine.scheduler import WITHDRAWN, Scheduler
 from loramux.app.engine.step import PAGE_SIZE, window_reach
-from loramux.app.messages import EngineSettings, Grammar, Pin, Sampling, Submit
+from loramux.app.messages import EngineSettings, Grammar, Pin, Submit
+from loramux.app.sampling_params import Sampling
 from loramux.kernels.state_slots import FORK_STRIDE
 
 VOCAB = 50

@@ -10,7 +10,8 @@ import torch
 
 from loramux.app.engine_client import EngineClient
 from loramux.app.host_arena import create_arena
-from loramux.app.messages import PAGE_SIZE, EngineSettings, Sampling, Submit
+from loramux.app.messages import PAGE_SIZE, EngineSettings, Submit
+from loramux.app.sampling_params import Sampling
 from tests.test_gpu_parity import KV_BYTES_A_TOKEN, SHAPE
 from tests.tiny import VOCAB, make_model
 

@@ -10,7 +10,7 @@ from typing import Any
 import structlog
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from loramux.app.api.generation import Prompt
+from loramux.app.api.choice import Prompt
 from loramux.app.api.request import Chat
 from loramux.app.api.service import Service
 from loramux.app.api.visit import Visit, current_visit

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from loramux.app.api.generation import Prompt
+from loramux.app.api.choice import Prompt
 from loramux.app.api.request import GenerationRequest, invalid
 from loramux.app.messages import EngineSettings
 from loramux.app.settings import Settings

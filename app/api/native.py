@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from loramux.app.api.choice import Choice, Prompt
 from loramux.app.api.conversation import Messages, image_urls, template_messages
-from loramux.app.api.generation import Choice, Generation, Prompt
+from loramux.app.api.generation import Generation
 from loramux.app.api.problems import details
 from loramux.app.api.reply import DONE
 from loramux.app.api.request import Chat, GenerationRequest, Options, invalid

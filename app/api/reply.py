@@ -10,7 +10,8 @@ from typing import Protocol
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from loramux.app.api.generation import Choice, Generation
+from loramux.app.api.choice import Choice
+from loramux.app.api.generation import Generation
 from loramux.app.api.limits import check_prompt_logprobs
 from loramux.app.errors import Problem
 

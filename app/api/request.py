@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from loramux.app.api.pooling import Pooling
 from loramux.app.errors import Problem
-from loramux.app.messages import Sampling
+from loramux.app.sampling_params import Sampling
 from loramux.app.settings import Settings
 from loramux.app.text.codec import Chat as Chat
 from loramux.app.text.codec import Codec
@@ -63,14 +64,6 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
 
-class Pooling(Struct, kw_only=True):
-    """How to make one vector of a prompt's hidden states."""
-
-    method: Literal["last", "mean"] = "last"
-    normalize: bool = True
-    dimensions: int | None = None  # only so many of the first are kept, before normalizing
-
-
 class GenerationRequest(Struct, kw_only=True):
     input: str | list[int] | Chat | Callable[[Codec, int], list[int]]  # a function also gets the context's length
     adapters: list[tuple[str, float]]  # ID or ID@VERSION, and weight. None of them is the base model
@@ -94,13 +87,6 @@ class GenerationRequest(Struct, kw_only=True):
 
 def invalid(detail: str) -> Problem:
     return Problem(400, "invalid_request", detail)
-
-
-def check_pooling(pooling: Pooling | None, width: int) -> None:
-    if pooling and pooling.dimensions is not None and not 0 < pooling.dimensions <= width:
-        raise invalid(
-            f"`dimensions` is {pooling.dimensions}, and this model's embeddings have {width}. Give 1 to {width}."
-        )
 
 
 def check_ids(ids: list[int], what: str, vocab_size: int) -> None:

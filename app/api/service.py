@@ -8,19 +8,12 @@ from loramux.app.api.admission import Admission
 from loramux.app.api.buffers import Buffers
 from loramux.app.api.callers import Caller
 from loramux.app.api.chats import Chats
-from loramux.app.api.constraints import resolve_grammar
-from loramux.app.api.generation import Generation, Prompt
-from loramux.app.api.images import Images, ModelInput
+from loramux.app.api.choice import Prompt
+from loramux.app.api.generation import Generation
+from loramux.app.api.images import Images
 from loramux.app.api.limits import check_limits, check_prompt_logprobs
-from loramux.app.api.request import (
-    Chat,
-    GenerationRequest,
-    check_ids,
-    check_pooling,
-    fit_context,
-    last_match,
-    resolve_sampling,
-)
+from loramux.app.api.prompts import Prompts
+from loramux.app.api.request import GenerationRequest
 from loramux.app.api.usage import Usage
 from loramux.app.engine_client import EngineClient, as_problem
 from loramux.app.errors import Problem
@@ -31,7 +24,6 @@ from loramux.app.text.codec import Codec
 from loramux.app.text.codecs import Codecs
 
 SHUTTING_DOWN = Failure(503, "shutting_down", "The server is shutting down. Send the request again.")
-INLINE_CHARACTERS = 512  # tokenizing up to this many costs about as much as a trip to a thread
 
 
 class Service:
@@ -45,6 +37,7 @@ class Service:
         self.buffers = Buffers(settings)
         self.images = Images(settings, engine)
         self.chats = Chats(codecs.base, self.images, settings.engine.max_queue_wait)
+        self._prompts = Prompts(settings, codecs.base, self.chats, self.images)
         self.admission = Admission(settings, engine)
         self.usage = Usage(settings.max_adapter_labels, registry.has_seen)
 
@@ -77,10 +70,13 @@ class Service:
             for request in requests:
                 if prompts:
                     await asyncio.sleep(0)  # streams go on between a batch's prompts
-                check_pooling(request.pooling, self.codecs.base.model_hidden_size)
                 if (named := tuple(request.adapters)) not in versions:  # once, or a batch could straddle an update
                     versions[named] = await self.hold(request.adapters, caller, held)
-                prompts.append(await self._prepare(request, *versions[named], caller, ticket.sequences, held))
+                prompts.append(
+                    await self._prompts.prepare(
+                        request, *versions[named], caller, ticket.sequences, held, self.max_context
+                    )
+                )
             check_prompt_logprobs(prompts)
             return ticket.follow(Generation(prompts, self.engine, held))
 
@@ -93,43 +89,3 @@ class Service:
         lease = await self.adapters(caller).lease(adapters)
         held.callback(lease.release)
         return lease, await self.codecs.of_adapter(lease.text.key, lease.text.files) if lease.text else self.codecs.base
-
-    async def _prepare(
-        self,
-        request: GenerationRequest,
-        lease: Lease | None,
-        codec: Codec,
-        caller: Caller,
-        sequences: int,
-        held: ExitStack,
-    ) -> Prompt:
-        base_vocab = self.codecs.base.model_vocab_size
-        encoded = await self._tokenize(request, codec, caller)
-        ids = encoded.ids
-        max_new_tokens = fit_context(request, len(ids), codec, self.max_context)
-
-        adapter, start, vocab_size = None, 0, base_vocab
-        if lease:
-            # An aLoRA adapter acts from its last invocation on, and not at all without one.
-            match = last_match(ids, lease.invocation_tokens) if lease.invocation_tokens else 0
-            if match is not None:
-                adapter, start, vocab_size = lease.adapter, match, lease.vocab_size
-        check_ids(ids, "The prompt", vocab_size)
-        check_ids(ids[:start], "The prompt before the adapter's invocation", base_vocab)
-        sampling = resolve_sampling(request, max_new_tokens, codec, vocab_size, self.settings)
-        grammar = await resolve_grammar(request, ids, codec, vocab_size, sequences, self.settings)
-        versions, salt = lease.versions if lease else [], caller.cache_salt(request.options.cache_salt)
-        placed = await self.images.show(encoded.images, salt, held)
-        return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt, grammar, placed)
-
-    async def _tokenize(self, request: GenerationRequest, codec: Codec, caller: Caller) -> ModelInput:
-        input = request.input
-        if callable(input):
-            return ModelInput(await asyncio.to_thread(input, codec, self.max_context))
-        if isinstance(input, list):
-            return ModelInput(input)
-        if isinstance(input, Chat):
-            return await self.chats.encode(input, codec, caller, self.max_context)
-        if len(input) <= INLINE_CHARACTERS:
-            return ModelInput(codec.encode(input, self.max_context, request.add_special_tokens))
-        return ModelInput(await asyncio.to_thread(codec.encode, input, self.max_context, request.add_special_tokens))

@@ -8,7 +8,8 @@ from msgspec.structs import asdict
 
 from loramux.app.api import request as fields
 from loramux.app.api.body import decode_json
-from loramux.app.api.generation import Choice, Generation
+from loramux.app.api.choice import Choice
+from loramux.app.api.generation import Generation
 from loramux.app.api.reply import DONE
 from loramux.app.api.request import GenerationRequest, Options, invalid
 from loramux.app.api.translation import (

@@ -9,9 +9,10 @@ from loramux.app.api.access import ADMIN, OPEN
 from loramux.app.api.adapters import Adapters
 from loramux.app.api.body import AnyRequest, read_json
 from loramux.app.api.callers import caller
+from loramux.app.api.pooling import Pooling
 from loramux.app.api.problems import errors_as
 from loramux.app.api.reply import finished
-from loramux.app.api.request import GenerationRequest, Options, Pooling
+from loramux.app.api.request import GenerationRequest, Options
 from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
 from loramux.app.api.sglang import SGLangInput, error_body

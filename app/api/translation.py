@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from loramux.app.api.body import check_shape
-from loramux.app.api.generation import Choice
+from loramux.app.api.choice import Choice
 from loramux.app.api.limits import check_limit
 from loramux.app.api.request import invalid
 from loramux.app.api.spelling import token_text

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from loramux.app.api.buffers import Buffers
 from loramux.app.api.callers import Caller
-from loramux.app.api.generation import Choice, Generation
+from loramux.app.api.choice import Choice
+from loramux.app.api.generation import Generation
 from loramux.app.api.request import GenerationRequest
 
 Tokens = tuple[int, int, int, int]  # of the prompt, of those the cached, generated, and of those the accepted

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from loramux.app.engine.scores import Scores, score
 from loramux.app.engine.transfer import download, upload
-from loramux.app.messages import Sampling, Score
+from loramux.app.messages import Score
+from loramux.app.sampling_params import Sampling
 from loramux.kernels import sampling
 
 HUGE = 1e30  # settings are clipped to this and its inverse, so that float32 holds them and no 0 meets an inf

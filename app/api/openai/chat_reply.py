@@ -7,7 +7,8 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from loramux.app.api.assistant.parser import CallPart, Parts
-from loramux.app.api.generation import Choice, Generation
+from loramux.app.api.choice import Choice
+from loramux.app.api.generation import Generation
 from loramux.app.api.openai.chat import ChatBody, Turn
 from loramux.app.api.openai.writer import IMPOSSIBLE, Envelope, News, OpenAIWriter, PromptLogprobs
 from loramux.app.api.request import Chat

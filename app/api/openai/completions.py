@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from loramux.app.api import request as fields
-from loramux.app.api.generation import Choice, Generation
+from loramux.app.api.choice import Choice
+from loramux.app.api.generation import Generation
 from loramux.app.api.openai.sampling import Sampled
 from loramux.app.api.openai.writer import IMPOSSIBLE, Envelope, OpenAIWriter, PromptLogprobs
 from loramux.app.api.request import GenerationRequest

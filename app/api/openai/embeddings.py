@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from loramux.app.api.generation import Choice
+from loramux.app.api.choice import Choice
 from loramux.app.api.native import AdapterVersion
 from loramux.app.api.openai.models import Named
 from loramux.app.api.openai.writer import adapter_version
-from loramux.app.api.request import GenerationRequest, Options, Pooling
+from loramux.app.api.pooling import Pooling
+from loramux.app.api.request import GenerationRequest, Options
 from loramux.app.api.translation import (
     Ignored,
     Prompts,

@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from loramux.app.api.generation import Choice, Generation, Prompt
+from loramux.app.api.choice import Choice, Prompt
+from loramux.app.api.generation import Generation
 from loramux.app.api.native import AdapterVersion
 from loramux.app.api.openai.errors import error_body
 from loramux.app.api.openai.sampling import Sampled, StreamOptions

@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 from loramux.app.api import request as fields
 from loramux.app.api.answers import Answer, ResponseFormat
 from loramux.app.api.limits import check_echo
-from loramux.app.api.request import GenerationRequest, Options, Pooling, invalid
+from loramux.app.api.pooling import Pooling
+from loramux.app.api.request import GenerationRequest, Options, invalid
 from loramux.app.api.translation import UNTIL_FULL, Ignored, Unsupported, not_supported, refuse_unsupported, truncated
 from loramux.app.settings import Settings
 

@@ -7,7 +7,8 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict
 
-from loramux.app.api.generation import Choice, Generation
+from loramux.app.api.choice import Choice
+from loramux.app.api.generation import Generation
 from loramux.app.api.spelling import token_text
 from loramux.app.api.tgi.bodies import Parameters, TGIBody
 from loramux.app.api.tgi.errors import error_body

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from loramux.app.api.generation import Prompt
+from loramux.app.api.choice import Prompt
 from loramux.app.api.limits import MAX_NAMED_TOKENS, check_prompt_logprobs
 from loramux.app.api.request import GenerationRequest, Options
 from loramux.app.errors import Problem
-from loramux.app.messages import Sampling
+from loramux.app.sampling_params import Sampling
 
 MESSAGES = [{"role": "user", "content": "x"}]
 CALL = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 30_000})}}

@@ -11,7 +11,7 @@ import torch
 from transformers.generation import logits_process as processors
 
 from loramux.app.engine.sampler import Sampler
-from loramux.app.messages import Sampling
+from loramux.app.sampling_params import Sampling
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"

@@ -12,9 +12,10 @@ from safetensors.numpy import load_file, save_file
 
 from loramux.app.errors import Problem
 from loramux.app.host_arena import create_arena
-from loramux.app.messages import Sampling, Submit
+from loramux.app.messages import Submit
 from loramux.app.registry.registry import Registry
 from loramux.app.registry.sweeper import sweep
+from loramux.app.sampling_params import Sampling
 from loramux.app.settings import Settings
 
 ARENA = 8 << 20

@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from loramux.app.api.generation import Choice, Prompt
+from loramux.app.api.choice import Choice, Prompt
 from loramux.app.api.native import alternatives
 from loramux.app.api.request import GenerationRequest, Options
 from loramux.app.api.spelling import token_bytes
-from loramux.app.messages import Grammar, Output, Sampling, Score
+from loramux.app.messages import Grammar, Output, Score
+from loramux.app.sampling_params import Sampling
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.detokenizer import Detokenizer, StopStrings
 from tests.tiny import make_tokenizer

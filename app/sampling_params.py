@@ -1,0 +1,24 @@
+"""How the engine chooses a sequence's tokens."""
+
+from msgspec import Struct
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Validated, with the model's defaults filled in."""
+
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0  # in [0, 2**63)
+    stop_token_ids: list[int] = []  # with the EOS ids, unless the request ignores those
+    logprobs: bool = False
+    prompt_logprobs: bool = False
+    top_logprobs: int = 0
+    processed_logprobs: bool = False
