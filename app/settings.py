@@ -42,7 +42,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_queue: int = 4096
     max_stop_strings: int = 32
     max_top_logprobs: int = 20
-    max_choices: int = 128
+    max_choices: int = 8192
     max_mixed_adapters: int = 16
     max_grammar_bytes: int = 1 << 20
     max_image_bytes: int = 10 << 20

@@ -121,7 +121,7 @@ def serve(
     max_queue_wait: Annotated[float, seconds(LIMITS, "Seconds that a request waits.", min=0.01)] = 60,
     max_stop_strings: Annotated[int, flag(LIMITS, "`stop` strings in a request.", min=0)] = 32,
     max_top_logprobs: Annotated[int, flag(LIMITS, "`top_logprobs` in a request.", min=0)] = 20,
-    max_choices: Annotated[int, flag(LIMITS, "Sequences in a request: prompts times `n`.", min=1)] = 128,
+    max_choices: Annotated[int, flag(LIMITS, "Sequences in a request: prompts times `n`.", min=1)] = 8192,
     max_mixed_adapters: Annotated[int, flag(LIMITS, "`adapters` in a request.", min=1)] = 16,
     max_grammar_bytes: Annotated[int | None, size(LIMITS, "A JSON schema, regex or grammar.", "1MiB")] = None,
     max_images: Annotated[int, flag(LIMITS, "Images in a request. 0 leaves the vision tower out.", min=0)] = 32,
