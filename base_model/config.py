@@ -12,6 +12,7 @@ from loramux.base_model.families import FAMILIES, LLAMA, WITH_VISION
 from loramux.base_model.families.family import Experts, Family
 from loramux.base_model.parts import Part, standard_layer
 from loramux.base_model.sites import Site
+from loramux.base_model.utf8 import decode_utf8
 from loramux.base_model.vision.shape import SEEING, Vision, describe_vision
 
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
@@ -82,7 +83,7 @@ def read_config(folder: Path) -> ModelConfig:
 
     path = folder / "config.json"
     try:
-        stored = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
+        stored = msgspec.json.decode(decode_utf8(path.read_bytes()), type=dict[str, Any])
     except (OSError, ValueError) as error:
         raise ModelRejected(f"Cannot read {path}: {error}. Name a folder that holds a transformers model.") from error
     model_type, supported = stored.pop("model_type", None), [*FAMILIES, *WITH_VISION]

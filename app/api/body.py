@@ -14,6 +14,7 @@ from litestar import Request
 from loramux.app.api.visit import current_visit
 from loramux.app.errors import Problem
 from loramux.app.settings import Settings
+from loramux.base_model.utf8 import decode_utf8
 
 T = TypeVar("T")
 AnyRequest = Request[Any, Any, Any]
@@ -57,7 +58,7 @@ async def read_body(request: AnyRequest, settings: Settings) -> bytes:
             413, "body_too_large", f"The body is larger than {limit:,} bytes. Send less, or raise --max-body-bytes."
         )
     try:
-        body = b"".join(chunks).decode("utf-8-sig").encode()
+        body = decode_utf8(b"".join(chunks)).encode()
     except UnicodeDecodeError:
         raise Problem(400, "malformed_json", "The body is not UTF-8. Send JSON in that encoding.") from None
     if count_openers(body) > settings.max_json_depth:

@@ -9,6 +9,7 @@ import typer
 from loramux.app.cli.client import DEFAULT_URL, Url, check, connect
 from loramux.app.cli.terminal import AsJson, print_json
 from loramux.app.errors import Problem
+from loramux.base_model.utf8 import decode_utf8
 
 
 def read_prompt(argument: str) -> str:
@@ -16,7 +17,7 @@ def read_prompt(argument: str) -> str:
     try:
         if argument != "-":
             return argument.encode().decode()
-        return sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
+        return decode_utf8(sys.stdin.buffer.read()).replace("\r\n", "\n")
     except UnicodeError:
         raise typer.BadParameter("It is not UTF-8 text. Convert it, as with iconv.", param_hint="PROMPT") from None
 

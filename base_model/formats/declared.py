@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from loramux.base_model.config import ModelRejected
+from loramux.base_model.utf8 import decode_utf8
 
 SUPPORTED = (
     "16-bit weights; fp8; gptq in 4 or 8 bits; awq in 4 bits (gemm); modelopt FP8 or NVFP4; gpt-oss's mxfp4; "
@@ -47,7 +48,7 @@ def read_declared(folder: Path, quantization: dict[str, Any] | None) -> Declared
 
 def _read(folder: Path, config: dict[str, Any] | None) -> Declared:
     if not config and (folder / MODELOPT_FILE).exists():
-        config = msgspec.json.decode((folder / MODELOPT_FILE).read_text("utf-8-sig")) | {"quant_method": "modelopt"}
+        config = msgspec.json.decode(decode_utf8((folder / MODELOPT_FILE).read_bytes())) | {"quant_method": "modelopt"}
     if not config:
         return Declared()
     method = config.get("quant_method") or config.get("producer", {}).get("name")
