@@ -1,13 +1,30 @@
 """Which files of a trainer's output folder are the adapter. Importing this does not import torch."""
 
+import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from loramux.lora.adapter import AdapterRejected, quote
 
 CONFIG = "adapter_config.json"
 SAFETENSORS = "adapter_model.safetensors"
 PICKLE = "adapter_model.bin"
+GENERATION = "generation_config.json"
+
+# Side files are all but the config and the weights. Each kind is a pattern of paths, which JavaScript reads too.
+VOCABULARY = r"tokenizer(\.\d[\d.]{0,20})?\.json|(tokenizer|tiktoken)\.model|tekken\.json|vocab\.json|merges\.txt"
+TOKENIZER_SETTINGS = r"(tokenizer_config|special_tokens_map|added_tokens)\.json"
+TEMPLATES = r"chat_template\.(jinja|json)|additional_chat_templates/[^/\\]{1,100}\.jinja"
+MODULE_FOLDER = r"\d{1,2}_[A-Za-z]{1,40}"  # as sentence-transformers names them
+SENTENCE_MODULES = (
+    r"(modules|config_sentence_transformers|sentence_bert_config)\.json|"
+    rf"{MODULE_FOLDER}/(config\.json|model\.safetensors)"
+)
+SIDE_FILE = re.compile("|".join((VOCABULARY, TOKENIZER_SETTINGS, TEMPLATES, re.escape(GENERATION), SENTENCE_MODULES)))
+SIDE_FOLDER = re.compile(f"additional_chat_templates|{MODULE_FOLDER}")
+MAX_SIDE_FILES = 64
+
 TOKENIZER_FILES = (
     "added_tokens.json",
     "merges.txt",
@@ -18,7 +35,6 @@ TOKENIZER_FILES = (
     "vocab.json",
 )
 TEMPLATE = "chat_template.jinja"
-GENERATION = "generation_config.json"
 TEXT_FILES = (*TOKENIZER_FILES, TEMPLATE, GENERATION)
 
 MLX = (
@@ -27,13 +43,29 @@ MLX = (
 )
 
 
+def list_folder(folder: Path) -> list[str]:
+    """The names in a folder, and as FOLDER/NAME those in its subfolders that can hold side files."""
+    names = os.listdir(folder)
+    inner = [name for name in names if SIDE_FOLDER.fullmatch(name) and (folder / name).is_dir()]
+    return names + [f"{name}/{file}" for name in inner for file in os.listdir(folder / name)]
+
+
+def side_files(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if SIDE_FILE.fullmatch(name) and name.isprintable())
+
+
 def adapter_files(names: Iterable[str]) -> list[str]:
-    """Of a folder's top-level names: the config, the weights, then any tokenizer, template and generation files."""
+    """Of names such as `list_folder` gives: the config, the weights, then any side files."""
     present = set(names)
     weights = next((name for name in (SAFETENSORS, PICKLE) if name in present), None)
     if weights is None or CONFIG not in present:
         raise AdapterRejected(_explain(present, weights))
-    return [CONFIG, weights, *(name for name in TEXT_FILES if name in present)]
+    if len(side := side_files(present)) > MAX_SIDE_FILES:
+        raise AdapterRejected(
+            f"The folder has {len(side)} tokenizer, template and module files, and {MAX_SIDE_FILES} is the limit. "
+            "Remove those that the adapter does not use."
+        )
+    return [CONFIG, weights, *side]
 
 
 def refuse_lfs_pointer(name: str, start: bytes) -> None:
