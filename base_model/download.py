@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-import httpx
 from huggingface_hub import constants, snapshot_download
+from huggingface_hub.utils import httpx  # the client that the hub uses, whose errors are not those of ours
 
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.formats.declared import read_declared

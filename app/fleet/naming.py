@@ -1,13 +1,12 @@
 """The adapter that a request names, in any protocol. It only guides routing: the replica judges the request."""
 
-import codecs
-
 import msgspec
 from msgspec import Struct
 
 from loramux.app.api.openai.models import adapter_of
 from loramux.app.errors import Problem
 from loramux.app.registry.ids import parse_reference
+from loramux.base_model.utf8 import decode_utf8
 
 ADMIN = "/admin/adapters/"
 
@@ -45,7 +44,7 @@ def named_ids(path: str, body: bytes | bytearray, base: str, most: int) -> list[
     try:
         if path.startswith(ADMIN):
             return [parse_reference(path.removeprefix(ADMIN))[0]]
-        references = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=Names).references(base)
+        references = msgspec.json.decode(decode_utf8(body), type=Names).references(base)
         return sorted({parse_reference(each)[0] for each in references if each}) if len(references) <= most else []
     except (Problem, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return []

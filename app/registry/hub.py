@@ -9,8 +9,8 @@ from functools import partial
 from typing import TypeVar
 from urllib.parse import unquote
 
-import httpx
 from huggingface_hub import HfApi, errors
+from huggingface_hub.utils import httpx  # the client that the hub uses, whose errors are not those of ours
 
 from loramux.app.errors import Problem
 from loramux.app.registry.limits import NoAdapter, check_sizes, choose_files, not_found
