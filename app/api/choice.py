@@ -1,6 +1,7 @@
 """A prompt that is ready for the engine, and one choice of its reply: its tokens, text and scores."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -29,6 +30,7 @@ class Prompt:
     cache_salt: str
     grammar: Grammar | None = None
     images: list[PlacedImage] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)  # of its tokens, filled in before any choice's first output
 
 
 class Choice:
@@ -40,13 +42,18 @@ class Choice:
         self.ids: list[int] = []
         self.pieces: list[str] = []  # of the text
         self.scores: list[Score] = []
-        self.prompt_scores: list[Score] = []
+        self.prompt_scores = prompt.scores  # one list for all the prompt's choices
         self.embedding: NDArray[np.float32] | None = None
         self.cached_tokens = 0
         self.accepted_tokens = 0  # right guesses, each of which added a token to its step
         self.finish: Literal["stop", "length"] | None = None
         self.matched: str | int | None = None  # the string or token that stopped it
+        self._stops = StopStrings(prompt.request.options.stops) if prompt.request.options.stops else None
 
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        """Made for the first token, so that thousands of waiting choices cost little."""
+        prompt = self.prompt
         options, codec = prompt.request.options, prompt.codec
         skipped = set() if options.skip_special_tokens is False else codec.special_ids
         if prompt.request.kept_tokens:
@@ -54,14 +61,13 @@ class Choice:
         # A chat's reply is a text of its own, but a regex has counted the space that such a text may lose.
         chat, regex = prompt.request.input, prompt.grammar and prompt.grammar.kind == "regex"
         alone = isinstance(chat, Chat) and not (chat.continue_final_message or regex)
-        self._detokenizer = Detokenizer(codec.tokenizer, skipped, () if alone else prompt.input_ids)
-        self._stops = StopStrings(options.stops) if options.stops else None
+        return Detokenizer(codec.tokenizer, skipped, () if alone else prompt.input_ids)
 
     def take(self, output: Output) -> None:
         if output.cached_tokens:
             self.cached_tokens = output.cached_tokens
         if output.prompt_scores:
-            self.prompt_scores = output.prompt_scores
+            self.prompt_scores[:] = output.prompt_scores
         if output.embedding and (pooling := self.prompt.request.pooling):
             self.embedding = shape_embedding(output.embedding, pooling)
         stop_token, before = output.finish == "stop", len(self.ids)
