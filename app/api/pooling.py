@@ -15,6 +15,7 @@ class Pooling(Struct, kw_only=True):
     method: Literal["last", "mean"] = "last"
     normalize: bool = True
     dimensions: int | None = None  # only so many of the first are kept, before normalizing
+    start: int = 0  # the tokens before it are left out of the mean
 
 
 def check_pooling(pooling: Pooling | None, width: int) -> None:

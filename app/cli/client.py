@@ -16,6 +16,7 @@ from loramux.app.cli.terminal import plain
 from loramux.app.errors import Problem
 from loramux.app.registry.ids import parse_reference
 from loramux.app.registry.limits import choose_files
+from loramux.lora.files import list_folder
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -101,7 +102,7 @@ class Client:
         with ExitStack() as stack:
             files: list[tuple[str, tuple[str, BinaryIO]]] = []
             try:
-                for name in choose_files(os.listdir(folder)):
+                for name in choose_files(list_folder(folder)):
                     file = bar.open(folder / name, "rb", description=name) if bar else (folder / name).open("rb")
                     files.append(("files", (name, stack.enter_context(file))))
             except OSError as error:
