@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from loramux.app.errors import Problem
 from loramux.app.registry.buckets import parse_bucket_url
+from loramux.base_model.utf8 import decode_utf8
 
 MAX_FILE = 16 << 20
 SHORTEST = 12
@@ -71,11 +72,11 @@ def has_admin(keys: dict[str, Key]) -> bool:
 
 def read_tables(path: Path) -> dict[str, object]:
     try:
-        with path.expanduser().open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE + 1)
-        if len(text) > MAX_FILE:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_FILE + 1)
+        if len(data) > MAX_FILE:
             raise KeysRejected(f"{path} is larger than {MAX_FILE >> 20} MiB. Name the keys' own file.")
-        tables = tomllib.loads(text)
+        tables = tomllib.loads(decode_utf8(data))
     except OSError as error:  # without the name, which may be a key that was given to the wrong flag
         raise KeysRejected(f"The file of --keys cannot be read: {error.strerror}. Give a TOML file's path.") from None
     except UnicodeError:

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from loramux.base_model.utf8 import decode_utf8
+
 UNITS = {"": 1} | {
     f"{unit}{i}b": base ** (n + 1) for n, unit in enumerate("kmgt") for i, base in (("", 1000), ("i", 1024))
 }
@@ -186,7 +188,7 @@ def read_template(given: str) -> str:
 
     try:
         is_text = "{" in given and not os.path.exists(given)
-        template = given if is_text else Path(given).read_text("utf-8-sig")
+        template = given if is_text else decode_utf8(Path(given).read_bytes())
         render_jinja_template([], chat_template=template)  # only compiles it
     except (OSError, UnicodeError, TemplateSyntaxError) as error:
         raise typer.BadParameter(f"{error}. Give a Jinja template or its file.", param_hint="--chat-template") from None

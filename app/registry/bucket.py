@@ -71,8 +71,10 @@ class Bucket:
             await self._client.delete_async(self._prefix + key)
 
     async def remove_folder(self, prefix: str) -> None:
-        for name in await self.names(prefix):
-            await self.remove(f"{prefix}/{name}")
+        with self._errors():
+            items = await self._client.list_async(self._prefix + prefix).collect_async()
+        for item in items:
+            await self.remove(item["path"].removeprefix(self._prefix))
 
     async def prepare(self, file: Path) -> None:
         """Nothing can be sent before the folder has its name."""

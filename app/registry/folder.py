@@ -100,12 +100,14 @@ class Folder:
     async def publish(self, draft: Draft, prefix: str) -> None:
         def work() -> None:
             folder = self._root / prefix
-            folder.mkdir()
+            folders = sorted({(folder / name).parent for name in draft.files})
+            for inner in folders:
+                inner.mkdir()
             for name in draft.files:
                 os.link(draft.path / name, folder / name)
                 _sync(folder / name)
-            _sync(folder)
-            _sync(folder.parent)
+            for inner in *reversed(folders), folder.parent:
+                _sync(inner)
 
         await self._run(work)
 

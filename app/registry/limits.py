@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from loramux.app.errors import Problem
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.files import adapter_files
+from loramux.lora.files import PICKLE, SAFETENSORS, adapter_files
 
 MAX_TEXT_FILE = 128 << 20  # configs and tokenizers are read whole
 
@@ -14,7 +14,7 @@ class NoAdapter(Problem):
 
 
 def is_weights(name: str) -> bool:
-    return name.endswith((".safetensors", ".bin"))
+    return name in (SAFETENSORS, PICKLE)
 
 
 def choose_files(names: Iterable[str]) -> list[str]:

@@ -26,7 +26,7 @@ class File(Struct, frozen=True, gc=False):
     hash: str
 
 
-class Content(Struct, frozen=True, kw_only=True, gc=False):
+class Content(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     """One version's files, and what the reader made of them when they were registered."""
 
     digest: str
@@ -41,6 +41,10 @@ class Content(Struct, frozen=True, kw_only=True, gc=False):
     warnings: list[str]
     invocation_tokens: list[int] | None
     text_files: list[str]
+    has_template: bool = False  # it came with a chat template, even if that is the base's and so is not among `files`
+
+    def same_as(self, other: "Content | None") -> bool:
+        return other is not None and (self.digest, self.has_template) == (other.digest, other.has_template)
 
 
 class Entry(Struct, frozen=True, kw_only=True, gc=False):

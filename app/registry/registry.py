@@ -53,6 +53,7 @@ class Lease:
     vocab_size: int
     invocation_tokens: list[int] | None
     text: TextFiles | None
+    has_template: bool
     _release: Callable[[], None] | None
 
     def release(self) -> None:
@@ -218,6 +219,7 @@ class Registry:
             max(content.vocab_size for content in contents),
             contents[0].invocation_tokens,
             text,
+            any(content.has_template for content in contents),
             lambda: self.residents.host.release(copy),
         )
 

@@ -12,6 +12,7 @@ from loramux.app.registry.buckets import BUCKET_ERRORS, BucketPath, connect, des
 from loramux.app.registry.hub import fetch_from_hub
 from loramux.app.registry.limits import NoAdapter, check_sizes, choose_files, not_found
 from loramux.app.registry.staging import Draft
+from loramux.lora.files import SIDE_FOLDER, list_folder
 
 MAX_SOURCE = 4096
 
@@ -79,13 +80,16 @@ class Sources:
         try:
             client = await asyncio.to_thread(connect, path.bucket)
             found = await client.list_with_delimiter_async(path.key)
+            folders = [prefix.rpartition("/")[2] for prefix in found["common_prefixes"]]
+            items = list(found["objects"])
+            for folder in filter(SIDE_FOLDER.fullmatch, folders):
+                items += (await client.list_with_delimiter_async("/".join((*path.parts, folder))))["objects"]
         except BUCKET_ERRORS as error:
             raise failed(error) from error
-        sizes = {item["path"].rpartition("/")[2]: item["size"] for item in found["objects"]}
-        if not sizes and not found["common_prefixes"]:
+        sizes = {item["path"].split("/", len(path.parts))[-1]: item["size"] for item in items}
+        if not sizes and not folders:
             raise not_found(str(path))
-        names = choose_files([*sizes, *(prefix.rpartition("/")[2] for prefix in found["common_prefixes"])])
-        names = [name for name in names if name in sizes]
+        names = [name for name in choose_files([*sizes, *folders]) if name in sizes]
         check_sizes({name: sizes[name] for name in names}, self._max_bytes)
         for name in names:
             await draft.write(name, chunks(name))
@@ -116,7 +120,10 @@ class Sources:
                 raise not_found(source)
             if not folder.is_dir():
                 raise NoAdapter(422, "adapter_refused", f"{source!r} is a file. Name the folder that PEFT saved.")
-            for name in choose_files(os.listdir(folder)):
+            for name in filter(SIDE_FOLDER.fullmatch, os.listdir(folder)):  # before a link to elsewhere is listed
+                if not self._root_of(Path(os.path.realpath(folder / name))):
+                    raise self._outside(f"{source}/{name}")
+            for name in choose_files(list_folder(folder)):
                 descriptor = self._open_file(Path(os.path.realpath(folder / name)), f"{source}/{name}")
                 opened.callback(os.close, descriptor)
                 files[name] = descriptor, os.fstat(descriptor)

@@ -22,6 +22,7 @@ from loramux.app.registry.records import File
 BLOCK = 4 << 20  # part of the store's format: a file's hash is that of its blocks' hashes
 COPIERS = 4
 Read = Callable[[], bytes | memoryview]
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _copier = threading.local()
 
 
@@ -52,7 +53,7 @@ class Draft:
                 yield partial(_read_block, source, min(BLOCK, size - start), start)
 
         def at_once() -> tuple[int, bytes]:
-            with (self.path / name).open("xb") as target:
+            with self._place(name).open("xb") as target:
                 return _write_block(target.fileno(), 0, partial(os.pread, source, size, 0))
 
         if 0 < size <= BLOCK:  # one trip to a thread instead of three
@@ -92,19 +93,25 @@ class Draft:
                 if name not in names:
                     (self.path / name).unlink()
                 elif names[name] != name:
-                    (self.path / name).rename(self.path / names[name])
+                    (self.path / name).rename(self._place(names[name]))
 
         if names != {name: name for name in self.files}:
             with disk_errors(self.path.parent.parent):
                 await asyncio.to_thread(move, list(self.files))
         self.files = {new: self.files[old] for old, new in names.items()}
 
+    def _place(self, name: str) -> Path:
+        """Where a new file goes. A side file may lie in a subfolder."""
+        if "/" in name:
+            (self.path / name).parent.mkdir(exist_ok=True)
+        return self.path / name
+
     async def _add(self, name: str, blocks: AsyncIterator[Read]) -> None:
         run = partial(asyncio.get_running_loop().run_in_executor, self._copiers)
         writing: deque[asyncio.Future[tuple[int, bytes]]] = deque()
         written: list[tuple[int, bytes]] = []
         with disk_errors(self.path.parent.parent):
-            target = await asyncio.to_thread(os.open, self.path / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            target = await asyncio.to_thread(lambda: os.open(self._place(name), _NEW_FILE, 0o666))
             try:
                 async for read in blocks:
                     writing.append(run(_write_block, target, (len(written) + len(writing)) * BLOCK, read))

@@ -47,8 +47,9 @@ async def receive_upload(body: AsyncIterable[bytes], boundary: str, draft: Draft
     depth = min((len(path.parts) for path in saved), default=1) - 1
     if len({path.parts[:depth] for path in saved}) > 1:
         raise _malformed("The files are from several folders. Send one adapter's files.")
-    top = {path.name: number for path, number in saved.items() if len(path.parts) == depth + 1}
-    await draft.keep({top[name]: name for name in choose_files({path.parts[depth] for path in saved}) if name in top})
+    inner = {"/".join(path.parts[depth:]): number for path, number in saved.items()}
+    chosen = choose_files({*inner, *(path.parts[depth] for path in saved)})
+    await draft.keep({inner[name]: name for name in chosen if name in inner})
     check_sizes({name: file.size for name, file in draft.files.items()}, max_bytes)
     return pinned
 

@@ -123,6 +123,7 @@ class Writer:
             warnings=list(summary.warnings),
             invocation_tokens=summary.invocation_tokens,
             text_files=list(summary.text_files),
+            has_template=summary.has_template,
         )
 
     def _next(self, change: Change, head: Entry, content: Content) -> Entry:
@@ -130,7 +131,7 @@ class Writer:
             return head
         pinned = bool(head.pinned_at) if change.pinned is None else change.pinned
         state = replace(head, pinned_at=(head.pinned_at or head.number + 1) if pinned else 0)
-        if head.content and head.content.digest == content.digest:
+        if content.same_as(head.content):
             return state
         version = head.version + 1
         return replace(state, version=version, oldest=max(head.oldest, version - self._keep + 1), content=content)
