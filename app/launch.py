@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from loramux.app.engine_client import ENGINE_COMMAND, EngineClient
 from loramux.app.host_arena import create_arena
-from loramux.app.logs import FORMAT, configure_logging
+from loramux.app.logs import configure_logging, start_log
 from loramux.app.registry.host_tier import default_budget
 from loramux.app.settings import Settings
 
@@ -55,8 +55,10 @@ def launch(
     wrap: Wrap | None = None,
 ) -> NoReturn:
     """Serve until a signal or a failure, then exit. `on_ready` is given the server's URL. `wrap` is a fleet's."""
-    os.environ[FORMAT] = settings.log_format
-    configure_logging()
+    if wrap:  # its stderr is the ingress's relay, or a file of Ray's
+        configure_logging()
+    else:
+        start_log(settings.log_format)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
     settings = replace(settings, port=listener.getsockname()[1])

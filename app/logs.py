@@ -7,7 +7,18 @@ import sys
 import structlog
 from structlog.typing import Processor
 
-FORMAT = "LORAMUX_LOG_FORMAT"  # how the processes that a server starts learn it
+from loramux.app.log_relay import relay
+
+# How the processes that a server starts learn them.
+FORMAT = "LORAMUX_LOG_FORMAT"
+COLORS = "LORAMUX_LOG_COLORS"
+
+
+def start_log(format: str) -> None:
+    """In a server's first process, before it starts any other."""
+    os.environ.update({FORMAT: format, COLORS: "1" if sys.stderr.isatty() else ""})
+    relay.start()
+    configure_logging()
 
 
 def configure_logging() -> None:
@@ -19,7 +30,7 @@ def configure_logging() -> None:
     else:
         shared.append(structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False))
         render = structlog.dev.ConsoleRenderer(
-            colors=sys.stderr.isatty(), sort_keys=False, exception_formatter=structlog.dev.plain_traceback
+            colors=bool(os.environ.get(COLORS)), sort_keys=False, exception_formatter=structlog.dev.plain_traceback
         )
     structlog.configure(
         processors=[*shared, render],

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from loramux.app.api.service import Service
+from loramux.app.log_relay import relay
 from loramux.app.messages import PAGE_SIZE
 
 
@@ -44,6 +45,7 @@ def replica_metrics(service: Service) -> Iterator[Metric]:
     yield by_tier(CounterMetricFamily, "loramux_adapter_evictions", "Copies freed.", engine.evictions, host.evictions)
     yield gauge("loramux_store_reachable", "0 while the store does not answer.", registry.store_reachable)
     yield CounterMetricFamily("loramux_stale_reads", "Requests given the version last seen.", store.stale_reads)
+    yield relay.metric()
     if registry.fleet:
         yield gauge("loramux_redis_reachable", "0 while residency shows only this replica.", registry.fleet.reachable)
 

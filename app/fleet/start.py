@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from loramux.app.fleet.shared_log import LOG_SOCKET, lend_stderr
 from loramux.app.launch import CannotStart, OnReady
-from loramux.app.logs import FORMAT, configure_logging
+from loramux.app.logs import start_log
 from loramux.app.settings import Settings
 
 OBJECT_STORE = 80 << 20  # about the least that Ray takes. No request passes through it
@@ -56,8 +56,7 @@ def launch_fleet(
     engine_command: tuple[str, ...] | None = None,
 ) -> NoReturn:
     """Serve until a signal or a failure, then exit."""
-    os.environ[FORMAT] = settings.log_format
-    configure_logging()
+    start_log(settings.log_format)
     settings = replace(settings, port=listener.getsockname()[1])
     environment = {} if cluster_address() else {"HOME": str(Path.home())}  # of the replicas' servers; Ray gets another
     if threads := os.environ.get("OMP_NUM_THREADS"):

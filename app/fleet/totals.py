@@ -8,6 +8,7 @@ from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from loramux.app.api.monitoring import render
+from loramux.app.log_relay import relay
 
 NOT_SUMMED: dict[str, Callable[..., Any]] = {"max_context": min, "vocab_size": min, "store_reachable": all}
 
@@ -24,8 +25,9 @@ def total_status(replies: dict[str, bytes]) -> bytes:
 def total_metrics(replies: dict[str, bytes]) -> bytes:
     """Every sample gets the label `replica`. A sum would go down when a replica is replaced."""
     families: dict[str, Metric] = {}
-    for replica, reply in replies.items():
-        for family in text_string_to_metric_families(reply.decode()):
+    texts = {name: reply.decode() for name, reply in replies.items()} | {"ingress": render([relay.metric()])}
+    for replica, text in texts.items():
+        for family in text_string_to_metric_families(text):
             labelled = [sample._replace(labels=sample.labels | {"replica": replica}) for sample in family.samples]
             family.samples = []
             families.setdefault(family.name, family).samples.extend(labelled)
