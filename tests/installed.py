@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 from loramux.app.cli.demo import MODEL, QUESTION
 from loramux.app.cli.demo_data import EDITION, STYLES
 from tests.browser import chromium, run, tab
-from tests.serving import ADMIN_KEY, serve
+from tests.serving import ADMIN_KEY, serve, wait_until
 from tests.tiny import load_oracle, make_model, make_tokenizer, oracle_logprobs
 
 COMMIT = "0" * 40
@@ -39,7 +39,9 @@ def check_against_peft(reply, model, adapter):
 def main(command, folder):
     model = cache_model(folder / "hub")
     env = {"PYTHONPATH": "", "HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": str(folder)}
-    with contextlib.chdir(folder), serve(model, command=[command, "demo"], env=env) as server:
+    with contextlib.chdir(folder), serve(model, command=[command, "demo"], env=env, wait=False) as server:
+        wait_until(lambda: server.http.get("/ready").is_success, 300, server.log)
+        assert [record["id"] for record in server.http.get("/admin/adapters").json()["adapters"]] == sorted(STYLES)
         console = server.wait_for_log(r"The console is at (\S+)\n")[1]
         with chromium() as browser, tab(browser, console, key=ADMIN_KEY) as page:
             expect(page.locator("#adapters .link")).to_have_text(sorted(STYLES))

@@ -6,7 +6,6 @@ import shlex
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlencode
 
@@ -58,30 +57,30 @@ def demo(
             raise SystemExit(f"Error: the training ended with status {status}. Run the demo again to resume it.")
     flags = ["--host", host, "--port", str(port), "--device", device, *([f"--admin-key={admin_key}"] * bool(admin_key))]
     flags += ["--log-requests", "none"]  # they would break into the answers
-    show = partial(show_answers, folder=folder, key=admin_key)
+    flags += [f"--adapter={style}={folder / style}" for style in STYLES]
+    show = partial(show_answers, key=admin_key)
     context.find_root().command.main(["serve", MODEL, *flags, *context.args], "loramux", obj={"on_ready": show})
 
 
-async def show_answers(url: str, folder: Path, key: str | None) -> None:
+async def show_answers(url: str, key: str | None) -> None:
     async with httpx.AsyncClient(base_url=url, headers=authorization(key), timeout=600, trust_env=False) as http:
-        for style in STYLES:
-            files = [("files", (path.name, path.read_bytes())) for path in (folder / style).glob("adapter_*")]
-            check(await http.put(f"/admin/adapters/{style}", files=files))
+        # One that was deleted in an earlier run stays deleted.
+        styles = [style for style in STYLES if (await http.get(f"/admin/adapters/{style}")).status_code != 404]
         steps = check(await http.get("/status")).json()["steps"]
-        answers = await asyncio.gather(*(http.post("/generate", json=ask(adapter)) for adapter in (None, *STYLES)))
+        answers = await asyncio.gather(*(http.post("/generate", json=ask(adapter)) for adapter in (None, *styles)))
         replies = [check(answer).json() for answer in answers]
         steps = check(await http.get("/status")).json()["steps"] - steps
 
     tokens = sum(reply["usage"]["completion_tokens"] for reply in replies)
     table = Table("adapter_id", QUESTION, caption=f"{tokens} tokens in {steps} shared steps", show_lines=True)
-    for adapter, reply in zip((None, *STYLES), replies, strict=True):
+    for adapter, reply in zip((None, *styles), replies, strict=True):
         ellipsis = "…" if reply["finish_reason"] == "length" else ""
         table.add_row(adapter or "none", plain(" ".join(reply["text"].split())) + ellipsis)
     Console(markup=False, emoji=False, highlight=False).print(table)
 
     curl = shlex.join(["curl", *(["-H", f"Authorization: Bearer {key.strip()}"] if key else [])])
-    lines = [f"{curl} {url}/generate -d {shlex.quote(json.dumps(ask(style)))}" for style in STYLES]
-    console = f"{url}/?{urlencode({'compare': list(STYLES)}, doseq=True)}"
+    lines = [f"{curl} {url}/generate -d {shlex.quote(json.dumps(ask(style)))}" for style in styles]
+    console = f"{url}/?{urlencode({'compare': styles}, doseq=True)}"
     invitation = f"\nStill serving (Ctrl-C stops it). The console is at {console}\nOr try:"
     typer.echo("\n\n".join([invitation, *lines, f"{curl} {url}/admin/adapters\n"]))
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shlex
+import shutil
 
 from loramux.app.cli import demo_training
 from loramux.app.cli.demo import show_answers
@@ -10,14 +11,18 @@ from loramux.app.cli.demo_data import STYLES
 from tests.serving import ADMIN_KEY
 
 
-def test_it_trains_loads_and_prints_commands_that_work(server, world, tmp_path, capsys, monkeypatch):
+def test_it_trains_and_prints_commands_that_work(server, world, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(demo_training, "STEPS", 3)
     for style in STYLES:
         demo_training.train(world.model, style, tmp_path / style)
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(STYLES)
-    asyncio.run(show_answers(server.url, tmp_path, ADMIN_KEY))
+    for style in STYLES:
+        server.add(style, shutil.move(tmp_path / style, world.root))
+    asyncio.run(show_answers(server.url, ADMIN_KEY))
     commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if line.startswith("curl")]
     for style, (_, _, header, url, _, body) in zip(STYLES, commands[:-1], strict=True):
         assert (header, url) == (f"Authorization: Bearer {ADMIN_KEY}", f"{server.url}/generate")
         assert server.generate(**json.loads(body))["adapter"] == {"id": style, "version": 1}
         server.http.delete(f"/admin/adapters/{style}").raise_for_status()
+    asyncio.run(show_answers(server.url, ADMIN_KEY))  # as the next run does, after they were deleted
+    assert "Still serving" in capsys.readouterr().out
