@@ -9,6 +9,7 @@ from loramux.app.cli.adapters import adapters_app
 from loramux.app.cli.bench import bench
 from loramux.app.cli.check import check
 from loramux.app.cli.demo import demo
+from loramux.app.cli.foreign_flags import AdvisingCommand
 from loramux.app.cli.generate import generate
 from loramux.app.cli.serve import serve
 
@@ -17,8 +18,9 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
 from_environment = {"auto_envvar_prefix": "LORAMUX"}
-app.command(context_settings=from_environment)(serve)
-app.command(context_settings=from_environment | {"allow_extra_args": True, "ignore_unknown_options": True})(demo)
+passed_on = {"allow_extra_args": True, "ignore_unknown_options": True}
+app.command(cls=AdvisingCommand, context_settings=from_environment)(serve)
+app.command(cls=AdvisingCommand, context_settings=from_environment | passed_on)(demo)
 app.add_typer(adapters_app, name="adapters")
 app.command()(generate)
 app.command()(check)
