@@ -11,6 +11,7 @@ from typing import Any
 from loramux.app.launch import CannotStart
 from loramux.app.messages import Device, DType
 from loramux.app.text.files import read_file
+from loramux.base_model.families import OVERFLOW_FLOAT16, WITH_VISION
 
 CUDA_MODULES = {"flashinfer": "flashinfer-python", "sgl_kernel": "sglang-kernel", "triton": "triton"}
 
@@ -63,5 +64,7 @@ def choose_dtype(device: Device, model_folder: Path) -> DType:
         config = read_file(model_folder / "config.json", dict[str, Any])
     except ValueError as error:
         raise CannotStart(f"Cannot serve {model_folder}: {error}. Name a folder that transformers saved.") from error
+    if WITH_VISION.get(model_type := str(config.get("model_type")), model_type) in OVERFLOW_FLOAT16:
+        return "bfloat16"
     stated = (part.get(key) for part in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype"))
     return "float16" if next(filter(None, stated), None) == "float16" else "bfloat16"

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from huggingface_hub import constants
 from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError, safe_open
 
 from loramux.base_model.families import FAMILIES, LLAMA, WITH_VISION
 from loramux.base_model.families.family import Experts, Family
 from loramux.base_model.parts import Part, standard_layer
-from loramux.base_model.sites import Site
+from loramux.base_model.sites import HEAD, Site
 from loramux.base_model.utf8 import decode_utf8
 from loramux.base_model.vision.shape import SEEING, Vision, describe_vision
 
@@ -53,6 +55,7 @@ class ModelConfig:
     experts: Experts | None = None
     vision: Vision | None = None  # a tower that runs
     draft_layers: int = 0  # stored after the others, for predicting further tokens. They are not used
+    headless: bool = False  # saved with no head, so it only gives embeddings. `tied` is then set, to load none
     stated: Any = field(default=None, compare=False, repr=False)  # transformers' config, for a family's own fields
 
     @cached_property
@@ -90,9 +93,23 @@ def read_config(folder: Path) -> ModelConfig:
     if model_type not in supported:
         raise ModelRejected(f"The model type {model_type!r} is not supported. Supported: {', '.join(supported)}.")
     try:
-        return _describe(model_type, AutoConfig.for_model(model_type, **stored), stored.get("quantization_config"))
+        config = _describe(model_type, AutoConfig.for_model(model_type, **stored), stored.get("quantization_config"))
     except (StrictDataclassError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
         raise ModelRejected(f"transformers cannot read {path}: {error}") from error
+    return replace(config, tied=True, headless=True) if not config.tied and _saved_without_head(folder) else config
+
+
+def _saved_without_head(folder: Path) -> bool:
+    """As `AutoModel` saves a decoder: its tensors lack `model.`, and no head is beside them."""
+    try:
+        if (index := folder / constants.SAFETENSORS_INDEX_FILE).exists():
+            names = list(msgspec.json.decode(decode_utf8(index.read_bytes()))["weight_map"])
+        else:
+            with safe_open(folder / constants.SAFETENSORS_SINGLE_FILE, "numpy") as file:
+                names = file.keys()
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError):
+        return False  # the weights are not downloaded yet, or are broken, which loading them reports
+    return bool(names) and not any({"model", HEAD}.intersection(name.split(".")) for name in names)
 
 
 def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) -> ModelConfig:

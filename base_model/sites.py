@@ -12,6 +12,7 @@ TOWERS = re.compile(  # the parts of a multimodal model that text never passes t
     r"(?:model\.)?(?:visual|(?:vision|audio)_tower|multi_modal_projector|embed_(?:vision|audio)|vision_embedder)\."
 )
 _TEXT_MODEL = re.compile(r"^(?:language_model\.model\.|model\.language_model\.)")
+_UNPREFIXED = re.compile(r"^(?=layers\.|embed_tokens|norm\.|per_layer_)")  # as `AutoModel` saves an embedding model
 _EXPERT_NAMES = {  # Mixtral's and Granite's
     re.compile(r"\.block_sparse_moe\."): ".mlp.",
     re.compile(r"(?<=\d\.)w1\b"): "gate_proj",
@@ -27,7 +28,7 @@ _BARE_STACK = re.compile(r"(\.experts\.(?:gate_up|down)_proj)(?:_(bias|blocks|sc
 
 def decoder_name(stored: str) -> str:
     """Our name for a stored tensor. A checkpoint with a vision tower nests them deeper."""
-    name = module_name(_TEXT_MODEL.sub("model.", stored).removeprefix("language_model."))
+    name = module_name(_UNPREFIXED.sub("model.", _TEXT_MODEL.sub("model.", stored).removeprefix("language_model.")))
     return _BARE_STACK.sub(lambda found: f"{found[1]}.{found[2] or 'weight'}", name)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -46,6 +47,14 @@ HARMLESS = frozenset(
     | {"loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"}
     | {"peft_type", "task_type", "init_lora_weights"}  # checked by themselves
 )
+# What trainers and their users add: how the run went, and who made it.
+NOTE = re.compile(
+    r"(?:.*_)?(?:training_(?:method|args|config|data|steps)|load_in_[48]bit|gradient_(?:checkpointing|accumulation_steps)"
+    r"|lr(?:_ratio|_embedding|_scheduler_type)?|learning_rate|weight_decay|warmup_(?:steps|ratio)|optimizer|epochs?"
+    r"|batch_size|max_steps|global_step|max_seq_length|loss|datasets?|dtype"
+    r"|(?:transformers|torch|trl|unsloth|axolotl|swift)_version|notes?|comments?|description|author|license|created_at)"
+)
+TASKS = ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_2_SEQ_LM", "")  # a true encoder's tensors fit no base that we serve
 MERGE = "Merge it into its base with merge_and_unload() and serve the result as a base model, or train it as LoRA."
 VARIANTS = {
     "use_qalora": f"QA-LoRA pools the inputs of each update. {MERGE}",
@@ -65,7 +74,7 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
     _refuse_other_methods(stored)
     _refuse_changed_base(stored.get("init_lora_weights"))
     known = HARMLESS.union(AdapterConfig.__struct_fields__)
-    if unknown := sorted(key for key, value in stored.items() if value and key not in known):
+    if unknown := sorted(key for key in stored.keys() - known if stored[key] and not NOTE.fullmatch(key)):
         raise AdapterRejected(
             f"{CONFIG} sets {quote(unknown)}, which this server does not know, and which may change what the adapter "
             "computes. Upgrade loramux, or remove the setting if it only concerns training."
@@ -113,7 +122,7 @@ def _refuse_other_methods(stored: dict[str, Any]) -> None:
             f"The adapter's peft_type is {quote(method)}, and only LORA is served. Train it as LoRA or, if the method "
             "allows, convert it with peft.save_as_lora() or merge it into its base with merge_and_unload()."
         )
-    if str(task := stored.get("task_type", "")).strip().upper() not in ("CAUSAL_LM", "FEATURE_EXTRACTION", ""):
+    if str(task := stored.get("task_type", "")).strip().upper() not in TASKS:
         raise AdapterRejected(
             f"The adapter's task_type is {quote(task)}, and this server generates text and embeddings. "
             "Use an adapter trained with task_type CAUSAL_LM or FEATURE_EXTRACTION."

@@ -60,6 +60,7 @@ OWN_RECURRENCE = (
     'projections and norm, with bias="none" or "lora_only", or merge the adapter with merge_and_unload() and serve the '
     "result as a base."
 )
+HEAD_NAMES = (HEAD, "unembed_tokens")  # the second is Tinker's
 INNER = "base_layer"  # with two of a module's parameters targeted, PEFT nests one pair in the other
 
 
@@ -97,7 +98,7 @@ def group_by_module(tensors: dict[str, Tensor]) -> dict[str, SavedModule]:
         inner = module_name(MODEL_PREFIX.sub("", path, count=1))
         if inner.endswith(".experts") and match["wrapped"]:
             inner += f".{INNER}"
-        module = modules.setdefault(inner if inner == HEAD else f"model.{inner}", SavedModule(path))
+        module = modules.setdefault(HEAD if inner in HEAD_NAMES else f"model.{inner}", SavedModule(path))
         if match["name"]:
             adapter_names.add(match["name"])
         if role in module.keys or len(adapter_names) > 1:

@@ -18,7 +18,7 @@ from loramux.lora.experts import refuse_unserved, unstack
 from loramux.lora.files import adapter_files
 from loramux.lora.keys import Role, SavedModule, group_by_module, in_tower
 from loramux.lora.patterns import match_patterns
-from loramux.lora.shapes import SAME_RUN, check_complete, check_shapes, expected_shapes, factors
+from loramux.lora.shapes import SAME_RUN, check_complete, check_fit, expected_shapes, factors
 from loramux.lora.tensors import largest_value, read_tensors
 from loramux.lora.tower import flatten_convolution, tower_shapes
 
@@ -72,7 +72,7 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
     if vision := checkpoint.config.vision:  # an adapter of the text model alone lacks even what modules_to_save names
         flatten_convolution(modules)
         expected |= {name: shapes for name, shapes in tower_shapes(vision).items() if name in modules}
-    sizes = {name: check_shapes(module, expected.get(name), config) for name, module in modules.items()}
+    sizes = check_fit(modules, expected, config, checkpoint.config)
     check_complete(modules, config, expected)
     modules = unstack(modules, checkpoint.sites, config)
     tokens = _token_indices(modules, config, checkpoint.config.tied)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.config import ModelConfig
 from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, Site, of_expert
 from loramux.base_model.vision.shape import POSITIONS
 from loramux.lora.adapter import AdapterRejected, quote
@@ -15,6 +16,10 @@ from loramux.lora.keys import Role, SavedModule, Shapes
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 SAME_RUN = f"{CONFIG} and the weights must come from the same save_pretrained call."
+
+
+class _Misfit(Exception):
+    """A tensor has no place in the base, or another shape there."""
 
 
 class _Linear(NamedTuple):
@@ -63,15 +68,41 @@ def _expert_shapes(site: Site) -> dict[str, Shapes]:
     return shapes
 
 
-def check_shapes(module: SavedModule, expected: Shapes | None, config: AdapterConfig) -> dict[str, int]:
-    """Returns the sizes that the adapter chose."""
-    if expected is None:
-        raise wrong_base(config, f"it changes {quote(module.path)}, which this model does not have")
+def check_fit(
+    modules: dict[str, SavedModule], expected: dict[str, Shapes], config: AdapterConfig, base: ModelConfig
+) -> dict[str, dict[str, int]]:
+    """Returns the sizes that the adapter chose for each module.
+
+    Another base shows in the whole file: nothing fits, several modules have other shapes, or the layers go on.
+    """
+    sizes, absent, misshapen = {}, {}, []
+    for name, module in modules.items():
+        if name not in expected:
+            absent[name] = f"it changes {quote(module.path)}, which this model does not have"
+            continue
+        try:
+            sizes[name] = _check_shapes(module, expected[name])
+        except _Misfit as misfit:
+            misshapen.append(str(misfit))
+    if not (misfits := [*misshapen, *absent.values()]):
+        return sizes
+    next_layer = f"model.layers.{base.layers + base.draft_layers}."
+    deeper = [evidence for name, evidence in absent.items() if name.startswith(next_layer)]
+    if not sizes or len(misshapen) > 1 or deeper:
+        raise wrong_base(config, (misshapen or deeper or misfits)[0])
+    raise AdapterRejected(
+        f"{len(sizes)} of the adapter's {len(modules)} modules fit this model, but {misfits[0]}. Remove the tensors "
+        "that do not fit if they play no part in generating text, or save the adapter again with "
+        "PeftModel.save_pretrained."
+    )
+
+
+def _check_shapes(module: SavedModule, expected: Shapes) -> dict[str, int]:
     chosen: dict[str, int] = {}
     for role, tensor in module.tensors.items():
         key = module.keys[role]
         if role is Role.BIAS and role not in expected:
-            raise wrong_base(config, f"it replaces {quote(key)}, and this model has no such bias")
+            raise _Misfit(f"it replaces {quote(key)}, and this model has no such bias")
         if role not in expected:
             raise AdapterRejected(
                 f"{quote(key)} is not a tensor that can be served on {quote(module.path)}. Train the adapter "
@@ -90,7 +121,7 @@ def check_shapes(module: SavedModule, expected: Shapes | None, config: AdapterCo
         sizes = list(zip(shape, tensor.shape, strict=False))
         if tensor.ndim != len(shape) or any(isinstance(size, int) and size != n for size, n in sizes):
             needed = ", ".join(map(str, shape))
-            raise wrong_base(config, f"{quote(key)} is {quote(list(tensor.shape))}, and this model needs [{needed}]")
+            raise _Misfit(f"{quote(key)} is {quote(list(tensor.shape))}, and this model needs [{needed}]")
         for size, n in sizes:
             if isinstance(size, str) and chosen.setdefault(size, n) != n:
                 raise AdapterRejected(

@@ -66,3 +66,8 @@ WITH_VISION = {  # the family of each multimodal type's text model
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
+OVERFLOW_FLOAT16 = (  # families whose activations can pass 65,504, even if a quantizer or trainer saved them in float16
+    *("gemma3_text", "gemma4_text", "gemma4_unified_text"),
+    *("glm", "glm4", "glm4_moe"),
+    *("gpt_oss", "qwen3_5_text", "qwen3_5_moe_text"),
+)

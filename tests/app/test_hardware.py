@@ -28,6 +28,9 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
         ({"dtype": "float32"}, "bfloat16"),
         ({"text_config": {"dtype": "float16"}}, "float16"),
         ({"dtype": "bfloat16", "text_config": {"dtype": "float16"}}, "bfloat16"),
+        ({"model_type": "llama", "dtype": "float16"}, "float16"),
+        ({"model_type": "gemma3", "text_config": {"dtype": "float16"}}, "bfloat16"),
+        *(({"model_type": name, "dtype": "float16"}, "bfloat16") for name in ("gemma3_text", "gemma4", "glm", "glm4")),
     ],
 )
 def test_a_gpu_computes_in_16_bits_and_a_cpu_in_32(tmp_path, config, expected):

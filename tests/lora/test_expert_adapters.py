@@ -105,7 +105,7 @@ def pair(module, a, b):
         (add(**{"experts.2.up_proj.weight": (32, 64)}), "replaces a tensor of a mixture.*target_parameters"),
         (add(**{"router.weight": (6, 64)}), "replaces the whole weight of .*mlp.gate.*target_modules"),
         (pair("experts.2.up_proj", (8, 64), (32, 8)), "both .*gate_up_proj and single experts"),
-        (pair("experts.6.up_proj", (8, 64), (32, 8)), r"another base model.*experts\.6\.up_proj"),
+        (pair("experts.6.up_proj", (8, 64), (32, 8)), r"14 of the adapter.s 15 modules fit.*experts\.6\.up_proj"),
         (pair("input_linear", (48, 64), (64, 48)), "two updates of .*gate_up_proj"),
         (pair("experts", (40, 32), (64, 40)), r"another base model.*\[40, 32\].*6 experts"),
         (pair("experts", (48, 33), (64, 48)), r"another base model.*\[48, 33\]"),
