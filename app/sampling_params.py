@@ -3,6 +3,15 @@
 from msgspec import Struct
 
 
+class TokenRules(Struct, frozen=True, kw_only=True):
+    """The biases and bans of a model's generation_config.json."""
+
+    suppressed: bytes = b""  # one bit for each token, highest first: whether it is never drawn
+    suppressed_first: list[int] = []  # not drawn as the first new token
+    sequence_bias: list[tuple[tuple[int, ...], float]] = []  # added to the last id's logit, after the other ids
+    no_repeat_ngram_size: int = 0
+
+
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Validated, with the model's defaults filled in."""
 
@@ -16,6 +25,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
+    rules: bytes = b""  # TokenRules as msgpack, which the engine decodes once for all of a model's requests
     seed: int = 0  # in [0, 2**63)
     stop_token_ids: list[int] = []  # with the EOS ids, unless the request ignores those
     logprobs: bool = False
