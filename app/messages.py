@@ -85,9 +85,12 @@ class ForgetPixels(Struct, tag=True):
 
 
 class Submit(Struct, tag=True, kw_only=True):
-    """Start a sequence. The engine ends each one with exactly one Output whose `finish` is set."""
+    """Start a prompt's choices. The engine ends each of those sequences with exactly one Output whose `finish` is set."""
 
     id: int
+    n: int = 1  # choices. Their ids count up from `id`, and their seeds from that of `sampling`
+    group: int | None = None  # the id of the first Submit of the same HTTP request. None: its own
+    tenant: str = ""
     input_ids: list[int]
     sampling: Sampling
     vocab_size: int  # only ids below this are scored and sampled
@@ -97,6 +100,10 @@ class Submit(Struct, tag=True, kw_only=True):
     grammar: Grammar | None = None
     pooling: Literal["last", "mean"] | None = None  # asks for an embedding, with no new tokens and no scores
     images: list[PlacedImage] = []  # in order
+
+    @property
+    def ids(self) -> range:
+        return range(self.id, self.id + self.n)
 
 
 class Cancel(Struct, tag=True):
@@ -144,7 +151,8 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     finish: Literal["stop", "length", "cancelled", "error"] | None = None  # a Pin that succeeds ends in "stop"
     cached_tokens: int = 0  # set on the first and the last Output
     scores: list[Score] | None = None  # one for each of `tokens`
-    prompt_scores: list[Score] | None = None  # on the first Output: one for each prompt token but the first
+    # One for each prompt token but the first. They come once for a Submit, in an Output of their own before all others.
+    prompt_scores: list[Score] | None = None
     failure: Failure | None = None
     embedding: bytes | None = None  # [hidden] float32, on the last Output
 

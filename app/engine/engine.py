@@ -1,5 +1,6 @@
 """The engine: commands in, one report a step out."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -70,7 +71,8 @@ class Engine:
         """With `overlap`, each step is launched before the last one's results are read. That helps only a GPU."""
         self._deterministic, lone = settings.deterministic, settings.deterministic and settings.device == "cpu"
         self.runner = runner = runner or (LoneRunner if lone else Runner)(settings, host)
-        self.scheduler = Scheduler(settings, runner.budget, runner.pool, runner.config.short_context)
+        images = runner.viewer.limits if runner.viewer else None
+        self.scheduler = Scheduler(settings, runner.budget, runner.pool, runner.config.short_context, images)
         self.guides = Guides(self.scheduler, settings.max_queue_wait)
         self.steps = 0
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size, settings.deterministic)
@@ -113,11 +115,10 @@ class Engine:
         match command:
             case Submit():
                 if failure := self._check(command):
-                    scheduler.outbox.add_last(Output(command.id, finish="error", failure=failure), None)
+                    for id in command.ids:
+                        scheduler.outbox.add_last(Output(id, finish="error", failure=failure), None)
                 else:
-                    sequence = scheduler.submit(command, time.monotonic())
-                    if command.grammar:
-                        self.guides.start(sequence, command)
+                    scheduler.submit(command, time.monotonic())
             case Cancel():
                 scheduler.cancel(command.id)
             case Pin():
@@ -150,7 +151,8 @@ class Engine:
             guides.receive()
         add_guesses = speculator.add_to if speculator.guesses else None
         plan = Plan(0) if speculator.pays and self._flight else scheduler.plan(time.monotonic(), add_guesses)
-        flight = self._launch(plan) if plan.spans else None
+        guides.start(plan.started)
+        flight = self._launch(plan) if plan.spans or plan.images else None
         if overlapped := self._overlap and not speculator.guesses:
             flight, self._flight = self._flight, flight
         else:
@@ -158,9 +160,9 @@ class Engine:
         idle += self._wait(flight, meanwhile, lambda: False)
         if flight is not None:
             self._finish(flight)
-            if overlapped and plan.spans and not plan.prefills:
+            if overlapped and plan.spans and not (plan.prefills or plan.images):
                 self._pacer.record(idle)
-        elif guides.sequences and not plan.spans:
+        elif guides.sequences and not (plan.spans or plan.images):
             guides.receive(wait_ms=1)  # with nothing to run, leave the processor to the grammars
         outputs = scheduler.outbox.take()
         speculator.choose(in_flight=self._flight is not None)
@@ -180,9 +182,20 @@ class Engine:
         return time.perf_counter() - started
 
     def _launch(self, plan: Plan) -> Flight:
-        runner = self.runner
+        runner, images = self.runner, plan.images
         if runner.viewer:
             runner.viewer.seated = {each.seat: each.images for each in self.scheduler.running.values() if each.images}
+            if finished := runner.viewer.encode(images, runner.pool):
+                self.scheduler.encoder_cache.finish(finished)
+        flight = self._run_decoder(plan) if plan.spans else Flight(plan, [], None)
+        flight.done = done = self._event()
+        done.record()
+        used = [span.adapter for span in plan.spans] + [view.adapter for view in (*images.whole, images.piece) if view]
+        runner.pool.mark_used({key for key in used if key is not None}, done)
+        return flight
+
+    def _run_decoder(self, plan: Plan) -> Flight:
+        runner = self.runner
         hidden = runner.run(plan.spans)
         prompt_scores = [(rows.sequence, scores) for rows in plan.prompts for scores in self._score(hidden, rows)]
         flight = Flight(plan, prompt_scores, sum_rows(runner, hidden, plan.pooled) if plan.pooled else None)
@@ -203,9 +216,6 @@ class Engine:
                 flight.undrawn = Undrawn(logits, seats, guessed, guided)
             else:
                 flight.draw = self._sampler.sample(logits, seats, guessed=guessed)
-        flight.done = done = self._event()
-        done.record()
-        runner.pool.mark_used({span.adapter for span in plan.spans if span.adapter is not None}, done)
         return flight
 
     def _draw_guided(self, flight: Flight | None, meanwhile: Callable[[], None], deadline: float | None) -> float:
@@ -258,9 +268,11 @@ class Engine:
 
     def _finish(self, flight: Flight) -> None:
         for sequence, scores in flight.prompt_scores:
-            assert sequence.prompt_scores is not None
-            sequence.prompt_scores += scores.read()
+            assert sequence.request.scores is not None
+            sequence.request.scores += scores.read()
         drawn, by_row = flight.draw.read() if flight.draw else ([], {})
+        for row in (row for row, each in by_row.items() if math.isnan(each.logprob)):  # an infinite logit can be drawn
+            drawn[row] = -1
         for row in flight.withdrawn:
             drawn[row] = WITHDRAWN
         if flight.sums:

@@ -1,19 +1,21 @@
-"""Who starts next, and which adapters hold device memory.
+"""The queue of requests that wait, and which adapters hold device memory for them.
 
-Each adapter has a lane, first come first served, and lanes take turns. A lane whose adapter does not fit is
-blocked. Blocked lanes get room in their order of arrival: the lanes that will drain soonest are closed to new
-requests, and a later lane passes the first blocked one only with room that it does not count on.
+Each adapter has a lane. A lane whose adapter does not fit is blocked. Blocked lanes get room in their order of
+arrival, with tenants alternating: the lanes that will drain soonest are closed to new requests, and a later lane passes
+the first blocked one only with room that it does not count on. Among the other lanes, `turns.py` chooses.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal
 
 from loramux.app.engine.outbox import Outbox
+from loramux.app.engine.request import Group, Request, Tenant
 from loramux.app.engine.sequence import Sequence
-from loramux.app.messages import Failure, HostAdapter, Output, Pin
+from loramux.app.engine.turns import Rounds, Turns
+from loramux.app.messages import Failure, HostAdapter, Output, Pin, Submit
 from loramux.lora.extents import aligned
 from loramux.lora.pool import Pool
 
@@ -24,14 +26,14 @@ LOOKAHEAD = 32  # blocked lanes that one pass considers, so that a long queue do
 class Lane:
     key: str | None  # None: the base model
     size: int
-    waiting: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)
+    waiting: int = 0  # sequences
     started: set[Sequence] = field(default_factory=set)
     pin: HostAdapter | None = None
     dropped: bool = False
 
     def drain_time(self) -> tuple[int, int]:
         """An order, soonest first."""
-        return len(self.waiting), max((each.limit - each.length for each in self.started), default=0)
+        return self.waiting, max((each.limit - each.length for each in self.started), default=0)
 
 
 class FairQueue:
@@ -40,11 +42,15 @@ class FairQueue:
         self._outbox = outbox
         self._seats = seats
         self._max_wait = max_wait
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()  # oldest first
+        self._waiting: dict[int, Request] = {}  # by the id of each choice that has not started
+        self._tenants: dict[str, Tenant] = {}
+        self._groups: dict[int, Group] = {}
+        self._deadlines: OrderedDict[Group, float] = OrderedDict()  # of those that have not begun, oldest first
+        self._next: Sequence | None = None  # the last that `peek` gave
         self._lanes: dict[str | None, Lane] = {}
         self._held: dict[Lane, str] = {}  # lanes whose adapters the pool holds
-        self._turns: OrderedDict[Lane, None] = OrderedDict()  # lanes that may start a sequence
-        self._blocked: OrderedDict[Lane, None] = OrderedDict()
+        self._turns = Turns()  # the keys of lanes that may start a sequence are open
+        self._blocked: Rounds[Lane] = Rounds()
         self._closed: dict[Lane, int] = {}  # held lanes that are draining -> how many more each may start
         self._claimant: Lane | None = None  # the first blocked lane
         self._claimed: set[Lane] = set()  # the closed lanes whose room it counts on
@@ -58,25 +64,42 @@ class FairQueue:
     def busy(self) -> bool:
         return bool(self._waiting or self._pins)
 
-    def add(self, sequence: Sequence) -> None:
-        lane = self._lane(sequence.adapter)
-        lane.waiting[sequence.id] = self._waiting[sequence.id] = sequence
+    def add(self, submit: Submit, max_context: int, now: float) -> None:
+        id = submit.id if submit.group is None else submit.group
+        if id not in self._groups:
+            tenant = self._tenants.setdefault(submit.tenant, Tenant(submit.tenant))
+            tenant.groups += 1
+            self._groups[id] = group = Group(id, tenant)
+            self._deadlines[group] = now + self._max_wait
+        request, lane = Request(submit, self._groups[id], max_context), self._lane(submit.adapter)
+        request.group.waiting[request] = None
+        request.group.unfinished += submit.n
+        self._waiting.update(dict.fromkeys(request.waiting, request))
+        self._turns.add(request)
+        lane.waiting += submit.n
         self._settle(lane)
         self.grant()
 
-    def peek(self, skip: set[str | None]) -> Sequence | None:
-        """The sequence whose turn it is, among those whose adapter is ready and not in `skip`."""
-        for lane in self._turns:
-            if lane.key not in skip and (lane.key is None or self._pool.ready(lane.key)):
-                return next(iter(lane.waiting.values()))
-        return None
+    def peek(self, skipped: Container[Hashable] = ()) -> Sequence | None:
+        """The sequence whose turn it is, among those whose adapter is ready. See `Turns.next` for `skipped`."""
+        if (request := self._turns.next(skipped, self._pool.ready)) is None:
+            return None
+        id = next(iter(request.waiting))
+        if self._next is None or self._next.id != id:
+            self._next = Sequence(request, id)
+        return self._next
 
     def start(self, sequence: Sequence) -> None:
-        """Take a sequence out of the queue. Its adapter stays on the device until `finish`."""
-        lane = self._lanes[sequence.key]
-        del lane.waiting[sequence.id], self._waiting[sequence.id]
+        """Take a sequence out of the queue. Its adapter stays on the device until `finish`.
+
+        Its group has now begun, and the rest of it waits for as long as it takes.
+        """
+        lane, request = self._lanes[sequence.key], sequence.request
+        self._deadlines.pop(sequence.group, None)
+        self._turns.took(request)
+        self._leave(request, sequence.id)
+        request.started += 1
         lane.started.add(sequence)
-        self._turns.move_to_end(lane)
         if lane in self._closed:
             self._closed[lane] -= 1
         self._settle(lane)
@@ -84,6 +107,8 @@ class FairQueue:
     def finish(self, sequence: Sequence) -> None:
         lane = self._lanes[sequence.key]
         lane.started.remove(sequence)
+        sequence.request.started -= 1
+        self._count_end(sequence.group)
         self._settle(lane)
 
     def batch_is_full(self) -> None:
@@ -94,7 +119,7 @@ class FairQueue:
 
     def cancel(self, id: int, failure: Failure | None = None) -> None:
         if id in self._waiting:
-            self._remove(self._waiting[id], Output(id, finish="error" if failure else "cancelled", failure=failure))
+            self._remove(id, failure)
 
     def pin(self, command: Pin, now: float) -> None:
         lane = self._lane(command.adapter)
@@ -124,15 +149,15 @@ class FairQueue:
             self._pool.evict(key)
 
     def expire(self, now: float) -> None:
-        """End whatever has waited too long, and answer the pins whose adapters have arrived."""
-        while self._waiting and (sequence := next(iter(self._waiting.values()))).deadline < now:
-            starved = self._lanes[sequence.key] in self._blocked
+        """End the groups that have waited too long to begin, and answer the pins whose adapters have arrived."""
+        while self._deadlines and self._deadlines[group := next(iter(self._deadlines))] < now:
+            starved = self._lanes[next(iter(group.waiting)).key] in self._blocked
             detail = f"The request waited {self._max_wait:g} s " + (
                 "for its adapter to fit on the device. Retry later, or raise --adapter-memory."
                 if starved
                 else "in the queue, because the server is overloaded. Retry later, or add a replica."
             )
-            self._remove(sequence, Output(sequence.id, finish="error", failure=Failure(429, "queue_timeout", detail)))
+            self._fail(group.waiting, Failure(429, "queue_timeout", detail))
         for lane, deadline in list(self._pins.values()):
             if lane in self._held:
                 if not self._pool.reading(self._held[lane]):
@@ -181,7 +206,7 @@ class FairQueue:
         return False
 
     def _hold(self, lane: Lane) -> None:
-        source = lane.pin or next(iter(lane.waiting.values())).adapter
+        source = lane.pin or next(self._turns.requests(lane.key)).adapter
         assert source is not None
         self._pool.hold(source.key, source.offset, source.size)
         self._held[lane] = source.key
@@ -189,7 +214,7 @@ class FairQueue:
         self._settle(lane)
 
     def _unblock(self, lane: Lane) -> None:
-        self._blocked.pop(lane, None)
+        self._blocked.discard(lane)
         if lane is self._claimant:
             self._claimant = None
 
@@ -200,9 +225,9 @@ class FairQueue:
             return chosen
         for lane in sorted((lane for lane in lanes if lane.pin is None), key=Lane.drain_time):
             chosen.add(lane)
-            self._closed.setdefault(lane, min(len(lane.waiting), max(self._seats - len(lane.started), 0)))
+            self._closed.setdefault(lane, min(lane.waiting, max(self._seats - len(lane.started), 0)))
             if not self._closed[lane]:
-                self._turns.pop(lane, None)
+                self._turns.close(lane.key)
             size -= lane.size
             if size <= 0:
                 break
@@ -222,14 +247,35 @@ class FairQueue:
                 f"{needs}, and pinned adapters leave {self._unpinned_bytes:,}. Unpin one, or raise --adapter-memory."
             )
             failure = Failure(503, "no_adapter_room", detail)
-        for sequence in list(lane.waiting.values()):
-            self._remove(sequence, Output(sequence.id, finish="error", failure=failure))
+        self._fail(self._turns.requests(lane.key), failure)
 
-    def _remove(self, sequence: Sequence, output: Output) -> None:
-        lane = self._lanes[sequence.key]
-        del lane.waiting[sequence.id], self._waiting[sequence.id]
-        self._outbox.add_last(output, lane.key)
-        self._settle(lane)
+    def _fail(self, requests: Iterable[Request], failure: Failure) -> None:
+        for id in [id for request in requests for id in request.waiting]:
+            self._remove(id, failure)
+
+    def _remove(self, id: int, failure: Failure | None) -> None:
+        request = self._waiting[id]
+        self._leave(request, id)
+        self._count_end(request.group)
+        self._outbox.add_last(Output(id, finish="error" if failure else "cancelled", failure=failure), request.key)
+        self._settle(self._lanes[request.key])
+
+    def _leave(self, request: Request, id: int) -> None:
+        del self._waiting[id], request.waiting[id]
+        self._lanes[request.key].waiting -= 1
+        self._next = None
+        if not request.waiting:
+            self._turns.remove(request)
+            del request.group.waiting[request]
+
+    def _count_end(self, group: Group) -> None:
+        group.unfinished -= 1
+        if not group.unfinished:
+            del self._groups[group.id]
+            self._deadlines.pop(group, None)
+            group.tenant.groups -= 1
+            if not group.tenant.groups:
+                del self._tenants[group.tenant.name]
 
     def _set_pin(self, lane: Lane, pin: HostAdapter | None) -> None:
         self._pinned_bytes += lane.size * ((pin is not None) - (lane.pin is not None))
@@ -259,13 +305,15 @@ class FairQueue:
             self._pool.release(self._held.pop(lane))
             self._reopen(lane)
         if may_start and (lane.key is None or lane in self._held):
-            self._turns.setdefault(lane)
+            self._turns.open(lane.key)
         else:
-            self._turns.pop(lane, None)
+            self._turns.close(lane.key)
         if lane.key is None or lane in self._held:
             return
         if lane.waiting or lane.pin:
-            self._blocked.setdefault(lane)
+            if lane not in self._blocked:
+                first = next(self._turns.requests(lane.key), None)
+                self._blocked.add(lane, first.group.tenant if first else None)
         else:
             self._unblock(lane)
             del self._lanes[lane.key]

@@ -1,12 +1,15 @@
 """The sequences that follow grammars, and the mask for each one's next token."""
 
 import time
+from collections import Counter
+from itertools import count
 
+from loramux.app.engine.request import Group
 from loramux.app.engine.scheduler import Scheduler
 from loramux.app.engine.sequence import Sequence
 from loramux.app.grammar.client import GrammarProcess
-from loramux.app.grammar.protocol import Advance, End, Orders, Start
-from loramux.app.messages import Failure, Output, Submit
+from loramux.app.grammar.protocol import Advance, Compile, End, Forget, Orders, Start
+from loramux.app.messages import Failure, Grammar, Output
 
 LOST = Failure(503, "grammar_process_failed", "The process that runs grammars has ended. Send the request again.")
 
@@ -20,21 +23,38 @@ class Guides:
         self.asked = 0.0  # when masks were last asked for, by time.perf_counter
         self.worker: GrammarProcess | None = None  # started for the first grammar
         self._awaited: dict[int, float] = {}  # oldest first, with when each was asked for
+        self._compiled: dict[tuple[Group, Grammar], int] = {}  # a group's sequences share each, by this number
+        self._users: Counter[int] = Counter()
+        self._numbers = count()
+        self._failed: dict[int, Failure] = {}  # to be ended, once no plan has them that is not launched yet
         self._scheduler = scheduler
         self._max_wait = max_wait
 
-    def start(self, sequence: Sequence, request: Submit) -> None:
-        assert request.grammar
+    def start(self, started: list[Sequence]) -> None:
+        """Ask for the first masks of those that have grammars. They are made while the prompts run."""
+        if not (guided := [each for each in started if each.guided]):
+            return
         if self.worker:
             self._check_alive(self.worker)
+        self.sequences.update((each.id, each) for each in guided)
         try:
             self.worker = self.worker or GrammarProcess()
         except OSError as error:
             detail = f"The process that runs grammars cannot start: {error.strerror}. Retry later."
-            return self._scheduler.cancel(sequence.id, Failure(503, "grammar_process_failed", detail))
-        self.sequences[sequence.id], self._awaited[sequence.id] = sequence, time.perf_counter()
-        stops, least = request.sampling.stop_token_ids, request.sampling.min_new_tokens
-        self.worker.send([Start(request.id, request.grammar, request.vocab_size, stops, least)])
+            self._failed.update((each.id, Failure(503, "grammar_process_failed", detail)) for each in guided)
+            return
+        orders: Orders = []
+        for sequence in guided:
+            if (key := _key(sequence)) not in self._compiled:
+                self._compiled[key] = next(self._numbers)
+                orders.append(Compile(self._compiled[key], key[1], sequence.group.tenant.name))
+            number, sampling = self._compiled[key], sequence.request.sampling
+            self._users[number] += 1
+            self._awaited[sequence.id] = time.perf_counter()
+            orders.append(
+                Start(sequence.id, number, sequence.vocab_size, sampling.stop_token_ids, sampling.min_new_tokens)
+            )
+        self.worker.send(orders)
 
     def follow(self, outputs: list[Output], guesses: dict[int, list[int]]) -> None:
         """Ask for the masks that come after these tokens, and after the guesses that the next step may run."""
@@ -44,20 +64,24 @@ class Guides:
             if (id := output.id) not in self.sequences:
                 continue
             if output.finish:
-                del self.sequences[id]
-                self.masks.pop(id, None)
-                self._awaited.pop(id, None)
-                orders.append(End(id))
-            else:
+                orders += self._end(self.sequences.pop(id))
+            elif output.tokens:
                 self.asked = self._awaited[id] = now
                 orders.append(Advance(id, output.tokens, guesses.get(id, [])))
         if orders and self.worker:
             self.worker.send(orders)
 
     def receive(self, wait_ms: int = 0) -> None:
-        if not (self._awaited and self.worker):
-            return
-        answers = self.worker.receive(wait_ms)
+        if self._awaited and self.worker:
+            self._take_answers(self.worker, wait_ms)
+        for id, failure in self._failed.items():
+            self._scheduler.cancel(id, failure)
+
+    def ready(self, sequences: list[Sequence]) -> bool:
+        return all(each.id in self.masks or each.ended for each in reversed(sequences))
+
+    def _take_answers(self, worker: GrammarProcess, wait_ms: int) -> None:
+        answers = worker.receive(wait_ms)
         for answer in answers:
             if self._awaited.pop(answer.id, None) is None:
                 continue
@@ -67,11 +91,20 @@ class Guides:
                 self.masks[answer.id] = answer.masks
                 self.sequences[answer.id].held = False
         if not answers:
-            self._check_alive(self.worker)
+            self._check_alive(worker)
         self._expire()
 
-    def ready(self, sequences: list[Sequence]) -> bool:
-        return all(each.id in self.masks or each.ended for each in reversed(sequences))
+    def _end(self, sequence: Sequence) -> Orders:
+        self.masks.pop(sequence.id, None)
+        self._awaited.pop(sequence.id, None)
+        if self._failed.pop(sequence.id, None):  # no process that runs knows of it
+            return []
+        number = self._compiled[_key(sequence)]
+        self._users[number] -= 1
+        if self._users[number]:
+            return [End(sequence.id)]
+        del self._users[number], self._compiled[_key(sequence)]
+        return [End(sequence.id), Forget(number)]
 
     def _expire(self) -> None:
         limit = time.perf_counter() - self._max_wait
@@ -83,8 +116,12 @@ class Guides:
     def _check_alive(self, worker: GrammarProcess) -> None:
         if worker.process.poll() is not None:
             worker.close()
-            for id in self.sequences:
-                self._scheduler.cancel(id, LOST)
+            self._failed.update(dict.fromkeys(self.sequences, LOST))
             self.worker = None
-            for each in (self.sequences, self.masks, self._awaited):
+            for each in (self.masks, self._awaited, self._compiled, self._users):
                 each.clear()
+
+
+def _key(sequence: Sequence) -> tuple[Group, Grammar]:
+    assert sequence.request.grammar
+    return sequence.group, sequence.request.grammar

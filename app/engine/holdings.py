@@ -71,7 +71,6 @@ class Holdings:
         )
 
     def admit(self, sequence: Sequence, hit: Hit) -> None:
-        """Its first chunk must be in the same plan."""
         cached = hit.pages
         self.pages.share(cached)
         missing = pages_for(sequence.length) - len(cached)

@@ -1,19 +1,23 @@
 """Continuous batching over integers: which tokens each step runs, and in which pages."""
 
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from loramux.app.engine.budget import Budget
+from loramux.app.engine.encoder_cache import EncoderCache, ImageLimits, ImageWork
 from loramux.app.engine.fair_queue import FairQueue
-from loramux.app.engine.holdings import Holdings
+from loramux.app.engine.holdings import Hit, Holdings
 from loramux.app.engine.outbox import Outbox
+from loramux.app.engine.request import Tenant
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.speculation.guess import Guess
 from loramux.app.engine.step import PAGE_SIZE, Span
+from loramux.app.engine.turns import gives_way, rank
 from loramux.app.messages import EngineSettings, Failure, Output, Score, Submit
 from loramux.lora.pool import Pool
 
@@ -23,6 +27,12 @@ NO_TOKEN = Failure(
     422,
     "no_valid_token",
     "No token can be chosen: the logits are not numbers, or min_new_tokens and the stop tokens rule out all of them. "
+    "If the adapter overflows float16, serve it with --dtype bfloat16.",
+)
+NO_SCORES = Failure(
+    422,
+    "no_valid_token",
+    "The prompt cannot be scored: the logits are not numbers. "
     "If the adapter overflows float16, serve it with --dtype bfloat16.",
 )
 NO_EMBEDDING = Failure(
@@ -44,6 +54,8 @@ class PromptRows(NamedTuple):
 class Plan:
     budget: int  # tokens that the step still has room for
     spans: list[Span] = field(default_factory=list)
+    images: ImageWork = field(default_factory=ImageWork)
+    started: list[Sequence] = field(default_factory=list)  # those that have just left the queue
     wanted: int = 0  # hidden rows
     drawing: list[Sequence] = field(default_factory=list)  # those that get a token
     rows: list[int] = field(default_factory=list)  # the hidden row of each of those, and then of each guess
@@ -63,13 +75,21 @@ class Scheduler:
     gets them next comes after every step that was launched with them.
     """
 
-    def __init__(self, settings: EngineSettings, budget: Budget, pool: Pool, short_context: int | None = None) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        budget: Budget,
+        pool: Pool,
+        short_context: int | None = None,
+        images: ImageLimits | None = None,
+    ) -> None:
         seats = min(settings.max_running, settings.max_step_tokens)
         # With data-parallel attention a sequence's KV is all on one rank, its home. Each has its own prefix cache.
         homes = settings.tensor_parallel if settings.data_parallel_attention else 1
         self.homes = [Holdings(budget, seats) for _ in range(homes)]
         self.outbox = Outbox(pool)
         self.queue = FairQueue(pool, self.outbox, seats, settings.max_queue_wait)
+        self.encoder_cache = EncoderCache(images or ImageLimits(), pool)
         self.running: dict[int, Sequence] = {}  # oldest first
         self.preempted: deque[Sequence] = deque()  # oldest first
         self.preemptions = 0
@@ -77,6 +97,7 @@ class Scheduler:
         self._max_context = budget.max_context
         self._short_context = short_context
         self._seats = list(reversed(range(seats)))
+        self._full = False  # the last plan had no seat or pages for the sequence whose turn it was
 
     @property
     def busy(self) -> bool:
@@ -86,10 +107,8 @@ class Scheduler:
     def used_pages(self) -> int:
         return sum(home.used for home in self.homes)
 
-    def submit(self, request: Submit, now: float) -> Sequence:
-        sequence = Sequence(request, self._max_context, now + self._settings.max_queue_wait)
-        self.queue.add(sequence)
-        return sequence
+    def submit(self, request: Submit, now: float) -> None:
+        self.queue.add(request, self._max_context, now)
 
     def cancel(self, id: int, failure: Failure | None = None) -> None:
         sequence = self.running.get(id) or next((each for each in self.preempted if each.id == id), None)
@@ -115,11 +134,15 @@ class Scheduler:
         self.queue.grant()
         plan = Plan(self._settings.max_step_tokens)
         preemptions = self.preemptions
-        for sequence in self._plan_decodes(plan):
-            if plan.budget and not sequence.held:
-                self._plan_chunk(sequence, plan)
-        if preemptions == self.preemptions:
-            self._admit(plan)
+        if self._full:
+            self._make_way()
+        served = self._plan_prompts(self._plan_decodes(plan), plan)
+        self._full = preemptions == self.preemptions and not self._admit(plan, {*served})
+        if self._full:
+            self.queue.batch_is_full()
+        for sequence in plan.fresh + plan.complete:
+            sequence.request.prefilled = True
+        plan.images = self.encoder_cache.take_work()
         if extend:
             extend(plan)
         for home in self.homes:
@@ -130,7 +153,7 @@ class Scheduler:
     def accept(self, plan: Plan, drawn: list[int], scores: dict[int, Score]) -> None:
         """Take in a step's results: for each row a token, or -1 if it had no choice, and a score if it wanted one."""
         for sequence in plan.complete:
-            if not sequence.ended:
+            if not sequence.ended and self._send_scores(sequence):
                 self._complete(sequence)
         outputs, guesses = self.outbox.outputs, plan.guesses
         for row, (sequence, token) in enumerate(zip(plan.drawing, drawn, strict=not guesses)):
@@ -144,7 +167,9 @@ class Scheduler:
             if row in scores:
                 output.scores = [scores[row]]
             if len(tokens) == sequence.prompt_length:
-                output.cached_tokens, output.prompt_scores = sequence.cached_tokens, sequence.prompt_scores
+                if not self._send_scores(sequence):
+                    continue
+                output.cached_tokens = sequence.cached_tokens
             tokens.append(token)
             if guesses and row in guesses:
                 token = guesses[row].confirm(output, drawn, scores)
@@ -161,9 +186,23 @@ class Scheduler:
         home, end = self.homes[sequence.home], len(sequence.pages) * PAGE_SIZE
         return home.available > home.sequences and end != self._short_context and home.grow(sequence)
 
+    def _send_scores(self, sequence: Sequence) -> bool:
+        """Before a sequence's first Output: its prompt's scores, unless another choice has sent them.
+
+        False if they are not numbers, which ends it.
+        """
+        if (scores := sequence.request.scores) is None:
+            return True
+        if any(math.isnan(score.logprob) for score in scores):
+            self._end(sequence, Output(sequence.id, failure=NO_SCORES), "error")
+            return False
+        self.outbox.outputs.append(Output(sequence.id, prompt_scores=scores))
+        sequence.request.scores = None
+        return True
+
     def _complete(self, sequence: Sequence) -> None:
         if sequence.embedding is None:
-            self._end(sequence, Output(sequence.id, prompt_scores=sequence.prompt_scores), "length")
+            self._end(sequence, Output(sequence.id), "length")
         elif np.isfinite(sequence.embedding).all():
             self._end(sequence, Output(sequence.id, embedding=sequence.embedding.tobytes()), "length")
         else:
@@ -216,18 +255,36 @@ class Scheduler:
         self.preempted.appendleft(sequence)
         self.preemptions += 1
 
-    def _plan_chunk(self, sequence: Sequence, plan: Plan) -> None:
-        start = sequence.computed
-        offered = min(sequence.length - start, plan.budget)
+    def _plan_prompts(self, unfilled: list[Sequence], plan: Plan) -> set[Tenant]:
+        """Go on with the prompts that have begun. Returns the tenants that have had their share of the step.
+
+        Each gets the same, and one share is left for a tenant that waits.
+        """
+        if not (unfilled := [each for each in unfilled if not each.held]):
+            return set()
+        tenants = {each.group.tenant for each in unfilled}
+        shares = len(tenants) + (not self._full and self._next(tenants) is not None)
+        left = dict.fromkeys(tenants, -(-plan.budget // shares))
+        for sequence in sorted(unfilled, key=lambda each: each.group.tenant.running):
+            if room := min(before := plan.budget, left[sequence.group.tenant]):
+                self._plan_chunk(sequence, plan, room)
+                left[sequence.group.tenant] -= before - plan.budget
+        return {tenant for tenant in tenants if not left[tenant]}
+
+    def _plan_chunk(self, sequence: Sequence, plan: Plan, room: int) -> None:
+        start, request = sequence.computed, sequence.request
+        offered = self.encoder_cache.reach(sequence, min(sequence.length, start + room)) - start
+        if not offered:  # it waits for an image
+            return
         end = self.homes[sequence.home].chunk(sequence, start + offered)
         last = end == sequence.length
         draws = last and sequence.length < sequence.limit
         wanted = int(draws)
-        if sequence.unscored and end > sequence.scored:
-            first = max(start, sequence.scored)
+        if request.unscored and end > request.scored:
+            first = max(start, request.scored)
             wanted = end - first
-            sequence.scored = min(end, sequence.prompt_length - 1)
-            plan.prompts.append(PromptRows(sequence, plan.wanted, range(first, sequence.scored)))
+            request.scored = min(end, sequence.prompt_length - 1)
+            plan.prompts.append(PromptRows(sequence, plan.wanted, range(first, request.scored)))
         elif sequence.pooling and end > sequence.pooled:
             wanted = end - sequence.pooled
             plan.pooled.append(PromptRows(sequence, plan.wanted, range(sequence.pooled, end)))
@@ -263,37 +320,77 @@ class Scheduler:
         elif last:
             plan.complete.append(sequence)
 
-    def _admit(self, plan: Plan) -> None:
-        """Start sequences in turn. One that lacks pages is passed by none, so a long prompt cannot starve."""
-        deferred: set[str | None] = set()
-        while plan.budget and (sequence := self.preempted[0] if self.preempted else self.queue.peek(deferred)):
-            if not self._seats:
-                return self.queue.batch_is_full()
-            if self._short_context and sequence.length > self._short_context and not sequence.long:
-                sequence.lengthen()
-            hits = [home.match(sequence) for home in self.homes]
-            sequence.home = max(range(len(hits)), key=lambda n: self.homes[n].available + len(hits[n].pages))
-            home, hit = self.homes[sequence.home], hits[sequence.home]
-            ahead = len(hit.pages) + WORTH_WAITING - 1
-            if not self.preempted and ahead < len(hit.keys) and hit.keys[ahead] in plan.filling:
-                deferred.add(sequence.key)
+    def _admit(self, plan: Plan, skipped: set[Hashable]) -> bool:
+        """Start sequences in turn. False if one lacked a seat or pages: none passes it, so a long prompt cannot starve."""
+        promised = 0  # seats, to the choices that wait for their prompt's first
+        while plan.budget and (sequence := self._next(skipped)):
+            request, resumes = sequence.request, sequence.id not in sequence.request.waiting
+            if request.prefilling and not resumes:
+                promised += len(request.waiting)
+                skipped.add(request if promised < len(self._seats) else request.group)
                 continue
-            if not home.fits(sequence, hit):
-                return self.queue.batch_is_full()
-            if self.preempted:
-                self.preempted.popleft()
+            if not self._seats:
+                return False
+            hit = self._match(sequence)
+            ahead = len(hit.pages) + WORTH_WAITING - 1
+            if not resumes and ahead < len(hit.keys) and hit.keys[ahead] in plan.filling:
+                skipped.add((sequence.group.tenant, sequence.key))
+                continue
+            if not self._fits(sequence, hit):
+                return False
+            if resumes:
+                self.preempted.remove(sequence)
             else:
                 self.queue.start(sequence)
                 sequence.cached_tokens = len(hit.pages) * PAGE_SIZE
-            home.admit(sequence, hit)
-            sequence.seat = self._seats.pop()
-            self.running[sequence.id] = sequence
-            self._plan_chunk(sequence, plan)
+                plan.started.append(sequence)
+            self._seat(sequence, hit)
+            self._plan_chunk(sequence, plan, plan.budget)
+        return True
+
+    def _next(self, skipped: Container[Hashable] = ()) -> Sequence | None:
+        """Whose turn it is. At the same rank, a preempted sequence goes before a new one."""
+        waiting = [each for each in (*self.preempted, self.queue.peek(skipped)) if each]
+        return min(
+            (each for each in waiting if each.group.tenant not in skipped),
+            key=lambda each: rank(each.group),
+            default=None,
+        )
+
+    def _make_way(self) -> None:
+        """Preempt those who hold more than their share, until the sequence whose turn it is can start."""
+        if (sequence := self._next()) is None or (sequence.request.prefilling and sequence not in self.preempted):
+            return
+        while other := gives_way(self.running.values(), sequence.group):
+            if self._seats and self._fits(sequence, self._match(sequence)):
+                return
+            self._preempt(other)
+
+    def _match(self, sequence: Sequence) -> Hit:
+        """Choose its home, and return what the prefix cache there has for it."""
+        if self._short_context and sequence.length > self._short_context and not sequence.long:
+            sequence.lengthen()
+        hits = [home.match(sequence) for home in self.homes]
+        sequence.home = max(range(len(hits)), key=lambda n: self.homes[n].available + len(hits[n].pages))
+        return hits[sequence.home]
+
+    def _fits(self, sequence: Sequence, hit: Hit) -> bool:
+        return self.homes[sequence.home].fits(sequence, hit)
+
+    def _seat(self, sequence: Sequence, hit: Hit) -> None:
+        self.homes[sequence.home].admit(sequence, hit)
+        sequence.seat = self._seats.pop()
+        self.running[sequence.id] = sequence
+        sequence.group.running += 1
+        sequence.group.tenant.running += 1
 
     def _vacate(self, sequence: Sequence) -> None:
         self.homes[sequence.home].release(sequence)
+        self.encoder_cache.release(sequence)
         self._seats.append(sequence.seat)
         del self.running[sequence.id]
+        sequence.group.running -= 1
+        sequence.group.tenant.running -= 1
         sequence.seat, sequence.computed, sequence.decoding = -1, 0, False
 
     def _end(self, sequence: Sequence, output: Output, finish: Literal["stop", "length", "cancelled", "error"]) -> None:

@@ -21,8 +21,11 @@ class Scores(NamedTuple):
     counts: list[int]  # alternatives that each row asked for
 
     def read(self) -> list[Score]:
-        """Tokens that cannot be drawn are no alternatives, so a row may have fewer than it asked for."""
-        chosen = self.chosen.nan_to_num(IMPOSSIBLE, neginf=IMPOSSIBLE).tolist()
+        """Tokens that cannot be drawn are no alternatives, so a row may have fewer than it asked for.
+
+        A row whose logits are not numbers has the logprob NaN.
+        """
+        chosen = self.chosen.nan_to_num(torch.nan, neginf=IMPOSSIBLE).tolist()
         scores = []
         for logprob, ids, values, count in zip(
             chosen, self.top_ids.tolist(), self.top_values.tolist(), self.counts, strict=True

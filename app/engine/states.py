@@ -32,13 +32,14 @@ class States:
         self.pool.share(resume)
         even = self.pool.take()
         sequence.state = State(even, self.pool.take() if sequence.guided else even, *resume)
-        self._unsettled[sequence] = b""
         if sequence.marks[-1] < sequence.marks[0] + FORK_STRIDE:  # too close to be worth a slot
             del sequence.marks[1:]
 
     def chunk(self, sequence: Sequence, end: int) -> int:
         """Leave a snapshot at each mark in the chunk or shortly before it. Seldom does that take a step more."""
         start = sequence.computed
+        if sequence.state.resume:
+            self._unsettled[sequence] = b""
         if end < sequence.length and end - end % PAGE_SIZE > start:
             end -= end % PAGE_SIZE  # so that the next chunk can fork
         elif sequence.guided and end == sequence.length > start + 1:
@@ -71,7 +72,7 @@ class States:
         self._unsettled.clear()
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release({sequence.state.even, sequence.state.odd})
+        self.pool.release({sequence.state.even, sequence.state.odd, sequence.state.resume} - {0})
         sequence.state = NO_STATE
 
     def _leave(self, sequence: Sequence) -> None:

@@ -5,8 +5,10 @@ kernels read one row of a table for each token, so those angles are written to s
 Text after an image goes on from the image's longer side, which is a fixed shift.
 """
 
-from collections import OrderedDict, defaultdict
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,37 +18,35 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from loramux.app.engine.encoder_cache import ImageLimits, ImageWork, View, view_of
 from loramux.app.engine.step import Span
 from loramux.app.engine.transfer import upload
 from loramux.app.messages import EngineSettings, ForgetPixels, Pixels, PlacedImage, Sight
 from loramux.base_model.blocks.block import Batch
 from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.vision.shape import CHANNELS
-from loramux.base_model.vision.tower import Changes, Image, Tower
+from loramux.base_model.vision.tower import Change, Changes, Image, Tower
 from loramux.base_model.vision.weights import TowerWeights
 from loramux.lora.packed import unpack_ends
 from loramux.lora.pool import Pool
 from loramux.lora.tower import tower_changes
 
 log = structlog.get_logger()
-KEPT = 2  # times the largest image: encoded tokens that stay, for an image's later chunks and for `n`
+# The tower's work in a step, for whole images and again for a large one's piece.
+STEP_FLOPS = {"cuda": 2e13, "cpu": 2e10}
+MOST_PART_TOKENS = 4096  # which bounds the memory for a product's result
 PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
 
 
-class _View(NamedTuple):
-    """An image as one adapter sees it."""
+class _UnderWay(NamedTuple):
+    """A large image, between two of its pieces."""
 
-    digest: bytes
-    rows: int
-    columns: int
-    adapter: str | None  # None if it leaves the tower alone
-
-    @property
-    def tokens(self) -> int:
-        return self.rows * self.columns
+    parts: Iterator[float]
+    changes: dict[str, Change]  # renewed for each piece, as the pool may move its adapter
+    encoded: Tensor
 
 
-class _Piece(NamedTuple):
+class _Rows(NamedTuple):
     """The step's rows from `row` on are these of an image's tokens."""
 
     row: int
@@ -60,17 +60,20 @@ class Viewer:
         self.pixels: dict[bytes, memoryview] = {}  # by digest, for as long as the API process says
         self.seated: dict[int, list[PlacedImage]] = {}  # by seat, for the running sequences that have any
         self._tower, self._dtype, self._device = tower, dtype, device
-        self._encoded: OrderedDict[_View, Tensor] = OrderedDict()  # least recently used first
-        self._kept = 0
+        self._encoded: dict[View, Tensor] = {}  # the scheduler's EncoderCache says what these two hold
+        self._under_way: dict[View, _UnderWay] = {}
+        self._step_flops = STEP_FLOPS[device.type]
 
         vision, size = tower.vision, processor.size
         side = vision.patch * vision.merge
         most = min(size.longest_edge, (settings.max_image_tokens or size.longest_edge) * side**2)
         self.sight = Sight(vision.token, side, min(size.shortest_edge, most), most, int(processor.resample))
         largest = -(-most // side**2)  # with a bound of under 200 tokens, a narrow image can pass it
-        self._pass_tokens = min(largest, settings.max_context or largest)
-        self.working_memory = tower.working_memory(self._pass_tokens, settings.max_rank)
-        self.working_memory += (KEPT + 1) * self._pass_tokens * vision.outputs * dtype.itemsize
+        largest = min(largest, settings.max_context or largest)
+        whole = bisect_right(range(1, MOST_PART_TOKENS + 1), self._step_flops, key=tower.flops)
+        self.limits = ImageLimits(largest, whole)
+        part = max(whole, min(largest, MOST_PART_TOKENS))
+        self.working_memory = tower.working_memory(self.limits.kept, largest, part, settings.max_rank)
         mean, deviation = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
         self._mean, self._deviation = torch.tensor(mean, device=device), torch.tensor(deviation, device=device)
         self._rescale = processor.rescale_factor if processor.do_rescale else 1.0
@@ -78,7 +81,8 @@ class Viewer:
     def warm(self) -> None:
         """Load the tower's kernels."""
         blank = np.zeros((8 * self.sight.side, 8 * self.sight.side, CHANNELS), np.uint8)
-        self._tower.encode([Image(self._normalized(blank), {})] * 2)
+        for part in 128, 40:
+            list(self._tower.encode([Image(self._normalized(blank), {})] * 2, self._room(128), part))
 
     def handle(self, command: Pixels | ForgetPixels) -> None:
         if isinstance(command, Pixels):
@@ -86,10 +90,19 @@ class Viewer:
         else:
             del self.pixels[command.digest]
 
+    def encode(self, work: ImageWork, pool: Pool) -> View | None:
+        """Run the tower's part of a step. Returns the image of `work.piece` if that was its last."""
+        for view in work.evicted:
+            self._encoded.pop(view, None)
+            self._under_way.pop(view, None)
+        if work.whole:
+            self._encode_whole(sorted(work.whole, key=lambda view: view.adapter or ""), pool)
+        return work.piece if work.piece and self._encode_piece(work.piece, pool) else None
+
     def show(self, spans: Iterable[tuple[int, Span]], batch: Batch, pool: Pool) -> None:
         """After the embedding. Each span comes with the row at which it ends."""
         shifts: NDArray[np.int32] | None = None
-        pieces: dict[_View, list[_Piece]] = defaultdict(list)
+        shown: dict[View, list[_Rows]] = defaultdict(list)
         places: list[NDArray[np.int64]] = []
         spare = min(map(len, batch.angles.values())) - len(batch.embedded)
         for end_row, span in spans:
@@ -104,9 +117,7 @@ class Viewer:
                     break
                 first, after = max(image.start, span.start), image.start + image.tokens
                 if tokens := range(first - image.start, min(after, end) - image.start):
-                    adapter = span.adapter if span.adapter and pool[span.adapter].layout.has_tower else None
-                    view = _View(image.digest, image.rows, image.columns, adapter)
-                    pieces[view].append(_Piece(end_row - (end - first), tokens))
+                    shown[view_of(image, span.adapter, pool)].append(_Rows(end_row - (end - first), tokens))
                     down, across = np.divmod(np.array(tokens), image.columns)
                     own[first - span.start :] = spare + sum(map(len, places)) - first
                     places.append(image.start + shift + np.stack([0 * down, down, across], 1))
@@ -116,9 +127,9 @@ class Viewer:
             batch.positions.add_(upload(shifts, self._device))
         if places:
             self._turn(np.concatenate(places), batch, spare)
-            for view, encoded in self._encode(list(pieces), pool):
-                for row, tokens in pieces[view]:
-                    batch.embedded[row : row + len(tokens)] = encoded[tokens.start : tokens.stop]
+            for view, rows in shown.items():
+                for row, tokens in rows:
+                    batch.embedded[row : row + len(tokens)] = self._encoded[view][tokens.start : tokens.stop]
 
     def _turn(self, places: NDArray[np.int64], batch: Batch, spare: int) -> None:
         """places [tokens, 3]. The rotary pairs take the three in turn, while each one's section lasts."""
@@ -129,34 +140,32 @@ class Viewer:
             index = upload(places, self._device).index_select(1, upload(axis, self._device))
             table[spare : spare + len(places)] = table.gather(0, index)
 
-    def _encode(self, views: list[_View], pool: Pool) -> Iterator[tuple[_View, Tensor]]:
-        """Those that are kept, and then the others, in passes that fit the working memory."""
-        passes: list[list[_View]] = []
-        room = 0
-        for view in sorted(views, key=lambda view: view.adapter or ""):
-            if view in self._encoded:
-                self._encoded.move_to_end(view)
-                yield view, self._encoded[view]
-                continue
-            if view.tokens > room:
-                passes.append([])
-                room = self._pass_tokens
-            passes[-1].append(view)
-            room -= view.tokens
-        for together in passes:
-            changes = {key: _changes(pool, key) for key in {view.adapter for view in together}}
-            images = [Image(self._normalized(self._array(view)), changes[view.adapter]) for view in together]
-            for view, encoded in zip(together, self._tower.encode(images), strict=True):
-                self._keep(view, encoded.clone())  # a view would keep the whole pass
-                yield view, encoded
+    def _encode_whole(self, views: list[View], pool: Pool) -> None:
+        changes = {key: _changes(pool, key) for key in {view.adapter for view in views}}
+        images = [Image(self._normalized(self._array(view)), changes[view.adapter]) for view in views]
+        sizes = [view.tokens for view in views]
+        list(self._tower.encode(images, encoded := self._room(sum(sizes)), sum(sizes)))
+        for view, own in zip(views, encoded.split_with_sizes(sizes), strict=True):
+            self._encoded[view] = own.clone()  # a slice would keep the whole pass
 
-    def _keep(self, view: _View, encoded: Tensor) -> None:
-        while self._encoded and self._kept + len(encoded) > KEPT * self._pass_tokens:
-            self._kept -= len(self._encoded.popitem(last=False)[1])
+    def _encode_piece(self, view: View, pool: Pool) -> bool:
+        if view not in self._under_way:
+            changes: dict[str, Change] = {}
+            image, encoded = Image(self._normalized(self._array(view)), changes), self._room(view.tokens)
+            part = min(max(int(self._step_flops / self._tower.layer_flops(view.tokens)), 1), MOST_PART_TOKENS)
+            self._under_way[view] = _UnderWay(self._tower.encode([image], encoded, part), changes, encoded)
+        parts, changes, encoded = self._under_way[view]
+        changes.update(_changes(pool, view.adapter))
+        if any(spent >= self._step_flops for spent in accumulate(parts)):
+            return False
         self._encoded[view] = encoded
-        self._kept += len(encoded)
+        del self._under_way[view]
+        return True
 
-    def _array(self, view: _View) -> NDArray[np.uint8]:
+    def _room(self, tokens: int) -> Tensor:
+        return torch.empty(tokens, self._tower.vision.outputs, dtype=self._dtype, device=self._device)
+
+    def _array(self, view: View) -> NDArray[np.uint8]:
         side = self.sight.side
         return np.frombuffer(self.pixels[view.digest], np.uint8).reshape(view.rows * side, view.columns * side, -1)
 

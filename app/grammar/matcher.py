@@ -1,6 +1,7 @@
-"""One sequence's place in its grammar."""
+"""A compiled grammar, and one sequence's place in it."""
 
 import re
+import threading
 from contextlib import suppress
 from copy import copy
 
@@ -46,20 +47,46 @@ def _brief(error: str) -> str:
     return (words if len(words) <= 500 else f"{words[:300]} … {words[-200:]}").rstrip(".")
 
 
-class Matcher:
-    """Raises Problem. One thread at a time may use it."""
+class CompiledGrammar:
+    """What the sequences of one request share. Raises Problem.
 
-    def __init__(self, vocabulary: LLTokenizer, start: Start) -> None:
+    Copies of llguidance's matcher share its tables and its lexer, so only the holder of `lock` may use any of them.
+    """
+
+    def __init__(self, vocabulary: LLTokenizer, grammar: Grammar) -> None:
+        self.vocabulary, self.grammar = vocabulary, grammar
+        self.lock = threading.Lock()
+        self.matcher = self.compile()
+        self.matcher.compute_bitmask()
+        if self.matcher.is_error():
+            raise _unusable(grammar, _brief(self.matcher.get_error()))
+
+    def compile(self) -> LLMatcher:
+        return LLMatcher(self.vocabulary, _source(self.grammar), log_level=0, limits=LIMITS)
+
+
+def _unusable(grammar: Grammar, cause: str) -> Problem:
+    return Problem(400, "invalid_grammar", f"The {grammar.name} cannot be used: {cause}. Correct or simplify it.")
+
+
+class Matcher:
+    """Raises Problem."""
+
+    def __init__(self, compiled: CompiledGrammar, start: Start) -> None:
+        self.compiled = compiled
         self._start = start
         self._count = 0
-        # Compiled anew for each sequence: copies of a matcher share a lock, and a limit that fails them all.
-        self._matcher = LLMatcher(vocabulary, _source(start.grammar), log_level=0, limits=LIMITS)
-        stops, eos = ({id for id in ids if id < start.vocab_size} for ids in (start.stop_ids, start.grammar.eos_ids))
+        self._matcher = compiled.matcher.deep_copy()
+        self._history: list[int] | None = []  # its tokens, for as long as it shares the lexer
+        ends = start.stop_ids, compiled.grammar.eos_ids
+        stops, eos = ({id for id in ids if id < start.vocab_size} for ids in ends)
         self._eos, self._stops, self._ends = (self._bits(ids) for ids in (eos, stops, stops | eos))
-        self._known = np.packbits(np.arange(start.vocab_size) < vocabulary.vocab_size, bitorder="little")
+        self._known = np.packbits(np.arange(start.vocab_size) < compiled.vocabulary.vocab_size, bitorder="little")
 
     def advance(self, tokens: list[int]) -> None:
         self._count += len(tokens)
+        if self._history is not None:
+            self._history += tokens
         for token in tokens:
             self._matcher.consume_token(token)
 
@@ -68,7 +95,7 @@ class Matcher:
         masks = [self.mask()]
         if guesses:
             ahead = copy(self)
-            ahead._matcher = self._matcher.deep_copy()  # not every grammar can be rolled back
+            ahead._matcher, ahead._history = self._matcher.deep_copy(), None  # not every grammar can be rolled back
             with suppress(Problem):  # the sequence meets it itself, if the guess is right
                 for token in guesses:
                     if not masks[-1][token // 8] >> token % 8 & 1:
@@ -81,6 +108,11 @@ class Matcher:
         """The tokens that may come next. `min_tokens` and an ignored EOS hold only while the grammar can go on."""
         matcher = self._matcher
         bits = matcher.compute_bitmask()
+        if matcher.is_error() and self._history is not None:
+            # The lexer's limit on states counts those of all who share it. Alone, this sequence may be within it.
+            self._matcher, history, self._history = self.compiled.compile(), self._history, None
+            self._matcher.consume_tokens(history)
+            return self.mask()
         if matcher.is_error():
             raise self._problem(_brief(matcher.get_error()))
         size = len(self._known)
@@ -100,7 +132,7 @@ class Matcher:
         return np.packbits(chosen, bitorder="little")
 
     def _problem(self, cause: str) -> Problem:
-        name = self._start.grammar.name
         if not self._count:
-            return Problem(400, "invalid_grammar", f"The {name} cannot be used: {cause}. Correct or simplify it.")
+            return _unusable(self.compiled.grammar, cause)
+        name = self.compiled.grammar.name
         return Problem(422, "grammar_failed", f"The {name} failed after {self._count} tokens: {cause}. Simplify it.")

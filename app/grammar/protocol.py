@@ -5,9 +5,21 @@ from msgspec import Struct
 from loramux.app.messages import Failure, Grammar
 
 
+class Compile(Struct, tag=True, array_like=True):
+    """Keep a grammar for any number of Starts, until Forget."""
+
+    number: int
+    grammar: Grammar
+    tenant: str
+
+
+class Forget(Struct, tag=True, array_like=True, gc=False):
+    number: int
+
+
 class Start(Struct, tag=True, array_like=True):
     id: int
-    grammar: Grammar
+    grammar: int  # the number of its Compile
     vocab_size: int
     stop_ids: list[int]  # the request's
     min_tokens: int
@@ -23,7 +35,7 @@ class End(Struct, tag=True, array_like=True, gc=False):
     id: int
 
 
-Orders = list[Start | Advance | End]
+Orders = list[Compile | Forget | Start | Advance | End]
 
 
 class Answer(Struct, array_like=True, gc=False):

@@ -4,26 +4,23 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
-from functools import lru_cache
+from concurrent.futures import Future
+from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import NoReturn, TypeVar
 
-from llguidance import LLTokenizer
-
 from loramux.app.errors import Problem
-from loramux.app.grammar.matcher import Matcher, load_vocabulary
-from loramux.app.grammar.protocol import Advance, Answer, End, Orders, Start
-from loramux.app.grammar.trial import try_out
+from loramux.app.grammar.matcher import CompiledGrammar, Matcher, load_vocabulary
+from loramux.app.grammar.protocol import Advance, Answer, Compile, End, Forget, Orders, Start
+from loramux.app.grammar.trial import KEPT_VOCABULARIES, Trials
 from loramux.app.messages import Failure, Grammar
-from loramux.app.recent import Recent
 
 T = TypeVar("T")
-Order = TypeVar("Order", Start, Advance)
+Lane = tuple[str, int]  # a tenant, and one of its lanes
 
 COMPILING_THREADS = 4
+LANES = COMPILING_THREADS - 1  # of a tenant. Each compiles one grammar at a time, so a thread is left for the others
 MASKING_THREADS = 8
-KEPT_VOCABULARIES = 8
-KEPT_TRIALS = 4096
 CRASHED = Failure(500, "internal_error", "The grammar could not be run. The server's log has the cause.")
 
 
@@ -31,76 +28,91 @@ class Worker:
     def __init__(self, send: Callable[[Answer], None]) -> None:
         """Any thread may call `send`."""
         self._send = send
-        self._matchers: dict[int, Matcher | None] = {}  # None: it waits to be compiled
-        self._lanes: dict[Grammar, deque[Start]] = {}  # they take turns, so a large `n` does not hold up the rest
-        self._tried: Recent[int, None] = Recent(KEPT_TRIALS)  # hashes of the grammars that passed their trials
-        self._lock = threading.Lock()  # for changes to those three
+        self._grammars: dict[int, Future[CompiledGrammar]] = {}
+        self._matchers: dict[int, Matcher | None] = {}  # None: it waits for its grammar
+        self._lanes: dict[Lane, deque[tuple[Grammar, Future[CompiledGrammar]]]] = {}  # they take turns
+        self._lock = threading.Lock()  # for changes to those two
         self._loading = threading.Lock()
         self._vocabulary = lru_cache(KEPT_VOCABULARIES)(load_vocabulary)
-        self._turns: SimpleQueue[Grammar] = SimpleQueue()
-        self._advances: SimpleQueue[Advance] = SimpleQueue()
+        self._trials = Trials()
+        self._turns: SimpleQueue[Lane] = SimpleQueue()
+        self._jobs: SimpleQueue[tuple[int, Callable[[], list[bytes] | None]]] = SimpleQueue()
         _start_threads(COMPILING_THREADS, self._turns, self._take_turn)
-        _start_threads(MASKING_THREADS, self._advances, lambda order: self._answer(self._advance, order))
+        _start_threads(MASKING_THREADS, self._jobs, lambda job: self._answer(*job))
 
     def take(self, orders: Orders) -> None:
         for order in orders:
-            if isinstance(order, Advance):
-                self._advances.put(order)
-                continue
-            with self._lock:
-                if isinstance(order, End):
-                    del self._matchers[order.id]
-                    continue
-                self._matchers[order.id] = None
-                if order.grammar not in self._lanes:
-                    self._turns.put(order.grammar)
-                self._lanes.setdefault(order.grammar, deque()).append(order)
+            match order:
+                case Advance():
+                    self._jobs.put((order.id, partial(self._advance, order)))
+                case Compile():
+                    self._enqueue(order)
+                case Forget():
+                    self._grammars.pop(order.number).cancel()
+                case Start():
+                    self._matchers[order.id] = None
+                    self._grammars[order.grammar].add_done_callback(partial(self._start_soon, order))
+                case End():
+                    with self._lock:
+                        del self._matchers[order.id]
 
-    def _take_turn(self, grammar: Grammar) -> None:
+    def _enqueue(self, order: Compile) -> None:
+        self._grammars[order.number] = compiled = Future()
+        lane = order.tenant, hash(order.grammar) % LANES
         with self._lock:
-            lane = self._lanes[grammar]
-            start = lane.popleft()
-        self._answer(self._compile, start)
+            if lane not in self._lanes:
+                self._turns.put(lane)
+            self._lanes.setdefault(lane, deque()).append((order.grammar, compiled))
+
+    def _take_turn(self, lane: Lane) -> None:
         with self._lock:
-            if lane:
-                self._turns.put(grammar)
+            grammar, compiled = self._lanes[lane].popleft()
+        if compiled.set_running_or_notify_cancel():
+            try:
+                compiled.set_result(self._compile(grammar))
+            except BaseException as error:  # a panic in Rust is no Exception
+                compiled.set_exception(error)
+        with self._lock:
+            if self._lanes[lane]:
+                self._turns.put(lane)
             else:
-                del self._lanes[grammar]
+                del self._lanes[lane]
 
-    def _compile(self, start: Start) -> Matcher | None:
-        if start.id not in self._matchers:
+    def _compile(self, grammar: Grammar) -> CompiledGrammar:
+        with self._trials.trying(grammar), self._loading:
+            vocabulary = self._vocabulary(grammar.tokenizer_file, grammar.eos_ids)
+        return CompiledGrammar(vocabulary, grammar)
+
+    def _start_soon(self, order: Start, compiled: Future[CompiledGrammar]) -> None:
+        if not compiled.cancelled():
+            self._jobs.put((order.id, partial(self._start, order, compiled)))
+
+    def _start(self, order: Start, compiled: Future[CompiledGrammar]) -> list[bytes] | None:
+        with compiled.result().lock:
+            matcher = Matcher(compiled.result(), order)
+            with self._lock:
+                if order.id not in self._matchers:
+                    return None
+                self._matchers[order.id] = matcher
+            return matcher.masks([])
+
+    def _advance(self, order: Advance) -> list[bytes] | None:
+        if not (matcher := self._matchers.get(order.id)):
             return None
-        with self._loading:
-            vocabulary = self._vocabulary(start.grammar.tokenizer_file, start.grammar.eos_ids)
-        self._check(vocabulary, start)
-        matcher = Matcher(vocabulary, start)
-        with self._lock:
-            if start.id not in self._matchers:
-                return None
-            self._matchers[start.id] = matcher
-        return matcher
-
-    def _check(self, vocabulary: LLTokenizer, start: Start) -> None:
-        if (key := hash(start.grammar)) not in self._tried:
-            try_out(vocabulary, start)
-        with self._lock:
-            self._tried.keep(key, None)
-
-    def _advance(self, order: Advance) -> Matcher | None:
-        if matcher := self._matchers.get(order.id):
+        with matcher.compiled.lock:
             matcher.advance(order.tokens)
-        return matcher
+            return matcher.masks(order.guesses)
 
-    def _answer(self, prepare: Callable[[Order], Matcher | None], order: Order) -> None:
-        """`prepare` gives None for a sequence that has ended meanwhile."""
+    def _answer(self, id: int, make_masks: Callable[[], list[bytes] | None]) -> None:
+        """`make_masks` gives None for a sequence that has ended meanwhile."""
         try:
-            if matcher := prepare(order):
-                self._send(Answer(order.id, matcher.masks(order.guesses if isinstance(order, Advance) else [])))
+            if masks := make_masks():
+                self._send(Answer(id, masks))
         except Problem as problem:
-            self._send(Answer(order.id, failure=Failure(problem.status, problem.code, problem.detail)))
-        except BaseException:  # a panic in Rust is no Exception
+            self._send(Answer(id, failure=Failure(problem.status, problem.code, problem.detail)))
+        except BaseException:
             traceback.print_exc()
-            self._send(Answer(order.id, failure=CRASHED))
+            self._send(Answer(id, failure=CRASHED))
 
 
 def _start_threads(count: int, jobs: SimpleQueue[T], run: Callable[[T], None]) -> None:

@@ -1,7 +1,11 @@
-"""From images to the rows that stand for them in a prompt. Images of any sizes and adapters share a pass."""
+"""The vision tower: from images to the rows that stand for them in a prompt.
+
+Images of any sizes and adapters share a pass. A pass runs in parts, a run of tokens in half a layer each, so that it
+can pause between any two.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -48,7 +52,7 @@ class Image(NamedTuple):
 class _Run(NamedTuple):
     """Neighbouring images with one adapter."""
 
-    start: int  # in tokens
+    start: int  # in patches, from the start of its part
     end: int
     changes: Changes
 
@@ -64,36 +68,66 @@ class Tower:
         half = vision.hidden // vision.heads // 2
         self._frequencies = (1 / vision.rope_theta ** (torch.arange(0, half, 2).float() / half)).to(device)
 
-    def working_memory(self, tokens: int, rank: int) -> int:
-        """An upper estimate of a pass's bytes in 16 bits. Attention takes none for its scores."""
-        vision = self.vision
-        patch = 24 * vision.hidden + 4 * vision.intermediate + 4 * vision.products[PATCHES][1] + 2 * rank
-        return tokens * vision.merge**2 * patch
+    def working_memory(self, kept: int, largest: int, part: int, rank: int) -> int:
+        """An upper estimate of the bytes in 16 bits, with `kept` tokens under way. Attention takes none for its scores."""
+        vision, inputs = self.vision, self.vision.products[PATCHES][1]
+        under_way = kept * (8 * vision.hidden + inputs + 8 * vision.hidden // vision.heads)
+        starting = largest * (8 * vision.hidden + 4 * inputs)  # pixels and learned positions in float32
+        running = part * (16 * vision.hidden + 4 * vision.intermediate + 2 * rank)
+        return (under_way + max(starting, running)) * vision.merge**2 + kept * vision.outputs * 2
 
-    def encode(self, images: Sequence[Image]) -> tuple[Tensor, ...]:
-        """[tokens, outputs] for each image, row by row. Does not wait for the device."""
-        vision = self.vision
+    def layer_flops(self, tokens: int) -> float:
+        """What one token of an image of that many costs in one layer."""
+        vision, patches = self.vision, self.vision.merge**2
+        return patches * 4.0 * vision.hidden * (2 * vision.hidden + vision.intermediate + tokens * patches)
+
+    def flops(self, tokens: int) -> float:
+        """About what an image of that many tokens costs."""
+        return self.vision.depth * tokens * self.layer_flops(tokens)
+
+    def encode(self, images: Sequence[Image], out: Tensor, part_tokens: int) -> Iterator[float]:
+        """Fill out [tokens, outputs] with each image's tokens, row by row. Does not wait for the device.
+
+        It pauses after each part, and yields about how many operations that took. No Change is held over a pause.
+        """
+        vision, per_token = self.vision, self.vision.merge**2
         grids = [(len(image.values) // vision.patch, image.values.shape[1] // vision.patch) for image in images]
-        lengths = [rows * columns for rows, columns in grids]
-        tokens = [length // vision.merge**2 for length in lengths]
-        runs: list[_Run] = []
-        for image, (start, end) in zip(images, pairwise([0, *accumulate(tokens)]), strict=True):
-            joins = runs and runs[-1].changes is image.changes
-            runs.append(_Run(runs.pop().start if joins else start, end, image.changes))
+        extents = [slice(*ends) for ends in pairwise([0, *accumulate(rows * columns for rows, columns in grids)])]
+        total, size = extents[-1].stop, part_tokens * per_token
+        parts = [_part(slice(at, min(at + size, total)), images, extents) for at in range(0, total, size)]
+        products = part_tokens * self.layer_flops(0) / 2  # half of a layer's. The first and last products are like them
+        attention = part_tokens * (self.layer_flops(total // per_token) - self.layer_flops(0))
 
-        x = self._module(PATCHES, torch.cat([self._patches(image.values) for image in images]), runs)
-        for rows, image, grid in zip(x.split_with_sizes(lengths), images, grids, strict=True):
-            rows.add_(self._learned_positions(grid, image.changes.get(POSITIONS, Change())))
+        patches = torch.cat([self._patches(image.values) for image in images])
+        x = patches.new_empty(total, vision.hidden)
+        for rows, runs in parts:
+            x[rows] = self._module(PATCHES, patches[rows], runs)
+            yield products
+        del patches
+        for rows, image, grid in zip(extents, images, grids, strict=True):
+            x[rows].add_(self._learned_positions(grid, image.changes.get(POSITIONS, Change())))
         angles = torch.cat([self._angles(*grid) for grid in grids])[:, None]
         cos, sin = angles.cos(), angles.sin()
+        qkv = x.new_empty(total, 3, vision.heads, vision.hidden // vision.heads)
         for at in vision.blocks:
-            y = self._module(f"{at}.attn.qkv", self._module(f"{at}.norm1", x, runs), runs)
-            y = self._attend(y, cos, sin, lengths)
-            x += self._module(f"{at}.attn.proj", y, runs)
-            y = self._module(f"{at}.norm2", x, runs)
-            x += self._mlp(f"{at}.mlp", y, GELUS[vision.activation], runs)
-        merged = self._module(f"{MERGER}.norm", x, runs).view(sum(tokens), -1)
-        return tuple(self._mlp(MERGER, merged, "none", runs).split_with_sizes(tokens))
+            for rows, runs in parts:
+                self._project(at, x[rows], runs, cos[rows], sin[rows], qkv[rows])
+                yield products
+            for rows, runs in parts:
+                x[rows].add_(self._module(f"{at}.attn.proj", _attend(qkv, rows, extents), runs))
+                x[rows].add_(
+                    self._mlp(f"{at}.mlp", self._module(f"{at}.norm2", x[rows], runs), GELUS[vision.activation], runs)
+                )
+                yield attention + products
+        for (rows, runs), own in zip(parts, out.split(part_tokens), strict=True):
+            own.copy_(self._mlp(MERGER, self._module(f"{MERGER}.norm", x[rows], runs).view(len(own), -1), "none", runs))
+            yield products
+
+    def _project(self, at: str, x: Tensor, runs: list[_Run], cos: Tensor, sin: Tensor, qkv: Tensor) -> None:
+        """Fill qkv [patches, 3, heads, head size]."""
+        qkv.flatten(1).copy_(self._module(f"{at}.attn.qkv", self._module(f"{at}.norm1", x, runs), runs))
+        _rotate(qkv[:, 0], cos, sin)
+        _rotate(qkv[:, 1], cos, sin)
 
     def _mlp(self, at: str, x: Tensor, gelu: str, runs: list[_Run]) -> Tensor:
         y = functional.gelu(self._module(f"{at}.linear_fc1", x, runs), approximate=gelu)
@@ -107,26 +141,14 @@ class Tower:
                 return functional.layer_norm(x, weight.shape, weight, self._biases[name], EPS)
             return functional.linear(x, weight, self._biases[name])
 
-        y, per_token = run(x, self._weights[name]), len(x) // runs[-1].end
+        y, patches_a_row = run(x, self._weights[name]), runs[-1].end // len(x)
         for start, end, changes in runs:
             if change := changes.get(name):
-                rows = slice(start * per_token, end * per_token)
+                rows = slice(start // patches_a_row, end // patches_a_row)
                 if change.weight is not None:
                     y[rows] = run(x[rows], change.weight)
                 change.apply(x[rows], y[rows])
         return y
-
-    def _attend(self, qkv: Tensor, cos: Tensor, sin: Tensor, lengths: list[int]) -> Tensor:
-        """Each patch sees all of its own image."""
-        qkv = qkv.view(len(qkv), 3, self.vision.heads, -1)
-        _rotate(qkv[:, 0], cos, sin)
-        _rotate(qkv[:, 1], cos, sin)
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN's would be compiled for each size of image
-            each = [
-                functional.scaled_dot_product_attention(*image.permute(1, 2, 0, 3)[:, None])[0].transpose(0, 1)
-                for image in qkv.split_with_sizes(lengths)
-            ]
-        return (torch.cat(each) if len(each) > 1 else each[0]).flatten(1)
 
     def _by_token(self, grid: Tensor) -> Tensor:
         """From [rows, columns, ...] to [patches, ...], with each token's patches together."""
@@ -154,6 +176,33 @@ class Tower:
         down, across = (torch.arange(n, device=self._frequencies.device) for n in (rows, columns))
         places = self._by_token(torch.stack(torch.meshgrid(down, across, indexing="ij"), 2))
         return (places[:, :, None] * self._frequencies).flatten(1)
+
+
+def _overlap(one: slice, other: slice) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def _part(rows: slice, images: Sequence[Image], extents: list[slice]) -> tuple[slice, list[_Run]]:
+    """Some of a pass's patches, with their adapters."""
+    runs: list[_Run] = []
+    for image, extent in zip(images, extents, strict=True):
+        if own := _overlap(rows, extent):
+            joins = runs and runs[-1].changes is image.changes
+            start = runs.pop().start if joins else own.start - rows.start
+            runs.append(_Run(start, own.stop - rows.start, image.changes))
+    return rows, runs
+
+
+def _attend(qkv: Tensor, rows: slice, extents: list[slice]) -> Tensor:
+    """[patches, hidden] for those rows. Each patch sees all of its own image."""
+    q, k, v = qkv.permute(1, 2, 0, 3)[:, None]
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN's would be compiled for each size of image
+        each = [
+            functional.scaled_dot_product_attention(q[:, :, own.start : own.stop], k[:, :, image], v[:, :, image])
+            for image in extents
+            if (own := _overlap(rows, image))
+        ]
+    return torch.cat([heads[0].transpose(0, 1) for heads in each]).flatten(1)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> None:
