@@ -40,7 +40,7 @@ Listener = Callable[[Output], None]
 
 
 class EngineClient:
-    """Every listener gets exactly one Output that has a `finish`, even if the engine dies."""
+    """A listener gets exactly one Output with a `finish` for each id of its command, even if the engine dies."""
 
     def __init__(self, settings: EngineSettings, arena_fd: int, command: tuple[str, ...] = ENGINE_COMMAND) -> None:
         """Start the engine process. It needs no event loop, so it can come before the slow imports."""
@@ -107,10 +107,11 @@ class EngineClient:
         return self._ready
 
     def submit(self, command: Submit | Pin, listener: Listener) -> None:
-        if self.failure:
-            listener(Output(command.id, finish="error", failure=self.failure))
-            return
-        self._listeners[command.id] = listener
+        for id in command.ids if isinstance(command, Submit) else [command.id]:
+            if self.failure:
+                listener(Output(id, finish="error", failure=self.failure))
+            else:
+                self._listeners[id] = listener
         self.send(command)
 
     def cancel(self, id: int) -> None:
@@ -152,7 +153,7 @@ class EngineClient:
 
     def send(self, command: Command) -> None:
         if self._ready is None or self.failure:
-            return  # a Submit or a Pin never gets here, and the engine holds nothing
+            return  # no listener waits, and the engine holds nothing
         try:
             if isinstance(command, Pixels):
                 self._commands.send(self._encode(Pixels(command.digest, memoryview(b""))), zmq.SNDMORE)

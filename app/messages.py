@@ -85,7 +85,7 @@ class ForgetPixels(Struct, tag=True):
 
 
 class Submit(Struct, tag=True, kw_only=True):
-    """Start a prompt's choices. The engine ends each of those sequences with exactly one Output whose `finish` is set."""
+    """Start a prompt's choices. The engine ends each of them with exactly one Output whose `finish` is set."""
 
     id: int
     n: int = 1  # choices. Their ids count up from `id`, and their seeds from that of `sampling`
@@ -99,6 +99,7 @@ class Submit(Struct, tag=True, kw_only=True):
     cache_salt: str = ""
     grammar: Grammar | None = None
     pooling: Literal["last", "mean"] | None = None  # asks for an embedding, with no new tokens and no scores
+    pooling_start: int = 0  # the first position of a mean
     images: list[PlacedImage] = []  # in order
 
     @property

@@ -83,10 +83,14 @@ class Harness:
         grammar=None,
         pooling=None,
         images=(),
+        n=1,
+        tenant="",
         **sampling,
     ):
         return Submit(
-            id=next(self._ids),
+            id=min(itertools.islice(self._ids, n)),
+            n=n,
+            tenant=tenant,
             input_ids=list(input_ids),
             sampling=Sampling(**{"max_new_tokens": 0 if pooling else 8} | sampling),
             vocab_size=self.vocab_sizes[adapter],
@@ -99,7 +103,8 @@ class Harness:
         )
 
     def submit(self, request):
-        self.results[request.id] = Result(request)
+        """Returns its first choice. `results` has them all."""
+        self.results |= {id: Result(request) for id in request.ids}
         self.engine.handle(request)
         return self.results[request.id]
 
@@ -114,7 +119,9 @@ class Harness:
             result.accepted_tokens += len(output.tokens[1:])
             result.scores += output.scores or []
             if output.prompt_scores is not None:
-                result.prompt_scores = output.prompt_scores
+                for id in result.request.ids:
+                    assert self.results[id].prompt_scores is None, "the prompt's scores came twice"
+                    self.results[id].prompt_scores = output.prompt_scores
             if output.embedding:
                 result.embedding = torch.frombuffer(bytearray(output.embedding), dtype=torch.float32)
             if output.finish:

@@ -46,11 +46,17 @@ class Simulation:
         self.now, self.flight, self.ids = 0, None, itertools.count(1)
         self.kv, self.window_kv, self.states, self.last_tokens = {}, {}, {}, {}
         self.requests, self.tokens, self.ended, self.first_token = {}, defaultdict(list), {}, {}
-        self.scored, self.draws = defaultdict(list), Counter()
+        self.scored, self.draws, self.computed = defaultdict(list), Counter(), 0
 
-    def submit(self, adapter=None, ids=(1, 2, 3), adapter_start=0, guided=False, **sampling):
+    def submit(
+        self, adapter=None, ids=(1, 2, 3), adapter_start=0, guided=False, n=1, group=None, tenant="", **sampling
+    ):
+        """Returns the id of its first choice."""
         request = Submit(
-            id=next(self.ids),
+            id=min(itertools.islice(self.ids, n)),
+            n=n,
+            group=group,
+            tenant=tenant,
             input_ids=list(ids),
             sampling=Sampling(**{"max_new_tokens": 10} | sampling),
             vocab_size=VOCAB,
@@ -58,7 +64,7 @@ class Simulation:
             adapter_start=adapter_start,
             grammar=Grammar("regex", "", "", (VOCAB,)) if guided else None,
         )
-        self.requests[request.id] = request
+        self.requests |= dict.fromkeys(request.ids, request)
         self.scheduler.submit(request, self.now)
         return request.id
 
@@ -108,6 +114,7 @@ class Simulation:
         assert all(0 <= span.seat < self.settings.max_running and 0 not in span.pages for span in plan.spans)
         for key in {span.adapter for span in plan.spans} - {None}:
             assert torch.equal(self.pool[key].data, self.shelf.bytes(self.shelf.adapters[int(key)]))
+        self.computed += sum(span.length for span in plan.spans)
         hidden, written, runs = [], {}, []
         for span in plan.spans:
             state = self.kv[self.slot(span, span.start - 1)] if span.start else 0
@@ -127,7 +134,7 @@ class Simulation:
             self.check_states(plan.spans, runs)
         assert len(hidden) == plan.wanted
         for sequence, row, positions in plan.prompts:
-            self.scored[sequence.id] += [position for position, _ in hidden[row : row + len(positions)]]
+            self.scored[sequence.request.id] += [position for position, _ in hidden[row : row + len(positions)]]
         tokens = [hidden[row][1] % VOCAB for row in plan.rows]
         for sequence, token in zip(plan.drawing, tokens, strict=True):
             self.last_tokens[sequence.seat] = token

@@ -16,9 +16,9 @@ JSON_LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 
 
 async def resolve_grammar(
-    request: GenerationRequest, input_ids: list[int], codec: Codec, vocab_size: int, sequences: int, settings: Settings
+    request: GenerationRequest, input_ids: list[int], codec: Codec, vocab_size: int, prompts: int, settings: Settings
 ) -> Grammar | None:
-    """`sequences` are those of the whole batch."""
+    """`prompts` are those of the whole batch."""
     options = request.options
     lark = request.grammar(codec, input_ids) if callable(request.grammar) else request.grammar
     schema = None if options.json_schema is None else _schema_text(options.json_schema)
@@ -30,7 +30,7 @@ async def resolve_grammar(
     if len(given) > 1:
         raise invalid("Give only one of `json_schema`, `regex` and a grammar.")
     [(kind, text)] = given
-    check_grammar(len(text.encode()), settings, sequences)
+    check_grammar(len(text.encode()), settings, prompts)
     eos_ids = tuple(sorted(id for id in codec.eos_ids if 0 <= id < vocab_size and codec.tokenizer.id_to_token(id)))
     if not eos_ids:
         detail = "This model has no EOS token to end constrained output with. Name one in generation_config.json."

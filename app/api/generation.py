@@ -3,14 +3,15 @@
 import asyncio
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack
 from copy import copy
-from functools import partial
+from itertools import islice
 
 import structlog
-from msgspec.structs import replace
 
 from loramux.app.api.choice import Choice, Prompt
+from loramux.app.api.shared_json import SharedJson
 from loramux.app.engine_client import EngineClient, as_problem
 from loramux.app.errors import Problem
 from loramux.app.messages import Output, Submit
@@ -21,40 +22,28 @@ log = structlog.get_logger()
 class Generation:
     """The choices of one HTTP request. It takes over `held`, and closes that once the engine has ended them all."""
 
-    def __init__(self, prompts: list[Prompt], engine: EngineClient, held: ExitStack) -> None:
+    def __init__(
+        self, prompts: list[Prompt], tenant: str, engine: EngineClient, held: ExitStack, on_end: Callable[[], None]
+    ) -> None:
+        """`on_end` is called for each choice that the engine ends."""
         self.id = uuid.uuid4().hex
         self.prompts = prompts
-        self.choices: list[Choice] = []
+        each = (prompt for prompt in prompts for _ in range(prompt.request.sequences))
+        self.choices = [Choice(index, prompt) for index, prompt in enumerate(each)]
+        self.unfinished = len(self.choices)
+        self.shared = SharedJson()
         self.problem: Problem | None = None
         self.first_output = 0.0  # when it came, by time.monotonic
-        self._engine = engine
+        self._engine, self._on_end = engine, on_end
         self._changed: dict[Choice, None] = {}  # an ordered set
         self._waiter: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
-
-        commands = []
+        self._in_engine = set(islice(engine.ids, len(self.choices)))
+        self._first_id = id = min(self._in_engine)
+        self._held = held.pop_all()
         for prompt in prompts:
-            for n in range(prompt.request.sequences):
-                self.choices.append(Choice(len(self.choices), prompt))
-                commands.append(
-                    Submit(
-                        id=next(engine.ids),
-                        input_ids=prompt.input_ids,
-                        sampling=replace(prompt.sampling, seed=(prompt.sampling.seed + n) % 2**63),
-                        vocab_size=prompt.vocab_size,
-                        adapter=prompt.adapter,
-                        adapter_start=prompt.adapter_start,
-                        cache_salt=prompt.cache_salt,
-                        grammar=prompt.grammar,
-                        images=prompt.images,
-                        pooling=prompt.request.pooling.method if prompt.request.pooling else None,
-                    )
-                )
-        self._held = held.pop_all()  # not before: a choice's tokenizer can fail on the prompt
-        self.unfinished = len(commands)
-        self._in_engine = {command.id for command in commands}
-        for command, choice in zip(commands, self.choices, strict=True):
-            engine.submit(command, partial(self._receive, choice))
+            engine.submit(_submit(prompt, id, self._first_id, tenant), self._receive)
+            id += prompt.request.sequences
 
     async def changes(self) -> dict[Choice, None]:
         """Wait for the choices that have moved since the last call. Raises the Problem that ended the request."""
@@ -70,13 +59,18 @@ class Generation:
         """Cancel whatever still runs. Without effect on a request that has ended."""
         if self.unfinished and not self.problem:
             self.problem = problem
-            for id in list(self._in_engine):
+            for id in sorted(self._in_engine, reverse=True):  # those that wait first, or they would take the seats
                 self._engine.cancel(id)
             self._wake()
 
-    def _receive(self, choice: Choice, output: Output) -> None:
+    def _receive(self, output: Output) -> None:
+        choice = self.choices[output.id - self._first_id]
+        if output.prompt_scores is not None:
+            choice.prompt.scores.extend(output.prompt_scores)
+            return
         if output.finish:
             self._in_engine.remove(output.id)
+            self._on_end()
             if not self._in_engine:
                 self._held.close()
         if choice.finish or self.problem:
@@ -101,3 +95,23 @@ class Generation:
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
+
+
+def _submit(prompt: Prompt, id: int, group: int, tenant: str) -> Submit:
+    pooling = prompt.request.pooling
+    return Submit(
+        id=id,
+        n=prompt.request.sequences,
+        group=group,
+        tenant=tenant,
+        input_ids=prompt.input_ids,
+        sampling=prompt.sampling,
+        vocab_size=prompt.vocab_size,
+        adapter=prompt.adapter,
+        adapter_start=prompt.adapter_start,
+        cache_salt=prompt.cache_salt,
+        grammar=prompt.grammar,
+        images=prompt.images,
+        pooling=pooling.method if pooling else None,
+        pooling_start=pooling.start if pooling else 0,
+    )

@@ -1,4 +1,4 @@
-"""Limits on a request. Much of it is copied for each of its sequences, so a small body can ask for a great deal."""
+"""Limits on a request. Much of it is copied for each of its prompts, so a small body can ask for a great deal."""
 
 from collections.abc import Iterable
 
@@ -7,10 +7,10 @@ from loramux.app.api.request import GenerationRequest, invalid
 from loramux.app.messages import EngineSettings
 from loramux.app.settings import Settings
 
-MAX_NAMED_TOKENS = 2**18  # a whole vocabulary for one sequence
+MAX_NAMED_TOKENS = 2**20  # several vocabularies for one prompt, or 2,048 ids for each of 512
 MAX_PROMPT_LOGPROBS = 2**22  # 20 alternatives at each of 128K tokens fit
 MAX_STREAMED_LOGPROBS = 2**18  # of prompts: a stream's events are written on the event loop
-MAX_GRAMMAR_COPIES = 16  # times --max-grammar-bytes
+MAX_GRAMMAR_COPIES = 64  # times --max-grammar-bytes: 128 KiB for each of 512 prompts
 
 
 def check_limits(requests: list[GenerationRequest], settings: Settings) -> None:
@@ -22,21 +22,21 @@ def check_limits(requests: list[GenerationRequest], settings: Settings) -> None:
         check_limit(len(request.adapters), "`adapters`", settings, "max_mixed_adapters")
         check_limit(len(options.stops), "`stop` strings", settings, "max_stop_strings")
         check_limit(options.top_logprobs or 0, "`top_logprobs`", settings, "max_top_logprobs")
-        named += request.sequences * (len(options.logit_bias or ()) + len(options.stop_token_ids or ()))
+        named += len(options.logit_bias or ()) + len(options.stop_token_ids or ())
     check_total(named, "ids in `logit_bias` and `stop_token_ids`", MAX_NAMED_TOKENS)
 
 
 def check_prompt_logprobs(prompts: Iterable[Prompt], stream: bool = False) -> None:
     scored = (prompt for prompt in prompts if prompt.sampling.prompt_logprobs)
-    total = sum(each.request.sequences * len(each.input_ids) * (1 + each.sampling.top_logprobs) for each in scored)
+    total = sum(len(each.input_ids) * (1 + each.sampling.top_logprobs) for each in scored)
     what = "logprobs of prompts and their alternatives" + (" to stream" if stream else "")
     check_total(total, what, MAX_STREAMED_LOGPROBS if stream else MAX_PROMPT_LOGPROBS)
 
 
-def check_grammar(size: int, settings: Settings, sequences: int = 1) -> None:
+def check_grammar(size: int, settings: Settings, prompts: int = 1) -> None:
     what = "bytes of schema, regex or grammar"
     check_limit(size, what, settings, "max_grammar_bytes")
-    check_total(size * sequences, what, MAX_GRAMMAR_COPIES * settings.max_grammar_bytes)
+    check_total(size * prompts, what, MAX_GRAMMAR_COPIES * settings.max_grammar_bytes)
 
 
 def check_echo(text: str, sequences: int | None, settings: Settings) -> None:
@@ -55,6 +55,6 @@ def check_limit(count: int, what: str, settings: Settings | EngineSettings, sett
 def check_total(total: int, what: str, limit: int) -> None:
     if total > limit:
         raise invalid(
-            f"Over all its sequences, the request has {total:,} {what}, and the limit is {limit:,}. "
+            f"In all, the request has {total:,} {what}, and the limit is {limit:,}. "
             "Send fewer, or split it into several requests."
         )

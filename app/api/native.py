@@ -118,9 +118,12 @@ class NativeWriter:
             if sampling.top_logprobs:
                 reply.top_logprobs = [alternatives(score, prompt) for score in choice.scores[ids:]]
         if sampling.prompt_logprobs and not ids:
-            reply.prompt_logprobs = [None, *(score.logprob for score in choice.prompt_scores)]
+            once, scores = self._generation.shared.once, prompt.scores
+            reply.prompt_logprobs = once(prompt, "logprobs", lambda: [None, *(score.logprob for score in scores)])
             if sampling.top_logprobs:
-                reply.prompt_top_logprobs = [None, *(alternatives(score, prompt) for score in choice.prompt_scores)]
+                reply.prompt_top_logprobs = once(
+                    prompt, "top", lambda: [None, *(alternatives(score, prompt) for score in scores)]
+                )
         if choice.finish:
             reply.finish_reason = choice.finish
             reply.usage = Usage(len(prompt.input_ids), len(choice.ids), choice.cached_tokens, choice.accepted_tokens)

@@ -14,6 +14,7 @@ class Ticket:
 
     def __init__(self, visit: Visit, count: int) -> None:
         self._visit, self._count = visit, count
+        self.unended = count  # sequences that the engine has yet to end
 
     def follow(self, generation: Generation) -> Generation:
         self._visit.generation = generation

@@ -59,10 +59,9 @@ async def reply(generation: Generation, writer: Writer, stream: bool, receive: R
         try:
             if stream:
                 await send_events(generation, writer, changed, send)
-            elif has_many_scores(generation.choices):
-                await send_whole(await asyncio.to_thread(writer.whole), send)  # it can have millions of entries
-            else:
-                await send_whole(writer.whole(), send)
+            else:  # it can have millions of entries
+                body = await asyncio.to_thread(writer.whole) if is_large(generation.choices) else writer.whole()
+                await send_whole(generation.shared.expand(body), send)
         finally:
             watcher.cancel()
             generation.fail(GONE)
@@ -88,17 +87,23 @@ async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None
     generation.fail(GONE)
 
 
-def has_many_scores(choices: list[Choice]) -> bool:
+def is_large(choices: list[Choice]) -> bool:
     scores = (
         (len(each.scores) + len(each.prompt_scores)) * (1 + each.prompt.sampling.top_logprobs) for each in choices
     )
-    return sum(scores) > 1000
+    return len(choices) + sum(scores) > 1000
 
 
-async def send_whole(body: bytes, send: Send) -> None:
-    headers = [*JSON, (b"content-length", b"%d" % len(body))]
+async def send_whole(pieces: list[bytes], send: Send) -> None:
+    headers = [*JSON, (b"content-length", b"%d" % sum(map(len, pieces)))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body, "more_body": False})
+    await send_pieces(pieces, send, more=False)
+
+
+async def send_pieces(pieces: list[bytes], send: Send, more: bool) -> None:
+    """Each waits until the client has taken the one before, so a part that repeats is never held twice."""
+    for left, piece in enumerate(pieces, 1 - len(pieces)):
+        await send({"type": "http.response.body", "body": piece, "more_body": more or left < 0})
 
 
 async def send_events(generation: Generation, writer: Writer, changed: dict[Choice, None], send: Send) -> None:
@@ -112,11 +117,11 @@ async def send_events(generation: Generation, writer: Writer, changed: dict[Choi
             await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
         if last:
             break
-        await send({"type": "http.response.body", "body": body, "more_body": True})
+        await send_pieces(generation.shared.expand(body), send, more=True)
         try:
             changed = await generation.changes()
         except Problem as problem:
             body = b"data: %b\n\n" % writer.error(problem)
             break
     body += b"".join([b"data: %b\n\n" % event for event in writer.ending()])
-    await send({"type": "http.response.body", "body": body, "more_body": False})
+    await send_pieces(generation.shared.expand(body), send, more=False)

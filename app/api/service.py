@@ -2,6 +2,8 @@
 
 import asyncio
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 
 from loramux.app.api.adapters import Adapters
 from loramux.app.api.admission import Admission
@@ -17,7 +19,7 @@ from loramux.app.api.request import GenerationRequest
 from loramux.app.api.usage import Usage
 from loramux.app.engine_client import EngineClient, as_problem
 from loramux.app.errors import Problem
-from loramux.app.messages import Failure
+from loramux.app.messages import Failure, Grammar
 from loramux.app.registry.registry import Lease, Registry
 from loramux.app.settings import Settings
 from loramux.app.text.codec import Codec
@@ -67,18 +69,19 @@ class Service:
             ticket = held.enter_context(self.admission.admit(caller, requests))
             versions: dict[tuple[tuple[str, float], ...], tuple[Lease | None, Codec]] = {}
             prompts: list[Prompt] = []
+            grammars: dict[Grammar | None, Grammar | None] = {}  # one copy of each
             for request in requests:
                 if prompts:
                     await asyncio.sleep(0)  # streams go on between a batch's prompts
                 if (named := tuple(request.adapters)) not in versions:  # once, or a batch could straddle an update
                     versions[named] = await self.hold(request.adapters, caller, held)
-                prompts.append(
-                    await self._prompts.prepare(
-                        request, *versions[named], caller, ticket.sequences, held, self.max_context
-                    )
+                prompt = await self._prompts.prepare(
+                    request, *versions[named], caller, len(requests), held, self.max_context
                 )
+                prompts.append(replace(prompt, grammar=grammars.setdefault(prompt.grammar, prompt.grammar)))
             check_prompt_logprobs(prompts)
-            return ticket.follow(Generation(prompts, self.engine, held))
+            on_end = partial(self.admission.end_sequence, ticket)
+            return ticket.follow(Generation(prompts, caller.tenant, self.engine, held, on_end))
 
     async def hold(
         self, adapters: list[tuple[str, float]], caller: Caller, held: ExitStack

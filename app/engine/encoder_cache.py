@@ -42,7 +42,9 @@ class View(NamedTuple):
 
 
 def view_of(image: PlacedImage, adapter: str | None, pool: Pool) -> View:
-    return View(image.digest, image.rows, image.columns, adapter if adapter and pool[adapter].layout.has_tower else None)
+    return View(
+        image.digest, image.rows, image.columns, adapter if adapter and pool[adapter].layout.has_tower else None
+    )
 
 
 @dataclass(slots=True)

@@ -49,6 +49,7 @@ class Request:
         self.adapter_start = submit.adapter_start
         self.images = submit.images
         self.pooling = submit.pooling
+        self.pooling_start = submit.pooling_start
         self.grammar = submit.grammar and group.grammars.setdefault(submit.grammar, submit.grammar)
         self.stops = frozenset(sampling.stop_token_ids).union(self.grammar.eos_ids if self.grammar else ())
         self.tokens = array("i", submit.input_ids)

@@ -321,9 +321,9 @@ class Scheduler:
             plan.complete.append(sequence)
 
     def _admit(self, plan: Plan, skipped: set[Hashable]) -> bool:
-        """Start sequences in turn. False if one lacked a seat or pages: none passes it, so a long prompt cannot starve."""
+        """Start sequences in turn. False if one lacked room. None passes it, so a long prompt cannot starve."""
         promised = 0  # seats, to the choices that wait for their prompt's first
-        while plan.budget and (sequence := self._next(skipped)):
+        while (plan.budget or not self._seats) and (sequence := self._next(skipped)):
             request, resumes = sequence.request, sequence.id not in sequence.request.waiting
             if request.prefilling and not resumes:
                 promised += len(request.waiting)

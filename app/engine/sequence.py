@@ -47,7 +47,7 @@ class Sequence:
 
         # The embedding is the mean of the positions from `pooled_from` on. Those below `pooled` are in it.
         self.pooling = request.pooling is not None
-        self.pooled = self.pooled_from = 0 if request.pooling == "mean" else self.prompt_length - 1
+        self.pooled = self.pooled_from = request.pooling_start if request.pooling == "mean" else self.prompt_length - 1
         self.embedding: NDArray[np.floating] | None = None  # a float64 sum until the last chunk
 
         self._root, self._page_keys = request.root, request.page_keys[:]

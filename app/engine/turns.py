@@ -31,7 +31,9 @@ def gives_way(running: Collection[Sequence], waiting: Group) -> Sequence | None:
     """The youngest sequence of whoever would rank behind `waiting` even without it, and so cannot take it back."""
     groups, own = {sequence.group: None for sequence in running}, waiting.tenant
     others = [each for each in groups if each.tenant.running - 1 > own.running]
-    crowds = [each for each in groups if each.tenant is own and each.running - 1 > max(waiting.running, own.running / CROWD)]
+    crowds = [
+        each for each in groups if each.tenant is own and each.running - 1 > max(waiting.running, own.running / CROWD)
+    ]
     if not (others or crowds):
         return None
     largest = max(reversed(others or crowds), key=lambda group: (group.tenant.running, group.running))

@@ -36,7 +36,9 @@ class TrialProcess:
         self._pipe, theirs = Pipe()
         with theirs:
             descriptor = theirs.fileno()
-            self.process = subprocess.Popen([*COMMAND, str(descriptor)], stdin=subprocess.DEVNULL, pass_fds=[descriptor])
+            self.process = subprocess.Popen(
+                [*COMMAND, str(descriptor)], stdin=subprocess.DEVNULL, pass_fds=[descriptor]
+            )
 
     def send(self, grammar: Grammar) -> None:
         with suppress(OSError):  # `wait` finds that it has ended
@@ -105,7 +107,9 @@ class Trials:
 
 
 def _our_fault(what: str) -> Problem:
-    return Problem(503, "grammar_process_failed", f"The process that tries new grammars {what}. Send the request again.")
+    return Problem(
+        503, "grammar_process_failed", f"The process that tries new grammars {what}. Send the request again."
+    )
 
 
 def _serve(pipe: Connection) -> None:

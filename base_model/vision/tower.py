@@ -69,7 +69,7 @@ class Tower:
         self._frequencies = (1 / vision.rope_theta ** (torch.arange(0, half, 2).float() / half)).to(device)
 
     def working_memory(self, kept: int, largest: int, part: int, rank: int) -> int:
-        """An upper estimate of the bytes in 16 bits, with `kept` tokens under way. Attention takes none for its scores."""
+        """An upper estimate of the bytes in 16 bits, with `kept` tokens under way. Attention stores no scores."""
         vision, inputs = self.vision, self.vision.products[PATCHES][1]
         under_way = kept * (8 * vision.hidden + inputs + 8 * vision.hidden // vision.heads)
         starting = largest * (8 * vision.hidden + 4 * inputs)  # pixels and learned positions in float32

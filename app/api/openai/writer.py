@@ -135,6 +135,9 @@ class OpenAIWriter(ABC):
     def _prompt_logprobs(self, choice: Choice) -> PromptLogprobs | UnsetType:
         if self._sampled.prompt_logprobs is None:
             return UNSET
+        return self._generation.shared.once(choice.prompt, "prompt_logprobs", lambda: self._ranked(choice))
+
+    def _ranked(self, choice: Choice) -> PromptLogprobs:
         entries: PromptLogprobs = [None]
         for token, score in zip(choice.prompt.input_ids[1:], choice.prompt_scores, strict=True):
             ranks = {id: rank for rank, (id, _) in enumerate(score.top, 1)}

@@ -17,10 +17,10 @@ CHAT, COMPLETIONS, LONG = "/v1/chat/completions", "/v1/completions", "x" * 200_0
 REFUSALS = {
     "objects": (CHAT, {"messages": MESSAGES, "metadata": [{}] * 100_000}, 413, "arrays and objects"),
     "in strings": (CHAT, {"messages": [{"role": "assistant", "tool_calls": [CALL] * 4}]}, 413, "arrays and objects"),
-    "stop ids": (COMPLETIONS, {"prompt": ["x"] * 64, "stop_token_ids": [5] * 5000}, 400, "320,000 ids"),
-    "bias": ("/generate", {"prompt": "x", "n": 64, "logit_bias": dict.fromkeys(range(5000), 1)}, 400, "320,000 ids"),
+    "stop ids": (COMPLETIONS, {"prompt": ["x"] * 256, "stop_token_ids": [5] * 5000}, 400, "1,280,000 ids"),
+    "bias": (COMPLETIONS, {"prompt": ["x"] * 256, "logit_bias": dict.fromkeys(range(5000), 1)}, 400, "1,280,000 ids"),
     "stop": ("/generate", {"prompt": "x", "stop": "s" * 1025}, 400, "1024"),
-    "grammar": (COMPLETIONS, {"prompt": ["x"] * 64, "n": 2, "regex": LONG}, 400, "25,600,000 bytes"),
+    "grammar": (COMPLETIONS, {"prompt": ["x"] * 512, "n": 2, "regex": LONG}, 400, "102,400,000 bytes"),
     "choices": (COMPLETIONS, {"prompt": "x", "guided_choice": [LONG] * 6}, 400, "--max-grammar-bytes"),
     "rid": ("/generate", {"text": "x", "rid": LONG}, 400, "rid"),
     "echo": (CHAT, {"messages": [{"role": "assistant", "content": LONG}], "echo": True, "n": 64}, 400, "to repeat"),
@@ -32,7 +32,7 @@ REFUSALS = {
     ),
     "streamed": (
         COMPLETIONS,
-        {"prompt": "x" * 499, "max_tokens": 0, "n": 25, "prompt_logprobs": 20, "stream": True},
+        {"prompt": ["x" * 499] * 25, "max_tokens": 0, "prompt_logprobs": 20, "stream": True},
         400,
         "262,500 logprobs",
     ),
@@ -49,7 +49,7 @@ def test_it_is_refused_by_name(server, case):
 
 def test_what_is_just_within_is_served(server):
     body = {"prompt": "x", "max_new_tokens": 1, "n": 2, "stop": "s" * 1024}
-    assert len(server.generate(**body, stop_token_ids=[5] * (MAX_NAMED_TOKENS // 2))) == 2
+    assert len(server.generate(**body, stop_token_ids=[5] * MAX_NAMED_TOKENS)) == 2
     params = {"max_new_tokens": 0, "json_schema": json.dumps({"examples": [[]] * 30_000})}
     assert len(server.generate(text=["x"] * 4, sampling_params=params)) == 4  # one schema counts once
 
@@ -69,11 +69,11 @@ def test_a_grammar_is_refused_before_it_has_grown(server, world):
     server.http.delete("/admin/adapters/xml")
 
 
-def test_prompt_logprobs_count_for_each_choice():
-    def check(n):
-        request = GenerationRequest(input=[], adapters=[], options=Options(n=n))
+def test_prompt_logprobs_count_for_each_prompt_and_not_for_its_choices():
+    def check(prompts):
+        request = GenerationRequest(input=[], adapters=[], options=Options(n=128))
         sampling = Sampling(max_new_tokens=1, prompt_logprobs=True, top_logprobs=20)
-        check_prompt_logprobs([Prompt(request, [5] * 2**17, sampling, None, 258, [], None, 0, "")])
+        check_prompt_logprobs([Prompt(request, [5] * 2**17, sampling, None, 258, [], None, 0, "")] * prompts)
 
     check(1)
     with pytest.raises(Problem, match="5,505,024 logprobs"):

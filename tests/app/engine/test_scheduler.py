@@ -43,6 +43,7 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed, monkey
         if event < 0.3:
             shared = rng.randrange(rng.choice([40, 170]))
             ids = rng.choice(stems)[:shared] + rng.choices(range(VOCAB), k=rng.randint(1, 4))
+            tenant, group = rng.choice([("a", None), ("b", None), ("a", -1), ("c", -2)])
             sim.submit(
                 rng.choice([None, 0, adapter, adapter]),
                 ids,
@@ -51,6 +52,9 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed, monkey
                 stop_token_ids=rng.choice([[], [7]]),
                 prompt_logprobs=rng.random() < 0.3,
                 guided=rng.random() < 0.2,
+                n=rng.choice([1, 1, 1, 1, 3]),
+                tenant=tenant,
+                group=group,
             )
         elif event < 0.38 and sim.requests:
             sim.scheduler.cancel(rng.choice(list(sim.requests)[-15:]))
@@ -76,14 +80,14 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed, monkey
             assert sim.tokens[id] == expected
             assert sim.draws[id] <= min(len(expected) + 1, request.sampling.max_new_tokens)
             if request.sampling.prompt_logprobs:
-                assert sim.scored[id] == list(range(len(request.input_ids) - 1))
+                assert sim.scored[request.id] == list(range(len(request.input_ids) - 1))
     for adapter in shelf.adapters:
         queue.drop(adapter.key)
         queue.unpin(adapter.key)
     assert (sim.scheduler.used_pages, sim.pool.used, sim.pool.room) == (0, 0, sim.pool.capacity)
     assert not any(home.sequences or home.pages.used for home in sim.scheduler.homes)
     assert len(sim.scheduler._seats) == min(sim.settings.max_running, sim.settings.max_step_tokens)
-    assert queue._lanes.keys() <= {None}
+    assert queue._lanes.keys() <= {None} and not (queue._tenants or queue._groups or queue._deadlines)
     assert not (queue._held or queue._turns or queue._blocked or queue._closed or queue._claimed or queue._pinned_bytes)
 
 
