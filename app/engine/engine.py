@@ -286,6 +286,9 @@ class Engine:
     def _check(self, request: Submit) -> Failure | None:
         """The API has checked these too, but an index out of range on the device would end every request."""
         ids, runner = request.input_ids, self.runner
+        if runner.config.headless and not request.pooling:
+            detail = "This model was saved without a head, so it only gives embeddings. Use /v1/embeddings."
+            return Failure(400, "not_supported", detail)
         if not 0 < len(ids) <= runner.max_context - (request.sampling.max_new_tokens > 0):
             detail = f"The prompt has {len(ids)} tokens. With the reply, it must have 1 to {runner.max_context}."
             return Failure(422, "prompt_too_long" if ids else "empty_prompt", detail)

@@ -26,8 +26,8 @@ WITHDRAWN = -2  # in place of a token that is to be drawn again
 NO_TOKEN = Failure(
     422,
     "no_valid_token",
-    "No token can be chosen: the logits are not numbers, or min_new_tokens and the stop tokens rule out all of them. "
-    "If the adapter overflows float16, serve it with --dtype bfloat16.",
+    "No token can be chosen: the logits are not numbers, or min_new_tokens, the grammar and generation_config.json "
+    "together rule out all of them. If the adapter overflows float16, serve it with --dtype bfloat16.",
 )
 NO_SCORES = Failure(
     422,

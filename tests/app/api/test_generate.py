@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.app.api.conftest import INVOCATION, SECOND_EOS
+from tests.app.api.conftest import INVOCATION, SECOND_EOS, key_of
 from tests.serving import wait_until
 from tests.tiny import BOS, EOS, VOCAB, load_oracle, oracle_logprobs
 
@@ -211,10 +211,12 @@ def test_a_client_that_leaves_is_cancelled(server, stream):
     assert status()["steps"] - before < 1000  # to the end, 16 at a time, would be 2,000
 
 
-def test_a_full_queue_answers_429_and_recovers(server):
-    body = {"prompt": "x", "n": 128, "max_new_tokens": 500, "stream": True, **FREE}
+def test_a_full_queue_answers_429_to_the_tenant_that_filled_it_and_recovers(server):
+    body = {"prompt": "x", "n": 8192, "max_new_tokens": 500, "stream": True, **FREE}
     with httpx.stream("POST", f"{server.url}/generate", json=body, headers=server.http.headers, timeout=60):
         reply = server.http.post("/generate", json={"prompt": "x"})
+        other = {"Authorization": f"Bearer {key_of('globex')}"}
+        assert server.http.post("/generate", json={"prompt": "x", "max_new_tokens": 1}, headers=other).is_success
     assert (reply.status_code, reply.json()["code"], reply.headers["retry-after"]) == (429, "queue_full", "1")
     wait_until(lambda: not server.http.get("/status").json()["sequences"])
     assert server.generate(prompt="x", max_new_tokens=1)["output_ids"]
