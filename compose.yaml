@@ -55,15 +55,14 @@ services:
   grafana:
     profiles: [monitoring]
     image: grafana/grafana:12.1.0
-    environment: # anyone who reaches the port can look, and nobody can log in
-      GF_AUTH_ANONYMOUS_ENABLED: "true"
-      GF_AUTH_DISABLE_LOGIN_FORM: "true"
-      GF_AUTH_BASIC_ENABLED: "false"
+    entrypoint: ["sh", "/start.sh", "/run.sh"] # the last is the image's own
+    environment:
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/loramux.json
     ports:
       - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
     volumes:
+      - ./deploy/monitoring/grafana/start.sh:/start.sh:ro
       - ./deploy/monitoring/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
       - ./deploy/monitoring/grafana/datasources:/etc/grafana/provisioning/datasources:ro
     restart: on-failure:3

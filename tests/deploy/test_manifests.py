@@ -1,4 +1,6 @@
+import os
 import re
+import subprocess
 from urllib.parse import urlsplit
 
 import kubernetes_validate
@@ -54,6 +56,21 @@ def test_only_the_gateway_opens_the_metrics():
     [changed] = [item for item in build("base") if item not in build("gateway")]
     [server] = changed["spec"]["template"]["spec"]["containers"]
     assert server | {"args": [*server["args"], "--gateway-metrics"]} == container("loramux")
+    [rule] = objects("NetworkPolicy")["loramux"]["spec"]["ingress"]
+    picker, others = rule["from"]
+    assert selected(picker["podSelector"]["matchLabels"]) == "picker"
+    [label] = map("=".join, others["namespaceSelector"]["matchLabels"].items())
+    assert label in (ROOT / "docs/kubernetes.md").read_text()
+
+
+def test_grafana_gets_a_password_of_its_own_and_keeps_it(tmp_path):
+    def password(data):
+        data.mkdir(exist_ok=True)
+        command = ["sh", ROOT / "deploy/monitoring/grafana/start.sh", "printenv", "GF_SECURITY_ADMIN_PASSWORD"]
+        return subprocess.check_output(command, env=os.environ | {"GF_PATHS_DATA": str(data)}, text=True).strip()
+
+    first = password(tmp_path / "one")
+    assert len(first) == 48 and password(tmp_path / "one") == first != password(tmp_path / "other")
 
 
 def test_every_variable_is_one_that_the_server_reads():
@@ -63,7 +80,7 @@ def test_every_variable_is_one_that_the_server_reads():
     names |= set(re.findall(r"LORAMUX_\w+", (ROOT / "Dockerfile").read_text()))
     flags = {f"LORAMUX_{parameter.name.upper()}" for parameter in SERVE.params}
     for_bucket = {name for name in names if name.startswith("AWS_")}
-    assert names - flags - for_bucket == {"HF_TOKEN"}
+    assert names - flags - for_bucket == {"HF_TOKEN", "REDIS_PASSWORD"}
 
     S3Store("unused", config=dict.fromkeys(for_bucket, "true"))  # refuses a name that it does not know
     with pytest.raises(Exception, match=r"(?i)aws_endpiont"):

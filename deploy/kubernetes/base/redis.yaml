@@ -18,7 +18,11 @@ spec:
       containers:
         - name: redis
           image: redis:8-alpine
-          args: [redis-server, --save, "", --appendonly, "no"]
+          args: [redis-server, --save, "", --appendonly, "no", --requirepass, $(REDIS_PASSWORD)]
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: redis, key: password}
           ports:
             - {name: redis, containerPort: 6379}
           readinessProbe:
@@ -40,7 +44,7 @@ spec:
     - {name: redis, port: 6379, targetPort: redis}
 ---
 apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy # Redis has no password
+kind: NetworkPolicy
 metadata:
   name: redis
 spec:

@@ -31,7 +31,7 @@ spec:
             - Qwen/Qwen2.5-7B-Instruct
             - --port=8000
             - --store=s3://adapters/store
-            - --redis-url=redis://redis:6379
+            - --redis-url=redis://:$(REDIS_PASSWORD)@redis:6379
             - --host-adapter-memory=12GiB # counts against the memory limit
             - --drain-timeout=120
             - --log-format=json
@@ -45,6 +45,9 @@ spec:
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: loramux, key: hf-token, optional: true}
+            - name: REDIS_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: redis, key: password}
             - name: AWS_ACCESS_KEY_ID
               valueFrom:
                 secretKeyRef: {name: bucket, key: id}

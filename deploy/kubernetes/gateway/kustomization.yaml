@@ -6,6 +6,7 @@ resources:
   - ../base
   - pool.yaml
   - picker.yaml
+  - policy.yaml
 images:
   - name: epp # the Kubernetes project publishes it under this path: name its registry, or your mirror
     newName: registry.example.com/gateway-api-inference-extension/epp

@@ -21,7 +21,7 @@ spec:
   parentRefs:
     - name: inference-gateway # yours
   rules:
-    - matches: # the bodies that the picker can read
+    - matches:
         - path: {type: Exact, value: /v1/chat/completions}
         - path: {type: Exact, value: /v1/completions}
         - path: {type: Exact, value: /v1/embeddings}

@@ -6,6 +6,9 @@ plugins:
   - type: lora-affinity-scorer
   - type: queue-scorer
   - type: kv-cache-utilization-scorer
+  - type: passthrough-parser
+parser: # the default one writes each body anew, which reorders a schema's properties and rounds a large seed
+  pluginRef: passthrough-parser
 schedulingProfiles:
   - name: default
     plugins:
