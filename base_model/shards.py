@@ -11,6 +11,7 @@ from torch import Tensor
 
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.sites import TOWERS, decoder_name
+from loramux.base_model.utf8 import decode_utf8
 
 INDEX = "model.safetensors.index.json"
 CHUNK_BYTES = 16 << 20
@@ -34,7 +35,7 @@ class Shards:
         names = {"model.safetensors"}
         if (self.folder / INDEX).exists():
             try:
-                index = msgspec.json.decode((self.folder / INDEX).read_text("utf-8-sig"), type=_Index)
+                index = msgspec.json.decode(decode_utf8((self.folder / INDEX).read_bytes()), type=_Index)
             except ValueError as error:
                 raise ModelRejected(f"Cannot read {self.folder / INDEX}: {error}. Download the model again.") from error
             names = set(index.weight_map.values())

@@ -25,18 +25,6 @@ SIDE_FILE = re.compile("|".join((VOCABULARY, TOKENIZER_SETTINGS, TEMPLATES, re.e
 SIDE_FOLDER = re.compile(f"additional_chat_templates|{MODULE_FOLDER}")
 MAX_SIDE_FILES = 64
 
-TOKENIZER_FILES = (
-    "added_tokens.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-)
-TEMPLATE = "chat_template.jinja"
-TEXT_FILES = (*TOKENIZER_FILES, TEMPLATE, GENERATION)
-
 MLX = (
     "This adapter was saved by MLX, whose tensors and scale differ from PEFT's. Convert it to PEFT's format: "
     "transpose lora_a and lora_b into lora_A.weight and lora_B.weight, and set lora_alpha to scale times rank."

@@ -7,7 +7,6 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from loramux.app.api.pooling import shape_embedding
 from loramux.app.api.request import Chat, GenerationRequest
 from loramux.app.messages import Grammar, HostAdapter, Output, PlacedImage, Score
 from loramux.app.sampling_params import Sampling
@@ -68,8 +67,8 @@ class Choice:
             self.cached_tokens = output.cached_tokens
         if output.prompt_scores:
             self.prompt_scores[:] = output.prompt_scores
-        if output.embedding and (pooling := self.prompt.request.pooling):
-            self.embedding = shape_embedding(output.embedding, pooling)
+        if output.embedding:
+            self.embedding = np.frombuffer(output.embedding, np.float32)  # as pooled, until `finished` shapes it
         stop_token, before = output.finish == "stop", len(self.ids)
         for token in output.tokens[:-1] if stop_token else output.tokens:
             self.ids.append(token)

@@ -1,14 +1,16 @@
 """From one internal request to a prompt for the engine: its tokens, sampling parameters, grammar and images."""
 
-import asyncio
 from contextlib import ExitStack
+from functools import partial
+
+from msgspec.structs import replace
 
 from loramux.app.api.callers import Caller
 from loramux.app.api.chats import Chats
 from loramux.app.api.choice import Prompt
 from loramux.app.api.constraints import resolve_grammar
+from loramux.app.api.embedding_input import prepare_embedding
 from loramux.app.api.images import Images, ModelInput
-from loramux.app.api.pooling import check_pooling
 from loramux.app.api.request import Chat, GenerationRequest, check_ids, fit_context, last_match, resolve_sampling
 from loramux.app.registry.registry import Lease
 from loramux.app.settings import Settings
@@ -27,13 +29,14 @@ class Prompts:
         lease: Lease | None,
         codec: Codec,
         caller: Caller,
-        sequences: int,
+        prompts: int,
         held: ExitStack,
         max_context: int,
     ) -> Prompt:
-        check_pooling(request.pooling, self._base.model_hidden_size)
+        if request.pooling:
+            request = await _for_embedding(request, codec, max_context)
         base_vocab = self._base.model_vocab_size
-        encoded = await self._tokenize(request, codec, caller, max_context)
+        encoded = await self._tokenize(request, codec, max_context)
         ids = encoded.ids
         max_new_tokens = fit_context(request, len(ids), codec, max_context)
 
@@ -45,20 +48,33 @@ class Prompts:
                 adapter, start, vocab_size = lease.adapter, match, lease.vocab_size
         check_ids(ids, "The prompt", vocab_size)
         check_ids(ids[:start], "The prompt before the adapter's invocation", base_vocab)
-        sampling = resolve_sampling(request, max_new_tokens, codec, vocab_size, self._settings)
-        grammar = await resolve_grammar(request, ids, codec, vocab_size, sequences, self._settings)
+        sampling = resolve_sampling(request, len(ids), max_new_tokens, codec, vocab_size, self._settings)
+        grammar = await resolve_grammar(request, ids, codec, vocab_size, prompts, self._settings)
         versions, salt = lease.versions if lease else [], caller.cache_salt(request.options.cache_salt)
         placed = await self._images.show(encoded.images, salt, held)
         return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt, grammar, placed)
 
-    async def _tokenize(self, request: GenerationRequest, codec: Codec, caller: Caller, max_context: int) -> ModelInput:
+    async def _tokenize(self, request: GenerationRequest, codec: Codec, max_context: int) -> ModelInput:
         input = request.input
         if callable(input):
-            return ModelInput(await asyncio.to_thread(input, codec, max_context))
+            return ModelInput(await codec.run(partial(input, codec, max_context)))
         if isinstance(input, list):
             return ModelInput(input)
         if isinstance(input, Chat):
-            return await self._chats.encode(input, codec, caller, max_context)
-        if len(input) <= INLINE_CHARACTERS:
-            return ModelInput(codec.encode(input, max_context, request.add_special_tokens))
-        return ModelInput(await asyncio.to_thread(codec.encode, input, max_context, request.add_special_tokens))
+            return await self._chats.encode(input, codec, max_context)
+        encode = partial(codec.encode, input, max_context, request.add_special_tokens)
+        return ModelInput(encode() if _is_quick(input, codec) else await codec.run(encode))
+
+
+async def _for_embedding(request: GenerationRequest, codec: Codec, max_context: int) -> GenerationRequest:
+    """The same request, as token ids and with all of its pooling given."""
+    input = request.input
+    assert request.pooling and isinstance(input, str | list)
+    prepare = partial(prepare_embedding, input, request.pooling, request.add_special_tokens, codec, max_context)
+    quick = _is_quick(input, codec) and not codec.sentence_model
+    ids, pooling = prepare() if quick else await codec.run(prepare, renders=bool(codec.sentence_model))
+    return replace(request, input=ids, pooling=pooling)
+
+
+def _is_quick(input: str | list[int], codec: Codec) -> bool:
+    return isinstance(input, list) or (len(input) <= INLINE_CHARACTERS and not codec.has_own_tokenizer)

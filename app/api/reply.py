@@ -13,6 +13,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from loramux.app.api.choice import Choice
 from loramux.app.api.generation import Generation
 from loramux.app.api.limits import check_prompt_logprobs
+from loramux.app.api.pooling import shape_embedding
 from loramux.app.errors import Problem
 
 JSON = [(b"content-type", b"application/json")]
@@ -78,7 +79,15 @@ async def finished(generation: Generation, receive: Receive) -> list[Choice]:
     finally:
         watcher.cancel()
         generation.fail(GONE)
+    if generation.prompts[0].request.pooling:
+        await asyncio.to_thread(shape_embeddings, generation.choices)  # an adapter's Dense modules can be large
     return generation.choices
+
+
+def shape_embeddings(choices: list[Choice]) -> None:
+    for choice in choices:
+        assert choice.embedding is not None and choice.prompt.request.pooling
+        choice.embedding = shape_embedding(choice.embedding, choice.prompt.request.pooling)
 
 
 async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None:

@@ -8,11 +8,11 @@ from msgspec import Meta, Struct
 
 from loramux.app.api.pooling import Pooling
 from loramux.app.errors import Problem
+from loramux.app.generation_config import GenerationDefaults
 from loramux.app.sampling_params import Sampling
 from loramux.app.settings import Settings
 from loramux.app.text.codec import Chat as Chat
 from loramux.app.text.codec import Codec
-from loramux.app.text.files import GenerationDefaults
 
 T = TypeVar("T")
 
@@ -117,7 +117,12 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, codec: Codec, ma
 
 
 def resolve_sampling(
-    request: GenerationRequest, max_new_tokens: int, codec: Codec, vocab_size: int, settings: Settings
+    request: GenerationRequest,
+    prompt_tokens: int,
+    max_new_tokens: int,
+    codec: Codec,
+    vocab_size: int,
+    settings: Settings,
 ) -> Sampling:
     options, defaults = request.options, request.defaults(codec)
     min_new_tokens = options.min_new_tokens or 0

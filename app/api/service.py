@@ -1,6 +1,7 @@
 """From an internal request to a running generation: admission, adapter versions, tokens."""
 
 import asyncio
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,7 @@ from loramux.app.registry.registry import Lease, Registry
 from loramux.app.settings import Settings
 from loramux.app.text.codec import Codec
 from loramux.app.text.codecs import Codecs
+from loramux.app.text.sandbox import Sandbox
 
 SHUTTING_DOWN = Failure(503, "shutting_down", "The server is shutting down. Send the request again.")
 
@@ -38,8 +40,10 @@ class Service:
         self.stopping = False  # open requests finish, and no others start
         self.buffers = Buffers(settings)
         self.images = Images(settings, engine)
-        self.chats = Chats(codecs.base, self.images, settings.engine.max_queue_wait)
+        self.chats = Chats(self.images)
         self._prompts = Prompts(settings, codecs.base, self.chats, self.images)
+        # One for each key, so that none waits for another's templates and tokenizers.
+        self._sandboxes: defaultdict[Caller, Sandbox] = defaultdict(lambda: Sandbox(settings.engine.max_queue_wait))
         self.admission = Admission(settings, engine)
         self.usage = Usage(settings.max_adapter_labels, registry.has_seen)
 
@@ -91,4 +95,5 @@ class Service:
             return None, self.codecs.base
         lease = await self.adapters(caller).lease(adapters)
         held.callback(lease.release)
-        return lease, await self.codecs.of_adapter(lease.text.key, lease.text.files) if lease.text else self.codecs.base
+        key, files = (lease.text.key, lease.text.files) if lease.text else ("", {})
+        return lease, await self.codecs.of_adapter(key, files, lease.has_template, self._sandboxes[caller])

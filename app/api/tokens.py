@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from typing import Any, cast
 
 from litestar import Router, post
@@ -90,7 +91,7 @@ def token_names(rows: list[list[int]], codec: Codec) -> list[list[str | None]]:
 
 def place(text: str, special: bool, codec: Codec, limit: int) -> list[PlacedToken]:
     tokenize([text], special, codec, limit)  # refuses a huge text without reading all of it
-    encoding = codec.tokenizer.encode_batch([text], add_special_tokens=special)[0]
+    encoding = codec.tokenize(text, special, details=True)
     return [
         PlacedToken(id, token_text(codec, id), *span) for id, span in zip(encoding.ids, encoding.offsets, strict=True)
     ]
@@ -119,7 +120,7 @@ def tokens_router(service: Service) -> Router:
         with tgi.tgi_statuses():
             body = decode_json(content, TGITokenizeBody)
             async with admitted(caller(request), (body.parameters or Parameters()).adapters(base)) as (codec, limit):
-                return await asyncio.to_thread(place, body.inputs, body.add_special_tokens is not False, codec, limit)
+                return await codec.run(partial(place, body.inputs, body.add_special_tokens is not False, codec, limit))
 
     shapes = documented([TokenizeBody, TGITokenizeBody], errors=[tgi.TGIError])
 
@@ -141,10 +142,10 @@ def tokens_router(service: Service) -> Router:
         with openai_codes():
             async with admitted(caller(request), body.adapters(base)) as (codec, limit):
                 if isinstance(input, Chat):
-                    rows = [(await service.chats.encode(input, codec, caller(request), limit)).ids]
+                    rows = [(await service.chats.encode(input, codec, limit)).ids]
                     check_size(len(rows[0]), limit)
                 else:
-                    rows = await asyncio.to_thread(tokenize, input, body.add_special_tokens is not False, codec, limit)
+                    rows = await codec.run(partial(tokenize, input, body.add_special_tokens is not False, codec, limit))
                 names: Any = await asyncio.to_thread(token_names, rows, codec) if body.return_token_strs else None
         if isinstance(body.prompt, list):
             return Tokenized(list(map(len, rows)), service.max_context, rows, names)

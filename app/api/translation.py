@@ -99,8 +99,8 @@ def truncated(
         length = LONGEST_TOKEN * size + 4096
         while True:
             part = prompt[:length] if keep == "first" else prompt[-length:]
-            encoding = codec.tokenizer.encode_batch_fast([part], add_special_tokens=special_tokens)[0]
-            if len(part) == len(prompt) or len(encoding) > size + 256:  # the cut changes the word that it splits
+            encoding = codec.tokenize(part, special_tokens, details=True)
+            if len(part) == len(prompt) or len(encoding.ids) > size + 256:  # the cut changes the word that it splits
                 break
             length *= 2
         ids, added = encoding.ids, encoding.special_tokens_mask

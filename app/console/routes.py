@@ -8,7 +8,7 @@ from litestar.handlers import HTTPRouteHandler
 
 from loramux.app.api.access import OPEN
 from loramux.app.errors import Problem
-from loramux.lora.files import CONFIG, PICKLE, SAFETENSORS, TEXT_FILES
+from loramux.lora.files import CONFIG, PICKLE, SAFETENSORS, SIDE_FILE
 
 STATIC = Path(__file__).with_name("static")
 MEDIA_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -33,7 +33,7 @@ def console_routes() -> list[HTTPRouteHandler]:
     """Register these after any Router that has POST /: it brings an OPTIONS handler, and Litestar refuses a second."""
     files = {path.name: path.read_bytes() for path in STATIC.iterdir() if path.suffix in MEDIA_TYPES}
     page = files.pop("index.html")
-    names = {"config": CONFIG, "weights": [SAFETENSORS, PICKLE], "texts": TEXT_FILES}
+    names = {"config": CONFIG, "weights": [SAFETENSORS, PICKLE], "side": SIDE_FILE.pattern}
     files["adapter-files.js"] = f"export default {json.dumps(names)};".encode()  # the page uploads only these
 
     @get("/", opt=OPEN, include_in_schema=False)

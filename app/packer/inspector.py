@@ -56,6 +56,7 @@ class Inspector:
             vocab_size=saved.vocab_size,
             invocation_tokens=saved.config.alora_invocation_tokens or None,
             text_files=text.files,
+            has_template=text.has_template,
             kinds=_kinds(saved, adapter, self._checkpoint.sites),
         )
 

@@ -1,15 +1,16 @@
-"""Which of an adapter's tokenizer, template and generation files mean something other than the base's.
+"""Which of an adapter's side files mean something other than the base's.
 
 Trainers save the base's tokenizer again with other bytes: a pad token, truncation, a newer layout. So both are
 loaded as requests load them, and the results are compared.
 """
 
-import codecs
-import hashlib
+import re
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from queue import LifoQueue
 from typing import NamedTuple
 
 import msgspec
@@ -17,94 +18,145 @@ import msgspec
 from loramux.app.errors import Problem
 from loramux.app.recent import Recent
 from loramux.app.registry.limits import MAX_TEXT_FILE
-from loramux.app.text.codec import Chat, Codec
-from loramux.app.text.codecs import Codecs
-from loramux.app.text.renderer import render
+from loramux.app.text import templates
+from loramux.app.text.codec import Codec
+from loramux.app.text.codecs import Codecs, digest_contents
+from loramux.app.text.sandbox import Sandbox
+from loramux.app.text.sentence_model import MODULES
+from loramux.app.text.tokenizer_files import tokenizer_files
 from loramux.base_model.config import ModelRejected
 from loramux.lora.adapter import AdapterRejected, quote
-from loramux.lora.files import GENERATION, TEMPLATE, TEXT_FILES, TOKENIZER_FILES, refuse_lfs_pointer
+from loramux.lora.files import GENERATION, SENTENCE_MODULES, TEMPLATES, list_folder, refuse_lfs_pointer, side_files
 
 REMEMBERED = 1024  # a fleet of adapters from one trainer has the same files, and loading a tokenizer is slow
-PROBE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
-NO_CLOCK = {"strftime_now": str}  # the base's probe is rendered once, and an adapter's on any later day
+SANDBOXES = 4  # so that one slow tokenizer does not hold up other registrations. Each starts when it is first needed
+MAX_SIDE_BYTES = 2 * MAX_TEXT_FILE  # they are held in memory together
 
 
 class TextChanges(NamedTuple):
     files: list[str]
-    tokens: int | None  # how many the adapter's tokenizer has, if that differs from the base's
-
-
-class _Meaning(NamedTuple):
-    tokenizer: bytes  # a digest of its whole pipeline
-    eos_ids: set[int]
-    template: object
-    probe: str | None  # shows the special tokens that the template is given
-    defaults: object
+    tokens: int | None = None  # how many the adapter's tokenizer has, if that differs from the base's
+    has_template: bool = False  # even if it is the base's
 
 
 class TextComparer:
     def __init__(self, model_folder: Path) -> None:
         self._folder = model_folder
         self._known: Recent[bytes, TextChanges] = Recent(REMEMBERED)
-        self._loading = threading.Lock()
+        self._lock = threading.Lock()
+        self._idle: LifoQueue[Sandbox] = LifoQueue()
+        for _ in range(SANDBOXES):
+            self._idle.put(Sandbox())
 
     def compare(self, folder: Path) -> TextChanges:
-        files = {name: _read(folder / name) for name in TEXT_FILES if (folder / name).is_file()}
-        if all((self._folder / name).is_file() and _read(self._folder / name) == files[name] for name in files):
-            return TextChanges([], None)
-        key = hashlib.sha256(msgspec.msgpack.encode(files)).digest()
+        if not (files := _read_side_files(folder)):
+            return TextChanges([])
+        key = digest_contents(files)
         if (changes := self._known.get(key)) is None:
-            with self._loading:
-                changes = self._known.keep(key, self._known.get(key) or self._load_and_compare(files))
-        return changes
+            with self._sandbox() as sandbox:
+                changes = self._known.get(key) or self._compare_or_refuse(files, sandbox)
+        with self._lock:
+            return self._known.keep(key, changes)
+
+    @contextmanager
+    def _sandbox(self) -> Iterator[Sandbox]:
+        sandbox = self._idle.get()
+        try:
+            yield sandbox
+        finally:
+            self._idle.put(sandbox)
 
     @cached_property
-    def _base(self) -> tuple[Codecs, _Meaning]:
+    def _codecs(self) -> Codecs:
         try:
-            loader = Codecs(self._folder, None)
+            return Codecs(self._folder, None)
         except ValueError as error:
             raise ModelRejected(f"The base's text files are unusable: {error}. Download the model again.") from error
-        return loader, _meaning(loader.base, loader.base)
 
-    def _load_and_compare(self, files: dict[str, bytes]) -> TextChanges:
-        loader, base = self._base
+    def _compare_or_refuse(self, files: dict[str, bytes], sandbox: Sandbox) -> TextChanges:
         try:
-            codec = loader.load(files)
-        except (ValueError, RecursionError) as error:
+            return self._compare(files, sandbox)
+        except ValueError as error:
             raise AdapterRejected(
                 f"The adapter's own text files ({', '.join(files)}) are unusable: {quote(str(error), 400)}. "
                 "Save them again, or remove them to use the base's."
             ) from error
-        own = _meaning(codec, loader.base)
+        except Problem as problem:
+            if problem.status != 422:
+                raise
+            raise AdapterRejected(problem.detail) from problem
+
+    def _compare(self, files: dict[str, bytes], sandbox: Sandbox) -> TextChanges:
+        base = self._codecs.base
+        template = templates.read_templates(files, base.saved_template)
+        _check_templates(files, template, base, sandbox)
+        tokenizer = tokenizer_files(files)
+        copied = all(_is_copy(self._folder / name, content) for name, content in tokenizer.items())
+        if copied and "tokenizer.json" in tokenizer and "tokenizer_config.json" in tokenizer:  # so no need to load it
+            own = self._codecs.load({name: files[name] for name in files.keys() - tokenizer.keys()}, sandbox)
+        else:
+            own = self._codecs.load(files, sandbox)
+        own.defaults.check()
+
         kept: set[str] = set()
-        if (own.template, own.probe) != (base.template, base.probe):
-            kept |= {TEMPLATE, *TOKENIZER_FILES}  # its settings hold the special tokens, and perhaps the template
-        if own.tokenizer != base.tokenizer or own.eos_ids != base.eos_ids:
-            kept |= {TEMPLATE, GENERATION, *TOKENIZER_FILES}
-        if own.defaults != base.defaults:
+        if template is not None and template != base.saved_template:
+            kept |= _matching(TEMPLATES, files) | (set() if templates.jinja_files(files) else set(tokenizer))
+        if _tokenizes_differently(own, base, by_length=MODULES in files):
+            kept |= {*tokenizer, *_matching(TEMPLATES, files), GENERATION}
+        if own.eos_ids != base.eos_ids or _sampling(own) != _sampling(base):
             kept.add(GENERATION)
-        tokens = None if own.tokenizer == base.tokenizer else codec.tokenizer.get_vocab_size()
-        return TextChanges([name for name in files if name in kept], tokens)
+        if MODULES in files:
+            kept |= _matching(SENTENCE_MODULES, files)
+        tokens = own.tokenizer.get_vocab_size() if own.has_own_tokenizer else None
+        return TextChanges([name for name in files if name in kept], tokens, template is not None)
 
 
-def _read(path: Path) -> bytes:
-    with path.open("rb") as file:
-        data = file.read(MAX_TEXT_FILE + 1)
-    refuse_lfs_pointer(path.name, data)
-    if len(data) > MAX_TEXT_FILE:
-        raise AdapterRejected(f"{path.name} is larger than the limit of {MAX_TEXT_FILE >> 20} MiB. Remove it.")
-    return data.removeprefix(codecs.BOM_UTF8)
+def _check_templates(files: dict[str, bytes], own: templates.Templates | None, base: Codec, sandbox: Sandbox) -> None:
+    named = templates.by_name(own)
+    for name, template in named.items():
+        if not template.strip():
+            raise ValueError(f"{templates.jinja_files(files).get(name, f'the chat template {name!r}')} is empty")
+    if named and own != base.saved_template:
+        sandbox.call(templates.LIMITS, templates.check_syntax, named)
 
 
-def _meaning(codec: Codec, base: Codec) -> _Meaning:
-    probe = None
-    if codec.chat_template == base.chat_template:  # another differs already, and might never end
-        with suppress(Problem):  # there is no template, or it wants other messages
-            probe = render(codec.template_job(Chat(PROBE, template_kwargs=NO_CLOCK)))
-    return _Meaning(
-        hashlib.sha256(codec.tokenizer.to_str().encode()).digest(),
-        codec.eos_ids,
-        codec.chat_template,
-        probe,
-        msgspec.structs.replace(codec.defaults, eos_token_id=None),
+def _tokenizes_differently(own: Codec, base: Codec, by_length: bool) -> bool:
+    """A special token counts if a template may be given it. Only sentence-transformers cuts texts `by_length`."""
+    ours, theirs = own.settings, base.settings
+    text = "".join([*templates.by_name(own.chat_template).values(), "bos_token eos_token"])  # two for --chat-template
+    names = {name for name in ours.special_tokens | theirs.special_tokens if name in text}
+    return (
+        own.has_own_tokenizer
+        or any(ours.special_tokens.get(name) != theirs.special_tokens.get(name) for name in names)
+        or (by_length and (ours.max_length, ours.truncation_side) != (theirs.max_length, theirs.truncation_side))
     )
+
+
+def _sampling(codec: Codec) -> object:
+    return msgspec.structs.replace(codec.defaults, eos_token_id=None)
+
+
+def _matching(pattern: str, files: dict[str, bytes]) -> set[str]:
+    return {name for name in files if re.fullmatch(pattern, name)}
+
+
+def _is_copy(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content
+
+
+def _read_side_files(folder: Path) -> dict[str, bytes]:
+    sizes = {
+        name: (folder / name).stat().st_size for name in side_files(list_folder(folder)) if (folder / name).is_file()
+    }
+    for name, size in sizes.items():
+        if size > MAX_TEXT_FILE:
+            raise AdapterRejected(f"{name} is larger than the limit of {MAX_TEXT_FILE >> 20} MiB. Remove it.")
+    if sum(sizes.values()) > MAX_SIDE_BYTES:
+        raise AdapterRejected(
+            f"The adapter's tokenizer, template and module files are over {MAX_SIDE_BYTES >> 20} MiB together. "
+            "Remove those that it does not use."
+        )
+    files = {name: (folder / name).read_bytes() for name in sizes}
+    for name, content in files.items():
+        refuse_lfs_pointer(name, content)
+    return files

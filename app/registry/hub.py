@@ -38,7 +38,7 @@ async def fetch_from_hub(source: str, draft: Draft, max_bytes: int) -> None:
         below = {s.rfilename[len(inside) :]: s.size or 0 for s in info.siblings or () if s.rfilename.startswith(inside)}
         if not below:
             raise not_found(source)
-        names = [name for name in choose_files({path.partition("/")[0] for path in below}) if name in below]
+        names = [name for name in choose_files({*below, *(path.partition("/")[0] for path in below)}) if name in below]
         check_sizes({name: below[name] for name in names}, max_bytes)
         scratch = draft.path / ".hub"  # not the hub's cache, which nothing would ever empty
         for name in names:  # by commit, so that a push meanwhile cannot mix two versions

@@ -1,39 +1,61 @@
 """The base model's codec, and those of adapters that bring text files of their own."""
 
 import asyncio
-import codecs
-import json
-import tempfile
+import hashlib
+import threading
+from functools import partial
 from pathlib import Path
+
+import msgspec
+import structlog
 
 from loramux.app.errors import Problem
 from loramux.app.recent import Recent
-from loramux.app.text.codec import Codec, temporary_files_failed
+from loramux.app.text.codec import AdapterText, Codec, temporary_files_failed
+from loramux.app.text.own_tokenizer import BaseTokenizer, OwnTokenizer, load_own_tokenizer
+from loramux.app.text.sandbox import Sandbox
+from loramux.app.text.templates import read_templates
+from loramux.app.text.tokenizer import KEPT, TokenizerSettings
+from loramux.app.text.tokenizer_files import tokenizer_files
 
-KEPT = 16  # a large vocabulary takes about 100 MB, and adapters with equal files share one
-TEMPLATES = {"chat_template.jinja", "chat_template.json", "additional_chat_templates"}
-TOKENIZER_SETTINGS = {"special_tokens_map.json", "added_tokens.json"}
+log = structlog.get_logger()
+
+KEPT_CODECS = 32  # adapters with equal files share one, and those with equal tokenizer files share a tokenizer
 
 
 class Codecs:
     def __init__(self, model_folder: Path, chat_template: str | None) -> None:
-        self.base = Codec(model_folder, chat_template)
-        self._folder = model_folder
-        self._own: Recent[str, asyncio.Task[Codec]] = Recent(KEPT)
-
-    async def of_adapter(self, key: str, files: dict[str, bytes]) -> Codec:
-        loading = self._own.get(key) or asyncio.create_task(self._load_or_forget(key, files))
-        return await asyncio.shield(self._own.keep(key, loading))
-
-    async def _load_or_forget(self, key: str, files: dict[str, bytes]) -> Codec:
-        """No failure is kept, even if the requests that waited for it have gone."""
+        """Raises ValueError if the base's files cannot be used."""
         try:
-            return await asyncio.to_thread(self.load, files)
+            self.base = Codec(model_folder, chat_template)
+        except OSError as error:
+            raise ValueError(f"its tokenizer cannot be copied to a temporary folder ({error})") from error
+        self.base.defaults.check()
+        self._folder = model_folder
+        self._own: Recent[tuple[str, bool, Sandbox], asyncio.Task[Codec]] = Recent(KEPT_CODECS)
+        self._tokenizers: Recent[bytes, tuple[OwnTokenizer | None, TokenizerSettings]] = Recent(KEPT)
+        self._lock = threading.Lock()  # for changes to the last
+        self._base_tokenizer = BaseTokenizer.of(self.base.tokenizer)
+
+    async def of_adapter(self, key: str, files: dict[str, bytes], has_template: bool, sandbox: Sandbox) -> Codec:
+        """Equal keys mean equal files. `has_template` holds even if the adapter's was the base's, and was not kept."""
+        has_template = has_template and self.base.chat_template != self.base.saved_template
+        if not files and not has_template:
+            return self.base
+        name = key, has_template, sandbox
+        loading = self._own.get(name) or asyncio.create_task(self._load_or_forget(name, files))
+        return await asyncio.shield(self._own.keep(name, loading))
+
+    async def _load_or_forget(self, name: tuple[str, bool, Sandbox], files: dict[str, bytes]) -> Codec:
+        """No failure is kept, even if the requests that waited for it have gone."""
+        _, has_template, sandbox = name
+        load = partial(self.load, files, sandbox, has_template)
+        try:
+            codec = await (sandbox.run(load) if tokenizer_files(files) else asyncio.to_thread(load))
         except Exception as error:
-            self._own.pop(key, None)
-            for cause in (error, error.__cause__):
-                if isinstance(cause, OSError) and cause.errno:  # transformers also raises it for bad files, with none
-                    raise temporary_files_failed(cause) from error
+            self._own.pop(name, None)
+            if isinstance(error, OSError):
+                raise temporary_files_failed(error) from error
             if not isinstance(error, ValueError):
                 raise
             raise Problem(
@@ -42,24 +64,28 @@ class Codecs:
                 f"The adapter's own text files are unusable: {error}. Save them again or remove them, and register it "
                 "again.",
             ) from None
+        if codec.defaults.unsupported:  # registering refuses them, but an earlier release did not
+            log.warning("Generation settings are ignored", settings=codec.defaults.unsupported)
+        return codec
 
-    def load(self, files: dict[str, bytes]) -> Codec:
-        """Lay the adapter's files over the base's, less those of the base's that would override them."""
-        files = {name: content.removeprefix(codecs.BOM_UTF8) for name, content in files.items()}
-        hidden = set(files)
-        settings = json.loads(files.get("tokenizer_config.json", b"{}"))
-        if not isinstance(settings, dict):
-            raise ValueError("tokenizer_config.json is not a JSON object")
-        own_template = bool(hidden & TEMPLATES or settings.get("chat_template"))
-        if own_template:
-            hidden |= TEMPLATES
-        if "tokenizer_config.json" in files:
-            hidden |= TOKENIZER_SETTINGS
-        with tempfile.TemporaryDirectory(prefix="loramux-") as temporary:
-            folder = Path(temporary)
-            for path in self._folder.iterdir():
-                if path.name not in hidden:
-                    (folder / path.name).symlink_to(path.absolute())
-            for name, content in files.items():
-                (folder / name).write_bytes(content)
-            return Codec(folder, None if own_template else self.base.chat_template)
+    def load(self, files: dict[str, bytes], sandbox: Sandbox, has_template: bool = False) -> Codec:
+        """What the files leave out is the base's. Raises ValueError or Problem."""
+        base = self.base
+        template = read_templates(files, base.saved_template)
+        if template is None:
+            template = base.saved_template if has_template else base.chat_template
+        tokenizer, settings = self._tokenizer(tokenizer_files(files), sandbox)
+        return Codec(self._folder, template, AdapterText(base, files, tokenizer, settings, sandbox))
+
+    def _tokenizer(self, files: dict[str, bytes], sandbox: Sandbox) -> tuple[OwnTokenizer | None, TokenizerSettings]:
+        if not files:
+            return None, self.base.settings
+        key = digest_contents(files)
+        loaded = self._tokenizers.get(key) or load_own_tokenizer(sandbox, self._folder, files, self._base_tokenizer)
+        with self._lock:
+            return self._tokenizers.keep(key, loaded)
+
+
+def digest_contents(files: dict[str, bytes]) -> bytes:
+    hashes = sorted((name, hashlib.sha256(content).digest()) for name, content in files.items())
+    return hashlib.sha256(msgspec.msgpack.encode(hashes)).digest()

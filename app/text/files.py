@@ -1,25 +1,16 @@
-"""The parts of a model's JSON files that requests depend on."""
+"""Reading a model's or an adapter's small files. A failure is a ValueError that names the file."""
 
+import re
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
+
+from loramux.base_model.utf8 import decode_utf8
+from loramux.lora.files import VOCABULARY, list_folder, side_files
 
 T = TypeVar("T")
-
-
-class GenerationDefaults(Struct):
-    """The fields of generation_config.json that are used."""
-
-    eos_token_id: int | list[int] | None = None
-    do_sample: bool | None = None
-    max_new_tokens: Annotated[int, Meta(ge=0)] | None = None
-    temperature: Annotated[float, Meta(ge=0)] | None = None
-    top_k: int | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
 
 
 class ModelTokens(Struct):
@@ -30,14 +21,33 @@ class ModelTokens(Struct):
     eos_token_id: int | list[int] | None = None
 
 
-class TokenizerSettings(Struct):
-    """The fields of tokenizer_config.json that are used."""
+def text_of(name: str, content: bytes) -> str:
+    try:
+        return decode_utf8(content)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not UTF-8 ({error})") from error
 
-    fix_mistral_regex: bool | None = None
+
+def decode_file(name: str, content: bytes, type: type[T]) -> T:
+    text = text_of(name, content)
+    try:
+        return msgspec.json.decode(text, type=type)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} cannot be read ({error})") from error
 
 
 def read_file(path: Path, type: type[T]) -> T:
+    return decode_file(path.name, _read(path), type)
+
+
+def read_side_files(folder: Path) -> dict[str, bytes]:
+    """A base model's, less its vocabulary, which is large."""
+    names = side_files(list_folder(folder))
+    return {name: _read(folder / name) for name in names if not re.fullmatch(VOCABULARY, name)}
+
+
+def _read(path: Path) -> bytes:
     try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=type)
-    except (OSError, ValueError) as error:
+        return path.read_bytes()
+    except OSError as error:
         raise ValueError(f"{path.name} cannot be read ({error})") from error

@@ -7,8 +7,6 @@ import threading
 import weakref
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 
 class SavedTokenizer:
     """A temporary tokenizer.json, which lasts as long as this object."""
@@ -25,9 +23,8 @@ _saved: weakref.WeakValueDictionary[bytes, SavedTokenizer] = weakref.WeakValueDi
 _saving = threading.Lock()
 
 
-def save_tokenizer(tokenizer: Tokenizer) -> SavedTokenizer:
+def save_tokenizer(content: bytes) -> SavedTokenizer:
     """Equal tokenizers share a file, so that the grammar process loads them once."""
-    content = tokenizer.to_str().encode()
     digest = hashlib.sha256(content).digest()
     with _saving:
         saved = _saved.get(digest)

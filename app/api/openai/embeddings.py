@@ -19,7 +19,6 @@ from loramux.app.api.translation import (
     batch,
     floats,
     refuse_unsupported,
-    truncated,
 )
 from loramux.app.settings import Settings
 
@@ -30,6 +29,7 @@ class EmbeddingBody(Named, kw_only=True):
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     pooling: Literal["last", "mean"] | None = None
     normalize: bool | None = None
+    prompt_name: str | None = None  # of a prompt that sentence-transformers saved
 
     # vLLM's and SGLang's
     use_activation: bool | None = None  # its later name for `normalize`
@@ -64,16 +64,21 @@ class EmbeddingList(Struct, kw_only=True):
 
 def translate(body: EmbeddingBody, settings: Settings) -> list[GenerationRequest]:
     refuse_unsupported(body)
-    normalize = False not in (body.normalize, body.use_activation)
-    pooling = Pooling(method=body.pooling or "last", normalize=normalize, dimensions=body.dimensions)
-    special, limit = body.add_special_tokens is not False, body.truncate_prompt_tokens
-    keep: Literal["first", "last"] = "last" if body.truncation_side == "left" else "first"
+    given = [each for each in (body.normalize, body.use_activation) if each is not None]
+    pooling = Pooling(
+        method=body.pooling,
+        normalize=all(given) if given else None,
+        dimensions=body.dimensions,
+        prompt_name=body.prompt_name,
+        max_tokens=body.truncate_prompt_tokens,
+        truncation_side=body.truncation_side,
+    )
     return [
         GenerationRequest(
-            input=text if limit is None else truncated(text, limit, keep, special, 0),
+            input=text,
             adapters=body.adapters(settings.served_model_name),
             options=Options(cache_salt=body.cache_salt),
-            add_special_tokens=special,
+            add_special_tokens=body.add_special_tokens is not False,
             pooling=pooling,
         )
         for text in batch(body.input, "input", settings)

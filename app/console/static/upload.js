@@ -30,8 +30,10 @@ function partsOf(files) {
   const weights = names.weights.find((name) => top.has(name));
   const parts = new FormData();
   if (weights && top.has(names.config)) {
-    for (const name of [names.config, weights, ...names.texts]) {
-      if (top.has(name)) parts.append("files", top.get(name), name);
+    const side = new RegExp(`^(?:${names.side})$`);
+    for (const file of files) {
+      const path = file.webkitRelativePath.split("/").slice(1).join("/");
+      if (path === names.config || path === weights || side.test(path)) parts.append("files", file, path);
     }
   } else {
     // From the names alone, the server says what the folder is instead.

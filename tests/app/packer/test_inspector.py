@@ -133,7 +133,6 @@ def test_a_template_that_tells_the_time_is_still_the_bases(model_folder, folder,
     ("change", "warning"),
     [
         (lambda tokenizer: tokenizer.add_tokens(["<tool>"]), "has 259 tokens, but its weights cover 258"),
-        (lambda tokenizer: setattr(tokenizer, "chat_template", "{{ messages[0].content }}"), None),
         (lambda tokenizer: setattr(tokenizer, "eos_token", "<s>"), None),
         (lambda tokenizer: setattr(tokenizer, "bos_token", "</s>"), None),
     ],
@@ -142,8 +141,19 @@ def test_a_tokenizer_that_means_something_else_is_kept(model_folder, folder, ins
     change(tokenizer := AutoTokenizer.from_pretrained(model_folder))
     tokenizer.save_pretrained(folder)
     summary = inspect(folder)
-    assert summary.text_files == TOKENIZER
+    assert summary.text_files == sorted(TOKENIZER)
     assert [warning in each for each in summary.warnings] == [True] * bool(warning)
+
+
+def test_a_template_is_kept_without_a_tokenizer_that_is_the_bases(model_folder, folder, inspect):
+    AutoTokenizer.from_pretrained(model_folder, chat_template="{{ messages[0].content }}").save_pretrained(folder)
+    assert inspect(folder).text_files == ["chat_template.jinja"]
+
+
+def test_an_empty_template_fails_the_check_command(model_folder, folder):
+    (folder / "chat_template.jinja").touch()
+    result = CliRunner().invoke(app, ["check", str(model_folder), str(folder)])
+    assert result.exit_code == 1 and "chat_template.jinja is empty" in result.stderr
 
 
 @pytest.mark.parametrize("settings", [{"eos_token_id": [EOS, 7]}, {"do_sample": True, "temperature": 0.3}])

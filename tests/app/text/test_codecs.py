@@ -13,14 +13,20 @@ from transformers import AutoTokenizer
 from loramux.app.errors import Problem
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.codecs import Codecs
-from loramux.app.text.renderer import Renderer, render
+from loramux.app.text.sandbox import Sandbox
+from tests.templates import NAMED, save_templates
 from tests.tiny import EOS, TEMPLATE, VOCAB, make_tokenizer
 
 HI = Chat([{"role": "user", "content": "hi"}])
 
 
+@pytest.fixture(scope="module")
+def sandbox():
+    return Sandbox()
+
+
 def rendered(codec, chat=HI):
-    return render(codec.template_job(chat))
+    return codec.render(chat)
 
 
 def test_a_long_text_is_tokenized_whole_only_if_it_fits(model_folder):
@@ -47,7 +53,7 @@ def test_a_template_that_refuses_or_is_missing_gives_a_400(model_folder):
 
 def test_a_chat_that_has_waited_too_long_is_not_rendered():
     with pytest.raises(Problem, match="--max-queue-wait") as caught:
-        asyncio.run(Renderer(max_wait=0).render({}))
+        asyncio.run(Sandbox(max_wait=0).run(list))
     assert caught.value.status == 429
 
 
@@ -72,15 +78,31 @@ def test_template_variables_cannot_replace_the_template_or_its_input(model_folde
         assert caught.value.status == 400
 
 
-def test_an_adapters_template_comes_before_the_flags_and_the_bases(model_folder):
+def test_an_adapters_template_comes_before_the_flags_and_the_bases(model_folder, sandbox):
     settings = json.loads((model_folder / "tokenizer_config.json").read_text())
     in_settings = {"tokenizer_config.json": json.dumps(settings | {"chat_template": "old way"}).encode("utf-8-sig")}
     for flag in (None, "the flag's"):
         codecs = Codecs(model_folder, flag)
         assert rendered(codecs.base) == (flag or "<s>[user]hi\n[assistant]")
-        assert rendered(codecs.load({"chat_template.jinja": b"new way"})) == "new way"
-        assert rendered(codecs.load(in_settings)) == "old way"
-        assert rendered(codecs.load({"generation_config.json": b"{}"})) == rendered(codecs.base)
+        assert rendered(codecs.load({"chat_template.jinja": b"new way"}, sandbox)) == "new way"
+        assert rendered(codecs.load(in_settings, sandbox)) == "old way"
+        assert rendered(codecs.load({"generation_config.json": b"{}"}, sandbox)) == rendered(codecs.base)
+
+
+@pytest.mark.parametrize("as_files", [True, False])
+def test_a_bases_named_templates_are_read_as_transformers_reads_them(model_folder, tmp_path, as_files):
+    base = shutil.copytree(model_folder, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
+    save_templates(base, NAMED, save_jinja_files=as_files)
+    assert AutoTokenizer.from_pretrained(base).chat_template == NAMED
+    for path in (*base.glob("*.json"), *base.rglob("*.jinja")):
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert Codec(base).chat_template == NAMED
+
+
+def test_a_bases_template_may_be_its_processors(model_folder, tmp_path):
+    base = shutil.copytree(model_folder, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": "the processor's"}))
+    assert rendered(Codec(base)) == "the processor's"
 
 
 def test_a_multimodal_model_ends_at_its_text_models_eos(tmp_path):
@@ -89,28 +111,28 @@ def test_a_multimodal_model_ends_at_its_text_models_eos(tmp_path):
     assert Codec(tmp_path).eos_ids == {EOS, 7}
 
 
-def test_the_bases_older_files_do_not_override_an_adapters_eos(model_folder, tmp_path):
+def test_the_bases_older_files_do_not_override_an_adapters_eos(model_folder, tmp_path, sandbox):
     base = shutil.copytree(model_folder, tmp_path / "base")
     (base / "special_tokens_map.json").write_text(json.dumps({"eos_token": "</s>"}))
     tokenizer = make_tokenizer()
     tokenizer.add_special_tokens({"eos_token": "<|end|>"})
     tokenizer.save_pretrained(tmp_path / "own")
     codecs = Codecs(base, None)
-    own = codecs.load({path.name: path.read_bytes() for path in (tmp_path / "own").iterdir()})
+    own = codecs.load({path.name: path.read_bytes() for path in (tmp_path / "own").iterdir()}, sandbox)
     assert (codecs.base.eos_ids, own.eos_ids) == ({EOS}, {EOS, VOCAB})
 
 
-def test_a_failure_of_the_servers_disk_is_a_503_and_is_not_kept(model_folder, tmp_path, monkeypatch):
-    codecs, files = Codecs(model_folder, None), {"chat_template.jinja": b"own"}
+def test_a_failure_of_the_servers_disk_is_a_503_and_is_not_kept(model_folder, tmp_path, monkeypatch, sandbox):
+    codecs, files = Codecs(model_folder, None), {"tokenizer_config.json": b'{"chat_template": "own"}'}
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
 
     async def use():
-        for attempt in (codecs.of_adapter("key", files), codecs.base.tokenizer_file()):
+        for attempt in (codecs.of_adapter("key", files, True, sandbox), codecs.base.tokenizer_file()):
             with pytest.raises(Problem, match="TMPDIR") as caught:
                 await attempt
             assert caught.value.status == 503
         (tmp_path / "missing").mkdir()
-        return await codecs.of_adapter("key", files)
+        return await codecs.of_adapter("key", files, True, sandbox)
 
     assert rendered(asyncio.run(use())) == "own"
 
