@@ -35,6 +35,7 @@ class Key(Struct, frozen=True, kw_only=True):
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
     max_sequences: Limit | None = None
+    max_store_bytes: Limit | None = None
 
     def __repr__(self) -> str:
         return f"Key(role={self.role!r})"

@@ -9,16 +9,17 @@ from typing import TypeVar
 
 import structlog
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from loramux.app.api.admission import Admission
 from loramux.app.api.callers import Caller
 from loramux.app.api.visit import current_visit
 from loramux.app.errors import Problem
+from loramux.app.registry.changes import Change, IfMatch, unknown_adapter
 from loramux.app.registry.ids import check_id, parse_reference
 from loramux.app.registry.records import Entry
-from loramux.app.registry.registry import IfMatch, Lease, Registry
+from loramux.app.registry.registry import Lease, Registry
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord
-from loramux.app.registry.writer import Change, unknown_adapter
 
 log = structlog.get_logger()
 Record = TypeVar("Record", bound=AdapterRecord)
@@ -35,39 +36,49 @@ class Adapters:
     async def describe(self, reference: str) -> AdapterDetail:
         id, _ = parse_reference(reference)
         if not self._caller.sees(id):
-            raise unknown_adapter(id)
+            raise unknown_adapter(Entry(id=id))
         with self._discreetly():
             return self._shown(await self._registry.describe(reference))
 
     async def page(self, prefix: str = "", cursor: str = "", limit: int = 100) -> AdapterPage:
         with self._discreetly():
             page = await self._registry.page(prefix, cursor, limit, self._caller)
-        return AdapterPage([self._shown(record) for record in page.adapters], page.next, page.damaged)
+        return replace(page, adapters=[self._shown(record) for record in page.adapters])
 
     async def put(
-        self, id: str, source: str, pinned: bool | None = None, if_match: IfMatch = None
+        self, id: str, source: str, pinned: bool | None = None, if_match: IfMatch = None, create_only: bool = False
     ) -> tuple[AdapterRecord, bool]:
         """Returns the current version's record, and whether the id is new."""
         with self._changing(id, pinned, if_match, creates=True):
-            record, created = await self._registry.put(id, source, pinned, if_match, self._caller)
+            record, created = await self._registry.put(id, source, pinned, if_match, self._caller, create_only)
         return self._shown(record), created
 
     async def upload(
-        self, id: str, body: AsyncIterable[bytes], boundary: str, if_match: IfMatch = None
+        self, id: str, body: AsyncIterable[bytes], boundary: str, if_match: IfMatch = None, create_only: bool = False
     ) -> tuple[AdapterRecord, bool]:
         with self._changing(id, None, if_match, creates=True):
-            record, created = await self._registry.upload(id, body, boundary, if_match, self._caller)
+            record, created = await self._registry.upload(id, body, boundary, if_match, self._caller, create_only)
         return self._shown(record), created
 
     async def roll_back(
         self, id: str, version: int, pinned: bool | None = None, if_match: IfMatch = None
     ) -> AdapterRecord:
         with self._changing(id, pinned, if_match):
-            return self._shown(await self._registry.roll_back(id, version, pinned, if_match))
+            return self._shown(await self._registry.roll_back(id, version, pinned, if_match, self._caller))
 
     async def set_pinned(self, id: str, pinned: bool, if_match: IfMatch = None) -> AdapterRecord:
         with self._changing(id, pinned, if_match):
             return self._shown(await self._registry.set_pinned(id, pinned, if_match))
+
+    async def load(self, id: str, source: str, pinned: bool | None = None) -> AdapterRecord:
+        """As `put`, for other servers' load routes. Such a version is kept only until `unload`."""
+        with self._changing(id, pinned, None, creates=True):
+            record, _ = await self._registry.put(id, source, pinned, scope=self._caller, origin="load")
+        return self._shown(record)
+
+    async def unload(self, id: str) -> None:
+        with self._changing(id, None, None):
+            await self._registry.unload(id)
 
     async def delete(self, id: str, if_match: IfMatch = None) -> None:
         with self._changing(id, None, if_match):
@@ -86,11 +97,11 @@ class Adapters:
                 raise Problem(403, "outside_prefixes", detail)
             else:
                 Change(id, if_match=if_match).check(Entry(id=id))
-                raise unknown_adapter(id)
+                raise unknown_adapter(Entry(id=id))
 
     @contextmanager
     def _discreetly(self) -> Iterator[None]:
-        """Ids with equal content share one load, so a fault of the store can name another's id."""
+        """A fault of the store names the server's own paths and buckets."""
         try:
             yield
         except Problem as problem:
@@ -101,7 +112,7 @@ class Adapters:
             raise Problem(problem.status, problem.code, detail) from None
 
     def _shown(self, record: Record) -> Record:
-        """They also share one copy, so its place would tell of another's use of the same weights."""
+        """Where an adapter is in memory tells of the replicas, and of how much others use them."""
         if not self._caller.sees_all:
             record.tier = UNSET
             if isinstance(record, AdapterDetail):

@@ -39,6 +39,13 @@ def _if_match(request: AnyRequest) -> set[str] | None:
     return {tag[1] or tag[0] for tag in tags if tag} if values else None
 
 
+def _create_only(request: AnyRequest) -> bool:
+    values = request.headers.getall("if-none-match", [])
+    if any(value.strip() != "*" for value in values):
+        raise Problem(400, "invalid_if_match", "If-None-Match takes only *, which refuses an id that is registered.")
+    return bool(values)
+
+
 async def _body(request: AnyRequest, settings: Settings) -> AsyncIterator[bytes]:
     chunks = request.stream()
     try:
@@ -61,14 +68,17 @@ def admin_router(service: Service) -> Router:
             _if_match(request),
             service.adapters(caller(request)),
         )
-        media_type, options = request.content_type
+        (media_type, options), create_only = request.content_type, _create_only(request)
         if media_type.lower() == "multipart/form-data":
             if (request.content_length or 0) > settings.max_adapter_bytes + FRAMING:
                 raise too_large(settings.max_adapter_bytes)
-            return await adapters.upload(id, _body(request, settings), options.get("boundary", ""), if_match)
+            body, boundary = _body(request, settings), options.get("boundary", "")
+            return await adapters.upload(id, body, boundary, if_match, create_only)
         match await read_json(request, PutAdapter, settings):
             case PutAdapter(source=str(source), version=None, pinned=pinned):
-                return await adapters.put(id, source, pinned, if_match)
+                return await adapters.put(id, source, pinned, if_match, create_only)
+            case _ if create_only:
+                raise Problem(400, "invalid_request", "If-None-Match is for a new id. Give `source`, or upload files.")
             case PutAdapter(source=None, version=int(version), pinned=pinned):
                 return await adapters.roll_back(id, version, pinned, if_match), False
             case PutAdapter(source=None, version=None, pinned=bool(pinned)):

@@ -76,14 +76,14 @@ def sglang_routers(service: Service) -> list[Router]:
         """SGLang's way to register an adapter. Loading a name again makes its next version."""
         body = await read_json(request, LoadBody, settings)
         adapters = service.adapters(caller(request))
-        record, _ = await adapters.put(body.lora_name, body.lora_path, body.pinned)
+        record = await adapters.load(body.lora_name, body.lora_path, body.pinned)
         return await loaded(adapters, record)
 
     @post("/unload_lora_adapter", status_code=200, opt=documented([UnloadBody]))
     async def unload_lora_adapter(request: AnyRequest) -> UpdateReply:
-        """SGLang's way to delete an adapter."""
+        """SGLang's way to stop serving an adapter. Versions that came by PUT stay in the store."""
         adapters = service.adapters(caller(request))
-        await adapters.delete((await read_json(request, UnloadBody, settings)).lora_name)
+        await adapters.unload((await read_json(request, UnloadBody, settings)).lora_name)
         return await loaded(adapters)
 
     @post("/encode", status_code=200, opt=documented([EncodeBody]))

@@ -93,14 +93,19 @@ def serve(
     store: Annotated[
         str | None, flag(STORE, "A folder, s3://, gs:// or az://.", show_default="in the user's data folder")
     ] = None,
-    keep_versions: Annotated[int, flag(STORE, "Older versions' files are removed.", min=1)] = 10,
+    keep_versions: Annotated[
+        int | None,
+        flag(STORE, "Versions kept for each id. The store remembers it.", min=1, show_default="the store's, or 10"),
+    ] = None,
     sweep_after: Annotated[float, seconds(STORE, "Seconds until retired files are removed.", min=0.01)] = 60,
     redis_url: Annotated[str | None, flag(STORE, "Replicas that share a store and a Redis are one fleet.")] = None,
     adapter_root: Annotated[
         list[str] | None,
         flag(STORE, "A folder or bucket prefix that sources may name. Repeatable.", show_default="working directory"),
     ] = None,
-    adapter: Annotated[list[str] | None, flag(STORE, "Register at start. Repeatable.", metavar="ID=SOURCE")] = None,
+    adapter: Annotated[
+        list[str] | None, flag(STORE, "Register new content. Repeatable.", metavar="ID=SOURCE")
+    ] = None,
     adapter_fallback: Annotated[
         str | None, flag(STORE, "Register an unknown id from PREFIX/id on first use.", metavar="PREFIX")
     ] = None,

@@ -1,13 +1,15 @@
-"""Which base a store belongs to, told from the checkpoint itself and without torch.
+"""A base's fingerprint, told from the checkpoint itself and without torch.
 
-The fingerprint covers the model's shape and the signs of some rows of its embedding. Quantizers leave the
-embedding alone and casts keep signs, so every serving of one base agrees, while another training run does not.
+It covers the model's shape and the signs of some rows of its embedding. Quantizers leave the embedding alone and casts
+keep signs, so every serving of one base agrees. So do some of its fine-tunes, which base_samples.py tells apart.
 """
 
 import hashlib
-import os
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 import msgspec
 from huggingface_hub.constants import SAFETENSORS_INDEX_FILE, SAFETENSORS_SINGLE_FILE
@@ -24,46 +26,71 @@ MAX_HEADER = 100_000_000  # safetensors' own limit
 _TOP_BIT = bytes(byte >> 7 for byte in range(256))
 
 
-def identify_base(folder: Path, name: str) -> Base:
+class StoredTensor(NamedTuple):
+    path: Path
+    dtype: str
+    shape: list[int]
+    start: int  # in the file
+    size: int
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def item(self) -> int:
+        return self.size // max(self.numel, 1)
+
+    def read(self, first: int, count: int) -> bytes:
+        """So many values, from that one on."""
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self.start + first * self.item)
+            data = file.read(count * self.item)
+        if len(data) != count * self.item:
+            raise ValueError(f"{self.path.name} is cut short")
+        return data
+
+
+@contextmanager
+def reading_base(folder: Path) -> Iterator[None]:
     try:
-        config = read_config(folder)  # with its defaults, which one copy of a model leaves out and another spells out
-        with _embedding_file(folder).open("rb") as file:
-            signs = _embedding_signs(file)
+        yield
     except ModelRejected as error:
         raise Problem(422, "model_refused", str(error)) from error
     except (OSError, ValueError, KeyError) as error:
-        detail = f"Cannot read the model in {folder}: {error}. Name a folder that transformers saved."
+        detail = f"Cannot read the model in {folder}: {error}. Name a whole folder that transformers saved."
         raise Problem(422, "model_refused", detail) from error
+
+
+def identify_base(folder: Path, name: str) -> Base:
+    with reading_base(folder):
+        config = read_config(folder)  # with its defaults, which one copy of a model leaves out and another spells out
+        if not (embedding := stored_tensors(folder).get(f"{EMBEDDING}.weight")):
+            raise ValueError(f"no safetensors file holds {EMBEDDING}.weight")
+        (rows, width), item = embedding.shape, embedding.item
+        sample = b"".join(embedding.read(n * rows // ROWS * width, width) for n in range(ROWS))
+    signs = sample[item - 1 :: item].translate(_TOP_BIT)  # little-endian: the sign tops the last byte
     shape = config.stated.model_type, config.layers, config.hidden, config.intermediate or None, config.heads
     return Base(name, config.model_type, hashlib.sha256(msgspec.json.encode(shape) + signs).hexdigest()[:32])
 
 
-def _embedding_file(folder: Path) -> Path:
-    """Of those that are loaded. Others may lie beside them, such as Mistral's own format."""
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """By our names, of the files that are loaded. Others may lie beside them, such as Mistral's own format."""
+    names = {SAFETENSORS_SINGLE_FILE}
     if (folder / SAFETENSORS_INDEX_FILE).exists():
-        return folder / str(_of_embedding(read_file(folder / SAFETENSORS_INDEX_FILE, dict[str, Any])["weight_map"]))
-    return folder / SAFETENSORS_SINGLE_FILE
-
-
-def _of_embedding(tensors: dict[str, Any]) -> Any:
-    for name, entry in tensors.items():
-        if decoder_name(name) == f"{EMBEDDING}.weight":
-            return entry
-    raise ValueError(f"no safetensors file holds {EMBEDDING}.weight")
-
-
-def _embedding_signs(file: BinaryIO) -> bytes:
-    length = int.from_bytes(file.read(8), "little")
-    if length > MAX_HEADER:
-        raise ValueError(f"{file.name} is not a safetensors file (a Git LFS pointer, perhaps)")
-    tensor = _of_embedding(msgspec.json.decode(file.read(length), type=dict[str, Any]))
-    (rows, width), (start, end) = tensor["shape"], tensor["data_offsets"]
-    row_bytes = (end - start) // rows
-    item = row_bytes // width
-    sample = [
-        os.pread(file.fileno(), row_bytes, 8 + length + start + n * rows // ROWS * row_bytes) for n in range(ROWS)
-    ]
-    return b"".join(sample)[item - 1 :: item].translate(_TOP_BIT)  # little-endian: the sign tops the last byte
+        names = set(read_file(folder / SAFETENSORS_INDEX_FILE, dict[str, Any])["weight_map"].values())
+    tensors = {}
+    for path in (folder / str(name) for name in sorted(names)):
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > MAX_HEADER:
+                raise ValueError(f"{path} is not a safetensors file (a Git LFS pointer, perhaps)")
+            header = msgspec.json.decode(file.read(length), type=dict[str, Any])
+        header.pop("__metadata__", None)
+        for name, tensor in header.items():
+            start, end = (8 + length + offset for offset in tensor["data_offsets"])
+            tensors[decoder_name(name)] = StoredTensor(path, tensor["dtype"], tensor["shape"], start, end - start)
+    return tensors
 
 
 def default_store(base: Base) -> str:

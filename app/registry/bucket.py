@@ -10,10 +10,12 @@ from platformdirs import user_cache_path
 
 from loramux.app.errors import Problem
 from loramux.app.registry.buckets import BUCKET_ERRORS, connect, describe, download, parse_bucket_url
+from loramux.app.registry.hashes import Altered
 from loramux.app.registry.records import File
 from loramux.app.registry.staging import Draft, Staging
 
 PART = 8 << 20
+LISTED = 1000  # keys in one of S3's replies
 ANSWER_TIMEOUT = 10.0  # every change starts with a read, so this is how soon a hanging bucket gives a 503
 
 
@@ -47,24 +49,53 @@ class Bucket:
             return bytes(await found.bytes_async())
         return None
 
+    async def exists(self, key: str) -> bool:
+        with self._errors(), suppress(FileNotFoundError):
+            async with asyncio.timeout(ANSWER_TIMEOUT):
+                await self._client.head_async(self._prefix + key)
+            return True
+        return False
+
     async def create(self, key: str, data: bytes) -> bool:
         with self._errors(), suppress(AlreadyExistsError, PreconditionError):
             await self._client.put_async(self._prefix + key, data, mode="create")
             return True
         return False
 
-    async def note(self, key: str) -> None:
+    async def replace(self, key: str, data: bytes) -> None:
         with self._errors():
-            await self._client.put_async(self._prefix + key, b"")
+            await self._client.put_async(self._prefix + key, data)
+
+    async def note(self, key: str) -> None:
+        await self.replace(key, b"")
 
     async def settle(self, key: str) -> None:
         """What a bucket shows is durable already."""
 
-    async def names(self, prefix: str) -> list[str]:
+    async def names(self, prefix: str, after: str = "") -> list[str]:
+        if after:
+            return await self._keys(prefix, after)
         with self._errors():
             found = await self._client.list_with_delimiter_async(self._prefix + prefix)
         paths = [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
         return [path.rpartition("/")[2] for path in paths]
+
+    async def folders(self, prefix: str, start: str) -> list[str]:
+        """A listing of folders cannot start midway, so this lists keys."""
+        return sorted({key.partition("/")[0] for key in await self._keys(prefix, start)})
+
+    async def _keys(self, prefix: str, after: str) -> list[str]:
+        """The first of the keys below a prefix that sort after `after`, without the prefix."""
+        folder = f"{self._prefix}{prefix}/"
+        offset = folder + after if after else None
+        with self._errors():
+            async with asyncio.timeout(ANSWER_TIMEOUT):
+                async for items in self._client.list(folder, offset=offset, chunk_size=LISTED):
+                    return [item["path"].removeprefix(folder) for item in items]
+        return []
+
+    def free_bytes(self) -> int | None:
+        return None
 
     async def remove(self, key: str) -> None:
         with self._errors(), suppress(FileNotFoundError):
@@ -72,7 +103,7 @@ class Bucket:
 
     async def remove_folder(self, prefix: str) -> None:
         with self._errors():
-            items = await self._client.list_async(self._prefix + prefix).collect_async()
+            items = await self._client.list(self._prefix + prefix).collect_async()
         for item in items:
             await self.remove(item["path"].removeprefix(self._prefix))
 
@@ -86,16 +117,18 @@ class Bucket:
                 await self._client.put_async(key, draft.path / name, chunk_size=PART, max_concurrency=8)
 
     @asynccontextmanager
-    async def checkout(self, prefix: str, files: dict[str, File]) -> AsyncIterator[Path | None]:
+    async def checkout(self, prefix: str, files: dict[str, File]) -> AsyncIterator[Path]:
         async def chunks(name: str) -> AsyncIterator[bytes]:
             with self._errors(), suppress(FileNotFoundError):
                 async for chunk in download(self._client, f"{self._prefix}{prefix}/{name}"):
                     yield chunk
 
         async with self.staging.draft() as draft:
-            for name in files:
+            for name, file in files.items():
                 await draft.write(name, chunks(name))
-            yield draft.path if draft.files == files else None
+                if draft.files[name] != file:
+                    raise Altered(name)
+            yield draft.path
 
     def close(self) -> None:
         self.staging.close()

@@ -3,16 +3,29 @@
 import asyncio
 import os
 import shutil
+import time
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from loramux.app.registry.hashes import BLOCK, Altered, describe_bytes, describe_file
 from loramux.app.registry.records import MARKER, File
 from loramux.app.registry.staging import Draft, Staging, disk_errors
 
 T = TypeVar("T")
+LISTED = 1024
+TICK, COARSE_TICK = 0.05, 2.0  # seconds within which two changes may leave one time on a folder
+
+
+class _Listing(NamedTuple):
+    """A folder's names in order, which hold for as long as its stamp does."""
+
+    stamp: tuple[int, ...]
+    since: float  # when that stamp was first seen
+    names: list[str] | None  # None until the stamp is too old for another change to share it
 
 
 def _sync(path: Path) -> None:
@@ -23,6 +36,38 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _stat_folder(path: str) -> os.stat_result:
+    """Opening a folder makes an NFS client ask its server again, where `stat` would trust what it remembers."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _exists(path: str) -> bool:
+    parent = os.path.dirname(path)
+    try:
+        _stat_folder(parent)
+    except FileNotFoundError:
+        if not _exists(parent):
+            return False
+    try:
+        os.stat(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+async def _to_its_end(task: asyncio.Task[None]) -> None:
+    """Wait for a task even if cancelled, as its threads are using descriptors that will then be closed."""
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.gather(task, return_exceptions=True)
+        raise
+
+
 class Folder:
     """Each method is described on `objects.Objects`."""
 
@@ -31,6 +76,7 @@ class Folder:
         self._root = root
         self._marker = str(root / MARKER)
         self._threads = ThreadPoolExecutor(32, "store")  # its own, so that slow syncs hold up no tokenizer
+        self._listings: dict[str, _Listing] = {}
         with disk_errors(root):
             new = [folder for folder in (root, *root.parents) if not folder.exists()]
             for name in "ids", "files", "pending", "pinned":
@@ -44,16 +90,19 @@ class Folder:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def read(self, key: str) -> bytes | None:
-        # Every request asks for an entry that is absent. The kernel's cache of names answers that in
-        # microseconds, far sooner than a thread could start.
+        def work() -> bytes | None:
+            with suppress(FileNotFoundError):  # it was swept just now
+                return (self._root / key).read_bytes()
+            return None
+
+        return await self._run(work) if await self.exists(key) else None
+
+    async def exists(self, key: str) -> bool:
+        # Every request asks this. The kernel's cache of names answers in microseconds, sooner than a thread starts.
         with disk_errors(self._root):
-            try:
-                os.stat(f"{self.location}/{key}")
-            except FileNotFoundError:
-                if key != MARKER:
-                    os.stat(self._marker)  # a volume that has gone is not an empty store
-                return None
-        return await self._run((self._root / key).read_bytes)
+            if not (found := _exists(f"{self.location}/{key}")) and "/" in key:
+                os.stat(self._marker)  # a volume that has gone is not an empty store
+        return found
 
     async def create(self, key: str, data: bytes) -> bool:
         def work() -> bool:
@@ -74,14 +123,43 @@ class Folder:
 
         return await self._run(work)
 
+    async def replace(self, key: str, data: bytes) -> None:
+        def work() -> None:
+            written = self.staging.new_path()
+            written.write_bytes(data)
+            _sync(written)
+            written.replace(self._root / key)
+            _sync((self._root / key).parent)
+
+        await self._run(work)
+
     async def note(self, key: str) -> None:
         await self._run((self._root / key).touch)
 
     async def settle(self, key: str) -> None:
         await self._run(lambda: _sync((self._root / key).parent))
 
-    async def names(self, prefix: str) -> list[str]:
-        return await self._run(lambda: os.listdir(self._root / prefix))
+    async def names(self, prefix: str, after: str = "") -> list[str]:
+        if "/" in prefix and not await self.exists(prefix):
+            return []
+        return await self._run(lambda: [name for name in os.listdir(self._root / prefix) if name > after])
+
+    async def folders(self, prefix: str, start: str) -> list[str]:
+        def work() -> list[str]:
+            found, known = _stat_folder(f"{self.location}/{prefix}"), self._listings.get(prefix)
+            stamp, now = (found.st_ino, found.st_nlink, found.st_mtime_ns, found.st_ctime_ns), time.monotonic()
+            if known is None or known.stamp != stamp:
+                known = _Listing(stamp, now, None)
+            names = known.names or sorted(os.listdir(self._root / prefix))
+            settled = now - known.since > (TICK if found.st_mtime_ns % 10**9 else COARSE_TICK)
+            self._listings[prefix] = known._replace(names=names if settled else None)
+            first = bisect_left(names, start)
+            return names[first : first + LISTED]
+
+        return await self._run(work)
+
+    def free_bytes(self) -> int | None:
+        return self.staging.free_bytes()
 
     async def remove(self, key: str) -> None:
         await self._run(lambda: (self._root / key).unlink(missing_ok=True))
@@ -102,9 +180,13 @@ class Folder:
             folder = self._root / prefix
             folders = sorted({(folder / name).parent for name in draft.files})
             for inner in folders:
-                inner.mkdir()
+                inner.mkdir(exist_ok=True)
             for name in draft.files:
-                os.link(draft.path / name, folder / name)
+                try:
+                    os.link(draft.path / name, folder / name)
+                except FileExistsError:
+                    os.link(draft.path / name, spare := self.staging.new_path())
+                    spare.replace(folder / name)
                 _sync(folder / name)
             for inner in *reversed(folders), folder.parent:
                 _sync(inner)
@@ -112,17 +194,41 @@ class Folder:
         await self._run(work)
 
     @asynccontextmanager
-    async def checkout(self, prefix: str, files: dict[str, File]) -> AsyncIterator[Path | None]:
+    async def checkout(self, prefix: str, files: dict[str, File]) -> AsyncIterator[Path]:
+        """Large files are hashed while the caller reads them, so that both share one read from the disk."""
         folder = self._root / prefix
+        opened: dict[str, tuple[int, os.stat_result]] = {}
 
-        def whole() -> bool:
+        def open_all(stack: ExitStack) -> None:
+            for name, file in files.items():  # before the caller does, so a mended file cannot vouch for a damaged one
+                try:
+                    descriptor = os.open(folder / name, os.O_RDONLY)
+                except FileNotFoundError:
+                    os.stat(self._marker)
+                    raise Altered(name) from None
+                stack.callback(os.close, descriptor)
+                opened[name] = descriptor, os.fstat(descriptor)
+                if opened[name][1].st_size != file.size:
+                    raise Altered(name)
+                if file.size <= BLOCK and describe_bytes(os.pread(descriptor, file.size, 0)) != file:
+                    raise Altered(name)
+
+        async def hash_large() -> None:
+            for name, file in files.items():
+                if file.size > BLOCK and await describe_file(opened[name][0], file.size, self._run) != file:
+                    raise Altered(name)
+
+        with ExitStack() as stack:
+            await _to_its_end(asyncio.create_task(self._run(lambda: open_all(stack))))
+            hashing = asyncio.create_task(hash_large())
             try:
-                return all((folder / name).stat().st_size == file.size for name, file in files.items())
-            except FileNotFoundError:
-                os.stat(self._marker)
-                return False
-
-        yield folder if await self._run(whole) else None
+                yield folder
+            finally:
+                await _to_its_end(hashing)  # damage takes the place of whatever error it has caused in the caller
+            with disk_errors(self._root):
+                for name, (descriptor, before) in opened.items():
+                    if os.fstat(descriptor).st_mtime_ns != before.st_mtime_ns:  # it was written to between the reads
+                        raise Altered(name)
 
     def close(self) -> None:
         self._threads.shutdown()

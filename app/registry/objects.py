@@ -17,8 +17,13 @@ class Objects(Protocol):
 
     async def read(self, key: str) -> bytes | None: ...
 
+    async def exists(self, key: str) -> bool: ...
+
     async def create(self, key: str, data: bytes) -> bool:
         """Write whole and durably, unless the key exists."""
+
+    async def replace(self, key: str, data: bytes) -> None:
+        """Write whole and durably, over whatever is there."""
 
     async def note(self, key: str) -> None:
         """Write an empty object that a power cut may lose."""
@@ -26,8 +31,14 @@ class Objects(Protocol):
     async def settle(self, key: str) -> None:
         """Make durable an object whose writer may have died within `create`."""
 
-    async def names(self, prefix: str) -> list[str]:
-        """The objects and folders directly in a folder, unsorted."""
+    async def names(self, prefix: str, after: str = "") -> list[str]:
+        """The objects and folders directly in a folder, unsorted. With `after`, only objects that sort after it."""
+
+    async def folders(self, prefix: str, start: str) -> list[str]:
+        """The next few folders in a folder from `start` on, in order. None at all means that there are no more."""
+
+    def free_bytes(self) -> int | None:
+        """None if there is no end to the room."""
 
     async def remove(self, key: str) -> None: ...
 
@@ -37,10 +48,14 @@ class Objects(Protocol):
         """Do early what part of `publish` can be done for one of a draft's files."""
 
     async def publish(self, draft: Draft, prefix: str) -> None:
-        """Durably make a new folder of the draft's files. The draft stays as it is."""
+        """Durably put the draft's files in a folder, each whole and over any that is there. The draft stays."""
 
-    def checkout(self, prefix: str, files: dict[str, File]) -> AbstractAsyncContextManager[Path | None]:
-        """A local folder with these files, or None if they are missing or damaged."""
+    def checkout(self, prefix: str, files: dict[str, File]) -> AbstractAsyncContextManager[Path]:
+        """A local folder with these files.
+
+        Raises Altered if one is missing or differs from its hash. That may be only on leaving, so trust nothing that
+        was read from them until then.
+        """
 
     def close(self) -> None: ...
 

@@ -53,7 +53,7 @@ class Pins:
     async def follow(self, head: Entry) -> None:
         """Bring one id's pin into line with its entry. Without room it stays unpinned here, and says so."""
         id, held = head.id, self.held.get(head.id)
-        if held and head.pinned_at and head.content and held.key == head.content.digest:
+        if held and head.pinned_at and held.key == self._residents.key(id, head.content):
             self._residents.label(held, head)
             self.failures.pop(id, None)
             return

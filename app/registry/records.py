@@ -1,12 +1,20 @@
 """What the store holds, as JSON. docs/store.md describes each field."""
 
 import hashlib
+import re
+import zlib
+from collections.abc import Sequence
 from datetime import datetime
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec import Struct
 
 FORMAT = 1
 MARKER = "store.json"
+_SEAL = re.compile(rb',"crc":"([0-9a-f]{8})"}\s*\Z')
+_UNSEALED_FIELDS = {"id", "number", "writer", "time", "version", "oldest", "pinned_at", "folder", "content"}
+T = TypeVar("T")
 
 
 class Base(Struct, frozen=True):
@@ -15,10 +23,11 @@ class Base(Struct, frozen=True):
     fingerprint: str
 
 
-class Marker(Struct, frozen=True):
+class Marker(Struct, frozen=True, omit_defaults=True):
     format: int
     uid: str
     base: Base
+    unfinished: bool = False  # a backup is still being written here
 
 
 class File(Struct, frozen=True, gc=False):
@@ -47,6 +56,14 @@ class Content(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
         return other is not None and (self.digest, self.has_template) == (other.digest, other.has_template)
 
 
+class Kept(Struct, frozen=True, array_like=True, gc=False):
+    """A version that an id keeps."""
+
+    version: int
+    size: int  # of its files
+    loaded: bool  # it came only by vLLM's or SGLang's load route, so it goes with an unload
+
+
 class Entry(Struct, frozen=True, kw_only=True, gc=False):
     """The whole state of an id after one change. An id that was never written has entry 0, which is not stored."""
 
@@ -58,7 +75,47 @@ class Entry(Struct, frozen=True, kw_only=True, gc=False):
     oldest: int = 1  # versions below it are retired
     pinned_at: int = 0  # the number of the entry that pinned the id, or 0
     folder: str | None = None
-    content: Content | None = None  # None once deleted
+    content: Content | None = None  # None once deleted or unloaded
+    versions: tuple[Kept, ...] | None = None  # None in older entries, which keep all from `oldest` on
+    from_flag: tuple[str, ...] = ()  # the digests that --adapter has ever registered
+
+    @property
+    def kept(self) -> Sequence[int]:
+        if self.versions is None:
+            return range(self.oldest, self.version + 1)
+        return [kept.version for kept in self.versions]
+
+    def keeping(self, versions: Sequence[Kept]) -> "Entry":
+        oldest = versions[0].version if versions else self.version + 1
+        return msgspec.structs.replace(self, versions=tuple(versions), oldest=oldest)
+
+
+def seal(record: Struct) -> bytes:
+    """As JSON whose last field is the checksum of the bytes before it."""
+    body = msgspec.json.encode(record)[:-1]
+    return b'%b,"crc":"%08x"}' % (body, zlib.crc32(body))
+
+
+def unseal(data: bytes, type: type[T]) -> T:
+    """Raises ValueError."""
+    found = _SEAL.search(data)
+    if not found or int(found[1], 16) != zlib.crc32(data[: found.start()]):
+        raise ValueError("it does not match its checksum")
+    return msgspec.json.decode(data, type=type)
+
+
+def decode_entry(data: bytes) -> Entry:
+    """Raises ValueError. Older entries have no checksum, and only their digest vouches for them."""
+    if _SEAL.search(data) or msgspec.json.decode(data, type=dict[str, Any]).keys() != _UNSEALED_FIELDS:
+        return unseal(data, Entry)
+    entry = msgspec.json.decode(data, type=Entry)
+    if entry.content and entry.content.digest != digest_files(entry.content.files):
+        raise ValueError("its digest is not that of its files")
+    return entry
+
+
+def size_of(files: dict[str, File]) -> int:
+    return sum(file.size for file in files.values())
 
 
 def digest_files(files: dict[str, File]) -> str:

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Coroutine
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
+from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,27 +18,30 @@ from loramux.app.errors import Problem
 from loramux.app.messages import HostAdapter
 from loramux.app.packer.client import Packer
 from loramux.app.registry.base_identity import default_store, identify_base
+from loramux.app.registry.base_samples import sample_base
+from loramux.app.registry.changes import Change, IfMatch, Origin, spell_versions, unknown_adapter
 from loramux.app.registry.ids import check_id, parse_reference
 from loramux.app.registry.limits import NoAdapter
 from loramux.app.registry.objects import open_objects
+from loramux.app.registry.ownership import claim_store
 from loramux.app.registry.pins import Pins
 from loramux.app.registry.records import Entry
 from loramux.app.registry.residency import Fleet, Residency
 from loramux.app.registry.residents import Mix, Residents, Tier
-from loramux.app.registry.scope import EVERYTHING, Scope
+from loramux.app.registry.retention import set_retention
+from loramux.app.registry.scope import EVERYTHING, Owners, Scope
 from loramux.app.registry.sources import Sources, resolve_folder
 from loramux.app.registry.staging import Draft
 from loramux.app.registry.store import Damage, Store
 from loramux.app.registry.sweeper import sweep
 from loramux.app.registry.text_files import TextCache, TextFiles, text_key
 from loramux.app.registry.upload import receive_upload
-from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord, record_of, version_of
-from loramux.app.registry.writer import Change, Writer, unknown_adapter
+from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord, Unloaded, record_of, version_of
+from loramux.app.registry.writer import Outcome, Writer
 from loramux.app.settings import Settings
 
 log = structlog.get_logger()
 T = TypeVar("T")
-IfMatch = Collection[str] | None
 
 POLL = 5.0  # seconds between looks at other replicas' pins and deletes
 PROBE = 0.25  # seconds between looks at a store that is unreachable
@@ -62,10 +66,20 @@ class Lease:
             release()
 
 
+def _reply(outcome: Outcome) -> tuple[AdapterRecord, bool]:
+    """The record for a PUT of content, and whether the id is new."""
+    before, after = outcome
+    record = record_of(after, bool(after.pinned_at))
+    record.unchanged = after.version == before.version
+    return record, not before.kept
+
+
 class Registry:
     def __init__(self, settings: Settings, arena_fd: int, engine: EngineClient) -> None:
         self._settings, self._engine = settings, engine
         self._base = identify_base(Path(settings.engine.model_folder), settings.model)
+        self._samples = sample_base(Path(settings.engine.model_folder))
+        self._owners = Owners(prefix for key in settings.keys.values() for prefix in key.prefixes or ())
         self._sources = Sources(settings.adapter_roots, settings.max_adapter_bytes)
         self._packer = Packer(settings.engine, settings.model, arena_fd)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -78,34 +92,47 @@ class Registry:
         self.replica = f"{socket.gethostname()}:{settings.port}:{os.getpid()}"
         self.store = Store(open_objects(settings.store or default_store(self._base)), self._changed)
         size, wait = os.fstat(arena_fd).st_size, settings.engine.max_queue_wait
-        self.residents = Residents(self.store, engine, self._packer, size, wait)
+        self.residents = Residents(self.store, engine, self._packer, size, wait, self._owners)
         self._pins = Pins(self.store, self.residents, engine, self._lock)
-        self._writer = Writer(self.store, self._packer, self.residents, self._pins, self._lock, settings.keep_versions)
+        self._writer = Writer(self.store, self._packer, self.residents, self._pins, self._lock)
         self._texts = TextCache(self.store)
 
     async def start(self) -> None:
         settings, grace = self._settings, self._settings.sweep_after
-        await self.store.open(self._base)
+        self.store.uid = await claim_store(self.store.objects, self._base, self._samples)
+        if settings.keep_versions:
+            await set_retention(self.store.objects, settings.keep_versions)
         log.info("Opened the store", store=self.store.objects.location)
         for root in filter(None, (*settings.adapter_roots, settings.adapter_fallback)):
             if "://" not in root and not await asyncio.to_thread(os.path.isdir, resolve_folder(root)):
                 log.warning("An --adapter-root or --adapter-fallback is not a folder", path=root)  # it may come later
         if settings.redis_url:
-            self.fleet = Fleet(settings.redis_url, self.store.uid, self.replica, self.residents, self._engine)
+            self.fleet = Fleet(settings.redis_url, self.store, self.replica, self.residents, self._engine)
+            self.store.ask_others = self.fleet.latest_entry
             self._chores.append(asyncio.create_task(self.fleet.run()))
         await self._packer.start()
         self.residents.device_budget = (await self._engine.ready()).adapter_memory
         await self._pins.follow_store()
-        anywhere = Sources(None, settings.max_adapter_bytes)
         for id, source in settings.adapters:
-            try:
-                entry, _ = await self._fetch(Change(id), source, anywhere)
-            except Problem as problem:
-                raise Problem(problem.status, problem.code, f"--adapter {id}={source}: {problem}") from problem
-            log.info("Registered an adapter", id=id, version=entry.version)
+            await self._register_flag(id, source)
         self._repeat(PROBE, self._probe)
         self._repeat(min(POLL, grace / 2), self._follow_store)
         self._repeat(min(POLL, grace / 2), lambda: sweep(self.store, grace, self.residents.by_id))
+
+    async def _register_flag(self, id: str, source: str) -> None:
+        anywhere = Sources(None, self._settings.max_adapter_bytes)
+        try:
+            before, after = await self._fetch(Change(id, origin="flag"), source, anywhere)
+        except Damage as damage:  # which is no reason to serve none of the others
+            log.warning("Cannot register an adapter", id=id, cause=damage.detail)
+        except Problem as problem:
+            raise Problem(problem.status, problem.code, f"--adapter {id}={source}: {problem}") from problem
+        else:
+            if after.version != before.version:
+                log.info("Registered an adapter", id=id, version=after.version)
+            else:
+                served = after.version if after.content else None
+                log.info("Left an adapter as it is: its content was registered before", id=id, version=served)
 
     async def close(self) -> None:
         tasks = [*self._chores, *self._writes]
@@ -119,45 +146,54 @@ class Registry:
         await asyncio.to_thread(self.store.objects.close)
 
     async def put(
-        self, id: str, source: str, pinned: bool | None = None, if_match: IfMatch = None, scope: Scope = EVERYTHING
+        self,
+        id: str,
+        source: str,
+        pinned: bool | None = None,
+        if_match: IfMatch = None,
+        scope: Scope = EVERYTHING,
+        create_only: bool = False,
+        origin: Origin = "put",
     ) -> tuple[AdapterRecord, bool]:
         """Returns the current version's record, and whether the id is new."""
         sources = self._sources
         if scope.roots is not None:
             sources = await asyncio.to_thread(Sources, scope.roots, self._settings.max_adapter_bytes, confined=True)
-        entry, created = await self._fetch(Change(id, pinned, if_match), source, sources)
-        return self._record(entry), created
+        return _reply(await self._fetch(Change(id, pinned, if_match, scope, create_only, origin), source, sources))
 
     async def upload(
-        self, id: str, body: AsyncIterable[bytes], boundary: str, if_match: IfMatch = None, scope: Scope = EVERYTHING
+        self,
+        id: str,
+        body: AsyncIterable[bytes],
+        boundary: str,
+        if_match: IfMatch = None,
+        scope: Scope = EVERYTHING,
+        create_only: bool = False,
     ) -> tuple[AdapterRecord, bool]:
-        change = Change(id, None, if_match)
+        change = Change(id, None, if_match, scope, create_only)
 
         async def fill(draft: Draft) -> None:
             change.pinned = await receive_upload(body, boundary, draft, self._settings.max_adapter_bytes)
             scope.check_pin(change.pinned)
 
-        entry, created = await self._register(change, "upload", fill)
-        return self._record(entry), created
+        return _reply(await self._register(change, "upload", fill))
 
     async def roll_back(
-        self, id: str, version: int, pinned: bool | None = None, if_match: IfMatch = None
+        self, id: str, version: int, pinned: bool | None = None, if_match: IfMatch = None, scope: Scope = EVERYTHING
     ) -> AdapterRecord:
-        """Make an earlier version's content current, as the next version."""
+        """Make an earlier version's content current, as the next version. An unloaded id is then served again."""
 
         async def fill(draft: Draft) -> None:
-            old = await self._pick(await self.store.head(id), version)
-            assert old.content
-            async with self.store.checkout(old) as folder:
-                for name in old.content.files:
-                    await draft.copy_path(name, folder / name)
-            if draft.files != old.content.files:
-                raise self.store.damaged(id, f"files/{old.folder} is altered")
+            await self.store.copy_out(await self._kept_version(await self.store.head(id), version), draft)
 
-        return self._record((await self._register(Change(id, pinned, if_match), f"version {version}", fill))[0])
+        return _reply(await self._register(Change(id, pinned, if_match, scope), f"version {version}", fill))[0]
 
     async def set_pinned(self, id: str, pinned: bool, if_match: IfMatch = None) -> AdapterRecord:
-        return self._record(await self._finish(self._writer.set_pinned(Change(check_id(id), pinned, if_match))))
+        _, head = await self._finish(self._writer.set_pinned(Change(check_id(id), pinned, if_match)))
+        return record_of(head, bool(head.pinned_at))
+
+    async def unload(self, id: str) -> None:
+        await self._finish(self._writer.unload(Change(check_id(id))))
 
     async def delete(self, id: str, if_match: IfMatch = None) -> None:
         await self._finish(self._writer.delete(Change(check_id(id), None, if_match)))
@@ -167,23 +203,38 @@ class Registry:
         head = await self.store.head(id)
         entry = await self._pick(head, version)
         record = record_of(entry, bool(head.pinned_at) and version in (None, head.version), self._tier(entry))
-        versions = [version_of(entry) for entry in await self.store.history(head)]
+        history = await self.store.history(head)
+        versions = [version_of(entry) for entry in history.values() if isinstance(entry, Entry)]
+        if lost := [number for number, entry in history.items() if isinstance(entry, Damage)]:
+            record.warnings.append(f"The store has lost its record of {spell_versions(lost)}.")
         others = await self.fleet.others(id) if self.fleet else []
         if others is None:
             record.warnings.append("Redis is unreachable, so residency shows only this replica.")
         if failure := self._pins.failures.get(id):
             record.warnings.append(f"It is not pinned on {self.replica}: {failure}")
         mine = [Residency(self.replica, *place) for place in self.residents.tiers(id)]
-        residency = sorted(place for place in mine + (others or []) if place.version >= head.oldest)
+        residency = sorted(place for place in mine + (others or []) if place.version in history)
         return AdapterDetail(**asdict(record), versions=versions, residency=residency)
 
     async def page(
         self, prefix: str = "", cursor: str = "", limit: int = 100, scope: Scope = EVERYTHING
     ) -> AdapterPage:
-        heads, more = await self.store.page(scope.within(prefix), cursor, limit)
-        records = [record_of(head, bool(head.pinned_at), self._tier(head)) for head in heads if isinstance(head, Entry)]
-        damaged = [head.id for head in heads if isinstance(head, Damage)]
-        return AdapterPage(records, heads[-1].id if more else None, damaged)
+        page, last = AdapterPage([], None), None
+        async with aclosing(self.store.heads(scope.within(prefix), cursor)) as heads:
+            async for head in heads:
+                if isinstance(head, Entry) and not head.kept:
+                    continue
+                if len(page.adapters) + len(page.damaged) + len(page.unloaded) == limit:
+                    page.next = last
+                    break
+                last = head.id
+                if isinstance(head, Damage):
+                    page.damaged.append(head.id)
+                elif head.content:
+                    page.adapters.append(record_of(head, bool(head.pinned_at), self._tier(head)))
+                else:
+                    page.unloaded.append(Unloaded(head.id, head.version, list(head.kept)))
+        return page
 
     @property
     def store_reachable(self) -> bool:
@@ -237,16 +288,19 @@ class Registry:
 
     async def _pick(self, head: Entry, version: int | None) -> Entry:
         if head.content is None:
-            raise unknown_adapter(head.id)
-        if version is None:
-            return head
-        if head.oldest <= version <= head.version:
+            raise unknown_adapter(head)
+        return head if version is None else await self._kept_version(head, version)
+
+    async def _kept_version(self, head: Entry, version: int) -> Entry:
+        if not head.kept:
+            raise unknown_adapter(head)
+        if version in head.kept:
             return await self.store.version(head, version)
-        kept = f"Use one of versions {head.oldest} to {head.version}."
+        kept = f"It keeps {spell_versions(head.kept)}."
         if version > head.version:
             raise Problem(404, "version_not_found", f"Adapter {head.id!r} has no version {version}. {kept}")
-        detail = f"Version {version} of {head.id!r} was deleted, or is older than --keep-versions keeps. {kept}"
-        raise Problem(410, "version_retired", detail)
+        detail = f"Version {version} of {head.id!r} was deleted or unloaded, or is older than --keep-versions keeps."
+        raise Problem(410, "version_retired", f"{detail} {kept}")
 
     async def _fall_back(self, id: str, prefix: str, scope: Scope) -> Entry:
         settings = self._settings
@@ -254,34 +308,31 @@ class Registry:
             async with self._fallback_slots:
                 prefix = prefix if "://" in prefix else str(await asyncio.to_thread(resolve_folder, prefix))
                 prefix = prefix.removesuffix("/") + "/"
-                roots = prefix, *settings.adapter_roots
-                if not scope.sees_all:  # or a link in its own folder could lead into another's
-                    roots = prefix + scope.own_folder(id), *(scope.roots or ())
-                sources = await asyncio.to_thread(Sources, roots, settings.max_adapter_bytes, not scope.sees_all)
-                return (await self._fetch(Change(id, only_if_new=True), prefix + id, sources))[0]
+                roots, owner = (prefix, *settings.adapter_roots), self._owners.of(id)
+                if owner:  # whoever asks, or a link in a tenant's folder could bring it another's adapter
+                    roots = prefix + Scope(prefixes=(owner,)).own_folder(id), *(scope.roots or ())
+                sources = await asyncio.to_thread(Sources, roots, settings.max_adapter_bytes, bool(owner))
+                return (await self._fetch(Change(id, scope=scope, origin="fallback"), prefix + id, sources)).after
         except NoAdapter as problem:  # its text may list a folder, which is not for every caller to see
-            raise unknown_adapter(id) from problem
+            raise unknown_adapter(Entry(id=id)) from problem
         finally:
             del self._fallbacks[id]
 
-    async def _fetch(self, change: Change, source: str, sources: Sources) -> tuple[Entry, bool]:
+    async def _fetch(self, change: Change, source: str, sources: Sources) -> Outcome:
         return await self._register(change, source, lambda draft: sources.fetch(source, draft))
 
-    async def _register(
-        self, change: Change, source: str, fill: Callable[[Draft], Awaitable[None]]
-    ) -> tuple[Entry, bool]:
+    async def _register(self, change: Change, source: str, fill: Callable[[Draft], Awaitable[None]]) -> Outcome:
         if check_id(change.id) == self._settings.served_model_name:
             raise Problem(400, "invalid_adapter_id", f"{change.id!r} is the base model's name. Choose another id.")
         return await self._finish(self._writer.register(change, source, fill))
-
-    def _record(self, head: Entry) -> AdapterRecord:
-        return record_of(head, bool(head.pinned_at))
 
     def _tier(self, entry: Entry) -> Tier | None:
         return dict(self.residents.tiers(entry.id)).get(entry.version)
 
     def _changed(self, head: Entry) -> None:
         self.residents.retire(head)
+        if self.fleet:
+            self.fleet.saw(head)
 
     def _lock(self, id: str) -> asyncio.Lock:
         return self._locks.setdefault(id, asyncio.Lock())
@@ -297,9 +348,12 @@ class Registry:
         task.add_done_callback(done)
         return task
 
-    async def _finish(self, write: Coroutine[Any, Any, T]) -> T:
+    async def _finish(self, write: Coroutine[Any, Any, Outcome]) -> Outcome:
         """A change runs to its end even if its caller is cancelled, as threads and the packer are using its files."""
-        return await asyncio.shield(self._spawn(write))
+        outcome = await asyncio.shield(self._spawn(write))
+        if self.fleet:
+            await self.fleet.announce(outcome.after)
+        return outcome
 
     async def _follow_store(self) -> None:
         try:

@@ -1,7 +1,7 @@
-"""The fleet's map in Redis: which replica has which version in which tier.
+"""The fleet's map in Redis: which replica has which version in which tier, and each id's latest entry.
 
-Each replica owns one hash, under a lease that it renews. No replica waits for Redis to serve a request,
-and all that is written there can be rebuilt from the replica's own memory.
+Each replica owns one hash, under a lease that it renews. No replica that has its store waits for Redis to serve
+a request, and all that is written there can be rebuilt from the replica's own memory.
 """
 
 import asyncio
@@ -16,7 +16,9 @@ from redis.exceptions import RedisError
 
 from loramux.app.engine_client import EngineClient
 from loramux.app.errors import Problem
+from loramux.app.registry.records import Entry
 from loramux.app.registry.residents import Residents, Tier
+from loramux.app.registry.store import Store
 
 log = structlog.get_logger()
 
@@ -52,10 +54,12 @@ def decode_tiers(field: str | None) -> list[tuple[int, Tier]]:
 
 
 class Fleet:
-    def __init__(self, url: str, store_uid: str, replica: str, residents: Residents, engine: EngineClient) -> None:
+    def __init__(self, url: str, store: Store, replica: str, residents: Residents, engine: EngineClient) -> None:
         self._redis = connect(url)
         self.reachable = True
-        self._uid, self._roster = store_uid, f"loramux:{{{store_uid}}}:replicas"
+        self._store, self._uid, self._roster = store, store.uid, f"loramux:{{{store.uid}}}:replicas"
+        self._entries = f"loramux:{{{store.uid}}}:entries"  # ids, each scored by its latest entry's number
+        self._seen: dict[str, int] = {}  # entries that Redis is yet to be told of
         self._replica, self._residents, self._engine = replica, residents, engine
         self._serial = 0  # of our last write, kept in the hash too; 0 asks for a rebuild
         self._changed: set[str] = set()
@@ -68,6 +72,26 @@ class Fleet:
         if self._serial:
             self._changed.add(id)
             self._wake.set()
+
+    def saw(self, head: Entry) -> None:
+        if self._serial:
+            self._seen[head.id] = head.number
+            self._wake.set()
+
+    async def announce(self, head: Entry) -> None:
+        """Call before answering a change, so that a replica without the store knows of it. `run` makes up for a miss."""
+        if self.reachable:
+            with suppress(RedisError, OSError):
+                async with asyncio.timeout(LOOKUP_TIMEOUT):
+                    await self._redis.zadd(self._entries, {head.id: head.number}, gt=True)
+
+    async def latest_entry(self, id: str) -> int:
+        """The number of the id's latest entry that any replica has seen, or 0 if Redis cannot say."""
+        if self.reachable:
+            with suppress(RedisError, OSError):
+                async with asyncio.timeout(LOOKUP_TIMEOUT):
+                    return int(await self._redis.zscore(self._entries, id) or 0)
+        return 0
 
     async def run(self) -> None:
         while True:
@@ -95,9 +119,10 @@ class Fleet:
             if copy := self._residents.host.copies.get(key):
                 self._changed.update(id for id, _ in copy.versions)
         ids = list(self._residents.by_id if rebuild else self._changed)
-        self._on_device, self._changed = now, set()
+        seen = list((self._store.all_seen() if rebuild else self._seen).items())
+        self._on_device, self._changed, self._seen = now, set(), {}
         mine, replicas = replica_key(self._uid, self._replica), self._roster
-        for start in range(0, len(ids) or 1, BATCH):
+        for start in range(0, max(len(ids), len(seen), 1), BATCH):
             async with asyncio.timeout(TIMEOUT), self._redis.pipeline() as writes:
                 if not self._serial:
                     writes.delete(mine)
@@ -107,11 +132,13 @@ class Fleet:
                         writes.hset(mine, id, msgspec.json.encode(tiers))
                     else:
                         writes.hdel(mine, id)
+                if entries := dict(seen[start : start + BATCH]):
+                    writes.zadd(self._entries, entries, gt=True)
                 writes.hincrby(mine, _SERIAL)
                 writes.sadd(replicas, self._replica)
-                for key in mine, replicas:
+                for key in mine, replicas, self._entries:
                     writes.pexpire(key, int(LEASE * 1000))
-                if (await writes.execute())[-4] != self._serial:  # flushed, expired, or restarted from a snapshot
+                if (await writes.execute())[-5] != self._serial:  # flushed, expired, or restarted from a snapshot
                     self._serial = 0
                     return
 

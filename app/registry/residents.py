@@ -1,35 +1,49 @@
 """Which versions this replica has in memory: the host tier, seen by id and version instead of by content."""
 
 import hashlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from loramux.app.engine_client import EngineClient
 from loramux.app.errors import Problem
 from loramux.app.packer.client import Packer
 from loramux.app.registry.host_tier import Copy, HostTier, Parts
-from loramux.app.registry.records import Entry
-from loramux.app.registry.store import Store
+from loramux.app.registry.records import Content, Entry
+from loramux.app.registry.scope import Owners
+from loramux.app.registry.store import Damage, Store
 from loramux.lora.extents import aligned
 
 Tier = Literal["device", "host"]
 Mix = list[tuple[Entry, float]]
+T = TypeVar("T")
 
 
-def _digest(entry: Entry) -> str:
-    assert entry.content
-    return entry.content.digest
+async def _despite_others(hold: Callable[[], Awaitable[T]], own: Mix) -> T:
+    """A hold may join the load of another version with the same content. If that one is damaged, it loads its own."""
+    while True:
+        try:
+            return await hold()
+        except Damage as damage:
+            if any(entry.folder == damage.folder for entry, _ in own):
+                raise
 
 
 class Residents:
-    def __init__(self, store: Store, engine: EngineClient, packer: Packer, size: int, max_wait: float) -> None:
+    def __init__(
+        self, store: Store, engine: EngineClient, packer: Packer, size: int, max_wait: float, owners: Owners
+    ) -> None:
         self.host = HostTier(size, packer, max_wait, self.check_fits, self._gone)
         self.by_id: dict[str, set[Copy]] = {}
         self.device_budget: int | None = None  # known once the engine is ready
         self.on_change: Callable[[str], None] = lambda id: None
-        self._store, self._engine = store, engine
+        self._store, self._engine, self._owners = store, engine, owners
+
+    def key(self, id: str, content: Content | None) -> str:
+        """Ids with equal content share a copy, but not across tenants: a quick load would tell one what another has."""
+        assert content
+        return f"{content.digest}:{owner}" if (owner := self._owners.of(id)) else content.digest
 
     def check_fits(self, size: int) -> None:
         for budget, flag in (self.host.extents.size, "--host-adapter-memory"), (self.device_budget, "--adapter-memory"):
@@ -40,10 +54,11 @@ class Residents:
     async def hold(self, mix: Mix) -> Copy:
         """The packed sum of these versions, read from the store if need be. Release it through `host`."""
         if len(mix) == 1 and mix[0][1] == 1:
-            key = _digest(mix[0][0])
+            key = self.key(mix[0][0].id, mix[0][0].content)
         else:
-            mix = sorted(mix, key=lambda part: (_digest(part[0]), part[1]))
-            key = "mix:" + hashlib.sha256(repr([(_digest(e), float(w)) for e, w in mix]).encode()).hexdigest()
+            mix = sorted(mix, key=lambda part: (self.key(part[0].id, part[0].content), part[1]))
+            parts = [(self.key(entry.id, entry.content), float(weight)) for entry, weight in mix]
+            key = "mix:" + hashlib.sha256(repr(parts).encode()).hexdigest()
 
         @asynccontextmanager
         async def open_parts() -> AsyncIterator[Parts]:
@@ -53,17 +68,17 @@ class Residents:
                 for entry, _ in mix:
                     self.label(loaded, entry)
 
-        copy = await self.host.hold(key, open_parts)
+        copy = await _despite_others(lambda: self.host.hold(key, open_parts), mix)
         for entry, _ in mix:
             self.label(copy, entry)
         return copy
 
-    async def hold_draft(self, digest: str, folder: Path, size: int, wait: bool) -> Copy | None:
+    async def hold_draft(self, id: str, content: Content, folder: Path, wait: bool) -> Copy | None:
         """Pack files that are not in the store yet. Without `wait`, only if there is room now."""
-        parts = nullcontext([(folder, 1.0)])
+        key, parts = self.key(id, content), nullcontext([(folder, 1.0)])
         if wait:
-            return await self.host.hold(digest, lambda: parts)
-        return await self.host.hold_if_room(digest, lambda: parts, size)
+            return await _despite_others(lambda: self.host.hold(key, lambda: parts), [])
+        return await _despite_others(lambda: self.host.hold_if_room(key, lambda: parts, content.bytes), [])
 
     def release_draft(self, copy: Copy) -> None:
         if not copy.versions:  # it never became one
@@ -80,9 +95,10 @@ class Residents:
         self.retire(self._store.last_seen(entry.id) or entry)  # it may have been deleted while it loaded
 
     def retire(self, head: Entry) -> None:
-        """Free the memory of versions that `head` no longer keeps."""
+        """Free the memory of versions that `head` no longer serves."""
+        kept = set(head.kept if head.content else ())
         for copy in list(self.by_id.get(head.id, ())):
-            if retired := {(id, version) for id, version in copy.versions if id == head.id and version < head.oldest}:
+            if retired := {(id, version) for id, version in copy.versions if id == head.id and version not in kept}:
                 self._unlabel(copy, retired)
                 if not copy.versions or copy.key.startswith("mix:"):
                     self.host.discard(copy)

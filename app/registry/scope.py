@@ -1,5 +1,6 @@
 """The part of the registry, and of the server's files, that is open to one caller."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -11,6 +12,7 @@ class Scope:
     prefixes: tuple[str, ...] = ("",)  # of the ids that exist for it
     roots: tuple[str, ...] | None = None  # where its sources may lie. None: under --adapter-root, or on the hub
     pin: bool = True
+    max_store_bytes: int | None = None  # None: the default quota, or none for a scope that sees all
 
     @property
     def sees_all(self) -> bool:
@@ -40,3 +42,15 @@ class Scope:
 
 
 EVERYTHING = Scope()
+
+
+class Owners:
+    """The prefixes of all keys, which divide the ids among tenants."""
+
+    def __init__(self, prefixes: Iterable[str]) -> None:
+        self._prefixes = set(prefixes)
+        self._lengths = sorted(set(map(len, self._prefixes)), reverse=True)
+
+    def of(self, id: str) -> str:
+        """The longest that covers the id, or "". Ids with the same one exist for the same keys."""
+        return next((id[:length] for length in self._lengths if id[:length] in self._prefixes), "")

@@ -7,23 +7,22 @@ import hashlib
 import os
 import secrets
 import shutil
-import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from loramux.app.errors import Problem
+from loramux.app.registry.hashes import BLOCK, describe_blocks, read_block
 from loramux.app.registry.records import File
 
-BLOCK = 4 << 20  # part of the store's format: a file's hash is that of its blocks' hashes
 COPIERS = 4
+RESERVE, RESERVED_FILES = 256 << 20, 256  # left free on a disk, so that deletes can still be written
 Read = Callable[[], bytes | memoryview]
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-_copier = threading.local()
 
 
 @contextmanager
@@ -43,22 +42,30 @@ class Draft:
     def __init__(self, path: Path, copiers: ThreadPoolExecutor) -> None:
         self.path = path
         self.files: dict[str, File] = {}
+        self.charge: Callable[[int], Awaitable[None]] | None = None  # may refuse more bytes
         self._copiers = copiers
+
+    async def make_room(self, size: int) -> None:
+        """Call before writing so many bytes."""
+        if self.charge:
+            await self.charge(size)
 
     async def copy(self, name: str, source: int, size: int) -> None:
         """Add the first `size` bytes of an open file."""
 
         async def blocks() -> AsyncIterator[Read]:
             for start in range(0, size, BLOCK):
-                yield partial(_read_block, source, min(BLOCK, size - start), start)
+                await self.make_room(length := min(BLOCK, size - start))
+                yield partial(read_block, source, length, start)
 
         def at_once() -> tuple[int, bytes]:
             with self._place(name).open("xb") as target:
                 return _write_block(target.fileno(), 0, partial(os.pread, source, size, 0))
 
         if 0 < size <= BLOCK:  # one trip to a thread instead of three
+            await self.make_room(size)
             with disk_errors(self.path.parent.parent):
-                self.files[name] = _describe([await asyncio.to_thread(at_once)])
+                self.files[name] = describe_blocks([await asyncio.to_thread(at_once)])
         else:
             await self._add(name, blocks())
 
@@ -73,6 +80,7 @@ class Draft:
             async for chunk in chunks:
                 rest = memoryview(chunk)
                 while len(rest) >= room:
+                    await self.make_room(BLOCK)
                     yield partial(b"".join, [*pieces, rest[:room]])
                     rest, pieces, room = rest[room:], [], BLOCK
                 if rest:
@@ -81,6 +89,7 @@ class Draft:
                 if len(pieces) > 4096:  # a sender of single bytes must not cost an object for each
                     pieces = [memoryview(b"".join(pieces))]
             if pieces:
+                await self.make_room(BLOCK - room)
                 yield partial(b"".join, pieces)
 
         await self._add(name, blocks())
@@ -125,26 +134,7 @@ class Draft:
                 if isinstance(result, BaseException):
                     raise result
                 written.append(result)
-        self.files[name] = _describe(written)
-
-
-def describe_bytes(data: bytes) -> File:
-    blocks = (memoryview(data)[start : start + BLOCK] for start in range(0, len(data), BLOCK))
-    return _describe([(len(block), hashlib.sha256(block).digest()) for block in blocks])
-
-
-def _describe(blocks: list[tuple[int, bytes]]) -> File:
-    return File(sum(size for size, _ in blocks), hashlib.sha256(b"".join(hash for _, hash in blocks)).hexdigest())
-
-
-def _read_block(source: int, size: int, start: int) -> memoryview:
-    """Into the thread's own buffer, as fresh memory for each block would have to be faulted in."""
-    if not hasattr(_copier, "buffer"):
-        _copier.buffer = bytearray(BLOCK)
-    block, done = memoryview(_copier.buffer)[:size], 0
-    while done < size and (count := os.preadv(source, [block[done:]], start + done)):
-        done += count
-    return block[:done]
+        self.files[name] = describe_blocks(written)
 
 
 def _write_block(target: int, start: int, read: Read) -> tuple[int, bytes]:
@@ -170,6 +160,19 @@ class Staging:
 
     def new_path(self) -> Path:
         return self._mine / secrets.token_hex(8)
+
+    def free_bytes(self) -> int:
+        """What may still be written to this disk. A twentieth of it, up to RESERVE, is not counted."""
+        with disk_errors(self._root):
+            disk = os.statvfs(self._root)
+        if disk.f_files and disk.f_favail < min(RESERVED_FILES, disk.f_files // 20):
+            return 0
+        return max(0, disk.f_bavail * disk.f_frsize - min(RESERVE, disk.f_blocks * disk.f_frsize // 20))
+
+    def check_room(self, size: int) -> None:
+        if self.free_bytes() < size:
+            detail = f"The disk of {self._root.parent} is nearly full. Delete adapters or free some room, and repeat."
+            raise Problem(503, "store_full", detail)
 
     @asynccontextmanager
     async def draft(self) -> AsyncIterator[Draft]:

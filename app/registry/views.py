@@ -22,6 +22,7 @@ class AdapterRecord(Struct, kw_only=True):
     source: str
     created: datetime
     tier: Tier | UnsetType | None = UNSET  # the fastest that holds it on this replica; not in a PUT's reply
+    unchanged: bool | UnsetType = UNSET  # in the reply to a PUT of content: that was current already
 
 
 class AdapterDetail(AdapterRecord, kw_only=True):
@@ -38,10 +39,19 @@ class Version(Struct):
     created: datetime
 
 
+class Unloaded(Struct):
+    """An id that is not served, but keeps versions that a PUT can bring back."""
+
+    id: str
+    version: int  # the latest one given out
+    versions: list[int]
+
+
 class AdapterPage(Struct, omit_defaults=True):
     adapters: list[AdapterRecord]
     next: str | None
     damaged: list[str] = []  # ids on this page whose record cannot be read
+    unloaded: list[Unloaded] = []
 
 
 def record_of(entry: Entry, pinned: bool, tier: Tier | UnsetType | None = UNSET) -> AdapterRecord:

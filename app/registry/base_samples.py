@@ -1,0 +1,73 @@
+"""A few values of each of a base's tensors, which tell it from a fine-tune that has the same embedding.
+
+Two copies are compared as closely as their forms allow. A cast moves each value by no more than its rounding. FP8
+keeps signs. Other quantizers rescale or repack a layer's weights and norms, and leave only the model's ends alone.
+"""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from loramux.app.registry.base_identity import StoredTensor, reading_base, stored_tensors
+from loramux.base_model.config import read_config
+from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD
+
+Form = Literal["float", "fp8", "quantized"]
+VALUES = 256
+ROUNDING = 1.25 / 256  # bfloat16's relative error, and float16's
+SMALLEST = 2.0**-23  # twice float16's least step
+FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_ENDS = {f"{module}.weight" for module in (EMBEDDING, FINAL_NORM, HEAD)}
+_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
+
+
+class Sample(Struct, frozen=True, array_like=True):
+    shape: list[int]
+    values: bytes  # float32, little-endian
+    only_signs: bool
+
+
+class Samples(Struct, frozen=True):
+    form: Form
+    tensors: dict[str, Sample]
+
+
+def sample_base(folder: Path) -> Samples:
+    with reading_base(folder):
+        tensors = {name: t for name, t in stored_tensors(folder).items() if not _LATER_EXPERT.search(name)}
+        fp8 = {name for name, tensor in tensors.items() if tensor.dtype.startswith("F8_E") and name.endswith(".weight")}
+        form: Form = "fp8" if fp8 else "quantized" if read_config(folder).quantization else "float"
+        floats = {name for name, t in tensors.items() if t.dtype in FLOATS and (form == "float" or name in _ENDS)}
+        return Samples(form, {name: _sample(tensors[name]) for name in sorted(floats | fp8)})
+
+
+def _sample(tensor: StoredTensor) -> Sample:
+    count = min(VALUES, tensor.numel)
+    data = tensor.read((tensor.numel - count) // 2, count)
+    if tensor.dtype not in FLOATS:
+        codes = np.frombuffer(data, np.uint8)
+        values = np.where(codes & 0x7F, np.where(codes & 0x80, -1, 1), 0)
+    elif tensor.dtype == "BF16":
+        values = (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
+    else:
+        values = np.frombuffer(data, FLOATS[tensor.dtype])
+    return Sample(tensor.shape, values.astype("<f4").tobytes(), tensor.dtype not in FLOATS)
+
+
+def first_difference(one: Samples, other: Samples) -> str | None:
+    """The name of a tensor that shows these to be of different models."""
+    for name in sorted(one.tensors.keys() & other.tensors.keys()):
+        pair = one.tensors[name], other.tensors[name]
+        if pair[0].shape != pair[1].shape:
+            continue
+        a, b = (np.nan_to_num(np.frombuffer(sample.values, "<f4")).astype(np.float64) for sample in pair)
+        if any(sample.only_signs for sample in pair):
+            differs = a * b < 0
+        else:
+            differs = abs(a - b) > ROUNDING * np.maximum(abs(a), abs(b)) + SMALLEST
+        if differs.any():
+            return name
+    return None

@@ -1,0 +1,63 @@
+"""Reads all that a store keeps against its hashes and checksums. Servers may be using the store meanwhile."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from loramux.app.registry.base_samples import Samples
+from loramux.app.registry.ownership import SAMPLE_KEYS
+from loramux.app.registry.records import Entry, size_of, unseal
+from loramux.app.registry.retention import RETENTION, Retention
+from loramux.app.registry.store import Damage, Store
+
+
+@dataclass
+class Finding:
+    id: str | None  # None for a file of the store's own
+    version: int | None
+    cause: str
+
+
+@dataclass
+class Report:
+    """What was found whole, and what was not."""
+
+    adapters: int = 0
+    versions: int = 0
+    bytes: int = 0
+    damaged: list[Finding] = field(default_factory=list)
+
+    def add(self, entry: Entry) -> None:
+        assert entry.content
+        self.versions += 1
+        self.bytes += size_of(entry.content.files)
+
+
+async def check_store(store: Store) -> Report:
+    report = Report()
+    for key, kind in (RETENTION, Retention), *((key, Samples) for key in SAMPLE_KEYS.values()):
+        try:
+            if (data := await store.objects.read(key)) is not None:
+                unseal(data, kind)
+        except ValueError as error:
+            report.damaged.append(Finding(None, None, f"{key} cannot be read ({error})"))
+    async for ids in store.ids():
+        await asyncio.gather(*(_check_id(store, id, report) for id in ids))
+    report.damaged.sort(key=lambda finding: (finding.id or "", finding.version or 0))
+    return report
+
+
+async def _check_id(store: Store, id: str, report: Report) -> None:
+    """Only entries that hold a kept version count: nothing is read from the others again."""
+    try:
+        head = await store.head(id)
+        report.adapters += bool(head.kept)
+        for version in head.kept:
+            try:
+                async with store.checkout(entry := await store.version(head, version)):
+                    pass
+                report.add(entry)
+            except Damage as damage:
+                if version in (await store.head(id)).kept:  # or else it was retired and swept meanwhile
+                    report.damaged.append(Finding(id, version, damage.cause))
+    except Damage as damage:
+        report.damaged.append(Finding(id, None, damage.cause))

@@ -1,0 +1,56 @@
+"""The hash of a stored file: that of its blocks' hashes, so that threads can share the work."""
+
+import asyncio
+import hashlib
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from loramux.app.registry.records import File
+
+BLOCK = 4 << 20  # part of the store's format
+HASHERS = 4
+Block = tuple[int, bytes]  # its size and its SHA-256
+_thread = threading.local()
+
+
+class Altered(Exception):
+    """A stored file is missing, or is not what was written. The message is its name."""
+
+
+def describe_blocks(blocks: list[Block]) -> File:
+    return File(sum(size for size, _ in blocks), hashlib.sha256(b"".join(hash for _, hash in blocks)).hexdigest())
+
+
+def describe_bytes(data: bytes) -> File:
+    blocks = (memoryview(data)[start : start + BLOCK] for start in range(0, len(data), BLOCK))
+    return describe_blocks([(len(block), hashlib.sha256(block).digest()) for block in blocks])
+
+
+async def describe_file(source: int, size: int, in_thread: Callable[[Callable[[], Block]], Awaitable[Block]]) -> File:
+    """Of an open file. It takes threads a block at a time, so that a large file holds up no small one."""
+    starts, blocks = iter(range(0, size, BLOCK)), {}
+
+    def hash_block(start: int) -> Block:
+        block = read_block(source, min(BLOCK, size - start), start)
+        return len(block), hashlib.sha256(block).digest()
+
+    async def hasher() -> None:
+        for start in starts:
+            blocks[start] = await in_thread(partial(hash_block, start))
+
+    for failure in await asyncio.gather(*(hasher() for _ in range(HASHERS)), return_exceptions=True):
+        if failure:  # only now, as the others were still using the descriptor
+            raise failure
+    return describe_blocks([blocks[start] for start in sorted(blocks)])
+
+
+def read_block(source: int, size: int, start: int) -> memoryview:
+    """Into the thread's own buffer, as fresh memory for each block would have to be faulted in."""
+    if not hasattr(_thread, "buffer"):
+        _thread.buffer = bytearray(BLOCK)
+    block, done = memoryview(_thread.buffer)[:size], 0
+    while done < size and (count := os.preadv(source, [block[done:]], start + done)):
+        done += count
+    return block[:done]
