@@ -42,6 +42,7 @@ def caller_of(name: str, key: Key) -> Caller:
         prefixes=prefixes,
         roots=() if key.roots is None and not sees_all else key.roots,
         pin=sees_all if key.pin is None else key.pin,
+        max_store_bytes=key.max_store_bytes,
     )
 
 

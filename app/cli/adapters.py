@@ -1,6 +1,7 @@
 """`loramux adapters`: manage a running server's adapters."""
 
 import os
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -119,10 +120,24 @@ def remove(
         typer.echo(f"Removed {id}")
 
 
+def _step_back(record: dict[str, Any]) -> int:
+    """The latest version from before the current content was new, but none that a rollback has left behind since."""
+    versions, origin = {version["version"]: version for version in record["versions"]}, record["version"]
+    while origin in versions and (restored := re.fullmatch("version ([0-9]+)", versions[origin]["source"])):
+        if int(restored[1]) >= origin:  # a folder of that name
+            break
+        origin = int(restored[1])
+    left = {version["digest"] for number, version in versions.items() if number >= origin}
+    if earlier := [number for number, version in versions.items() if version["digest"] not in left]:
+        return int(earlier[-1])
+    detail = f"Adapter {record['id']!r} keeps no earlier version to go back to."
+    raise Problem(404, "version_not_found", f"{detail} To choose one, name it: `loramux adapters show` lists them.")
+
+
 @adapters_app.command()
 def rollback(
     id: Id,
-    version: Annotated[int | None, typer.Argument(min=1, help="By default, the one before the current one.")] = None,
+    version: Annotated[int | None, typer.Argument(min=1, help="By default, one step further back.")] = None,
     if_match: IfMatch = None,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
@@ -131,9 +146,7 @@ def rollback(
     """Make an earlier version's content current again, as the next version."""
     with connect(url, admin_key) as client:
         if version is None:
-            kept = [v["version"] for v in client.call("GET", adapter_path(id))["versions"]]
-            if len(kept) < 2:
-                raise Problem(404, "version_not_found", f"Adapter {id!r} keeps no earlier version.")
-            version, if_match = kept[-2], kept[-1] if if_match is None else if_match
+            current = client.call("GET", adapter_path(id))
+            version, if_match = _step_back(current), current["version"] if if_match is None else if_match
         record = client.call("PUT", adapter_path(id), if_match, json={"version": version})
     _announce(record, as_json)

@@ -104,7 +104,7 @@ def serve(
         flag(STORE, "A folder or bucket prefix that sources may name. Repeatable.", show_default="working directory"),
     ] = None,
     adapter: Annotated[
-        list[str] | None, flag(STORE, "Register new content. Repeatable.", metavar="ID=SOURCE")
+        list[str] | None, flag(STORE, "Register at start, unless done before. Repeatable.", metavar="ID=SOURCE")
     ] = None,
     adapter_fallback: Annotated[
         str | None, flag(STORE, "Register an unknown id from PREFIX/id on first use.", metavar="PREFIX")

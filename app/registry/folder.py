@@ -215,8 +215,9 @@ class Folder:
 
         async def hash_large() -> None:
             for name, file in files.items():
-                if file.size > BLOCK and await describe_file(opened[name][0], file.size, self._run) != file:
-                    raise Altered(name)
+                with disk_errors(self._root):
+                    if file.size > BLOCK and await describe_file(opened[name][0], file.size) != file:
+                        raise Altered(name)
 
         with ExitStack() as stack:
             await _to_its_end(asyncio.create_task(self._run(lambda: open_all(stack))))

@@ -4,14 +4,14 @@ import asyncio
 import hashlib
 import os
 import threading
-from collections.abc import Awaitable, Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 
 from loramux.app.registry.records import File
 
 BLOCK = 4 << 20  # part of the store's format
 HASHERS = 4
 Block = tuple[int, bytes]  # its size and its SHA-256
+_HASHERS = ThreadPoolExecutor(HASHERS, "hasher")
 _thread = threading.local()
 
 
@@ -28,7 +28,7 @@ def describe_bytes(data: bytes) -> File:
     return describe_blocks([(len(block), hashlib.sha256(block).digest()) for block in blocks])
 
 
-async def describe_file(source: int, size: int, in_thread: Callable[[Callable[[], Block]], Awaitable[Block]]) -> File:
+async def describe_file(source: int, size: int) -> File:
     """Of an open file. It takes threads a block at a time, so that a large file holds up no small one."""
     starts, blocks = iter(range(0, size, BLOCK)), {}
 
@@ -38,7 +38,7 @@ async def describe_file(source: int, size: int, in_thread: Callable[[Callable[[]
 
     async def hasher() -> None:
         for start in starts:
-            blocks[start] = await in_thread(partial(hash_block, start))
+            blocks[start] = await asyncio.get_running_loop().run_in_executor(_HASHERS, hash_block, start)
 
     for failure in await asyncio.gather(*(hasher() for _ in range(HASHERS)), return_exceptions=True):
         if failure:  # only now, as the others were still using the descriptor

@@ -79,7 +79,7 @@ class Fleet:
             self._wake.set()
 
     async def announce(self, head: Entry) -> None:
-        """Call before answering a change, so that a replica without the store knows of it. `run` makes up for a miss."""
+        """Call before answering a change, for replicas that lack the store. `run` makes up for a miss."""
         if self.reachable:
             with suppress(RedisError, OSError):
                 async with asyncio.timeout(LOOKUP_TIMEOUT):

@@ -159,9 +159,7 @@ class Store:
         if latest > seen.number:
             self._unread.keep(id, latest)
             detail = f"Adapter {id!r} has changed, and this replica cannot reach the store at {self.objects.location}."
-            raise Problem(
-                503, "store_unreachable", f"{detail} Send the request to another replica, or check the store."
-            )
+            raise Problem(503, "store_unreachable", f"{detail} Ask another replica, or check the store.")
         self.stale_reads += 1
         return seen
 

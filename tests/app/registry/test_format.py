@@ -2,6 +2,7 @@
 
 import json
 import struct
+import zlib
 
 import pytest
 from msgspec.structs import replace
@@ -107,7 +108,9 @@ async def test_a_store_in_format_1_is_served_swept_and_continued(rig, opened, mo
     own = dict.fromkeys(("source", "created", "bytes"))
     assert new.pop("content") | own == old.pop("content") | own
     folder = f"c5hmqp9fc4.4.{new['writer']}"
-    assert new == old | {"number": 4, "version": 3, "writer": new["writer"], "time": new["time"], "folder": folder}
+    added = {"versions": [[1, 856, False], [2, 882, False], [3, 856, False]], "from_flag": [], "crc": new["crc"]}
+    assert new == old | added | {"number": 4, "version": 3, "folder": folder} | {n: new[n] for n in ("writer", "time")}
+    assert int(new["crc"], 16) == zlib.crc32((store / "ids/c5hmqp9fc4/4").read_bytes().rpartition(b',"crc"')[0])
 
 
 async def test_a_newer_format_is_refused_and_left_as_it_is(opened, tmp_path):

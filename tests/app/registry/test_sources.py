@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 import httpx
 import huggingface_hub.constants
 import pytest
+from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from loramux.app.registry.staging import Draft
@@ -154,7 +155,7 @@ async def test_uploads(rig, registry, adapters, scores):
     whole_folder = [
         (f"out/{name}", data) for name, data in [*files, ("README.md", b""), (f"checkpoint-1/{WEIGHTS}", b"")]
     ]
-    assert await upload(registry, whole_folder) == (record, False)
+    assert await upload(registry, whole_folder) == (replace(record, unchanged=True), False)
 
 
 async def test_an_endless_upload_is_refused_in_bounded_memory(registry):

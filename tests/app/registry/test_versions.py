@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from loramux.app.errors import Problem
 from loramux.app.registry.base_identity import default_store, identify_base
+from loramux.app.registry.hashes import BLOCK, describe_bytes
 from loramux.app.registry.ids import decode_id, encode_id
-from loramux.app.registry.staging import BLOCK, Staging, describe_bytes
+from loramux.app.registry.staging import Staging
 from loramux.app.registry.sweeper import sweep
 from tests.app.registry.rig import refused, stored_folders, sweep_all, tree, variant
 from tests.tiny import make_model, make_tokenizer
@@ -27,7 +28,7 @@ async def test_versions_outlive_their_sources_and_a_restart(rig, store, adapters
             record, created = await registry.put("acme/a", str(variant(adapters[0], tmp_path / "out", n)))
             assert (record.version, created, record.rank) == (n + 1, n == 0, 8)
             assert await rig.score(registry, "acme/a") == scores[n]
-        assert await registry.put("acme/a", str(tmp_path / "out")) == (record, False)
+        assert await registry.put("acme/a", str(tmp_path / "out")) == (replace(record, unchanged=True), False)
     shutil.rmtree(tmp_path / "out")
     async with rig.registry(store, keep_versions=3) as registry:
         assert [await rig.score(registry, f"acme/a@{n}") for n in (2, 3, 4)] == scores[1:4]
@@ -132,7 +133,7 @@ async def test_only_files_that_matter_are_kept(rig, adapters, tmp_path):
     make_tokenizer().save_pretrained(folder)
     async with rig.registry(tmp_path / "store") as registry:
         record, _ = await registry.put("a", str(adapters[0]))
-        assert await registry.put("a", str(folder)) == (record, False)
+        assert await registry.put("a", str(folder)) == (replace(record, unchanged=True), False)
         (folder / "chat_template.jinja").write_text("{{ messages[0].content }}!")
         assert (await registry.put("a", str(folder)))[0].version == 2
     async with rig.registry(tmp_path / "store") as registry:
@@ -161,7 +162,7 @@ async def test_a_damaged_log_harms_only_its_id_and_a_delete_clears_it(rig, adapt
         for n in range(rng.randint(1, 7)):
             version = (await registry.put("b", str(adapters[n])))[0].version
             await registry.set_pinned("b", rng.random() < 0.3)
-    *earlier, last = sorted((tmp_path / "ids" / encode_id("b")).iterdir(), key=lambda path: int(path.name))
+    *earlier, last = sorted((tmp_path / "ids" / encode_id("b")).glob("[0-9]*"), key=lambda path: int(path.name))
     for path in [last] * (lost := seed % 2) + rng.sample(earlier, rng.randint(0, len(earlier))):
         path.write_bytes(
             rng.choice([b"", path.read_bytes()[:-9], (tmp_path / "ids" / encode_id("a") / "1").read_bytes()])
