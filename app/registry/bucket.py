@@ -82,7 +82,7 @@ class Bucket:
 
     async def folders(self, prefix: str, start: str) -> list[str]:
         """A listing of folders cannot start midway, so this lists keys."""
-        keys = await self._keys(prefix, f"{start}.")  # just before its "/", as SeaweedFS skips a folder that is named
+        keys = await self._keys(prefix, f"{start}-")  # before its "/", since SeaweedFS skips a folder that is named
         return sorted({key.partition("/")[0] for key in keys})
 
     async def _keys(self, prefix: str, after: str) -> list[str]:

@@ -113,12 +113,13 @@ def test_nothing_that_a_key_can_read_moves_when_another_uses_the_same_weights(se
     assert clients["globex"]("POST", "/generate", SHORT | {"adapter_id": "globex/a"}).is_success
     assert view() == before
     assert not any(word in text for text in before for word in ("globex", "tier", "residency"))
-    assert server.http.get("/admin/adapters/acme/a").json()["tier"] == "device"
+    tiers = [server.http.get(f"/admin/adapters/{id}").json()["tier"] for id in ("acme/a", "globex/a")]
+    assert tiers == ["host", "device"], "each has a copy of its own, so not even the time of a load tells"
     assert clients["acme"]("POST", "/generate", SHORT).is_success
     assert json.loads(view()[0])["generated_tokens"] == json.loads(before[0])["generated_tokens"] + 1
 
 
-def test_a_key_reads_only_its_own_sources(clients, world):
+def test_a_key_reads_only_its_own_sources(server, clients, world):
     own, other = world.root / "fallback/acme", world.root / "fallback/globex"
     shutil.copytree(world.root / "b", own / "real")
     (own / "linked").symlink_to(other / "unused")
@@ -141,6 +142,8 @@ def test_a_key_reads_only_its_own_sources(clients, world):
 
     for id, status in ("real", 200), ("linked", 422), ("dangling", 422), ("parts", 422):
         assert clients["acme"]("POST", "/generate", SHORT | {"adapter_id": f"acme/{id}"}).status_code == status
+    asked_by_operator = server.http.post("/generate", json=SHORT | {"adapter_id": "acme/linked"})
+    assert asked_by_operator.json()["code"] == "source_outside_roots"
     for id in "new", "real":
         assert clients["acme"]("DELETE", f"/admin/adapters/acme/{id}").is_success
 

@@ -9,7 +9,7 @@ from loramux.app.engine_client import EngineClient
 from loramux.app.host_arena import create_arena
 from loramux.app.messages import EngineSettings, Failure
 from loramux.app.packer.client import Packer
-from tests.app.registry.rig import ARENA, PROMPT, Rig, variant
+from tests.app.registry.rig import ARENA, KEEP, PROMPT, TENANT_KEY, Replicas, Rig, variant
 from tests.services import redis_server, s3_server, without_cloud_settings
 from tests.serving import serve
 from tests.tiny import load_oracle, make_adapter, oracle_logprobs
@@ -81,10 +81,13 @@ def store(request, tmp_path):
 
 @pytest.fixture(scope="session")
 def replicas(model_folder, tmp_path_factory):
-    """Two real servers that share a folder store and a Redis."""
+    """Two real servers that share a folder store and a Redis. Only the first is told how many versions to keep."""
     folder = tmp_path_factory.mktemp("fleet")
+    (folder / "keys.toml").write_text(
+        f'[tenant]\nkey = "{TENANT_KEY}"\nrole = "admin"\nprefixes = ["tenant/"]\nmax_store_bytes = 300_000\n'
+    )
     with redis_server(folder) as redis:
-        flags = "--store", folder / "store", "--redis-url", redis.url, "--sweep-after", "1", "--keep-versions", "5"
-        with serve(model_folder, *flags, wait=False) as one, serve(model_folder, *flags) as two:
+        flags = "--store", folder / "store", "--redis-url", redis.url, "--sweep-after", 1, "--keys", folder / "keys.toml"
+        with serve(model_folder, *flags, "--keep-versions", KEEP, wait=False) as one, serve(model_folder, *flags) as two:
             one.wait_for_log("Ready")
-            yield one, two
+            yield Replicas((one, two), folder / "store", redis.url)

@@ -1,15 +1,19 @@
 """Registries in the test's own process, on a real engine and a real packer that they all share."""
 
 import asyncio
+import json
 import os
 import shutil
+import zlib
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 from safetensors.numpy import load_file, save_file
+from typer.testing import CliRunner
 
+from loramux.app.cli.main import app
 from loramux.app.errors import Problem
 from loramux.app.host_arena import create_arena
 from loramux.app.messages import Submit
@@ -20,6 +24,48 @@ from loramux.app.settings import Settings
 
 ARENA = 8 << 20
 PROMPT = [0, 17, 99, 4, 201]
+KEEP = 14  # versions, on the real servers
+TENANT_KEY = "the-key-of-a-tenant"
+
+
+class Replicas(tuple):
+    """Real servers, and what they share."""
+
+    def __new__(cls, servers, store, redis_url):
+        self = super().__new__(cls, servers)
+        self.store, self.redis_url = store, redis_url
+        return self
+
+
+def ask(server, id):
+    """What `Rig.score` gives, from a real server; or its error's code."""
+    body = {"input_ids": PROMPT, "adapter_id": id, "max_new_tokens": 1, "temperature": 0, "logprobs": True}
+    reply = server.http.post("/generate", json=body).json()
+    return reply.get("code") or reply["output_logprobs"][0]
+
+
+def upload(server, id, folder, **headers):
+    files = [("files", (name, (folder / name).read_bytes())) for name in tree(folder) if (folder / name).is_file()]
+    return server.http.put(f"/admin/adapters/{id}", files=files, headers=headers)
+
+
+def versions(server, id):
+    return [version["version"] for version in server.http.get(f"/admin/adapters/{id}").json()["versions"]]
+
+
+def unique(adapter, folder, mark):
+    """A copy with the same weights, and a digest that no cache has met unless with that mark."""
+    shutil.copytree(adapter, folder, dirs_exist_ok=True)
+    with (folder / "adapter_config.json").open("a") as config:
+        config.write("".join(" \t"[int(bit)] for bit in f"{zlib.crc32(str(mark).encode()):b}"))
+    return folder
+
+
+def command(*arguments, status=0):
+    """The output of `loramux` with these arguments."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout) if "--json" in arguments else result.output
 
 
 def variant(adapter, folder, number):

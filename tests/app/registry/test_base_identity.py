@@ -1,14 +1,19 @@
-"""Every copy of one base has one fingerprint."""
+"""Every copy of one base has one fingerprint, and its samples tell it from a fine-tune."""
 
 import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from loramux.app.registry.base_identity import identify_base
+from loramux.app.registry.base_samples import first_difference, sample_base
+from tests.checkpoints import FORMATS, write_quantized
+from tests.tiny import load_oracle, make_model
 
+TUNED = "model.layers.1.self_attn.v_proj.weight"
 EMBEDDING = torch.randn(100, 8, generator=torch.Generator().manual_seed(0))
 
 
@@ -42,3 +47,47 @@ def test_only_the_files_that_are_loaded_count(tmp_path):
     index = {"weight_map": {"model.embed_tokens.weight": "shard.safetensors"}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     assert identify_base(tmp_path, "base").fingerprint == expected
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A base that every format can pack, and the same with a faint LoRA on one projection merged into it."""
+    root = tmp_path_factory.mktemp("wide")
+    base = make_model(root / "base", hidden_size=128, intermediate_size=256)
+    tuned = get_peft_model(load_oracle(base), LoraConfig(target_modules=["v_proj"], layers_to_transform=[1]))
+    spread = tuned.get_parameter(f"base_model.model.{TUNED}".replace(".weight", ".base_layer.weight")).std().item()
+    with torch.no_grad():
+        for name, parameter in tuned.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(0, 0.2 * spread)  # moves the weight by about 3% of its own spread
+    tuned.merge_and_unload().save_pretrained(root / "tuned")
+    return base, root / "tuned"
+
+
+def cast(source, folder, dtype):
+    load_oracle(source).to(dtype).save_pretrained(folder)
+    return sample_base(folder)
+
+
+def test_a_cast_is_the_same_base_and_a_merged_lora_is_not(wide, tmp_path):
+    dtypes = torch.float32, torch.bfloat16, torch.float16
+    bases, tuned = ([cast(source, tmp_path, dtype) for dtype in dtypes] for source in wide)
+    assert {first_difference(one, other) for one in bases for other in bases} == {None}
+    assert {first_difference(one, other) for one in bases for other in tuned} == {TUNED}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_quantized_copy_is_the_same_base_unless_its_last_norm_was_trained(wide, name, tmp_path):
+    base = sample_base(wide[0])
+    folder, _ = write_quantized(wide[0], tmp_path, FORMATS[name], fused=name == "fp8_tensor")
+    assert first_difference(base, sample_base(folder)) is None
+    tensors = load_file(folder / "model.safetensors")
+    for norm, difference in ("model.layers.0.input_layernorm.weight", None), ("model.norm.weight",) * 2:
+        tensors[norm] = tensors[norm] * 1.02  # AWQ and SmoothQuant move scales into the first
+        save_file(tensors, folder / "model.safetensors")
+        assert first_difference(base, sample_base(folder)) == difference
+
+
+def test_a_merged_lora_shows_in_fp8_too(wide, tmp_path):
+    folder, _ = write_quantized(wide[1], tmp_path, FORMATS["fp8_block"])
+    assert first_difference(sample_base(wide[0]), sample_base(folder)) == TUNED

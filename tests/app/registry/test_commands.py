@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -46,9 +45,22 @@ def test_add_list_show_rollback_generate_remove(run, replicas, adapters):
     assert "No adapter 'cli/a'" in run("generate", "Hi", *options, status=1)
 
 
+def test_each_rollback_goes_further_back(run, adapters):
+    def roll_back():
+        return digests.index(run("adapters", "rollback", "cli/steps", "--json")["digest"])
+
+    digests = [run("adapters", "add", "cli/steps", adapters[n], "--json")["digest"] for n in range(3)]
+    assert [roll_back(), roll_back()] == [1, 0]
+    assert "keeps no earlier version" in run("adapters", "rollback", "cli/steps", status=1)
+    run("adapters", "add", "cli/steps", adapters[3])
+    assert roll_back() == 0
+    assert "keeps no earlier version" in run("adapters", "rollback", "cli/steps", status=1)
+    run("adapters", "remove", "cli/steps")
+
+
 def test_a_damaged_id_is_named_beside_the_others_and_can_be_removed(run, replicas, adapters):
     server = replicas[0]
-    log = Path(server.process.args[server.process.args.index("--store") + 1], "ids", encode_id("torn/b"))
+    log = replicas.store / "ids" / encode_id("torn/b")
     log.mkdir()
     (log / "1").write_bytes(b"{")
     loaded = server.http.post("/load_lora_adapter", json={"lora_name": "torn/a", "lora_path": str(adapters[0])})

@@ -1,21 +1,16 @@
 """Format 1, spelled out as docs/store.md gives it. Users have such stores, so this data must never need an edit."""
 
 import json
-import struct
 import zlib
 
 import pytest
 from msgspec.structs import replace
 
+from tests.app.registry.handmade import CONFIG, PAIR, TEMPLATE, safetensors, write
 from tests.app.registry.rig import PROMPT, refused, stored_folders, sweep_all, tree
 from tests.tiny import load_oracle, oracle_logprobs
 
 pytestmark = pytest.mark.anyio
-
-
-def safetensors(header, count, step):
-    values = struct.pack(f"<{count}f", *((n * step % 17 - 8) / 16 for n in range(count)))
-    return len(header).to_bytes(8, "little") + header + values
 
 
 BASE = {
@@ -25,14 +20,6 @@ BASE = {
         b'{"model.embed_tokens.weight":{"dtype":"F32","shape":[100,8],"data_offsets":[0,3200]}}', 800, 5
     ),
 }
-CONFIG = b'{"peft_type":"LORA","r":1,"lora_alpha":2,"target_modules":["o_proj"],"layers_to_transform":[0]}'
-PAIR = (
-    b'{"base_model.model.model.layers.0.self_attn.o_proj.lora_A.weight":'
-    b'{"dtype":"F32","shape":[1,64],"data_offsets":[0,256]},'
-    b'"base_model.model.model.layers.0.self_attn.o_proj.lora_B.weight":'
-    b'{"dtype":"F32","shape":[64,1],"data_offsets":[256,512]}}'
-)
-TEMPLATE = b"{{ messages[0].content }}!"
 FIRST = b"""{"digest":"8fc28e6ef0019cd2fef7d65a4eb737314cae43a7f347a2930bd9abfbe5eaa8e6",
 "files":{
 "adapter_config.json":{"size":95,"hash":"0c26d8cead23fc0e02ff31f9e45d5ab2613418a38a7fdc0a4d06598ccc18a10f"},
@@ -72,13 +59,6 @@ STORE = {
     "files/c8.1.1767225603-0000000000b1/adapter_config.json": CONFIG,
     "files/c8.1.1767225603-0000000000b1/adapter_model.safetensors": safetensors(PAIR, 128, 3),
 }
-
-
-def write(folder, files):
-    for name, data in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
-    return folder
 
 
 @pytest.fixture

@@ -17,7 +17,8 @@ from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from loramux.app.registry.staging import Draft
-from tests.app.registry.rig import refused, stored_folders, tree
+from tests.app.registry.handmade import write
+from tests.app.registry.rig import refused, stored_folders, sweep_all, tree
 
 pytestmark = pytest.mark.anyio
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -261,3 +262,25 @@ async def test_the_hub_as_source(rig, registry, hub, scores):
     for source in "hf://org/absent", "hf://org/repo@absent", "hf://org/repo/absent":
         with refused(422, "source_not_found", source):
             await registry.put("a", source)
+
+
+async def test_side_files_in_subfolders_arrive_alike_from_every_source(rig, store, s3, bucket, adapters, tmp_path):
+    folder, name = shutil.copytree(adapters[0], tmp_path / "out"), "additional_chat_templates/tool_use.jinja"
+    files = {"chat_template.jinja": b"{{ messages[0].content }}", name: b"{{ tools }}"}
+    files = {name: (write(folder, files) / name).read_bytes() for name in (CONFIG, WEIGHTS, *files)}
+    for file, data in files.items():
+        await s3.client().put_async(f"{bucket.rpartition('/')[2]}/out/{file}", data)
+    async with rig.registry(store, adapter_roots=(str(tmp_path), bucket)) as registry:
+        await registry.put("a", str(folder))
+        assert (await registry.put("a", f"{bucket}/out"))[0].unchanged
+        assert (await upload(registry, [(f"out/{file}", data) for file, data in files.items()]))[0].unchanged
+        await registry.put("a", str(adapters[1]))
+        await registry.roll_back("a", 1)
+        assert (await registry.lease([("a", 1.0)])).text.files[name] == files[name]
+        await registry.delete("a")
+        await sweep_all(registry)
+        assert await stored_folders(registry) == set()
+        shutil.rmtree((folder / name).parent)
+        (folder / name).parent.symlink_to(adapters[0])
+        with refused(422, "source_outside_roots"):
+            await registry.put("a", str(folder))

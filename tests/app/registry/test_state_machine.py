@@ -2,32 +2,39 @@
 
 import asyncio
 import random
+from collections import Counter
 from contextlib import AsyncExitStack
+from copy import deepcopy
 
 import pytest
 
 from loramux.app.errors import Problem
+from loramux.app.registry import folder as folder_module
+from loramux.app.registry.ids import encode_id
 from loramux.app.registry.sweeper import sweep
 from tests.app.registry.rig import stored_folders, sweep_all
 
 pytestmark = pytest.mark.anyio
 KEEP = 3
+CHANGES = ["put"] * 4 + ["load", "load", "roll_back", "roll_back", "unload", "delete"]
+DAMAGED = "store_damaged"
 
 
 class Model:
     """One id: the content of each version that is kept."""
 
     def __init__(self):
-        self.last, self.kept, self.pinned = 0, {}, False
+        self.last, self.kept, self.loaded, self.served, self.pinned = 0, {}, set(), False, False
 
-    def apply(self, action, value, if_match):
+    def apply(self, action, value, if_match=None):
         """Returns the version that is then current, or an error's status."""
         if if_match and not (self.kept and str(self.last) in if_match):
             return 412
-        if action != "put" and not self.kept:
+        if not {"put": True, "load": True, "pin": self.served, "unload": self.served}.get(action, self.kept):
             return 404
-        if action == "delete":
-            self.kept, self.pinned = {}, False
+        if action in ("delete", "unload"):
+            self.kept = {n: kept for n, kept in self.kept.items() if action == "unload" and n not in self.loaded}
+            self.served = self.pinned = False
             return None
         if action == "pin":
             self.pinned = value
@@ -36,88 +43,168 @@ class Model:
             if value not in self.kept:
                 return 404 if value > self.last else 410
             value = self.kept[value]
-        if self.kept.get(self.last) != value:
-            self.last += 1
-            self.kept = {n: kept for n, kept in self.kept.items() if n > self.last - KEEP} | {self.last: value}
+        if not self.served or self.kept[self.last] != value:
+            self.last, self.served = self.last + 1, True
+            self.kept = dict([*self.kept.items(), (self.last, value)][-KEEP:])
+            self.loaded.add(self.last)
+        if action != "load":
+            self.loaded.discard(self.last)
         return self.last
 
-    def copy(self):
-        other = Model()
-        other.last, other.kept, other.pinned = self.last, dict(self.kept), self.pinned
-        return other
+
+def draw(rng, model, actions, conditions=0.25):
+    action, content = rng.choice(actions), rng.randrange(4)
+    values = {"put": content, "load": content, "roll_back": max(1, model.last - rng.randint(-1, KEEP))}
+    if_match = {str(model.last - rng.randrange(2))} if rng.random() < conditions and action != "unload" else None
+    return action, values.get(action, rng.random() < 0.5), if_match
 
 
-@pytest.mark.parametrize("seed", range(2))
-async def test_every_history_is_one_that_a_single_writer_could_have_made(rig, store, adapters, seed):
-    rng, models, digests = random.Random(seed), {"a": Model(), "a/1": Model()}, {}
+async def run(registry, adapters, id, action, value, if_match):
+    try:
+        if action in ("put", "load"):
+            return (await registry.put(id, str(adapters[value]), if_match=if_match, origin=action))[0].version
+        if action == "roll_back":
+            return (await registry.roll_back(id, value, if_match=if_match)).version
+        if action == "pin":
+            return (await registry.set_pinned(id, value, if_match)).version
+        return await (registry.unload(id) if action == "unload" else registry.delete(id, if_match))
+    except Problem as problem:
+        return DAMAGED if problem.code == DAMAGED else problem.status
+
+
+@pytest.fixture
+async def restart(rig, store):
+    """Starts replica n, after stopping it if it runs."""
     stacks = [AsyncExitStack(), AsyncExitStack()]
 
     async def restart(n):
         await stacks[n].aclose()
         return await stacks[n].enter_async_context(rig.registry(store, keep_versions=KEEP))
 
-    def draw(model, actions):
-        action = rng.choice(actions)
-        values = {"put": rng.randrange(4), "roll_back": max(1, model.last - rng.randint(-1, KEEP))}
-        if_match = {str(model.last - rng.randrange(2))} if rng.random() < 0.25 else None
-        return action, values.get(action, rng.random() < 0.5), if_match
+    yield restart
+    for stack in stacks:
+        await stack.aclose()
 
-    async def run(registry, id, action, value, if_match):
-        try:
-            if action == "put":
-                record, _ = await registry.put(id, str(adapters[value]), if_match=if_match)
-                assert digests.setdefault(value, record.digest) == record.digest
-            elif action == "roll_back":
-                record = await registry.roll_back(id, value, if_match=if_match)
-            elif action == "pin":
-                record = await registry.set_pinned(id, value, if_match)
-            else:
-                return await registry.delete(id, if_match)
-        except Problem as problem:
-            return problem.status
-        return record.version
+
+@pytest.fixture(scope="module")
+async def digests(rig, adapters, tmp_path_factory):
+    async with rig.registry(tmp_path_factory.mktemp("digests")) as registry:
+        return [(await registry.put("a", str(folder)))[0].digest for folder in adapters[:4]]
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_every_history_is_one_that_a_single_writer_could_have_made(digests, restart, store, adapters, seed):
+    rng, models = random.Random(seed), {"a": Model(), "a/1": Model()}
 
     async def seen(registry, id):
         try:
             detail = await registry.describe(id)
         except Problem as problem:
             assert problem.status == 404
-            return {}, False
+            return [version for item in (await registry.page()).unloaded if item.id == id for version in item.versions]
         return {version.version: version.digest for version in detail.versions}, detail.pinned
 
     def expected(model):
-        return {version: digests[content] for version, content in model.kept.items()}, model.pinned
+        kept = {version: digests[content] for version, content in model.kept.items()}
+        return (kept, model.pinned) if model.served else list(kept)
 
-    try:
-        replicas = [await restart(0), await restart(1)]
-        for _ in range(25 if "://" in store else 150):
-            id, n, chance = rng.choice(list(models)), rng.randrange(2), rng.random()
-            if chance < 0.1:
-                replicas[n] = await restart(n)
-            elif chance < 0.2:
-                await sweep(replicas[n].store, grace=-1)
-            elif chance < 0.5:
-                calls = [draw(models[id], ["put"] * 4 + ["delete", "pin"]) for _ in replicas]
-                results = await asyncio.gather(*(run(r, id, *call) for r, call in zip(replicas, calls, strict=True)))
-                state, fits = await seen(replicas[n], id), []
-                for order in (0, 1), (1, 0):
-                    model = models[id].copy()
-                    if all(model.apply(*calls[k]) == results[k] for k in order) and expected(model) == state:
-                        fits.append(model)
-                assert fits, (calls, results, state)
-                models[id] = fits[0]
-            else:
-                call = draw(models[id], ["put"] * 4 + ["roll_back", "roll_back", "delete", "pin"])
-                assert await run(replicas[n], id, *call) == models[id].apply(*call), call
-            assert await seen(replicas[1 - n], id) == expected(models[id])
+    replicas = [await restart(0), await restart(1)]
+    for _ in range(25 if "://" in store else 150):
+        id, n, chance = rng.choice(list(models)), rng.randrange(2), rng.random()
+        if chance < 0.1:
+            replicas[n] = await restart(n)
+        elif chance < 0.2:
+            await sweep(replicas[n].store, grace=-1)
+        elif chance < 0.5:
+            calls = [draw(rng, models[id], ["put"] * 4 + ["delete", "unload", "pin"]) for _ in replicas]
+            results = await asyncio.gather(*(run(replicas[k], adapters, id, *calls[k]) for k in (0, 1)))
+            state, fits = await seen(replicas[n], id), []
+            for order in (0, 1), (1, 0):
+                model = deepcopy(models[id])
+                if all(model.apply(*calls[k]) == results[k] for k in order) and expected(model) == state:
+                    fits.append(model)
+            assert fits, (calls, results, state)
+            models[id] = fits[0]
+        else:
+            call = draw(rng, models[id], [*CHANGES, "pin"])
+            assert await run(replicas[n], adapters, id, *call) == models[id].apply(*call), call
+        assert await seen(replicas[1 - n], id) == expected(models[id])
 
-        await sweep_all(replicas[0])
-        fresh = await restart(0)
-        assert len(await stored_folders(fresh)) == sum(len(model.kept) for model in models.values())
-        assert len(await fresh.store.objects.names("pinned")) == sum(model.pinned for model in models.values())
-        for id, model in models.items():
-            for version, content in model.kept.items():
-                assert (await fresh.lease([(f"{id}@{version}", 1.0)])).adapter.key == digests[content]
-    finally:
-        for stack in stacks:
-            await stack.aclose()
+    await sweep_all(replicas[0])
+    fresh = await restart(0)
+    assert len(await stored_folders(fresh)) == sum(len(model.kept) for model in models.values())
+    assert len(await fresh.store.objects.names("pinned")) == sum(model.pinned for model in models.values())
+    for id, model in models.items():
+        for version, content in model.kept.items() if model.served else ():
+            assert (await fresh.lease([(f"{id}@{version}", 1.0)])).adapter.key == digests[content]
+
+
+async def harm(objects, id, rng):
+    """Flips a bit of one of the id's files or entries, or removes it. Of a log's end, one trace is always left."""
+    log = f"ids/{encode_id(id)}"
+    names = await objects.names(log)
+    entries = sorted((name for name in names if name.isdigit()), key=int)
+    ends = {name.removeprefix("last.") for name in names if not name.isdigit()}
+    folders = sorted(name for name in await objects.names("files") if name.startswith(f"{encode_id(id)}."))
+    keys = [f"{log}/{name}" for name in entries[-4:]]
+    keys += [f"files/{name}/adapter_{file}" for name in folders[-KEEP:] for file in ("config.json", "model.safetensors")]
+    keys += [f"{log}/last.{end}" for end in ends & set(entries)]
+    if not keys or (data := await objects.read(key := rng.choice(keys))) is None:
+        return
+    if data and (rng.random() < 0.5 or not ends):
+        flipped = bytearray(data)
+        flipped[rng.randrange(len(data))] ^= 1 << rng.randrange(7)
+        await objects.replace(key, bytes(flipped))
+    else:
+        await objects.remove(key)
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_no_damage_gives_a_wrong_reply(rig, restart, store, adapters, scores, seed, monkeypatch):
+    """Each reply is the model's, or says that an id which was harmed is damaged. The ids have content in common."""
+    monkeypatch.setattr(folder_module, "BLOCK", 1 << 12 if seed else 1 << 22)  # so the weights count as large, or not
+    rng, models, harmed, tally = random.Random(seed), {"a": Model(), "b": Model(), "whole": Model()}, set(), Counter()
+    replicas = [await restart(0), await restart(1)]
+
+    async def ask(registry, reference):
+        for replica in replicas:  # they share one arena, and this way each reply comes from the store
+            for copy in list(replica.residents.host.copies.values()):
+                replica.residents.host.discard(copy)
+        try:
+            return await rig.score(registry, reference)
+        except Problem as problem:
+            return DAMAGED if problem.code == DAMAGED else problem.status
+
+    for _ in range(50 if "://" in store else 300):
+        id, n, chance = rng.choice(["a", "a", "b", "whole"]), rng.randrange(2), rng.random()
+        model, registry = models[id], replicas[n]
+        if chance < 0.08:
+            replicas[n] = await restart(n)
+        elif chance < 0.14:
+            await sweep(registry.store, grace=-1)
+        elif chance < 0.34 and id != "whole":
+            await harm(registry.store.objects, id, rng)
+            harmed.add(id)
+        elif chance < 0.65:
+            call = draw(rng, model, CHANGES, conditions=0)
+            result = await run(registry, adapters, id, *call)
+            if call[0] == "delete" and result is None and id in harmed:  # past a lost entry, it may skip versions
+                model.apply(*call)
+                assert model.last <= (last := registry.store.last_seen(id).version)
+                model.last = last
+            elif result != DAMAGED or id not in harmed:
+                assert result == model.apply(*call), call
+                if call[0] in ("put", "load"):
+                    assert await ask(replicas[1 - n], id) in (scores[call[1]], *[DAMAGED] * await is_torn(registry, id))
+        else:
+            version = rng.choice([model.last, model.last, *model.kept])
+            reply = await ask(registry, id if version == model.last else f"{id}@{version}")
+            if reply != DAMAGED or id not in harmed:
+                assert reply == (scores[model.kept[version]] if model.served else 404)
+            tally[reply if reply in (DAMAGED, 404) else "right"] += 1
+    assert "://" in store or min(tally[DAMAGED], tally["right"]) >= 5, tally
+
+
+async def is_torn(registry, id):
+    """Whether the last entry is damaged, which a replica that has read it already does not notice."""
+    return await registry.store.readable(id, [registry.store.last_seen(id).number]) is None

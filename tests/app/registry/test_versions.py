@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 import random
 import shutil
 
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from loramux.app.errors import Problem
+from loramux.app.registry import folder as folder_module
 from loramux.app.registry.base_identity import default_store, identify_base
 from loramux.app.registry.hashes import BLOCK, describe_bytes
 from loramux.app.registry.ids import decode_id, encode_id
@@ -211,3 +213,27 @@ async def test_a_store_knows_its_base(rig, model_folder, tmp_path):
     with refused(409, "store_of_another_base", "'tiny'"):
         async with rig.registry(store, engine=replace(rig.settings, model_folder=str(other))):
             pass
+
+
+async def test_pages_share_one_listing_until_an_id_is_added(rig, adapters, tmp_path, monkeypatch):
+    listings, listdir = [], os.listdir
+    monkeypatch.setattr(folder_module.os, "listdir", lambda path: listings.append(str(path)) or listdir(path))
+    monkeypatch.setattr(folder_module, "LISTED", 3)
+    ids = [f"id{n:02}" for n in range(20)]
+
+    async def walk():
+        found, cursor = [], ""
+        while cursor is not None:
+            page = await reader.page(cursor=cursor, limit=2)
+            found, cursor = found + [record.id for record in page.adapters], page.next
+        return found
+
+    async with rig.registry(tmp_path) as writer, rig.registry(tmp_path) as reader:
+        for id in ids[:-1]:
+            await writer.put(id, str(adapters[0]))
+        await reader.page(limit=1)
+        await asyncio.sleep(2 * folder_module.TICK)
+        listings.clear()
+        assert await walk() == ids[:-1] and listings.count(f"{tmp_path}/ids") <= 1
+        await writer.put(ids[-1], str(adapters[0]))
+        assert await walk() == ids
