@@ -16,7 +16,7 @@ from loramux.base_model.config import read_config
 from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD
 
 Form = Literal["float", "fp8", "quantized"]
-VALUES = 256
+VALUES = 1024
 ROUNDING = 1.25 / 256  # bfloat16's relative error, and float16's
 SMALLEST = 2.0**-23  # twice float16's least step
 FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}

@@ -82,8 +82,8 @@ class Bucket:
 
     async def folders(self, prefix: str, start: str) -> list[str]:
         """A listing of folders cannot start midway, so this lists keys."""
-        keys = await self._keys(prefix, f"{start}-")  # before its "/", since SeaweedFS skips a folder that is named
-        return sorted({key.partition("/")[0] for key in keys})
+        just_before = start and f"{start[:-1]}{chr(ord(start[-1]) - 1)}z"  # ours have no letter after v
+        return sorted({key.partition("/")[0] for key in await self._keys(prefix, just_before)})
 
     async def _keys(self, prefix: str, after: str) -> list[str]:
         """The first of the keys below a prefix that sort after `after`, without the prefix."""

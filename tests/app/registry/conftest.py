@@ -87,7 +87,19 @@ def replicas(model_folder, tmp_path_factory):
         f'[tenant]\nkey = "{TENANT_KEY}"\nrole = "admin"\nprefixes = ["tenant/"]\nmax_store_bytes = 300_000\n'
     )
     with redis_server(folder) as redis:
-        flags = "--store", folder / "store", "--redis-url", redis.url, "--sweep-after", 1, "--keys", folder / "keys.toml"
-        with serve(model_folder, *flags, "--keep-versions", KEEP, wait=False) as one, serve(model_folder, *flags) as two:
+        flags = (
+            "--store",
+            folder / "store",
+            "--redis-url",
+            redis.url,
+            "--sweep-after",
+            1,
+            "--keys",
+            folder / "keys.toml",
+        )
+        with (
+            serve(model_folder, *flags, "--keep-versions", KEEP, wait=False) as one,
+            serve(model_folder, *flags) as two,
+        ):
             one.wait_for_log("Ready")
             yield Replicas((one, two), folder / "store", redis.url)

@@ -84,7 +84,12 @@ def test_a_gap_is_not_the_end_of_the_log(replicas, adapters, scores, has_read_fi
             assert ask(two, id) == scores[1]
     log = replicas.store / "ids" / encode_id(id)
     (log / "2").unlink()
-    assert [ask(two, f"{id}{at}") for at in ("", "@1", "@2", "@3")] == [scores[5], scores[1], "store_damaged", scores[3]]
+    assert [ask(two, f"{id}{at}") for at in ("", "@1", "@2", "@3")] == [
+        scores[5],
+        scores[1],
+        "store_damaged",
+        scores[3],
+    ]
     assert "version 2" in two.http.get(f"/admin/adapters/{id}").json()["warnings"][-1]
     assert findings(replicas, id) == [(id, 2)]
     assert two.add(id, adapters[6])["version"] == 6

@@ -96,9 +96,9 @@ async def test_a_fine_tune_is_refused_until_it_adopts_the_store(rig, model_folde
     assert identify_base(tuned, "tiny") == identify_base(model_folder, "tiny")
     async with rig.registry(store) as registry:
         await registry.put("a", str(adapters[1]))
-    with pytest.raises(AssertionError, match=f"loramux store adopt {tuned} --store {store}"):
-        with serve(tuned, "--store", store):
-            pass
+    remedy = f"loramux store adopt {tuned} --store {store}"
+    with pytest.raises(AssertionError, match=f"(?s)exited with 1.*{remedy}"), serve(tuned, "--store", store):
+        pass
 
     assert "no store at" in command("store", "adopt", tuned, "--store", tmp_path / "typo", status=1)
     assert not (tmp_path / "typo").exists()

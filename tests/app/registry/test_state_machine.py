@@ -147,7 +147,9 @@ async def harm(objects, id, rng):
     ends = {name.removeprefix("last.") for name in names if not name.isdigit()}
     folders = sorted(name for name in await objects.names("files") if name.startswith(f"{encode_id(id)}."))
     keys = [f"{log}/{name}" for name in entries[-4:]]
-    keys += [f"files/{name}/adapter_{file}" for name in folders[-KEEP:] for file in ("config.json", "model.safetensors")]
+    keys += [
+        f"files/{name}/adapter_{file}" for name in folders[-KEEP:] for file in ("config.json", "model.safetensors")
+    ]
     keys += [f"{log}/last.{end}" for end in ends & set(entries)]
     if not keys or (data := await objects.read(key := rng.choice(keys))) is None:
         return
@@ -190,8 +192,8 @@ async def test_no_damage_gives_a_wrong_reply(rig, restart, store, adapters, scor
             result = await run(registry, adapters, id, *call)
             if call[0] == "delete" and result is None and id in harmed:  # past a lost entry, it may skip versions
                 model.apply(*call)
-                assert model.last <= (last := registry.store.last_seen(id).version)
-                model.last = last
+                assert model.last <= registry.store.last_seen(id).version
+                model.last = registry.store.last_seen(id).version
             elif result != DAMAGED or id not in harmed:
                 assert result == model.apply(*call), call
                 if call[0] in ("put", "load"):
