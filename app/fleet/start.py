@@ -26,6 +26,7 @@ PLAIN = {
     "RAY_DEDUP_LOGS": "0",  # replicas' lines reach our log as they were written
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run` it would copy the working directory and install it again
+    "RAY_agent_register_timeout_ms": "300000",  # how long the first actor waits for Ray's agents on a busy machine
 }
 
 
@@ -92,6 +93,10 @@ def ray_session(address: str | None) -> Iterator[str]:
             lend_stderr(Path(folder, "log"))
         import ray
 
+        from loramux.app.fleet.agent_ports import name_agent_ports
+
+        if not address:
+            options |= name_agent_ports()
         stack.callback(ray.shutdown)
         try:
             ray.init(**options, logging_level=logging.WARNING)

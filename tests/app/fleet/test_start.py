@@ -1,16 +1,32 @@
 """One short start of Ray. test_fleet.py has the rest, and runs on request."""
 
 import ipaddress
+import os
 
 import psutil
 
 from tests.fleets import by_replica, engine_of, replicas_of, serve_fleet
+from tests.serving import wait_until
 from tests.tiny import make_adapter
+
+LATE_AGENTS = """
+import os, sys, time
+if "/agent" in " ".join(sys.orig_argv[:3]):
+    open(f"{__file__}.held-{os.getpid()}", "w").close()
+    while not os.path.exists(f"{__file__}.go") and os.getppid() > 1:
+        time.sleep(0.05)
+"""
 
 
 def test_two_replicas_serve_an_adapter_from_one_of_them_and_stay_on_loopback(model_folder, tmp_path):
-    with serve_fleet(model_folder, 2, "--adapter-root", tmp_path) as server:
-        server.add("a", make_adapter(model_folder, tmp_path / "a"))
+    adapter = make_adapter(model_folder, tmp_path / "a")
+    (tmp_path / "sitecustomize.py").write_text(LATE_AGENTS)  # as on a busy machine, where their imports are slow
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
+    with serve_fleet(model_folder, 2, "--adapter-root", tmp_path, env=env, wait=False) as server:
+        wait_until(lambda: len(list(tmp_path.glob("*.held-*"))) == 2)  # Ray is up, and both of its agents are not
+        (tmp_path / "sitecustomize.py.go").touch()
+        server.wait_for_log(r"\bReady\b")
+        server.add("a", adapter)
         body = {"adapter_id": "a", "prompt": "Hi", "max_new_tokens": 4, "ignore_eos": True, "temperature": 0}
         assert "".join(event["text"] for event in server.stream(**body)) == server.generate(**body)["text"]
         assert sorted(by_replica(server, "loramux_generated_tokens_total").values()) == [0, 8]
