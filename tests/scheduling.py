@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 import torch
 
 from loramux.app.engine.budget import Budget
+from loramux.app.engine.encoder_cache import view_of
 from loramux.app.engine.scheduler import WITHDRAWN, Scheduler
 from loramux.app.engine.step import PAGE_SIZE, window_reach
 from loramux.app.messages import EngineSettings, Grammar, Pin, Submit
@@ -35,21 +36,42 @@ class Simulation:
     """Steps overlap as in the engine, and each takes one second."""
 
     def __init__(
-        self, shelf, room, pages=1000, window=0, window_pages=0, states=0, homes=1, overlap=True, late=None, **settings
+        self,
+        shelf,
+        room,
+        pages=1000,
+        window=0,
+        window_pages=0,
+        states=0,
+        homes=1,
+        overlap=True,
+        late=None,
+        images=None,
+        **settings,
     ):
         """`late` is a Random, which picks the masks of grammars that come late."""
         ranks = {"tensor_parallel": homes, "data_parallel_attention": homes > 1}
         self.settings = EngineSettings(model_folder="", **{"max_queue_wait": 1e9} | ranks | settings)
         self.shelf, self.pool, self.overlap, self.late = shelf, shelf.pool(room), overlap, late
         self.budget = Budget(0, pages, ((pages or 100) - 1) * PAGE_SIZE, window, window_pages, states)
-        self.scheduler = Scheduler(self.settings, self.budget, self.pool)
+        self.scheduler = Scheduler(self.settings, self.budget, self.pool, images=images)
+        self.images, self.pieces_left = images, {}
         self.now, self.flight, self.ids = 0, None, itertools.count(1)
         self.kv, self.window_kv, self.states, self.last_tokens = {}, {}, {}, {}
         self.requests, self.tokens, self.ended, self.first_token = {}, defaultdict(list), {}, {}
         self.scored, self.draws, self.computed = defaultdict(list), Counter(), 0
 
     def submit(
-        self, adapter=None, ids=(1, 2, 3), adapter_start=0, guided=False, n=1, group=None, tenant="", **sampling
+        self,
+        adapter=None,
+        ids=(1, 2, 3),
+        adapter_start=0,
+        guided=False,
+        n=1,
+        group=None,
+        tenant="",
+        images=(),
+        **sampling,
     ):
         """Returns the id of its first choice."""
         request = Submit(
@@ -57,6 +79,7 @@ class Simulation:
             n=n,
             group=group,
             tenant=tenant,
+            images=list(images),
             input_ids=list(ids),
             sampling=Sampling(**{"max_new_tokens": 10} | sampling),
             vocab_size=VOCAB,
@@ -106,7 +129,27 @@ class Simulation:
                 self.draws[sequence.id] -= 1
                 tokens[row] = WITHDRAWN
 
+    def encode(self, plan):
+        """A large image takes three pieces."""
+        work, left = plan.images, self.pieces_left
+        for view in work.evicted:
+            left.pop(view, None)
+        assert sum(view.tokens for view in work.whole) <= self.images.step
+        left |= dict.fromkeys(work.whole, 0)
+        if work.piece:
+            left[work.piece] = left.get(work.piece, 3) - 1
+            if not left[work.piece]:
+                self.scheduler.encoder_cache.finish(work.piece)
+        assert sum(view.tokens for view in left) <= self.images.kept
+        seated = {each.seat: each.images for each in self.scheduler.running.values()}
+        for span in plan.spans:
+            for image in seated[span.seat]:
+                if image.start < span.start + span.length and span.start < image.start + image.tokens:
+                    assert left[view_of(image, span.adapter, self.pool)] == 0
+
     def launch(self, plan):
+        if self.images:
+            self.encode(plan)
         if not plan.spans:
             return None
         assert sum(span.length for span in plan.spans) <= self.settings.max_step_tokens

@@ -1,5 +1,6 @@
 """Images through the engine and through a server, against transformers with PEFT."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import openai
@@ -7,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, Qwen2VLImageProcessorPil, Qwen3VLProcessor, Qwen3VLVideoProcessor
 
+from loramux.app.engine import viewer
 from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
@@ -17,10 +19,10 @@ from tests.base_model.test_families import SCORED, TOLERANCE, error
 from tests.engines import Harness
 from tests.experts import edit_weights
 from tests.hybrids import TARGETS
-from tests.images import IMAGE, IN_TOWER, KINDS, SeeingHarness, Whole, data_url, make_seeing, picture, saved
+from tests.images import IMAGE, IN_TOWER, KINDS, VISION, SeeingHarness, Whole, data_url, make_seeing, picture, saved
 from tests.kinds import INVOCATION, misscaled
 from tests.parity import preempt_youngest
-from tests.serving import ADMIN_KEY, serve
+from tests.serving import ADMIN_KEY, serve, wait_until
 
 ALORA = Whole({"target_modules": TARGETS, "alora_invocation_tokens": INVOCATION})
 MIX = {"plain": 0.5, "tower only": -1.5}
@@ -84,6 +86,27 @@ def test_cut_prompts_the_prefix_cache_and_preemption(model, folders):
     harness.run()
     assert harness.load.preemptions == 1 and again.cached_tokens > first.request.images[-1].start
     assert error(first, oracle) < TOLERANCE and error(again, oracle) < TOLERANCE
+
+
+@pytest.mark.parametrize("flops", [1e5, 6e6], ids=["a token a piece", "only the speck is whole"])
+def test_images_in_pieces_while_their_adapters_move(model, folders, monkeypatch, flops):
+    monkeypatch.setitem(viewer.STEP_FLOPS, "cpu", flops)
+    harness = SeeingHarness(settings(model), folders, overlap=True)
+    pool, names = harness.engine.runner.pool, ["whole", "dora"]
+    pool.hold("plain", harness.adapters["plain"].offset, harness.adapters["plain"].size)
+    results = [harness.submit(harness.request(Whole().prompt(model, 30, 1), name, **SCORED)) for name in names]
+    text = harness.submit(Harness.request(harness, range(20, 50), max_new_tokens=2))
+    while not text.finish:
+        harness.step()
+    assert not any(result.tokens for result in results)
+    before = pool["dora"].offset
+    pool.release("plain")
+    pool.evict("plain")
+    pool._compact(pool.capacity - pool.used)
+    assert pool["dora"].offset < before
+    harness.run()
+    for name, result in zip(names, results, strict=True):
+        assert error(result, KINDS[name].oracle(model, folders[name])) < TOLERANCE
 
 
 def test_what_cannot_be_served(tmp_path, model):
@@ -163,3 +186,17 @@ def test_over_http(model, folders):
 
         spelt = server.generate(input_ids=prompt, adapter_id="a", max_new_tokens=1)  # they are ordinary tokens
         assert spelt["usage"]["cached_tokens"] <= prompt.index(IMAGE)
+
+
+def test_text_is_served_while_the_tower_works_on_a_photo(tmp_path):
+    model = make_seeing(
+        tmp_path / "model", vision=VISION | {"depth": 32}, most_tokens=1500, max_position_embeddings=2048
+    )
+    photo = chat("See ", [data_url(saved(picture(403, 302), "JPEG"))])
+    with serve(model) as server, ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.generate, messages=photo, max_new_tokens=1)
+        wait_until(lambda: server.http.get("/status").json()["running"])
+        server.generate(prompt="x", max_new_tokens=2)
+        assert not reply.done()
+        assert reply.result()["usage"]["prompt_tokens"] > 1400
+        assert server.http.get("/status").json()["steps"] > 7
