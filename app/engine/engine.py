@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple, assert_never
 
 import numpy as np
@@ -295,4 +296,7 @@ class Engine:
         vocab_size = min(request.vocab_size, runner.max_vocab_size if request.adapter else runner.config.vocab_size)
         if min(ids) < 0 or max(ids) >= vocab_size:
             return Failure(400, "invalid_token", f"Token ids must be from 0 to {vocab_size - 1}.")
+        if (vision := runner.config.vision) and not request.images and (vision.token,) * 2 in pairwise(ids):
+            detail = "The prompt has an image's tokens, which do not carry the image. Send it in `messages`."
+            return Failure(400, "invalid_request", detail)
         return None

@@ -65,7 +65,7 @@ class Guides:
                 continue
             if output.finish:
                 orders += self._end(self.sequences.pop(id))
-            elif output.tokens:
+            elif output.tokens and id not in self._failed:
                 self.asked = self._awaited[id] = now
                 orders.append(Advance(id, output.tokens, guesses.get(id, [])))
         if orders and self.worker:

@@ -1,7 +1,6 @@
 """A compiled grammar, and one sequence's place in it."""
 
 import re
-import threading
 from contextlib import suppress
 from copy import copy
 
@@ -50,12 +49,11 @@ def _brief(error: str) -> str:
 class CompiledGrammar:
     """What the sequences of one request share. Raises Problem.
 
-    Copies of llguidance's matcher share its tables and its lexer, so only the holder of `lock` may use any of them.
+    Copies of llguidance's matcher share its tables and its lexer, so one thread at a time may use any of them.
     """
 
     def __init__(self, vocabulary: LLTokenizer, grammar: Grammar) -> None:
         self.vocabulary, self.grammar = vocabulary, grammar
-        self.lock = threading.Lock()
         self.matcher = self.compile()
         self.matcher.compute_bitmask()
         if self.matcher.is_error():
@@ -73,7 +71,7 @@ class Matcher:
     """Raises Problem."""
 
     def __init__(self, compiled: CompiledGrammar, start: Start) -> None:
-        self.compiled = compiled
+        self._compiled = compiled
         self._start = start
         self._count = 0
         self._matcher = compiled.matcher.deep_copy()
@@ -110,7 +108,7 @@ class Matcher:
         bits = matcher.compute_bitmask()
         if matcher.is_error() and self._history is not None:
             # The lexer's limit on states counts those of all who share it. Alone, this sequence may be within it.
-            self._matcher, history, self._history = self.compiled.compile(), self._history, None
+            self._matcher, history, self._history = self._compiled.compile(), self._history, None
             self._matcher.consume_tokens(history)
             return self.mask()
         if matcher.is_error():
@@ -133,6 +131,6 @@ class Matcher:
 
     def _problem(self, cause: str) -> Problem:
         if not self._count:
-            return _unusable(self.compiled.grammar, cause)
-        name = self.compiled.grammar.name
+            return _unusable(self._compiled.grammar, cause)
+        name = self._compiled.grammar.name
         return Problem(422, "grammar_failed", f"The {name} failed after {self._count} tokens: {cause}. Simplify it.")

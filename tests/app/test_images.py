@@ -184,8 +184,8 @@ def test_over_http(model, folders):
             reply = server.http.post("/generate", json={"messages": messages})
             assert reply.status_code == status and cause in reply.json()["detail"], reply.text
 
-        spelt = server.generate(input_ids=prompt, adapter_id="a", max_new_tokens=1)  # they are ordinary tokens
-        assert spelt["usage"]["cached_tokens"] <= prompt.index(IMAGE)
+        spelt = server.http.post("/generate", json={"input_ids": prompt})
+        assert (spelt.status_code, "do not carry the image" in spelt.text) == (400, True)
 
 
 def test_text_is_served_while_the_tower_works_on_a_photo(tmp_path):

@@ -140,7 +140,11 @@ def test_scores_that_a_reply_repeats_are_held_once(server, protocol):
 
 def test_a_grammar_is_compiled_once_for_all_its_choices(server):
     fields = {f"property_{n}": {"type": "string", "pattern": f"^[a-z]{{{n % 7 + 1}}}{n}$"} for n in range(1800)}
-    body = {"prompt": "x", "json_schema": {"type": "object", "properties": fields, "required": [*fields]}, "temperature": 1}
+    body = {
+        "prompt": "x",
+        "json_schema": {"type": "object", "properties": fields, "required": [*fields]},
+        "temperature": 1,
+    }
     server.generate(prompt="x", regex="a")
     [grammars] = psutil.Process(server.engine_pid).children()
     with growth(grammars) as grown:
