@@ -26,9 +26,9 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("typical_p", "guidance_scale", "encoder_repetition_penalty"), (1,)),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "encoder_no_repeat_ngram_size"), (0,)),
     **dict.fromkeys(("token_healing", "is_assistant", "force_bos_token_to_be_generated"), (False,)),
+    **dict.fromkeys(("dola_layers", "assistant_ensemble_weight"), ()),
     **dict.fromkeys(("top_h", "max_time", "exponential_decay_length_penalty", "watermarking_config"), ()),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints"), ()),
-    "dola_layers": (),
 }
 # What becomes `stop_strings`, `rules` and the lengths, each with the values that we take.
 CONSTRAINTS: dict[str, Any] = {

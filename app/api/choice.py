@@ -72,7 +72,10 @@ class Choice:
         stop_token, before = output.finish == "stop", len(self.ids)
         for token in output.tokens[:-1] if stop_token else output.tokens:
             self.ids.append(token)
-            self._add_text(self._detokenizer.push(token))
+            if self._stops and token in self._detokenizer.skipped:
+                self._add_skipped(token, self._stops)
+            else:
+                self._add_text(self._detokenizer.push(token))
             if self.finish:
                 break
         else:
@@ -86,15 +89,30 @@ class Choice:
         if output.scores:
             self.scores += output.scores[: len(self.ids) - len(self.scores)]
 
-    def _add_text(self, piece: str) -> None:
+    @property
+    def matched_text(self) -> str:
+        """The stop string that ended it, less the special tokens that the text skips."""
+        return self._stops.matched_text if self._stops else ""
+
+    def _add_text(self, piece: str, hidden: bool = False) -> None:
         if self._stops:
-            piece = self._stops.push(piece, armed=len(self.ids) >= self.prompt.sampling.min_new_tokens)
+            # The model's own minimum holds back only the stop tokens, as in transformers.
+            armed = len(self.ids) >= (self.prompt.request.options.min_new_tokens or 0)
+            piece = self._stops.push(piece, armed, hidden)
             if self._stops.matched:
                 self.finish, self.matched = "stop", self._stops.matched
         self.pieces.append(piece)
 
+    def _add_skipped(self, token: int, stops: StopStrings) -> None:
+        """Stop strings see a special token that the text leaves out."""
+        if unfinished := self._detokenizer.flush():  # bytes that come before it, and make no character so far
+            self.pieces.append(stops.push(unfinished, armed=False, hidden=True))
+        self._add_text(self.prompt.codec.token_text(token), hidden=True)
+        if unfinished and (stops.matched or stops.held):
+            self.pieces.append(self._detokenizer.drain())
+
     def _end(self, finish: Literal["stop", "length"]) -> None:
         self._add_text(self._detokenizer.flush())
         if self._stops:
-            self.pieces.append(self._stops.held)
+            self.pieces.append(self._stops.flush())
         self.finish = self.finish or finish

@@ -116,7 +116,7 @@ def stop_text(choice: Choice) -> str:
     """What the text leaves out at its end, for callers that want it."""
     matched, prompt = choice.matched, choice.prompt
     if not isinstance(matched, int):
-        return matched or ""
+        return choice.matched_text
     skipped = matched in prompt.codec.special_ids and prompt.request.options.skip_special_tokens is not False
     return "" if skipped else token_text(prompt.codec, matched)
 

@@ -1,23 +1,26 @@
 """From logits to tokens, without waiting for the device.
 
-The order is transformers': bias, penalties, the grammar's mask, temperature, top-k, top-p, min-p. A sequence's state
-lives in its seat, because the host has not seen its last token when the next step is launched.
+The order is transformers': biases and bans, penalties, the grammar's mask, temperature, top-k, top-p, min-p. A
+sequence's state lives in its seat, because the host has not seen its last token when the next step is launched.
 """
 
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.app.engine.scores import Scores, score
+from loramux.app.engine.token_rules import ANY, Rules, load_rules
 from loramux.app.engine.transfer import download, upload
 from loramux.app.messages import Score
-from loramux.app.sampling_params import Sampling
+from loramux.app.sampling_params import Sampling, TokenRules
 from loramux.kernels import sampling
 
 HUGE = 1e30  # settings are clipped to this and its inverse, so that float32 holds them and no 0 meets an inf
@@ -34,6 +37,7 @@ SEAT = np.dtype(
         ("temperature", np.float32),
         ("penalties", np.float32, 3),  # repetition, presence, frequency
         ("biased", np.bool_),
+        ("follows_text", np.bool_),  # its rules depend on its tokens
         ("penalized", np.bool_),
         ("random", np.bool_),
         ("raw_scores", np.bool_),
@@ -81,13 +85,21 @@ class Sampler:
         self._plain = np.zeros(len(last_tokens), np.bool_)  # greedy, with nothing added and no scores
         self._bits = upload(1 << np.arange(8, dtype=np.uint8), self._device)
         self._settings: dict[int, Sampling] = {}
+        self._texts: dict[int, tuple[Rules, Sequence[int], int]] = {}  # with the tokens and the prompt's length
         self._uploaded: tuple[list[int], Tensor] = [], last_tokens[:0]
 
     def start(self, seat: int, settings: Sampling, vocab_size: int, tokens: Sequence[int], prompt_length: int) -> None:
-        """Give a seat to a sequence. `tokens` is its prompt and, after a preemption, what it has generated."""
+        """Give a seat to a sequence. `tokens` is its prompt and, after a preemption, what it has generated.
+
+        The caller goes on adding the drawn tokens to `tokens`, and may be one behind.
+        """
+        rules = load_rules(settings.rules) if settings.rules else None
+        self._texts.pop(seat, None)
+        if rules and rules.depends_on_text:
+            self._texts[seat] = rules, tokens, prompt_length
         may_stop_at = prompt_length + min(settings.min_new_tokens, 2**31)
         bans_stops = bool(settings.stop_token_ids) and len(tokens) < may_stop_at
-        biased = bans_stops or bool(settings.logit_bias)
+        biased = bans_stops or bool(settings.logit_bias or (rules and rules.has_constant_bias))
         penalties = (
             min(max(settings.repetition_penalty, 1 / HUGE), HUGE),
             *(
@@ -110,12 +122,13 @@ class Sampler:
             min(max(settings.temperature, 1 / HUGE), HUGE) if random else 1,
             penalties,
             biased,
+            seat in self._texts,
             penalized,
             random,
             scored and not settings.processed_logprobs,
             scored and settings.processed_logprobs,
         )
-        self._plain[seat] = not (biased or penalized or random or scored)
+        self._plain[seat] = not (biased or seat in self._texts or penalized or random or scored)
         self._settings[seat] = settings
         if biased:
             self._set_bias(seat, bans_stops)
@@ -167,6 +180,7 @@ class Sampler:
             "min_new_tokens": 1,
             "stop_token_ids": [0],
             "logit_bias": {1: 1.0},
+            "rules": msgspec.msgpack.encode(TokenRules(suppressed_first=[2])),
             "repetition_penalty": 1.1,
             "temperature": 0.7,
             "top_k": 5,
@@ -211,6 +225,8 @@ class Sampler:
 
         x = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         x = self._change(x, rows["biased"], add_bias)
+        if rows["follows_text"].any():
+            self._apply_rules(x, rows, index, guessed)
         x = self._change(x, rows["penalized"], penalize)
         if masks:
             guided = np.zeros(len(rows), np.bool_)
@@ -235,6 +251,23 @@ class Sampler:
             if mask.any()
         ]
         return peaks, tokens, scores
+
+    def _apply_rules(self, x: Tensor, rows: NDArray[np.void], index: NDArray[np.int64], guessed: Guessed) -> None:
+        """Add the biases and bans that depend on each row's text."""
+        certain, ruled, found = len(rows) - len(guessed), np.flatnonzero(rows["follows_text"]), []
+        for row in ruled.tolist():
+            rules, known, prompt_length = self._texts[index[row]]
+            if row >= certain:
+                known = array("i", known) + array("i", guessed[row - certain])
+            found.append(rules.changes(known, int(rows["position"][row]), prompt_length))
+        changes, row_of = np.concatenate(found), np.repeat(ruled, [len(each) for each in found])
+        if (within := changes["token"] < x.shape[1]).any():
+            changes, row_of = changes[within], row_of[within]
+            places, seats, after = self._upload(
+                np.stack([row_of * x.shape[1] + changes["token"], index[row_of], changes["after"]])
+            )
+            holds = (after == ANY) | (after == self._last_tokens.index_select(0, seats))
+            x.view(-1).index_add_(0, places, torch.where(holds, self._upload(changes["bias"]), 0.0))
 
     def _filter(self, x: Tensor, rows: NDArray[np.void]) -> Tensor:
         """x [rows, width] has 0 as each row's largest, or else is broken."""
@@ -269,10 +302,12 @@ class Sampler:
         bias = np.zeros(self._bias.shape[1], np.float32)
         ids = [id for id in settings.logit_bias if 0 <= id < len(bias)]
         bias[ids] = np.clip([settings.logit_bias[id] for id in ids], -HUGE, HUGE)
+        if rules := load_rules(settings.rules) if settings.rules else None:
+            rules.add_constant_bias(bias)
         if bans_stops:
             bias[[id for id in settings.stop_token_ids if 0 <= id < len(bias)]] = -np.inf
         self._bias[seat] = upload(bias, self._device)
-        self._seats["biased"][seat] = bans_stops or bool(ids)
+        self._seats["biased"][seat] = bans_stops or bool(ids or (rules and rules.has_constant_bias))
 
     def _change(self, x: Tensor, mask: Mask, change: Callable[[Tensor, Mask], Tensor]) -> Tensor:
         """Apply `change` to the rows in `mask`. The others cost nothing."""

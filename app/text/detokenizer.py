@@ -1,6 +1,7 @@
 """Token ids to text, one token at a time, at a cost that does not grow with the length of the text."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 from tokenizers import Tokenizer
 
@@ -18,7 +19,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, skipped: set[int], prompt: Sequence[int] = ()) -> None:
         """With `prompt`, the text continues it: SentencePiece drops the space that starts a text of its own."""
         self._decode = tokenizer.decode
-        self._skipped = skipped
+        self.skipped = skipped
         self._pending: list[int] = []
         self._context: list[int] = []
         self._context_text = ""
@@ -30,7 +31,7 @@ class Detokenizer:
                 break
 
     def push(self, token: int) -> str:
-        if token in self._skipped:
+        if token in self.skipped:
             return ""
         self._pending.append(token)
         text = self._pending_text(self._pending)
@@ -49,6 +50,12 @@ class Detokenizer:
     def flush(self) -> str:
         return self._pending_text(self._pending) if self._pending else ""
 
+    def drain(self) -> str:
+        """As `flush`, but later bytes no longer complete these."""
+        text = self.flush()
+        self._advance(len(self._pending))
+        return text
+
     def _pending_text(self, tokens: list[int]) -> str:
         text: str = self._decode(self._context + tokens, False)
         if text.startswith(self._context_text):
@@ -65,24 +72,33 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Passes text on up to the first stop string, holding back whatever may turn out to start one."""
+    """Passes text on up to the first stop string, holding back whatever may turn out to start one.
+
+    Hidden text, which is that of skipped special tokens, is searched like any other and never passed on.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.matched: str | None = None
+        self.matched_text = ""  # what was not hidden of it
         self.held = ""
+        self._shown = b""  # for each held character: 0 if it is hidden
         self._stops = stops
 
-    def push(self, piece: str, armed: bool = True) -> str:
+    def push(self, piece: str, armed: bool = True, hidden: bool = False) -> str:
         """Return the text that is now certain. A stop string that ends in this piece counts only if `armed`."""
-        text = self.held + piece
+        text, shown = self.held + piece, self._shown + bytes([not hidden]) * len(piece)
         if armed:
             starts = [(text.find(stop, max(0, len(self.held) - len(stop) + 1)), stop) for stop in self._stops]
             if found := [(start, stop) for start, stop in starts if start >= 0]:
                 start, self.matched = min(found)
+                self.matched_text = "".join(compress(self.matched, shown[start:]))
                 self.held = ""
-                return text[:start]
+                return "".join(compress(text[:start], shown))
         certain = 0
         while certain < len(text) and not any(stop.startswith(text[certain:]) for stop in self._stops):
             certain += 1
-        self.held = text[certain:]
-        return text[:certain]
+        self.held, self._shown = text[certain:], shown[certain:]
+        return "".join(compress(text[:certain], shown))
+
+    def flush(self) -> str:
+        return "".join(compress(self.held, self._shown))

@@ -22,12 +22,17 @@ class CompletionBody(Sampled, kw_only=True):
     prompt: Prompts
     max_tokens: fields.Count | UnsetType | None = UNSET  # type: ignore[assignment]  # null: until the context is full
     echo: bool | None = None
-    logprobs: fields.Count | None = None
+    logprobs: fields.Count | bool | None = None  # true is 1, as in vLLM
     best_of: fields.Choices | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
     suffix: Unsupported = None
+
+    @property
+    def alternatives(self) -> int | None:
+        """None for no logprobs at all."""
+        return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
 
 
 class CompletionLogprobs(Struct):
@@ -59,7 +64,7 @@ def translate(body: CompletionBody, settings: Settings) -> list[GenerationReques
     if body.best_of not in (None, body.n or 1):
         raise not_supported("`best_of` is not supported. Ask for `n` choices with `logprobs`, and pick among them.")
     max_tokens = body.max_tokens if isinstance(body.max_tokens, int) else None
-    options, answer = body.options(max_tokens, body.logprobs), body.answer(settings)
+    options, answer = body.options(max_tokens, body.alternatives), body.answer(settings)
     options.json_schema, options.regex = answer.json_schema, answer.regex
     options.prompt_logprobs = options.prompt_logprobs or bool(body.echo and options.logprobs)
     special, limit = body.add_special_tokens is not False, body.truncate_prompt_tokens
@@ -118,7 +123,7 @@ class CompletionWriter(OpenAIWriter):
             finish_reason=choice.finish,
             stop_reason=self._stop_reason(choice),
         )
-        if body.logprobs is not None:
+        if body.alternatives is not None:
             reply.logprobs = CompletionLogprobs([], [], [], [])
             if news.first:
                 self._offsets[choice] = Offsets(choice, len(echoed), prompt_ids)
@@ -151,7 +156,7 @@ class CompletionWriter(OpenAIWriter):
                 logprobs.top_logprobs.append(None)
                 continue
             logprob = max(score.logprob, IMPOSSIBLE)
-            pairs = [*likeliest(score, self._body.logprobs), (token, logprob)]
+            pairs = [*likeliest(score, self._body.alternatives), (token, logprob)]
             logprobs.token_logprobs.append(logprob)
             top: dict[str, float] = {}
             for id, value in pairs:

@@ -75,8 +75,7 @@ class Tokens:
     @property
     def text(self) -> str:
         """It keeps the stop sequence."""
-        matched = self._choice.matched
-        return "".join(self._choice.pieces) + (matched if isinstance(matched, str) else "")
+        return "".join(self._choice.pieces) + self._choice.matched_text
 
     def news(self) -> list[GeneratedToken]:
         choice, tokens = self._choice, self._held

@@ -1,6 +1,6 @@
 """Clients that need environments of their own. On request only:
 
-LORAX_PYTHON=... GUIDELLM_PYTHON=... pytest -m clients
+LORAX_PYTHON=... GUIDELLM_PYTHON=... LITELLM_PYTHON=... LANGCHAIN_PYTHON=... pytest -m clients
 """
 
 import json
@@ -35,6 +35,18 @@ def test_lorax_client(server, world):
     ]
     for (_, message), named in zip(seen["errors"], ("nobody", "max_new_tokens", "key", "merged_adapters"), strict=True):
         assert named in message
+
+
+@pytest.mark.parametrize(
+    ("name", "exception", "calls"),
+    [("litellm", "ContextWindowExceededError", 24), ("langchain", "ContextOverflowError", 6)],
+)
+def test_a_context_overflow_raises_the_clients_own_exception(server, name, exception, calls):
+    script = Path(__file__).with_name("run_overflow.py")
+    offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LANGSMITH_TRACING": "false", "HF_HUB_OFFLINE": "1"}
+    command = [os.environ[f"{name.upper()}_PYTHON"], script, name, server.url, API_KEY]
+    seen = json.loads(subprocess.run(command, env=os.environ | offline, stdout=subprocess.PIPE, check=True).stdout)
+    assert [exception if exception in kinds else kinds for kinds in seen] == [exception] * calls
 
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions"])

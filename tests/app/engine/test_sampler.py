@@ -1,5 +1,6 @@
 """The sampler against transformers' logits processors. On the GPU if there is one."""
 
+import json
 import math
 import random
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch
 from transformers.generation import logits_process as processors
 
 from loramux.app.engine.sampler import Sampler
+from loramux.app.generation_config import read_generation_config
 from loramux.app.sampling_params import Sampling
 
 CUDA = torch.cuda.is_available()
@@ -119,6 +121,59 @@ def test_mixed_settings_match_transformers(seed, width):
                 top = [value for value in expected.topk(settings.top_logprobs).values.tolist() if value > -math.inf]
                 assert [value for _, value in scores[row].top] == pytest.approx(top, abs=1e-3)
                 assert [expected[id].item() for id, _ in scores[row].top] == pytest.approx(top, abs=1e-3)
+
+
+def random_rules(rng, few):
+    def phrases(count):
+        return [rng.choices(few, k=rng.randint(1, 4)) for _ in range(count)]
+
+    rules = {
+        "sequence_bias": [[ids, rng.uniform(-3, 3)] for ids in phrases(40)],
+        "bad_words_ids": phrases(4),
+        "suppress_tokens": [few[0], 299, 10**6],
+        "begin_suppress_tokens": rng.sample(few, 2),
+        "no_repeat_ngram_size": rng.randint(2, 4),
+    }
+    return {name: rules[name] for name in rng.sample(sorted(rules), rng.randint(0, 3))}
+
+
+def ruled(logits, rules, prompt, reply):
+    make = {
+        "sequence_bias": processors.SequenceBiasLogitsProcessor,
+        "bad_words_ids": processors.NoBadWordsLogitsProcessor,
+        "suppress_tokens": processors.SuppressTokensLogitsProcessor,
+        "begin_suppress_tokens": lambda ids: processors.SuppressTokensAtBeginLogitsProcessor(ids, len(prompt)),
+        "no_repeat_ngram_size": processors.NoRepeatNGramLogitsProcessor,
+    }
+    chain = processors.LogitsProcessorList(make[name](value) for name, value in rules.items())
+    return chain(torch.tensor([prompt + reply]), logits[None].clone())[0]
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_models_rules_match_transformers_even_if_the_host_is_a_token_behind(width):
+    rng, few = random.Random(0), [3, 4, 5, 6]
+    torch.manual_seed(0)
+    rules = [random_rules(rng, few) for _ in range(24)]
+    common = {"top_logprobs": 8, "processed_logprobs": True, "repetition_penalty": 1.3}
+    rows = [
+        common | {"rules": read_generation_config(json.dumps(own).encode()).rules, "temperature": row % 2 * 0.9}
+        for row, own in enumerate(rules)
+    ]
+    prompts, replies = [rng.choices(few, k=rng.randint(1, 5)) for _ in rows], [[] for _ in rows]
+    known = [prompt.copy() for prompt in prompts]
+    batch = Batch(rows, width, known)
+    for _ in range(12):
+        logits = torch.randn(len(rows), width)
+        logits[:, few] += 2 * math.log(width)
+        tokens, scores = batch.sample(logits)
+        for row, (settings, prompt, reply) in enumerate(zip(batch.settings, prompts, replies, strict=True)):
+            expected = processed(ruled(logits[row], rules[row], prompt, reply), settings, prompt, reply)
+            assert expected[tokens[row]] > -math.inf if settings.temperature else tokens[row] == expected.argmax()
+            assert dict(scores[row].top) == pytest.approx(
+                {id: expected[id].item() for id in expected.topk(8).indices.tolist()}, abs=1e-3
+            )
+            reply.append(tokens[row])
+            known[row][len(prompt) :] = reply[: len(reply) - rng.randint(0, 1)]
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.5, "top_k": 6}, {"temperature": 2.0, "top_p": 0.7}])

@@ -88,19 +88,39 @@ def test_stop_strings_match_a_search_of_the_whole_text(seed):
     def word(longest):
         return "".join(rng.choices("abc", k=rng.randint(1, longest)))
 
+    def shown(marked):
+        return "".join(filter(str.islower, marked))
+
     for _ in range(500):
         stops, pieces = [word(5) for _ in range(3)], [word(3) for _ in range(8)]
-        matcher, passed, text = StopStrings(stops), "", ""
+        matcher, passed, marked = StopStrings(stops), "", ""  # hidden text is in capitals there
         for piece in pieces:
-            text += piece
-            passed += matcher.push(piece)
+            hidden = rng.random() < 0.3
+            marked += piece.upper() if hidden else piece
+            passed += matcher.push(piece, hidden=hidden)
+            text = marked.lower()
             if starts := [text.index(stop) for stop in stops if stop in text]:
-                assert passed == text[: min(starts)]
+                assert passed == shown(marked[: min(starts)])
                 assert text.startswith(matcher.matched, min(starts))
+                assert matcher.matched_text == shown(marked[min(starts) :][: len(matcher.matched)])
                 break
             assert matcher.matched is None
-            assert passed + matcher.held == text
+            assert passed + matcher.flush() == shown(marked)
             assert not matcher.held or any(stop.startswith(matcher.held) for stop in stops)
+
+
+def test_stops_see_special_tokens_among_broken_characters(model_folder):
+    codec, rng = Codec(model_folder), random.Random(0)
+    tokenizer = codec.tokenizer
+    alphabet = [0, *tokenizer.encode("aé", add_special_tokens=False).ids]
+    for _ in range(500):
+        ids, stop = rng.choices(alphabet, k=8), rng.choice(["<s>", "a<s>", "aa", "s>"])
+        request = GenerationRequest(input=Chat([]), adapters=[], options=Options(stop=stop))
+        choice = Choice(0, Prompt(request, [0], Sampling(max_new_tokens=8), codec, 258, [], None, 0, ""))
+        choice.take(Output(1, ids, "length"))
+        end = next((n for n in range(9) if stop in tokenizer.decode(ids[:n], False)), 8)
+        assert choice.ids == ids[:end]
+        assert "".join(choice.pieces) + choice.matched_text == tokenizer.decode(choice.ids, True)
 
 
 @pytest.mark.parametrize(("grammar", "text"), [(None, "the"), (Grammar("regex", ".{4}", "", (1,)), " the")])
