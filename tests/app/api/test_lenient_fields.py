@@ -15,7 +15,7 @@ def test_logprobs_of_completions_may_be_a_boolean(client, world, stream):
         reply = client.completions.create(
             model="a", prompt=IDS, max_tokens=1, temperature=0, logprobs=value, stream=stream
         )
-        return (list(reply)[0] if stream else reply).choices[0].logprobs
+        return (next(iter(reply)) if stream else reply).choices[0].logprobs
 
     best = oracle_logprobs(world.oracle("a"), IDS)[-1].max().item()
     given = logprobs(True)
