@@ -31,6 +31,12 @@ class Prompt:
     images: list[PlacedImage] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)  # of its tokens, filled in before any choice's first output
 
+    @property
+    def stops(self) -> list[str]:
+        """The model's stop strings are like its EOS ids: they yield to `ignore_eos`, and cut no grammar short."""
+        options = self.request.options
+        return [*options.stops, *(() if options.ignore_eos or self.grammar else self.codec.defaults.stop_strings)]
+
 
 class Choice:
     """One sequence. Its lists only grow, so a reader needs only to remember how far it has read."""
@@ -47,7 +53,7 @@ class Choice:
         self.accepted_tokens = 0  # right guesses, each of which added a token to its step
         self.finish: Literal["stop", "length"] | None = None
         self.matched: str | int | None = None  # the string or token that stopped it
-        self._stops = StopStrings(prompt.request.options.stops) if prompt.request.options.stops else None
+        self._stops = StopStrings(stops) if (stops := prompt.stops) else None
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
@@ -65,8 +71,6 @@ class Choice:
     def take(self, output: Output) -> None:
         if output.cached_tokens:
             self.cached_tokens = output.cached_tokens
-        if output.prompt_scores:
-            self.prompt_scores[:] = output.prompt_scores
         if output.embedding:
             self.embedding = np.frombuffer(output.embedding, np.float32)  # as pooled, until `finished` shapes it
         stop_token, before = output.finish == "stop", len(self.ids)

@@ -70,7 +70,7 @@ class GenerationRequest(Struct, kw_only=True):
     options: Options
     default_new_tokens: int = DEFAULT_NEW_TOKENS  # if neither the caller nor the model says; cut to fit the context
     add_special_tokens: bool = True  # to a text; a chat's template writes its own
-    model_defaults: bool = True  # generation_config.json fills in the options that are left out
+    model_defaults: bool = True  # the model's sampling defaults fill in the options. Its constraints always hold
     samples_by_default: bool = False  # even if the model does not say `do_sample`
     kept_tokens: Callable[[], tuple[str, ...]] | None = None  # special ones that a parser needs. Asked after `grammar`
     # In llguidance's Lark. A function gets the codec of the version that will run, and the prompt's ids.
@@ -101,19 +101,31 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, codec: Codec, ma
         raise invalid("The prompt has no tokens. Send at least one.")
     asked, room = 0 if request.pooling else request.options.max_new_tokens, max_context - prompt_tokens
     needed = asked if asked is not None else request.options.min_new_tokens or 1
-    if room < 0:
-        detail = f"The prompt is longer than the context of {max_context} tokens. Shorten it."
-        raise Problem(422, "prompt_too_long", detail)
     if needed > room:
         field = "max_new_tokens" if asked is not None else "min_new_tokens"
-        detail = (
-            f"The prompt's {prompt_tokens} tokens leave room for {room} new ones in the context of {max_context}, "
-            f"not {needed}. Shorten the prompt" + (f", or lower `{field}`." if room else ".")
-        )
-        raise Problem(422, "prompt_too_long", detail)
+        # LiteLLM and LangChain know an overflow by these words.
+        detail = f"The prompt is too long: this model's maximum context length is {max_context} tokens"
+        if room >= 0:  # a longer prompt is not tokenized to its end
+            detail += f", so the prompt's {prompt_tokens} leave room for {room} new ones, not {needed}"
+        remedy = f"Shorten the prompt, or lower `{field}`." if room > 0 else "Shorten the prompt."
+        raise Problem(422, "prompt_too_long", f"{detail}. {remedy}")
     if asked is not None:
         return asked
-    return max(needed, min(room, request.defaults(codec).max_new_tokens or request.default_new_tokens))
+    return max(needed, min(room, _default_length(request, prompt_tokens, codec)))
+
+
+def _default_length(request: GenerationRequest, prompt_tokens: int, codec: Codec) -> int:
+    defaults = request.defaults(codec)
+    if defaults.max_new_tokens:
+        return defaults.max_new_tokens
+    length = max(request.default_new_tokens, _least_length(request, prompt_tokens, codec))
+    left = (defaults.max_length or 0) - prompt_tokens
+    return min(length, left) if left > 0 else length
+
+
+def _least_length(request: GenerationRequest, prompt_tokens: int, codec: Codec) -> int:
+    model = max(codec.defaults.min_new_tokens, codec.defaults.min_length - prompt_tokens)
+    return first(request.options.min_new_tokens, None, model)
 
 
 def resolve_sampling(
@@ -125,9 +137,9 @@ def resolve_sampling(
     settings: Settings,
 ) -> Sampling:
     options, defaults = request.options, request.defaults(codec)
-    min_new_tokens = options.min_new_tokens or 0
-    if min_new_tokens > max_new_tokens:
-        raise invalid(f"`min_new_tokens` ({min_new_tokens}) is above `max_new_tokens` ({max_new_tokens}). Lower it.")
+    if (asked := options.min_new_tokens or 0) > max_new_tokens:
+        raise invalid(f"`min_new_tokens` ({asked}) is above `max_new_tokens` ({max_new_tokens}). Lower it.")
+    min_new_tokens = min(_least_length(request, prompt_tokens, codec), max_new_tokens)
     logit_bias = options.logit_bias or {}
     check_ids(list(logit_bias), "`logit_bias`", vocab_size)
     check_ids(options.stop_token_ids or [], "`stop_token_ids`", vocab_size)
@@ -151,6 +163,7 @@ def resolve_sampling(
         presence_penalty=options.presence_penalty or 0.0,
         frequency_penalty=options.frequency_penalty or 0.0,
         logit_bias=logit_bias,
+        rules=codec.defaults.rules if max_new_tokens else b"",
         seed=random.getrandbits(63) if options.seed is None else options.seed % 2**63,
         stop_token_ids=sorted(stop_ids),
         logprobs=bool(options.logprobs or top_logprobs),

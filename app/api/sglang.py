@@ -12,6 +12,7 @@ from loramux.app.api.choice import Choice
 from loramux.app.api.generation import Generation
 from loramux.app.api.reply import DONE
 from loramux.app.api.request import GenerationRequest, Options, invalid
+from loramux.app.api.shared_json import SharedJson
 from loramux.app.api.translation import (
     UNTIL_FULL,
     Ignored,
@@ -199,8 +200,9 @@ def translate_options(body: SGLangBody, params: SamplingParams, settings: Settin
 class Transcript:
     """A choice so far, as an SGLangReply. Each event repeats all of it, so each part is encoded only once."""
 
-    def __init__(self, choice: Choice, id: str, body: SGLangBody, keeps_stop: bool) -> None:
+    def __init__(self, choice: Choice, id: str, body: SGLangBody, keeps_stop: bool, shared: SharedJson) -> None:
         self._choice = choice
+        self._shared = shared
         self._body = body
         self._keeps_stop = keeps_stop
         self._meta = MetaInfo(id, None, len(choice.prompt.input_ids), 0, 0)
@@ -227,12 +229,9 @@ class Transcript:
     def _add_logprobs(self, start: int) -> None:
         choice, meta, tops = self._choice, self._meta, self._body.top_logprobs_num
         if meta.input_token_logprobs is None:
-            first = self._body.logprob_start_len if choice.prompt.sampling.prompt_logprobs else meta.prompt_tokens
-            ids, scores = choice.prompt.input_ids[first:], choice.prompt_scores[first:]
-            logprobs = [None, *(score.logprob for score in scores)][: len(ids)]  # SGLang never scores the first
-            meta.input_token_logprobs = Raw(encode(list(map(self._entry, ids, logprobs))))
+            meta.input_token_logprobs = self._shared.once(choice.prompt, "logprobs", self._input_logprobs)
             if tops:
-                meta.input_top_logprobs = Raw(encode([None, *map(self._alternatives, scores)][: len(ids)]))
+                meta.input_top_logprobs = self._shared.once(choice.prompt, "top", self._input_alternatives)
         for id, score in zip(choice.ids[start:], choice.scores[start:], strict=True):
             self._logprobs += b"," + encode(self._entry(id, score.logprob))
             if tops:
@@ -240,6 +239,20 @@ class Transcript:
         meta.output_token_logprobs = Raw(b"[" + self._logprobs[1:] + b"]")
         if tops:
             meta.output_top_logprobs = Raw(b"[" + self._top[1:] + b"]")
+
+    def _scored_input(self) -> tuple[list[int], list[Score]]:
+        prompt = self._choice.prompt
+        first = self._body.logprob_start_len if prompt.sampling.prompt_logprobs else len(prompt.input_ids)
+        return prompt.input_ids[first:], prompt.scores[first:]
+
+    def _input_logprobs(self) -> Raw:
+        ids, scores = self._scored_input()
+        logprobs = [None, *(score.logprob for score in scores)][: len(ids)]  # SGLang never scores the first
+        return Raw(encode(list(map(self._entry, ids, logprobs))))
+
+    def _input_alternatives(self) -> Raw:
+        ids, scores = self._scored_input()
+        return Raw(encode([None, *map(self._alternatives, scores)][: len(ids)]))
 
     def _entry(self, id: int, logprob: float | None) -> tuple[float | None, int, str | None]:
         return logprob, id, self._choice.prompt.codec.token_text(id) if self._body.return_text_in_logprobs else None
@@ -255,7 +268,7 @@ class SGLangWriter:
         params = sampling_params(body, len(generation.prompts))
         keeps_stop = [bool(own.no_stop_trim) for own in params for _ in range(own.n or 1)]
         self._transcripts = [
-            Transcript(choice, id, body, keeps_stop[choice.index])
+            Transcript(choice, id, body, keeps_stop[choice.index], generation.shared)
             for choice, id in zip(choices, body.reply_ids(generation), strict=True)
         ]
 

@@ -1,5 +1,6 @@
 """POST /v1/completions."""
 
+from functools import cache
 from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -103,6 +104,7 @@ class CompletionWriter(OpenAIWriter):
         super().__init__(generation, body, base, "cmpl")
         self._body = body
         self._offsets: dict[Choice, Offsets] = {}
+        self._echoes: dict[int, str] = {}  # by the id() of a prompt
 
     def _chunks(self, choice: Choice) -> list[Completion]:
         return [Completion(**self._envelope, choices=[self._choice(choice)])]
@@ -115,10 +117,13 @@ class CompletionWriter(OpenAIWriter):
 
     def _choice(self, choice: Choice) -> CompletionChoice:
         body, news, prompt_ids = self._body, self._news(choice), choice.prompt.input_ids
-        echoed = self._prompt_text(choice) if body.echo and news.first else ""
+        shared, echoes = self._generation.shared, body.echo and news.first
+        if echoes and id(choice.prompt) not in self._echoes:
+            self._echoes[id(choice.prompt)] = self._prompt_text(choice)
+        echoed = self._echoes[id(choice.prompt)] if echoes else ""
         reply = CompletionChoice(
             index=choice.index,
-            text=echoed + news.text,
+            text=shared.before(choice.prompt, "text", lambda: echoed, news.text) if echoes else news.text,
             logprobs=None,
             finish_reason=choice.finish,
             stop_reason=self._stop_reason(choice),
@@ -127,16 +132,29 @@ class CompletionWriter(OpenAIWriter):
             reply.logprobs = CompletionLogprobs([], [], [], [])
             if news.first:
                 self._offsets[choice] = Offsets(choice, len(echoed), prompt_ids)
-                if body.echo:
-                    self._add(reply.logprobs, choice, prompt_ids, [None, *choice.prompt_scores], Offsets(choice, 0, []))
             scores: list[Score | None] = [*choice.scores[news.start :]]
             self._add(reply.logprobs, choice, choice.ids[news.start :], scores, self._offsets[choice])
+            if echoes:
+                self._prepend_prompt(reply.logprobs, choice)
         if body.return_token_ids:
             reply.token_ids = choice.ids[news.start :]
-            reply.prompt_token_ids = prompt_ids if news.first else UNSET
+            reply.prompt_token_ids = shared.once(choice.prompt, "ids", lambda: prompt_ids) if news.first else UNSET
         if news.first:
             reply.prompt_logprobs = self._prompt_logprobs(choice)
         return reply
+
+    def _prepend_prompt(self, own: CompletionLogprobs, choice: Choice) -> None:
+        @cache
+        def echo() -> CompletionLogprobs:
+            logprobs = CompletionLogprobs([], [], [], [])
+            self._add(logprobs, choice, choice.prompt.input_ids, [None, *choice.prompt_scores], Offsets(choice, 0, []))
+            return logprobs
+
+        before, prompt = self._generation.shared.before, choice.prompt
+        own.tokens = before(prompt, "tokens", lambda: echo().tokens, own.tokens)
+        own.token_logprobs = before(prompt, "logprobs", lambda: echo().token_logprobs, own.token_logprobs)
+        own.top_logprobs = before(prompt, "top", lambda: echo().top_logprobs, own.top_logprobs)
+        own.text_offset = before(prompt, "offsets", lambda: echo().text_offset, own.text_offset)
 
     def _prompt_text(self, choice: Choice) -> str:
         request = choice.prompt.request

@@ -106,6 +106,7 @@ class TGIWriter:
         self._given = given = body.parameters or Parameters()
         self._prefix = body.inputs if given.return_full_text else ""
         self._listed = listed
+        self._shared = generation.shared
         self._tokens = {choice: Tokens(choice, given.return_k_alternatives) for choice in generation.choices}
         self._sent = 0
 
@@ -139,12 +140,14 @@ class TGIWriter:
 
     def _details(self, choice: Choice, text: str | UnsetType = UNSET) -> SequenceDetails:
         tokens, count = self._tokens[choice], self._given.top_n_tokens
-        logprobs = [None, *(score.logprob for score in choice.prompt_scores)]
+
+        def prefill() -> list[ScoredToken]:
+            logprobs = [None, *(score.logprob for score in choice.prompt_scores)]
+            return list(map(tokens.scored, choice.prompt.input_ids, logprobs))
+
         return SequenceDetails(
             **asdict(ending_of(choice)),
-            prefill=list(map(tokens.scored, choice.prompt.input_ids, logprobs))
-            if self._given.decoder_input_details
-            else [],
+            prefill=self._shared.once(choice.prompt, "prefill", prefill) if self._given.decoder_input_details else [],
             tokens=tokens.news(),
             top_tokens=[tokens.likeliest(score, count) for score in choice.scores] if count else UNSET,
             generated_text=text,

@@ -127,6 +127,12 @@ def test_stops_match_before_special_tokens_are_dropped(server, world, with_setti
     check_routes(on_every_route(server, "saved", TOKENS, None if own else [stop]), ids, text, stop_text)
 
 
+def test_the_models_stop_strings_cut_no_grammar_and_no_benchmark_short(server, with_settings):
+    with_settings(script("yes no") | {"stop_strings": " "})
+    for asked, text in ({}, "yes"), ({"regex": "yes no"}, "yes no"), ({"ignore_eos": True}, "yes no"):
+        assert server.generate(prompt=PROMPT, adapter_id="saved", max_new_tokens=6, **asked)["text"] == text
+
+
 @pytest.mark.parametrize(
     "settings",
     [
