@@ -4,15 +4,15 @@ import itertools
 import json
 import math
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 from transformers import GenerationConfig
 
 from loramux.app.generation_config import CONSTRAINTS, UNSUPPORTED, SamplingDefaults, read_generation_config
+from loramux.app.text.codecs import Codecs
 from tests.app.api.routes import PROMPT, on_every_route
+from tests.serving import serve
 from tests.tiny import EOS, make_tokenizer
 
 TOKENS = 14
@@ -148,9 +148,29 @@ def test_other_settings_are_refused_by_name(with_settings, settings):
     assert [name for name in settings if name not in reply.text] == []
 
 
-def test_a_base_with_such_a_setting_does_not_start(world, tmp_path):
+def test_the_bases_settings_hold_for_its_adapters_and_for_guesses(world, tmp_path):
+    settings = {"suppress_tokens": [70], "sequence_bias": [[[70], 60.0], [[71], 50.0], [[72], 30.0]]}
+    settings |= {"bad_words_ids": [[71] * 4], "eos_token_id": EOS}
     model = shutil.copytree(world.model, tmp_path / "model")
-    (model / "generation_config.json").write_text(json.dumps({"num_beams": 4}))
-    flags = ["--device", "cpu", "--port", "0", "--store", tmp_path / "store"]
-    ended = subprocess.run([sys.executable, "-m", "loramux", "serve", model, *flags], capture_output=True, timeout=240)
-    assert (ended.returncode, b"num_beams" in ended.stdout + ended.stderr) == (1, True)
+    (model / "generation_config.json").write_text(json.dumps(settings))
+    ids = generated(world, settings, max_new_tokens=40)
+    adapter = shutil.copytree(world.root / "a", tmp_path / "a")
+    with serve(model, "--speculate", 6, "--adapter", f"a={adapter}") as server:
+        check_routes(on_every_route(server, "a", 40), ids, TOKENIZER.decode(ids))
+        reply = server.generate(prompt=PROMPT, max_new_tokens=40)
+    assert reply["output_ids"] == ids == [71, 71, 71, 72] * 10
+    assert reply["usage"]["accepted_tokens"]
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_a_base_with_a_setting_that_is_not_obeyed_is_refused(world, tmp_path, file):
+    model = shutil.copytree(world.model, tmp_path / "model")
+    (model / "generation_config.json").unlink()
+    (model / file).write_text(json.dumps(json.loads((model / "config.json").read_text()) | {"num_beams": 4}))
+    with pytest.raises(ValueError, match="must not set num_beams"):
+        Codecs(model, None)
+
+
+def test_a_stored_file_still_opens_with_what_can_be_obeyed():
+    defaults = read_generation_config(b'{"temperature": 0.5, "num_beams": 4, "suppress_tokens": "x", "min_length": 3}')
+    assert (defaults.temperature, defaults.min_length, defaults.rules, len(defaults.unsupported)) == (0.5, 3, b"", 2)
