@@ -19,10 +19,11 @@ class Lanes:
 
     def add(self, lane: Hashable, job: Callable[[], None]) -> None:
         with self._lock:
-            if lane not in self._jobs:
-                self._jobs[lane] = deque()
+            if lane in self._jobs:
+                self._jobs[lane].append(job)
+            else:
+                self._jobs[lane] = deque([job])
                 self._turns.put(lane)
-            self._jobs[lane].append(job)
 
     def _work(self) -> NoReturn:
         while True:
