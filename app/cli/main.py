@@ -12,6 +12,7 @@ from loramux.app.cli.demo import demo
 from loramux.app.cli.foreign_flags import AdvisingCommand
 from loramux.app.cli.generate import generate
 from loramux.app.cli.serve import serve
+from loramux.app.cli.store import store_app
 
 # Rich's own markup would take the brackets in a help text for tags.
 app = typer.Typer(
@@ -22,6 +23,7 @@ passed_on = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command(cls=AdvisingCommand, context_settings=from_environment)(serve)
 app.command(cls=AdvisingCommand, context_settings=from_environment | passed_on)(demo)
 app.add_typer(adapters_app, name="adapters")
+app.add_typer(store_app, name="store")
 app.command()(generate)
 app.command()(check)
 app.command()(bench)
