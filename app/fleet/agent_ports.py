@@ -14,9 +14,8 @@ from ray._private.ray_constants import PROCESS_TYPE_RAYLET
 
 def name_agent_ports() -> dict[str, int]:
     """Call it once. Returns more arguments for `ray.init`."""
-    ports = {
-        f"{name}_port": reserve_port() for name in ("metrics_agent", "runtime_env_agent", "dashboard_agent_listen")
-    }
+    names = "metrics_agent_port", "runtime_env_agent_port", "dashboard_agent_listen_port"
+    ports = {name: reserve_port() for name in names}
     parameters: Any = parameter.RayParams
     parameters.__init__ = partialmethod(parameters.__init__, **ports)
     module: Any = services
