@@ -15,13 +15,18 @@ const nextSignal = latestOnly();
 let cursors = [""]; // of each page up to the one shown
 let next = null;
 
+const link = (id) => el("button", { className: "link", "data-focus": id, onclick: () => showDetail(id) }, id);
+
+/** An id that is in the store, and is not served. */
+const unservedRow = (id, state) =>
+  el("tr", { "aria-current": id === shownId() }, el("td", { className: "id", colSpan: 7 }, link(id), state));
+
 function row({ id, version, rank, bytes: size, tier, created, pinned, warnings }) {
-  const open = { className: "link", "data-focus": id, onclick: () => showDetail(id) };
   const add = { "aria-label": `Compare ${id}`, "data-focus": `compare ${id}`, onclick: () => compare(id) };
   return el(
     "tr",
     { "aria-current": id === shownId() },
-    cell("id", el("button", open, id), pinned && tag("pinned"), warnings.length > 0 && tag("warning")),
+    cell("id", link(id), pinned && tag("pinned"), warnings.length > 0 && tag("warning")),
     cell("number", version),
     cell("number wide", rank),
     cell("number wide", bytes(size)),
@@ -31,9 +36,18 @@ function row({ id, version, rank, bytes: size, tier, created, pinned, warnings }
   );
 }
 
-function draw(adapters, emptyNote) {
-  redraw($("#adapters tbody"), adapters.map(row));
-  $("#adapters table").hidden = !adapters.length;
+function rowsOf({ adapters, unloaded = [], damaged = [] }) {
+  const rows = [
+    ...adapters.map((record) => [record.id, row(record)]),
+    ...unloaded.map(({ id }) => [id, unservedRow(id, tag("unloaded", "host"))]),
+    ...damaged.map((id) => [id, unservedRow(id, tag("damaged", "bad"))]),
+  ];
+  return rows.sort(([a], [b]) => (a < b ? -1 : 1)).map(([, element]) => element);
+}
+
+function draw(rows, emptyNote) {
+  redraw($("#adapters tbody"), rows);
+  $("#adapters table").hidden = !rows.length;
   setText(note, emptyNote);
   $("#pages").hidden = cursors.length === 1 && !next;
   setText($("#pages small"), `Page ${cursors.length}`);
@@ -46,12 +60,13 @@ export async function refreshAdapters() {
   const prefix = filter.value.trim();
   try {
     const page = await list({ prefix, cursor: cursors.at(-1), limit: PAGE }, signal);
-    const empty = !page.adapters.length && !page.damaged;
+    const rows = rowsOf(page);
+    const empty = !rows.length;
     if (empty && cursors.length > 1) return turnTo(cursors.slice(0, -1)); // its last row was deleted
     next = page.next;
     const none = "No adapters yet. Upload a folder that PEFT saved, or run: loramux adapters add ID FOLDER";
-    draw(page.adapters, !empty ? "" : prefix ? `No id starts with “${prefix}”.` : none);
-    setText(problem, page.damaged ? `Damaged in the store: ${page.damaged.join(", ")}. Restore or remove them.` : "");
+    draw(rows, !empty ? "" : prefix ? `No id starts with “${prefix}”.` : none);
+    setText(problem, "");
   } catch (error) {
     if (signal.aborted) return;
     setText(note, "");

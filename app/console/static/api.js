@@ -1,5 +1,7 @@
 // Calls to the server. Paths are relative, so the console also works behind a proxy that adds a prefix.
 
+import { inPageWords } from "./wording.js";
+
 const KEY = "loramux-key";
 const DATA = "data: ";
 
@@ -9,26 +11,28 @@ export const keepKey = (key) => (key ? sessionStorage.setItem(KEY, key) : sessio
 
 /** A failed call. The status is 0 if nothing answered. */
 export class Problem extends Error {
-  constructor(status, detail) {
-    super(detail);
+  constructor(status, detail, code) {
+    super(inPageWords(code, detail));
     this.status = status;
+    this.code = code;
   }
 }
 
 function refusal(status, text) {
-  let detail = `The answer was HTTP ${status}, and not from loramux. Check any proxy in front of it.`;
   try {
-    detail = JSON.parse(text).detail ?? detail;
+    const { detail, code } = JSON.parse(text);
+    if (detail) return new Problem(status, detail, code);
   } catch {
     // a proxy's error page
   }
-  return new Problem(status, detail);
+  return new Problem(status, `The answer was HTTP ${status}, and not from loramux. Check any proxy in front of it.`);
 }
 
 function headersFor(key, version) {
   const headers = {};
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   if (version) headers["If-Match"] = `"${version}"`;
+  if (version === 0) headers["If-None-Match"] = "*";
   return headers;
 }
 
@@ -41,7 +45,10 @@ async function send(method, path, { body, version, signal, key = keptKey() } = {
   return response;
 }
 
-/** Options: a JSON `body`, the `version` that must be current, a `signal`, and a `key` other than the kept one. */
+/**
+ * Options: a JSON `body`, the `version` that must be current (0 for an id that must be free), a `signal`, and a `key`
+ * other than the kept one.
+ */
 export async function call(method, path, options) {
   const response = await send(method, path, options);
   return response.status === 204 ? null : response.json();
@@ -51,6 +58,17 @@ export const list = (query, signal) => call("GET", `admin/adapters?${new URLSear
 
 /** Slashes are escaped too, or the browser would turn a/../b into b, which is another adapter. */
 export const adapterPath = (id) => `admin/adapters/${encodeURIComponent(id)}`;
+
+/** The id's record; or `{id, version, versions, unloaded}` if it is kept but not served; or null if it is free. */
+export async function lookUp(id, signal) {
+  try {
+    return await call("GET", adapterPath(id), { signal });
+  } catch (error) {
+    if (error.code !== "adapter_not_found") throw error;
+  }
+  const { unloaded } = await list({ prefix: id, limit: 1 }, signal);
+  return unloaded?.[0].id === id ? { ...unloaded[0], unloaded: true } : null;
+}
 
 /** Of the two ways to make a request, only XMLHttpRequest reports an upload's progress. */
 export function upload(path, form, { version, signal, onprogress }) {
@@ -82,7 +100,7 @@ export async function* generate(body, signal) {
       const data = line.slice(DATA.length);
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw new Problem(event.error.status, event.error.detail);
+      if (event.error) throw new Problem(event.error.status, event.error.detail, event.error.code);
       yield event;
     }
   }

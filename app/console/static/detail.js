@@ -1,6 +1,6 @@
 // One adapter: its record, its versions and where they are, and the changes that can be made to it.
 
-import { adapterPath, call, latestOnly } from "./api.js";
+import { adapterPath, call, latestOnly, lookUp } from "./api.js";
 import { compare } from "./compare.js";
 import { confirmed } from "./confirm.js";
 import { $, cell, el, redraw, residency, setText, tag } from "./dom.js";
@@ -10,6 +10,7 @@ import { askForUpload } from "./upload.js";
 const panel = $("#detail");
 const body = $("#detail-body");
 const problem = $("#detail-problem");
+const notice = $("#detail-notice");
 const nextSignal = latestOnly();
 let id = null;
 let shown = null; // the record, once it has come
@@ -19,19 +20,24 @@ export const shownId = () => id;
 
 const announce = () => document.dispatchEvent(new Event("adapters-changed"));
 
-export function showDetail(chosen) {
+export function showDetail(chosen, outcome = "") {
   [id, shown] = [chosen, null];
   panel.hidden = !id;
   $("#detail-title").textContent = id;
   problem.textContent = "";
+  notice.textContent = outcome;
   body.replaceChildren(el("p", { className: "empty" }, "Loading…"));
   $(id ? "#detail-title" : "#filter").focus();
   announce();
 }
 
+const versionButton = (label, version, onclick) =>
+  el("button", { "aria-label": `${label}: version ${version}`, "data-focus": label + version, onclick }, label);
+
+const versionTable = (rows) =>
+  el("div", { className: "versions" }, el("table", { "aria-label": "Versions" }, el("tbody", {}, ...rows)));
+
 function versionRow(record, { version, created, source, digest }) {
-  const button = (label, onclick) =>
-    el("button", { "aria-label": `${label}: version ${version}`, "data-focus": label + version, onclick }, label);
   const places = (record.residency ?? []).filter((place) => place.version === version);
   const tiers = ["device", "host"].flatMap((tier) => {
     const replicas = places.filter((place) => place.tier === tier).map((place) => place.replica);
@@ -47,13 +53,13 @@ function versionRow(record, { version, created, source, digest }) {
     cell("wide muted", el("time", { title: created }, ago(created))),
     cell(
       "actions",
-      digest !== record.digest && button("Roll back", () => rollBack(version)),
-      button("Compare", () => compare(`${record.id}@${version}`)),
+      digest !== record.digest && versionButton("Roll back", version, () => rollBack(version)),
+      versionButton("Compare", version, () => compare(`${record.id}@${version}`)),
     ),
   );
 }
 
-function draw(record) {
+function served(record) {
   const facts = {
     "Trained on": record.trained_on ?? "not recorded",
     Modules: record.modules.join(", "),
@@ -62,27 +68,41 @@ function draw(record) {
     Kept: plural(record.versions.length, "version"),
   };
   const versions = record.versions.toSorted((a, b) => b.version - a.version).map((one) => versionRow(record, one));
-  const scrolled = $(".versions", body)?.scrollTop;
-  redraw(body, [
+  return [
     ...record.warnings.map((warning) => el("p", { className: "warning" }, warning)),
     el("dl", {}, ...Object.entries(facts).flatMap(([name, value]) => [el("dt", {}, name), el("dd", {}, value)])),
-    el("div", { className: "versions" }, el("table", { "aria-label": "Versions" }, el("tbody", {}, ...versions))),
-  ]);
-  $(".versions", body).scrollTop = scrolled;
-  setText($("#detail-pin"), record.pinned ? "Unpin" : "Pin");
+    versionTable(versions),
+  ];
+}
+
+function unloaded({ versions }) {
+  const row = (version) =>
+    el("tr", {}, cell("", `v${version}`), cell("actions", versionButton("Serve", version, () => serveAgain(version))));
+  const state = "This adapter was unloaded, so requests for it are refused. These versions are kept.";
+  return [el("p", { className: "muted" }, state), versionTable(versions.toSorted((a, b) => b - a).map(row))];
+}
+
+function draw(record) {
+  shown = record;
+  redraw(body, !record || record.damaged ? [] : record.unloaded ? unloaded(record) : served(record));
+  $("#detail-upload").hidden = !record?.version;
+  $("#detail-pin").hidden = !record?.digest;
+  $("#detail-delete").hidden = !record;
+  setText($("#detail-pin"), record?.pinned ? "Unpin" : "Pin");
 }
 
 export async function refreshDetail() {
   const signal = nextSignal();
   if (!id) return;
   try {
-    draw((shown = await call("GET", adapterPath(id), { signal })));
+    draw(await lookUp(id, signal));
+    if (!shown) throw new Error(`${id} has been deleted.`);
     if (readFailed) problem.textContent = "";
     readFailed = false;
   } catch (error) {
     if (signal.aborted) return;
-    if (error.status === 404) shown = null;
-    if (!shown) body.replaceChildren();
+    if (error.code === "store_damaged") draw({ id, damaged: true });
+    else if (!shown) draw(null);
     readFailed = true;
     setText(problem, error.message);
   }
@@ -90,7 +110,7 @@ export async function refreshDetail() {
 
 /** Applies only if the version that the user saw is still current. */
 async function change(seen, method, request) {
-  problem.textContent = "";
+  problem.textContent = notice.textContent = "";
   panel.ariaBusy = "true";
   try {
     await call(method, adapterPath(seen.id), { body: request, version: seen.version });
@@ -112,9 +132,17 @@ async function rollBack(version) {
   }
 }
 
+async function serveAgain(version) {
+  const seen = shown;
+  const consequence = `Its weights become version ${seen.version + 1}, and requests for this id are served again.`;
+  if (await confirmed(`Serve version ${version} of ${seen.id}?`, consequence, "Serve")) {
+    await change(seen, "PUT", { version });
+  }
+}
+
 $("#detail-delete").onclick = async () => {
   const seen = shown;
-  const consequence = "Every version is removed for good. Running requests finish, and new ones get 404.";
+  const consequence = "Every version is removed for good. Running requests finish, and new ones are refused.";
   if (seen && (await confirmed(`Delete ${seen.id}?`, consequence, "Delete"))) await change(seen, "DELETE");
 };
 $("#detail-pin").onclick = () => shown && change(shown, "PUT", { pinned: !shown.pinned });

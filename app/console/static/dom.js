@@ -39,6 +39,6 @@ export function afterTyping(input, act) {
 
 export const cell = (className, ...children) => el("td", { className }, ...children);
 
-export const tag = (text) => el("span", { className: "tag" }, text);
+export const tag = (text, tone = "") => el("span", { className: `tag ${tone}` }, text);
 
 export const residency = (tier) => el("span", { className: `dot ${tier ?? ""}` }, tier ?? "store");

@@ -6,9 +6,11 @@ import re
 import shutil
 import signal
 import time
+from contextlib import contextmanager
 from urllib.parse import urlencode
 
 import httpx
+import psutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -22,6 +24,7 @@ from tests.serving import ADMIN_KEY, engine_paused, wait_until
 from tests.tiny import EOS, load_oracle
 
 LONG_WINDED = "The"  # the base model fills its context after this
+API_WORDS = re.compile(r"`|If-Match|/admin/|\b(GET|PUT|DELETE)\b")
 MARKUP = "\"'><img src=x onerror=alert(1)>&lt;"
 
 
@@ -111,7 +114,7 @@ def test_upload_compare_roll_back_and_delete(page, server, world, tmp_path):
     button(page, "Delete").click()
     server.add("shop/support", world.root / "b")  # while the question is open
     button(page.locator("#confirm"), "Delete").click()
-    expect(page.locator("#detail-problem")).to_contain_text("is at version 4")
+    expect(page.locator("#detail-problem")).to_contain_text("Someone else changed this adapter")
     expect(page.locator("#detail tr").first).to_contain_text("v4current")
     button(page, "Delete").click()
     button(page.locator("#confirm"), "Delete").click()
@@ -167,14 +170,163 @@ def test_the_marks_around_reasoning_show(page, server, world):
     assert run(page, "Hello", 16)["reasoner"] == "".join(turn)
 
 
-def test_a_damaged_adapter_is_named_beside_the_others(page, server):
+def test_a_damaged_adapter_is_listed_and_can_be_deleted(page, server):
     log = server.log_path.parent / "store" / "ids" / encode_id("torn")
     log.mkdir()
     (log / "1").write_bytes(b"{")
-    expect(page.locator("#adapters-problem")).to_contain_text("Damaged in the store: torn")
+    expect(page.locator("#adapters tr", has_text="torn")).to_have_text("torndamaged")
     expect(button(page, "a")).to_be_visible()
-    server.http.delete("/admin/adapters/torn").raise_for_status()
-    expect(page.locator("#adapters-problem")).to_be_empty()
+    button(page, "torn").click()
+    expect(page.locator("#detail-problem")).to_contain_text("damaged")
+    expect(page.locator("#detail")).not_to_contain_text(API_WORDS)
+    button(page, "Delete").click()
+    button(page.locator("#confirm"), "Delete").click()
+    expect(button(page, "torn")).to_have_count(0)
+    assert record(server, "torn")["code"] == "adapter_not_found"
+
+
+def test_an_unloaded_adapter_is_listed_and_can_be_served_again(page, server, world):
+    for name in "a", "b":
+        server.add("resting", world.root / name)
+    server.http.post("/v1/unload_lora_adapter", json={"lora_name": "resting"}).raise_for_status()
+    expect(page.locator("#adapters tr", has_text="resting")).to_have_text("restingunloaded")
+    add_column(page, "resting")
+    run(page, "Hello", 1)
+    expect(page.locator("article .problem").last).to_contain_text("unloaded")
+    expect(page.locator("article .problem").last).not_to_contain_text(API_WORDS)
+
+    button(page, "Upload").click()
+    page.get_by_label("Id", exact=True).fill("resting")
+    upload(page, world.root / "a")
+    expect(page.locator("#confirm")).to_contain_text("is unloaded")
+    button(page.locator("#confirm"), "Cancel").click()
+    button(page.locator("#upload"), "Cancel").click()
+
+    button(page, "resting").click()
+    button(page, "Serve: version 1").click()
+    promised = re.search(r"become version (\d+)", page.locator("#confirm p").text_content())[1]
+    button(page, "Serve").click()
+    expect(page.locator("#detail tr").first).to_contain_text(f"v{promised}current")
+    assert record(server, "resting")["digest"] == record(server, "a")["digest"]
+
+
+def test_an_upload_asks_before_it_replaces_and_says_what_it_did(page, server, world, tmp_path):
+    first, second = (shutil.copytree(world.root / name, tmp_path / name / "out") for name in "ab")
+    question, notice = page.locator("#confirm"), page.locator("#detail-notice")
+    button(page, "Upload").click()
+    upload(page, first)
+    expect(notice).to_contain_text("Registered as version 1")
+
+    button(page, "Upload").click()
+    upload(page, second)
+    expect(question).to_contain_text("out is already at version 1")
+    button(question, "Cancel").click()
+    expect(page.locator("#upload progress")).to_be_hidden()
+    assert record(server, "out")["version"] == 1
+    button(page, "Register").click()
+    button(question, "Register version 2").click()
+    expect(notice).to_contain_text("Registered as version 2")
+
+    expect(page.locator("#detail tr")).to_have_count(2)
+    button(page, "New version").click()
+    upload(page, second)
+    expect(notice).to_have_text("No new version was made: version 2 already has these files.")
+
+    expect(page.locator("#detail tr")).to_have_count(2)
+    button(page, "New version").click()
+    server.add("out", world.root / "a")  # while the dialog is open
+    upload(page, first)
+    expect(question).to_contain_text("out is already at version 3")
+    server.add("out", world.root / "b")  # and while the question is
+    button(question, "Register version 4").click()
+    expect(page.locator("#upload .problem")).to_contain_text("Someone else changed this adapter")
+    button(page, "Register").click()
+    button(question, "Register version 5").click()
+    expect(notice).to_contain_text("Registered as version 5")
+    assert record(server, "out")["digest"] == record(server, "a")["digest"]
+
+    expect(page.locator("#detail tr")).to_have_count(5)
+    assert page.locator(".versions").evaluate("box => box.scrollHeight === box.clientHeight")  # none is hidden
+
+
+def test_an_id_that_is_taken_during_an_upload_is_not_replaced(page, server, world):
+    def take_it_first(route):
+        if route.request.method == "PUT":
+            server.add("raced", world.root / "a")
+        route.continue_()
+
+    page.route("**/admin/adapters/raced", take_it_first)
+    button(page, "Upload").click()
+    page.get_by_label("Id", exact=True).fill("raced")
+    page.get_by_label("Or a source").fill(str(world.root / "b"))
+    button(page, "Register").click()
+    expect(page.locator("#upload .problem")).to_contain_text("Someone else changed this adapter")
+    assert record(server, "raced")["digest"] == record(server, "a")["digest"]
+
+
+@contextmanager
+def packer_paused(server):
+    """An upload then arrives whole, and waits to be checked."""
+    children = psutil.Process(server.process.pid).children()
+    [packer] = [each for each in children if "loramux.app.packer" in each.cmdline()]
+    packer.suspend()
+    try:
+        yield
+    finally:
+        packer.resume()
+
+
+def test_cancel_stops_an_upload_or_says_that_it_is_too_late(page, server, world):
+    network, dialog = page.context.new_cdp_session(page), page.locator("#upload")
+
+    def send(id, folder, bytes_a_second=-1):
+        conditions = {"offline": False, "latency": 0, "downloadThroughput": -1, "uploadThroughput": bytes_a_second}
+        network.send("Network.emulateNetworkConditions", conditions)
+        button(page, "Upload").click()
+        page.get_by_label("Id", exact=True).fill(id)
+        with page.expect_request(lambda request: request.method == "PUT"):
+            upload(page, folder)
+
+    network.send("Network.enable")
+    send("stopped", world.root / "a", bytes_a_second=1000)
+    with page.expect_event("requestfailed"):
+        button(dialog, "Cancel").click()
+    expect(dialog).to_be_hidden()
+
+    with packer_paused(server):
+        send("late", world.root / "a")
+        wait_until(lambda: any(server.log_path.parent.glob("store/staging/**/adapter_model.safetensors")))
+        page.keyboard.press("Escape")
+        expect(dialog.locator(".notice")).to_contain_text("too late to cancel")
+    expect(page.locator("#detail-notice")).to_contain_text("It was too late to cancel. Registered as version 1")
+    assert record(server, "stopped")["code"] == "adapter_not_found"
+
+    broken = shutil.copytree(world.root / "a", world.root / "broken-weights")
+    (broken / "adapter_model.safetensors").write_bytes(b"not weights")
+    with packer_paused(server):
+        button(page, "Upload").click()
+        page.get_by_label("Id", exact=True).fill("refused")
+        page.get_by_label("Or a source").fill(str(broken))
+        with page.expect_request(lambda request: request.method == "PUT"):
+            button(page, "Register").click()
+        button(dialog, "Cancel").click()
+        button(dialog, "Close").click()
+        expect(dialog).to_be_hidden()
+    expect(dialog.locator(".problem")).to_contain_text("adapter_model.safetensors")  # it opens again to say so
+
+
+def test_errors_are_in_the_words_of_the_page(browser, server, world):
+    server.add("acme/words", world.root / "a")
+    with tab(browser, f"{server.url}/?compare=acme/absent&compare=acme/words@9", key=key_of("acme")) as page:
+        problems = page.locator("article .problem")
+        run(page, "Hello", 10_000)
+        expect(problems).to_contain_text(["Max tokens", "acme/absent", "acme/words"])
+        expect(page.locator("#answers")).not_to_contain_text(API_WORDS)
+        button(page, "acme/words").click()
+        expect(page.locator("#detail tr")).to_have_count(1)
+        button(page, "Pin").click()
+        expect(page.locator("#detail-problem")).to_contain_text("may not pin")
+        expect(page.locator("#detail-problem")).not_to_contain_text(API_WORDS)
 
 
 def test_the_content_policy_refuses_markup_and_other_origins(browser, server):
