@@ -52,7 +52,7 @@ class Worker:
                 case Advance():
                     self._ask(self._sequences[order.id], order.tokens, order.guesses)
                 case Compile():
-                    self._grammars[order.number] = compiled = Future()
+                    self._grammars[order.number] = compiled = Future[CompiledGrammar]()
                     lane = order.tenant, hash(order.grammar) % A_TENANT
                     self._compiling.add(lane, partial(self._compile, order.grammar, compiled))
                 case Forget():
