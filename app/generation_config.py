@@ -40,7 +40,7 @@ CONSTRAINTS: dict[str, Any] = {
     "begin_suppress_tokens": Annotated[list[Id], Meta(max_length=MAX_PHRASE_TOKENS)],
     "bad_words_ids": list[Phrase],
     "sequence_bias": list[tuple[Phrase, float]],
-    "no_repeat_ngram_size": Annotated[int, Meta(ge=0, le=256)],
+    "no_repeat_ngram_size": Annotated[int, Meta(ge=0, le=64)],
 }
 
 
@@ -70,7 +70,8 @@ class GenerationDefaults(SamplingDefaults):
     def check(self) -> None:
         """Raises ValueError if a setting is not obeyed."""
         if self.unsupported:
-            raise ValueError(f"{FILE} must not set {' or '.join(self.unsupported)}")
+            names = ", ".join(self.unsupported)
+            raise ValueError(f"remove what cannot be obeyed from {FILE}, or config.json in its absence: {names}")
 
 
 def read_generation_config(content: bytes | None) -> GenerationDefaults:
@@ -91,7 +92,7 @@ def read_generation_config(content: bytes | None) -> GenerationDefaults:
             _check_constraint(name, given[name])
         except ValueError as error:
             given.pop(name, None)
-            unsupported.append(f"{name} as it does ({error})")
+            unsupported.append(f"{name} ({error})")
     stops = given.get("stop_strings", ())
     return GenerationDefaults(
         **msgspec.structs.asdict(sampling),

@@ -17,13 +17,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.app.engine.scores import Scores, score
-from loramux.app.engine.token_rules import ANY, Rules, load_rules
+from loramux.app.engine.token_rules import ANY, HUGE, Rules, load_rules
 from loramux.app.engine.transfer import download, upload
 from loramux.app.messages import Score
 from loramux.app.sampling_params import Sampling, TokenRules
 from loramux.kernels import sampling
 
-HUGE = 1e30  # settings are clipped to this and its inverse, so that float32 holds them and no 0 meets an inf
 SEAT = np.dtype(
     [
         ("seed", np.int64),
@@ -266,8 +265,8 @@ class Sampler:
             places, seats, after = self._upload(
                 np.stack([row_of * x.shape[1] + changes["token"], index[row_of], changes["after"]])
             )
-            holds = (after == ANY) | (after == self._last_tokens.index_select(0, seats))
-            x.view(-1).index_add_(0, places, torch.where(holds, self._upload(changes["bias"]), 0.0))
+            other = (after != ANY) & (after != self._last_tokens.index_select(0, seats))
+            x.view(-1).index_add_(0, places, self._upload(changes["bias"]).masked_fill_(other, 0))
 
     def _filter(self, x: Tensor, rows: NDArray[np.void]) -> Tensor:
         """x [rows, width] has 0 as each row's largest, or else is broken."""

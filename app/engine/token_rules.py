@@ -17,7 +17,7 @@ from loramux.app.sampling_params import TokenRules
 
 ANY = -1
 CHANGE = np.dtype([("after", np.int32), ("token", np.int32), ("bias", np.float32)])  # `after` is a token, or ANY
-HUGE = 1e30
+HUGE = 1e30  # settings are clipped to this and its inverse, so that float32 holds them and no 0 meets an inf
 Changes = NDArray[np.void]
 
 

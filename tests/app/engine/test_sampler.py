@@ -240,7 +240,7 @@ def test_broken_rows_are_reported_and_change_no_other(settings, width):
     logits[0], logits[1, 17], logits[2], logits[3, 5] = torch.nan, torch.nan, -torch.inf, torch.inf
     tokens, scores = Batch([settings] * 5, width).sample(logits)
     assert tokens == [-1, -1, -1, 5, expected[4]]
-    assert b"null" not in msgspec.json.encode(scores)
+    assert all(math.isnan(score.logprob) == (row < 4) for row, score in scores.items())
 
 
 def test_warming_leaves_no_state_behind():
