@@ -167,7 +167,7 @@ def test_a_base_with_a_setting_that_is_not_obeyed_is_refused(world, tmp_path, fi
     model = shutil.copytree(world.model, tmp_path / "model")
     (model / "generation_config.json").unlink()
     (model / file).write_text(json.dumps(json.loads((model / "config.json").read_text()) | {"num_beams": 4}))
-    with pytest.raises(ValueError, match="cannot be obeyed.*num_beams"):
+    with pytest.raises(ValueError, match=r"cannot be obeyed.*num_beams"):
         Codecs(model, None)
 
 
