@@ -6,7 +6,7 @@ import torch
 
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
-from loramux.kernels.attention_reference import CacheView
+from loramux.kernels.attention.metadata import CacheView
 
 GPU_HEAD_WIDTHS = (64, 128, 256, 512)  # FlashInfer's
 

@@ -101,7 +101,7 @@ class Checkpoint:
         """A module's weight with no quantization left, in memory of its own."""
         table, start = torch.empty(self._shapes[module], dtype=dtype, device=device), 0
         for block in self.blocks(module, device):
-            values = block.values if isinstance(block, Dense) else block.dequantized()
+            values = block.dequantized()
             table[start : (start := start + len(values))] = values
         return table
 

@@ -10,15 +10,14 @@ from loramux.base_model.blocks import LOADERS
 from loramux.base_model.blocks.block import Batch, Block, Buffers, Loading, Output, Read, Step
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.experts import Mixture, load_mixture
-from loramux.base_model.joints import BaseJoints, Joints
-from loramux.base_model.norms import load_output_norm
+from loramux.base_model.norms import load_norm
+from loramux.base_model.ops import LayerOps
 from loramux.base_model.progress import with_progress
-from loramux.base_model.projection import Projection, load_norm, load_projection
+from loramux.base_model.projection import Projection, load_projection
 from loramux.base_model.rotary import rotary_table
 from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, Site
 from loramux.base_model.state import State
-from loramux.base_model.variants import SettlingBaseJoints, Variant, VariantJoints, select_variant_kernels
-from loramux.kernels.select import select_kernels
+from loramux.kernels.ops import select_gemms, select_kernels
 
 READERS = 6
 
@@ -26,18 +25,19 @@ READERS = 6
 class Decoder:
     def __init__(
         self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device,
-        fp8_cache: bool = False, ordered: bool = False,
+        fp8_cache: bool = False, batch_invariant: bool = False,
     ) -> None:  # fmt: skip
-        """With `ordered`, a GPU's kernels give a row the same result in any batch."""
-        self.config, self.sites, self.ordered = checkpoint.config, checkpoint.sites, ordered
-        self.kernels = select_kernels(device, ordered)
+        """With `batch_invariant`, a GPU's kernels give a row the same result in any batch."""
+        self.config, self.sites, self.batch_invariant = checkpoint.config, checkpoint.sites, batch_invariant
+        self.ops = LayerOps(select_kernels(device))  # of a step with no adapters
+        gemms = select_gemms(device, batch_invariant)
         self.norm = load_norm(checkpoint, FINAL_NORM, dtype, device)
         sites = [site for site in checkpoint.sites if not site.experts]  # those are loaded with their router
 
         def load(site: Site) -> Projection | Mixture:
             if site.kind == "router":
                 return load_mixture(checkpoint, site, dtype, device)
-            return load_projection(checkpoint, site, dtype, device, ordered)
+            return load_projection(checkpoint, site, dtype, device, gemms)
 
         with ThreadPoolExecutor(READERS) as readers:
             modules = [EMBEDDING] if self.config.tied else [EMBEDDING, HEAD]
@@ -52,22 +52,7 @@ class Decoder:
             mixture = next((each for each in own if isinstance(each, Mixture)), None)
             loading = Loading(checkpoint, dtype, device, fp8_cache, number, projections, mixture)
             self.blocks.append(LOADERS[type(part)](part, loading))
-        self.variant = self._variant(checkpoint, dtype, device)
         checkpoint.check_all_read()
-
-    def _variant(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Variant | None:
-        """None if Llama's joints can run every block."""
-        family = self.config.family
-        norms = {s.index: load_output_norm(checkpoint, s, dtype, device) for s in checkpoint.sites if s.output_norms}
-        heads = {site: own for block in self.blocks for site, own in block.heads.items()}
-        gelu = family.activation != "silu"
-        differs = norms or heads or gelu or self.config.experts or family.layer
-        return Variant(select_variant_kernels(device), norms, heads, gelu) if differs else None
-
-    def base_joints(self) -> Joints:
-        if self.variant:
-            return VariantJoints(self.variant, SettlingBaseJoints(self.kernels, self.variant))
-        return BaseJoints(self.kernels)
 
     @property
     def states(self) -> dict[int, State]:
@@ -82,11 +67,9 @@ class Decoder:
         ids = torch.zeros_like(positions, dtype=torch.int64)
         return Batch(embedded, hidden, positions, slots, slots, ids, angles, states, Buffers(hidden))
 
-    def forward(self, batch: Batch, joints: Joints, read: Read) -> None:
-        step, hidden, last = Step(batch, joints, self.kernels, read), batch.hidden.zero_(), Output(None, batch.embedded)
+    def forward(self, batch: Batch, ops: LayerOps, read: Read) -> None:
+        """From `batch.embedded` to `batch.hidden`."""
+        step, hidden, last = Step(batch, ops, read), batch.hidden.zero_(), Output(None, batch.embedded)
         for block in self.blocks:
             last = block.run(last, step)
-        if last.done:
-            joints.add(last.done, last.y, hidden)
-        else:
-            hidden.add_(last.y)
+        hidden.add_(ops.finish(*last))

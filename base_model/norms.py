@@ -5,7 +5,7 @@ from torch import Tensor
 
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.sites import Site
-from loramux.kernels.variant_reference import OutputNorm
+from loramux.kernels.operands import Norm, OutputNorm
 
 
 def norm_weight(checkpoint: Checkpoint, module: str, width: int) -> Tensor:
@@ -13,15 +13,22 @@ def norm_weight(checkpoint: Checkpoint, module: str, width: int) -> Tensor:
     return checkpoint.vector(f"{module}.weight", width) + checkpoint.config.family.offset_of(module)
 
 
+def load_norm(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: torch.device, width: int = 0) -> Norm:
+    """Of the hidden state, unless a width is given."""
+    weight = norm_weight(checkpoint, module, width or checkpoint.config.hidden)
+    return Norm(weight.to(device, dtype), checkpoint.config.norm_eps)
+
+
 def load_output_norm(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> OutputNorm:
     weight = torch.stack([norm_weight(checkpoint, *norm) for norm in site.output_norms])
     groups = tuple(width // weight.shape[1] for width in site.widths[: len(weight)])
     bare = sum(site.widths[len(weight) :]) // weight.shape[1] if site.bare_norms else 0
     eps = checkpoint.config.norm_eps / site.output_scale**2
-    return OutputNorm(weight.to(device, dtype), eps, groups, bare, site.gated)
+    return OutputNorm(weight.to(device, dtype), eps, groups, bare, site.gated, site.inputs)
 
 
 def load_other_norms(checkpoint: Checkpoint, site: Site, dtype: torch.dtype, device: torch.device) -> list[OutputNorm]:
     """Each over a whole row."""
+    eps = checkpoint.config.norm_eps
     weights = (norm_weight(checkpoint, *norm)[None].to(device, dtype) for norm in site.other_norms)
-    return [OutputNorm(weight, checkpoint.config.norm_eps, (1,)) for weight in weights]
+    return [OutputNorm(weight, eps, start=site.other_norm_start(n)) for n, weight in enumerate(weights)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from loramux.kernels.attention_reference import Sequences
+from loramux.kernels.attention.metadata import Sequences
 
 
 def workspace_bytes(seats: int) -> int:

@@ -1,65 +1,189 @@
-"""The forms that a projection's weight takes in memory. Each is [outputs, inputs]."""
+"""The forms that a linear layer's weight takes in memory. Each knows its own GEMM.
 
-from collections.abc import Sequence
+A checkpoint format that none of these can hold needs a subclass of `Weight` here, and a GEMM in `kernels.ops.Gemms`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from loramux.kernels import reference
-from loramux.kernels.packing import LONGEST_CHUNK, Packed, fp8_over_256, pack
+from loramux.kernels.elementwise.reference import quantize
+from loramux.kernels.gemm.packing import LONGEST_CHUNK, Packed, fp8_over_256, pack
+from loramux.kernels.gemm.reference import decode_blocks, quantize_int8
+from loramux.kernels.moe.operands import Stack
+from loramux.kernels.operands import Input
+from loramux.kernels.ops import Gemms
+from loramux.kernels.platform import Platform
+
+Matmul = Callable[[Input], Tensor]
+
+
+class Weight(ABC):
+    """A matrix of [outputs, inputs], quantized or not."""
+
+    fp8_input = False  # whether its matmul takes an Input in FP8
+
+    @property
+    @abstractmethod
+    def outputs(self) -> int: ...
+
+    @abstractmethod
+    def dequantized(self) -> Tensor:
+        """In float32."""
+
+    @abstractmethod
+    def matmul(self, gemms: Gemms, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
+        """x -> x @ weight.T + bias, in that dtype."""
+
+    @abstractmethod
+    def concatenated(self, others: Sequence[Self]) -> Self:
+        """With the others' rows below its own. Always a copy, so that on a CPU nothing stays a view of the file."""
+
+    @abstractmethod
+    def stacked(self, experts: list[list[Self]]) -> Stack:
+        """For the MoE kernels: each expert's weights, which all have this one's form."""
+
+    def for_platform(self, platform: Platform, dtype: torch.dtype) -> "Weight":
+        """The same values, in a form that the platform multiplies."""
+        return self
+
+    def has_form_of(self, other: "Weight") -> bool:
+        return type(self) is type(other)
+
+    def concatenates(self, other: "Weight") -> bool:
+        return self.has_form_of(other)
 
 
 @dataclass(frozen=True)
-class Dense:
+class Unpacked(Weight):
+    """A weight with one element of a tensor for each value."""
+
     values: Tensor
+    scales: Tensor | None = None  # float32
+
+    @property
+    def outputs(self) -> int:
+        return len(self.values)
+
+    def concatenated(self, others: Sequence[Self]) -> Self:
+        scales = [each.scales for each in (self, *others) if each.scales is not None]
+        return type(self)(torch.cat([each.values for each in (self, *others)]), torch.cat(scales) if scales else None)
+
+    def stacked(self, experts: list[list[Self]]) -> Stack:
+        first, *others = (weight for own in experts for weight in own)
+        whole = first.concatenated(others)
+        return Stack(whole.values, whole.outputs // len(experts), whole.scales)
+
+
+class Dense(Unpacked):
+    """Not quantized."""
 
     def dequantized(self) -> Tensor:
         return self.values.float()
 
+    def matmul(self, gemms: Gemms, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
+        gemm = gemms.dense(self.values, bias)
+        return lambda x: gemm(x.values)
 
-@dataclass(frozen=True)
-class Fp8:
-    """Multiplied with inputs that are rounded to FP8 too, with a scale for each token."""
+    def for_platform(self, platform: Platform, dtype: torch.dtype) -> Weight:
+        return Dense(self.values.to(dtype))
 
-    values: Tensor
-    scales: Tensor  # [outputs] float32
+
+class Fp8(Unpacked):
+    """W8A8 in FP8, with a scale for each output and for each token."""
+
+    scales: Tensor  # [outputs]
+    fp8_input = True
 
     def dequantized(self) -> Tensor:
         return fp8_over_256(self.values).mul_(256 * self.scales[:, None])
 
+    def matmul(self, gemms: Gemms, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
+        return lambda x: gemms.fp8(x, self.values, self.scales, bias, dtype)
 
-@dataclass(frozen=True)
-class BlockFp8:
-    """Multiplied with inputs that are rounded to FP8 too, with a scale for each token and block."""
+    def for_platform(self, platform: Platform, dtype: torch.dtype) -> Weight:
+        if platform.has_fp8:
+            return self
+        codes = self.values.view(torch.uint8)
+        return WeightOnly(pack("fp8", codes, self.scales[:, None], whole_row(codes.shape[1])))
 
-    values: Tensor
-    scales: Tensor  # [blocks down, blocks across] float32
+
+class BlockFp8(Unpacked):
+    """W8A8 in FP8, with a scale for each square block of the weight, and for each token and block of the input."""
+
+    scales: Tensor  # [blocks down, blocks across]
 
     def dequantized(self) -> Tensor:
-        return reference.decode_blocks(self.values, self.scales)
+        return decode_blocks(self.values, self.scales)
+
+    def matmul(self, gemms: Gemms, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
+        return lambda x: gemms.block_fp8(x.values, self.values, self.scales, bias)
 
 
-@dataclass(frozen=True)
-class Int8:
-    """Multiplied with inputs that are rounded to INT8 too, with a scale for each token."""
+class Int8(Unpacked):
+    """W8A8 in INT8, with a scale for each output and for each token."""
 
-    values: Tensor
-    scales: Tensor  # [outputs] float32
+    scales: Tensor  # [outputs]
 
     def dequantized(self) -> Tensor:
         return self.values.float().mul_(self.scales[:, None])
 
+    def matmul(self, gemms: Gemms, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
+        return lambda x: gemms.int8(x.values, self.values, self.scales, bias)
 
-Weight = Dense | Fp8 | BlockFp8 | Int8 | Packed
+
+@dataclass(frozen=True)
+class WeightOnly(Weight):
+    """W4A16 or W8A16: packed codes, multiplied with inputs that are not rounded."""
+
+    packed: Packed
+
+    @property
+    def outputs(self) -> int:
+        return self.packed.shape[0]
+
+    def dequantized(self) -> Tensor:
+        return self.packed.dequantized()
+
+    def matmul(self, gemms: Gemms, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
+        return lambda x: gemms.packed(x.values, self.packed, bias)
+
+    def concatenated(self, others: Sequence[Self]) -> Self:
+        parts = [each.packed for each in (self, *others)]
+        words, scales = torch.cat([part.words for part in parts], 1), torch.cat([part.scales for part in parts], 1)
+        factors = [part.factors for part in parts if part.factors is not None]
+        return type(self)(
+            replace(parts[0], words=words, scales=scales, factors=torch.cat(factors) if factors else None)
+        )
+
+    def stacked(self, experts: list[list[Self]]) -> Stack:
+        first, *others = (weight for own in experts for weight in own)
+        whole, orders = replace(first.concatenated(others).packed, order=None), [own[0].packed.order for own in experts]
+        stack = Stack(whole, whole.shape[0] // len(experts))
+        if all(order is None for order in orders):
+            return stack
+        same = torch.arange(whole.inputs, dtype=torch.int32, device=whole.words.device)
+        return stack._replace(orders=torch.stack([same if order is None else order for order in orders]))
+
+    def has_form_of(self, other: Weight) -> bool:
+        own = self.packed
+        return isinstance(other, WeightOnly) and (own.code, own.group) == (other.packed.code, other.packed.group)
+
+    def concatenates(self, other: Weight) -> bool:
+        """They must also take their inputs in one order."""
+        if not (isinstance(other, WeightOnly) and self.has_form_of(other)):
+            return False
+        own, theirs = self.packed.order, other.packed.order
+        return own is theirs or (own is not None and theirs is not None and own.equal(theirs))
 
 
-def quantized(weight: Dense, form: str) -> Fp8 | Int8:
-    if form == "int8":
-        return Int8(*reference.quantize_int8(weight.values))
-    values, scales = reference.quantize(weight.values)
-    assert scales is not None
-    return Fp8(values, scales)
+def quantized(weight: Dense, form: str) -> Weight:
+    """What `--quantize` makes of it."""
+    return Int8(*quantize_int8(weight.values)) if form == "int8" else Fp8(*quantize(weight.values))
 
 
 def whole_row(inputs: int) -> int:
@@ -67,40 +191,12 @@ def whole_row(inputs: int) -> int:
     return max(1 << (inputs - 1).bit_length(), LONGEST_CHUNK)
 
 
-def weight_only(weight: Fp8) -> Packed:
-    return pack("fp8", weight.values.view(torch.uint8), weight.scales[:, None], whole_row(weight.values.shape[1]))
-
-
-def stack(parts: Sequence[Weight]) -> list[Weight]:
+def merge(parts: Sequence[Weight]) -> list[Weight]:
     """The fewest weights whose outputs are those of the parts, side by side."""
     runs: list[list[Weight]] = []
     for part in parts:
-        if runs and alike(runs[-1][0], part):
+        if runs and runs[-1][0].concatenates(part):
             runs[-1].append(part)
         else:
             runs.append([part])
-    return [join(run) for run in runs]
-
-
-def alike(one: Weight, other: Weight) -> bool:
-    """Whether they can be joined."""
-    if not (isinstance(one, Packed) and isinstance(other, Packed)):
-        return type(one) is type(other)
-    if (one.code, one.group) != (other.code, other.group):
-        return False
-    if one.order is None or other.order is None:
-        return one.order is other.order
-    return one.order is other.order or one.order.equal(other.order)
-
-
-def join(run: list[Weight]) -> Weight:
-    """Always a copy, so that on a CPU nothing stays a view of the file."""
-
-    def joined(field: str, dim: int = 0) -> Tensor:
-        return torch.cat([getattr(part, field) for part in run], dim)
-
-    first = run[0]
-    if isinstance(first, Packed):
-        factors = None if first.factors is None else joined("factors")
-        return replace(first, words=joined("words", 1), scales=joined("scales", 1), factors=factors)
-    return Dense(joined("values")) if isinstance(first, Dense) else type(first)(joined("values"), joined("scales"))
+    return [first.concatenated(others) for first, *others in runs]

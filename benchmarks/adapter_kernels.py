@@ -6,17 +6,17 @@ from functools import partial
 import torch
 
 from benchmarks.rig import LLAMA_8B, MIXES, RANKS, Rig, Timer, tokens_of
-from loramux.kernels.low_rank import expand, shrink
-from loramux.kernels.products import Fp8Products
-from loramux.kernels.tuning import adapter_tables, tiling_for
-from loramux.lora.backends.grouped import GroupedBackend
+from loramux.kernels.gemm.fp8 import Fp8Gemm
+from loramux.kernels.lora.sgmv import expand, shrink
+from loramux.kernels.tuning.lora import tiling_for
+from loramux.lora.backends.flashinfer_backend import FlashInferBackend
 
 LAYERS = 32
 
 
 def alone(rig, timer, mix, tiling):
     """Microseconds for a layer's four shrinks, and for its four expands, with nothing beside them."""
-    plan, tokens = rig.joints(mix, tiling).plan, tokens_of(mix)
+    plan, tokens = rig.ops(mix, tiling).plan, tokens_of(mix)
     operands = {
         site.kind: (rig.normal(tokens, site.inputs), rig.normal(tokens, site.outputs)) for site in rig.sites[:4]
     }
@@ -32,7 +32,7 @@ def alone(rig, timer, mix, tiling):
 
 def with_flashinfer(rig, backend, mix, products):
     """Microseconds for a layer, launches included, since that backend runs outside CUDA graphs."""
-    forward, seconds = rig.forward(mix, None, products, backend.prepare(rig.runs(mix), tokens_of(mix), False)), []
+    forward, seconds = rig.forward(mix, None, products, backend.prepare(rig.segments(mix), tokens_of(mix))), []
     for _ in range(2):
         torch.cuda.synchronize()
         started = time.perf_counter()
@@ -46,9 +46,9 @@ def main():
     timer, device = Timer(), torch.device("cuda", 0)
     source, target = torch.randn(2, 1 << 28, device=device)
     speed = 2 * source.nbytes / timer.microseconds(lambda _: target.copy_(source), 4)
-    rig, products = Rig(LLAMA_8B, LAYERS, RANKS, tokens=8192, device=device), Fp8Products(device)
+    rig, products = Rig(LLAMA_8B, LAYERS, RANKS, tokens=8192, device=device), Fp8Gemm(device)
     rig.forward(MIXES["crowd"], None, products)()  # the libraries set themselves up outside a capture
-    grouped = GroupedBackend(rig.decoder(products), rig.arena)
+    grouped = FlashInferBackend(rig.decoder, rig.arena)
     a, b = (
         sum(widths) * 2 for widths in zip(*((s.inputs * len(s.slices), s.outputs) for s in rig.sites[:4]), strict=True)
     )
@@ -56,8 +56,8 @@ def main():
     print("| Mix | Shrinks | Bytes | Expands | Bytes | Base layer | Triton | FlashInfer |\n" + "|---" * 8 + "|")
     for name, mix in MIXES.items():
         tokens, ranks = tokens_of(mix), sum(RANKS[n] for n in {n for _, n in mix})
-        tiling = adapter_tables()[-1] if name == "prefill" else tiling_for(tokens)
-        shrinks, expands = [f"{t:.1f}" for t in alone(rig, timer, mix, tiling)] if tiling.slots else ["fused"] * 2
+        tiling = tiling_for(tokens)
+        shrinks, expands = [f"{t:.1f}" for t in alone(rig, timer, mix, tiling)]
         base, adapted = (timer.microseconds(rig.forward(mix, t, products), repeats=3) / LAYERS for t in (None, tiling))
         cells = (
             shrinks,

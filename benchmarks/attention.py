@@ -7,10 +7,10 @@ import torch
 
 from benchmarks.ordered import compile_together, timed
 from benchmarks.rig import DTYPE, Timer
-from loramux.kernels.attention import PagedAttention
-from loramux.kernels.attention_reference import AttentionShape, CacheView, Sequences
-from loramux.kernels.chosen_attention import LAUNCHES
-from loramux.kernels.ordered_attention import Launch, OrderedAttention
+from loramux.kernels.attention.auto_backend import LAUNCHES
+from loramux.kernels.attention.flashinfer_backend import PagedAttention
+from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
+from loramux.kernels.attention.triton_backend import Launch, OrderedAttention
 
 LAYERS, PAGES, TOKENS = 3, 11_000, 8192
 SHAPES = {  # heads, KV heads, width, the cache's type

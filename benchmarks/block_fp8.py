@@ -10,21 +10,21 @@ import torch
 
 from benchmarks.rig import DTYPE, Timer
 from benchmarks.weight_only import COLD_BYTES, SHAPES, copies, warm_time
-from loramux.kernels.block_product import choose_tiles, round_blocks, with_cublas
-from loramux.kernels.chaining import chained
+from loramux.kernels.gemm.block_fp8 import choose_tiles, round_blocks, with_cublas
+from loramux.kernels.gemm.split_k import new_semaphores
+from loramux.kernels.gemm.tiled import tiled_gemm
+from loramux.kernels.gemm.weight_only import packed_gemm
 from loramux.kernels.operands import FP8_BLOCK
-from loramux.kernels.splitting import new_arrivals
-from loramux.kernels.tiled_product import tiled_product
-from loramux.kernels.weight_only import packed_product
+from loramux.kernels.pdl import pdl_options
 
 
 def measure(timer, weights, packed, tokens, sweep):
-    (outputs, inputs), arrivals = weights[0].shape, new_arrivals(weights[0].device)
+    (outputs, inputs), semaphores = weights[0].shape, new_semaphores(weights[0].device)
     x, scales = torch.randn(tokens, inputs, dtype=DTYPE), torch.rand(outputs // FP8_BLOCK, inputs // FP8_BLOCK)
 
     def ours(tiles):
         def launch(weight):
-            tiled_product(round_blocks(x), weight, scales, None, DTYPE, tiles, arrivals, **chained(x.device))
+            tiled_gemm(round_blocks(x), weight, scales, None, DTYPE, tiles, semaphores, **pdl_options(x.device))
 
         return warm_time(timer, launch, weights)
 
@@ -32,13 +32,13 @@ def measure(timer, weights, packed, tokens, sweep):
     line = (
         f"ours {ours(chosen):6.1f}  cuBLAS {warm_time(timer, lambda w: with_cublas(x, w, scales, None), weights):6.1f}"
     )
-    line += f"  weight-only {warm_time(timer, lambda w: packed_product(x, w, None, arrivals), packed):6.1f}"
+    line += f"  weight-only {warm_time(timer, lambda w: packed_gemm(x, w, None, semaphores), packed):6.1f}"
     if sweep:
         times = {}
         for width, splits, stages in itertools.product((64, 128), (1, 2, 4), (4, 6)):
             tiles = chosen._replace(outputs=width, splits=splits, stages=stages)
             across, down, _ = tiles.grid(tokens, outputs)
-            if splits == 1 or across * down * splits <= len(arrivals):
+            if splits == 1 or across * down * splits <= len(semaphores):
                 times[width, splits, stages] = ours(tiles)
         line += "".join(f"  {each} {times[each]:.1f}" for each in sorted(times, key=times.get))
     return line

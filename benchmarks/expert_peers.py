@@ -10,23 +10,23 @@ import torch
 
 from benchmarks.expert_rig import SHAPES, ExpertRig
 from benchmarks.rig import DTYPE, Timer
-from loramux.kernels import rows
-from loramux.kernels.experts.fused import card_name
-from loramux.kernels.experts.products import multiply
-from loramux.kernels.experts.routing import logit_shares, route
-from loramux.kernels.experts.sorting import sort_visits
-from loramux.kernels.experts.tuning import choose_tiling
+from loramux.kernels.elementwise.quantization import quantize
+from loramux.kernels.moe.grouped_gemm import multiply
+from loramux.kernels.moe.routing import logit_shares, route
+from loramux.kernels.moe.sorting import sort_visits
+from loramux.kernels.platform import Platform
+from loramux.kernels.tuning.moe import choose_tiling
 
 SHAPE, TOKENS, BLOCK = SHAPES["qwen3-30b"], (64, 576, 8192), 128
 
 
 def tiling_of(rig, tokens):
-    return choose_tiling(rig.mixture.weights, tokens * SHAPE.top, card_name(rig.device))
+    return choose_tiling(rig.mixture.experts.weights, tokens * SHAPE.top, Platform.of(rig.device).name)
 
 
 def our_routing(rig, shares):
     counts = torch.empty(2, dtype=torch.int32)
-    chosen = route(shares, rig.mixture.routing, counts).chosen
+    chosen = route(shares, rig.mixture.experts.routing, counts).chosen
     return chosen, sort_visits(chosen, SHAPE.experts, counts, tiling_of(rig, len(chosen)).rows)[0]
 
 
@@ -41,16 +41,18 @@ def their_routing(logits, height):
 def our_products(rig, shares):
     (chosen, tiles), tokens, calls = our_routing(rig, shares), shares.shape[1], []
     tiling, sizes = tiling_of(rig, tokens), [(tokens, SHAPE.hidden), (tokens * SHAPE.top, SHAPE.width)]
-    for stacks, size, launch in zip(rig.mixture.weights.products, sizes, (tiling.gate_up, tiling.down), strict=True):
+    for stacks, size, launch in zip(
+        rig.mixture.experts.weights.products, sizes, (tiling.gate_up, tiling.down), strict=True
+    ):
         x, y = torch.randn(size, dtype=DTYPE), torch.empty(chosen.numel(), stacks[0].outputs, dtype=DTYPE)
-        calls.append((rows.quantize(x, stacks[0].span), chosen, stacks, y, tiles, launch))
+        calls.append((quantize(x, stacks[0].span), chosen, stacks, y, tiles, launch))
     return lambda *_: [multiply(*call) for call in calls]
 
 
 def their_products(rig, shares):
     counts = our_routing(rig, shares)[0].flatten().bincount(minlength=SHAPE.experts).int()
     height, mean, calls = -(-int(counts.max()) // BLOCK) * BLOCK, int(counts.float().mean().ceil()), []
-    for [stack] in rig.mixture.weights.products:
+    for [stack] in rig.mixture.experts.weights.products:
         weight = stack.weight.unflatten(0, (SHAPE.experts, -1))
         experts, outputs, inputs = weight.shape
         x = torch.randn(experts, height, inputs, dtype=DTYPE).to(weight.dtype)
@@ -60,7 +62,7 @@ def their_products(rig, shares):
 
 
 def times(timer, channel, block, tokens):
-    shares = logit_shares(channel.normal(tokens), channel.mixture.router_weight)
+    shares = logit_shares(channel.normal(tokens), channel.mixture.experts.router)
     logits, height = shares.sum(0), tiling_of(channel, tokens).rows
     routings = lambda *_: our_routing(channel, shares), lambda *_: their_routing(logits, height)
     for launch in (

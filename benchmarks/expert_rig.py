@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -12,18 +10,18 @@ import torch
 from loramux.base_model.experts import Mixture
 from loramux.base_model.projection import Projection
 from loramux.base_model.sites import Site, Slice
-from loramux.kernels import packing
-from loramux.kernels import reference as dense
-from loramux.kernels.experts import fused, reference
-from loramux.kernels.experts.operands import ExpertWeights, Routing, Stack
-from loramux.kernels.experts.routing import logit_shares
+from loramux.kernels.elementwise.reference import quantize
+from loramux.kernels.gemm import packing
+from loramux.kernels.gemm.reference import quantize_int8
+from loramux.kernels.moe import fused, reference
+from loramux.kernels.moe.operands import Experts, ExpertWeights, Routing, Stack
 from loramux.kernels.operands import FP8_BLOCK
+from loramux.kernels.ops import Kernels
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
-from loramux.lora.backends.backend import Capacity, Rows
-from loramux.lora.backends.looped import LoopedAdapters
-from loramux.lora.backends.settling import SettlingBackend
-from loramux.lora.extents import aligned
-from loramux.lora.packed import pack, packed_size, read_layout, unpack
+from loramux.lora.backends.backend import Capacity
+from loramux.lora.backends.torch_backend import TorchLoraOps
+from loramux.lora.backends.triton_backend import TritonBackend
+from tests.support.arena import place, segments_of
 
 FORMS = ["16 bits", "fp8", "block fp8", "int8"]
 FORMS += [f"packed {code}" for code in ("int4", "int8", "fp8", "fp4", "mxfp4")]
@@ -65,7 +63,7 @@ def random_stack(form, experts, outputs, inputs, dtype):
         return random_stack("packed int4", experts, outputs, inputs, dtype)._replace(orders=orders)
     if form in ("16 bits", "fp8", "int8"):
         values = torch.randn(rows, inputs, dtype=dtype) * size
-        rounded = {"16 bits": lambda same: (same, None), "fp8": dense.quantize, "int8": dense.quantize_int8}
+        rounded = {"16 bits": lambda same: (same, None), "fp8": quantize, "int8": quantize_int8}
         values, scales = rounded[form](values)
         return Stack(values, outputs, scales)
     if form == "block fp8":
@@ -110,18 +108,12 @@ class ExpertRig:
             weights = ExpertWeights(gate_up, (stack(last, hidden, width),), activation)
             router = torch.randn(experts, hidden, dtype=dtype) * hidden**-0.5
             adapters = [self._adapter(each) for each in ranks]
-            projection = Projection(self.sites[0], None, bias(1), None, dtype)
-        self.mixture = Mixture(projection, router, Routing(top, **routing), weights)
-        offsets = list(accumulate([0] + [aligned(packed_size(adapter, self.sites, dtype)) for adapter in adapters]))
-        host = torch.zeros(offsets[-1] + 256, dtype=torch.uint8)
-        for adapter, offset in zip(adapters, offsets, strict=False):
-            pack(adapter, self.sites, dtype, host[offset:])
-        arena, self.residents = host.to(device), []
-        for offset in offsets[:-1]:
-            layout = read_layout(host[offset:], self.sites)
-            adapter = unpack(layout, arena[offset:], self.sites, dtype)
-            self.residents.append(SimpleNamespace(offset=offset, layout=layout, adapter=adapter))
-        self.backend = SettlingBackend(arena, Capacity(tokens + 4, tokens, 128))
+            router_bias = bias(1)
+        self.mixture = Mixture(
+            Projection(self.sites[0], None), Experts(router, router_bias, Routing(top, **routing), weights)
+        )
+        arena, self.residents = place(dict(enumerate(adapters)), self.sites, dtype, device)
+        self.backend = TritonBackend(arena, Capacity(tokens + 4, tokens, 128))
 
     def _adapter(self, ranks):
         def pair(site, rank):
@@ -138,34 +130,28 @@ class ExpertRig:
     def normal(self, tokens):
         return torch.randn(tokens, self.shape.hidden, dtype=self.dtype, device=self.device)
 
-    def runs(self, mix):
-        ends = accumulate(count for count, _ in mix)
-        return [
-            Rows(end - count, end, None if n is None else self.residents[n])
-            for (count, n), end in zip(mix, ends, strict=True)
-        ]
+    def segments(self, mix):
+        return segments_of(mix, self.residents)
 
     def base(self, x, tiling=None):
-        mixture = self.mixture
-        shares = logit_shares(x, mixture.router_weight, mixture.router.bias)
-        return fused.mix(x, shares, mixture.routing, mixture.weights, tiling=tiling)
+        return fused.fused_moe(x, x, self.mixture.experts, tiling=tiling)
 
     def adapted(self, x, mix):
         """Stages the mix, and returns a function that runs it."""
-        joints = self.backend.prepare(self.runs(mix), len(x), True)
-        return lambda *_: joints.mix(self.mixture, x, joints.feed(x, self.mixture.router).values)
+        ops = self.backend.prepare(self.segments(mix), len(x))
+        return lambda *_: ops.moe(self.mixture, x, x)
 
     def logits(self, x, mix=()):
         """In float32, as the kernels have them."""
-        logits = x.float() @ self.mixture.router_weight.float().T + (
-            self.mixture.router.bias if self.shape.biases else 0
-        )
-        for start, end, resident in self.runs(mix):
+        experts = self.mixture.experts
+        logits = x.float() @ experts.router.float().T + (experts.router_bias if self.shape.biases else 0)
+        for start, end, resident in self.segments(mix):
             if resident and 0 in resident.adapter.sites:
                 [pair] = resident.adapter.sites[0].pairs
                 logits[start:end] += pair.scale * x[start:end].float() @ pair.a.float().T @ pair.b.float().T
         return logits
 
     def expected(self, x, mix=()):
-        routes, adapters = reference.route(self.logits(x, mix), self.mixture.routing), LoopedAdapters(self.runs(mix))
-        return reference.mix(x, routes, self.mixture.weights, partial(adapters.adapt_expert, 1))
+        experts, ops = self.mixture.experts, TorchLoraOps(Kernels(), self.segments(mix))
+        routes = reference.route(self.logits(x, mix), experts.routing)
+        return reference.run_experts(x, routes, experts.weights, partial(ops.adapt_expert, 1))

@@ -3,27 +3,27 @@
 python -m benchmarks.experts [--shape qwen3-30b] [--form fp8] [--tokens 1 64 576] [--tune]
 
 Each time is of the whole mixture, router included, replayed as a CUDA graph. `--tune` changes one product's settings
-at a time, for each height of tile, and writes the best to kernels/experts/tuned.json. Other entries are kept.
+at a time, for each height of tile, and writes the best to kernels/tuning/moe.json. Other entries are kept.
 """
 
 import argparse
 import math
 from itertools import product
 
-import msgspec
 import torch
 from msgspec.structs import astuple, replace
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.expert_rig import FORMS, SHAPES, ExpertRig, Ranks, Shape
 from benchmarks.rig import DTYPE, Timer, spread
-from loramux.kernels.experts import tuning
-from loramux.kernels.experts.fused import card_name
-from loramux.kernels.packing import Packed
+from loramux.kernels.gemm.packing import Packed
+from loramux.kernels.platform import Platform
+from loramux.kernels.tuning import moe
+from loramux.kernels.tuning.tables import save_table
 
 DECODING, PROMPT = 64, 512
 TURNS = 16  # inputs that are used in turn, so that a few tokens do not find their experts in the L2 cache
-ADAPTINGS = [tuning.Adapting(*each) for each in product((128, 256), (1, 2, 4), (3, 4), (264, 528, 1056))]
+ADAPTINGS = [moe.Adapting(*each) for each in product((128, 256), (1, 2, 4), (3, 4), (264, 528, 1056))]
 TIED = 1.01  # a setting must be this much faster to replace another
 
 
@@ -41,7 +41,7 @@ def base_time(timer, rig, inputs, tiling=None):
 
 def visited_bytes(rig, inputs):
     """Of the weights of the experts that a step visits, on average, without their scales."""
-    weights = [stack.weight for stacks in rig.mixture.weights.products for stack in stacks]
+    weights = [stack.weight for stacks in rig.mixture.experts.weights.products for stack in stacks]
     total = sum((weight.words if isinstance(weight, Packed) else weight).nbytes for weight in weights)
     visited = sum(len(rig.logits(x).topk(rig.shape.top).indices.unique()) for x in inputs) / len(inputs)
     return total * visited / rig.shape.experts
@@ -51,7 +51,7 @@ def candidates(rows, packed):
     row_bytes = [128] if packed or rows > 32 else [128, 256]  # a packed weight ignores it
     outputs = (64, 128) if rows <= 32 or packed else (128, 256)
     for width, size, stages in product(outputs, row_bytes, (3, 5)):
-        yield tuning.Launch(width, size, 8 if width * rows >= 128 * 128 else 4, stages)
+        yield moe.Launch(width, size, 8 if width * rows >= 128 * 128 else 4, stages)
 
 
 def race_mix(tokens, adapters):
@@ -61,12 +61,12 @@ def race_mix(tokens, adapters):
 
 
 def tune(timer, rig, inputs):
-    weights = rig.mixture.weights
-    best = default = tuning.default_tiling(weights, len(inputs[0]) * rig.shape.top)
+    weights = rig.mixture.experts.weights
+    best = default = moe.default_tiling(weights, len(inputs[0]) * rig.shape.top)
     least = base_time(timer, rig, inputs, best)
     for rows in [rows for rows in (16, 32, 64, 128) if default.rows // 2 <= rows <= default.rows * 2]:
         launches = list(candidates(rows, isinstance(weights.down[0].weight, Packed)))
-        tiling = tuning.Tiling(rows, launches[0], launches[0])
+        tiling = moe.Tiling(rows, launches[0], launches[0])
         for field in "gate_up", "down":
             times = {each: base_time(timer, rig, inputs, replace(tiling, **{field: each})) for each in launches}
             tiling, time = replace(tiling, **{field: min(times, key=times.get)}), min(times.values())
@@ -77,9 +77,8 @@ def tune(timer, rig, inputs):
 
 
 def write_entry(entry):
-    kept = [old for old in tuning.tuned() if (old.shape, old.visits) != (entry.shape, entry.visits)]
-    tuning.TABLE.write_bytes(b"[\n" + b",\n".join(map(msgspec.json.encode, [*kept, entry])) + b"\n]\n")
-    tuning.tuned.cache_clear()
+    kept = [old for old in moe.tuned() if (old.shape, old.visits) != (entry.shape, entry.visits)]
+    save_table("moe", [*kept, entry])
 
 
 def measure(timer, rig, tokens, retune):
@@ -88,8 +87,8 @@ def measure(timer, rig, tokens, retune):
 
     def adapted_time(tiling=None):
         if tiling:
-            shape = tuning.shape_of(rig.mixture.weights, card_name(rig.device))
-            write_entry(tuning.Tuned(shape, tokens * rig.shape.top, tiling))
+            shape = moe.shape_of(rig.mixture.experts.weights, Platform.of(rig.device).name)
+            write_entry(moe.Tuned(shape, tokens * rig.shape.top, tiling))
         return time_if_it_fits(timer, [rig.adapted(x, mix) for x in inputs])
 
     best = None
@@ -121,7 +120,7 @@ def main():
     shape, device = Shape(*args.sizes) if args.sizes else SHAPES[args.shape], torch.device("cuda", 0)
     ranks = [Ranks(0, args.rank, args.rank, args.rank)] * args.adapters
     rig, timer = ExpertRig(shape, args.form, ranks, max(args.tokens), device, DTYPE), Timer()
-    print(f"{card_name(device)}, {shape}, {args.form}, {args.adapters} adapters of rank {args.rank}")
+    print(f"{Platform.of(device).name}, {shape}, {args.form}, {args.adapters} adapters of rank {args.rank}")
     for tokens in args.tokens:
         print(measure(timer, rig, tokens, args.tune), flush=True)
 

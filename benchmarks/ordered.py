@@ -9,14 +9,15 @@ from functools import partial
 import torch
 
 from benchmarks.rig import DTYPE, LLAMA_8B, MIXES, RANKS, Rig, Timer, tokens_of
-from loramux.kernels import ordered_products, reference
-from loramux.kernels.splitting import Tiles
-from loramux.kernels.tuning import tiling_for
+from loramux.kernels.elementwise import reference
+from loramux.kernels.gemm import batch_invariant
+from loramux.kernels.gemm.split_k import Tiles
+from loramux.kernels.tuning.lora import tiling_for
 
 LAYERS = 6
 TOKENS = [1, 32, 64, 128, 256, 576, 1024, 2048, 8192]
 CANDIDATES = sorted(
-    {ordered_products.LARGEST, *(tiles for pair in ordered_products.TILES.values() for tiles in pair)}
+    {batch_invariant.LARGEST, *(tiles for pair in batch_invariant.TILES.values() for tiles in pair)}
     | {Tiles(32, 64, 1, 4, 7, 256), Tiles(64, 64, 1, 4, 3, 256)}
     | {Tiles(64, 128, 1, 4, 4, 128), Tiles(128, 128, 1, 4, 3, 128), Tiles(128, 256, 1, 8, 4, 128)}
 )
@@ -39,19 +40,17 @@ def timed(timer, launch, count=LAYERS):
 def time_products(rig, timer, default):
     print("FP8 products in microseconds. Tiles are (tokens, outputs, splits, warps, stages, row bytes).")
     for site in rig.sites[:4]:
-        weights = [
-            getattr(block, site.kind).weight for block in rig.blocks if getattr(block, site.kind, None) is not None
-        ]
+        weights = rig.weights[site.index :: 4]
 
         def multiply(product, x, n=0, weights=weights):
             return product(x, weights[n].values, weights[n].scales, None, DTYPE)
 
-        products = {tiles: partial(ordered_products.product, tiles=tiles) for tiles in CANDIDATES}
+        products = {tiles: partial(batch_invariant.gemm, tiles=tiles) for tiles in CANDIDATES}
         one = reference.quantize(rig.normal(1, site.inputs))
         compile_together(*(partial(multiply, product, one) for product in products.values()))
         for tokens in TOKENS:
             x = reference.quantize(rig.normal(tokens, site.inputs))
-            chosen, count = ordered_products.choose_tiles(tokens, site.outputs), LAYERS if tokens <= 1024 else 2
+            chosen, count = batch_invariant.choose_tiles(tokens, site.outputs), LAYERS if tokens <= 1024 else 2
             fitting = [t for t in CANDIDATES if t == chosen or min(tokens / 8, 128) <= t.tokens <= max(tokens, 16)]
             times = {tiles: timed(timer, partial(multiply, products[tiles], x), count) for tiles in fitting}
             best = ", ".join(f"{tuple(tiles)} {times[tiles]:.1f}" for tiles in sorted(times, key=times.get)[:3])
@@ -63,16 +62,16 @@ def time_layers(rig, timer, default):
     print("\nA layer without attention, in microseconds.")
     for name in ("eight", "distinct", "eight+prompt"):
         mix, times = MIXES[name], []
-        for ordered, product in ((False, default), (True, ordered_products.product)):
+        for ordered, product in ((False, default), (True, batch_invariant.gemm)):
             times.append(timed(timer, rig.forward(mix, tiling_for(tokens_of(mix), ordered), product), 1) / LAYERS)
         print(f"{name}: without {times[0]:.0f}, with {times[1]:.0f}")
 
 
 def main():
-    from loramux.kernels.products import Fp8Products  # the tests import this module without sgl-kernel
+    from loramux.kernels.gemm.fp8 import Fp8Gemm  # the tests import this module without sgl-kernel
 
     timer, device = Timer(), torch.device("cuda", 0)
-    rig, default = Rig(LLAMA_8B, LAYERS, RANKS[:64], tokens=1024, device=device), Fp8Products(device)
+    rig, default = Rig(LLAMA_8B, LAYERS, RANKS[:64], tokens=1024, device=device), Fp8Gemm(device)
     time_products(rig, timer, default)
     time_layers(rig, timer, default)
 

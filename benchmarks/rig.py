@@ -13,19 +13,18 @@ from loramux.base_model.blocks.attention import AttentionBlock
 from loramux.base_model.blocks.block import Batch, Buffers
 from loramux.base_model.blocks.mlp import MlpBlock
 from loramux.base_model.decoder import Decoder
-from loramux.base_model.joints import BaseJoints
+from loramux.base_model.ops import LayerOps
 from loramux.base_model.parts import Attention, Mlp, Rotary
 from loramux.base_model.projection import Projection
-from loramux.base_model.weights import Fp8
-from loramux.kernels import rows
-from loramux.kernels.attention_reference import AttentionShape, CacheView
-from loramux.kernels.dense import dense_product
-from loramux.kernels.operands import Norm
-from loramux.kernels.select import Kernels
+from loramux.base_model.weights import Dense, Fp8
+from loramux.kernels.attention.metadata import AttentionShape, CacheView
+from loramux.kernels.operands import Norm, OutputNorm
+from loramux.kernels.ops import Gemms, triton_kernels
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
-from loramux.lora.backends.backend import Capacity, Rows
-from loramux.lora.backends.tiled import TiledBackend
+from loramux.lora.backends.backend import Capacity
+from loramux.lora.backends.triton_backend import TritonBackend
 from loramux.lora.packed import pack, packed_size, read_layout
+from tests.support.arena import segments_of
 
 DTYPE = torch.bfloat16
 
@@ -36,9 +35,11 @@ class Shape(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    head_norms: bool = False
 
 
 LLAMA_8B = Shape(4096, 14336, 32, 8, 128)
+QWEN3_8B = Shape(4096, 12288, 32, 8, 128, head_norms=True)
 RANKS = [16] * 64 + [8] * 8 + [32] * 8 + [64] * 8
 
 
@@ -74,9 +75,9 @@ class Rig:
     """Every layer has its own weights, so that a pass over the layers finds none in the cache."""
 
     def __init__(self, shape, layers, ranks, tokens, device, fp8=True):
-        self.device = device
-        self.layers, (hidden, width, *heads) = layers, shape
-        attention = Attention("", hidden, "norm", *heads, Rotary(shape.head_dim, {}), 1.0)
+        self.device, self.weights = device, []
+        self.layers, (hidden, width, *heads, head_norms) = layers, shape
+        attention = Attention("", hidden, "norm", *heads, Rotary(shape.head_dim, {}), 1.0, head_norms=head_norms)
         sites = [*attention.sites(), *Mlp("", hidden, width, norm="norm").sites()] * layers
         self.sites = [replace(site, index=n) for n, site in enumerate(sites)]
         projections, self.blocks = [self._projection(site, fp8) for site in self.sites], []
@@ -88,7 +89,7 @@ class Rig:
         offsets = accumulate([0] + [len(packed[rank][0]) for rank in ranks[:-1]])
         self.residents = [SimpleNamespace(offset=o, **packed[r][1]) for o, r in zip(offsets, ranks, strict=True)]
         self.arena = torch.cat([packed[rank][0] for rank in ranks])
-        self.backend = TiledBackend(self.arena, Capacity(tokens, 512, 1024))
+        self.backend = TritonBackend(self.arena, Capacity(tokens, 512, 1024))
         places = torch.arange(tokens, dtype=torch.int32, device=device)
         self.batch = Batch(
             *(self.normal(tokens, shape.hidden) for _ in range(2)),
@@ -100,6 +101,8 @@ class Rig:
             {n: self.normal(2, -(-tokens // 16), 16, shape.kv_heads, shape.head_dim) for n in range(layers)},
             Buffers(self.normal(tokens, 1)),
         )
+        base = LayerOps(triton_kernels())
+        self.decoder = SimpleNamespace(ops=base, blocks=self.blocks, sites=self.sites, embedding=self.batch.embedded)
         for name in "queries", "attended":  # made here, as a graph would capture their zeroing
             self.batch.buffer(name, shape.heads, shape.head_dim).normal_()
 
@@ -110,8 +113,13 @@ class Rig:
 
     def _projection(self, site, fp8):
         values, scales = self.normal(site.outputs, site.inputs), self.normal(site.outputs).float() / 50
-        weight = Fp8(values.to(torch.float8_e4m3fn), scales) if fp8 else dense_product(values)
-        return Projection(site, weight, None, Norm(self.normal(site.inputs), 1e-5) if site.norm else None, DTYPE)
+        self.weights.append(weight := Fp8(values.to(torch.float8_e4m3fn), scales) if fp8 else Dense(values))
+        matmul = weight.matmul(Gemms(fp8=lambda *operands: self.fp8_gemm(*operands)), None, DTYPE)
+        norm, head_norm = Norm(self.normal(site.inputs), 1e-5) if site.norm else None, None
+        if site.output_norms:
+            width = site.output_norms[0].width
+            head_norm = OutputNorm(self.normal(2, width), 1e-6, tuple(n // width for n in site.widths[:2]))
+        return Projection(site, matmul, fp8, norm, head_norm)
 
     def _pack(self, rank):
         pairs = [
@@ -121,27 +129,24 @@ class Rig:
         adapter = Adapter({site.index: SiteUpdate(pairs[site.index % 4]) for site in self.sites})
         host = torch.zeros(-(-packed_size(adapter, self.sites, DTYPE) // 256) * 256, dtype=torch.uint8)
         pack(adapter, self.sites, DTYPE, host)
-        return host.to(self.device), {"layout": read_layout(host, self.sites), "adapter": adapter}
+        layout = read_layout(host, self.sites)
+        return host.to(self.device), {"layout": layout, "rank": layout.rank, "adapter": adapter}
 
-    def runs(self, mix):
-        ends = accumulate(count for count, _ in mix)
-        return [Rows(end - count, end, self.residents[n]) for (count, n), end in zip(mix, ends, strict=True)]
+    def segments(self, mix):
+        return segments_of(mix, dict(enumerate(self.residents)))
 
-    def joints(self, mix, tiling):
-        runs = self.runs(mix)
-        return (
-            self.backend.overlapped(runs, tokens_of(mix), tiling) if tiling.slots else self.backend.fused(runs, tiling)
-        )
+    def ops(self, mix, tiling):
+        return self.backend.prepare(self.segments(mix), tokens_of(mix), tiling)
 
-    def decoder(self, product):
-        kernels = Kernels(rows.quantize, rows.add_norm, rows.activate, rows.rotate, product)
-        return SimpleNamespace(kernels=kernels, blocks=self.blocks, sites=self.sites, embedding=self.batch.embedded)
+    def forward(self, mix, tiling, fp8_gemm, ops=None):
+        """A function that runs the layers, without attention. With no tiling or ops, it runs the base alone."""
+        ops = ops or (self.ops(mix, tiling) if tiling else self.decoder.ops)
 
-    def forward(self, mix, tiling, product, joints=None):
-        """A function that runs the layers, without attention. With no tiling or joints, it runs the base alone."""
-        decoder, batch = self.decoder(product), self.batch.first(tokens_of(mix))
-        joints = joints or (self.joints(mix, tiling) if tiling else BaseJoints(decoder.kernels))
-        return lambda *_: Decoder.forward(decoder, batch, joints, lambda *_: None)
+        def run(*_):
+            self.fp8_gemm = fp8_gemm
+            Decoder.forward(self.decoder, self.batch.first(tokens_of(mix)), ops, lambda *_: None)
+
+        return run
 
 
 class Timer:

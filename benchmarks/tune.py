@@ -1,4 +1,4 @@
-"""Write the tuning tables in kernels/tables, on a GPU: python -m benchmarks.tune [--shape …] [--tokens …].
+"""Write the tuning tables in kernels/tuning, on a GPU: python -m benchmarks.tune [--shape …] [--tokens …].
 
 Kernels overlap, so a setting is judged by the time of whole layers in a CUDA graph, over several mixes of adapters.
 Settings change one at a time, starting from the tables as they are. The products of other shapes are kept.
@@ -10,14 +10,15 @@ from itertools import product
 from statistics import geometric_mean
 from typing import NamedTuple
 
-import msgspec
 import torch
 from msgspec.structs import astuple, replace
 
 from benchmarks.rig import LLAMA_8B, MIXES, RANKS, Rig, Shape, Timer, spread
 from loramux.app.engine.graphs import CUT_SIZES
-from loramux.kernels.products import Fp8Products
-from loramux.kernels.tuning import TABLES, Product, ProductChoice, Tiling, adapter_tables, product_choices, tiling_for
+from loramux.kernels.gemm.fp8 import Fp8Gemm
+from loramux.kernels.tuning.fp8_gemm import Fp8Choice, Fp8Launch, fp8_choices
+from loramux.kernels.tuning.lora import LoraTiling, lora_tilings, tiling_for
+from loramux.kernels.tuning.tables import save_table
 
 THIN = 128  # the most tokens for which our product is a candidate
 SHARED, TALL = (16, 64, 0), (16, 64, 64)  # a tile's rows and slots, and a tall one's rows
@@ -28,7 +29,7 @@ SIZES = {  # up to so many tokens: the mixes, and the tiles
     128: ([spread(128, range(8)), spread(128, range(64))], [SHARED]),
     320: ([MIXES["crowd"]], [(16, 32, 0), SHARED]),
     2048: ([MIXES[f"{mix}+prompt"] for mix in ("eight", "distinct", "ranks")], [TALL]),
-    8192: ([MIXES["prefill"]], []),
+    8192: ([MIXES["prefill"]], [TALL]),
 }
 FIELDS = "block", "warps", "stages", "registers"
 SETTINGS = [
@@ -43,23 +44,13 @@ SETTINGS = [
 GRIDS = [132, 264, 396, 528, 792]
 LEAST = [0, 128, 256, 512]
 AHEAD = [0, 512, 1024, 2048, 4096]
-FUSED_SETTINGS = [
-    (32, 4, 1, 96),
-    (32, 4, 1, 128),
-    (64, 4, 1, 96),
-    (64, 4, 1, 128),
-    (64, 4, 3, 128),
-    (64, 8, 1, 64),
-    (128, 8, 3, 128),
-]
-FUSED_ITEMS = [528, 660, 792, 1056, 1584]
 LIBRARIES = ["torch", "unscaled", "sgl-kernel"]
 TIED = 1.01  # another library must make a layer this much faster to replace torch
 STREAMS = [{"priority": -1}, {"priority": 0}]
 
 
 class Choice(NamedTuple):
-    tiling: Tiling
+    tiling: LoraTiling
     products: dict  # by the weight's shape; empty where the table's stand
 
 
@@ -72,13 +63,13 @@ def thin_products(outputs, inputs, tokens):
         if outputs % 64 == 0 and inputs % (deep * splits) == 0 and (splits == 1 or outputs // 64 * splits <= 300):
             depths = {min(memory // ((64 + tokens) * deep), 10) for memory in (72 << 10, 108 << 10, 160 << 10)}
             if outputs // 64 * splits >= 90:
-                yield from (Product(64, deep, splits, 512, 4, depth) for depth in sorted(depths) if depth >= 3)
+                yield from (Fp8Launch(64, deep, splits, 512, 4, depth) for depth in sorted(depths) if depth >= 3)
 
 
 class Tuner:
     def __init__(self, shape):
         device = torch.device("cuda", 0)
-        self.timer, self.products = Timer(), Fp8Products(device)
+        self.timer, self.products = Timer(), Fp8Gemm(device)
         self.rig = Rig(shape, layers=4, ranks=RANKS, tokens=8192, device=device)
         self.shapes = list(dict.fromkeys((site.outputs, site.inputs) for site in self.rig.sites))
         self.outputs = {shape: self.rig.normal(8192, shape[0]) for shape in self.shapes}
@@ -126,7 +117,7 @@ class Tuner:
 
         for shape in self.shapes:
             choice = best(choice, shape, ["sgl-kernel", "torch", *thin_products(*shape, tokens)])
-            if isinstance(how := choice.products[shape], Product):
+            if isinstance(how := choice.products[shape], Fp8Launch):
                 choice = best(choice, shape, [replace(how, ahead=ahead) for ahead in AHEAD])
         return choice
 
@@ -147,7 +138,7 @@ class Tuner:
                 chosen[shape] = best = min(times, key=lambda how: times[how] * (1 if how == "torch" else TIED))
                 if entries and entries[-1].best == best:
                     entries.pop()
-                entries.append(ProductChoice(*shape, tokens, best))
+                entries.append(Fp8Choice(*shape, tokens, best))
         return [entry for entries in found.values() for entry in entries]
 
     def shortest_shares(self, mixes, choice):
@@ -156,12 +147,12 @@ class Tuner:
                 choice = self.launches(mixes, choice, [name], [{"least": n} for n in LEAST])
         return choice
 
-    def overlapped(self, start, mixes, tiles):
+    def lora(self, start, mixes, tiles):
         shapes = [dict(zip(FIELDS, each, strict=True), grid=grid) for each, grid in product(SETTINGS, GRIDS)]
         found = []
         for tile in tiles:
             print(start.tokens, tile)
-            choice = Choice(replace(start, **dict(zip(("tile_rows", "slots", "tall_rows"), tile, strict=True))), {})
+            choice = Choice(replace(start, **dict(zip(("tile_rows", "slots", "prefill_rows"), tile, strict=True))), {})
             for kind in ("activate", "shrink", "expand"):
                 if names := [name for name in start.launches if name.startswith(kind)]:
                     choice = self.launches(mixes, choice, names, shapes)
@@ -172,43 +163,31 @@ class Tuner:
         choice = self.shortest_shares(mixes, choice)
         return self.thin(mixes, choice, start.tokens) if start.tokens <= THIN else choice
 
-    def fused(self, start, mixes):
-        choice = self.vary(mixes, Choice(start, {}), [{"items": n} for n in FUSED_ITEMS])
-        changes = [dict(zip(FIELDS, each, strict=True)) for each in FUSED_SETTINGS]
-        for name in start.launches:
-            choice = self.launches(mixes, choice, [name], changes)
-        return choice
-
     def tune(self, start):
         tokens, (mixes, tiles) = start.tokens, SIZES[start.tokens]
-        choice = self.overlapped(start, mixes, tiles) if start.slots else self.fused(start, mixes)
+        choice = self.lora(start, mixes, tiles)
         print(tokens, "tokens, µs a layer (base, with adapters):", *(
             (round(self.time(mix, None, choice.products)), round(self.time(mix, *choice))) for mix in mixes
         ))  # fmt: skip
         return choice
 
 
-def write(name, entries):
-    lines = ",\n".join(msgspec.json.encode(entry).decode() for entry in entries)
-    (TABLES / name).write_text(f"[\n{lines}\n]\n")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", nargs=5, type=int, default=LLAMA_8B, metavar=Shape._fields)
+    parser.add_argument("--shape", nargs=5, type=int, default=LLAMA_8B, metavar=Shape._fields[:5])
     parser.add_argument("--tokens", nargs="+", type=int, default=list(SIZES), choices=SIZES)
     args = parser.parse_args()
     tuner = Tuner(Shape(*args.shape))
-    tilings = {tiling.tokens: tiling for tiling in adapter_tables()}
-    products = {astuple(choice)[:3]: choice for choice in product_choices()}
+    tilings = {tiling.tokens: tiling for tiling in lora_tilings()}
+    products = {astuple(choice)[:3]: choice for choice in fp8_choices()}
     if max(args.tokens) > THIN:
         products = {key: choice for key, choice in products.items() if key[:2] not in tuner.shapes or key[2] <= THIN}
         products |= {astuple(choice)[:3]: choice for choice in tuner.libraries()}
     for tokens in args.tokens:
         tilings[tokens], found = tuner.tune(tilings[tokens])
-        products |= {(*shape, tokens): ProductChoice(*shape, tokens, how) for shape, how in found.items()}
-        write("adapters.json", tilings.values())
-        write("products.json", [products[key] for key in sorted(products)])
+        products |= {(*shape, tokens): Fp8Choice(*shape, tokens, how) for shape, how in found.items()}
+        save_table("lora", tilings.values())
+        save_table("fp8_gemm", [products[key] for key in sorted(products)])
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from dataclasses import replace
 import torch
 
 from benchmarks.rig import DTYPE, Timer
-from loramux.kernels.packing import pack
-from loramux.kernels.splitting import new_arrivals
-from loramux.kernels.weight_only import MANY_TOKENS, choose_tiles, multiply_packed, packed_product
+from loramux.kernels.gemm.packing import pack
+from loramux.kernels.gemm.split_k import new_semaphores
+from loramux.kernels.gemm.weight_only import MANY_TOKENS, choose_tiles, multiply_packed, packed_gemm
 
 SHAPES = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 GROUP = 128
@@ -43,8 +43,8 @@ def warm_time(timer, launch, weights):
 
 
 def measure(timer, weights, tokens, sweep):
-    x, arrivals = torch.randn(tokens, weights[0].inputs, dtype=DTYPE), new_arrivals(torch.device("cuda"))
-    line = f"ours {warm_time(timer, lambda weight: packed_product(x, weight, None, arrivals), weights):7.1f}"
+    x, semaphores = torch.randn(tokens, weights[0].inputs, dtype=DTYPE), new_semaphores(torch.device("cuda"))
+    line = f"ours {warm_time(timer, lambda weight: packed_gemm(x, weight, None, semaphores), weights):7.1f}"
     if weights[0].code == "int4":
         line += f"  gptq_gemm {time_gptq_gemm(timer, x.half(), weights):7.1f}"
     if sweep and tokens <= MANY_TOKENS:
@@ -53,8 +53,8 @@ def measure(timer, weights, tokens, sweep):
         for outputs, splits, stages in itertools.product((64, 128), (1, 2, 4, 8), depths):
             tiles = chosen._replace(outputs=outputs, splits=splits, stages=stages)
             across, down, _ = tiles.grid(tokens, weights[0].shape[0])
-            if splits == 1 or across * down <= len(arrivals):
-                times[tiles] = warm_time(timer, lambda w, t=tiles: multiply_packed(x, w, None, arrivals, t), weights)
+            if splits == 1 or across * down <= len(semaphores):
+                times[tiles] = warm_time(timer, lambda w, t=tiles: multiply_packed(x, w, None, semaphores, t), weights)
         line += f"  best {min(times.values()):7.1f} with {min(times, key=times.get)}"
     return line
 

@@ -1,6 +1,6 @@
 """What the kernels and their references pass around."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -9,23 +9,50 @@ FP8_BLOCK = 128  # in block FP8, the inputs and outputs that share a scale, in t
 INT8_MAX = 127
 SMALLEST_PEAK = 1e-12  # keeps the scale of an all-zero row above zero
 
+# With "clamped", gate is at most LIMIT and up within it, and the result is gate·sigmoid(STEEPNESS·gate)·(up + 1).
+Activation = Literal["silu", "gelu_pytorch_tanh", "clamped"]
+LIMIT, STEEPNESS = 7.0, 1.702
+
 
 class Input(NamedTuple):
-    """A product's input: [tokens, inputs] as it is, or in FP8 with a float32 scale for each token."""
+    """A GEMM's input: [tokens, inputs] as it is, or in FP8 with a float32 scale for each token."""
 
     values: Tensor
     scales: Tensor | None = None
 
 
 class Norm(NamedTuple):
+    """An RMSNorm over a whole row."""
+
     weight: Tensor
     eps: float
 
 
-class Placement(NamedTuple):
-    """Where a layer's rotated queries, keys and values go."""
+class OutputNorm(NamedTuple):
+    """RMSNorms over equal groups of a GEMM's outputs, such as each head's. Columns past the last are left alone."""
 
-    angles: Tensor  # [positions, head_dim] float32: cosines, then sines
+    weight: Tensor  # [len(groups), a group's width]
+    eps: float
+    groups: tuple[int, ...] = (1,)  # how many consecutive groups take each row of the weight: at most two numbers
+    bare: int = 0  # how many more follow those, and have no weight
+    gated: bool = False  # of the first row's groups, every second holds gates, and is left alone
+    start: int = 0  # where an adapter that replaces the weight has it, in its norm vector
+
+
+class HeadLayout(NamedTuple):
+    """How a QKV GEMM's output holds its heads, and how they are stored."""
+
+    width: int  # in the output. Those of a QkvTarget may be wider, and end in zeros
+    interleaved: bool = False  # RoPE's pairs are neighbours, rather than half the rotated width apart
+    key_scale: float = 1.0  # an FP8 cache holds the keys over this
+    value_scale: float = 1.0
+    gated: bool = False  # each query is followed by as many gates
+
+
+class QkvTarget(NamedTuple):
+    """Where a layer's queries, keys and values go after RoPE."""
+
+    cos_sin: Tensor  # [positions, rotated width] float32: cosines, then sines
     positions: Tensor  # [tokens] int32
     slots: Tensor  # [tokens] int32: page * page size + place in the page
     queries: Tensor  # [tokens, heads, head_dim]

@@ -7,7 +7,7 @@ V is the adapter's own vocabulary. Any key of `ends` may be absent.
 import torch
 from torch import Tensor
 
-from loramux.kernels.dense import linear
+from loramux.kernels.gemm.dense import linear
 
 SPARE_COLUMNS = 4096  # the most tokens that an adapter may add
 

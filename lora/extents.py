@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 
-ALIGNMENT = 256
+from loramux.kernels.lora.table import ALIGNMENT
 
 
 def aligned(size: int) -> int:

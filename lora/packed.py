@@ -1,6 +1,6 @@
 """An adapter as one run of bytes, the same on the host and on the device.
 
-First comes the kernels' table (kernels/table.py), then a directory of the tensors in `Adapter.ends`
+First comes the kernels' table (kernels/lora/table.py), then a directory of the tensors in `Adapter.ends`
 (its length as an int32, then msgpack), then every tensor, each aligned to ALIGNMENT.
 """
 
@@ -17,11 +17,10 @@ from torch import Tensor
 
 from loramux.base_model.sites import Site
 from loramux.base_model.vision.shape import TOWER
-from loramux.kernels import table as t
+from loramux.kernels.lora import table as t
+from loramux.kernels.lora.table import ALIGNMENT
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
 from loramux.lora.ends import FIXED_DTYPES
-
-ALIGNMENT = 128
 
 
 class Entry(msgspec.Struct, array_like=True, frozen=True):

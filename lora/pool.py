@@ -25,6 +25,7 @@ class Resident:
         self.offset = offset
         self.size = len(source)
         self.layout = read_layout(source, pool.sites)
+        self.rank = self.layout.rank
         self.missing = source  # the host's bytes that have not been sent yet
         self.arrival: Any = None  # the event after its last piece, until the compute stream is ordered behind it
         self.last_use: Any = None  # the event after the last step that read it

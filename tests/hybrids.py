@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from loramux.kernels.attention_reference import Sequences
-from loramux.kernels.state_slots import StateSlots
+from loramux.kernels.attention.metadata import Sequences, StateSlots
 from tests.experts import ROUTERS, STACKS, edit_weights
 from tests.families import family_config, rope, write_model
 from tests.kinds import ENDS, INVOCATION, Kind

@@ -57,7 +57,7 @@ def run_waves(harness, model, names, length):
 
 def attend_as_if_full(monkeypatch):
     """A few decoding rows then take the attention kernel that many would."""
-    monkeypatch.setattr("loramux.kernels.chosen_attention.FILLED", 0)
+    monkeypatch.setattr("loramux.kernels.attention.auto_backend.FILLED", 0)
 
 
 def check_parity(case, model, adapters, device, loader=Kind, length=180, start=Harness, **settings):

@@ -11,7 +11,7 @@ from loramux.app.engine.scheduler import WITHDRAWN, Scheduler
 from loramux.app.engine.step import PAGE_SIZE, window_reach
 from loramux.app.messages import EngineSettings, Grammar, Pin, Submit
 from loramux.app.sampling_params import Sampling
-from loramux.kernels.state_slots import FORK_STRIDE
+from loramux.kernels.attention.metadata import FORK_STRIDE
 
 VOCAB = 50
 

@@ -11,22 +11,17 @@ from torch import Tensor
 
 from loramux.app.engine.budget import Budget
 from loramux.app.engine.step import PAGE_SIZE, Span, State, pages_for, window_reach
-from loramux.kernels.attention_reference import Sequences
-from loramux.kernels.state_slots import NO_SLOT, StateSlots
+from loramux.kernels.attention.metadata import NO_SLOT, Sequences, StateSlots
+from loramux.lora.backends.backend import Segment
+from loramux.lora.pool import Pool, Resident
 
 Integers = NDArray[np.int32]
-
-
-class AdapterRun(NamedTuple):
-    start: int
-    end: int
-    key: str | None
 
 
 class StepLayout(NamedTuple):
     sequences: Sequences
     in_window: Sequences  # the same without the pages that no window reaches
-    runs: list[AdapterRun]
+    segments: list[Segment]
     wanted: Tensor  # rows, in the order of the spans as they were given
     ends: list[int]  # the row after each span, in that order
     spans: list[Span]
@@ -85,12 +80,12 @@ class StepBuffers:
         self.known = self._device[: sizes[0] + sizes[1]].view(torch.int64)  # row n's token is known[sources[n]]
         self.last_tokens = self.known[:seats]
 
-    def fill(self, spans: list[Span], rows: int, pad_sequences: bool) -> StepLayout:
+    def fill(self, spans: list[Span], rows: int, pad_sequences: bool, pool: Pool) -> StepLayout:
         """Lay out decoding spans first, each adapter's together, and pad to so many rows. Padding writes to page 0."""
         order = sorted(range(len(spans)), key=lambda n: (spans[n].length > 1, acts(spans[n]) or ""))
         pages, ends = array("i"), [0] * len(spans)
         sources: list[int] = []
-        runs: list[AdapterRun] = []
+        segments: list[Segment] = []
         for n in order:
             span, row = spans[n], len(sources)
             ends[n] = end = row + span.length
@@ -100,9 +95,10 @@ class StepBuffers:
                 self._ids[row:end] = span.tokens
                 sources += range(self._seats + row, self._seats + end)
             pages += span.pages[: -(-(span.start + span.length) // PAGE_SIZE)]
-            split = min(row + max(span.adapter_start - span.start, 0), end)
-            _extend(runs, row, split, None)
-            _extend(runs, split, end, span.adapter)
+            split = min(row + max(span.adapter_start - span.start, 0), end) if span.adapter else end
+            _extend(segments, row, split, None)
+            if span.adapter and split < end:
+                _extend(segments, split, end, pool[span.adapter])
 
         tokens = len(sources)
         padding = rows - tokens if pad_sequences else 0
@@ -122,7 +118,7 @@ class StepBuffers:
         if self._device is not self._host:
             used = slice(2 * self._seats, self._pages_at + int(sequences.page_starts[-1]))
             self._device[used].copy_(self._host[used], non_blocking=True)
-        return StepLayout(sequences, in_window, runs, self.wanted[: len(wanted)], ends, spans)
+        return StepLayout(sequences, in_window, segments, self.wanted[: len(wanted)], ends, spans)
 
     def _fill_window(self, spans: list[Span], starts: Integers, new: Integers, rows: int) -> Sequences:
         """Attention needs only distances, so to it a sequence begins with the first page that a window reaches."""
@@ -151,6 +147,7 @@ def _aligned(count: int) -> int:
     return -(-count // 4) * 4
 
 
-def _extend(runs: list[AdapterRun], start: int, end: int, key: str | None) -> None:
+def _extend(segments: list[Segment], start: int, end: int, resident: Resident | None) -> None:
     if start < end:
-        runs.append(AdapterRun(runs.pop().start if runs and runs[-1].key == key else start, end, key))
+        joined = segments and segments[-1].resident is resident
+        segments.append(Segment(segments.pop().start if joined else start, end, resident))

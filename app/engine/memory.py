@@ -10,7 +10,7 @@ from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.state import Paged, Recurrent, workspace_bytes
-from loramux.kernels.table import MAX_SLICES
+from loramux.kernels.lora.table import MAX_SLICES
 
 MIB = 1 << 20
 FIXED_RESERVE = 1664 * MIB  # on a GPU: the libraries' workspaces, graphs, and kernels that load later

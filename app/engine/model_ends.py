@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loramux.app.engine.layout import AdapterRun
 from loramux.app.engine.transfer import upload
 from loramux.base_model.blocks.block import Batch
 from loramux.base_model.decoder import Decoder
-from loramux.kernels.dense import in_blocks
+from loramux.kernels.gemm.dense import in_blocks
 from loramux.lora import ends
+from loramux.lora.backends.backend import Segment
 from loramux.lora.pool import Pool
 
 
@@ -24,19 +24,19 @@ class ModelEnds:
         self._decoder, self._head, self._pool = decoder, head, pool
         self._config, self._device = decoder.config, decoder.embedding.device
 
-    def embed(self, ids: Tensor, runs: list[AdapterRun], batch: Batch) -> None:
+    def embed(self, ids: Tensor, segments: list[Segment], batch: Batch) -> None:
         """Fill the batch's `embedded` and `ids`."""
         table, out = self._decoder.embedding, batch.embedded
         torch.index_select(table, 0, torch.clamp(ids, max=len(table) - 1, out=batch.ids), out=out)
-        for start, end, key in runs:
-            if key is not None and self._pool[key].layout.has_ends:
-                embed = partial(ends.embed, self._pool[key].adapter.ends, base_table=table)
+        for start, end, resident in segments:
+            if resident and resident.layout.has_ends:
+                embed = partial(ends.embed, resident.adapter.ends, base_table=table)
                 out[start:end] = self._by_rows(embed, ids[start:end])
         if self._config.embedding_scale != 1:
             out *= self._config.embedding_scale
 
     def _by_rows(self, function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-        return in_blocks(function, *rows) if self._decoder.ordered else function(*rows)
+        return in_blocks(function, *rows) if self._decoder.batch_invariant else function(*rows)
 
     def normed(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
         """[rows, hidden] after the final norm of each row's adapter."""

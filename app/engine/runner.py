@@ -21,15 +21,16 @@ from loramux.app.messages import EngineSettings
 from loramux.base_model.blocks.block import Batch, Read
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
-from loramux.base_model.joints import Joints
+from loramux.base_model.ops import LayerOps
 from loramux.base_model.state import Readers, Recurrent, Room
-from loramux.kernels.dense import head_product
+from loramux.kernels.gemm.dense import head_gemm
 from loramux.lora import ends
-from loramux.lora.backends.backend import Capacity, Rows
+from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
 from loramux.lora.pool import Pool
 
 log = structlog.get_logger()
+Forward = Callable[[Read], None]  # runs the decoder on the step that is staged
 
 
 class Runner:
@@ -44,7 +45,7 @@ class Runner:
         self.decoder = self._load(checkpoint, settings.kv_dtype == "fp8")
         self.viewer = load_viewer(settings, config, self.dtype, self.device)
         logit_dtype = torch.float32 if settings.float32_head else self.dtype
-        head = head_product(self.decoder.head, logit_dtype, self._ordered)
+        head = head_gemm(self.decoder.head, logit_dtype, self._ordered)
         if self.device.type == "cuda":
             log.info("weights on the device", bytes=torch.cuda.memory_allocated())
         self.budget = budget = self._budget(settings)
@@ -64,9 +65,8 @@ class Runner:
         self._buffers = StepBuffers(tokens, seats, budget, self.device, config.short_context)
         self.last_tokens = self._buffers.last_tokens
         self._batch = self._allocate(tokens)
-        self._base_joints = self.decoder.base_joints()
-        runs = 2 * seats  # a span has rows before its adapter starts, and after
-        capacity = Capacity(tokens, runs, settings.max_rank)
+        segments = 2 * seats  # a span has rows before its adapter starts, and after
+        capacity = Capacity(tokens, segments, settings.max_rank)
         self.backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
         self._graphs: Graphs | None = None
         started = time.perf_counter()
@@ -115,26 +115,26 @@ class Runner:
                 graphs.capture(shape, self._rehearse(shape, captured=True), self._readers)
             self._rehearse(Shape(most_tokens, False, adapted), captured=False)(self._readers)
 
-    def _rehearse(self, shape: Shape, captured: bool) -> Callable[[Read], None]:
+    def _rehearse(self, shape: Shape, captured: bool) -> Forward:
         """Stage a step of that shape that touches only page 0, and return its forward pass."""
         longest = 1 if shape.whole else self.max_context
         lengths = [min(longest, shape.rows - start) for start in range(0, shape.rows, longest)]
-        _, joints = self._stage([idle_span(length, wanted=1) for length in lengths], shape, captured)
-        return partial(self.decoder.forward, self._batch.first(shape.rows), joints)
+        return self._stage([idle_span(length, wanted=1) for length in lengths], shape, captured)[1]
 
-    def _stage(self, spans: list[Span], shape: Shape, captured: bool) -> tuple[StepLayout, Joints]:
+    def _stage(self, spans: list[Span], shape: Shape, captured: bool) -> tuple[StepLayout, Forward]:
+        layout, ops = self._upload(spans, shape)
+        return layout, partial(self.decoder.forward, self._batch.first(shape.rows), ops)
+
+    def _upload(self, spans: list[Span], shape: Shape) -> tuple[StepLayout, LayerOps]:
         """Put all that the step needs to know on the device."""
         if self._graphs:
             self._staged.synchronize()  # host-device sync, with the last step's copies out of the pinned buffers
-        layout = self._buffers.fill(spans, shape.rows, pad_sequences=shape.whole)
+        layout = self._buffers.fill(spans, shape.rows, shape.whole, self.pool)
         self._readers.plan(layout.sequences, layout.in_window, fixed=shape.whole)
-        joints: Joints = self._base_joints
-        if shape.adapted:
-            runs = [Rows(start, end, None if key is None else self.pool[key]) for start, end, key in layout.runs]
-            joints = self.backend.prepare(runs, shape.rows, captured)
+        ops = self.backend.prepare(layout.segments, shape.rows) if shape.adapted else self.decoder.ops
         if self._graphs:
             self._staged.record()
-        return layout, joints
+        return layout, ops
 
     def run(self, spans: list[Span]) -> Tensor:
         """The hidden states that the spans want, in their order, before the final norm. Does not wait for them."""
@@ -142,19 +142,19 @@ class Runner:
         adapted = self._ordered or any(acts(span) for span in spans)  # so that a base row always meets the same kernels
         captured = self._graphs.fit(tokens, tokens == len(spans), adapted) if self._graphs else None
         shape = captured or Shape(tokens, False, adapted)
-        layout, joints = self._stage(spans, shape, captured is not None)
-        return self._forward(layout, joints, shape.rows, captured)
+        layout, forward = self._stage(spans, shape, captured is not None)
+        return self._forward(layout, forward, shape.rows, captured)
 
-    def _forward(self, layout: StepLayout, joints: Joints, rows: int, captured: Shape | None) -> Tensor:
+    def _forward(self, layout: StepLayout, forward: Forward, rows: int, captured: Shape | None) -> Tensor:
         """Run the step that is staged, and return the hidden states that it wants."""
         batch = self._batch.first(rows)
-        self._ends.embed(self._buffers.known.index_select(0, self._buffers.sources[:rows]), layout.runs, batch)
+        self._ends.embed(self._buffers.known.index_select(0, self._buffers.sources[:rows]), layout.segments, batch)
         if self.viewer and self.viewer.seated:
             self.viewer.show(zip(layout.ends, layout.spans, strict=True), batch, self.pool)
         if self._graphs and captured:
             self._graphs.replay(captured, self._readers)
         else:
-            self.decoder.forward(batch, joints, self._readers)
+            forward(self._readers)
         return batch.hidden.index_select(0, layout.wanted)
 
     def normed(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:

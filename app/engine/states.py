@@ -3,7 +3,7 @@
 from loramux.app.engine.pages import Pages
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.step import NO_STATE, PAGE_SIZE, State
-from loramux.kernels.state_slots import FORK_STRIDE
+from loramux.kernels.attention.metadata import FORK_STRIDE
 
 
 class States:

@@ -10,9 +10,9 @@ from loramux.base_model.cache import cache_view, cached_width
 from loramux.base_model.parts import Attention
 from loramux.base_model.projection import Projection
 from loramux.base_model.state import Paged, Reader, Room
-from loramux.kernels.attention_reference import AttentionShape, CacheView, TorchAttention
-from loramux.kernels.operands import Placement
-from loramux.kernels.variant_reference import Heads
+from loramux.kernels.attention.metadata import AttentionShape, CacheView
+from loramux.kernels.attention.reference import TorchAttention
+from loramux.kernels.operands import HeadLayout, QkvTarget
 
 
 class PagedHeads(NamedTuple):
@@ -22,10 +22,12 @@ class PagedHeads(NamedTuple):
         if room.pages.is_cpu:
             return TorchAttention(self.shape, room.page_size)
         if room.ordered:
-            from loramux.kernels.ordered_attention import OrderedAttention  # this and the next need the `cuda` extra
+            from loramux.kernels.attention.triton_backend import (
+                OrderedAttention,  # this and the next need the `cuda` extra
+            )
 
             return OrderedAttention(self.shape, room.page_size, room.tokens, room.pages.device)
-        from loramux.kernels.chosen_attention import paged_attention
+        from loramux.kernels.attention.auto_backend import paged_attention
 
         return paged_attention(self.shape, room.page_size, room.pages, room.workspace, room.tokens)
 
@@ -38,24 +40,23 @@ class AttentionBlock(Block):
         self.part, self.number, self.qkv, self.out, self.shape, self.view = part, number, qkv, out, shape, view
         self.state = None if part.reads else Paged(2, (shape.kv_heads, shape.width), shape.cache_dtype, shape.window)
         self.readings, self.window, self.rotary = (PagedHeads(shape),), shape.window, part.rotary
-        if part.head_norms or part.interleaved or part.rotary.dim != shape.width or shape.cache_dtype != shape.dtype:
-            scales = view.key_scale or 1.0, view.value_scale or 1.0
-            self.heads = {qkv.site.index: Heads(part.head_dim, part.interleaved, *scales, qkv.site.gated)}
+        scales = view.key_scale or 1.0, view.value_scale or 1.0
+        self.heads = HeadLayout(part.head_dim, part.interleaved, *scales, qkv.site.gated)
 
     def run(self, last: Output, step: Step) -> Output:
-        (batch, joints, kernels, read), qkv, out, shape = step, self.qkv, self.out, self.shape
+        (batch, ops, read), qkv, shape = step, self.qkv, self.shape
         queries = batch.buffer("queries", shape.heads, shape.width)
         attended, cache = batch.buffer("attended", shape.heads, shape.width), batch.states[self.number]
-        y = qkv.multiply(joints.add_norm(*last, batch.hidden, qkv), kernels)
+        y = qkv.matmul(ops.add_norm(*last, batch.hidden, qkv))
         own = cache if self.state else cache[..., :0, :]  # the heads that it writes
         slots = batch.window_slots if self.window else batch.slots
-        joints.rotate(qkv, y, Placement(batch.angles[self.part.rotary], batch.positions, slots, queries, own))
+        ops.rope(qkv, y, self.heads, QkvTarget(batch.angles[self.part.rotary], batch.positions, slots, queries, own))
         read(self.readings[0], queries, cache, attended, self.view)
-        return Output(out, out.multiply(joints.feed(self.merged(attended, y, step), out), kernels))
+        return step.linear(self.merged(attended[..., : self.part.head_dim], y, step), self.out)
 
     def merged(self, attended: Tensor, y: Tensor, step: Step) -> Tensor:
-        """The input of the last product. y is the first."""
-        return attended.flatten(1)
+        """The output projection's input, from the heads without their padding. y is the QKV GEMM's output."""
+        return attended.flatten(1).contiguous()
 
 
 def attention_shape(part: Attention, loading: Loading) -> AttentionShape:

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.experts import Mixture
-from loramux.base_model.joints import Joints
+from loramux.base_model.ops import LayerOps
 from loramux.base_model.parts import Rotary
 from loramux.base_model.projection import Projection
 from loramux.base_model.state import Reading, State
-from loramux.kernels.select import Kernels
-from loramux.kernels.variant_reference import Heads
 
 
 class Loading(NamedTuple):
@@ -70,15 +68,17 @@ Read = Callable[..., None]  # (reading, *arguments): calls that reader. A graph 
 
 class Step(NamedTuple):
     batch: Batch
-    joints: Joints
-    kernels: Kernels
+    ops: LayerOps
     read: Read
+
+    def linear(self, x: Tensor, linear: Projection) -> "Output":
+        return Output(linear, linear.matmul(self.ops.input_for(x, linear)))
 
 
 class Output(NamedTuple):
     """What is to be added to the hidden state, with its projection if that has yet to be finished."""
 
-    done: Projection | None
+    prev: Projection | None
     y: Tensor
 
 
@@ -87,7 +87,6 @@ class Block:
     readings: tuple[Reading, ...] = ()  # those that it passes to `Step.read`
     window: int | None = None  # that of the pages which they read
     rotary: Rotary | None = None
-    heads: Mapping[int, Heads] = MappingProxyType({})  # by site, where the ordinary rotary kernel will not do
 
     def run(self, last: Output, step: Step) -> Output:
         raise NotImplementedError

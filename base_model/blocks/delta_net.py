@@ -9,9 +9,8 @@ from loramux.base_model.blocks.block import Block, Loading, Output, Step
 from loramux.base_model.families.qwen3_5 import DeltaNet
 from loramux.base_model.norms import load_other_norms
 from loramux.base_model.state import Reader, Recurrent, Room
-from loramux.base_model.variants import VariantJoints
-from loramux.kernels.delta.operands import DeltaLayer, DeltaShape
-from loramux.kernels.delta.reference import TorchDelta
+from loramux.kernels.gdn.operands import DeltaLayer, DeltaShape
+from loramux.kernels.gdn.reference import TorchDelta
 
 
 class DeltaRule(NamedTuple):
@@ -20,7 +19,7 @@ class DeltaRule(NamedTuple):
     def start(self, room: Room) -> Reader:
         if room.pages.is_cpu:
             return TorchDelta(self.shape)
-        from loramux.kernels.delta.reader import TritonDelta  # needs the `cuda` extra
+        from loramux.kernels.gdn.triton_backend import TritonDelta  # needs the `cuda` extra
 
         return TritonDelta(self.shape)
 
@@ -40,16 +39,14 @@ class DeltaNetBlock(Block):
         self.state, self.readings = Recurrent(((window, loading.dtype), (memory, torch.float32))), (DeltaRule(shape),)
 
     def run(self, last: Output, step: Step) -> Output:
-        (batch, joints, kernels, read), inputs, shape = step, self.inputs, self.shape
-        assert isinstance(joints, VariantJoints)
-        y = inputs.multiply(joints.add_norm(*last, batch.hidden, inputs), kernels)
-        joints.settle(inputs, y)
+        (batch, ops, read), inputs, shape = step, self.inputs, self.shape
+        y = ops.finish(inputs, inputs.matmul(ops.add_norm(*last, batch.hidden, inputs)))
         recalled = batch.buffer("recalled", shape.heads, shape.width)
         layer = DeltaLayer(self.filters, self.decay, *batch.recurrent[self.number])
         read(self.readings[0], _borrowed(y), layer, recalled)
-        joints.normalize(inputs.site, 0, recalled.flatten(1), self.norm)
-        x = joints.gate(recalled, y[:, shape.channels : shape.rates_at].view_as(recalled), silu=True)
-        return Output(self.out, self.out.multiply(joints.feed(x, self.out), kernels))
+        ops.normalize(inputs.site, recalled.flatten(1), self.norm)
+        gates = y[:, shape.channels : shape.rates_at].view_as(recalled)
+        return step.linear(ops.kernels.gate(recalled, gates, True), self.out)
 
 
 def _borrowed(y: Tensor) -> Tensor:

@@ -9,28 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from loramux.base_model.blocks.block import Block, Loading, Output, Step
-from loramux.base_model.blocks.mlp import MlpBlock
+from loramux.base_model.blocks.mlp import MlpBlock, load_mlp
 from loramux.base_model.experts import Mixture
 from loramux.base_model.families.gemma4 import LAYER_EMBEDDING, Beside, LayerInput, LayerInputs, LayerScalar
 from loramux.base_model.norms import load_other_norms
 from loramux.base_model.parts import Part
 from loramux.base_model.projection import Projection
-from loramux.base_model.variants import VariantJoints
-from loramux.kernels.operands import Norm
-from loramux.kernels.variant_reference import OutputNorm
-
-BEFORE_EXPERTS, AFTER_EXPERTS, AFTER_BOTH = range(3)  # the router's `other_norms`
-
-
-def _settled(last: Output, step: Step) -> Tensor:
-    assert isinstance(step.joints, VariantJoints)
-    if last.done:
-        step.joints.settle(last.done, last.y)
-    return last.y
-
-
-def _project(x: Tensor, projection: Projection, step: Step) -> Output:
-    return Output(projection, projection.multiply(step.joints.feed(x, projection), step.kernels))
+from loramux.kernels.operands import Norm, OutputNorm
 
 
 def _layer_inputs(part: LayerInputs, step: Step) -> Tensor:
@@ -42,21 +27,16 @@ class BesideBlock(Block):
     dense: MlpBlock
     mixture: Mixture
     router_norm: Norm
-    norms: list[OutputNorm]
+    norms: list[OutputNorm]  # the router's `other_norms`
 
     def run(self, last: Output, step: Step) -> Output:
-        joints, hidden, router = step.joints, step.batch.hidden, self.mixture.router
-        assert isinstance(joints, VariantJoints)
-
-        def normalized(y: Tensor, place: int) -> Tensor:
-            joints.normalize(router.site, place, y, self.norms[place])
-            return y
-
-        dense = _settled(self.dense.run(last, step), step)
-        x = normalized(hidden.clone(), BEFORE_EXPERTS)
-        seen = joints.feed(functional.rms_norm(hidden, hidden.shape[1:], *self.router_norm), router).values
-        routed = normalized(joints.mix(self.mixture, x, seen), AFTER_EXPERTS)
-        return Output(None, normalized(routed.add_(dense), AFTER_BOTH))
+        ops, hidden, router = step.ops, step.batch.hidden, self.mixture.router
+        before_experts, after_experts, after_both = self.norms
+        dense = ops.finish(*self.dense.run(last, step))
+        x = ops.normalize(router.site, hidden.clone(), before_experts)
+        router_input = ops.input_for(functional.rms_norm(hidden, hidden.shape[1:], *self.router_norm), router).values
+        routed = ops.normalize(router.site, ops.moe(self.mixture, x, router_input), after_experts)
+        return Output(None, ops.normalize(router.site, routed.add_(dense), after_both))
 
 
 @dataclass(frozen=True)
@@ -66,9 +46,9 @@ class LayerInputsBlock(Block):
     projection: Projection
 
     def run(self, last: Output, step: Step) -> Output:
-        y = _settled(last, step)  # the adapters' kernels have one product under way at a time
+        y = step.ops.finish(*last)  # the adapters' kernels have one product under way at a time
         inputs = torch.index_select(self.table, 0, step.batch.ids, out=_layer_inputs(self.part, step))
-        projected = _settled(_project(step.batch.embedded, self.projection, step), step).view_as(inputs)
+        projected = step.ops.finish(*step.linear(step.batch.embedded, self.projection)).view_as(inputs)
         torch.add(projected, inputs, alpha=self.part.width**0.5, out=inputs).mul_(0.5**0.5)
         return Output(None, y)
 
@@ -80,9 +60,9 @@ class LayerInputBlock(Block):
     back: Projection
 
     def run(self, last: Output, step: Step) -> Output:
-        hidden = step.batch.hidden.add_(_settled(last, step))
-        gate = functional.gelu(_settled(_project(hidden, self.gate, step), step), approximate="tanh")
-        return _project(gate.mul_(_layer_inputs(self.part.inputs, step)[:, self.part.layer]), self.back, step)
+        hidden = step.batch.hidden.add_(step.ops.finish(*last))
+        gate = functional.gelu(step.ops.finish(*step.linear(hidden, self.gate)), approximate="tanh")
+        return step.linear(gate.mul_(_layer_inputs(self.part.inputs, step)[:, self.part.layer]), self.back)
 
 
 @dataclass(frozen=True)
@@ -92,7 +72,7 @@ class LayerScalarBlock(Block):
     scalar: float
 
     def run(self, last: Output, step: Step) -> Output:
-        y = _settled(last, step)
+        y = step.ops.finish(*last)
         torch._foreach_mul_([step.batch.hidden, y], self.scalar)  # one kernel for both
         return Output(None, y)
 
@@ -103,8 +83,8 @@ def load_beside(part: Beside, loading: Loading) -> BesideBlock:
     gains = checkpoint.vector(f"{part.at}.router.per_expert_scale", part.experts).to(loading.device, copy=True)
     weight = checkpoint.vector(f"{part.at}.router.scale", hidden) * hidden**-0.5
     return BesideBlock(
-        MlpBlock(*loading.projections),
-        replace(mixture, routing=mixture.routing._replace(gains=gains)),
+        load_mlp(part.dense, loading),
+        replace(mixture, experts=mixture.experts._replace(routing=mixture.experts.routing._replace(gains=gains))),
         Norm(weight.to(loading.device, loading.dtype), checkpoint.config.norm_eps),
         load_other_norms(checkpoint, mixture.router.site, loading.dtype, loading.device),
     )

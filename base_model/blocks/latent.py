@@ -4,12 +4,10 @@ from typing import NamedTuple
 
 from loramux.base_model.blocks.block import Block, Loading, Output, Step
 from loramux.base_model.families.deepseek import LatentAttention
-from loramux.base_model.latent_joints import BaseLatentJoints
 from loramux.base_model.state import Paged, Reader, Room
-from loramux.base_model.variants import VariantJoints
-from loramux.kernels.attention_reference import AttentionShape
-from loramux.kernels.latent_reference import Latent, TorchLatentAttention
-from loramux.kernels.operands import Placement
+from loramux.kernels.attention.metadata import AttentionShape
+from loramux.kernels.mla.reference import Latent, TorchLatentAttention
+from loramux.kernels.operands import QkvTarget
 
 NORM_EPS = 1e-6  # of both latents, whatever the config's rms_norm_eps
 
@@ -21,7 +19,7 @@ class PagedLatents(NamedTuple):
     def start(self, room: Room) -> Reader:
         if room.pages.is_cpu:
             return TorchLatentAttention(self.shape, room.page_size)
-        from loramux.kernels.latent_attention import PagedLatentAttention  # needs the `cuda` extra
+        from loramux.kernels.mla.flashinfer_backend import PagedLatentAttention  # needs the `cuda` extra
 
         return PagedLatentAttention(self.shape, self.rank, room.page_size, room.workspace)
 
@@ -35,21 +33,16 @@ class LatentBlock(Block):
         self.state = Paged(1, (self.width,), loading.dtype)
         shape = AttentionShape(part.heads, 1, self.width, None, part.scale, loading.dtype, loading.dtype)
         self.readings = (PagedLatents(shape, part.rank),)
-        self._base = BaseLatentJoints(loading.device)
 
     def run(self, last: Output, step: Step) -> Output:
-        (batch, joints, kernels, read), part, first, second, out = step, self.part, self.first, self.second, self.out
-        assert isinstance(joints, VariantJoints)
-        own, cache = joints.latent() or self._base, batch.states[self.number]
+        (batch, ops, read), part, first, cache = step, self.part, self.first, step.batch.states[self.number]
         queries = batch.buffer("queries", part.heads, self.width)
         attended = batch.buffer("attended", part.heads, part.rank)
-        to = Placement(batch.angles[part.rotary], batch.positions, batch.slots, queries, cache)
-        y = own.compress(first, first.multiply(joints.add_norm(*last, batch.hidden, first), kernels), self.latent, to)
-        if second:
-            y = second.multiply(joints.feed(y, second), kernels)
-        own.absorb(second, y, self.latent, to)
+        to = QkvTarget(batch.angles[part.rotary], batch.positions, batch.slots, queries, cache)
+        y = ops.mla_compress(first, first.matmul(ops.add_norm(*last, batch.hidden, first)), self.latent, to)
+        ops.mla_absorb(*(step.linear(y, self.second) if self.second else Output(None, y)), self.latent, to)
         read(self.readings[0], queries, cache, attended)
-        return Output(out, out.multiply(joints.feed(own.emit(attended, self.latent), out), kernels))
+        return step.linear(ops.mla_emit(attended, self.latent), self.out)
 
 
 def _load_latent(part: LatentAttention, loading: Loading) -> Latent:

@@ -1,6 +1,6 @@
 """The gated MLP, dense or as a mixture of experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -8,8 +8,7 @@ from loramux.base_model.blocks.block import Block, Loading, Output, Step
 from loramux.base_model.experts import Mixture
 from loramux.base_model.parts import Mlp, Sparse
 from loramux.base_model.projection import Projection
-from loramux.base_model.variants import VariantJoints
-from loramux.kernels.operands import Input
+from loramux.kernels.operands import Activation, Input
 from loramux.kernels.streams import for_shared_experts, fork, rejoin
 
 
@@ -17,39 +16,45 @@ from loramux.kernels.streams import for_shared_experts, fork, rejoin
 class MlpBlock(Block):
     gate_up: Projection
     down: Projection
+    activation: Activation = "silu"
 
     def run(self, last: Output, step: Step) -> Output:
-        return self.multiply(step.joints.add_norm(*last, step.batch.hidden, self.gate_up), step)
+        return self.multiply(step.ops.add_norm(*last, step.batch.hidden, self.gate_up), step)
 
     def multiply(self, x: Input, step: Step) -> Output:
-        y = self.gate_up.multiply(x, step.kernels)
-        return Output(self.down, self.down.multiply(step.joints.activate(self.gate_up, y, self.down), step.kernels))
+        activated = step.ops.activate(self.gate_up, self.gate_up.matmul(x), self.activation, self.down)
+        return Output(self.down, self.down.matmul(activated))
 
 
 @dataclass(frozen=True)
 class SparseBlock(Block):
+    """Routed experts, and perhaps shared ones, which run beside them on another stream."""
+
     mixture: Mixture
     shared: MlpBlock | None
+    sharded: bool = field(default=False, kw_only=True)  # its output is one rank's part, so must hold both kinds
 
     def run(self, last: Output, step: Step) -> Output:
-        joints, hidden = step.joints, step.batch.hidden
-        assert isinstance(joints, VariantJoints)
-        x = joints.add_norm(*last, hidden, self.mixture.router).values
+        ops, hidden = step.ops, step.batch.hidden
+        x = ops.add_norm(*last, hidden, self.mixture.router).values
         if not self.shared:
-            return Output(None, joints.mix(self.mixture, x))
+            return Output(None, ops.moe(self.mixture, x, x))
         meanwhile = fork(side := for_shared_experts(x))
-        hidden.add_(joints.mix(self.mixture, x))
+        routed = ops.moe(self.mixture, x, x)
+        if not self.sharded:
+            hidden.add_(routed)
         with meanwhile:
             shared = self.share(self.shared, x, step)
         rejoin(side)
-        return shared
+        return Output(None, ops.finish(*shared).add_(routed)) if self.sharded else shared
 
     def share(self, shared: MlpBlock, x: Tensor, step: Step) -> Output:
-        return shared.multiply(step.joints.feed(x, shared.gate_up), step)
+        return shared.multiply(step.ops.input_for(x, shared.gate_up), step)
 
 
 def load_mlp(part: Mlp, loading: Loading) -> MlpBlock:
-    return MlpBlock(*loading.projections)
+    gate_up, down, *_ = loading.projections
+    return MlpBlock(gate_up, down, loading.checkpoint.config.family.activation)
 
 
 def load_sparse(part: Sparse, loading: Loading) -> SparseBlock:

@@ -10,20 +10,19 @@ from torch import Tensor
 from loramux.base_model.blocks.attention import AttentionBlock, load_attention
 from loramux.base_model.blocks.block import Block, Loading, Output, Step
 from loramux.base_model.blocks.delta_net import DeltaNetBlock
-from loramux.base_model.blocks.mlp import MlpBlock, SparseBlock
+from loramux.base_model.blocks.mlp import MlpBlock, SparseBlock, load_mlp
 from loramux.base_model.families.qwen3_5 import DeltaNet, GatedAttention, GatedShared
 from loramux.base_model.parts import Part
 from loramux.base_model.projection import Projection
-from loramux.base_model.variants import VariantJoints
-from loramux.kernels.dense import dense_product
+from loramux.base_model.weights import Dense
+from loramux.kernels.ops import select_gemms
 
 
 class GatedAttentionBlock(AttentionBlock):
     def merged(self, attended: Tensor, y: Tensor, step: Step) -> Tensor:
-        assert isinstance(step.joints, VariantJoints)
         heads, width = self.part.heads, self.part.head_dim
         gates = y[:, : 2 * heads * width].unflatten(1, (heads, 2, width))[:, :, 1]
-        return step.joints.gate(attended[..., :width], gates, silu=False)
+        return step.ops.kernels.gate(attended, gates, False)
 
 
 @dataclass(frozen=True)
@@ -31,21 +30,18 @@ class GatedSharedBlock(SparseBlock):
     gate: Projection
 
     def share(self, shared: MlpBlock, x: Tensor, step: Step) -> Output:
-        joints = step.joints
-        assert isinstance(joints, VariantJoints)
-        opening = self.gate.multiply(joints.feed(x, self.gate), step.kernels)
-        joints.settle(self.gate, opening)
-        _, y = super().share(shared, x, step)
-        joints.settle(shared.down, y)
-        return Output(None, joints.gate(y[:, None], opening[:, None], silu=False))
+        opening = step.ops.finish(*step.linear(x, self.gate))
+        y = step.ops.finish(*super().share(shared, x, step))
+        return Output(None, step.ops.kernels.gate(y[:, None], opening[:, None], False))
 
 
 def load_gated_shared(part: GatedShared, loading: Loading) -> GatedSharedBlock:
     assert loading.mixture
-    gate_up, down, gate = loading.projections
-    if gate.fp8:  # no FP8 product is one column wide
-        gate = replace(gate, weight=dense_product(loading.checkpoint.table(part.gate, gate.dtype, loading.device)))
-    return GatedSharedBlock(loading.mixture, MlpBlock(gate_up, down), gate)
+    gate = loading.projections[-1]
+    if gate.fp8_input:  # no FP8 GEMM is one column wide
+        weight = Dense(loading.checkpoint.table(part.gate, loading.dtype, loading.device))
+        gate = replace(gate, matmul=weight.matmul(select_gemms(loading.device), None, loading.dtype), fp8_input=False)
+    return GatedSharedBlock(loading.mixture, load_mlp(part.sparse.each, loading), gate)
 
 
 QWEN3_5_LOADERS: dict[type[Part], Callable[[Any, Loading], Block]] = {

@@ -8,7 +8,7 @@ from loramux.base_model.parts import Part
 
 if TYPE_CHECKING:
     from loramux.base_model.config import ModelConfig
-    from loramux.kernels.experts.operands import Activation
+    from loramux.kernels.operands import Activation
 
 
 class Scales(NamedTuple):
@@ -26,7 +26,7 @@ class Experts(NamedTuple):
     top: int  # for each token
     width: int
     layers: tuple[int, ...]
-    renormalize: bool = True  # this and the next four are as in `kernels.experts.operands.Routing`
+    renormalize: bool = True  # this and the next four are as in `kernels.moe.operands.Routing`
     sigmoid: bool = False  # such a router has a correction bias too
     scale: float = 1.0
     groups: int = 1
@@ -45,7 +45,7 @@ class Family:
     post_norms: tuple[str, str] | None = None  # on the outputs of attention and of the MLP
     norm_offset: float = 0.0  # added to every norm's stored weight
     plain_norms: tuple[str, ...] = ()  # but for those whose names end so
-    activation: str = "silu"
+    activation: "Activation" = "silu"
     partial_rotary: bool = False  # whether it obeys partial_rotary_factor
     interleaved: bool = False  # rotary pairs are neighbours, rather than half the rotated width apart
     scales: Callable[[Any], Scales] = lambda _: Scales()  # from transformers' config

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.formats.stored import Rows, Stored, unpack_bits
-from loramux.kernels.packing import Packed, pack
+from loramux.base_model.weights import WeightOnly
+from loramux.kernels.gemm.packing import pack
 
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight outputs lies
 
@@ -28,7 +29,7 @@ def read_awq(stored: Stored) -> Rows:
     scales = stored.load("scales", (groups, stored.outputs)).T
     zeros = _unpack_awq(stored.load("qzeros", (groups, stored.outputs // 8), torch.int32))
 
-    def convert(rows: slice) -> Packed:
+    def convert(rows: slice) -> WeightOnly:
         codes = _unpack_awq(words[:, rows.start // 8 : -(-rows.stop // 8)])[rows.start % 8 :][: rows.stop - rows.start]
         return _pack(codes, 4, scales[rows], zeros[rows], group, None)
 
@@ -55,6 +56,6 @@ def read_compressed(stored: Stored) -> Rows:
     return lambda rows: _pack(unpack_bits(words(rows), bits, inputs), bits, scales[rows], zeros[rows], group, order)
 
 
-def _pack(codes: Tensor, bits: int, scales: Tensor, zeros: Tensor, group: int, order: Tensor | None) -> Packed:
+def _pack(codes: Tensor, bits: int, scales: Tensor, zeros: Tensor, group: int, order: Tensor | None) -> WeightOnly:
     codes = codes if order is None else codes.index_select(1, order)
-    return replace(pack("int4" if bits == 4 else "int8", codes, scales, group, zeros), order=order)
+    return WeightOnly(replace(pack("int4" if bits == 4 else "int8", codes, scales, group, zeros), order=order))

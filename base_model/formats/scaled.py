@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.formats.stored import Rows, Stored, unpack_bits
-from loramux.base_model.weights import Fp8, Int8
-from loramux.kernels.packing import FP4_GROUP, MXFP4_GROUP, pack, pack_fp4, pack_mxfp4
+from loramux.base_model.weights import Fp8, Int8, WeightOnly
+from loramux.kernels.gemm.packing import FP4_GROUP, MXFP4_GROUP, pack, pack_fp4, pack_mxfp4
 
 
 def read_bytes(stored: Stored, rounds_inputs: bool) -> Rows:
@@ -19,8 +19,8 @@ def read_bytes(stored: Stored, rounds_inputs: bool) -> Rows:
     if rounds_inputs and groups == 1:
         return lambda rows: (Fp8 if fp8 else Int8)(values(rows), scales[rows, 0])
     if fp8:
-        return lambda rows: pack("fp8", values(rows).view(torch.uint8), scales[rows], group)
-    return lambda rows: pack("int8", values(rows).view(torch.uint8) ^ 0x80, scales[rows], group, 0x80)
+        return lambda rows: WeightOnly(pack("fp8", values(rows).view(torch.uint8), scales[rows], group))
+    return lambda rows: WeightOnly(pack("int8", values(rows).view(torch.uint8) ^ 0x80, scales[rows], group, 0x80))
 
 
 def scales_name(stored: Stored) -> str:
@@ -43,7 +43,7 @@ def read_nvfp4(stored: Stored) -> Rows:
     name = "weight_global_scale" if compressed else "weight_scale_2"
     factor = stored.load(name, (1,) if stored.peek(name).ndim else ()).float()
     factor = factor.reciprocal() if compressed else factor
-    return lambda rows: pack_fp4(unpack_bits(pairs(rows), 4, inputs), scales[rows], factor)
+    return lambda rows: WeightOnly(pack_fp4(unpack_bits(pairs(rows), 4, inputs), scales[rows], factor))
 
 
 def read_mxfp4(stored: Stored) -> Rows:
@@ -51,4 +51,4 @@ def read_mxfp4(stored: Stored) -> Rows:
     groups = stored.outputs, -(-stored.inputs // MXFP4_GROUP)
     blocks = stored.load("blocks", (*groups, MXFP4_GROUP // 2), torch.uint8)
     exponents = stored.load("scales", groups, torch.uint8)
-    return lambda rows: pack_mxfp4(unpack_bits(blocks[rows], 4, stored.inputs), exponents[rows])
+    return lambda rows: WeightOnly(pack_mxfp4(unpack_bits(blocks[rows], 4, stored.inputs), exponents[rows]))

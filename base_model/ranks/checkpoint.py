@@ -13,8 +13,7 @@ from loramux.base_model.formats.declared import SMALLEST_GROUP
 from loramux.base_model.ranks.columns import take_columns
 from loramux.base_model.ranks.split import Cut, Split
 from loramux.base_model.sites import Site, of_expert
-from loramux.base_model.weights import Weight
-from loramux.kernels.packing import Packed
+from loramux.base_model.weights import Weight, WeightOnly
 
 EXPERT = re.compile(r"\.mlp\.experts\.(\d+)\.")
 
@@ -48,7 +47,7 @@ class RankCheckpoint(Checkpoint):
         site, cut, rows = self._parts[module]
         for whole in self._blocks(module, rows, device, values):
             block = take_columns(whole, cut.columns) if cut.summed else whole
-            if site.experts and cut.summed and isinstance(block, Packed) and block.order is not None:
+            if site.experts and cut.summed and isinstance(block, WeightOnly) and block.packed.order is not None:
                 raise ModelRejected(
                     f"{module} in {self.folder} cannot be cut along its inputs: they are reordered (desc_act), or a "
                     f"rank's part is no multiple of {SMALLEST_GROUP}. Add --expert-parallel."

@@ -7,13 +7,18 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.formats.declared import SMALLEST_GROUP
-from loramux.base_model.weights import Weight, whole_row
-from loramux.kernels.packing import Packed, pack, pack_fp4
+from loramux.base_model.weights import Unpacked, Weight, WeightOnly, whole_row
+from loramux.kernels.gemm.packing import Packed, pack, pack_fp4
 
 
 def take_columns(weight: Weight, columns: slice) -> Weight:
-    if not isinstance(weight, Packed):
-        return replace(weight, values=weight.values[:, columns].contiguous())
+    if isinstance(weight, WeightOnly):
+        return WeightOnly(_packed_columns(weight.packed, columns))
+    assert isinstance(weight, Unpacked)
+    return replace(weight, values=weight.values[:, columns].contiguous())
+
+
+def _packed_columns(weight: Packed, columns: slice) -> Packed:
     start, width = columns.start, columns.stop - columns.start
     group = whole_row(width) if weight.group >= weight.inputs else math.gcd(weight.group, width)
     if weight.order is not None or group < SMALLEST_GROUP:

@@ -1,68 +1,69 @@
-"""A rank's decoder, and the joints at which the ranks' products are added up."""
+"""One rank's part of the decoder, with the all-reduces that add up the ranks' results."""
+
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.blocks.block import Batch, Output, Read, Step
+from loramux.base_model.blocks.mlp import SparseBlock
 from loramux.base_model.decoder import Decoder
-from loramux.base_model.experts import Mixture
-from loramux.base_model.joints import Joints
 from loramux.base_model.norms import load_output_norm
+from loramux.base_model.ops import LayerOps
 from loramux.base_model.projection import Projection
 from loramux.base_model.ranks.checkpoint import RankCheckpoint
-from loramux.base_model.variants import Variant, VariantJoints, select_variant_kernels
-from loramux.kernels.operands import Input
+
+
+class AllRows(NamedTuple):
+    """The rows of all ranks together, for data-parallel attention."""
+
+    ops: LayerOps  # planned for all of them
+    total: int
+    own: slice
 
 
 class RankDecoder(Decoder):
-    def __init__(self, checkpoint: RankCheckpoint, dtype: torch.dtype, device: torch.device, fp8_cache: bool) -> None:
-        tails = checkpoint.shard.tails
-        self.tails = {index: Projection(site, torch.clone, None, None, dtype) for index, site in tails.items()}
-        super().__init__(checkpoint, dtype, device, fp8_cache)
+    """Attention and the MLP end in one all-reduce each, with or without adapters.
 
-    def _variant(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Variant:
-        """Every model has one here: only its joints can finish a product without adding it to the hidden state."""
-        variant = super()._variant(checkpoint, dtype, device) or Variant(select_variant_kernels(device), {}, {}, False)
-        for tail in self.tails.values():
-            variant.norms[tail.site.index] = load_output_norm(checkpoint, tail.site, dtype, device)
-        return variant
-
-
-class SummingJoints(VariantJoints):
-    """Two sums a layer, with or without adapters.
-
-    gain·(y + scale·B·A·x) is linear in the inputs, so each rank finishes its own part before the base's sum.
+    gain·(y + scale·B·A·x) is linear in the inputs, so each rank finishes its own part before the sum.
     """
 
-    def __init__(self, decoder: RankDecoder, joints: Joints) -> None:
-        assert isinstance(joints, VariantJoints)
-        super().__init__(joints._variant, joints._inner)
-        self._decoder = decoder
-        self._routed: Tensor | None = None
+    def __init__(self, checkpoint: RankCheckpoint, dtype: torch.dtype, device: torch.device, fp8_cache: bool) -> None:
+        self._tails = {
+            index: Projection(site, lambda x: x.values, output_norm=load_output_norm(checkpoint, site, dtype, device))
+            for index, site in checkpoint.shard.tails.items()
+        }
+        super().__init__(checkpoint, dtype, device, fp8_cache)
+        self.blocks = [replace(each, sharded=True) if isinstance(each, SparseBlock) else each for each in self.blocks]
 
-    def _sum(self, y: Tensor) -> Tensor:
+    def forward(self, batch: Batch, ops: LayerOps, read: Read) -> None:
+        step, hidden, last = Step(batch, ops, read), batch.hidden.zero_(), Output(None, batch.embedded)
+        for block in self.blocks:
+            last = self._all_reduce(block.run(last, step), ops)
+        hidden.add_(ops.finish(*last))
+
+    def forward_data_parallel(self, batch: Batch, ops: LayerOps, everyone: AllRows, read: Read) -> None:
+        """Attend to this rank's own rows, and run its part of each MLP on everyone's.
+
+        Ranks have different numbers of rows, so gathering is a sum too, to which each gives zeros for the others' rows.
+        """
+        step, hidden, last = Step(batch, ops, read), batch.hidden.zero_(), Output(None, batch.embedded)
+        for block in self.blocks:
+            if block.readings:
+                last = block.run(last, step)
+                continue
+            gathered = hidden.new_zeros(everyone.total, hidden.shape[1])
+            gathered[everyone.own] = hidden.add_(ops.finish(*last))
+            distributed.all_reduce(gathered)
+            together = Step(batch._replace(hidden=torch.zeros_like(gathered)), everyone.ops, read)
+            summed = self._all_reduce(block.run(Output(None, gathered), together), everyone.ops)
+            last = Output(None, everyone.ops.finish(*summed)[everyone.own])
+        hidden.add_(ops.finish(*last))
+
+    def _all_reduce(self, part: Output, ops: LayerOps) -> Output:
+        """A norm that follows the sum is a linear layer of its own, so that an adapter can replace it."""
+        y = ops.finish(*part)
         distributed.all_reduce(y)
-        return y
-
-    def _complete(self, done: Projection, y: Tensor) -> Tensor:
-        self.settle(done, y)
-        if self._routed is not None:
-            y, self._routed = y.add_(self._routed), None
-        y = self._sum(y)
-        if tail := self._decoder.tails.get(done.site.index):
-            self._inner.feed(y, tail)
-            self.settle(tail, y)
-        return y
-
-    def add_norm(self, done: Projection | None, y: Tensor, hidden: Tensor, following: Projection) -> Input:
-        return self._inner.add_norm(None, self._complete(done, y) if done else y, hidden, following)
-
-    def add(self, done: Projection, y: Tensor, hidden: Tensor) -> None:
-        hidden.add_(self._complete(done, y))
-
-    def mix(self, mixture: Mixture, x: Tensor, seen: Tensor | None = None) -> Tensor:
-        routed, experts = super().mix(mixture, x, seen), self._decoder.config.experts
-        if not (experts and experts.shared_width):
-            return self._sum(routed)
-        self._routed = routed  # to share the sum of the shared experts, which come next
-        return routed.new_zeros(())
+        tail = self._tails.get(part.prev.site.index) if part.prev else None
+        return Output(tail, tail.matmul(ops.input_for(y, tail))) if tail else Output(None, y)

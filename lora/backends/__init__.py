@@ -1,1 +1,1 @@
-"""The ways to apply a step's adapters. Each turns the step's runs of rows into the decoder's joints."""
+"""The ways to apply a step's adapters. Each turns the step's segments into a subclass of `LayerOps`."""

@@ -1,12 +1,12 @@
-"""What a backend is given, and what it gives."""
+"""What a LoRA backend is given, and what it gives."""
 
 from typing import NamedTuple, Protocol
 
-from loramux.base_model.joints import Joints
+from loramux.base_model.ops import LayerOps
 from loramux.lora.pool import Resident
 
 
-class Rows(NamedTuple):
+class Segment(NamedTuple):
     """Consecutive rows of a step that have the same adapter, or none."""
 
     start: int
@@ -18,12 +18,12 @@ class Capacity(NamedTuple):
     """The largest step."""
 
     tokens: int
-    runs: int
+    segments: int
     rank: int
 
 
-class Backend(Protocol):
-    capturable: bool  # whether a CUDA graph of its joints serves every later step of that size
+class LoraBackend(Protocol):
+    capturable: bool  # whether a CUDA graph of its operations serves every later step of that size
 
-    def prepare(self, runs: list[Rows], tokens: int, captured: bool) -> Joints:
-        """The joints for a step that is padded to so many tokens. Those of a captured size serve every such step."""
+    def prepare(self, segments: list[Segment], tokens: int) -> LayerOps:
+        """The operations of a step that is padded to so many tokens."""

@@ -181,7 +181,7 @@ def test_which_experts_in_block_fp8_stay_weight_only(whole_blocks, tmp_path, mon
         edit_config(folder, quantization_config=schemes(scheme("float-quantized", "float", 8, inputs=inputs)))
         assert codes(Checkpoint(folder)) == {code}
     with monkeypatch.context() as ampere:
-        ampere.setattr("loramux.base_model.projection.has_fp8_units", lambda _: False)
+        ampere.setattr("loramux.kernels.platform.Platform.has_fp8", False)
         assert codes(Checkpoint(folder)) == {"packed fp8"}
     assert codes(Checkpoint(edit_weights(folder, by_rows))) == {"packed fp8"}
 

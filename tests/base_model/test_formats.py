@@ -46,7 +46,7 @@ def test_int8_while_loading(model_folder, tmp_path):
 
 
 def test_fp8_is_weight_only_on_a_card_without_fp8_units(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("loramux.base_model.projection.has_fp8_units", lambda device: False)
+    monkeypatch.setattr("loramux.kernels.platform.Platform.has_fp8", False)
     assert_matches_peft(*write_quantized(source, tmp_path, FORMATS["fp8_tensor"]), tmp_path)
 
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
-from loramux.kernels.packing import Packed
+from loramux.kernels.gemm.packing import Packed
 from loramux.lora.adapter import AdapterRejected
 from tests.adapters import read_adapter
 from tests.base_model.test_families import SCORED, TOLERANCE, edit_config, error, start

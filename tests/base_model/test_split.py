@@ -12,7 +12,7 @@ from loramux.base_model.ranks.checkpoint import RankCheckpoint
 from loramux.base_model.ranks.columns import take_columns
 from loramux.base_model.ranks.decoder import RankDecoder
 from loramux.base_model.ranks.split import Split
-from loramux.kernels.packing import pack, pack_fp4, packed_product
+from loramux.kernels.gemm.packing import pack, pack_fp4, packed_gemm
 from tests.checkpoints import FORMATS, write_quantized
 from tests.experts import make_mixture
 
@@ -66,5 +66,5 @@ def test_the_parts_of_a_packed_weight_hold_its_values(code):
             weight = pack(code, codes, scales, group, torch.randint(16, scales.shape, dtype=torch.uint8))
             weight = replace(weight, order=choose([None, torch.randperm(inputs).int()]))
         parts = [take_columns(weight, slice(n * width, (n + 1) * width)) for n in range(ranks)]
-        values = torch.cat([packed_product(torch.eye(width), part, None).T for part in parts], 1)
+        values = torch.cat([packed_gemm(torch.eye(width), part, None).T for part in parts], 1)
         assert values.equal(weight.dequantized()), seed

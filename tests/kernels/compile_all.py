@@ -9,21 +9,27 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.expert_rig import ExpertRig, Ranks, Shape
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
-from loramux.kernels import ordered_products, splitting, variant_rows
-from loramux.kernels.attention_reference import AttentionShape, CacheView
-from loramux.kernels.block_product import block_product
-from loramux.kernels.int8_product import int8_product
-from loramux.kernels.low_rank import shrink
-from loramux.kernels.operands import Input, Placement
-from loramux.kernels.ordered_attention import OrderedAttention, choose_launch
-from loramux.kernels.packing import pack, pack_fp4
-from loramux.kernels.rescaling import rescale
+from loramux.kernels.attention.metadata import AttentionShape, CacheView
+from loramux.kernels.attention.sinks import drain
+from loramux.kernels.attention.triton_backend import OrderedAttention, choose_launch
+from loramux.kernels.elementwise.activation import activate
+from loramux.kernels.elementwise.norm import add_norm, finish
+from loramux.kernels.elementwise.rope import rope
+from loramux.kernels.gemm import batch_invariant
+from loramux.kernels.gemm.block_fp8 import block_fp8_gemm
+from loramux.kernels.gemm.fp8_decode import fp8_decode_gemm
+from loramux.kernels.gemm.int8 import int8_gemm
+from loramux.kernels.gemm.packing import pack, pack_fp4
+from loramux.kernels.gemm.rescale import rescale
+from loramux.kernels.gemm.weight_only import packed_gemm
+from loramux.kernels.lora.epilogue import NO_LORA
+from loramux.kernels.lora.prefill_activation import activate_prefill
+from loramux.kernels.lora.sgmv import shrink
+from loramux.kernels.operands import HeadLayout, Input, Norm, OutputNorm, QkvTarget
+from loramux.kernels.platform import Platform
 from loramux.kernels.sampling_cuda import gumbel_argmax
-from loramux.kernels.sinks import drain
-from loramux.kernels.thin_product import thin_product
-from loramux.kernels.tuning import Product, adapter_tables, product_choices, tiling_for
-from loramux.kernels.variant_reference import Heads, OutputNorm
-from loramux.kernels.weight_only import packed_product
+from loramux.kernels.tuning.fp8_gemm import Fp8Launch, fp8_choices
+from loramux.kernels.tuning.lora import lora_tilings, tiling_for
 from tests.kernels.compile_delta import launch_delta
 from tests.kernels.compile_latent import launch_latent
 
@@ -49,16 +55,15 @@ class Target:
 def compile_instead_of_launching(capability):
     """Return the kernels that are compiled from now on, by their hash."""
     compiled, launch = {}, JITFunction.run
-    chained = {"CHAINED": True, "launch_pdl": True} if capability >= 90 else {}
 
     def compile_only(self, *args, grid, warmup, **options):
-        kernel = launch(self, *args, grid=grid, warmup=True, **options | (chained if "CHAINED" in options else {}))
+        kernel = launch(self, *args, grid=grid, warmup=True, **options)
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], (kernel.name, options, kernel.metadata.shared)
         compiled[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(Target(capability))
-    splitting.has_large_shared_memory = lambda _: capability == 90
+    Platform.of = lambda _: Platform("", divmod(capability, 10), 132, SHARED_MEMORY[capability])
     JITFunction.run = compile_only
     return compiled
 
@@ -70,40 +75,43 @@ def no_product(x, weight, *rest):
 def launch_product(outputs, inputs, tokens, launch):
     x, weight = (torch.empty(n, inputs, dtype=torch.float8_e4m3fn) for n in (tokens, outputs))
     scales = torch.empty(outputs)
-    thin_product(Input(x, scales), weight, scales, None, DTYPE, torch.empty(1, dtype=torch.int32), launch)
+    fp8_decode_gemm(Input(x, scales), weight, scales, None, DTYPE, torch.empty(1, dtype=torch.int32), launch)
 
 
-def launch_variants(rig, fp8):
-    """Qwen3's and Gemma's norms, Phi-3's narrow heads, GLM's pairs, queries with no keys, and an FP8 cache."""
-    batch, y = rig.batch, rig.normal(4, 48 * 128)
-    changes = rig.joints([(4, 0)], adapter_tables()[0])._changes(rig.blocks[0].qkv, y)
-    for norm in (OutputNorm(rig.normal(2, 128), 1e-6, (32, 8)), OutputNorm(rig.normal(1, 5376), 1e-6, (1,))):
-        variant_rows.settle(y, norm)
-        variant_rows.settle(y, norm, changes, 4096)
-    variant_rows.settle(y, None, changes)
-    variant_rows.settle(y, norm._replace(bare=1), changes._replace(shrunk=None, delta=None), 4096)
-    variant_rows.gelu(y)
-    to = Placement(*batch.angles.values(), batch.positions, batch.slots, rig.normal(4, 32, 128), batch.states[0])
-    variant_rows.turn(y, to._replace(angles=torch.empty(4, 96)), Heads(96, interleaved=False))
-    variant_rows.turn(y, to._replace(angles=torch.empty(4, 64)), Heads(128, interleaved=True))
-    variant_rows.turn(y, to._replace(cache=to.cache[..., :0, :]), Heads(128, interleaved=False))
+def launch_families(rig, fp8):
+    """Qwen3's and Gemma's norms and GELU, Phi-3's narrow heads, GLM's pairs, gates, and an FP8 cache."""
+    batch, y, ops = rig.batch, rig.normal(4, 48 * 128), rig.ops([(4, 0)], lora_tilings()[-1])
+    head_norm, row_norm = OutputNorm(rig.normal(2, 128), 1e-6, (32, 8), start=4096), OutputNorm(y[:1], 1e-6, start=4096)
+    to = QkvTarget(*batch.angles.values(), batch.positions, batch.slots, rig.normal(4, 32, 128), batch.states[0])
+    for epilogue in NO_LORA, ops._epilogue(rig.blocks[0].qkv, y):
+        finish(y, head_norm, epilogue)
+        add_norm(y, row_norm, y, Norm(y[0], 1e-6), fp8, epilogue)
+        rope(y, head_norm._replace(bare=8), HeadLayout(128), to, epilogue)
+    finish(y, None, epilogue)
+    finish(y, row_norm, ops._owners(0))
+    activate(y, "gelu_pytorch_tanh", fp8)
+    activate_prefill(ops.plan, 2, y, "gelu_pytorch_tanh", rig.normal(4, 24 * 128), lora_tilings()[-1])
+    rope(y, None, HeadLayout(96), to._replace(cos_sin=torch.empty(4, 48)))
+    rope(y, None, HeadLayout(128, interleaved=True), to._replace(cos_sin=torch.empty(4, 64)))
+    rope(y, head_norm, HeadLayout(128, gated=True), to._replace(cos_sin=torch.empty(4, 32)), epilogue)
+    rope(y, None, HeadLayout(128), to._replace(cache=to.cache[..., :0, :]))
     if fp8:
-        variant_rows.turn(y, to._replace(cache=to.cache.to(torch.float8_e4m3fn)), Heads(128, False, 0.5, 2.0))
+        rope(y, None, HeadLayout(128, False, 0.5, 2.0), to._replace(cache=to.cache.to(torch.float8_e4m3fn)))
 
 
 def launch_quantized_products(fp8):
     """Each kind of code, both 16-bit types and the largest tiles, though not every combination."""
     codes, ones = torch.zeros(128, 1024, dtype=torch.uint8), torch.ones(128, 8)
-    x, arrivals = torch.empty(300, 1024, dtype=DTYPE), torch.empty(1, dtype=torch.int32)
-    packed_product(x[:1], pack("int4", codes, ones, 128), x[0], arrivals)
-    packed_product(x.half(), pack("int4", codes, ones, 128), None, arrivals)
-    packed_product(x.repeat(4, 1), pack("int4", codes, ones, 128), None, arrivals)
-    packed_product(x[:64], pack("int8", codes, ones, 128), None, arrivals)
-    packed_product(x[:32], pack("fp8", codes, ones, 128), None, arrivals)
-    packed_product(x[:1], pack_fp4(codes, codes[:, :64], ones[0, 0]), None, arrivals)
-    int8_product(x, codes.view(torch.int8), ones[0], None, arrivals)
+    x, semaphores = torch.empty(300, 1024, dtype=DTYPE), torch.empty(1, dtype=torch.int32)
+    packed_gemm(x[:1], pack("int4", codes, ones, 128), x[0], semaphores)
+    packed_gemm(x.half(), pack("int4", codes, ones, 128), None, semaphores)
+    packed_gemm(x.repeat(4, 1), pack("int4", codes, ones, 128), None, semaphores)
+    packed_gemm(x[:64], pack("int8", codes, ones, 128), None, semaphores)
+    packed_gemm(x[:32], pack("fp8", codes, ones, 128), None, semaphores)
+    packed_gemm(x[:1], pack_fp4(codes, codes[:, :64], ones[0, 0]), None, semaphores)
+    int8_gemm(x, codes.view(torch.int8), ones[0], None, semaphores)
     if fp8:
-        block_product(x, codes.view(torch.float8_e4m3fn), ones[:1], None, arrivals)
+        block_fp8_gemm(x, codes.view(torch.float8_e4m3fn), ones[:1], None, semaphores)
 
 
 def launch_experts(fp8):
@@ -131,18 +139,18 @@ def launch_ordered(rig, hopper):
         attention = OrderedAttention(shape, 16, 4, rig.device, choose_launch(width, hopper))
         attention.run(queries, torch.empty(2, 1, 16, 2, width, dtype=cached), queries, view)
     for tokens in (1, 2048):
-        ordered_products.dense(rig.normal(tokens, 64), rig.normal(64, 64), None)
-    tiling = tiling_for(4, ordered=True)
-    shrink(rig.joints([(4, 0)], tiling).plan, 0, 3, rig.normal(4, 64), tiling, tiling.launches["shrink_qkv"])
+        batch_invariant.dense(rig.normal(64, 64), None)(rig.normal(tokens, 64))
+    tiling = tiling_for(4, batch_invariant=True)
+    shrink(rig.ops([(4, 0)], tiling).plan, 0, 3, rig.normal(4, 64), tiling, tiling.launches["shrink_qkv"])
 
 
 def main():
     capability = int(sys.argv[1])
     compiled, fp8 = compile_instead_of_launching(capability), capability >= 89
     rig = Rig(LLAMA_8B, layers=1, ranks=[8], tokens=4, device=torch.device("cpu"), fp8=fp8)
-    for tiling in [None, *adapter_tables()]:
+    for tiling in [None, *lora_tilings()]:
         rig.forward([(4, 0)], tiling, no_product)()
-    launch_variants(rig, fp8)
+    launch_families(rig, fp8)
     launch_delta(DTYPE)
     launch_latent(rig)
     launch_quantized_products(fp8)
@@ -151,8 +159,8 @@ def main():
     drain(torch.empty(1, 64, 64, dtype=DTYPE), torch.empty(1, 64), torch.empty(64))
     rescale(rig.normal(1, 64), torch.empty(1), torch.empty(64), rig.normal(64))
     gumbel_argmax(torch.empty(1, 8), torch.empty(1, dtype=torch.int64))
-    for choice in product_choices() if fp8 else []:
-        if isinstance(choice.best, Product):
+    for choice in fp8_choices() if fp8 else []:
+        if isinstance(choice.best, Fp8Launch):
             launch_product(choice.outputs, choice.inputs, choice.tokens, choice.best)
     print(*sorted({kernel.name for kernel in compiled.values()}))
 

@@ -2,13 +2,11 @@
 
 import torch
 
-from loramux.kernels import low_rank, variant_rows
-from loramux.kernels.delta.operands import DeltaLayer, DeltaShape
-from loramux.kernels.delta.reader import TritonDelta
-from loramux.kernels.gates import gate
-from loramux.kernels.operands import Placement
-from loramux.kernels.tuning import tiling_for
-from loramux.kernels.variant_reference import Heads, OutputNorm
+from loramux.kernels.elementwise.activation import gate
+from loramux.kernels.gdn.operands import DeltaLayer, DeltaShape
+from loramux.kernels.gdn.triton_backend import TritonDelta
+from loramux.kernels.lora import sgmv
+from loramux.kernels.tuning.lora import tiling_for
 from tests.hybrids import delta_step
 
 
@@ -20,8 +18,6 @@ def launch_delta(dtype):
     reader.run(y, DeltaLayer(weights, weights, y, weights), out)
     gate(out, y[:, shape.channels : shape.rates_at].view_as(out), silu=True)
     gate(out[:, :1], y.new_empty(3, 1, 1), silu=False)
-    variant_rows.settle(y, OutputNorm(y.new_empty(2, 256), 1e-6, (32, 4), gated=True))
-    rows, queries, cache = torch.empty(3, dtype=torch.int32), out.view(3, 16, 256), y.new_empty(2, 1, 16, 4, 256)
-    variant_rows.turn(y, Placement(torch.empty(1, 64), rows, rows, queries, cache), Heads(256, False, gated=True))
-    plan, tiling = low_rank.Plan(rows, rows, rows.view(torch.uint8), rows.long()), tiling_for(3)
-    low_rank.expand(plan, 0, (1,), y.new_empty(3, 1), tiling, tiling.launches["expand_out"])
+    rows = torch.empty(3, dtype=torch.int32)
+    plan, tiling = sgmv.Plan(rows, rows, rows.view(torch.uint8), rows.long()), tiling_for(3)
+    sgmv.expand(plan, 0, (1,), y.new_empty(3, 1), tiling, tiling.launches["expand_out"])

@@ -15,4 +15,4 @@ def test_kernels_compile_and_fit(capability):
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert {"route_kernel", "grouped_kernel", "grouped_packed_kernel", "adapt_kernel"} <= set(done.stdout.split())
-    assert {"shrink_kernel", "expand_kernel", "expand_add_kernel", "rotate_kernel"} <= set(done.stdout.split())
+    assert {"shrink_kernel", "expand_kernel", "add_norm_kernel", "rope_kernel"} <= set(done.stdout.split())

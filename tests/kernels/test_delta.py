@@ -7,8 +7,8 @@ from torch.nn import functional
 from transformers.models.qwen3_5.modeling_qwen3_5 import causal_conv1d_fn, torch_recurrent_gated_delta_rule
 
 from loramux.kernels import variant_reference
-from loramux.kernels.delta.operands import DeltaLayer, DeltaShape
-from loramux.kernels.delta.reference import TorchDelta
+from loramux.kernels.gdn.operands import DeltaLayer, DeltaShape
+from loramux.kernels.gdn.reference import TorchDelta
 from tests.hybrids import delta_step
 from tests.numerics import DEVICE, assert_near, normal
 
@@ -63,7 +63,7 @@ def test_the_reference_however_a_sequence_is_cut(seed):
 @pytest.mark.parametrize("repeated", [False, True])
 def test_the_kernels(repeated):
     """A repeated token, which nothing decays, makes the worst system to solve."""
-    triton_delta = pytest.importorskip("loramux.kernels.delta.reader", reason="needs Triton").TritonDelta
+    triton_delta = pytest.importorskip("loramux.kernels.gdn.triton_backend", reason="needs Triton").TritonDelta
     torch.manual_seed(0)
     step = STEP[-2:-1] if repeated else STEP
     y = normal(sum(new for new, *_ in step) + 3, SHAPE.rates_at + 2 * SHAPE.heads)
@@ -86,7 +86,7 @@ def test_the_kernels(repeated):
 
 @pytest.mark.parametrize(("silu", "width"), [(True, 96), (False, 96), (False, 1)])
 def test_gate(silu, width):
-    gate = pytest.importorskip("loramux.kernels.gates", reason="needs Triton").gate
+    gate = pytest.importorskip("loramux.kernels.elementwise.gate", reason="needs Triton").gate
     torch.manual_seed(0)
     x, gates = normal(3, 12, 128)[..., :96], normal(3, 13, 2, width)[:, 1:, 1] * 3
     assert_near(gate(x, gates, silu), variant_reference.gate(x, gates, silu))

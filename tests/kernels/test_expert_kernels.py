@@ -1,7 +1,6 @@
 """The fused mixture of experts against its reference, at widths that are no multiple of any tile."""
 
 import dataclasses
-from itertools import accumulate
 
 import pytest
 import torch
@@ -9,26 +8,29 @@ from msgspec.structs import replace
 
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
-from loramux.kernels.experts import reference
-from loramux.kernels.experts.operands import Routing
+from loramux.kernels.moe import reference
+from loramux.kernels.moe.operands import Experts, Routing
 from loramux.kernels.operands import Input
-from loramux.lora.backends.backend import Capacity, Rows
+from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
 from tests.adapters import read_adapter
 from tests.experts import EVERYTHING_APART, Apart, make_mixture
 from tests.numerics import DEVICE, DTYPE, FP8_ROUNDING, ROUNDING, assert_near, normal
+from tests.support.interpreter import tensor_core_sums  # noqa: F401
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 from benchmarks.expert_rig import FORMS, ExpertRig, Ranks, Shape, random_stack
-from loramux.kernels import rows, tiles
-from loramux.kernels.experts import fused, low_rank, tuning
-from loramux.kernels.experts.products import multiply
-from loramux.kernels.experts.routing import logit_shares, route
-from loramux.kernels.experts.sorting import sort_visits
-from loramux.kernels.tuning import tiling_for
-from loramux.lora.backends import settling
-from tests.lora.test_variant_backend import forward, place
+from loramux.kernels.elementwise.quantization import quantize
+from loramux.kernels.lora import tiles
+from loramux.kernels.moe import fused
+from loramux.kernels.moe.grouped_gemm import multiply
+from loramux.kernels.moe.routing import logit_shares, route
+from loramux.kernels.moe.sorting import sort_visits
+from loramux.kernels.tuning import moe
+from tests.support.arena import place, segments_of
+from tests.support.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
 
+pytestmark = pytest.mark.usefixtures("few_thread_blocks")
 SHAPE = Shape(hidden=144, width=48, experts=5, top=2)
 RANKS = [Ranks(3, 8, None, 8), Ranks(0, 0, 40, 0), Ranks(9, 0, 0, 5)]
 
@@ -42,16 +44,6 @@ def make_rig(forms, ranks=(), shape=SHAPE):
 def roundings(forms):
     """An input that falls on the other side of a tie moves by a step of its form."""
     return FP8_ROUNDING / ROUNDING if {"fp8", "block fp8"} & {*forms} else 0.02 / ROUNDING if "int8" in forms else 3
-
-
-@pytest.fixture(autouse=True)
-def few_thread_blocks(monkeypatch):
-    """The interpreter takes a while for each."""
-    if DEVICE.type == "cpu":
-        tiling = tiling_for(1)
-        few = replace(tiling, launches={name: replace(old, grid=2) for name, old in tiling.launches.items()})
-        monkeypatch.setattr(settling, "tiling_for", lambda *_: few)
-        monkeypatch.setattr(fused, "adapt", lambda *given: low_rank.adapt(*given[:-1], replace(given[-1], grid=8)))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
@@ -81,15 +73,16 @@ def test_routing(experts, routing):
     assert not counts.any()
 
 
+@pytest.mark.usefixtures("tensor_core_sums")
 def test_the_router_adds_each_rows_adapter_in_float32_and_alike_beside_any_others():
     rig = make_rig("16 bits", [Ranks(rank, 0, 0, 0) for rank in (3, 70, 24, 0)])
     x, mixture, own = rig.normal(21), rig.mixture, []
     for mix in [(1, 0), (2, 1), (1, None), (1, 3), (13, 0), (3, 2)], [(18, None), (3, 2)], [(17, 0), (1, 1), (3, 2)]:
-        router = rig.backend.prepare(rig.runs(mix), len(x), True)._owners(mixture.router.site)
-        found = logit_shares(x, mixture.router_weight, None, True, router).sum(0)
+        router = rig.backend.prepare(rig.segments(mix), len(x))._owners(mixture.router.site.index)
+        found = logit_shares(x, mixture.experts.router, None, True, router).sum(0)
         torch.testing.assert_close(found, rig.logits(x, mix), rtol=0, atol=2e-4)
         own.append(found[-3:])
-    assert DEVICE.type == "cpu" or all(each.equal(own[0]) for each in own)  # only tensor cores group their sums so
+    assert all(each.equal(own[0]) for each in own)
 
 
 @pytest.mark.parametrize(("tokens", "experts", "top"), [(1, 4, 3), (150, 3, 1), (40, 2, 2)])
@@ -126,9 +119,9 @@ def test_each_block_has_its_own_scales(height):
     with DEVICE:
         stack = random_stack("block fp8", 3, 256, 384, DTYPE)._replace(bias=normal(3 * 256))
         chosen, counts = torch.rand(5, 3).topk(2).indices.int(), torch.zeros(2, dtype=torch.int32)
-    rounded, y = rows.quantize(x, 128), normal(10, 256)
+    rounded, y = quantize(x, 128), normal(10, 256)
     assert_near(Input(rounded.values.view(-1, 128), rounded.scales.flatten()), x.view(-1, 128))
-    launch = tuning.Launch(2 * height if height > 16 else 64, 128, warps=8 if height == 128 else 4, stages=3)
+    launch = moe.Launch(2 * height if height > 16 else 64, 128, warps=8 if height == 128 else 4, stages=3)
     multiply(rounded, chosen, (stack,), y, sort_visits(chosen, 3, counts, height)[0], launch)
     inputs = rounded.values.float() * rounded.scales.repeat_interleave(128, 1)
     weight = stack.weight.float() * stack.scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
@@ -148,17 +141,18 @@ def test_biases_and_other_activations(form, activation):
 def test_experts_that_are_elsewhere_add_nothing():
     """The rig's five are the middle ones of nine."""
     rig = make_rig(["shuffled"] * 2)
-    x, router, weights = rig.normal(4), normal(9, SHAPE.hidden) / 8, rig.mixture.weights
-    routing = rig.mixture.routing._replace(held=range(2, 7))
+    x, router, weights = rig.normal(4), normal(9, SHAPE.hidden) / 8, rig.mixture.experts.weights
+    routing = rig.mixture.experts.routing._replace(held=range(2, 7))
     routes = reference.route(x.float() @ router.float().T, routing)
     assert 0 < (routes.chosen == 5).sum() < routes.chosen.numel()
-    assert_near(fused.mix(x, logit_shares(x, router), routing, weights), reference.mix(x, routes, weights), 3)
+    found = fused.fused_moe(x, x, Experts(router, None, routing, weights))
+    assert_near(found, reference.run_experts(x, routes, weights), 3)
 
 
 def test_every_token_on_one_expert():
     rig = make_rig("16 bits", shape=SHAPE._replace(top=1))
-    x = rig.normal(19) / 4 + rig.mixture.router_weight[3] * 8
-    assert ((x @ rig.mixture.router_weight.T).argmax(1) == 3).all()
+    x = rig.normal(19) / 4 + rig.mixture.experts.router[3] * 8
+    assert ((x @ rig.mixture.experts.router.T).argmax(1) == 3).all()
     assert_near(rig.base(x), rig.expected(x), 3)
 
 
@@ -187,19 +181,18 @@ def test_a_whole_layer_with_shared_experts_against_the_torch_backend(tmp_path):
     adapters = {name: read_adapter(kind.write(model, tmp_path / name), checkpoint) for name, kind in kinds.items()}
     gain, bias = torch.tensor([1.5, 0.5, -1, 1]), torch.tensor([0.5, 0, 0, -0.5])
     adapters["dora"].sites[2] = dataclasses.replace(adapters["all"].sites[2], gain=gain, bias=bias)  # the router
-    (arena, residents), mix = place(adapters, checkpoint.sites), [("all", 2), (None, 1), ("dora", 2)]
-    ends = accumulate(rows for _, rows in mix)
-    runs = [Rows(end - rows, end, residents.get(name)) for (name, rows), end in zip(mix, ends, strict=True)]
-    decoder, capacity = Decoder(checkpoint, DTYPE, DEVICE), Capacity(16, 8, 16)
-    found, expected = (forward(decoder, select_backend(b, decoder, arena, capacity), runs) for b in ("triton", "torch"))
+    arena, residents = place(adapters, checkpoint.sites, DTYPE, DEVICE)
+    decoder, segments = Decoder(checkpoint, DTYPE, DEVICE), segments_of([(2, "all"), (1, None), (2, "dora")], residents)
+    backends = (select_backend(name, decoder, arena, Capacity(16, 8, 16)) for name in ("triton", "torch"))
+    found, expected = (forward(decoder, backend.prepare(segments, TOKENS)) for backend in backends)
     assert_near(found[0], expected[0], roundings=4)
 
 
 def test_a_table_serves_only_its_own_card_and_shape(monkeypatch):
-    weights = make_rig("fp8").mixture.weights
-    default = tuning.default_tiling(weights, 8)
+    weights = make_rig("fp8").mixture.experts.weights
+    default = moe.default_tiling(weights, 8)
     own = replace(default, rows=64)
-    monkeypatch.setattr(tuning, "tuned", lambda: [tuning.Tuned(tuning.shape_of(weights, "card"), 8, own)])
-    assert tuning.choose_tiling(weights, 2, "card") == tuning.choose_tiling(weights, 32, "card") == own
-    assert tuning.choose_tiling(weights, 33, "card") == tuning.choose_tiling(weights, 8, "other") == default
-    assert tuning.choose_tiling(make_rig("int8").mixture.weights, 8, "card") == default
+    monkeypatch.setattr(moe, "tuned", lambda: [moe.Tuned(moe.shape_of(weights, "card"), 8, own)])
+    assert moe.choose_tiling(weights, 2, "card") == moe.choose_tiling(weights, 32, "card") == own
+    assert moe.choose_tiling(weights, 33, "card") == moe.choose_tiling(weights, 8, "other") == default
+    assert moe.choose_tiling(make_rig("int8").mixture.experts.weights, 8, "card") == default

@@ -1,31 +1,30 @@
-"""The Triton joints of latent attention against the torch ones. On a GPU, at DeepSeek's widths."""
+"""The Triton kernels of MLA against the torch ones. On a GPU, at DeepSeek's widths."""
 
 import math
 import random
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import groupby
 
 import pytest
 import torch
-from msgspec import structs
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 from loramux.base_model.families.deepseek import LatentAttention
+from loramux.base_model.ops import LayerOps
 from loramux.base_model.parts import Rotary
 from loramux.base_model.projection import Projection
-from loramux.kernels import latent as kernels
-from loramux.kernels import latent_reference
-from loramux.kernels.latent_reference import Latent
-from loramux.kernels.operands import Norm, Placement
-from loramux.kernels.select import select_kernels
-from loramux.kernels.tuning import tiling_for
+from loramux.kernels.mla import fused as kernels
+from loramux.kernels.mla.reference import Latent
+from loramux.kernels.operands import Norm, QkvTarget
+from loramux.kernels.ops import Kernels, select_kernels, triton_kernels
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
-from loramux.lora.backends import settling
-from loramux.lora.backends.backend import Capacity, Rows
-from loramux.lora.backends.looped import LoopedBackend
-from tests.lora.test_variant_backend import place
+from loramux.lora.backends.backend import Capacity, Segment
+from loramux.lora.backends.torch_backend import TorchBackend
+from loramux.lora.backends.triton_backend import TritonBackend
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
+from tests.support.arena import place, segments_of
+from tests.support.lora_layers import few_thread_blocks  # noqa: F401
 
 REAL = DEVICE.type == "cuda"
 LITE = LatentAttention("at", 64, "norm", 16, None, 512, 128, 128, Rotary(64, {}), True, 1.0, False)
@@ -43,7 +42,7 @@ class Layer:
     def __init__(self, part, tokens):
         self.part, self.tokens = part, tokens
         self.sites = [replace(site, index=n) for n, site in enumerate(part.sites())]
-        self.first, *second = (Projection(site, None, None, None, DTYPE) for site in self.sites[:-2])
+        self.first, *second = (Projection(site, None) for site in self.sites[:-2])
         self.second = second[0] if second else None
         query_norm = Norm(normal(part.query_rank), 1e-6) if second else None
         keys = normal(part.heads, part.rank, part.key_width) * part.rank**-0.5
@@ -51,19 +50,19 @@ class Layer:
         norm = Norm(normal(part.rank), 1e-6)
         self.latent = Latent(self.sites[-2].index, query_norm, norm, keys, values, part.interleaved)
 
-    def run(self, own, feed=lambda x, following: None):
-        """Each joint gets the same inputs, whatever the one before it gave."""
+    def run(self, ops):
+        """Each operation gets the same inputs, whatever the one before it gave."""
         torch.manual_seed(1)
         part, tokens, width = self.part, self.tokens, self.part.rank + self.part.rotary.dim
         rows, angles = torch.arange(tokens, dtype=torch.int32, device=DEVICE), normal(tokens, part.rotary.dim).float()
         cache = normal(1, tokens // 16 + 2, 16, width)
-        to = Placement(angles, rows.flip(0), rows + 3, normal(tokens, part.heads, width), cache)
-        feed(normal(tokens, part.hidden), self.first)
-        compressed = own.compress(self.first, normal(tokens, self.first.site.outputs), self.latent, to).clone()
+        to = QkvTarget(angles, rows.flip(0), rows + 3, normal(tokens, part.heads, width), cache)
+        ops.input_for(normal(tokens, part.hidden), self.first)
+        compressed = ops.mla_compress(self.first, normal(tokens, self.first.site.outputs), self.latent, to).clone()
         if self.second:
-            feed(normal(tokens, part.query_rank), self.second)
-        own.absorb(self.second, normal(tokens, part.heads * (part.key_width + part.rotary.dim)), self.latent, to)
-        emitted = own.emit(normal(tokens, part.heads, part.rank), self.latent)
+            ops.input_for(normal(tokens, part.query_rank), self.second)
+        ops.mla_absorb(self.second, normal(tokens, part.heads * (part.key_width + part.rotary.dim)), self.latent, to)
+        emitted = ops.mla_emit(normal(tokens, part.heads, part.rank), self.latent)
         return compressed, to.cache.flatten(0, 2), *to.queries.split([part.rank, part.rotary.dim], 2), emitted
 
     def adapter(self, rank, extras=False, absorbed=True):
@@ -78,42 +77,24 @@ class Layer:
     def mixed(self):
         """An arena, and runs in which adapters of odd ranks alternate with the base."""
         adapters = [self.adapter(1), self.adapter(16, extras=True), self.adapter(70), self.adapter(8, absorbed=False)]
-        arena, residents = place(dict(enumerate(adapters)), self.sites)
+        arena, residents = place(dict(enumerate(adapters)), self.sites, DTYPE, DEVICE)
         owners = [1, 1, None, 2, 3, 0, 1, *random.Random(0).choices([0, 1, 1, 1, 2, 3, None], k=self.tokens - 7)]
-        names, lengths = zip(*((name, len(list(run))) for name, run in groupby(owners)), strict=True)
-        ends = accumulate(lengths)
-        return arena, [Rows(end - n, end, residents.get(a)) for a, n, end in zip(names, lengths, ends, strict=True)]
-
-    def adapted(self, backend, runs):
-        joints = backend.prepare(runs, self.tokens, False)
-        return self.run(joints.latent(), joints.feed)
+        return arena, segments_of([(len(list(run)), name) for name, run in groupby(owners)], residents)
 
 
-class Plain:
-    def __init__(self, module):
-        self.compress = lambda done, *arguments: module.compress(*arguments)
-        self.absorb = lambda done, *arguments: module.absorb(*arguments)
-        self.emit = module.emit
-
-
+@pytest.mark.usefixtures("few_thread_blocks")
 @pytest.mark.parametrize("case", CASES)
 def test_with_and_without_adapters(monkeypatch, case):
     torch.manual_seed(0)
     layer = Layer(*CASES[case])
-    if not REAL:  # the interpreter takes a while for each thread block
-        tiling = tiling_for(1)
-        few = structs.replace(tiling, launches={k: structs.replace(old, grid=2) for k, old in tiling.launches.items()})
-        monkeypatch.setattr(settling, "tiling_for", lambda *_: few)
-        if layer.second:
-            for name in "ABSORBING", "EMITTING":
-                monkeypatch.setattr(kernels, name, {math.inf: kernels.MANY._replace(outputs=32, step=16)})
-    for found, expected in zip(layer.run(Plain(kernels)), layer.run(Plain(latent_reference)), strict=True):
+    if not REAL and layer.second:
+        for name in "ABSORBING", "EMITTING":
+            monkeypatch.setattr(kernels, name, {math.inf: kernels.MANY._replace(outputs=32, step=16)})
+    for found, expected in zip(layer.run(LayerOps(triton_kernels())), layer.run(LayerOps(Kernels())), strict=True):
         assert_near(found, expected)
-    arena, runs = layer.mixed()
-    backend = settling.SettlingBackend(arena, Capacity(2048, 2048, 72))
-    backend._scratch.zero_()  # as a step's first joint does
-    none_absorbed = [runs[3]._replace(start=0, end=2), Rows(2, layer.tokens, None)]
-    for step in runs, none_absorbed:
-        found = layer.adapted(backend, step)
-        for ours, theirs in zip(found, layer.adapted(LoopedBackend(select_kernels(DEVICE)), step), strict=True):
+    arena, segments = layer.mixed()
+    backends = TritonBackend(arena, Capacity(2048, 2048, 72)), TorchBackend(select_kernels(DEVICE))
+    none_absorbed = [segments[3]._replace(start=0, end=2), Segment(2, layer.tokens, None)]
+    for step in segments, none_absorbed:
+        for ours, theirs in zip(*(layer.run(each.prepare(step, layer.tokens)) for each in backends), strict=True):
             assert_near(ours, theirs, roundings=2)

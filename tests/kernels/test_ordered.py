@@ -5,9 +5,8 @@ references.
 """
 
 import random
-from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -16,45 +15,33 @@ from torch.nn import functional
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
-import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from benchmarks import expert_rig
 from benchmarks.ordered import CANDIDATES
-from loramux.kernels import ordered_products, reference, sampling, table
-from loramux.kernels.attention_reference import AttentionShape, CacheView, Sequences, TorchAttention
-from loramux.kernels.dense import in_blocks
-from loramux.kernels.low_rank import expand, shrink
-from loramux.kernels.ordered_attention import OrderedAttention
-from loramux.kernels.tuning import ordered_tilings
-from loramux.lora.backends.backend import Capacity, Rows
-from loramux.lora.backends.tiled import TiledBackend
-from tests.kernels.test_quantized_products import random_blocks, random_weight
-from tests.lora import test_backends as backends
+from loramux.base_model.sites import Site, Slice
+from loramux.kernels import sampling
+from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
+from loramux.kernels.attention.reference import TorchAttention
+from loramux.kernels.attention.triton_backend import OrderedAttention
+from loramux.kernels.elementwise.reference import quantize
+from loramux.kernels.gemm import batch_invariant, reference
+from loramux.kernels.gemm.dense import in_blocks
+from loramux.kernels.lora import table
+from loramux.kernels.lora.sgmv import expand, shrink
+from loramux.kernels.tuning.lora import invariant_tilings
+from loramux.lora.backends.backend import Capacity
+from loramux.lora.backends.triton_backend import TritonBackend
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
+from tests.support.arena import place, segments_of
+from tests.support.interpreter import tensor_core_sums  # noqa: F401
+from tests.support.lora_layers import few, random_adapter
+from tests.support.random_weights import random_blocks, random_weight
 
+pytestmark = pytest.mark.usefixtures("tensor_core_sums")
 ON_GPU = DEVICE.type == "cuda"
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 COUNTS = [1, 3, 16, 17, 40, 64, 100, 200, 576, 1100] if ON_GPU else [1, 3, 17, 70]
 FP8 = torch.float8_e4m3fn
-
-
-@pytest.fixture(autouse=True)
-def one_order_in_the_interpreter(monkeypatch):
-    """Its `tl.dot` is numpy's, which on some processors sums in an order that follows a value's place in the tile."""
-    multiply = InterpreterBuilder.create_dot
-
-    def in_steps_of_16(self, a, b, total, *options):
-        for at in range(0, a.data.shape[-1], 16):  # as tensor cores do. In float64, the order within a step is lost
-            parts = (
-                TensorHandle(a.data[..., at : at + 16], a.dtype),
-                TensorHandle(b.data[..., at : at + 16, :], b.dtype),
-            )
-            exact = multiply(self, *parts, TensorHandle(total.data.astype(np.float64), tl.float64), *options)
-            total = TensorHandle(exact.data.astype(total.data.dtype), total.dtype)
-        return total
-
-    monkeypatch.setattr(InterpreterBuilder, "create_dot", in_steps_of_16)
 
 
 def differing(function, *tensors):
@@ -109,23 +96,23 @@ def product_of(form, outputs, inputs):
     torch.manual_seed(0)
     weight, bias = normal(outputs, inputs) * inputs**-0.5, normal(outputs)
     if form == "16 bits":
-        return partial(ordered_products.dense, weight=weight, bias=bias), lambda x: functional.linear(x, weight, bias)
+        return batch_invariant.dense(weight, bias), lambda x: functional.linear(x, weight, bias)
     if form == "head":
-        return lambda x: ordered_products.head(x, weight[3:], torch.float32), lambda x: x.float() @ weight[3:].float().T
+        return lambda x: batch_invariant.head(x, weight[3:], torch.float32), lambda x: x.float() @ weight[3:].float().T
     if form == "fp8":
-        rest = *reference.quantize(weight), bias, DTYPE
+        rest = *quantize(weight), bias, DTYPE
         return (
-            lambda x, **tiles: ordered_products.product(reference.quantize(x), *rest, **tiles),
-            lambda x: reference.fp8_product(reference.quantize(x), *rest),
+            lambda x, **tiles: batch_invariant.gemm(quantize(x), *rest, **tiles),
+            lambda x: reference.fp8_gemm(quantize(x), *rest),
         )
     if form == "block fp8":
         rest = *random_blocks(outputs, inputs), bias
-        return lambda x: ordered_products.blocks(x, *rest), lambda x: reference.block_product(x, *rest)
+        return lambda x: batch_invariant.block_fp8(x, *rest), lambda x: reference.block_fp8_gemm(x, *rest)
     if form == "int8":
         rest = *reference.quantize_int8(weight), bias
-        return lambda x: ordered_products.int8(x, *rest), lambda x: reference.int8_product(x, *rest)
+        return lambda x: batch_invariant.int8(x, *rest), lambda x: reference.int8_gemm(x, *rest)
     packed, values = random_weight("int4", 128, outputs, inputs)
-    return partial(ordered_products.packed, weight=packed, bias=None), lambda x: (x.float() @ values.T).to(DTYPE)
+    return partial(batch_invariant.packed, weight=packed, bias=None), lambda x: (x.float() @ values.T).to(DTYPE)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(4096, 14336), (28672, 4096)] if ON_GPU else [(80, 272)])
@@ -152,28 +139,19 @@ def mixes(rank, rng, most):
         yield mix, at
 
 
-def runs_of(mix, residents):
-    ends = accumulate(count for count, _ in mix)
-    return [Rows(end - count, end, residents.get(rank)) for (count, rank), end in zip(mix, ends, strict=True)]
-
-
 @pytest.mark.parametrize("rank", [7, 16, 33] if ON_GPU else [16])
-def test_shrink_and_expand_beside_any_neighbours(rank, monkeypatch):
-    site = backends.SITES[0]
-    if ON_GPU:
-        site = replace(site, inputs=4096, slices=tuple(part._replace(width=1024) for part in site.slices))
-    else:
-        site = replace(site, inputs=320, slices=site.slices[1:2])
-    monkeypatch.setattr(backends, "SITES", [site])
+def test_shrink_and_expand_beside_any_neighbours(rank):
+    slices = (Slice("", 1024),) * 3 if ON_GPU else (Slice("", 64),)
+    site = Site(0, "qkv", 4096 if ON_GPU else 320, slices, False)
     torch.manual_seed(0)
-    rng, ranks = random.Random(rank), [1, 7, 16, 33]
-    arena, residents = backends.place([backends.random_adapter(each, rng, general=False) for each in ranks])
-    residents, own = dict(zip(ranks, residents, strict=True)), normal(site.inputs)
-    backend, sums, deltas = TiledBackend(arena, Capacity(4096, 8, 40), ordered=True), [], []
+    rng = random.Random(rank)
+    adapters = {each: random_adapter([site], each, rng, general=False) for each in (1, 7, 16, 33)}
+    (arena, residents), own = place(adapters, [site], DTYPE, DEVICE), normal(site.inputs)
+    backend, sums, deltas = TritonBackend(arena, Capacity(4096, 8, 40), batch_invariant=True), [], []
     for step, (mix, at) in enumerate(mixes(rank, rng, [2, 5, 9, 30, 100, 500] * 3 if ON_GPU else [2, 3])):
-        runs, tiling = runs_of(mix, residents), backends.few(ordered_tilings()[step % len(ordered_tilings())])
+        runs, tiling = segments_of(mix, residents), few(invariant_tilings()[step % len(invariant_tilings())])
         row, x, delta = runs[at].end - 1, normal(runs[-1].end, site.inputs), normal(runs[-1].end, site.outputs)
-        x[row], plan = own, backend.overlapped(runs, len(x), tiling).plan
+        x[row], plan = own, backend.prepare(runs, len(x), tiling).plan
         plan.shrunk.zero_()
         shrink(plan, 0, len(site.slices), x, tiling, tiling.launches["shrink_qkv"])
         expand(plan, 0, site.widths, delta, tiling, tiling.launches["expand_qkv"])
@@ -193,7 +171,7 @@ def test_experts_beside_any_neighbours(form):
     torch.manual_seed(0)
     ranks = {rank: expert_rig.Ranks(rank, rank, rank, rank) for rank in (1, 7, 16, 33)}
     rig = expert_rig.ExpertRig(expert_rig.Shape(2048, 768, 32, 8), form, ranks.values(), 4096, DEVICE, DTYPE)
-    rig.backend._ordered, own, failed = True, rig.normal(1), []
+    rig.backend._batch_invariant, own, failed = True, rig.normal(1), []
     for rank in (0, 16, 33):
         found = []
         for mix, at in mixes(rank, random.Random(rank), [2, 9, 30, 100, 500]):

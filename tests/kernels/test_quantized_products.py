@@ -5,17 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from loramux.kernels import packing, reference
+from loramux.kernels.gemm import packing, reference
 from loramux.kernels.operands import Input
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
+from tests.support.random_weights import random_blocks, random_weight
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
-from loramux.kernels import weight_only
-from loramux.kernels.block_product import block_product
-from loramux.kernels.int8_product import int8_product
-from loramux.kernels.splitting import Tiles, new_arrivals
+from loramux.kernels.gemm import weight_only
+from loramux.kernels.gemm.block_fp8 import block_fp8_gemm
+from loramux.kernels.gemm.int8 import int8_gemm
+from loramux.kernels.gemm.split_k import Tiles, new_semaphores
 
-FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 FORMS = [
     ("int4", 128, 384),
     ("int4", 128, 320),  # a short last group
@@ -30,29 +30,6 @@ FORMS = [
 ON_GPU = DEVICE.type == "cuda"
 
 
-def random_weight(code, group, outputs, inputs):
-    """A packed weight on the device, and its values."""
-    torch.manual_seed(inputs)
-    with DEVICE:
-        groups, limit = torch.arange(inputs) // group, 16 if code.endswith("4") else 256
-        codes = torch.randint(limit, (outputs, inputs), dtype=torch.uint8)
-        scales = (torch.randn(outputs, -(-inputs // group)) / limit / 16).half()
-        if code == "fp4":
-            scales = (scales.abs() * 2000).to(torch.float8_e4m3fn)
-            values = FP4.to(DEVICE)[codes.long()] * scales.float()[:, groups] / 512
-            return packing.pack_fp4(codes, scales, torch.tensor(1 / 512)), values
-        if code == "mxfp4":
-            exponents = torch.randint(115, 122, scales.shape, dtype=torch.uint8)
-            exponents[0, 0] = 131
-            values = FP4.to(DEVICE)[codes.long()] * torch.exp2(exponents - 127.0)[:, groups]
-            return packing.pack_mxfp4(codes, exponents), values
-        if code == "fp8":
-            codes[codes & 0x7F == 0x7F] = 0  # not a number
-            return packing.pack(code, codes, scales, group), codes.view(torch.float8_e4m3fn).float() * scales[:, groups]
-        zeros = torch.randint(limit, scales.shape, dtype=torch.uint8)
-        return packing.pack(code, codes, scales, group, zeros), (codes.float() - zeros[:, groups]) * scales[:, groups]
-
-
 def check(found, x, values, bias):
     expected = x.float() @ values.T + (0 if bias is None else bias)
     assert_near(Input(found), Input(expected.to(x.dtype)))
@@ -61,27 +38,27 @@ def check(found, x, values, bias):
 @pytest.mark.parametrize(("code", "group", "inputs"), FORMS)
 def test_every_way_to_multiply(code, group, inputs, monkeypatch):
     monkeypatch.setattr(weight_only, "SCRATCH_VALUES", 64 * inputs)
-    (weight, values), arrivals = random_weight(code, group, 80, inputs), new_arrivals(DEVICE)
+    (weight, values), semaphores = random_weight(code, group, 80, inputs), new_semaphores(DEVICE)
     assert weight.dequantized().equal(values)
     for tokens, splits, bias in [(1, 2, normal(80)), (19, 1, None)]:
         x = normal(tokens, inputs)
-        check(weight_only.multiply_packed(x, weight, bias, arrivals, Tiles(16, 64, splits, 4, 3)), x, values, bias)
+        check(weight_only.multiply_packed(x, weight, bias, semaphores, Tiles(16, 64, splits, 4, 3)), x, values, bias)
         check(weight_only.decode_then_multiply(x, weight, bias), x, values, bias)
-        check(packing.packed_product(x, weight, bias), x, values, bias)
-    assert not arrivals.any()
+        check(packing.packed_gemm(x, weight, bias), x, values, bias)
+    assert not semaphores.any()
 
 
 def test_the_larger_tiles_of_a_wide_weight():
     (weight, values), x = random_weight("int4", 128, weight_only.WIDE, 128), normal(40, 128)
-    check(weight_only.packed_product(x, weight, None, new_arrivals(DEVICE)), x, values, None)
+    check(weight_only.packed_gemm(x, weight, None, new_semaphores(DEVICE)), x, values, None)
 
 
 def test_inputs_in_another_order():
     (weight, values), order = random_weight("int4", 32, 16, 128), torch.randperm(128, device=DEVICE)
     weight, values, x = replace(weight, order=order.int()), values[:, order.argsort()], normal(3, 128)
     assert weight.dequantized().equal(values)
-    check(weight_only.packed_product(x, weight, None, new_arrivals(DEVICE)), x, values, None)
-    check(packing.packed_product(x, weight, None), x, values, None)
+    check(weight_only.packed_gemm(x, weight, None, new_semaphores(DEVICE)), x, values, None)
+    check(packing.packed_gemm(x, weight, None), x, values, None)
 
 
 @pytest.mark.parametrize(
@@ -91,16 +68,11 @@ def test_inputs_in_another_order():
 def test_int8_product(tokens, outputs, inputs):
     torch.manual_seed(tokens)
     x, (weight, scales) = normal(tokens, inputs), reference.quantize_int8(normal(outputs, inputs))
-    bias, arrivals = normal(outputs) * inputs**0.5, new_arrivals(DEVICE)
+    bias, semaphores = normal(outputs) * inputs**0.5, new_semaphores(DEVICE)
     x[0] = 0
-    expected = reference.int8_product(x, weight, scales, bias)
-    assert_near(Input(int8_product(x, weight, scales, bias, arrivals)), Input(expected), roundings=0.5)
-    assert not arrivals.any()
-
-
-def random_blocks(outputs, inputs):
-    scales = torch.rand(outputs // 128, inputs // 128, device=DEVICE) * 2 * inputs**-0.5
-    return normal(outputs, inputs).to(torch.float8_e4m3fn), scales
+    expected = reference.int8_gemm(x, weight, scales, bias)
+    assert_near(Input(int8_gemm(x, weight, scales, bias, semaphores)), Input(expected), roundings=0.5)
+    assert not semaphores.any()
 
 
 ON_A_CARD = [*((tokens, 6144, 4096) for tokens in (1, 30, 100, 201, 2048)), (201, 256, 640)]  # some are not for cuBLAS
@@ -117,20 +89,20 @@ def test_block_product(tokens, outputs, inputs):
     runs[:, 0] = 448
     x = (runs * 2.0 ** torch.randint(-9, -3, (len(runs), 1), device=DEVICE)).to(DTYPE).view(tokens, inputs)
     x[0, :128] = 0
-    (weight, scales), bias, arrivals = random_blocks(outputs, inputs), normal(outputs), new_arrivals(DEVICE)
+    (weight, scales), bias, semaphores = random_blocks(outputs, inputs), normal(outputs), new_semaphores(DEVICE)
     values = weight.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    check(block_product(x, weight, scales, bias, arrivals), x, values, bias)
-    check(reference.block_product(x, weight, scales, bias), x, values, bias)
+    check(block_fp8_gemm(x, weight, scales, bias, semaphores), x, values, bias)
+    check(reference.block_fp8_gemm(x, weight, scales, bias), x, values, bias)
     if ON_GPU:
-        check(block_product(x.half(), weight, scales, None, arrivals), x.half(), values, None)
-    assert not arrivals.any()
+        check(block_fp8_gemm(x.half(), weight, scales, None, semaphores), x.half(), values, None)
+    assert not semaphores.any()
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize(("code", "dtype"), [("int4", DTYPE), ("int4", torch.float16), ("fp8", DTYPE)])
 def test_a_real_shape_from_one_token_to_thousands(code, dtype):
-    (weight, values), arrivals = random_weight(code, 128, 4096, 14336), new_arrivals(DEVICE)
+    (weight, values), semaphores = random_weight(code, 128, 4096, 14336), new_semaphores(DEVICE)
     for tokens in (1, 30, 60, 200, 2000):
         x = normal(tokens, 14336).to(dtype)
-        check(weight_only.packed_product(x, weight, None, arrivals), x, values, None)
-    assert not arrivals.any()
+        check(weight_only.packed_gemm(x, weight, None, semaphores), x, values, None)
+    assert not semaphores.any()

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from loramux.kernels.attention_reference import AttentionShape, CacheView, Sequences, TorchAttention
+from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
+from loramux.kernels.attention.reference import TorchAttention
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
-from loramux.kernels.sinks import drain
+from loramux.kernels.attention.sinks import drain
 
 
 def test_sinks():

@@ -1,37 +1,29 @@
-"""Each GPU backend against the torch one, joint by joint, on random adapters in skewed mixes."""
+"""Each GPU backend against the torch one, operation by operation, on random adapters in skewed mixes."""
 
 import random
-from itertools import accumulate
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-from msgspec.structs import replace
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
+from loramux.base_model.ops import LayerOps
+from loramux.base_model.parts import Attention, Mlp, Rotary
 from loramux.base_model.projection import Projection
-from loramux.base_model.sites import Site, Slice
-from loramux.base_model.weights import Fp8
-from loramux.kernels.operands import Norm, Placement
-from loramux.kernels.select import select_kernels
-from loramux.kernels.tuning import adapter_tables
-from loramux.lora.adapter import Adapter, Pair, SiteUpdate
-from loramux.lora.backends.backend import Capacity, Rows
-from loramux.lora.backends.looped import LoopedBackend
-from loramux.lora.backends.tiled import TiledBackend
-from loramux.lora.packed import pack, packed_size, read_layout, unpack
+from loramux.kernels.operands import HeadLayout, Norm, OutputNorm, QkvTarget
+from loramux.kernels.ops import Kernels
+from loramux.kernels.tuning.lora import lora_tilings
+from loramux.lora.backends.backend import Capacity
+from loramux.lora.backends.torch_backend import TorchBackend
+from loramux.lora.backends.triton_backend import TritonBackend
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
+from tests.support.arena import place, segments_of
+from tests.support.lora_layers import few, random_adapter
 
 HEADS, KV_HEADS, HEAD_DIM, HIDDEN, WIDE = 2, 1, 64, 80, 144
-SITES = [
-    Site(n, ("qkv", "out", "gate_up", "down")[n], inputs, tuple(Slice("", width) for width in widths), has_bias=False)
-    for n, (inputs, widths) in enumerate(
-        [(HIDDEN, (128, 64, 64)), (128, (HIDDEN,)), (HIDDEN, (WIDE, WIDE)), (WIDE, (HIDDEN,))]
-    )
-]
-TORCH = select_kernels(torch.device("cpu"))
-CAPACITY = Capacity(tokens=128, runs=8, rank=200)
+CAPACITY = Capacity(tokens=128, segments=8, rank=200)
 MIXES = {  # (rows, rank), with rank 0 for the base
     "alone": [(1, 16)],
     "distinct": [(1, 1), (1, 7), (1, 0), (1, 33), (1, 16)],
@@ -41,129 +33,77 @@ MIXES = {  # (rows, rank), with rank 0 for the base
 }
 
 
-def random_adapter(rank, rng, general):
-    """A plain one has every pair. A general one lacks some, and has ranks that differ, gains, biases and norms."""
-
-    def maybe(value):
-        return value if general and rng.random() < 0.6 else None
-
-    def pair(site, width):
-        r = rng.choice([0, rank, rank, rank // 2 + 1]) if general else rank
-        return (
-            Pair(normal(r, site.inputs) * site.inputs**-0.5, normal(width, r) * r**-0.5, rng.uniform(0.5, 2))
-            if r
-            else None
-        )
-
-    return Adapter(
-        {
-            site.index: SiteUpdate(
-                tuple(pair(site, width) for width in site.widths),
-                gain=maybe(1 + normal(site.outputs).float() / 4),
-                bias=maybe(normal(site.outputs).float()),
-                norm=maybe(normal(site.inputs)) if site.inputs == HIDDEN else None,
-            )
-            for site in SITES
-        }
-    )
+def sites_of(gemma):
+    """Gemma has norms on its heads and on the outputs of attention and the MLP."""
+    after = "norm" if gemma else None
+    attention = Attention("", HIDDEN, "norm", HEADS, KV_HEADS, HEAD_DIM, Rotary(HEAD_DIM, {}), 1.0)
+    parts = replace(attention, head_norms=gemma, post_norm=after), Mlp("", HIDDEN, WIDE, False, "norm", after)
+    return [replace(site, index=n) for n, site in enumerate(site for part in parts for site in part.sites())]
 
 
-def place(adapters):
-    """An arena that holds them between NaNs, so that a read past any tensor shows."""
-    sizes = [-(-packed_size(adapter, SITES, DTYPE) // 256) * 256 + 256 for adapter in adapters]
-    host = torch.full((sum(sizes) + 256,), 255, dtype=torch.uint8)
-    offsets = list(accumulate([256, *sizes[:-1]]))
-    for adapter, offset in zip(adapters, offsets, strict=True):
-        pack(adapter, SITES, DTYPE, host[offset:])
-    arena, layouts = host.to(DEVICE), [read_layout(host[offset:], SITES) for offset in offsets]
-    return arena, [
-        SimpleNamespace(offset=offset, layout=layout, adapter=unpack(layout, arena[offset:], SITES, DTYPE))
-        for offset, layout in zip(offsets, layouts, strict=True)
-    ]
+def linear(site, fp8):
+    output_norm = None
+    if norms := site.output_norms:
+        groups = tuple(width // norms[0].width for width in site.widths[: len(norms)])
+        output_norm = OutputNorm(normal(len(norms), norms[0].width), 1e-5, groups, start=site.inputs)
+    return Projection(site, None, fp8, Norm(normal(HIDDEN), 1e-5) if site.norm else None, output_norm)
 
 
-def run_layer(joints, tokens, fp8):
-    """Every joint once. The products are stood in for by the same random numbers each time."""
+def run_layer(ops, tokens, fp8, gemma):
+    """Every operation once. The GEMMs are stood in for by the same random numbers each time."""
     torch.manual_seed(1)
-    weight = Fp8(None, None) if fp8 else None
-    qkv, out, gate_up, down = (
-        Projection(site, weight, None, Norm(normal(HIDDEN), 1e-5) if site.inputs == HIDDEN else None, DTYPE)
-        for site in SITES
-    )
+    qkv, out, gate_up, down = (linear(site, fp8) for site in sites_of(gemma))
     hidden, order = normal(tokens, HIDDEN), torch.randperm(96, device=DEVICE)[:tokens].int()
-    to = Placement(
-        normal(96, HEAD_DIM).float(),
-        order.flip(0),
-        order,
-        hidden.new_zeros(tokens, HEADS, HEAD_DIM),
-        hidden.new_zeros(2, 6, 16, KV_HEADS, HEAD_DIM),
-    )
-    results = [joints.add_norm(None, normal(tokens, HIDDEN), hidden, qkv)]
-    joints.rotate(qkv, normal(tokens, SITES[0].outputs), to)
-    results.append(joints.feed(normal(tokens, HEADS * HEAD_DIM), out))
-    results.append(joints.add_norm(out, normal(tokens, HIDDEN), hidden, gate_up))
-    results.append(joints.activate(gate_up, normal(tokens, 2 * WIDE), down))
-    joints.add(down, normal(tokens, HIDDEN), hidden)
-    return [*results, hidden, to.queries, to.cache.view(-1, KV_HEADS * HEAD_DIM)]
+    queries, cache = hidden.new_zeros(tokens, HEADS, HEAD_DIM), hidden.new_zeros(2, 6, 16, KV_HEADS, HEAD_DIM)
+    to = QkvTarget(normal(96, HEAD_DIM).float(), order.flip(0), order, queries, cache)
+    results = [ops.add_norm(None, normal(tokens, HIDDEN), hidden, qkv)]
+    ops.rope(qkv, normal(tokens, qkv.site.outputs), HeadLayout(HEAD_DIM), to)
+    results.append(ops.input_for(normal(tokens, HEADS * HEAD_DIM), out))
+    results.append(ops.add_norm(out, normal(tokens, HIDDEN), hidden, gate_up))
+    results.append(ops.activate(gate_up, normal(tokens, 2 * WIDE), "gelu_pytorch_tanh" if gemma else "silu", down))
+    return [*results, ops.finish(down, normal(tokens, HIDDEN)), hidden, queries, cache.view(-1, KV_HEADS * HEAD_DIM)]
 
 
-def compare(prepare, mix, general, fp8):
+def compare(prepare, mix, general, fp8, gemma=False):
     torch.manual_seed(0)
-    rng = random.Random(mix)
-    arena, residents = place([random_adapter(rank or 1, rng, general) for _, rank in MIXES[mix]])
-    ends = list(accumulate(count for count, _ in MIXES[mix]))
-    runs = [
-        Rows(end - count, end, resident if rank else None)
-        for (count, rank), end, resident in zip(MIXES[mix], ends, residents, strict=True)
-    ]
-    found = run_layer(prepare(arena, runs, ends[-1]), ends[-1], fp8)
-    expected = run_layer(LoopedBackend(TORCH).prepare(runs, ends[-1], captured=False), ends[-1], fp8=False)
+    rng, sites = random.Random(mix), sites_of(gemma)
+    adapters = {rank: random_adapter(sites, rank, rng, general) for _, rank in MIXES[mix] if rank}
+    arena, residents = place(adapters, sites, DTYPE, DEVICE)
+    segments = segments_of(MIXES[mix], residents)
+    tokens = segments[-1].end
+    found = run_layer(prepare(arena, segments, tokens), tokens, fp8, gemma)
+    expected = run_layer(TorchBackend(Kernels()).prepare(segments, tokens), tokens, False, gemma)
     assert (found[0].scales is not None) == fp8
     for ours, theirs in zip(found, expected, strict=True):
         assert_near(ours, theirs, roundings=2)
 
 
-def few(tiling):
-    """The interpreter takes a while for each thread block."""
-    if DEVICE.type == "cuda":
-        return tiling
-    return replace(tiling, items=7, launches={name: replace(old, grid=4) for name, old in tiling.launches.items()})
-
-
 @pytest.mark.parametrize(
-    ("mix", "size", "general"),
+    ("mix", "size", "general", "gemma"),
     [
-        ("alone", 0, False),
-        ("distinct", 2, False),
-        ("distinct", 2, True),
-        ("large", 2, True),
-        ("prompt beside decode", -2, True),
-        ("large", -2, True),
-        ("prompts", -2, False),
-        ("prompts", -2, True),
-        ("prompts", -3, True),
+        ("alone", 0, False, False),
+        ("distinct", 2, False, False),
+        ("distinct", 2, True, True),
+        ("large", 2, True, False),
+        ("prompt beside decode", -1, True, False),
+        ("large", -1, True, False),
+        ("prompts", -1, False, False),
+        ("prompts", -1, True, True),
+        ("prompts", 4, True, False),
     ],
 )
-def test_overlapped(mix, size, general):
-    def prepare(arena, runs, tokens):
-        return TiledBackend(arena, CAPACITY).overlapped(runs, tokens, few(adapter_tables()[size]))
+def test_triton(mix, size, general, gemma):
+    def prepare(arena, segments, tokens):
+        return TritonBackend(arena, CAPACITY).prepare(segments, tokens, few(lora_tilings()[size]))
 
-    compare(prepare, mix, general, fp8=not general)
-
-
-@pytest.mark.parametrize(("mix", "general"), [("prompt beside decode", False), ("large", True)])
-def test_fused(mix, general):
-    def prepare(arena, runs, tokens):
-        return TiledBackend(arena, CAPACITY).fused(runs, few(adapter_tables()[-1]))
-
-    compare(prepare, mix, general, fp8=not general)
+    compare(prepare, mix, general, not general, gemma)
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 @pytest.mark.parametrize("general", [False, True])
 @pytest.mark.parametrize("mix", MIXES)
 def test_flashinfer(mix, general):
-    from loramux.lora.backends.grouped import GroupedBackend
+    from loramux.lora.backends.flashinfer_backend import FlashInferBackend
 
-    decoder = SimpleNamespace(kernels=TORCH, embedding=normal(1), sites=SITES)
-    compare(lambda arena, *step: GroupedBackend(decoder, arena).prepare(*step, captured=False), mix, general, fp8=False)
+    decoder = SimpleNamespace(ops=LayerOps(Kernels()), embedding=normal(1), sites=sites_of(False))
+    compare(lambda arena, *step: FlashInferBackend(decoder, arena).prepare(*step), mix, general, fp8=False)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from loramux.base_model.checkpoint import Checkpoint
-from loramux.kernels import table as t
+from loramux.kernels.lora import table as t
 from loramux.lora import ends
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
 from loramux.lora.packed import ALIGNMENT, pack, packed_size, read_layout, unpack

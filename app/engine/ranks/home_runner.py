@@ -1,6 +1,6 @@
 """A rank's runner for data-parallel attention. It is given the whole step, and attends to the spans that live here."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 
 import numpy as np
@@ -9,14 +9,13 @@ from torch import Tensor, distributed
 from loramux.app.engine.graphs import Graphs, Shape
 from loramux.app.engine.layout import StepBuffers, StepLayout, acts
 from loramux.app.engine.ranks.runner import MakePool, RankRunner
-from loramux.app.engine.runner import Runner
+from loramux.app.engine.runner import Forward
 from loramux.app.engine.step import Span, idle_span
 from loramux.app.engine.transfer import upload
 from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import CPU
-from loramux.base_model.joints import Joints
-from loramux.base_model.ranks.gathering import GatheringJoints
-from loramux.lora.backends.backend import Backend, Capacity, Rows
+from loramux.base_model.ranks.decoder import AllRows
+from loramux.lora.backends.backend import Capacity, LoraBackend, Segment
 from loramux.lora.backends.select import select_backend
 from loramux.lora.shard_pool import ShardPool
 
@@ -36,7 +35,7 @@ class HomeRunner(RankRunner):
         super().__init__(settings, host, make_pool)
 
     @cached_property
-    def _everyones_backend(self) -> Backend:
+    def _everyones_backend(self) -> LoraBackend:
         settings, ranks = self._settings, self._ranks
         tokens = max(settings.max_step_tokens + ranks, ranks * min(settings.max_running, settings.max_step_tokens))
         capacity = Capacity(tokens, 2 * (settings.max_running + ranks), settings.max_rank)
@@ -56,26 +55,26 @@ class HomeRunner(RankRunner):
                 elif shape.rows <= longest:
                     self._rehearse(shape, captured=False)(self._readers)
 
-    def _stage(self, spans: list[Span], shape: Shape, captured: bool) -> tuple[StepLayout, Joints]:
+    def _stage(self, spans: list[Span], shape: Shape, captured: bool) -> tuple[StepLayout, Forward]:
         """For a rehearsal, in which all ranks have the same spans."""
         return self._stage_shares([spans] * self._ranks, shape, captured)
 
-    def _stage_shares(self, shares: list[list[Span]], shape: Shape, captured: bool) -> tuple[StepLayout, Joints]:
-        layout, own = Runner._stage(self, shares[self._rank], shape, captured)
+    def _stage_shares(self, shares: list[list[Span]], shape: Shape, captured: bool) -> tuple[StepLayout, Forward]:
+        layout, own = self._upload(shares[self._rank], shape)
         starts = [0, *accumulate(shape.rows if captured else _tokens(share) for share in shares)]
-        everyones = self._base_joints
+        everyones = self.decoder.ops
         if shape.adapted:
-            runs: list[Rows] = []
+            segments: list[Segment] = []
             for share, start, end in zip(shares, starts, starts[1:], strict=False):
-                for first, last, key in self._drafts.fill(share, end - start, pad_sequences=False).runs:
-                    runs.append(Rows(start + first, start + last, None if key is None else self.pool[key]))
-                if runs[-1].end < end:
-                    runs.append(Rows(runs[-1].end, end, None))
-            everyones = self._everyones_backend.prepare(runs, starts[-1], captured)
+                for first, last, resident in self._drafts.fill(share, end - start, False, self.pool).segments:
+                    segments.append(Segment(start + first, start + last, resident))
+                if segments[-1].end < end:
+                    segments.append(Segment(segments[-1].end, end, None))
+            everyones = self._everyones_backend.prepare(segments, starts[-1])
             if self._graphs:
                 self._staged.record()
-        rows = slice(starts[self._rank], starts[self._rank + 1])
-        return layout, GatheringJoints(self.decoder, own, everyones, rows, starts[-1])
+        everyone = AllRows(everyones, starts[-1], slice(starts[self._rank], starts[self._rank + 1]))
+        return layout, partial(self.decoder.forward_data_parallel, self._batch.first(shape.rows), own, everyone)
 
     def run(self, spans: list[Span]) -> Tensor:
         self._share_tokens(spans)
@@ -84,8 +83,8 @@ class HomeRunner(RankRunner):
         if self._graphs and _tokens(spans) == len(spans):
             captured = self._graphs.fit(max(map(len, shares)), True, adapted)
         shape = captured or Shape(_tokens(shares[self._rank]), False, adapted)
-        layout, joints = self._stage_shares(shares, shape, captured is not None)
-        own = self._forward(layout, joints, shape.rows, captured)
+        layout, forward = self._stage_shares(shares, shape, captured is not None)
+        own = self._forward(layout, forward, shape.rows, captured)
         hidden = own.new_zeros(wanted, self.config.hidden)
         if places:
             hidden.index_copy_(0, upload(np.array(places), self.device), own)

@@ -10,16 +10,13 @@ import torch
 from torch import Tensor, distributed
 
 from loramux.app.engine.budget import Budget
-from loramux.app.engine.graphs import Shape
-from loramux.app.engine.layout import StepLayout
 from loramux.app.engine.ranks.orders import split_of
 from loramux.app.engine.runner import Runner
 from loramux.app.engine.step import Span
 from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.joints import Joints
 from loramux.base_model.ranks.checkpoint import RankCheckpoint
-from loramux.base_model.ranks.decoder import RankDecoder, SummingJoints
+from loramux.base_model.ranks.decoder import RankDecoder
 from loramux.base_model.ranks.split import Shard
 from loramux.lora.shard_pool import ShardPool
 
@@ -69,10 +66,6 @@ class RankRunner(Runner):
 
     def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> ShardPool:
         return self._make_pool(size, host, self._checkpoint.shard, self.dtype, self.device)
-
-    def _stage(self, spans: list[Span], shape: Shape, captured: bool) -> tuple[StepLayout, Joints]:
-        layout, joints = super()._stage(spans, shape, captured)
-        return layout, SummingJoints(self.decoder, joints)
 
     def run(self, spans: list[Span]) -> Tensor:
         self._share_tokens(spans)

@@ -8,6 +8,7 @@ from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.families.deepseek import LatentAttention
 from loramux.base_model.families.qwen3_5 import DeltaNet
 from loramux.base_model.parts import Attention
+from loramux.kernels.platform import Platform
 
 WIDEST_FP8_HEAD = 256  # that FlashInfer attends to before Blackwell
 WIDTHS = (16, 32, 64, 128)  # of the heads of DeltaNet and of latent attention
@@ -18,14 +19,15 @@ MOST_VALUES = (1 << 31) - 1  # in one of a step's activations, which the kernels
 
 
 def check_card(settings: EngineSettings) -> None:
-    card, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
-    if capability < (8, 0):
+    platform = Platform.of(torch.device("cuda", 0))
+    card = platform.name
+    if platform.capability < (8, 0):
         raise ModelRejected(f"The {card} is too old: the kernels need Ampere or later. Use --device cpu.")
     if settings.dtype == "float32":
         raise ModelRejected("Attention on a GPU runs in 16 bits. Use --dtype bfloat16 or float16, or --device cpu.")
-    if settings.lora_backend == "flashinfer" and capability[0] != 9:
+    if settings.lora_backend == "flashinfer" and not platform.is_hopper:
         raise ModelRejected(f"--lora-backend flashinfer needs a Hopper GPU, and this is a {card}. Use triton.")
-    if settings.kv_dtype == "fp8" and capability < (8, 9):
+    if settings.kv_dtype == "fp8" and not platform.has_fp8:
         raise ModelRejected(f"The {card} has no FP8 units. Serve the model without --kv-dtype fp8.")
 
 

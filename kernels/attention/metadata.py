@@ -1,0 +1,61 @@
+"""What every attention backend is told of a step and of a layer."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+NO_SLOT = -1
+FORK_STRIDE = 64  # tokens: a fork lies a multiple of this into its sequence's rows
+
+
+class StateSlots(NamedTuple):
+    """Where each sequence finds and leaves its recurrent state.
+
+    Five rows of int32, with a column for each sequence in row order:
+
+    reads        the slot of the state before its tokens, or NO_SLOT for zeros. Several may read one slot
+    writes       the slot for the state after them, or NO_SLOT for padding. One that differs leaves `reads` as it was
+    forks        a slot for the state part of the way through them, or NO_SLOT. Never for a decoding sequence
+    fork_tokens  how many of its tokens that state follows: fewer than all
+    first_rows   its first row. On the device one more column follows, with the row after the last sequence's
+
+    A slot that one sequence writes or forks is used by no other in that step.
+    """
+
+    host: NDArray[np.int32]  # [5, sequences]
+    device: Tensor  # [5, capacity]: the same buffer in every step
+
+
+class Sequences(NamedTuple):
+    """A step's sequences in row order. The first `decoding` have one new token each."""
+
+    decoding: int
+    new_tokens: NDArray[np.int32]
+    lengths: NDArray[np.int32]  # with the new tokens
+    page_starts: NDArray[np.int32]  # [sequences + 1], into `pages`
+    pages: Tensor  # int32, on the device
+    states: StateSlots | None = None  # for a model with recurrent layers
+    skipped: NDArray[np.int32] | int = 0  # each one's tokens before its first page here, which `lengths` leaves out
+
+
+class AttentionShape(NamedTuple):
+    """All that a plan depends on. Layers that have the same share one."""
+
+    heads: int
+    kv_heads: int
+    width: int
+    window: int | None  # how many tokens a token sees, itself among them
+    scale: float
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+
+
+class CacheView(NamedTuple):
+    """How one layer reads its cache."""
+
+    key_scale: float | None = None  # what an FP8 cache's keys are multiplied by
+    value_scale: float | None = None
+    sinks: Tensor | None = None  # [heads] float32: one more score in each head's softmax, whose value is zero

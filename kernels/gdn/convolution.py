@@ -1,0 +1,88 @@
+"""DeltaNet's short causal convolution and its SiLU. Queries and keys come out with the lengths that the rule takes."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from loramux.kernels.gdn import operands
+from loramux.kernels.pdl import await_inputs
+
+LEAST_SQUARE = tl.constexpr(operands.LEAST_SQUARE)
+
+
+class Inputs(NamedTuple):
+    """Pointers to one head's columns of a sequence's inputs."""
+
+    rows: tl.tensor  # of its first token in this step
+    window: tl.tensor  # of its first token too, were the window to go on
+    has_window: tl.tensor
+
+
+@triton.jit
+def _load(
+    inputs: Inputs, token: tl.tensor, live: tl.tensor, OUTPUTS: tl.constexpr, CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[tokens, WIDTH]. Tokens before the step's first are negative."""
+    start = tl.where(token >= 0, inputs.rows + token * OUTPUTS, inputs.window + token * CHANNELS)
+    known = live & ((token >= 0) | inputs.has_window)
+    return tl.load(start[:, None] + tl.arange(0, WIDTH)[None, :], known[:, None], 0.0)
+
+
+@triton.jit
+def _keep_window(
+    inputs: Inputs, end: tl.tensor, windows: tl.tensor, slot: tl.tensor,
+    OUTPUTS: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+) -> None:  # fmt: skip
+    place = tl.arange(0, BLOCK_TAPS)
+    live = (place < TAPS - 1) & (slot >= 0)
+    kept = _load(inputs, end - (TAPS - 1) + place, live, OUTPUTS, CHANNELS, WIDTH)
+    tl.debug_barrier()  # the slot may be the one that was read
+    start = windows + (slot.to(tl.int64) * (TAPS - 1) + place) * CHANNELS
+    tl.store(start[:, None] + tl.arange(0, WIDTH)[None, :], kept, live[:, None])
+
+
+@triton.jit
+def convolve_kernel(
+    chunks: tl.tensor, reads: tl.tensor, writes: tl.tensor, forks: tl.tensor, fork_tokens: tl.tensor,
+    first_rows: tl.tensor, y: tl.tensor, filters: tl.tensor, windows: tl.tensor, mixed: tl.tensor,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+    ROWS: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A thread block takes one head of a chunk, or without `chunks` of a decoding row.
+
+    Only a sequence's first chunk reads its window, so that one writes the new window too.
+    """
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
+    OUTPUTS: tl.constexpr = CHANNELS + HEADS * (WIDTH + 2)
+    head = tl.program_id(1)
+    if chunks is None:
+        sequence = tl.program_id(0)
+        first, start, length = sequence, 0, 1
+    else:
+        sequence, start = tl.load(chunks + 2 * tl.program_id(0)), tl.load(chunks + 2 * tl.program_id(0) + 1)
+        first = tl.load(first_rows + sequence)
+        length = tl.load(first_rows + sequence + 1) - first
+    read, write, first = tl.load(reads + sequence), tl.load(writes + sequence), first.to(tl.int64)
+    windows += head * WIDTH
+    window = windows + (read.to(tl.int64) + 1) * ((TAPS - 1) * CHANNELS)
+    inputs = Inputs(y + first * OUTPUTS + head * WIDTH, window, read >= 0)
+    token, column = start + tl.arange(0, ROWS), head * WIDTH + tl.arange(0, WIDTH)[None, :]
+    await_inputs(PDL)
+
+    x = tl.zeros([ROWS, WIDTH], tl.float32)
+    for tap in tl.static_range(TAPS):
+        earlier = _load(inputs, token + (tap - (TAPS - 1)), token < length, OUTPUTS, CHANNELS, WIDTH)
+        x += earlier.to(tl.float32) * tl.load(filters + tap * CHANNELS + column)
+    x *= tl.sigmoid(x)
+    if head < 2 * KEY_HEADS:
+        x *= tl.rsqrt((tl.sum(x * x, 1)[:, None] + LEAST_SQUARE) * tl.where(head < KEY_HEADS, WIDTH, 1))
+    out = mixed + (first + token[:, None]) * CHANNELS + column
+    tl.store(out, x.to(mixed.dtype.element_ty), token[:, None] < length)
+
+    if start == 0:
+        if chunks is not None:
+            fork, forked = tl.load(forks + sequence), tl.load(fork_tokens + sequence)
+            _keep_window(inputs, forked, windows, fork, OUTPUTS, CHANNELS, WIDTH, TAPS, BLOCK_TAPS)
+        _keep_window(inputs, length, windows, write, OUTPUTS, CHANNELS, WIDTH, TAPS, BLOCK_TAPS)

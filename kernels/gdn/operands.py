@@ -1,0 +1,39 @@
+"""What the kernels of a Gated DeltaNet layer and their reference pass around."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from loramux.kernels.attention.metadata import FORK_STRIDE
+
+CHUNK = FORK_STRIDE  # tokens that are solved together, so that a fork lies between two chunks
+LEAST_SQUARE = 1e-6  # added to the squared length of a query or key
+
+
+class DeltaShape(NamedTuple):
+    """A token's projections lie side by side: queries, keys, values, the output's gates, and b and a for each head."""
+
+    key_heads: int
+    heads: int  # of values. Consecutive ones share a query and a key
+    key_width: int
+    width: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        """Those that are convolved: queries, keys and values."""
+        return 2 * self.key_heads * self.key_width + self.heads * self.width
+
+    @property
+    def rates_at(self) -> int:
+        """The column at which b starts."""
+        return self.channels + self.heads * self.width
+
+
+class DeltaLayer(NamedTuple):
+    """A layer's weights beside its projections, and its state."""
+
+    filters: Tensor  # [taps, channels] float32. The last tap is the token's own
+    decay: Tensor  # [2, heads] float32: a token's log decay is decay[0] · softplus(a + decay[1])
+    windows: Tensor  # [slots, taps - 1, channels]: the convolution's last inputs
+    memories: Tensor  # [slots, heads, width, key width] float32

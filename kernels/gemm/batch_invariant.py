@@ -1,0 +1,72 @@
+"""Products whose result for a row does not depend on how many rows there are.
+
+Each sum takes its inputs in rising order, on one kind of tensor core instruction, and is never split. That leaves the
+tiles free to follow the step, so long as they have 64 outputs or more: with fewer, a Hopper takes another instruction.
+"""
+
+import torch
+from torch import Tensor
+
+from loramux.kernels.gemm.block_fp8 import round_blocks
+from loramux.kernels.gemm.dense import DenseGemm
+from loramux.kernels.gemm.int8 import round_int8
+from loramux.kernels.gemm.packing import Packed
+from loramux.kernels.gemm.split_k import Tiles
+from loramux.kernels.gemm.tiled import tiled_gemm
+from loramux.kernels.gemm.weight_only import multiply_packed
+from loramux.kernels.operands import Input
+from loramux.kernels.pdl import pdl_options
+
+NARROW = 8192  # a weight with fewer outputs fills a card only in small tiles
+
+# Up to so many tokens, for a narrow weight and for a wide one. `benchmarks/ordered.py` times the candidates.
+# Each limit is the size of a CUDA graph, so all are compiled at start.
+TILES = {
+    16: (Tiles(16, 64, 1, 4, 5, 256), Tiles(16, 64, 1, 4, 5, 256)),
+    32: (Tiles(32, 64, 1, 4, 4, 256), Tiles(32, 64, 1, 4, 4, 256)),
+    64: (Tiles(32, 64, 1, 4, 4, 256), Tiles(64, 64, 1, 4, 5, 256)),
+    128: (Tiles(64, 64, 1, 4, 6, 128), Tiles(128, 64, 1, 4, 4, 128)),
+    256: (Tiles(128, 64, 1, 4, 4, 128), Tiles(128, 128, 1, 8, 3, 128)),
+    512: (Tiles(128, 128, 1, 8, 3, 128), Tiles(128, 128, 1, 8, 3, 128)),
+}
+LARGEST = Tiles(256, 128, 1, 8, 4, 128)
+HEAD = Tiles(64, 128, 1, 4, 4, 128)  # one for any number of rows, as the head runs outside the graphs
+
+
+def choose_tiles(tokens: int, outputs: int) -> Tiles:
+    return next((pair[outputs >= NARROW] for most, pair in TILES.items() if tokens <= most), LARGEST)
+
+
+def gemm(
+    x: Input, weight: Tensor, scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype, tiles: Tiles | None = None
+) -> Tensor:
+    """As `tiled_gemm`."""
+    tiles = tiles or choose_tiles(len(x.values), len(weight))
+    tiles = tiles.fitted((tiles.tokens + tiles.outputs) * tiles.row_bytes, weight.device)
+    return tiled_gemm(x, weight, scales, bias, dtype, tiles, None, enable_fp_fusion=False, **pdl_options(weight.device))
+
+
+def dense(weight: Tensor, bias: Tensor | None) -> DenseGemm:
+    return lambda x: gemm(Input(x.contiguous()), weight, None, bias, x.dtype)
+
+
+def head(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return gemm(Input(x), weight, None, None, dtype, HEAD)
+
+
+def int8(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    return gemm(round_int8(x), weight, scales, bias, x.dtype)
+
+
+def block_fp8(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    tiles = Tiles(16 if len(x) <= 16 else 64, 64, 1, warps=4, stages=6) if len(x) <= 128 else Tiles(128, 128, 1, 8, 4)
+    return gemm(round_blocks(x), weight, scales, bias, x.dtype, tiles)
+
+
+def packed(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    if len(x) > 128 or (len(x) > 32 and weight.shape[0] >= NARROW):
+        tiles = Tiles(64, 128, 1, warps=4, stages=3)
+    else:
+        tiles = Tiles(16 if len(x) <= 16 else 32, 64, 1, warps=4, stages=4)
+    x = x.contiguous() if weight.order is None else x.index_select(1, weight.order)
+    return multiply_packed(x, weight, bias, None, tiles)

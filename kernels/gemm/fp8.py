@@ -1,0 +1,57 @@
+"""FP8 products on the GPU: sgl-kernel's, torch's or ours, whichever is fastest for the shape.
+
+With a scale for each token and output, cuBLAS has one size of tile, which for some shapes leaves much of the card idle.
+With no scales it has many, and can win although scaling then takes a pass of its own.
+"""
+
+import sgl_kernel
+import torch
+from torch import Tensor
+
+from loramux.kernels.gemm.fp8_decode import fp8_decode_gemm
+from loramux.kernels.gemm.rescale import rescale
+from loramux.kernels.operands import Input
+from loramux.kernels.platform import Platform
+from loramux.kernels.tuning.fp8_gemm import Fp8Choice, Fp8Launch, default_launch, fp8_choices
+
+MANY_TOKENS = 128  # above it, sgl-kernel is as fast as torch at multiples of 256 tokens, and much slower between them
+
+
+class Fp8Gemm:
+    """Called as `reference.fp8_gemm` is."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._arrivals = torch.zeros(1 << 14, dtype=torch.int32, device=device)
+        self._one = torch.ones((), device=device)
+        self._choices: dict[tuple[int, ...], list[Fp8Choice]] = {}
+        self._tuned = Platform.of(device).is_hopper
+        if self._tuned:
+            for choice in fp8_choices():
+                self._choices.setdefault((choice.outputs, choice.inputs), []).append(choice)
+
+    def __call__(self, x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return self.run(self.choose(len(x.values), weight.shape), x, weight, scales, bias, dtype)
+
+    def choose(self, tokens: int, shape: tuple[int, ...]) -> Fp8Launch | str:
+        if not self._tuned:
+            return "sgl-kernel"
+        library = "torch" if tokens > MANY_TOKENS else "sgl-kernel"
+        tuned = next((choice.best for choice in self._choices.get(shape, ()) if tokens <= choice.tokens), None)
+        return tuned or default_launch(shape[0], shape[1], tokens) or library
+
+    def run(
+        self, how: Fp8Launch | str, x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        assert x.scales is not None
+        if isinstance(how, Fp8Launch):
+            return fp8_decode_gemm(x, weight, scales, bias, dtype, self._arrivals, how)
+        if how == "unscaled" and dtype == torch.bfloat16:  # such a product is too large for float16
+            raw = torch._scaled_mm(x.values, weight.T, self._one, self._one, out_dtype=dtype, use_fast_accum=True)
+            rescale(raw, x.scales, scales, bias)
+            return raw
+        if how != "sgl-kernel":
+            return torch._scaled_mm(
+                x.values, weight.T, x.scales[:, None], scales[None], bias, out_dtype=dtype, use_fast_accum=True
+            )
+        y: Tensor = sgl_kernel.fp8_scaled_mm(x.values, weight.T, x.scales, scales, dtype, bias)
+        return y

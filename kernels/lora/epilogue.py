@@ -1,0 +1,82 @@
+"""The LoRA epilogue, which *finishes* a GEMM's output y: gain·(y + delta) + bias, for each token's adapter.
+
+It has no kernel of its own. Whichever per-token kernel reads y next applies it on the way.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loramux.kernels.lora import tiles
+from loramux.kernels.lora.lookup import BIAS, GAIN, MAX_SLICES, locate, read_field
+
+HEADER, STRIDE = tl.constexpr(tiles.HEADER), tl.constexpr(tiles.STRIDE)
+FIXED_POINT = tl.constexpr(float(1 << 32))  # a one in `shrunk`
+
+
+class Epilogue(NamedTuple):
+    """The first arguments of a kernel that applies the epilogue. Either site may be -1, for none."""
+
+    header: Tensor | None  # as in `sgmv.Plan`
+    arena: Tensor | None
+    shrunk: Tensor | None
+    delta: Tensor | None  # shaped as y
+    site: int
+    next_site: int  # whose norm, if it has one, comes next
+
+
+NO_LORA = Epilogue(None, None, None, None, -1, -1)
+
+
+class LoraRow(NamedTuple):
+    """What a thread block knows of its token."""
+
+    adapter: tl.tensor
+    sums: tl.tensor  # how many the row has in `shrunk`
+
+
+@triton.jit
+def open_row(header: tl.tensor) -> LoraRow:
+    lora = LoraRow(-1, 0)
+    if header is not None:
+        lora = LoraRow(tl.load(header + HEADER + tl.program_id(0)), tl.load(header + STRIDE) * MAX_SLICES)
+    return lora
+
+
+@triton.jit
+def load_finished(
+    y: tl.tensor, delta: tl.tensor, column: tl.tensor, apart: tl.tensor, inside: tl.tensor, lora: LoraRow,
+    arena: tl.tensor, site: tl.tensor, OUTPUTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Those columns of this block's row in float32, and the ones that lie `apart` from them.
+
+    The row's loads come first, so that they are under way while the adapter's table is looked up.
+    """
+    at = tl.program_id(0) * OUTPUTS + column
+    near, far = tl.load(y + at, inside, 0.0), tl.load(y + at + apart, inside, 0.0)
+    if delta is None:
+        near, far = near.to(tl.float32), far.to(tl.float32)
+    else:
+        near_delta, far_delta = tl.load(delta + at, inside, 0.0), tl.load(delta + at + apart, inside, 0.0)
+        gain, bias = read_field(arena, lora.adapter, site, GAIN), read_field(arena, lora.adapter, site, BIAS)
+        written = (lora.adapter >= 0) & (site >= 0)
+        near = near.to(tl.float32) + tl.where(written, near_delta, 0.0)
+        far = far.to(tl.float32) + tl.where(written, far_delta, 0.0)
+        if gain != 0:
+            gains = locate(arena, lora.adapter, gain, tl.float32) + column
+            near, far = near * tl.load(gains, inside, 0.0), far * tl.load(gains + apart, inside, 0.0)
+        if bias != 0:
+            biases = locate(arena, lora.adapter, bias, tl.float32) + column
+            near, far = near + tl.load(biases, inside, 0.0), far + tl.load(biases + apart, inside, 0.0)
+    return near, far
+
+
+@triton.jit
+def clear_shrunk(shrunk: tl.tensor, lora: LoraRow) -> None:
+    """Ready the row's sums for the next shrink."""
+    if shrunk is not None:
+        for start in range(tl.program_id(1) * 256, lora.sums, tl.num_programs(1) * 256):
+            at = start + tl.arange(0, 256)
+            tl.store(shrunk + tl.program_id(0) * lora.sums + at, 0, at < lora.sums)

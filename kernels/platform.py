@@ -1,0 +1,44 @@
+"""What the kernels need to know of the device that they run on."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+LARGE_SHARED_MEMORY = 227 << 10  # a Hopper's, which all tiles are chosen to fit
+
+
+class Platform(NamedTuple):
+    """One card's properties. The defaults are a CPU's."""
+
+    name: str = ""
+    capability: tuple[int, int] = (0, 0)
+    sm_count: int = 0
+    shared_memory: int = 0  # bytes for one thread block
+
+    @staticmethod
+    @cache
+    def of(device: torch.device) -> "Platform":
+        if device.type != "cuda":
+            return Platform()
+        card: Any = torch.cuda.get_device_properties(device)  # its stub lacks the last field
+        return Platform(
+            card.name, (card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin
+        )
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability[0] == 9
+
+    @property
+    def has_pdl(self) -> bool:
+        return self.capability >= (9, 0)
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it multiplies in FP8. A CPU imitates that."""
+        return not self.sm_count or self.capability >= (8, 9)
+
+    @property
+    def has_large_shared_memory(self) -> bool:
+        return self.shared_memory >= LARGE_SHARED_MEMORY
