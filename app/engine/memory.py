@@ -1,5 +1,7 @@
 """Divides the memory that the weights leave between adapters and the KV cache."""
 
+import math
+
 import psutil
 import torch
 
@@ -10,6 +12,7 @@ from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.state import Paged, Recurrent, workspace_bytes
+from loramux.kernels.attention.reference import working_bytes
 from loramux.kernels.lora.table import MAX_SLICES
 
 MIB = 1 << 20
@@ -28,13 +31,7 @@ def plan_memory(settings: EngineSettings, decoder: Decoder, for_images: int = 0)
     if device.type == "cuda":
         adapter_bytes, kv_bytes = _divide_gpu(settings, decoder, useful, for_images)
     else:
-        ranks = settings.tensor_parallel
-        share = int(free_memory() * CPU_SHARE / ranks / settings.sharers) // MIB * MIB
-        adapter_bytes, kv_bytes = settings.adapter_memory or share, settings.kv_memory or min(share, useful)
-        if ranks * (adapter_bytes + kv_bytes) > (total := psutil.virtual_memory().total):
-            raise ModelRejected(
-                f"This machine has {total // MIB} MiB of memory. Lower --adapter-memory or --kv-memory."
-            )
+        adapter_bytes, kv_bytes = _divide_cpu(settings, decoder, useful, context, costs)
     return divide(settings, costs, context, adapter_bytes, kv_bytes)
 
 
@@ -47,6 +44,23 @@ def layer_costs(decoder: Decoder, context: int) -> Costs:
     in_window = sum(each.page_bytes(PAGE_SIZE) for each in paged if window and each.window)
     state = sum(each.slot_bytes for each in decoder.states.values() if isinstance(each, Recurrent))
     return Costs(sum(each.page_bytes(PAGE_SIZE) for each in paged) - in_window, window, in_window, state)
+
+
+def _divide_cpu(
+    settings: EngineSettings, decoder: Decoder, useful_kv: int, context: int, costs: Costs
+) -> tuple[int, int]:
+    ranks = settings.tensor_parallel
+    share = int(free_memory() * CPU_SHARE / ranks / settings.sharers) // MIB * MIB
+    adapters, kv = settings.adapter_memory or share, settings.kv_memory or min(share, useful_kv)
+    longest = min(context, kv // (costs.page or costs.window_page) * PAGE_SIZE)
+    widest = max(math.prod(each.token) for each in decoder.states.values() if isinstance(each, Paged))
+    attention = working_bytes(longest, widest)
+    if ranks * (adapters + kv + attention) > (total := psutil.virtual_memory().total):
+        raise ModelRejected(
+            f"This machine has {total // MIB} MiB of memory, of which attention needs {ranks * attention // MIB} to "
+            "work in. Lower --adapter-memory or --kv-memory."
+        )
+    return adapters, kv
 
 
 def _divide_gpu(settings: EngineSettings, decoder: Decoder, useful_kv: int, for_images: int) -> tuple[int, int]:

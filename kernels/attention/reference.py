@@ -1,5 +1,9 @@
-"""Causal attention over paged keys and values in plain torch: the CPU path, and the reference for `attention`."""
+"""Causal attention over paged keys and values in plain torch: the CPU path, and the reference for the GPU's backends.
 
+It copies the keys that it reads, so it works in pieces, whose size does not grow with the step.
+"""
+
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,8 +12,28 @@ from torch.nn import functional
 
 from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
 
+COPIED_VALUES = 1 << 23  # the most of a piece's keys, unless one sequence has more
+MASK_ENTRIES = 1 << 22  # the most of a piece's tokens times its keys
 
-class _Group(NamedTuple):
+
+def working_bytes(tokens: int, token_values: int) -> int:
+    """The most that attention takes, for sequences of so many tokens, whose key has so many values.
+
+    Keys and values are copied, and again if they are converted or padded. A mask has indices and a float32 twin.
+    """
+    return 16 * max(COPIED_VALUES, tokens * token_values) + 48 * MASK_ENTRIES
+
+
+class _Piece(NamedTuple):
+    """Some decoding sequences, or a run of one prompt's rows."""
+
+    members: slice
+    rows: slice
+    later: int  # the prompt's rows in this step that follow
+    keys: int  # of the longest
+
+
+class _Indices(NamedTuple):
     rows: slice
     slots: Tensor  # [sequences, keys]
     mask: Tensor  # [sequences, 1, new tokens, keys]
@@ -19,37 +43,55 @@ class TorchAttention:
     def __init__(self, shape: AttentionShape, page_size: int) -> None:
         self._page_size = page_size
         self._shape = shape
-        self._groups: list[_Group] = []
 
     def plan(self, sequences: Sequences, fixed: bool) -> None:
-        """Decoding rows of like length attend together, so that padding at most doubles the work."""
-        lengths, new = sequences.lengths.tolist(), sequences.new_tokens.tolist()
-        self._groups, first, row = [], 0, 0
-        while first < len(lengths):
-            end, longest, total = first + 1, lengths[first], lengths[first]
-            while end < sequences.decoding and max(longest, lengths[end]) * (end + 1 - first) <= 2 * (
-                total + lengths[end]
-            ):
-                longest, total, end = max(longest, lengths[end]), total + lengths[end], end + 1
-            rows = (end - first) * new[first]
-            self._groups.append(self._group(sequences, slice(first, end), slice(row, row + rows), longest))
-            first, row = end, row + rows
+        """All layers share the indices of the first pieces. Any others are too large to keep."""
+        self._sequences, self._pieces, entries = sequences, list(self._cut(sequences)), 0
+        self._kept: list[_Indices] = []
+        for piece in self._pieces:
+            if (entries := entries + (piece.rows.stop - piece.rows.start) * piece.keys) > MASK_ENTRIES:
+                break
+            self._kept.append(self._index(piece))
 
-    def _group(self, sequences: Sequences, members: slice, rows: slice, longest: int) -> _Group:
-        window = self._shape.window or longest
-        device, new = sequences.pages.device, int(sequences.new_tokens[members.start])
-        lengths = torch.tensor(sequences.lengths[members], device=device)[:, None]
+    def _cut(self, sequences: Sequences) -> Iterator[_Piece]:
+        """Decoding rows of like length attend together, so that padding at most doubles the work."""
+        shape, lengths, decoding = self._shape, sequences.lengths.tolist(), sequences.decoding
+        seen = [min(length, shape.window or length) for length in lengths[:decoding]]
+        most, first = min(COPIED_VALUES // (shape.kv_heads * shape.width), MASK_ENTRIES), 0
+        while first < decoding:
+            end, longest, total = first + 1, seen[first], seen[first]
+            while end < decoding and max(longest, seen[end]) * (end + 1 - first) <= min(2 * (total + seen[end]), most):
+                longest, total, end = max(longest, seen[end]), total + seen[end], end + 1
+            yield _Piece(slice(first, end), slice(first, end), 0, longest)
+            first = end
+        row = decoding
+        for member, new in enumerate(sequences.new_tokens[decoding:].tolist(), decoding):
+            end, step = row + new, max(MASK_ENTRIES // lengths[member], 1)
+            for start in range(row, end, step):
+                stop = min(start + step, end)
+                length = lengths[member] - (end - stop)
+                keys = min(length, (shape.window or length) + stop - start - 1)
+                yield _Piece(slice(member, member + 1), slice(start, stop), end - stop, keys)
+            row = end
+
+    def _index(self, piece: _Piece) -> _Indices:
+        sequences, (members, rows, later, keys) = self._sequences, piece
+        device, new = sequences.pages.device, (rows.stop - rows.start) // (members.stop - members.start)
+        lengths = torch.tensor(sequences.lengths[members] - later, device=device)[:, None]
         starts = torch.tensor(sequences.page_starts[members], device=device)[:, None]
-        keys = min(longest, window + new - 1)
         position = (lengths - keys).clamp(min=0) + torch.arange(keys, device=device)
         own = torch.minimum(position, lengths - 1)  # padding repeats a sequence's own last token, never another's
         slots = sequences.pages[starts + own // self._page_size] * self._page_size + own % self._page_size
         query, key = (lengths - new + torch.arange(new, device=device))[:, None, :, None], position[:, None, None]
-        return _Group(rows, slots, (key <= query) & (key > query - window))
+        return _Indices(rows, slots, (key <= query) & (key > query - (self._shape.window or keys)))
+
+    def _indices(self) -> Iterator[_Indices]:
+        yield from self._kept
+        yield from map(self._index, self._pieces[len(self._kept) :])
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
         """queries and out are [tokens, heads, head_dim]; cache is [2, pages, page size, kv heads, head_dim]."""
-        for rows, slots, mask in self._groups:
+        for rows, slots, mask in self._indices():
             keys, values = (
                 half.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
                 for half in cache

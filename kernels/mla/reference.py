@@ -58,7 +58,7 @@ def _turn(x: Tensor, latent: Latent, to: QkvTarget) -> Tensor:
 class TorchLatentAttention(TorchAttention):
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, *_: object) -> None:
         """out is [tokens, heads, rank]."""
-        for rows, slots, mask in self._groups:
+        for rows, slots, mask in self._indices():
             q = queries[rows].unflatten(0, (len(slots), -1)).transpose(1, 2)
             keys = cache.flatten(0, 2)[slots][:, None].expand(-1, q.shape[1], -1, -1)
             # Values as wide as the keys get the kernel that does not hold all scores at once.

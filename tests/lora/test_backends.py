@@ -75,7 +75,7 @@ def compare(prepare, mix, general, fp8, gemma=False):
     expected = run_layer(TorchBackend(Kernels()).prepare(segments, tokens), tokens, False, gemma)
     assert (found[0].scales is not None) == fp8
     for ours, theirs in zip(found, expected, strict=True):
-        assert_near(ours, theirs, roundings=2)
+        assert_near(ours, theirs, roundings=3)  # the reference rounds A·x, the sum and the result
 
 
 @pytest.mark.parametrize(
