@@ -168,7 +168,7 @@ def test_whole_blocks_of_fp8_round_the_experts_inputs(whole_blocks, tmp_path):
 def test_which_experts_in_block_fp8_stay_weight_only(whole_blocks, tmp_path, monkeypatch):
     def codes(checkpoint):
         router = next(site for site in checkpoint.sites if site.kind == "router")
-        weights = load_mixture(checkpoint, router, torch.float32, CPU).weights
+        weights = load_mixture(checkpoint, router, torch.float32, CPU).experts.weights
         return {stack.code for stacks in weights.products for stack in stacks}
 
     def by_rows(tensors):

@@ -13,6 +13,7 @@ from loramux.base_model import download, progress
 from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
+from loramux.kernels.operands import Input
 from loramux.lora.adapter import AdapterRejected
 from tests.adapters import read_adapter
 from tests.base_model.quantized_parity import assert_matches_peft
@@ -79,7 +80,7 @@ def test_blocks_of_any_size_are_the_fused_weight(source, tmp_path, name):
 def test_weights_stay_quantized(tmp_path, name, bits):
     source = make_model(tmp_path / "source", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
     [block] = Checkpoint(write_quantized(source, tmp_path, FORMATS[name])[0]).blocks(Q, CPU)
-    assert 8 * (block.words.nbytes + block.scales.nbytes) / 256**2 <= bits
+    assert 8 * (block.packed.words.nbytes + block.packed.scales.nbytes) / 256**2 <= bits
 
 
 def test_modelopts_own_config_file(source, tmp_path):
@@ -101,7 +102,7 @@ def put(name, change):
 def test_autogptqs_biases_of_zero_are_dropped(source, tmp_path):
     folder, _ = write_quantized(source, tmp_path, FORMATS["gptq"])
     put("model.layers.0.mlp.up_proj.bias", lambda _: torch.zeros(272))(folder)
-    assert load(folder).blocks[1].gate_up.bias is None
+    assert not load(folder).blocks[1].gate_up.matmul(Input(torch.zeros(1, 256))).any()
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def published(layers, experts, packed):
 def test_published_names_map(tmp_path, layers, experts, packed):
     decoder = check_maps(tmp_path, *published(layers, experts, packed))
     assert decoder.config.windows[:2] == (128, None) and decoder.config.rope["rope_theta"] == 150000
-    assert decoder.blocks[1].mixture.weights.down[0].code == ("packed mxfp4" if packed else "16 bits")
+    assert decoder.blocks[1].mixture.experts.weights.down[0].code == ("packed mxfp4" if packed else "16 bits")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
-from loramux.kernels.gemm.packing import Packed
+from loramux.base_model.weights import WeightOnly
 from loramux.lora.adapter import AdapterRejected
 from tests.adapters import read_adapter
 from tests.base_model.test_families import SCORED, TOLERANCE, edit_config, error, start
@@ -99,7 +99,7 @@ def test_a_schemes_targets_name_the_modules_of_the_whole_model(tmp_path):
     scheme = {"targets": [r"re:model\.language_model\..*up_proj"], "weights": {"type": "float", "num_bits": 8}}
     config = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"0": scheme}}
     checkpoint = Checkpoint(edit_config(edit_weights(model, quantize), quantization_config=config))
-    assert [type(block) for block in checkpoint.blocks(f"model.{module}", CPU)] == [Packed]
+    assert [type(block) for block in checkpoint.blocks(f"model.{module}", CPU)] == [WeightOnly]
 
 
 def multimodal(root):

@@ -12,6 +12,7 @@ from loramux.base_model.ranks.checkpoint import RankCheckpoint
 from loramux.base_model.ranks.columns import take_columns
 from loramux.base_model.ranks.decoder import RankDecoder
 from loramux.base_model.ranks.split import Split
+from loramux.base_model.weights import WeightOnly
 from loramux.kernels.gemm.packing import pack, pack_fp4, packed_gemm
 from tests.checkpoints import FORMATS, write_quantized
 from tests.experts import make_mixture
@@ -46,7 +47,7 @@ def test_reordered_experts_are_only_held_whole(tmp_path):
     def load(split):
         return RankDecoder(RankCheckpoint(folder, None, split, 1), torch.float32, torch.device("cpu"), False)
 
-    assert load(Split(2, whole_experts=True)).blocks[1].mixture.weights.experts == 2
+    assert load(Split(2, whole_experts=True)).blocks[1].mixture.experts.weights.experts == 2
     with pytest.raises(ModelRejected, match=r"desc_act.*--expert-parallel"):
         load(Split(2))
 
@@ -65,6 +66,6 @@ def test_the_parts_of_a_packed_weight_hold_its_values(code):
             scales = torch.randn(5, -(-inputs // group))
             weight = pack(code, codes, scales, group, torch.randint(16, scales.shape, dtype=torch.uint8))
             weight = replace(weight, order=choose([None, torch.randperm(inputs).int()]))
-        parts = [take_columns(weight, slice(n * width, (n + 1) * width)) for n in range(ranks)]
+        parts = [take_columns(WeightOnly(weight), slice(n * width, (n + 1) * width)).packed for n in range(ranks)]
         values = torch.cat([packed_gemm(torch.eye(width), part, None).T for part in parts], 1)
         assert values.equal(weight.dequantized()), seed
