@@ -102,7 +102,7 @@ def put(name, change):
 def test_autogptqs_biases_of_zero_are_dropped(source, tmp_path):
     folder, _ = write_quantized(source, tmp_path, FORMATS["gptq"])
     put("model.layers.0.mlp.up_proj.bias", lambda _: torch.zeros(272))(folder)
-    assert not load(folder).blocks[1].gate_up.matmul(Input(torch.zeros(1, 256))).any()
+    assert not load(folder).blocks[1].gate_up.matmul(Input(torch.zeros(1, 160))).any()
 
 
 @pytest.mark.parametrize(
