@@ -29,7 +29,8 @@ def rank(group: Group) -> tuple[int, int]:
 
 def gives_way(running: Collection[Sequence], waiting: Group) -> Sequence | None:
     """The youngest sequence of whoever would rank behind `waiting` even without it, and so cannot take it back."""
-    groups, own = {sequence.group: None for sequence in running}, waiting.tenant
+    own = waiting.tenant
+    groups = {each.group: None for each in running if each.group.running > 1 or each.group.tenant is not own}
     others = [each for each in groups if each.tenant.running - 1 > own.running]
     crowds = [
         each for each in groups if each.tenant is own and each.running - 1 > max(waiting.running, own.running / CROWD)
