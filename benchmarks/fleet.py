@@ -12,11 +12,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import psutil
-import uvloop
 
 from benchmarks import http_side
+from loramux.app.cli.loadgen.client import Client
 from tests.app.registry.rig import variant
 from tests.fleets import HOLDS_A_THIRD, by_replica, drive, register_many, replicas_of, serve_fleet, url_of, zipf
 from tests.services import redis_server, s3_server
@@ -83,22 +82,12 @@ def ingress(root: Path) -> None:
     command = [sys.executable, "-c", WITH_TOKEN_SOURCE, str(Path(__file__).with_name("token_source.py")), str(root)]
     with serve_fleet(root, 2, "--log-requests", "none", command=command, env={"LORAMUX_ADMIN_KEY": ""}) as server:
         process = psutil.Process(server.process.pid)
-
-        def clocks() -> tuple[float, float]:
-            return sum(process.cpu_times()[:2]), time.perf_counter()
-
         for clients in 64, 256, 1024:
-            before = clocks()
-            tokens, events, _ = uvloop.run(http_side.drive(httpx.URL(server.url).port, "native", clients, 3 * clients))
-            cpu, wall = (now - then for now, then in zip(clocks(), before, strict=True))
-            print(
-                f"{clients} streams: {tokens / wall:,.0f} tokens a second, {tokens / events:.2f} tokens an event, "
-                f"{tokens / cpu:,.0f} tokens a CPU second of the ingress"
-            )
-        before = clocks()
+            print(f"{clients} streams: {http_side.measure(Client(server.url), process.pid, clients, 3 * clients)}")
+        before = sum(process.cpu_times()[:2])
         with ThreadPoolExecutor(32) as pool:
             list(pool.map(lambda _: server.generate(input_ids=[300], max_new_tokens=1), range(2000)))
-        print(f"one-token requests: {2000 / (clocks()[0] - before[0]):,.0f} a CPU second of the ingress")
+        print(f"one-token requests: {2000 / (sum(process.cpu_times()[:2]) - before):,.0f} a CPU second of the ingress")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import aiohttp
+import uvloop
+
+from loramux.app.cli.loadgen.client import Client
+from loramux.app.cli.loadgen.workload import Request
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 STREAM_ADAPTERS = 8
@@ -62,40 +65,28 @@ def write_large(small: Path, folder: Path, size: float, seed: int) -> None:
 
 
 class Server:
-    def __init__(self, http: aiohttp.ClientSession, prompt_tokens: int) -> None:
-        self.http, self.prompt_tokens = http, prompt_tokens
+    def __init__(self, client: Client, prompt_tokens: int) -> None:
+        self.client, self.prompt_tokens = client, prompt_tokens
         self.ids: list[str] = []
         self.tokens = 0
 
-    async def call(self, method: str, path: str, body: Any = None) -> Any:
-        async with self.http.request(method, path, json=body) as reply:
-            if reply.status >= 300:
-                raise SystemExit(f"{method} {path} answered {reply.status}: {await reply.text()}")
-            return await reply.json() if reply.status != 204 else None
-
     async def put(self, folder: Path) -> dict[str, Any]:
-        record: dict[str, Any] = await self.call("PUT", f"/admin/adapters/hot/{folder.name}", {"source": str(folder)})
+        reply = await self.client.call("PUT", f"/admin/adapters/hot/{folder.name}", {"source": str(folder)})
+        record: dict[str, Any] = json.loads(reply)
         self.ids.append(record["id"])
         return record
 
     async def tier(self, id: str) -> str:
-        places = (await self.call("GET", f"/admin/adapters/{id}"))["residency"]
+        places = json.loads(await self.client.call("GET", f"/admin/adapters/{id}"))["residency"]
         return str(places[0]["tier"]) if places else "store"
 
     async def generate(self, id: str, tokens: int) -> float:
         """Returns the milliseconds to the first token. Prompts are random, so no cache helps."""
-        prompt = [random.randrange(2, 256) for _ in range(self.prompt_tokens)]
-        body = {"input_ids": prompt, "adapter_id": id, "max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        start, first = time.perf_counter(), None
-        async with self.http.post("/generate", json=body | {"stream": True}) as reply:
-            if reply.status != 200:
-                raise SystemExit(f"Generating with {id} answered {reply.status}: {await reply.text()}")
-            async for line in reply.content:
-                if line.startswith(b"data: {"):
-                    first = first or time.perf_counter()
-                    self.tokens += len(json.loads(line[6:])["output_ids"])
-        assert first
-        return (first - start) * 1e3
+        request = Request(random.choices(range(2, 256), k=self.prompt_tokens), id, tokens)
+        return 1e3 * (await self.client.generate(request, self.count)).arrivals[0]
+
+    def count(self, event: bytes) -> None:
+        self.tokens += len(json.loads(event).get("output_ids", ()))
 
 
 async def put_to_token(server: Server, folders: list[Path]) -> list[str]:
@@ -164,22 +155,20 @@ async def registering(server: Server, ids: list[str], new: Iterator[Path], args:
 async def main(args: argparse.Namespace) -> None:
     small = [args.adapters.resolve() / f"r16-{n}" for n in range(128)]
     large = [Path(tempfile.mkdtemp(prefix="large", dir=small[0].parent)) for _ in range(2)]
-    headers, connector = {"Authorization": f"Bearer {args.key}"}, aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(args.url, headers=headers, connector=connector) as http:
-        server = Server(http, args.prompt_tokens)
-        try:
-            await server.generate((await server.put(small[-1]))["id"], 4)  # whatever is slow only the first time
-            ids = await put_to_token(server, small[: args.cycle])
-            await host_tier(server, ids)
-            await registering(server, ids[:STREAM_ADAPTERS], iter(small[args.cycle :]), args)
-            writes = (asyncio.to_thread(write_large, small[n], path, args.large, n) for n, path in enumerate(large))
-            await asyncio.gather(*writes)
-            await put_to_token(server, large)
-        finally:
-            for folder in large:
-                shutil.rmtree(folder)
-            for id in server.ids:
-                await server.call("DELETE", f"/admin/adapters/{id}")
+    server = Server(Client(args.url, args.key), args.prompt_tokens)
+    try:
+        await server.generate((await server.put(small[-1]))["id"], 4)  # whatever is slow only the first time
+        ids = await put_to_token(server, small[: args.cycle])
+        await host_tier(server, ids)
+        await registering(server, ids[:STREAM_ADAPTERS], iter(small[args.cycle :]), args)
+        writes = (asyncio.to_thread(write_large, small[n], path, args.large, n) for n, path in enumerate(large))
+        await asyncio.gather(*writes)
+        await put_to_token(server, large)
+    finally:
+        for folder in large:
+            shutil.rmtree(folder)
+        for id in server.ids:
+            await server.client.call("DELETE", f"/admin/adapters/{id}")
 
 
 if __name__ == "__main__":
@@ -192,4 +181,4 @@ if __name__ == "__main__":
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=256, help="that each streamed request makes")
-    asyncio.run(main(parser.parse_args()))
+    uvloop.run(main(parser.parse_args()))

@@ -3,30 +3,31 @@
     python benchmarks/http_side.py [--clients 256] [--step-ms 12]
 
 A real API process is fed by token_source.py in place of the engine, with a vocabulary of Llama 3's size. Each request
-has 512 tokens in and 256 out, and a connection of its own. The source offers clients / step tokens a second.
+has about 512 tokens in and 256 out, and a connection of its own. The source offers clients / step tokens a second.
 "tokens an event" above 1 means that the server fell behind and joined tokens. "a CPU second" divides by the API
 process's own CPU time, so it is the rate at which one core would be full, at that many tokens an event.
 """
 
 import argparse
-import asyncio
 import json
-import random
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import httpx
 import numpy as np
 import psutil
-import uvloop
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from loramux.app.cli.loadgen import protocols
+from loramux.app.cli.loadgen.client import Client
+from loramux.app.cli.loadgen.driver import drive, percentiles
+from loramux.app.cli.loadgen.workload import Workload
 
 VOCAB = 128_256
 
@@ -62,49 +63,17 @@ def run_api(folder: str, port: str, step_seconds: str) -> None:
     app(["serve", folder, *flags], obj={"engine_command": source})
 
 
-class Reader(asyncio.Protocol):
-    """A client that does next to nothing, so that it leaves the machine to the server."""
-
-    def __init__(self, request: bytes) -> None:
-        self.request, self.events, self.tail, self.first = request, 0, b"", 0.0
-        self.closed = asyncio.get_running_loop().create_future()
-
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        transport.write(self.request)
-
-    def data_received(self, data: bytes) -> None:
-        self.first = self.first or time.perf_counter()
-        self.events += data.count(b"data: {")
-        self.tail = self.tail[-256:] + data[-1024:]
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self.closed.set_result(None)
-
-
-async def drive(port: int, protocol: str, clients: int, requests: int) -> tuple[int, int, list[float]]:
-    """Returns the tokens and the events received, and the milliseconds to each first token, sorted."""
-    rng, jobs, events, firsts = random.Random(0), [], 0, []
-    for _ in range(requests):
-        count = rng.randint(128, 384)
-        sampling = {"max_new_tokens": count, "ignore_eos": True}
-        body = {"input_ids": rng.choices(range(300, VOCAB), k=512), "stream": True}
-        text = json.dumps(body | (sampling if protocol == "native" else {"sampling_params": sampling}))
-        head = f"POST /generate HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(text)}\r\n\r\n"
-        jobs.append((count, (head + text).encode()))
-    queue, loop = iter(jobs), asyncio.get_running_loop()
-
-    async def client() -> None:
-        nonlocal events
-        for count, request in queue:
-            sent = time.perf_counter()
-            _, reader = await loop.create_connection(partial(Reader, request), "127.0.0.1", port)
-            await reader.closed
-            assert b'"completion_tokens":%d,' % count in reader.tail and b"[DONE]" in reader.tail, reader.tail
-            events += reader.events
-            firsts.append(1000 * (reader.first - sent))
-
-    await asyncio.gather(*(client() for _ in range(clients)))
-    return sum(count for count, _ in jobs), events, sorted(firsts)
+def measure(client: Client, pid: int, clients: int, requests: int) -> str:
+    """The figures of a run, with the CPU time of the process `pid`."""
+    process = psutil.Process(pid)
+    before = sum(process.cpu_times()[:2])
+    run = drive(client, Workload(clients=clients, requests=requests))
+    cpu = sum(process.cpu_times()[:2]) - before
+    tokens, events, first = run.output_tokens, sum(reply.events for reply in run.replies), percentiles(run.first_tokens)
+    return (
+        f"{tokens / run.seconds:,.0f} tokens a second, {tokens / events:.2f} tokens an event, "
+        f"{tokens / cpu:,.0f} tokens a CPU second, first token p50 {first.p50:.0f} ms, p99 {first.p99:.0f} ms"
+    )
 
 
 def wait_until_ready(server: subprocess.Popen, port: int, log: Path) -> None:
@@ -133,16 +102,9 @@ def main() -> None:
         server = subprocess.Popen(command, stderr=log)
         try:
             wait_until_ready(server, port, Path(log.name))
-            process = psutil.Process(server.pid)
-            for protocol in ("native", "sglang"):
-                cpu, wall = sum(process.cpu_times()[:2]), time.perf_counter()
-                tokens, events, firsts = uvloop.run(drive(port, protocol, args.clients, args.requests))
-                cpu, wall = sum(process.cpu_times()[:2]) - cpu, time.perf_counter() - wall
-                print(
-                    f"{protocol}: {tokens / wall:,.0f} tokens a second, {tokens / events:.2f} tokens an event, "
-                    f"{tokens / cpu:,.0f} tokens a CPU second, "
-                    f"first token p50 {firsts[len(firsts) // 2]:.0f} ms, p99 {firsts[len(firsts) * 99 // 100]:.0f} ms"
-                )
+            for protocol in protocols.native, protocols.sglang:
+                client = Client(f"http://127.0.0.1:{port}", protocol=protocol)
+                print(f"{protocol.__name__}: {measure(client, server.pid, args.clients, args.requests)}")
         finally:
             server.terminate()
             server.wait()

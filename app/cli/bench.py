@@ -3,19 +3,36 @@
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, get_args
 
-import httpx
 import typer
-import uvloop
+from msgspec import Struct
 from rich.table import Column, Table
 
-from loramux.app.cli.bench_load import MIXES, Mix, Percentiles, Result, Workload, measure
 from loramux.app.cli.client import DEFAULT_URL, AdminKey, Url, connect
+from loramux.app.cli.loadgen.client import Client
+from loramux.app.cli.loadgen.driver import Percentiles, drive, percentiles
+from loramux.app.cli.loadgen.workload import Workload
 from loramux.app.cli.terminal import AsJson, console, print_json
 from loramux.app.errors import Problem
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
+Mix = Literal["base", "one", "uniform", "zipf"]
+MIXES: tuple[Mix, ...] = get_args(Mix)
+
+
+class Result(Struct):
+    mix: Mix
+    clients: int
+    requests: int
+    adapters: int  # how many different ones the requests named
+    seconds: float
+    input_tokens: int
+    output_tokens: int
+    input_tokens_per_second: float
+    output_tokens_per_second: float
+    first_token_ms: Percentiles | None
+    between_tokens_ms: Percentiles | None
 
 
 def bench(
@@ -53,11 +70,14 @@ def bench(
         if (longest := round(1.5 * prompt_tokens) + round(1.5 * output_tokens)) > status["max_context"]:
             detail = f"Requests of up to {longest} tokens do not fit the context of {status['max_context']}."
             raise Problem(422, "prompt_too_long", f"{detail} Lower --prompt-tokens or --output-tokens.")
-        workload = Workload(adapters or [], status["vocab_size"], prompt_tokens, output_tokens)
+        vocabulary = range(status["vocab_size"] // 2)  # an adapter resized to its tokenizer lacks the last ids
+        workload = Workload(adapters or [None], prompt=prompt_tokens, output=output_tokens, vocabulary=vocabulary)
+        streaming = Client(client.http.base_url, key)
         for count in clients or [16]:
             for name in mixes:
                 typer.echo(f"Measuring {name} with {count} clients", err=True)
-                results.append(run(client.http.base_url, key, workload, name, count, requests or 4 * count))
+                sized = replace(workload, clients=count, requests=requests or 4 * count)
+                results.append(measure(streaming, sized, name))
     if as_json:
         lengths = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
         print_json({"model": status["model"], **lengths, "results": results})
@@ -77,13 +97,25 @@ def check_plot(path: Path) -> None:
         raise typer.BadParameter("It needs the `plot` extra: `pip install '.[plot]'`.", param_hint="--plot")
 
 
-def run(url: httpx.URL, key: str | None, workload: Workload, mix: Mix, clients: int, requests: int) -> Result:
-    warm_up = replace(workload, prompt_tokens=1, output_tokens=1)  # the same adapters, so that none is timed cold
-    try:
-        uvloop.run(measure(url, key, warm_up, mix, clients, requests))
-        return uvloop.run(measure(url, key, workload, mix, clients, requests))
-    except OSError as error:
-        raise Problem(502, "unreachable", f"Cannot connect to {url}: {error}. See the server's log.") from error
+def measure(client: Client, workload: Workload, mix: Mix) -> Result:
+    adapters = workload.adapters[:1] if mix == "one" else workload.adapters
+    workload = replace(workload, adapters=adapters, base=mix == "base", zipf=mix == "zipf")
+    drive(client, replace(workload, prompt=1, output=1))  # the same adapters, so that none is timed cold
+    run = drive(client, workload)
+    joined = sum(reply.request.output - len(reply.arrivals) for reply in run.replies)  # came with the token before
+    return Result(
+        mix=mix,
+        clients=workload.clients,
+        requests=workload.requests,
+        adapters=len({reply.request.adapter for reply in run.replies} - {None}),
+        seconds=round(run.seconds, 3),
+        input_tokens=run.input_tokens,
+        output_tokens=run.output_tokens,
+        input_tokens_per_second=round(run.input_tokens / run.seconds, 1),
+        output_tokens_per_second=round(run.output_tokens / run.seconds, 1),
+        first_token_ms=percentiles(run.first_tokens),
+        between_tokens_ms=percentiles(run.gaps + [0.0] * joined),
+    )
 
 
 def tabulate(results: list[Result], model: str) -> Table:

@@ -3,12 +3,14 @@
 
 An ideal engine mixes prompts into decode steps and has no overhead. A step costs the longer of
 reading the weights and multiplying by them, plus attention, plus reading each adapter in it once.
-Every adapter is taken to be on the device, so `churn` is left out.
+Every adapter is taken to be plain and on the device, and no prefix to be shared, so other workloads are left out.
 """
 
 import json
 
-from race import WORKLOADS, Workload, draw
+from race import WORKLOADS
+
+from loramux.app.cli.loadgen.workload import Request, Workload
 
 BYTES_PER_S, BF16_PER_S = 3.0e12, 798e12  # measured: a device copy, a large product
 FP8_PER_S = 1364e12  # measured: the best library product for each projection, at 4,096 tokens
@@ -18,8 +20,8 @@ ADAPTER_BYTES_PER_RANK = 32 * 81920 * 2
 ATTENTION_PER_PAIR = 32 * 4 * 4096  # operations for one query and one key, over all layers
 
 
-def seconds(workload: Workload, bodies: list[dict]) -> float:
-    waiting = [(len(b["input_ids"]), b["sampling_params"]["max_new_tokens"], b["lora_path"]) for b in bodies]
+def seconds(workload: Workload, requests: list[Request]) -> float:
+    waiting = [(len(request.ids), request.output, request.adapter) for request in requests]
     running: list[tuple[int, int, str | None]] = []  # context, tokens left, adapter
     total = 0.0
     while waiting or running:
@@ -36,12 +38,13 @@ def seconds(workload: Workload, bodies: list[dict]) -> float:
 
 
 if __name__ == "__main__":
-    del WORKLOADS["churn"]
     for name, workload in WORKLOADS.items():
-        bodies = draw(workload, name)
-        wall = seconds(workload, bodies)
-        output = sum(body["sampling_params"]["max_new_tokens"] for body in bodies)
-        prompts = sum(len(body["input_ids"]) for body in bodies)
+        if name in ("churn", "heads", "dora") or workload.system or workload.group > 1 or workload.turns > 1:
+            continue
+        requests = [request for (request,) in workload.draw(name)]
+        wall = seconds(workload, requests)
+        output = sum(request.output for request in requests)
+        prompts = sum(len(request.ids) for request in requests)
         print(
             json.dumps({"workload": name, "output_tok_s": round(output / wall), "input_tok_s": round(prompts / wall)})
         )

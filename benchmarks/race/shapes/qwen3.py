@@ -35,5 +35,5 @@ class Qwen3Moe(Qwen3):
         return super().plain(layer) | router
 
 
-QWEN3_8B = Qwen3(DENSE, {16: 64})
+QWEN3_8B = Qwen3(DENSE, {16: 64, 8: 8, 32: 8, 64: 8, 128: 8}, {"head": 32, "dora": 4})
 QWEN3_30B = Qwen3Moe(CONFIG, {16: 4})

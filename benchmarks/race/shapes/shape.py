@@ -1,7 +1,7 @@
 """A model's tensors with random values. Unless a family says otherwise, they are Llama's, in compressed-tensors'
 FP8-dynamic layout: a scale for each output channel, and the head in bfloat16."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -23,6 +23,7 @@ def mlp(at, hidden, width):
 class Shape:
     config: dict
     adapters: dict  # rank: how many
+    kinds: dict = field(default_factory=dict)  # "head" or "dora": how many more, of rank 16
 
     @property
     def quantization(self):

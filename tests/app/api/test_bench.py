@@ -1,11 +1,12 @@
 """`loramux bench`, against the routes' server."""
 
 import json
-import random
 
 from typer.testing import CliRunner
 
-from loramux.app.cli.bench_load import Percentiles, Workload, percentiles
+from loramux.app.cli import bench as command
+from loramux.app.cli.loadgen.driver import Percentiles, drive, percentiles
+from loramux.app.cli.loadgen.workload import Workload
 from loramux.app.cli.main import app
 from tests.serving import ADMIN_KEY
 
@@ -21,8 +22,8 @@ def test_it_counts_every_token_of_every_mix(server, tmp_path):
     rows = json.loads(result.stdout)["results"]
     assert [(row["mix"], row["adapters"]) for row in rows[4:]] == [("base", 0), ("one", 1), ("uniform", 2), ("zipf", 2)]
     for row in rows:
-        drawn = Workload([], 258, 20, 6).draw("base", 4 * row["clients"])
-        assert row["output_tokens"] == sum(output for _, _, output in drawn)
+        drawn = Workload(requests=4 * row["clients"], prompt=20, output=6).draw("")
+        assert row["output_tokens"] == sum(request.output for (request,) in drawn)
         assert 0 < row["first_token_ms"]["p50"] <= row["first_token_ms"]["p99"] <= 1000 * row["seconds"] + 1
     assert "uniform" in (tmp_path / "plot.svg").read_text()
 
@@ -45,7 +46,10 @@ def test_percentiles_are_by_nearest_rank():
     assert percentiles([0.001]) == Percentiles(1, 1, 1)
 
 
-def test_prompts_fit_an_adapter_whose_vocabulary_was_cut_to_its_tokenizer():
+def test_prompts_fit_an_adapter_whose_vocabulary_was_cut_to_its_tokenizer(server, monkeypatch):
     """Qwen2.5 has 151,936 rows for 151,665 tokens, and the server refuses the others under such an adapter."""
-    drawn = Workload(["a"], 151_936, 128, 1, random.Random(0)).draw("one", 64)
-    assert max(max(ids) for _, ids, _ in drawn) < 151_665
+    runs = []
+    monkeypatch.setattr(command, "drive", lambda *arguments: runs.append(drive(*arguments)) or runs[-1])
+    assert bench(server, "a", "--mix", "one").exit_code == 0
+    highest = max(max(reply.request.ids) for reply in runs[-1].replies)
+    assert highest / server.http.get("/status").json()["vocab_size"] < 0.9

@@ -1,0 +1,1 @@
+"""The load generator under `loramux bench` and the benchmarks."""
