@@ -92,9 +92,12 @@ class Client:
     async def generate(self, request: Request, on_event: OnEvent | None = None) -> Reply:
         """Fails unless the server counted as many tokens as were asked for."""
         exchange = await self._send("POST", *self._protocol(request), on_event)
-        ending = msgspec.json.decode(exchange.last_event or exchange.rest, type=Ending)
-        if error := ending.error:
-            raise Problem(502, "failed", f"A stream failed: {error.get('detail') or error.get('message')}")
+        try:
+            ending = msgspec.json.decode(exchange.last_event or exchange.rest, type=Ending)
+        except msgspec.DecodeError as error:
+            raise Problem(502, "failed", f"The end of a reply cannot be read: {error}.") from error
+        if failure := ending.error:
+            raise Problem(502, "failed", f"A stream failed: {failure.get('detail') or failure.get('message')}")
         if (tokens := (ending.usage or ending.meta_info or Usage()).completion_tokens) != request.output:
             raise Problem(502, "failed", f"A request for {request.output} tokens got {tokens}.")
         return Reply(request, exchange.arrivals, exchange.events)
