@@ -5,7 +5,7 @@ from torch import Tensor
 from loramux.base_model.experts import Mixture
 from loramux.base_model.projection import Projection
 from loramux.base_model.sites import Site
-from loramux.kernels.mla.reference import Latent
+from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.operands import Activation, HeadLayout, Input, OutputNorm, QkvTarget
 from loramux.kernels.ops import Kernels
 
@@ -52,14 +52,14 @@ class LayerOps:
         """The routed experts' weighted sum. `router_input` is what one of these methods gave for `moe.router`."""
         return self.kernels.moe(x, router_input, moe.experts)
 
-    def mla_compress(self, prev: Projection, y: Tensor, mla: Latent, to: QkvTarget) -> Tensor:
+    def mla_compress(self, prev: Projection, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
         """This and the next two are the steps of `kernels.mla.reference`."""
         queries: Tensor = self.kernels.mla.compress(y, mla, to)
         return queries
 
-    def mla_absorb(self, prev: Projection | None, queries: Tensor, mla: Latent, to: QkvTarget) -> None:
+    def mla_absorb(self, prev: Projection | None, queries: Tensor, mla: MLAWeights, to: QkvTarget) -> None:
         self.kernels.mla.absorb(self.finish(prev, queries), mla, to)
 
-    def mla_emit(self, attended: Tensor, mla: Latent) -> Tensor:
+    def mla_emit(self, attended: Tensor, mla: MLAWeights) -> Tensor:
         values: Tensor = self.kernels.mla.emit(attended, mla)
         return values

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from loramux.kernels.elementwise.reference import quantize
 from loramux.kernels.gemm.packing import LONGEST_CHUNK, Packed, fp8_over_256, pack
-from loramux.kernels.gemm.reference import decode_blocks, quantize_int8
+from loramux.kernels.gemm.reference import dequantize_blocks, quantize_int8
 from loramux.kernels.moe.operands import Stack
 from loramux.kernels.operands import Input
 from loramux.kernels.ops import Gemms
@@ -118,7 +118,7 @@ class BlockFp8(Unpacked):
     scales: Tensor  # [blocks down, blocks across]
 
     def dequantized(self) -> Tensor:
-        return decode_blocks(self.values, self.scales)
+        return dequantize_blocks(self.values, self.scales)
 
     def matmul(self, gemms: Gemms, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
         return lambda x: gemms.block_fp8(x.values, self.values, self.scales, bias)

@@ -30,9 +30,9 @@ def alone(rig, timer, mix, tiling):
     return [4 * timer.microseconds(partial(launch, k, k.__name__), len(rig.sites)) for k in (shrink, expand)]
 
 
-def with_flashinfer(rig, backend, mix, products):
+def with_flashinfer(rig, backend, mix, gemms):
     """Microseconds for a layer, launches included, since that backend runs outside CUDA graphs."""
-    forward, seconds = rig.forward(mix, None, products, backend.prepare(rig.segments(mix), tokens_of(mix))), []
+    forward, seconds = rig.forward(mix, None, gemms, backend.prepare(rig.segments(mix), tokens_of(mix))), []
     for _ in range(2):
         torch.cuda.synchronize()
         started = time.perf_counter()
@@ -46,8 +46,8 @@ def main():
     timer, device = Timer(), torch.device("cuda", 0)
     source, target = torch.randn(2, 1 << 28, device=device)
     speed = 2 * source.nbytes / timer.microseconds(lambda _: target.copy_(source), 4)
-    rig, products = Rig(LLAMA_8B, LAYERS, RANKS, tokens=8192, device=device), Fp8Gemm(device)
-    rig.forward(MIXES["crowd"], None, products)()  # the libraries set themselves up outside a capture
+    rig, gemms = Rig(LLAMA_8B, LAYERS, RANKS, tokens=8192, device=device), Fp8Gemm(device)
+    rig.forward(MIXES["crowd"], None, gemms)()  # the libraries set themselves up outside a capture
     grouped = FlashInferBackend(rig.decoder, rig.arena)
     a, b = (
         sum(widths) * 2 for widths in zip(*((s.inputs * len(s.slices), s.outputs) for s in rig.sites[:4]), strict=True)
@@ -58,7 +58,7 @@ def main():
         tokens, ranks = tokens_of(mix), sum(RANKS[n] for n in {n for _, n in mix})
         tiling = tiling_for(tokens)
         shrinks, expands = [f"{t:.1f}" for t in alone(rig, timer, mix, tiling)]
-        base, adapted = (timer.microseconds(rig.forward(mix, t, products), repeats=3) / LAYERS for t in (None, tiling))
+        base, adapted = (timer.microseconds(rig.forward(mix, t, gemms), repeats=3) / LAYERS for t in (None, tiling))
         cells = (
             shrinks,
             f"{a * ranks / speed:.1f}",
@@ -66,7 +66,7 @@ def main():
             f"{b * ranks / speed:.1f}",
             f"{base:.1f}",
             f"{adapted:.1f}",
-            f"{with_flashinfer(rig, grouped, mix, products):.0f}",
+            f"{with_flashinfer(rig, grouped, mix, gemms):.0f}",
         )
         print(f"| {name} |", " | ".join(cells), "|")
 

@@ -8,9 +8,9 @@ import torch
 from benchmarks.ordered import compile_together, timed
 from benchmarks.rig import DTYPE, Timer
 from loramux.kernels.attention.auto_backend import LAUNCHES
-from loramux.kernels.attention.flashinfer_backend import PagedAttention
+from loramux.kernels.attention.flashinfer_backend import FlashInferAttention
 from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
-from loramux.kernels.attention.triton_backend import Launch, OrderedAttention
+from loramux.kernels.attention.triton_backend import AttentionLaunch, TritonAttention
 
 LAYERS, PAGES, TOKENS = 3, 11_000, 8192
 SHAPES = {  # heads, KV heads, width, the cache's type
@@ -28,7 +28,7 @@ CANDIDATES = [  # rows, keys, stages, registers
 
 def candidates(width, cached):
     """The first two are served: without prompts, and with. Wide heads need all the registers, and fewer keys."""
-    launches = [Launch(rows, keys, width, *rest) for rows, keys, *rest in CANDIDATES]
+    launches = [AttentionLaunch(rows, keys, width, *rest) for rows, keys, *rest in CANDIDATES]
     if width > 128:
         launches = [each._replace(keys=max(each.keys // 2, 32), registers=255) for each in launches]
     return list(dict.fromkeys([*LAUNCHES[width, cached.itemsize], *launches]))
@@ -52,19 +52,19 @@ def compare(timer, heads, kv_heads, width, cached):
     caches = torch.randn(LAYERS, 2, PAGES, 16, kv_heads, width, dtype=DTYPE, device=device).to(cached)
     queries, out = torch.randn(2, TOKENS, heads, width, dtype=DTYPE, device=device)
     pages, workspace = torch.randperm(PAGES, device=device).int(), queries.new_zeros(256 << 20, dtype=torch.uint8)
-    readers = [PagedAttention(shape, 16, pages, workspace)]
-    readers += [OrderedAttention(shape, 16, TOKENS, device, launch) for launch in candidates(width, cached)]
+    backends = [FlashInferAttention(shape, 16, pages, workspace)]
+    backends += [TritonAttention(shape, 16, TOKENS, device, launch) for launch in candidates(width, cached)]
 
-    def attend(reader, n=0):
-        reader.run(queries, caches[n], out, CacheView())
+    def attend(backend, n=0):
+        backend.run(queries, caches[n], out, CacheView())
 
     for name, step in STEPS.items():
         new, lengths = np.array(step, np.int32).T.copy()
         starts = np.cumsum([0, *-(-lengths // 16)], dtype=np.int32)
-        for reader in readers:
-            reader.plan(Sequences(int((new == 1).sum()), new, lengths, starts, pages[: starts[-1]]), fixed=False)
-        compile_together(*(partial(attend, reader) for reader in readers))
-        print(f"| {name} |", *(f"{timed(timer, partial(attend, reader), LAYERS):.1f} |" for reader in readers))
+        for backend in backends:
+            backend.plan(Sequences(int((new == 1).sum()), new, lengths, starts, pages[: starts[-1]]), fixed=False)
+        compile_together(*(partial(attend, backend) for backend in backends))
+        print(f"| {name} |", *(f"{timed(timer, partial(attend, backend), LAYERS):.1f} |" for backend in backends))
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Time the block FP8 product at Llama-3.1-8B's shapes: ours, cuBLAS's, and the weight-only one. Rounding x is included.
+"""Time the block FP8 GEMM at Llama-3.1-8B's shapes: ours, cuBLAS's, and the weight-only one. Rounding x is included.
 
 python -m benchmarks.block_fp8 [--tokens 1 64 128 256 576 2048] [--sweep]
 """
@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.rig import DTYPE, Timer
 from benchmarks.weight_only import COLD_BYTES, SHAPES, copies, warm_time
-from loramux.kernels.gemm.block_fp8 import choose_tiles, round_blocks, with_cublas
+from loramux.kernels.gemm.block_fp8 import choose_tiles, quantize_blocks, with_cublas
 from loramux.kernels.gemm.split_k import new_semaphores
 from loramux.kernels.gemm.tiled import tiled_gemm
 from loramux.kernels.gemm.weight_only import packed_gemm
@@ -24,7 +24,7 @@ def measure(timer, weights, packed, tokens, sweep):
 
     def ours(tiles):
         def launch(weight):
-            tiled_gemm(round_blocks(x), weight, scales, None, DTYPE, tiles, semaphores, **pdl_options(x.device))
+            tiled_gemm(quantize_blocks(x), weight, scales, None, DTYPE, tiles, semaphores, **pdl_options(x.device))
 
         return warm_time(timer, launch, weights)
 
@@ -52,12 +52,12 @@ def main():
     torch.set_default_device("cuda")
     timer = Timer()
     print(f"{torch.cuda.get_device_name()}, microseconds")
-    for site, (outputs, inputs) in SHAPES.items():
+    for name, (outputs, inputs) in SHAPES.items():
         count = -(-COLD_BYTES // (outputs * inputs))
         weights = [torch.randn(outputs, inputs).to(torch.float8_e4m3fn) for _ in range(count)]
         packed = copies("fp8", outputs, inputs)
         for tokens in args.tokens:
-            print(f"{site:8}{tokens:5} tokens  {measure(timer, weights, packed, tokens, args.sweep)}")
+            print(f"{name:8}{tokens:5} tokens  {measure(timer, weights, packed, tokens, args.sweep)}")
 
 
 if __name__ == "__main__":

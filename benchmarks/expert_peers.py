@@ -1,4 +1,4 @@
-"""Our routing beside sgl-kernel's, and our grouped products beside DeepGEMM's: python -m benchmarks.expert_peers.
+"""Our routing beside sgl-kernel's, and our grouped GEMMs beside DeepGEMM's: python -m benchmarks.expert_peers.
 
 Needs a Hopper GPU, and the sgl-deep-gemm package. DeepGEMM is given its rows already rounded, gathered and padded,
 and its result is not scattered back, so its times leave out passes that ours include or do not need.
@@ -11,9 +11,9 @@ import torch
 from benchmarks.expert_rig import SHAPES, ExpertRig
 from benchmarks.rig import DTYPE, Timer
 from loramux.kernels.elementwise.quantization import quantize
-from loramux.kernels.moe.grouped_gemm import multiply
-from loramux.kernels.moe.routing import logit_shares, route
-from loramux.kernels.moe.sorting import sort_visits
+from loramux.kernels.moe.grouped_gemm import grouped_gemm
+from loramux.kernels.moe.routing import partial_logits, route
+from loramux.kernels.moe.sorting import sort_assignments
 from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.moe import choose_tiling
 
@@ -24,10 +24,10 @@ def tiling_of(rig, tokens):
     return choose_tiling(rig.mixture.experts.weights, tokens * SHAPE.top, Platform.of(rig.device).name)
 
 
-def our_routing(rig, shares):
+def our_routing(rig, partials):
     counts = torch.empty(2, dtype=torch.int32)
-    chosen = route(shares, rig.mixture.experts.routing, counts).chosen
-    return chosen, sort_visits(chosen, SHAPE.experts, counts, tiling_of(rig, len(chosen)).rows)[0]
+    chosen = route(partials, rig.mixture.experts.routing, counts).chosen
+    return chosen, sort_assignments(chosen, SHAPE.experts, counts, tiling_of(rig, len(chosen)).rows)[0]
 
 
 def their_routing(logits, height):
@@ -38,21 +38,21 @@ def their_routing(logits, height):
     sgl_kernel.moe_align_block_size(chosen, SHAPE.experts + 1, height, *lists, True)
 
 
-def our_products(rig, shares):
-    (chosen, tiles), tokens, calls = our_routing(rig, shares), shares.shape[1], []
+def our_gemms(rig, partials):
+    (chosen, tiles), tokens, calls = our_routing(rig, partials), partials.shape[1], []
     tiling, sizes = tiling_of(rig, tokens), [(tokens, SHAPE.hidden), (tokens * SHAPE.top, SHAPE.width)]
     for stacks, size, launch in zip(
-        rig.mixture.experts.weights.products, sizes, (tiling.gate_up, tiling.down), strict=True
+        rig.mixture.experts.weights.gemms, sizes, (tiling.gate_up, tiling.down), strict=True
     ):
         x, y = torch.randn(size, dtype=DTYPE), torch.empty(chosen.numel(), stacks[0].outputs, dtype=DTYPE)
         calls.append((quantize(x, stacks[0].span), chosen, stacks, y, tiles, launch))
-    return lambda *_: [multiply(*call) for call in calls]
+    return lambda *_: [grouped_gemm(*call) for call in calls]
 
 
-def their_products(rig, shares):
-    counts = our_routing(rig, shares)[0].flatten().bincount(minlength=SHAPE.experts).int()
+def their_gemms(rig, partials):
+    counts = our_routing(rig, partials)[0].flatten().bincount(minlength=SHAPE.experts).int()
     height, mean, calls = -(-int(counts.max()) // BLOCK) * BLOCK, int(counts.float().mean().ceil()), []
-    for [stack] in rig.mixture.experts.weights.products:
+    for [stack] in rig.mixture.experts.weights.gemms:
         weight = stack.weight.unflatten(0, (SHAPE.experts, -1))
         experts, outputs, inputs = weight.shape
         x = torch.randn(experts, height, inputs, dtype=DTYPE).to(weight.dtype)
@@ -62,14 +62,14 @@ def their_products(rig, shares):
 
 
 def times(timer, channel, block, tokens):
-    shares = logit_shares(channel.normal(tokens), channel.mixture.experts.router)
-    logits, height = shares.sum(0), tiling_of(channel, tokens).rows
-    routings = lambda *_: our_routing(channel, shares), lambda *_: their_routing(logits, height)
+    partials = partial_logits(channel.normal(tokens), channel.mixture.experts.router)
+    logits, height = partials.sum(0), tiling_of(channel, tokens).rows
+    routings = lambda *_: our_routing(channel, partials), lambda *_: their_routing(logits, height)
     for launch in (
         *routings,
-        our_products(channel, shares),
-        our_products(block, shares),
-        their_products(channel, shares),
+        our_gemms(channel, partials),
+        our_gemms(block, partials),
+        their_gemms(channel, partials),
     ):
         launch()
         yield timer.microseconds(launch, 8)
@@ -78,7 +78,7 @@ def times(timer, channel, block, tokens):
 def main():
     device, timer = torch.device("cuda", 0), Timer()
     rigs = [ExpertRig(SHAPE, form, [], 1, device, DTYPE) for form in ("fp8", "block fp8")]
-    print("| Tokens | Route and sort | sgl-kernel | Products, FP8 | Block FP8 | DeepGEMM |\n" + "|---" * 6 + "|")
+    print("| Tokens | Route and sort | sgl-kernel | GEMMs, FP8 | Block FP8 | DeepGEMM |\n" + "|---" * 6 + "|")
     with device:
         for tokens in TOKENS:
             print(f"| {tokens} |", *(f"{time:.1f} |" for time in times(timer, *rigs, tokens)), flush=True)

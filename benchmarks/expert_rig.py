@@ -56,7 +56,7 @@ SHAPES = {
 
 
 def random_stack(form, experts, outputs, inputs, dtype):
-    """Its product with normal inputs has values of about 1. "shuffled" is 4-bit, with an order for each expert."""
+    """Its GEMM with normal inputs has values of about 1. "shuffled" is 4-bit, with an order for each expert."""
     rows, size = experts * outputs, inputs**-0.5
     if form == "shuffled":
         orders = torch.rand(experts, inputs).argsort().int()

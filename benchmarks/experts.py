@@ -2,7 +2,7 @@
 
 python -m benchmarks.experts [--shape qwen3-30b] [--form fp8] [--tokens 1 64 576] [--tune]
 
-Each time is of the whole mixture, router included, replayed as a CUDA graph. `--tune` changes one product's settings
+Each time is of the whole MoE layer, router included, replayed as a CUDA graph. `--tune` changes one GEMM's settings
 at a time, for each height of tile, and writes the best to kernels/tuning/moe.json. Other entries are kept.
 """
 
@@ -23,7 +23,7 @@ from loramux.kernels.tuning.tables import save_table
 
 DECODING, PROMPT = 64, 512
 TURNS = 16  # inputs that are used in turn, so that a few tokens do not find their experts in the L2 cache
-ADAPTINGS = [moe.Adapting(*each) for each in product((128, 256), (1, 2, 4), (3, 4), (264, 528, 1056))]
+LORA_LAUNCHES = [moe.ExpertLoraLaunch(*each) for each in product((128, 256), (1, 2, 4), (3, 4), (264, 528, 1056))]
 TIED = 1.01  # a setting must be this much faster to replace another
 
 
@@ -39,19 +39,21 @@ def base_time(timer, rig, inputs, tiling=None):
     return time_if_it_fits(timer, [lambda x=x: rig.base(x, tiling) for x in inputs])
 
 
-def visited_bytes(rig, inputs):
-    """Of the weights of the experts that a step visits, on average, without their scales."""
-    weights = [stack.weight for stacks in rig.mixture.experts.weights.products for stack in stacks]
+def chosen_bytes(rig, inputs):
+    """Of the weights of the experts that a step chooses, on average, without their scales."""
+    weights = [stack.weight for stacks in rig.mixture.experts.weights.gemms for stack in stacks]
     total = sum((weight.words if isinstance(weight, Packed) else weight).nbytes for weight in weights)
-    visited = sum(len(rig.logits(x).topk(rig.shape.top).indices.unique()) for x in inputs) / len(inputs)
-    return total * visited / rig.shape.experts
+    chosen = sum(len(rig.logits(x).topk(rig.shape.top).indices.unique()) for x in inputs) / len(inputs)
+    return total * chosen / rig.shape.experts
 
 
 def candidates(rows, packed):
     row_bytes = [128] if packed or rows > 32 else [128, 256]  # a packed weight ignores it
     outputs = (64, 128) if rows <= 32 or packed else (128, 256)
     for width, size, stages in product(outputs, row_bytes, (3, 5)):
-        yield moe.Launch(width, size, 8 if width * rows >= 128 * 128 else 4, stages)
+        yield moe.GroupedGemmLaunch(
+            outputs=width, row_bytes=size, warps=8 if width * rows >= 128 * 128 else 4, stages=stages
+        )
 
 
 def race_mix(tokens, adapters):
@@ -66,7 +68,7 @@ def tune(timer, rig, inputs):
     least = base_time(timer, rig, inputs, best)
     for rows in [rows for rows in (16, 32, 64, 128) if default.rows // 2 <= rows <= default.rows * 2]:
         launches = list(candidates(rows, isinstance(weights.down[0].weight, Packed)))
-        tiling = moe.Tiling(rows, launches[0], launches[0])
+        tiling = moe.MoETiling(rows=rows, gate_up=launches[0], down=launches[0])
         for field in "gate_up", "down":
             times = {each: base_time(timer, rig, inputs, replace(tiling, **{field: each})) for each in launches}
             tiling, time = replace(tiling, **{field: min(times, key=times.get)}), min(times.values())
@@ -77,7 +79,7 @@ def tune(timer, rig, inputs):
 
 
 def write_entry(entry):
-    kept = [old for old in moe.tuned() if (old.shape, old.visits) != (entry.shape, entry.visits)]
+    kept = [old for old in moe.tuned() if (old.shape, old.assignments) != (entry.shape, entry.assignments)]
     save_table("moe", [*kept, entry])
 
 
@@ -88,20 +90,20 @@ def measure(timer, rig, tokens, retune):
     def adapted_time(tiling=None):
         if tiling:
             shape = moe.shape_of(rig.mixture.experts.weights, Platform.of(rig.device).name)
-            write_entry(moe.Tuned(shape, tokens * rig.shape.top, tiling))
+            write_entry(moe.TunedTiling(shape, tokens * rig.shape.top, tiling))
         return time_if_it_fits(timer, [rig.adapted(x, mix) for x in inputs])
 
     best = None
     if retune:
         tuned = tune(timer, rig, inputs)
-        times = {each: adapted_time(replace(tuned, adapting=each)) for each in ADAPTINGS}
+        times = {each: adapted_time(replace(tuned, lora=each)) for each in LORA_LAUNCHES}
         ranked = sorted(times, key=times.get)
         print("  adapters:", *(f"{astuple(each)} {times[each]:.1f}" for each in ranked[:5]))
-        best = replace(tuned, adapting=ranked[0])
+        best = replace(tuned, lora=ranked[0])
     adapted, base = adapted_time(best), base_time(timer, rig, inputs)
     operations = 6 * tokens * rig.shape.top * rig.shape.hidden * rig.shape.width
     return (
-        f"{tokens:6} tokens {base:9.1f} µs, {visited_bytes(rig, inputs) / base / 1e3:5.0f} GB/s of weights, "
+        f"{tokens:6} tokens {base:9.1f} µs, {chosen_bytes(rig, inputs) / base / 1e3:5.0f} GB/s of weights, "
         f"{operations / base / 1e6:5.0f} TFLOP/s; with adapters {adapted:9.1f} µs"
     )
 

@@ -1,4 +1,4 @@
-"""Candidates for the products of `--deterministic`, beside the kernels that run without it, on a GPU.
+"""Candidates for the GEMMs of `--deterministic`, beside the kernels that run without it, on a GPU.
 
 python -m benchmarks.ordered
 """
@@ -11,15 +11,22 @@ import torch
 from benchmarks.rig import DTYPE, LLAMA_8B, MIXES, RANKS, Rig, Timer, tokens_of
 from loramux.kernels.elementwise import reference
 from loramux.kernels.gemm import batch_invariant
-from loramux.kernels.gemm.split_k import Tiles
+from loramux.kernels.gemm.split_k import GemmTiles
 from loramux.kernels.tuning.lora import tiling_for
 
 LAYERS = 6
 TOKENS = [1, 32, 64, 128, 256, 576, 1024, 2048, 8192]
 CANDIDATES = sorted(
     {batch_invariant.LARGEST, *(tiles for pair in batch_invariant.TILES.values() for tiles in pair)}
-    | {Tiles(32, 64, 1, 4, 7, 256), Tiles(64, 64, 1, 4, 3, 256)}
-    | {Tiles(64, 128, 1, 4, 4, 128), Tiles(128, 128, 1, 4, 3, 128), Tiles(128, 256, 1, 8, 4, 128)}
+    | {
+        GemmTiles(tokens=32, outputs=64, warps=4, stages=7, row_bytes=256),
+        GemmTiles(tokens=64, outputs=64, warps=4, stages=3, row_bytes=256),
+    }
+    | {
+        GemmTiles(tokens=64, outputs=128, warps=4, stages=4),
+        GemmTiles(tokens=128, outputs=128, warps=4, stages=3),
+        GemmTiles(tokens=128, outputs=256, warps=8, stages=4),
+    }
 )
 
 
@@ -37,22 +44,22 @@ def timed(timer, launch, count=LAYERS):
     return timer.microseconds(launch, count, repeats=3)
 
 
-def time_products(rig, timer, default):
-    print("FP8 products in microseconds. Tiles are (tokens, outputs, splits, warps, stages, row bytes).")
+def time_gemms(rig, timer, default):
+    print("FP8 GEMMs in microseconds. Tiles are (tokens, outputs, warps, stages, splits, row bytes).")
     for site in rig.sites[:4]:
         weights = rig.weights[site.index :: 4]
 
-        def multiply(product, x, n=0, weights=weights):
-            return product(x, weights[n].values, weights[n].scales, None, DTYPE)
+        def multiply(gemm, x, n=0, weights=weights):
+            return gemm(x, weights[n].values, weights[n].scales, None, DTYPE)
 
-        products = {tiles: partial(batch_invariant.gemm, tiles=tiles) for tiles in CANDIDATES}
+        gemms = {tiles: partial(batch_invariant.gemm, tiles=tiles) for tiles in CANDIDATES}
         one = reference.quantize(rig.normal(1, site.inputs))
-        compile_together(*(partial(multiply, product, one) for product in products.values()))
+        compile_together(*(partial(multiply, gemm, one) for gemm in gemms.values()))
         for tokens in TOKENS:
             x = reference.quantize(rig.normal(tokens, site.inputs))
             chosen, count = batch_invariant.choose_tiles(tokens, site.outputs), LAYERS if tokens <= 1024 else 2
             fitting = [t for t in CANDIDATES if t == chosen or min(tokens / 8, 128) <= t.tokens <= max(tokens, 16)]
-            times = {tiles: timed(timer, partial(multiply, products[tiles], x), count) for tiles in fitting}
+            times = {tiles: timed(timer, partial(multiply, gemms[tiles], x), count) for tiles in fitting}
             best = ", ".join(f"{tuple(tiles)} {times[tiles]:.1f}" for tiles in sorted(times, key=times.get)[:3])
             without = timed(timer, partial(multiply, default, x), count)
             print(f"{site.kind} {tokens}: without {without:.1f}, chosen {times[chosen]:.1f}; {best}")
@@ -62,8 +69,8 @@ def time_layers(rig, timer, default):
     print("\nA layer without attention, in microseconds.")
     for name in ("eight", "distinct", "eight+prompt"):
         mix, times = MIXES[name], []
-        for ordered, product in ((False, default), (True, batch_invariant.gemm)):
-            times.append(timed(timer, rig.forward(mix, tiling_for(tokens_of(mix), ordered), product), 1) / LAYERS)
+        for invariant, gemm in ((False, default), (True, batch_invariant.gemm)):
+            times.append(timed(timer, rig.forward(mix, tiling_for(tokens_of(mix), invariant), gemm), 1) / LAYERS)
         print(f"{name}: without {times[0]:.0f}, with {times[1]:.0f}")
 
 
@@ -72,7 +79,7 @@ def main():
 
     timer, device = Timer(), torch.device("cuda", 0)
     rig, default = Rig(LLAMA_8B, LAYERS, RANKS[:64], tokens=1024, device=device), Fp8Gemm(device)
-    time_products(rig, timer, default)
+    time_gemms(rig, timer, default)
     time_layers(rig, timer, default)
 
 

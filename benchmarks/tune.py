@@ -1,7 +1,7 @@
 """Write the tuning tables in kernels/tuning, on a GPU: python -m benchmarks.tune [--shape …] [--tokens …].
 
 Kernels overlap, so a setting is judged by the time of whole layers in a CUDA graph, over several mixes of adapters.
-Settings change one at a time, starting from the tables as they are. The products of other shapes are kept.
+Settings change one at a time, starting from the tables as they are. The GEMMs of other shapes are kept.
 """
 
 import argparse
@@ -20,16 +20,16 @@ from loramux.kernels.tuning.fp8_gemm import Fp8Choice, Fp8Launch, fp8_choices
 from loramux.kernels.tuning.lora import LoraTiling, lora_tilings, tiling_for
 from loramux.kernels.tuning.tables import save_table
 
-THIN = 128  # the most tokens for which our product is a candidate
-SHARED, TALL = (16, 64, 0), (16, 64, 64)  # a tile's rows and slots, and a tall one's rows
+DECODE_TOKENS = 128  # the most tokens for which our GEMM is a candidate
+DECODE, PREFILL = (16, 64, 0), (16, 64, 64)  # a tile's rows and slots, and a prefill one's rows
 SIZES = {  # up to so many tokens: the mixes, and the tiles
-    16: ([MIXES["solo"], spread(8, range(8))], [SHARED]),
-    32: ([spread(32, range(8)), spread(32, range(32))], [SHARED]),
-    64: ([MIXES["eight"], MIXES["distinct"], MIXES["ranks"]], [SHARED]),
-    128: ([spread(128, range(8)), spread(128, range(64))], [SHARED]),
-    320: ([MIXES["crowd"]], [(16, 32, 0), SHARED]),
-    2048: ([MIXES[f"{mix}+prompt"] for mix in ("eight", "distinct", "ranks")], [TALL]),
-    8192: ([MIXES["prefill"]], [TALL]),
+    16: ([MIXES["solo"], spread(8, range(8))], [DECODE]),
+    32: ([spread(32, range(8)), spread(32, range(32))], [DECODE]),
+    64: ([MIXES["eight"], MIXES["distinct"], MIXES["ranks"]], [DECODE]),
+    128: ([spread(128, range(8)), spread(128, range(64))], [DECODE]),
+    320: ([MIXES["crowd"]], [(16, 32, 0), DECODE]),
+    2048: ([MIXES[f"{mix}+prompt"] for mix in ("eight", "distinct", "ranks")], [PREFILL]),
+    8192: ([MIXES["prefill"]], [PREFILL]),
 }
 FIELDS = "block", "warps", "stages", "registers"
 SETTINGS = [
@@ -51,37 +51,41 @@ STREAMS = [{"priority": -1}, {"priority": 0}]
 
 class Choice(NamedTuple):
     tiling: LoraTiling
-    products: dict  # by the weight's shape; empty where the table's stand
+    gemms: dict  # by the weight's shape; empty where the table's stand
 
 
 def beside_prompt(tokens, adapters):
     return [*spread(64, range(adapters)), (tokens - 64, 0)]
 
 
-def thin_products(outputs, inputs, tokens):
+def decode_launches(outputs, inputs, tokens):
     for deep, splits in product((128, 256), (1, 2, 4)):
         if outputs % 64 == 0 and inputs % (deep * splits) == 0 and (splits == 1 or outputs // 64 * splits <= 300):
             depths = {min(memory // ((64 + tokens) * deep), 10) for memory in (72 << 10, 108 << 10, 160 << 10)}
             if outputs // 64 * splits >= 90:
-                yield from (Fp8Launch(64, deep, splits, 512, 4, depth) for depth in sorted(depths) if depth >= 3)
+                yield from (
+                    Fp8Launch(block_outputs=64, block_inputs=deep, splits=splits, ahead=512, warps=4, stages=depth)
+                    for depth in sorted(depths)
+                    if depth >= 3
+                )
 
 
 class Tuner:
     def __init__(self, shape):
         device = torch.device("cuda", 0)
-        self.timer, self.products = Timer(), Fp8Gemm(device)
+        self.timer, self.gemms = Timer(), Fp8Gemm(device)
         self.rig = Rig(shape, layers=4, ranks=RANKS, tokens=8192, device=device)
         self.shapes = list(dict.fromkeys((site.outputs, site.inputs) for site in self.rig.sites))
         self.outputs = {shape: self.rig.normal(8192, shape[0]) for shape in self.shapes}
         for how in LIBRARIES:  # they set themselves up outside a capture
-            self.rig.forward(MIXES["crowd"], None, partial(self.products.run, how))()
+            self.rig.forward(MIXES["crowd"], None, partial(self.gemms.run, how))()
 
-    def time(self, mix, tiling, products):
+    def time(self, mix, tiling, gemms):
         def multiply(x, weight, *rest):
-            if len(x.values) > 2048:  # such products heat the card, and its clock would then decide
+            if len(x.values) > 2048:  # such GEMMs heat the card, and its clock would then decide
                 return self.outputs[weight.shape]
-            how = products.get(weight.shape) or self.products.choose(len(x.values), weight.shape)
-            return self.products.run(how, x, weight, *rest)
+            how = gemms.get(weight.shape) or self.gemms.choose(len(x.values), weight.shape)
+            return self.gemms.run(how, x, weight, *rest)
 
         return self.timer.microseconds(self.rig.forward(mix, tiling, multiply), repeats=3) / self.rig.layers
 
@@ -111,13 +115,13 @@ class Tuner:
             list(changes[0]), mixes, [choice._replace(tiling=replace(choice.tiling, **c)) for c in changes]
         )
 
-    def thin(self, mixes, choice, tokens):
+    def decode_gemms(self, mixes, choice, tokens):
         def best(choice, shape, hows):
-            return self.best(shape, mixes, [choice._replace(products=choice.products | {shape: how}) for how in hows])
+            return self.best(shape, mixes, [choice._replace(gemms=choice.gemms | {shape: how}) for how in hows])
 
         for shape in self.shapes:
-            choice = best(choice, shape, ["sgl-kernel", "torch", *thin_products(*shape, tokens)])
-            if isinstance(how := choice.products[shape], Fp8Launch):
+            choice = best(choice, shape, ["sgl-kernel", "torch", *decode_launches(*shape, tokens)])
+            if isinstance(how := choice.gemms[shape], Fp8Launch):
                 choice = best(choice, shape, [replace(how, ahead=ahead) for ahead in AHEAD])
         return choice
 
@@ -127,7 +131,7 @@ class Tuner:
         One that leaves SMs idle can win, as the adapters run on those.
         """
         found = {shape: [] for shape in self.shapes}
-        for tokens in [size for size in CUT_SIZES if size > THIN]:
+        for tokens in [size for size in CUT_SIZES if size > DECODE_TOKENS]:
             mixes, chosen = [beside_prompt(tokens, n) for n in (8, 64)], dict.fromkeys(self.shapes, "torch")
             for shape, entries in found.items():
                 times = {
@@ -161,13 +165,13 @@ class Tuner:
         for name in start.launches:
             choice = self.launches(mixes, choice, [name], [{"grid": n} for n in GRIDS])
         choice = self.shortest_shares(mixes, choice)
-        return self.thin(mixes, choice, start.tokens) if start.tokens <= THIN else choice
+        return self.decode_gemms(mixes, choice, start.tokens) if start.tokens <= DECODE_TOKENS else choice
 
     def tune(self, start):
         tokens, (mixes, tiles) = start.tokens, SIZES[start.tokens]
         choice = self.lora(start, mixes, tiles)
         print(tokens, "tokens, µs a layer (base, with adapters):", *(
-            (round(self.time(mix, None, choice.products)), round(self.time(mix, *choice))) for mix in mixes
+            (round(self.time(mix, None, choice.gemms)), round(self.time(mix, *choice))) for mix in mixes
         ))  # fmt: skip
         return choice
 
@@ -179,15 +183,15 @@ def main():
     args = parser.parse_args()
     tuner = Tuner(Shape(*args.shape))
     tilings = {tiling.tokens: tiling for tiling in lora_tilings()}
-    products = {astuple(choice)[:3]: choice for choice in fp8_choices()}
-    if max(args.tokens) > THIN:
-        products = {key: choice for key, choice in products.items() if key[:2] not in tuner.shapes or key[2] <= THIN}
-        products |= {astuple(choice)[:3]: choice for choice in tuner.libraries()}
+    gemms = {astuple(choice)[:3]: choice for choice in fp8_choices()}
+    if max(args.tokens) > DECODE_TOKENS:
+        gemms = {key: choice for key, choice in gemms.items() if key[:2] not in tuner.shapes or key[2] <= DECODE_TOKENS}
+        gemms |= {astuple(choice)[:3]: choice for choice in tuner.libraries()}
     for tokens in args.tokens:
         tilings[tokens], found = tuner.tune(tilings[tokens])
-        products |= {(*shape, tokens): Fp8Choice(*shape, tokens, how) for shape, how in found.items()}
+        gemms |= {(*shape, tokens): Fp8Choice(*shape, tokens, how) for shape, how in found.items()}
         save_table("lora", tilings.values())
-        save_table("fp8_gemm", [products[key] for key in sorted(products)])
+        save_table("fp8_gemm", [gemms[key] for key in sorted(gemms)])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time the weight-only product at Llama-3.1-8B's shapes, beside sgl-kernel's GPTQ product and a read of the weights.
+"""Time the weight-only GEMM at Llama-3.1-8B's shapes, beside sgl-kernel's GPTQ GEMM and a read of the weights.
 
 python -m benchmarks.weight_only [--code int4] [--tokens 1 16 64 256 2048] [--sweep]
 """
@@ -12,7 +12,7 @@ import torch
 from benchmarks.rig import DTYPE, Timer
 from loramux.kernels.gemm.packing import pack
 from loramux.kernels.gemm.split_k import new_semaphores
-from loramux.kernels.gemm.weight_only import MANY_TOKENS, choose_tiles, multiply_packed, packed_gemm
+from loramux.kernels.gemm.weight_only import MANY_TOKENS, choose_tiles, fused_dequantize_gemm, packed_gemm
 
 SHAPES = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 GROUP = 128
@@ -54,7 +54,9 @@ def measure(timer, weights, tokens, sweep):
             tiles = chosen._replace(outputs=outputs, splits=splits, stages=stages)
             across, down, _ = tiles.grid(tokens, weights[0].shape[0])
             if splits == 1 or across * down <= len(semaphores):
-                times[tiles] = warm_time(timer, lambda w, t=tiles: multiply_packed(x, w, None, semaphores, t), weights)
+                times[tiles] = warm_time(
+                    timer, lambda w, t=tiles: fused_dequantize_gemm(x, w, None, semaphores, t), weights
+                )
         line += f"  best {min(times.values()):7.1f} with {min(times, key=times.get)}"
     return line
 
@@ -68,11 +70,11 @@ def main():
     torch.set_default_device("cuda")
     timer = Timer()
     print(f"{torch.cuda.get_device_name()}, microseconds")
-    for site, shape in SHAPES.items():
+    for name, shape in SHAPES.items():
         weights = copies(args.code, *shape)
         read = warm_time(timer, lambda weight: weight.words.view(torch.float32).sum(), weights)
         for tokens in args.tokens:
-            print(f"{site:8}{tokens:5} tokens  read {read:6.1f}  {measure(timer, weights, tokens, args.sweep)}")
+            print(f"{name:8}{tokens:5} tokens  read {read:6.1f}  {measure(timer, weights, tokens, args.sweep)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the kernels and their references pass around."""
+"""The operands of the per-token kernels and the GEMMs, which their references take too."""
 
 from typing import Literal, NamedTuple
 

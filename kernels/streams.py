@@ -1,4 +1,4 @@
-"""Work beside the current stream. Without a second one, as on a CPU, it runs in turn."""
+"""Side CUDA streams, for work beside the current one. Without a second stream, as on a CPU, work runs in turn."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache

@@ -23,13 +23,13 @@ class PagedHeads(NamedTuple):
             return TorchAttention(self.shape, room.page_size)
         if room.ordered:
             from loramux.kernels.attention.triton_backend import (
-                OrderedAttention,  # this and the next need the `cuda` extra
+                TritonAttention,  # this and the next need the `cuda` extra
             )
 
-            return OrderedAttention(self.shape, room.page_size, room.tokens, room.pages.device)
-        from loramux.kernels.attention.auto_backend import paged_attention
+            return TritonAttention(self.shape, room.page_size, room.tokens, room.pages.device)
+        from loramux.kernels.attention.auto_backend import select_attention
 
-        return paged_attention(self.shape, room.page_size, room.pages, room.workspace, room.tokens)
+        return select_attention(self.shape, room.page_size, room.pages, room.workspace, room.tokens)
 
 
 class AttentionBlock(Block):

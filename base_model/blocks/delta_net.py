@@ -9,26 +9,26 @@ from loramux.base_model.blocks.block import Block, Loading, Output, Step
 from loramux.base_model.families.qwen3_5 import DeltaNet
 from loramux.base_model.norms import load_other_norms
 from loramux.base_model.state import Reader, Recurrent, Room
-from loramux.kernels.gdn.operands import DeltaLayer, DeltaShape
-from loramux.kernels.gdn.reference import TorchDelta
+from loramux.kernels.gdn.operands import GDNShape, GDNTensors
+from loramux.kernels.gdn.reference import TorchGDN
 
 
 class DeltaRule(NamedTuple):
-    shape: DeltaShape
+    shape: GDNShape
 
     def start(self, room: Room) -> Reader:
         if room.pages.is_cpu:
-            return TorchDelta(self.shape)
-        from loramux.kernels.gdn.triton_backend import TritonDelta  # needs the `cuda` extra
+            return TorchGDN(self.shape)
+        from loramux.kernels.gdn.triton_backend import TritonGDN  # needs the `cuda` extra
 
-        return TritonDelta(self.shape)
+        return TritonGDN(self.shape)
 
 
 class DeltaNetBlock(Block):
     def __init__(self, part: DeltaNet, loading: Loading) -> None:
         checkpoint, device, at = loading.checkpoint, loading.device, part.at
         self.number, (self.inputs, self.out) = loading.number, loading.projections
-        self.shape = shape = DeltaShape(part.key_heads, part.heads, part.key_width, part.width, part.taps)
+        self.shape = shape = GDNShape(part.key_heads, part.heads, part.key_width, part.width, part.taps)
         filters = checkpoint.shaped(f"{at}.conv1d.weight", shape.channels, 1, shape.taps)
         self.filters = filters[:, 0].T.contiguous().to(device)
         decay = -checkpoint.vector(f"{at}.A_log", shape.heads).exp(), checkpoint.vector(f"{at}.dt_bias", shape.heads)
@@ -42,7 +42,7 @@ class DeltaNetBlock(Block):
         (batch, ops, read), inputs, shape = step, self.inputs, self.shape
         y = ops.finish(inputs, inputs.matmul(ops.add_norm(*last, batch.hidden, inputs)))
         recalled = batch.buffer("recalled", shape.heads, shape.width)
-        layer = DeltaLayer(self.filters, self.decay, *batch.recurrent[self.number])
+        layer = GDNTensors(self.filters, self.decay, *batch.recurrent[self.number])
         read(self.readings[0], _borrowed(y), layer, recalled)
         ops.normalize(inputs.site, recalled.flatten(1), self.norm)
         gates = y[:, shape.channels : shape.rates_at].view_as(recalled)

@@ -6,7 +6,7 @@ from loramux.base_model.blocks.block import Block, Loading, Output, Step
 from loramux.base_model.families.deepseek import LatentAttention
 from loramux.base_model.state import Paged, Reader, Room
 from loramux.kernels.attention.metadata import AttentionShape
-from loramux.kernels.mla.reference import Latent, TorchLatentAttention
+from loramux.kernels.mla.reference import MLAWeights, TorchMLA
 from loramux.kernels.operands import QkvTarget
 
 NORM_EPS = 1e-6  # of both latents, whatever the config's rms_norm_eps
@@ -18,10 +18,10 @@ class PagedLatents(NamedTuple):
 
     def start(self, room: Room) -> Reader:
         if room.pages.is_cpu:
-            return TorchLatentAttention(self.shape, room.page_size)
-        from loramux.kernels.mla.flashinfer_backend import PagedLatentAttention  # needs the `cuda` extra
+            return TorchMLA(self.shape, room.page_size)
+        from loramux.kernels.mla.flashinfer_backend import FlashInferMLA  # needs the `cuda` extra
 
-        return PagedLatentAttention(self.shape, self.rank, room.page_size, room.workspace)
+        return FlashInferMLA(self.shape, self.rank, room.page_size, room.workspace)
 
 
 class LatentBlock(Block):
@@ -45,7 +45,7 @@ class LatentBlock(Block):
         return step.linear(ops.mla_emit(attended, self.latent), self.out)
 
 
-def _load_latent(part: LatentAttention, loading: Loading) -> Latent:
+def _load_latent(part: LatentAttention, loading: Loading) -> MLAWeights:
     """The absorbed weight multiplies from either side, so it is held with no quantization left."""
     *_, before, absorbed, _ = loading.projections
     assert before.norm and absorbed.norm
@@ -53,4 +53,4 @@ def _load_latent(part: LatentAttention, loading: Loading) -> Latent:
     keys, values = weight.unflatten(0, (part.heads, -1)).split_with_sizes([part.key_width, part.value_width], 1)
     query_norm, norm = before.norm._replace(eps=NORM_EPS), absorbed.norm._replace(eps=NORM_EPS)
     matrices = keys.mT.contiguous(), values.contiguous()
-    return Latent(absorbed.site.index, query_norm if part.query_rank else None, norm, *matrices, part.interleaved)
+    return MLAWeights(absorbed.site.index, query_norm if part.query_rank else None, norm, *matrices, part.interleaved)

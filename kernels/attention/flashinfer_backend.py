@@ -1,4 +1,4 @@
-"""Paged attention from FlashInfer. Decoding rows come first, on its decode kernel, and prompt rows follow.
+"""The FlashInfer attention backend. Decode rows come first, on its decode kernel, and prefill rows follow.
 
 Planning copies from pinned buffers: the caller waits for those copies before it plans again.
 """
@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
-from loramux.kernels.attention.sinks import drain
+from loramux.kernels.attention.sinks import apply_sinks
 from loramux.kernels.platform import Platform
 
 WIDEST_FA3 = 256
 
 
-class PagedAttention:
+class FlashInferAttention:
+    """Paged attention through FlashInfer's batch decode and batch prefill wrappers."""
+
     def __init__(self, shape: AttentionShape, page_size: int, pages: Tensor, workspace: Tensor) -> None:
         """`pages` is the fixed buffer that every step's `Sequences.pages` starts."""
         self._shape = shape.heads, shape.kv_heads, shape.width, page_size
@@ -70,7 +72,7 @@ class PagedAttention:
                     queries[rows], halves, out=out[rows], k_scale=k, v_scale=v, lse=lse, return_lse=lse is not None
                 )
         if view.sinks is not None and totals is not None:
-            drain(out[:tokens], totals, view.sinks)
+            apply_sinks(out[:tokens], totals, view.sinks)
 
     def _fixed_decode(self, rows: int) -> Any:
         if rows not in self._fixed_decodes:

@@ -1,4 +1,4 @@
-"""What every attention backend is told of a step and of a layer."""
+"""Attention metadata: what every attention backend is told of a step and of a layer."""
 
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class StateSlots(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """A step's sequences in row order. The first `decoding` have one new token each."""
+    """A step's sequences in row order, with their page tables. The first `decoding` have one new token each."""
 
     decoding: int
     new_tokens: NDArray[np.int32]
@@ -42,7 +42,7 @@ class Sequences(NamedTuple):
 
 
 class AttentionShape(NamedTuple):
-    """All that a plan depends on. Layers that have the same share one."""
+    """An attention layer's sizes, which are all that a plan depends on. Layers with the same share a backend."""
 
     heads: int
     kv_heads: int
@@ -54,7 +54,7 @@ class AttentionShape(NamedTuple):
 
 
 class CacheView(NamedTuple):
-    """How one layer reads its cache."""
+    """What differs between layers that share a backend: the scales of an FP8 KV cache, and attention sinks."""
 
     key_scale: float | None = None  # what an FP8 cache's keys are multiplied by
     value_scale: float | None = None

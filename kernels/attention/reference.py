@@ -1,4 +1,4 @@
-"""Causal attention over paged keys and values in plain torch: the CPU path, and the reference for the GPU's backends.
+"""The torch attention backend: causal attention over the paged KV cache on a CPU, and the reference for the GPU's.
 
 It copies the keys that it reads, so it works in pieces, whose size does not grow with the step.
 """
@@ -24,7 +24,7 @@ def working_bytes(tokens: int, token_values: int) -> int:
     return 16 * max(COPIED_VALUES, tokens * token_values) + 48 * MASK_ENTRIES
 
 
-class _Piece(NamedTuple):
+class _AttentionPiece(NamedTuple):
     """Some decoding sequences, or a run of one prompt's rows."""
 
     members: slice
@@ -40,6 +40,8 @@ class _Indices(NamedTuple):
 
 
 class TorchAttention:
+    """Gathers each sequence's pages, and calls `scaled_dot_product_attention`."""
+
     def __init__(self, shape: AttentionShape, page_size: int) -> None:
         self._page_size = page_size
         self._shape = shape
@@ -53,7 +55,7 @@ class TorchAttention:
                 break
             self._kept.append(self._index(piece))
 
-    def _cut(self, sequences: Sequences) -> Iterator[_Piece]:
+    def _cut(self, sequences: Sequences) -> Iterator[_AttentionPiece]:
         """Decoding rows of like length attend together, so that padding at most doubles the work."""
         shape, lengths, decoding = self._shape, sequences.lengths.tolist(), sequences.decoding
         seen = [min(length, shape.window or length) for length in lengths[:decoding]]
@@ -62,7 +64,7 @@ class TorchAttention:
             end, longest, total = first + 1, seen[first], seen[first]
             while end < decoding and max(longest, seen[end]) * (end + 1 - first) <= min(2 * (total + seen[end]), most):
                 longest, total, end = max(longest, seen[end]), total + seen[end], end + 1
-            yield _Piece(slice(first, end), slice(first, end), 0, longest)
+            yield _AttentionPiece(slice(first, end), slice(first, end), 0, longest)
             first = end
         row = decoding
         for member, new in enumerate(sequences.new_tokens[decoding:].tolist(), decoding):
@@ -71,10 +73,10 @@ class TorchAttention:
                 stop = min(start + step, end)
                 length = lengths[member] - (end - stop)
                 keys = min(length, (shape.window or length) + stop - start - 1)
-                yield _Piece(slice(member, member + 1), slice(start, stop), end - stop, keys)
+                yield _AttentionPiece(slice(member, member + 1), slice(start, stop), end - stop, keys)
             row = end
 
-    def _index(self, piece: _Piece) -> _Indices:
+    def _index(self, piece: _AttentionPiece) -> _Indices:
         sequences, (members, rows, later, keys) = self._sequences, piece
         device, new = sequences.pages.device, (rows.stop - rows.start) // (members.stop - members.start)
         lengths = torch.tensor(sequences.lengths[members] - later, device=device)[:, None]

@@ -16,16 +16,16 @@ LN_2 = tl.constexpr(math.log(2))
 HEADS = 16  # to a thread block
 
 
-def drain(out: Tensor, totals: Tensor, sinks: Tensor) -> None:
+def apply_sinks(out: Tensor, totals: Tensor, sinks: Tensor) -> None:
     """In place on out [tokens, heads, width]. totals [tokens, heads] are FlashInfer's log-sum-exps, in base 2."""
     tokens, heads, width = out.shape
-    drain_kernel[tokens, triton.cdiv(heads, HEADS)](
+    apply_sinks_kernel[tokens, triton.cdiv(heads, HEADS)](
         out, totals, sinks, HEADS=heads, WIDTH=width, BLOCK=HEADS, **pdl_options(out.device)
     )
 
 
 @triton.jit
-def drain_kernel(
+def apply_sinks_kernel(
     out: tl.tensor, totals: tl.tensor, sinks: tl.tensor,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,4 +1,4 @@
-"""Paged attention whose result for a position is the same in any batch, decoded or in any chunk of a prompt.
+"""The Triton attention backend: batch-invariant paged flash attention, for decode and chunked prefill alike.
 
 One compiled kernel serves both. It takes keys in tiles that start at multiples of their size, lowest first, and never
 splits a sequence. A tile that a row cannot see multiplies its sums by one and adds zero. A thread block's rows are
@@ -24,8 +24,8 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 NO_WINDOW = 1 << 30
 
 
-class Launch(NamedTuple):
-    """The result's last bits depend on these, so they may follow the model and the card, but never the step."""
+class AttentionLaunch(NamedTuple):
+    """The kernel's tile sizes. The last bits depend on them, so they follow the model and card, never the step."""
 
     rows: int
     keys: int
@@ -34,18 +34,25 @@ class Launch(NamedTuple):
     registers: int = 255  # for each thread: 168 let three thread blocks share an SM
 
 
-def choose_launch(width: int, hopper: bool) -> Launch:
+def choose_launch(width: int, hopper: bool) -> AttentionLaunch:
     """Page numbers are read before keys, so five stages keep two tiles on their way."""
     if width <= 128:
-        return Launch(64, 64 if width == 64 else 32, width, stages=5, registers=168)
+        return AttentionLaunch(rows=64, keys=64 if width == 64 else 32, values=width, stages=5, registers=168)
     if hopper:
-        return Launch(64, 32, 256, stages=5 if width == 256 else 3)
-    return Launch(64 if width == 256 else 32, 32, 128, stages=3)
+        return AttentionLaunch(rows=64, keys=32, values=256, stages=5 if width == 256 else 3)
+    return AttentionLaunch(rows=64 if width == 256 else 32, keys=32, values=128, stages=3)
 
 
-class OrderedAttention:
+class TritonAttention:
+    """A position's result is the same in any batch, whether it is decoded or in any chunk of a prefill."""
+
     def __init__(
-        self, shape: AttentionShape, page_size: int, tokens: int, device: torch.device, launch: Launch | None = None
+        self,
+        shape: AttentionShape,
+        page_size: int,
+        tokens: int,
+        device: torch.device,
+        launch: AttentionLaunch | None = None,
     ) -> None:
         """For steps of up to so many tokens. A head's width is a power of two."""
         on_gpu = device.type == "cuda"

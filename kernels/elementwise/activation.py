@@ -50,9 +50,9 @@ def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.te
     return x
 
 
-@triton.jit(do_not_specialize=["site", "next_site"])
+@triton.jit(do_not_specialize=["linear", "next_linear"])
 def activate_kernel(
-    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, next_site: tl.tensor,
+    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, linear: tl.tensor, next_linear: tl.tensor,
     y: tl.tensor, values: tl.tensor, scales: tl.tensor, unquantized: tl.tensor, done: tl.tensor,
     ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -65,7 +65,7 @@ def activate_kernel(
             x = tl.load(unquantized + tl.program_id(0) * WIDTH + column, column < WIDTH, 0.0)
             store_input(x.to(tl.float32), values, scales, None, WIDTH, BLOCK)
     else:
-        gate, up = load_finished(y, delta, column, WIDTH, column < WIDTH, lora, arena, site, 2 * WIDTH)
+        gate, up = load_finished(y, delta, column, WIDTH, column < WIDTH, lora, arena, linear, 2 * WIDTH)
         clear_shrunk(shrunk, lora)
         store_input(activated(gate, up, ACTIVATION), values, scales, unquantized, WIDTH, BLOCK)
 

@@ -39,9 +39,9 @@ def finish(y: Tensor, norm: OutputNorm | None, epilogue: Epilogue = NO_LORA) -> 
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["site", "next_site"])
+@triton.jit(do_not_specialize=["linear", "next_linear"])
 def add_norm_kernel(
-    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, next_site: tl.tensor,
+    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, linear: tl.tensor, next_linear: tl.tensor,
     y: tl.tensor, y_weight: tl.tensor, y_eps: float, hidden: tl.tensor, weight: tl.tensor, eps: float,
     values: tl.tensor, scales: tl.tensor, unquantized: tl.tensor,
     START: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
@@ -54,9 +54,9 @@ def add_norm_kernel(
         y_gain = tl.load(y_weight + column, inside, 0.0)
     await_inputs(PDL)
     before = tl.load(hidden + at, inside, 0.0)
-    own = 0 if arena is None else read_field(arena, lora.adapter, next_site, NORM)
-    y_own = 0 if arena is None or y_weight is None else read_field(arena, lora.adapter, site, NORM)
-    added, _ = load_finished(y, delta, column, 0, inside, lora, arena, site, WIDTH)
+    own = 0 if arena is None else read_field(arena, lora.adapter, next_linear, NORM)
+    y_own = 0 if arena is None or y_weight is None else read_field(arena, lora.adapter, linear, NORM)
+    added, _ = load_finished(y, delta, column, 0, inside, lora, arena, linear, WIDTH)
     if y_weight is not None:
         if arena is not None and y_own != 0:
             y_gain = tl.load(locate(arena, lora.adapter, y_own, y_gain.dtype) + START + column, inside, 0.0)
@@ -70,9 +70,9 @@ def add_norm_kernel(
     store_input(x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, values, scales, unquantized, WIDTH, BLOCK)
 
 
-@triton.jit(do_not_specialize=["site", "next_site"])
+@triton.jit(do_not_specialize=["linear", "next_linear"])
 def finish_kernel(
-    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, next_site: tl.tensor,
+    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, linear: tl.tensor, next_linear: tl.tensor,
     y: tl.tensor, weight: tl.tensor, eps: float, START: tl.constexpr, OUTPUTS: tl.constexpr, WIDTH: tl.constexpr,
     FIRST: tl.constexpr, NORMED: tl.constexpr, BARE: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
     GATED: tl.constexpr, PDL: tl.constexpr,
@@ -81,11 +81,11 @@ def finish_kernel(
     column = group * WIDTH + place
     lora, inside = open_row(header), (place < WIDTH) & (column < OUTPUTS)
     await_inputs(PDL)
-    x, _ = load_finished(y, delta, column, 0, inside, lora, arena, site, OUTPUTS)
+    x, _ = load_finished(y, delta, column, 0, inside, lora, arena, linear, OUTPUTS)
     clear_shrunk(shrunk, lora)
     if weight is not None:
         if arena is not None:
-            weight = norm_weight(arena, lora.adapter, site, weight, START)
+            weight = norm_weight(arena, lora.adapter, linear, weight, START)
         gain = tl.load(weight + tl.where(group < FIRST, 0, WIDTH) + place, inside & (group < NORMED), 1.0)
         normed = x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps) * gain.to(tl.float32)
         if GATED:

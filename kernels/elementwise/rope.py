@@ -59,9 +59,9 @@ def _store_pairs(at: tl.tensor, apart: tl.tensor, low: tl.tensor, high: tl.tenso
     tl.store(at + apart, high.to(at.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=["site", "next_site"])
+@triton.jit(do_not_specialize=["linear", "next_linear"])
 def rope_kernel(
-    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, next_site: tl.tensor,
+    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, linear: tl.tensor, next_linear: tl.tensor,
     y: tl.tensor, weight: tl.tensor, eps: float, cos_sin: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_gain: float, value_gain: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, HALF: tl.constexpr,
@@ -85,10 +85,10 @@ def rope_kernel(
             tl.load(weight + in_weight + apart, weighted, 1.0),
         )
     await_inputs(PDL)
-    angle = cos_sin + position * 2 * HALF + pair
-    cos, sin = tl.load(angle, pair < HALF, 1.0), tl.load(angle + HALF, pair < HALF, 0.0)
-    own = 0 if arena is None or weight is None else read_field(arena, lora.adapter, site, NORM)
-    low, high = load_finished(y, delta, head * WIDTH + first, apart, inside, lora, arena, site, OUTPUTS)
+    cos_at = cos_sin + position * 2 * HALF + pair
+    cos, sin = tl.load(cos_at, pair < HALF, 1.0), tl.load(cos_at + HALF, pair < HALF, 0.0)
+    own = 0 if arena is None or weight is None else read_field(arena, lora.adapter, linear, NORM)
+    low, high = load_finished(y, delta, head * WIDTH + first, apart, inside, lora, arena, linear, OUTPUTS)
     clear_shrunk(shrunk, lora)
     if GATED and delta is not None:
         _store_pairs(y + row * OUTPUTS + head * WIDTH + first, apart, low, high, inside & (head < KEYS) & ~is_query)

@@ -1,4 +1,4 @@
-"""DeltaNet's short causal convolution and its SiLU. Queries and keys come out with the lengths that the rule takes."""
+"""GDN's short causal conv1d and its SiLU. Queries and keys come out L2-normalized, as the delta rule takes them."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""What the kernels of a Gated DeltaNet layer and their reference pass around."""
+"""The operands of the Gated DeltaNet (GDN) kernels and of their reference."""
 
 from typing import NamedTuple
 
@@ -10,8 +10,11 @@ CHUNK = FORK_STRIDE  # tokens that are solved together, so that a fork lies betw
 LEAST_SQUARE = 1e-6  # added to the squared length of a query or key
 
 
-class DeltaShape(NamedTuple):
-    """A token's projections lie side by side: queries, keys, values, the output's gates, and b and a for each head."""
+class GDNShape(NamedTuple):
+    """A GDN layer's sizes.
+
+    A token's projections lie side by side: queries, keys, values, the output's gates, and b and a for each head.
+    """
 
     key_heads: int
     heads: int  # of values. Consecutive ones share a query and a key
@@ -30,8 +33,8 @@ class DeltaShape(NamedTuple):
         return self.channels + self.heads * self.width
 
 
-class DeltaLayer(NamedTuple):
-    """A layer's weights beside its projections, and its state."""
+class GDNTensors(NamedTuple):
+    """A GDN layer's weights, other than its linear layers', and its recurrent state."""
 
     filters: Tensor  # [taps, channels] float32. The last tap is the token's own
     decay: Tensor  # [2, heads] float32: a token's log decay is decay[0] · softplus(a + decay[1])

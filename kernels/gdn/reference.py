@@ -1,4 +1,4 @@
-"""The convolution and the gated delta rule in plain torch: the CPU path, and the reference for `reader`.
+"""Gated DeltaNet (GDN) linear attention in plain torch: the CPU path, and the reference for `triton_backend`.
 
 A head's memory M maps keys to values. Each token lets it decay, corrects it, and then reads it:
 
@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from loramux.kernels.attention.metadata import NO_SLOT, Sequences
-from loramux.kernels.gdn.operands import CHUNK, LEAST_SQUARE, DeltaLayer, DeltaShape
+from loramux.kernels.gdn.operands import CHUNK, LEAST_SQUARE, GDNShape, GDNTensors
 
 
-class TorchDelta:
-    def __init__(self, shape: DeltaShape) -> None:
+class TorchGDN:
+    """The GDN backend of a CPU: the convolution and the gated delta rule, a sequence at a time."""
+
+    def __init__(self, shape: GDNShape) -> None:
         self._shape = shape
         self._sequences: list[list[int]] = []
 
@@ -25,7 +27,7 @@ class TorchDelta:
         columns = zip(sequences.states.host.T.tolist(), sequences.new_tokens.tolist(), strict=True)
         self._sequences = [[*slots, new] for slots, new in columns]
 
-    def run(self, y: Tensor, layer: DeltaLayer, out: Tensor) -> None:
+    def run(self, y: Tensor, layer: GDNTensors, out: Tensor) -> None:
         """y is [tokens, all projections], and out [tokens, heads, width]."""
         shape, (_, _, windows, memories) = self._shape, layer
         b, a = y[:, shape.rates_at :].T.float().chunk(2)
@@ -59,7 +61,7 @@ def _convolve(inputs: Tensor, filters: Tensor) -> Tensor:
     return functional.silu(total, inplace=True)
 
 
-def _heads(mixed: Tensor, shape: DeltaShape) -> tuple[Tensor, Tensor, Tensor]:
+def _heads(mixed: Tensor, shape: GDNShape) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each [heads, tokens, its width]."""
     values_at = 2 * shape.key_heads * shape.key_width
     both = mixed[:, :values_at].unflatten(1, (-1, shape.key_width)).transpose(0, 1)

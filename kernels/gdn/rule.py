@@ -1,4 +1,4 @@
-"""The gated delta rule, as `reference` states it: for one token, and for prompts in chunks.
+"""GDN's gated delta rule, as `reference` states it: recurrent for decode, and chunked for prefill.
 
 A prompt takes two kernels. The first does all that needs no memory, for every chunk at once. The second walks each
 sequence's chunks in order, with its share of the memory in registers.
@@ -111,7 +111,7 @@ def scan_kernel(
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Values run down each tile and tokens across it. So what one product gives the next is always its left operand,
+    """Values run down each tile and tokens across it. So what one GEMM gives the next is always its left operand,
     which the tensor cores take from registers."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
     sequence, head, place = decoding + tl.program_id(0), tl.program_id(1), tl.arange(0, CHUNK)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet on a GPU: two kernels for decoding rows, which a CUDA graph can replay, and three for prompts.
+"""Gated DeltaNet (GDN) on a GPU: two kernels for decode, which a CUDA graph can replay, and three for prefill.
 
 Keys are as wide as values here, and that is a power of two.
 """
@@ -9,17 +9,19 @@ from torch import Tensor
 
 from loramux.kernels.attention.metadata import Sequences
 from loramux.kernels.gdn.convolution import convolve_kernel
-from loramux.kernels.gdn.operands import CHUNK, DeltaLayer, DeltaShape
+from loramux.kernels.gdn.operands import CHUNK, GDNShape, GDNTensors
 from loramux.kernels.gdn.rule import advance_kernel, scan_kernel, solve_kernel
 from loramux.kernels.pdl import pdl_options
 
 ADVANCED = 32  # of a head's values, for one thread block of a decoding row
-SCANNED = 64  # likewise, of a prompt: the least that Hopper's widest products take
+SCANNED = 64  # likewise, of a prompt: the least that Hopper's widest GEMMs take
 SCAN_STAGES = 2
 
 
-class TritonDelta:
-    def __init__(self, shape: DeltaShape) -> None:
+class TritonGDN:
+    """The GDN backend of a GPU."""
+
+    def __init__(self, shape: GDNShape) -> None:
         self._shape = shape
         self._sizes = {"KEY_HEADS": shape.key_heads, "HEADS": shape.heads, "WIDTH": shape.width}
         self._taps = {"TAPS": shape.taps, "BLOCK_TAPS": triton.next_power_of_2(shape.taps - 1)}
@@ -34,8 +36,8 @@ class TritonDelta:
             chunks = torch.tensor(listed, dtype=torch.int32, pin_memory=self._slots[0].is_cuda)
             self._chunks = chunks.to(self._slots[0].device, non_blocking=True)
 
-    def run(self, y: Tensor, layer: DeltaLayer, out: Tensor) -> None:
-        """As `TorchDelta`."""
+    def run(self, y: Tensor, layer: GDNTensors, out: Tensor) -> None:
+        """As `TorchGDN`."""
         shape, slots, options = self._shape, self._slots, self._sizes | pdl_options(y.device)
         mixed, convolved = y.new_empty(len(y), shape.channels), shape.channels // shape.width
         convolution = *slots, y, layer.filters, layer.windows, mixed

@@ -1,4 +1,4 @@
-"""Products whose result for a row does not depend on how many rows there are.
+"""Batch-invariant GEMMs, for `--deterministic`: a row's result does not depend on how many rows there are.
 
 Each sum takes its inputs in rising order, on one kind of tensor core instruction, and is never split. That leaves the
 tiles free to follow the step, so long as they have 64 outputs or more: with fewer, a Hopper takes another instruction.
@@ -7,38 +7,46 @@ tiles free to follow the step, so long as they have 64 outputs or more: with few
 import torch
 from torch import Tensor
 
-from loramux.kernels.gemm.block_fp8 import round_blocks
+from loramux.kernels.gemm.block_fp8 import quantize_blocks
 from loramux.kernels.gemm.dense import DenseGemm
-from loramux.kernels.gemm.int8 import round_int8
+from loramux.kernels.gemm.int8 import quantize_int8
 from loramux.kernels.gemm.packing import Packed
-from loramux.kernels.gemm.split_k import Tiles
+from loramux.kernels.gemm.split_k import GemmTiles
 from loramux.kernels.gemm.tiled import tiled_gemm
-from loramux.kernels.gemm.weight_only import multiply_packed
+from loramux.kernels.gemm.weight_only import fused_dequantize_gemm
 from loramux.kernels.operands import Input
 from loramux.kernels.pdl import pdl_options
 
 NARROW = 8192  # a weight with fewer outputs fills a card only in small tiles
 
-# Up to so many tokens, for a narrow weight and for a wide one. `benchmarks/ordered.py` times the candidates.
+# Up to so many tokens, for a narrow weight and for a wide one. `benchmarks/batch_invariant.py` times the candidates.
 # Each limit is the size of a CUDA graph, so all are compiled at start.
 TILES = {
-    16: (Tiles(16, 64, 1, 4, 5, 256), Tiles(16, 64, 1, 4, 5, 256)),
-    32: (Tiles(32, 64, 1, 4, 4, 256), Tiles(32, 64, 1, 4, 4, 256)),
-    64: (Tiles(32, 64, 1, 4, 4, 256), Tiles(64, 64, 1, 4, 5, 256)),
-    128: (Tiles(64, 64, 1, 4, 6, 128), Tiles(128, 64, 1, 4, 4, 128)),
-    256: (Tiles(128, 64, 1, 4, 4, 128), Tiles(128, 128, 1, 8, 3, 128)),
-    512: (Tiles(128, 128, 1, 8, 3, 128), Tiles(128, 128, 1, 8, 3, 128)),
+    16: [GemmTiles(tokens=16, outputs=64, warps=4, stages=5, row_bytes=256)] * 2,
+    32: [GemmTiles(tokens=32, outputs=64, warps=4, stages=4, row_bytes=256)] * 2,
+    64: [
+        GemmTiles(tokens=32, outputs=64, warps=4, stages=4, row_bytes=256),
+        GemmTiles(tokens=64, outputs=64, warps=4, stages=5, row_bytes=256),
+    ],
+    128: [GemmTiles(tokens=64, outputs=64, warps=4, stages=6), GemmTiles(tokens=128, outputs=64, warps=4, stages=4)],
+    256: [GemmTiles(tokens=128, outputs=64, warps=4, stages=4), GemmTiles(tokens=128, outputs=128, warps=8, stages=3)],
+    512: [GemmTiles(tokens=128, outputs=128, warps=8, stages=3)] * 2,
 }
-LARGEST = Tiles(256, 128, 1, 8, 4, 128)
-HEAD = Tiles(64, 128, 1, 4, 4, 128)  # one for any number of rows, as the head runs outside the graphs
+LARGEST = GemmTiles(tokens=256, outputs=128, warps=8, stages=4)
+HEAD = GemmTiles(tokens=64, outputs=128, warps=4, stages=4)  # for any number of rows, as it runs outside the graphs
 
 
-def choose_tiles(tokens: int, outputs: int) -> Tiles:
+def choose_tiles(tokens: int, outputs: int) -> GemmTiles:
     return next((pair[outputs >= NARROW] for most, pair in TILES.items() if tokens <= most), LARGEST)
 
 
 def gemm(
-    x: Input, weight: Tensor, scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype, tiles: Tiles | None = None
+    x: Input,
+    weight: Tensor,
+    scales: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    tiles: GemmTiles | None = None,
 ) -> Tensor:
     """As `tiled_gemm`."""
     tiles = tiles or choose_tiles(len(x.values), len(weight))
@@ -55,18 +63,21 @@ def head(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def int8(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    return gemm(round_int8(x), weight, scales, bias, x.dtype)
+    return gemm(quantize_int8(x), weight, scales, bias, x.dtype)
 
 
 def block_fp8(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    tiles = Tiles(16 if len(x) <= 16 else 64, 64, 1, warps=4, stages=6) if len(x) <= 128 else Tiles(128, 128, 1, 8, 4)
-    return gemm(round_blocks(x), weight, scales, bias, x.dtype, tiles)
+    if len(x) > 128:
+        tiles = GemmTiles(tokens=128, outputs=128, warps=8, stages=4)
+    else:
+        tiles = GemmTiles(tokens=16 if len(x) <= 16 else 64, outputs=64, warps=4, stages=6)
+    return gemm(quantize_blocks(x), weight, scales, bias, x.dtype, tiles)
 
 
 def packed(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     if len(x) > 128 or (len(x) > 32 and weight.shape[0] >= NARROW):
-        tiles = Tiles(64, 128, 1, warps=4, stages=3)
+        tiles = GemmTiles(tokens=64, outputs=128, warps=4, stages=3)
     else:
-        tiles = Tiles(16 if len(x) <= 16 else 32, 64, 1, warps=4, stages=4)
+        tiles = GemmTiles(tokens=16 if len(x) <= 16 else 32, outputs=64, warps=4, stages=4)
     x = x.contiguous() if weight.order is None else x.index_select(1, weight.order)
-    return multiply_packed(x, weight, bias, None, tiles)
+    return fused_dequantize_gemm(x, weight, bias, None, tiles)

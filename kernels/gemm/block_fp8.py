@@ -1,4 +1,4 @@
-"""The product of block FP8 weights with inputs that are rounded to FP8 in blocks too, on the GPU."""
+"""The block FP8 GEMM (W8A8) on the GPU. Its inputs are quantized to FP8 in blocks, as its weight is."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from loramux.kernels.elementwise.quantization import fp8_scale
-from loramux.kernels.gemm.split_k import Tiles, split_tiles
+from loramux.kernels.gemm.split_k import GemmTiles, split_tiles
 from loramux.kernels.gemm.tiled import tiled_gemm
 from loramux.kernels.gemm.weight_only import WIDE
 from loramux.kernels.operands import FP8_BLOCK, Input
@@ -18,13 +18,15 @@ ALIGNED = 4  # cuBLAS wants a multiple of so many tokens, and of so many blocks 
 ROUNDED = 16  # blocks of one token to a thread block
 
 
-def choose_tiles(tokens: int, weight: Tensor) -> Tiles:
+def choose_tiles(tokens: int, weight: Tensor) -> GemmTiles:
     """The rule that `benchmarks/block_fp8.py --sweep` found on an H100."""
     rows, blocks = max(triton.next_power_of_2(tokens), 16), 192
     if tokens > MANY_TOKENS:
-        tiles, blocks = Tiles(128, 128, 1, warps=8, stages=4), 96
+        tiles, blocks = GemmTiles(tokens=128, outputs=128, warps=8, stages=4), 96
+    elif len(weight) >= WIDE:
+        tiles = GemmTiles(tokens=rows, outputs=128, warps=4, stages=4)
     else:
-        tiles = Tiles(rows, 128, 1, warps=4, stages=4) if len(weight) >= WIDE else Tiles(rows, 64, 1, warps=4, stages=6)
+        tiles = GemmTiles(tokens=rows, outputs=64, warps=4, stages=6)
     tiles = tiles.fitted((tiles.tokens + tiles.outputs) * FP8_BLOCK, weight.device)
     return split_tiles(tiles, tokens, len(weight), weight.shape[1] // FP8_BLOCK, blocks)
 
@@ -34,30 +36,30 @@ def block_fp8_gemm(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | Non
     if x.is_cuda and Platform.of(x.device).is_hopper and len(x) > MANY_TOKENS and scales.shape[1] % ALIGNED == 0:
         return with_cublas(x, weight, scales, bias)
     tiles = choose_tiles(len(x), weight)
-    return tiled_gemm(round_blocks(x), weight, scales, bias, x.dtype, tiles, semaphores, **pdl_options(x.device))
+    return tiled_gemm(quantize_blocks(x), weight, scales, bias, x.dtype, tiles, semaphores, **pdl_options(x.device))
 
 
 def with_cublas(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    values, x_scales = round_blocks(x, spare=-len(x) % ALIGNED)
+    values, x_scales = quantize_blocks(x, spare=-len(x) % ALIGNED)
     assert x_scales is not None
     y = torch._scaled_mm(values, weight.T, x_scales.T, scales.T, out_dtype=x.dtype)[: len(x)]
     return y if bias is None else y.add_(bias)
 
 
-def round_blocks(x: Tensor, spare: int = 0) -> Input:
+def quantize_blocks(x: Tensor, spare: int = 0) -> Input:
     """The scales are [blocks, rows]. So many `spare` rows follow the tokens', unwritten."""
     rows, blocks = len(x) + spare, x.shape[1] // FP8_BLOCK
     out = Input(
         x.new_empty(rows, x.shape[1], dtype=torch.float8_e4m3fn), x.new_empty(blocks, rows, dtype=torch.float32)
     )
-    round_blocks_kernel[len(x), triton.cdiv(blocks, ROUNDED)](
+    quantize_blocks_kernel[len(x), triton.cdiv(blocks, ROUNDED)](
         x.contiguous(), *out, rows, BLOCKS=blocks, SPAN=FP8_BLOCK, ROUNDED=ROUNDED, **pdl_options(x.device)
     )
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def round_blocks_kernel(
+def quantize_blocks_kernel(
     x: tl.tensor, values: tl.tensor, scales: tl.tensor, rows: tl.tensor,
     BLOCKS: tl.constexpr, SPAN: tl.constexpr, ROUNDED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,4 +1,4 @@
-"""Products with a weight that is not quantized."""
+"""GEMMs with a weight that is not quantized, the LM head's among them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ DenseGemm = Callable[[Tensor], Tensor]
 def dense_gemm(weight: Tensor, bias: Tensor | None = None) -> DenseGemm:
     """x [tokens, inputs] -> x @ weight.T + bias.
 
-    On a CPU, oneDNN takes the weight laid out in advance, where torch's own float32 product lays it out again at
+    On a CPU, oneDNN takes the weight laid out in advance, where torch's own float32 GEMM lays it out again at
     every call. Torch for a Mac has no oneDNN.
     """
     if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():

@@ -1,4 +1,4 @@
-"""FP8 products on the GPU: sgl-kernel's, torch's or ours, whichever is fastest for the shape.
+"""The FP8 GEMM (W8A8) on the GPU: sgl-kernel's, torch's or ours, whichever is fastest for the shape.
 
 With a scale for each token and output, cuBLAS has one size of tile, which for some shapes leaves much of the card idle.
 With no scales it has many, and can win although scaling then takes a pass of its own.
@@ -18,10 +18,10 @@ MANY_TOKENS = 128  # above it, sgl-kernel is as fast as torch at multiples of 25
 
 
 class Fp8Gemm:
-    """Called as `reference.fp8_gemm` is."""
+    """Chooses a kernel from the tuning table. It is called as `reference.fp8_gemm` is."""
 
     def __init__(self, device: torch.device) -> None:
-        self._arrivals = torch.zeros(1 << 14, dtype=torch.int32, device=device)
+        self._semaphores = torch.zeros(1 << 14, dtype=torch.int32, device=device)
         self._one = torch.ones((), device=device)
         self._choices: dict[tuple[int, ...], list[Fp8Choice]] = {}
         self._tuned = Platform.of(device).is_hopper
@@ -44,8 +44,8 @@ class Fp8Gemm:
     ) -> Tensor:
         assert x.scales is not None
         if isinstance(how, Fp8Launch):
-            return fp8_decode_gemm(x, weight, scales, bias, dtype, self._arrivals, how)
-        if how == "unscaled" and dtype == torch.bfloat16:  # such a product is too large for float16
+            return fp8_decode_gemm(x, weight, scales, bias, dtype, self._semaphores, how)
+        if how == "unscaled" and dtype == torch.bfloat16:  # such an output is too large for float16
             raw = torch._scaled_mm(x.values, weight.T, self._one, self._one, out_dtype=dtype, use_fast_accum=True)
             rescale(raw, x.scales, scales, bias)
             return raw

@@ -1,4 +1,4 @@
-"""An FP8 product for few tokens, where the time goes to reading the weight.
+"""A split-K FP8 GEMM for decode, where tokens are few and the time goes to reading the weight.
 
 The weight takes the tensor cores' long side, and its inputs are split so that every SM reads a share. Unlike
 `tiled_gemm` it takes only whole tiles, so its loop needs no masks on the weight.
@@ -27,9 +27,9 @@ def fp8_decode_gemm(
     """As `reference.fp8_gemm`. `semaphores` is int32 zeros, one for each block of outputs, and is left so."""
     (tokens, inputs), outputs = x.values.shape, len(weight)
     y = weight.new_empty(tokens, outputs, dtype=dtype)
-    shares = weight.new_empty(launch.splits, tokens, outputs, dtype=torch.float32) if launch.splits > 1 else None
+    partials = weight.new_empty(launch.splits, tokens, outputs, dtype=torch.float32) if launch.splits > 1 else None
     fp8_decode_kernel[1, triton.cdiv(outputs, launch.block_outputs), launch.splits](
-        x.values, x.scales, weight, scales, bias, y, shares, semaphores, tokens,
+        x.values, x.scales, weight, scales, bias, y, partials, semaphores, tokens,
         OUTPUTS=outputs, INPUTS=inputs, SPLITS=launch.splits, ahead=launch.ahead,
         BLOCK_TOKENS=max(triton.next_power_of_2(tokens), 16),
         BLOCK_OUTPUTS=launch.block_outputs, BLOCK_INPUTS=launch.block_inputs,
@@ -41,7 +41,7 @@ def fp8_decode_gemm(
 @triton.jit(do_not_specialize=["ahead", "tokens"])
 def fp8_decode_kernel(
     x: tl.tensor, x_scales: tl.tensor, weight: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
-    shares: tl.tensor, semaphores: tl.tensor, tokens: tl.tensor,
+    partials: tl.tensor, semaphores: tl.tensor, tokens: tl.tensor,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr, ahead: tl.tensor,
     BLOCK_TOKENS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -61,4 +61,4 @@ def fp8_decode_kernel(
     total = tl.zeros([BLOCK_OUTPUTS, BLOCK_TOKENS], tl.float32)
     for start in range(0, SHARE, BLOCK_INPUTS):
         total = tl.dot(tl.load(weights + start), tl.load(inputs + start, live, 0.0), total)
-    store_sum(total * scale, bias, y, shares, semaphores, token, output, tokens, OUTPUTS, SPLITS)
+    store_sum(total * scale, bias, y, partials, semaphores, token, output, tokens, OUTPUTS, SPLITS)

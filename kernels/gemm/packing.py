@@ -1,4 +1,4 @@
-"""The layout of a weight-only matrix, and the plain torch product with it.
+"""The packed layout of a weight-only quantized matrix (W4A16, W8A16), and the plain torch GEMM with it.
 
 A row's inputs are cut into chunks, and a chunk into planes: four for 4-bit codes, two for 8-bit ones. A chunk's n-th
 16-bit word holds the n-th code of each plane, lowest bits first, so a shift and a mask give a run of neighbouring
@@ -21,7 +21,7 @@ BLOCK_VALUES = 1 << 18  # a block in float32 stays in a core's cache
 
 @dataclass(frozen=True)
 class Packed:
-    """[outputs, inputs], multiplied with inputs that are not rounded.
+    """A weight-only quantized matrix of [outputs, inputs].
 
     A word of `scales` is a float32. For integer codes its lowest byte is the zero point instead, which costs a
     16-bit scale nothing. For fp4 it is the four FP8 scales of a chunk, and `factors` multiplies them. For mxfp4 it is
@@ -56,7 +56,7 @@ class Packed:
         return (torch.stack([words >> n * bits for n in range(planes)], 2).flatten(1) & (1 << bits) - 1).byte()
 
     def dequantized(self) -> Tensor:
-        values = _decode(self)
+        values = _dequantize(self)
         return values if self.order is None else torch.empty_like(values).index_copy_(1, self.order.long(), values)
 
 
@@ -105,7 +105,7 @@ def fp8_over_256(values: Tensor) -> Tensor:
     return bits.bitwise_and_(~0x4000).view(torch.float16).float()  # clears the sign's copy in the exponent
 
 
-def _decode(weight: Packed) -> Tensor:
+def _dequantize(weight: Packed) -> Tensor:
     """[outputs, inputs] float32, with the columns as they are packed."""
     planes, words, scales = PLANES[weight.code], weight.words.transpose(0, 1), weight.scales.T.contiguous()
     bits = 16 // planes
@@ -133,9 +133,9 @@ def _decode(weight: Packed) -> Tensor:
 
 
 def packed_gemm(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    """x [tokens, inputs] times the weight, which is decoded a block of rows at a time."""
+    """x [tokens, inputs] times the weight, which is dequantized a block of rows at a time."""
     exact = (x if weight.order is None else x.index_select(1, weight.order)).float()
     step = max(1, BLOCK_VALUES // weight.inputs)
-    blocks = (_decode(weight.rows(slice(n, n + step))) for n in range(0, weight.shape[0], step))
+    blocks = (_dequantize(weight.rows(slice(n, n + step))) for n in range(0, weight.shape[0], step))
     y = torch.cat([functional.linear(exact, block) for block in blocks], 1)
     return (y if bias is None else y + bias).to(x.dtype)

@@ -16,17 +16,17 @@ def fp8_gemm(x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, dtyp
     return (y if bias is None else y + bias).to(dtype)
 
 
-def decode_blocks(weight: Tensor, scales: Tensor) -> Tensor:
+def dequantize_blocks(weight: Tensor, scales: Tensor) -> Tensor:
     """In float32, from FP8 with scales [blocks down, blocks across]."""
     blocks = fp8_over_256(weight).view(len(scales), FP8_BLOCK, -1, FP8_BLOCK)
     return blocks.mul_(256 * scales[:, None, :, None]).view(weight.shape)
 
 
 def block_fp8_gemm(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    """x [tokens, inputs], rounded to FP8 in blocks, times a weight that `decode_blocks` reads."""
+    """x [tokens, inputs], rounded to FP8 in blocks, times a weight that `dequantize_blocks` reads."""
     values, x_scales = quantize(x.reshape(-1, FP8_BLOCK))
     assert x_scales is not None
-    y = functional.linear((values.float() * x_scales[:, None]).view(x.shape), decode_blocks(weight, scales))
+    y = functional.linear((values.float() * x_scales[:, None]).view(x.shape), dequantize_blocks(weight, scales))
     return (y if bias is None else y + bias).to(x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Applies the scales of an FP8 product that was made without them."""
+"""Applies the scales of an FP8 GEMM that was made without them."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The product of inputs and a weight that have one type: INT8, FP8 or 16 bits."""
+"""The Triton matmul for inputs and a weight of one type: INT8, FP8 or 16 bits."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loramux.kernels.gemm.split_k import Tiles, store_sum
+from loramux.kernels.gemm.split_k import GemmTiles, store_sum
 from loramux.kernels.operands import FP8_BLOCK, Input
 from loramux.kernels.pdl import THREADS, await_inputs, prefetch
 
@@ -16,7 +16,7 @@ AHEAD = tl.constexpr(512)  # inputs of each row to prefetch while the kernel bef
 
 def tiled_gemm(
     x: Input, weight: Tensor, scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype,
-    tiles: Tiles, semaphores: Tensor | None, **options: Any,
+    tiles: GemmTiles, semaphores: Tensor | None, **options: Any,
 ) -> Tensor:  # fmt: skip
     """As `reference.fp8_gemm`. In 16 bits, neither side has scales. In block FP8, x's are [blocks, tokens].
 
@@ -26,7 +26,7 @@ def tiled_gemm(
     tokens, shape = len(x.values), weight.shape if semaphores is None else map(tl.constexpr, weight.shape)
     y, blocked = weight.new_empty(tokens, len(weight), dtype=dtype), scales is not None and scales.ndim == 2
     tiled_kernel[tiles.grid(*y.shape)](
-        x.values, x.scales, weight, scales, bias, y, tiles.shares(y), semaphores, tokens, *shape,
+        x.values, x.scales, weight, scales, bias, y, tiles.partials(y), semaphores, tokens, *shape,
         BLOCK_INPUTS=FP8_BLOCK if blocked else tiles.row_bytes // weight.itemsize, BLOCKED=blocked,
         STAGES=tiles.stages if blocked else None, **tiles.options(), **options,
     )  # fmt: skip
@@ -36,7 +36,7 @@ def tiled_gemm(
 @triton.jit(do_not_specialize=["tokens"])
 def tiled_kernel(
     x: tl.tensor, x_scales: tl.tensor, weight: tl.tensor, weight_scales: tl.tensor, bias: tl.tensor, y: tl.tensor,
-    shares: tl.tensor, semaphores: tl.tensor, tokens: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
+    partials: tl.tensor, semaphores: tl.tensor, tokens: tl.tensor, outputs: tl.tensor, inputs: tl.tensor,
     SPLITS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
     BLOCKED: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -64,4 +64,4 @@ def tiled_kernel(
     if weight_scales is not None and not BLOCKED:
         scale = tl.load(weight_scales + output, output < outputs, 0.0) * tl.load(x_scales + token, token < tokens, 0.0)
         result *= scale
-    store_sum(result, bias, y, shares, semaphores, token, output, tokens, outputs, SPLITS)
+    store_sum(result, bias, y, partials, semaphores, token, output, tokens, outputs, SPLITS)

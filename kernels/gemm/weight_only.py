@@ -1,7 +1,7 @@
-"""The product of 16-bit inputs with a `Packed` weight, on the GPU.
+"""The weight-only GEMM (W4A16, W8A16) on the GPU: 16-bit inputs times a `Packed` weight.
 
-For few tokens the time goes to reading the weight, so it is decoded in registers on its way to the tensor cores,
-whose long side it takes. For many, it is decoded once into a scratch matrix, and cuBLAS multiplies.
+For few tokens the time goes to reading the weight, so it is dequantized in registers on its way to the tensor cores,
+whose long side it takes. For many, it is dequantized once into a scratch matrix, and cuBLAS multiplies.
 """
 
 from typing import Any
@@ -12,29 +12,31 @@ import triton.language as tl
 from torch import Tensor
 
 from loramux.kernels.gemm.packing import LONGEST_CHUNK, PLANES, Packed
-from loramux.kernels.gemm.split_k import Tiles, split_tiles, store_sum
+from loramux.kernels.gemm.split_k import GemmTiles, split_tiles, store_sum
 from loramux.kernels.pdl import THREADS, await_inputs, pdl_options, prefetch
 
 MANY_TOKENS = 512
 WIDE = 16384  # outputs that fill a card in larger tiles, which take fewer instructions for each weight
 SCRATCH_VALUES = 1 << 26
-DECODED_ROWS = 64
+DEQUANTIZED_ROWS = 64
 AHEAD = tl.constexpr(8)  # chunks to prefetch while the kernel before still runs
 
 
-def choose_tiles(tokens: int, weight: Packed) -> Tiles:
+def choose_tiles(tokens: int, weight: Packed) -> GemmTiles:
     """The rule that `benchmarks/weight_only.py --sweep` found on an H100, but for the stages of few tokens in 4 bits.
 
-    Six are faster for such a product alone, and four in a whole layer with adapters.
+    Six are faster for such a GEMM alone, and four in a whole layer with adapters.
     """
     nibbles, wide = PLANES[weight.code] == 4, weight.shape[0] >= WIDE
     if tokens <= 32:  # a weight's scales are loaded first, so it takes a deep pipeline to keep memory busy
         outputs, stages = (64, 4) if nibbles else (128, 6)
-        tiles, blocks = Tiles(16 if tokens <= 16 else 32, outputs, 1, warps=4, stages=stages), 24576 // outputs
+        tiles = GemmTiles(tokens=16 if tokens <= 16 else 32, outputs=outputs, warps=4, stages=stages)
+        blocks = 24576 // outputs
     elif tokens <= 64:
-        tiles, blocks = Tiles(64, 128 if wide else 64, 1, warps=4, stages=3 if wide and not nibbles else 4), 192
+        tiles = GemmTiles(tokens=64, outputs=128 if wide else 64, warps=4, stages=3 if wide and not nibbles else 4)
+        blocks = 192
     else:
-        tiles, blocks = Tiles(128, 128, 1, warps=8, stages=3), 96
+        tiles, blocks = GemmTiles(tokens=128, outputs=128, warps=8, stages=3), 96
     stage_bytes = 2 * LONGEST_CHUNK * tiles.tokens + (2 * weight.words.shape[2] + 16) * tiles.outputs
     tiles = tiles.fitted(stage_bytes, weight.words.device)
     return split_tiles(tiles, tokens, weight.shape[0], len(weight.words), blocks)
@@ -44,29 +46,32 @@ def packed_gemm(x: Tensor, weight: Packed, bias: Tensor | None, semaphores: Tens
     """As `packing.packed_gemm`."""
     x = x.contiguous() if weight.order is None else x.index_select(1, weight.order)
     if len(x) > MANY_TOKENS:
-        return decode_then_multiply(x, weight, bias)
-    return multiply_packed(x, weight, bias, semaphores, choose_tiles(len(x), weight))
+        return dequantize_then_gemm(x, weight, bias)
+    return fused_dequantize_gemm(x, weight, bias, semaphores, choose_tiles(len(x), weight))
 
 
-def multiply_packed(x: Tensor, weight: Packed, bias: Tensor | None, semaphores: Tensor | None, tiles: Tiles) -> Tensor:
+def fused_dequantize_gemm(
+    x: Tensor, weight: Packed, bias: Tensor | None, semaphores: Tensor | None, tiles: GemmTiles
+) -> Tensor:
     y = x.new_empty(len(x), weight.shape[0])
     weight_only_kernel[tiles.grid(*y.shape)](
-        x, weight.words, weight.scales, weight.factors, bias, y, tiles.shares(y), semaphores, len(x),
+        x, weight.words, weight.scales, weight.factors, bias, y, tiles.partials(y), semaphores, len(x),
         **_layout(weight), **tiles.options(), **pdl_options(x.device),
     )  # fmt: skip
     return y
 
 
-def decode_then_multiply(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+def dequantize_then_gemm(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     pieces = triton.cdiv(outputs * inputs, SCRATCH_VALUES)
-    step = triton.cdiv(outputs, pieces * DECODED_ROWS) * DECODED_ROWS
+    step = triton.cdiv(outputs, pieces * DEQUANTIZED_ROWS) * DEQUANTIZED_ROWS
     y, scratch = x.new_empty(len(x), outputs), x.new_empty(step, inputs)
     for start in range(0, outputs, step):
         rows = min(step, outputs - start)
-        decode_kernel[len(weight.words), triton.cdiv(rows, DECODED_ROWS)](
-            weight.words, weight.scales, weight.factors, scratch, start, BLOCK_OUTPUTS=DECODED_ROWS, **_layout(weight)
-        )
+        dequantize_kernel[len(weight.words), triton.cdiv(rows, DEQUANTIZED_ROWS)](
+            weight.words, weight.scales, weight.factors, scratch, start, BLOCK_OUTPUTS=DEQUANTIZED_ROWS,
+            **_layout(weight),
+        )  # fmt: skip
         if bias is None:
             torch.mm(x, scratch[:rows].T, out=y[:, start : start + rows])
         else:
@@ -86,7 +91,7 @@ def _as_half(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decode_pairs(words: tl.tensor, scale: tl.tensor, zero: tl.tensor, n: tl.constexpr, DTYPE: tl.constexpr) -> Any:
+def _dequantize_pairs(words: tl.tensor, scale: tl.tensor, zero: tl.tensor, n: tl.constexpr, DTYPE: tl.constexpr) -> Any:
     """4-bit integers in two instructions each, which keeps up with memory.
 
     Or-ed into the mantissa of 128 in bfloat16, or 1024 in float16, a code is added to that number.
@@ -110,11 +115,11 @@ def _decode_pairs(words: tl.tensor, scale: tl.tensor, zero: tl.tensor, n: tl.con
 
 
 @triton.jit
-def _decode_fp4_pairs(words: tl.tensor, exponent: tl.tensor, n: tl.constexpr) -> Any:
+def _dequantize_fp4_pairs(words: tl.tensor, exponent: tl.tensor, n: tl.constexpr) -> Any:
     """MXFP4 in bfloat16, in under three instructions each.
 
-    One product copies a code to both ends of a number's exponent, and a mask keeps its sign from one copy and the
-    rest from the other. That is its value over 2^126, which is 0x7e80.
+    One multiplication copies a code to both ends of a number's exponent, and a mask keeps its sign from one copy and
+    the rest from the other. That is its value over 2^126, which is 0x7e80.
     """
     if n > 1:
         words = tl.inline_asm_elementwise("shr.b32 $0, $1, 8;", "=r,r", [words], tl.int16, True, 2)
@@ -132,7 +137,7 @@ def _fp4_over_16384(code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decode(
+def _dequantize(
     words: tl.tensor, bits: tl.tensor, factor: tl.tensor,
     n: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr,
 ) -> Any:  # fmt: skip
@@ -143,7 +148,7 @@ def _decode(
     elif CODE == "mxfp4":
         exponent = bits >> 8 * n & 0xFF
         if PTX and tl.bfloat16 == DTYPE:
-            values = _decode_fp4_pairs(words, exponent, n)
+            values = _dequantize_fp4_pairs(words, exponent, n)
         else:
             scale = (exponent << 23).to(tl.float32, bitcast=True) * 2.0**14
             values = (_fp4_over_16384(words >> 4 * n) * scale).to(DTYPE)
@@ -154,7 +159,7 @@ def _decode(
     else:
         scale, zero = (bits & -256).to(tl.float32, bitcast=True), bits & 0xFF
         if CODE == "int4" and PTX:
-            values = _decode_pairs(words, scale, zero, n, DTYPE)
+            values = _dequantize_pairs(words, scale, zero, n, DTYPE)
         else:
             code = words >> 4 * n & 0xF if CODE == "int4" else words >> 8 * n & 0xFF
             values = ((_as_half(code | 0x6400) - _as_half(zero | 0x6400)) * scale).to(DTYPE)
@@ -164,7 +169,7 @@ def _decode(
 @triton.jit(do_not_specialize=["tokens"])
 def weight_only_kernel(
     x: tl.tensor, words: tl.tensor, scales: tl.tensor, factors: tl.tensor, bias: tl.tensor, y: tl.tensor,
-    shares: tl.tensor, semaphores: tl.tensor, tokens: tl.tensor,
+    partials: tl.tensor, semaphores: tl.tensor, tokens: tl.tensor,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, PLANE: tl.constexpr, PLANES: tl.constexpr,
     CODE: tl.constexpr, PTX: tl.constexpr, SPLITS: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr, PDL: tl.constexpr,
@@ -193,12 +198,12 @@ def weight_only_kernel(
             if INPUTS % CHUNK != 0:
                 live &= start + place[:, None] < INPUTS
             inputs = tl.load(x + token * INPUTS + start + place[:, None], live, 0.0)
-            total = tl.dot(_decode(block, bits, factor, n, CODE, x.dtype.element_ty, PTX), inputs, total)
-    store_sum(total, bias, y, shares, semaphores, token, output, tokens, OUTPUTS, SPLITS)
+            total = tl.dot(_dequantize(block, bits, factor, n, CODE, x.dtype.element_ty, PTX), inputs, total)
+    store_sum(total, bias, y, partials, semaphores, token, output, tokens, OUTPUTS, SPLITS)
 
 
 @triton.jit(do_not_specialize=["top"])
-def decode_kernel(
+def dequantize_kernel(
     words: tl.tensor, scales: tl.tensor, factors: tl.tensor, out: tl.tensor, top: tl.tensor,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, PLANE: tl.constexpr, PLANES: tl.constexpr,
     CODE: tl.constexpr, PTX: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr,
@@ -212,5 +217,5 @@ def decode_kernel(
     for n in tl.static_range(PLANES):
         start = (chunk * PLANES + n) * PLANE
         bits = tl.load(scales + start // SPAN * OUTPUTS + row)
-        values = _decode(block, bits, factor, n, CODE, out.dtype.element_ty, PTX)
+        values = _dequantize(block, bits, factor, n, CODE, out.dtype.element_ty, PTX)
         tl.store(out + into * INPUTS + start + place, values, start + place < INPUTS)

@@ -17,14 +17,14 @@ FIXED_POINT = tl.constexpr(float(1 << 32))  # a one in `shrunk`
 
 
 class Epilogue(NamedTuple):
-    """The first arguments of a kernel that applies the epilogue. Either site may be -1, for none."""
+    """The first arguments of a kernel that applies the epilogue. Either linear layer may be -1, for none."""
 
-    header: Tensor | None  # as in `sgmv.Plan`
+    header: Tensor | None  # as in `sgmv.SgmvPlan`
     arena: Tensor | None
     shrunk: Tensor | None
     delta: Tensor | None  # shaped as y
-    site: int
-    next_site: int  # whose norm, if it has one, comes next
+    linear: int  # the one that gave y, as its row in the adapter's table
+    next_linear: int  # whose norm, if it has one, comes next
 
 
 NO_LORA = Epilogue(None, None, None, None, -1, -1)
@@ -48,7 +48,7 @@ def open_row(header: tl.tensor) -> LoraRow:
 @triton.jit
 def load_finished(
     y: tl.tensor, delta: tl.tensor, column: tl.tensor, apart: tl.tensor, inside: tl.tensor, lora: LoraRow,
-    arena: tl.tensor, site: tl.tensor, OUTPUTS: tl.constexpr,
+    arena: tl.tensor, linear: tl.tensor, OUTPUTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Those columns of this block's row in float32, and the ones that lie `apart` from them.
 
@@ -60,8 +60,8 @@ def load_finished(
         near, far = near.to(tl.float32), far.to(tl.float32)
     else:
         near_delta, far_delta = tl.load(delta + at, inside, 0.0), tl.load(delta + at + apart, inside, 0.0)
-        gain, bias = read_field(arena, lora.adapter, site, GAIN), read_field(arena, lora.adapter, site, BIAS)
-        written = (lora.adapter >= 0) & (site >= 0)
+        gain, bias = read_field(arena, lora.adapter, linear, GAIN), read_field(arena, lora.adapter, linear, BIAS)
+        written = (lora.adapter >= 0) & (linear >= 0)
         near = near.to(tl.float32) + tl.where(written, near_delta, 0.0)
         far = far.to(tl.float32) + tl.where(written, far_delta, 0.0)
         if gain != 0:

@@ -13,10 +13,10 @@ B, RANK, FIRST, SCALE = map(tl.constexpr, (table.B, table.RANK, table.FIRST, tab
 
 
 @triton.jit
-def read_field(arena: tl.tensor, adapter: tl.tensor, site: tl.tensor, field: tl.tensor) -> tl.tensor:
-    """0 where the adapter or the site is -1."""
-    row = arena.to(tl.pointer_type(tl.int32)) + adapter.to(tl.int64) * (ALIGNMENT // 4) + site * FIELDS
-    return tl.load(row + field, (adapter >= 0) & (site >= 0), 0)
+def read_field(arena: tl.tensor, adapter: tl.tensor, linear: tl.tensor, field: tl.tensor) -> tl.tensor:
+    """0 where the adapter or the linear layer is -1."""
+    row = arena.to(tl.pointer_type(tl.int32)) + adapter.to(tl.int64) * (ALIGNMENT // 4) + linear * FIELDS
+    return tl.load(row + field, (adapter >= 0) & (linear >= 0), 0)
 
 
 @triton.jit
@@ -27,8 +27,8 @@ def locate(arena: tl.tensor, adapter: tl.tensor, offset: tl.tensor, dtype: tl.co
 
 @triton.jit
 def norm_weight(
-    arena: tl.tensor, adapter: tl.tensor, site: tl.tensor, base: tl.tensor, START: tl.constexpr = 0
+    arena: tl.tensor, adapter: tl.tensor, linear: tl.tensor, base: tl.tensor, START: tl.constexpr = 0
 ) -> tl.tensor:
-    """The weight of one of the site's norms: from START in the adapter's norm vector, or else the base's."""
-    offset = read_field(arena, adapter, site, NORM)
+    """The weight of one of the linear layer's norms: from START in the adapter's norm vector, or else the base's."""
+    offset = read_field(arena, adapter, linear, NORM)
     return tl.where(offset != 0, locate(arena, adapter, offset, base.dtype.element_ty) + START, base)

@@ -1,7 +1,7 @@
-"""Gate-up's expand for the tall tiles, fused with the activation.
+"""Gate-up's LoRA expand for the prefill tiles, fused with the activation.
 
 Of a layer's four deltas, gate-up's is twice as large as the others together, and with a prompt in the step it no
-longer fits the L2 cache beside the product. For these rows it is never written.
+longer fits the L2 cache beside the GEMM's output. For these rows it is never written.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from loramux.kernels.elementwise.activation import activated
 from loramux.kernels.lora.lookup import BIAS, GAIN, RANK, RANK_STEP, SLICE_FIELDS, SLICES, locate, read_field
-from loramux.kernels.lora.prefill_tiles import MOST_RANKS, Tall, load_low_rank
+from loramux.kernels.lora.prefill_tiles import MOST_RANKS, PrefillTile, load_low_rank
 from loramux.kernels.lora.sgmv import (
     ADAPTER,
     EXPANDED,
@@ -20,8 +20,8 @@ from loramux.kernels.lora.sgmv import (
     GROUP_FIELDS,
     STRIDE,
     TILES,
-    Plan,
-    _open_tall,
+    SgmvPlan,
+    _open_prefill,
     _rows_of_b,
     _scale,
     _share,
@@ -31,19 +31,21 @@ from loramux.kernels.pdl import await_inputs, pdl_options
 from loramux.kernels.tuning.lora import LoraTiling
 
 
-def activate_prefill(plan: Plan, site: int, y: Tensor, activation: Activation, out: Tensor, tiling: LoraTiling) -> None:
+def activate_prefill(
+    plan: SgmvPlan, linear: int, y: Tensor, activation: Activation, out: Tensor, tiling: LoraTiling
+) -> None:
     """Write activation(gate) * up of the finished y, for the tiles past `tiles.EXPANDED`."""
     launch = tiling.launches["activate"]
     activate_prefill_kernel[(launch.grid,)](
-        *plan, site, y, out, ACTIVATION=activation, WIDTH=out.shape[1], TALL=tiling.prefill_rows, SLOTS=tiling.slots,
-        BLOCK=launch.block, STAGES=launch.stages, **launch.options(), **pdl_options(y.device),
+        *plan, linear, y, out, ACTIVATION=activation, WIDTH=out.shape[1], PREFILL_ROWS=tiling.prefill_rows,
+        SLOTS=tiling.slots, BLOCK=launch.block, STAGES=launch.stages, **launch.options(), **pdl_options(y.device),
     )  # fmt: skip
 
 
 class Half(NamedTuple):
     """Gate or up. The pointers are to its first column."""
 
-    tile: Tall
+    tile: PrefillTile
     b: tl.tensor
     scale: tl.tensor
     gains: tl.tensor
@@ -54,16 +56,16 @@ class Half(NamedTuple):
 
 @triton.jit
 def _open_half(
-    tile: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, stride: tl.tensor, site: tl.tensor, y: tl.tensor,
+    tile: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, stride: tl.tensor, linear: tl.tensor, y: tl.tensor,
     INDEX: tl.constexpr, WIDTH: tl.constexpr,
 ) -> Half:  # fmt: skip
     adapter, field = tl.load(tile + GROUP_FIELDS + ADAPTER), INDEX * SLICE_FIELDS + SLICES
-    ranks = read_field(arena, adapter, site, field + RANK)
-    gain, bias = read_field(arena, adapter, site, GAIN), read_field(arena, adapter, site, BIAS)
+    ranks = read_field(arena, adapter, linear, field + RANK)
+    gain, bias = read_field(arena, adapter, linear, GAIN), read_field(arena, adapter, linear, BIAS)
     return Half(
-        _open_tall(tile, y + INDEX * WIDTH, 2 * WIDTH, shrunk, stride, INDEX, ranks),
-        _rows_of_b(adapter, 0, arena, site, field, 0, WIDTH, y.dtype.element_ty, 1),
-        _scale(adapter, arena, site, field),
+        _open_prefill(tile, y + INDEX * WIDTH, 2 * WIDTH, shrunk, stride, INDEX, ranks),
+        _rows_of_b(adapter, 0, arena, linear, field, 0, WIDTH, y.dtype.element_ty, 1),
+        _scale(adapter, arena, linear, field),
         locate(arena, adapter, gain, tl.float32) + INDEX * WIDTH,
         gain != 0,
         locate(arena, adapter, bias, tl.float32) + INDEX * WIDTH,
@@ -103,10 +105,10 @@ def _activate(
         tl.store(out + row * WIDTH + column, x.to(out.dtype.element_ty), (row < gate.tile.rows) & inside)
 
 
-@triton.jit(do_not_specialize=["site"])
+@triton.jit(do_not_specialize=["linear"])
 def activate_prefill_kernel(
-    header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, site: tl.tensor,
-    y: tl.tensor, out: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, TALL: tl.constexpr,
+    header: tl.tensor, tiles: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, linear: tl.tensor,
+    y: tl.tensor, out: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, PREFILL_ROWS: tl.constexpr,
     SLOTS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     first, stride = tl.load(header + EXPANDED), tl.load(header + STRIDE)
@@ -115,14 +117,14 @@ def activate_prefill_kernel(
     for item in tl.range(tl.program_id(0), count * parts, tl.num_programs(0), disable_licm=True):
         tile = tiles + (first + item // parts) * (1 + SLOTS // RANK_STEP) * GROUP_FIELDS
         start, end = _share(tile, item % parts, parts, WIDTH, BLOCK)
-        gate = _open_half(tile, arena, shrunk, stride, site, y, 0, WIDTH)
-        up = _open_half(tile, arena, shrunk, stride, site, y, 1, WIDTH)
+        gate = _open_half(tile, arena, shrunk, stride, linear, y, 0, WIDTH)
+        up = _open_half(tile, arena, shrunk, stride, linear, y, 1, WIDTH)
         rows, ranks = out + tl.load(tile + FIRST_ROW) * WIDTH, tl.maximum(gate.tile.ranks, up.tile.ranks)
         await_inputs(PDL)
         if gate.has_gains | gate.has_biases:
-            _activate(gate, up, rows, start, end, MOST_RANKS, True, ACTIVATION, WIDTH, TALL, BLOCK, STAGES)
+            _activate(gate, up, rows, start, end, MOST_RANKS, True, ACTIVATION, WIDTH, PREFILL_ROWS, BLOCK, STAGES)
         elif ranks <= 16:
-            _activate(gate, up, rows, start, end, 16, False, ACTIVATION, WIDTH, TALL, BLOCK, STAGES)
+            _activate(gate, up, rows, start, end, 16, False, ACTIVATION, WIDTH, PREFILL_ROWS, BLOCK, STAGES)
         else:
-            _activate(gate, up, rows, start, end, MOST_RANKS, False, ACTIVATION, WIDTH, TALL, BLOCK, STAGES)
+            _activate(gate, up, rows, start, end, MOST_RANKS, False, ACTIVATION, WIDTH, PREFILL_ROWS, BLOCK, STAGES)
     await_inputs(PDL)

@@ -1,4 +1,4 @@
-"""The shrink and expand of a tile whose many rows have one adapter, as a prompt's have.
+"""SGMV's prefill tiles: the shrink and expand of many rows that have one adapter.
 
 Here the rows take the tensor cores' long side, and the short one is only as wide as the rank. So A and B are read once
 for all those rows, and the result comes out in the order in which it is stored.
@@ -13,13 +13,13 @@ from loramux.kernels.lora import tiles
 from loramux.kernels.lora.epilogue import FIXED_POINT
 from loramux.kernels.lora.lookup import MAX_SLICES, RANK_STEP
 
-MOST_RANKS = tl.constexpr(tiles.MOST_TALL_RANKS)
+MOST_RANKS = tl.constexpr(tiles.MOST_PREFILL_RANKS)
 
 
-class Tall(NamedTuple):
-    """At one slice of a site. The pointers are to the tile's first row."""
+class PrefillTile(NamedTuple):
+    """A prefill tile at one slice of a linear layer. The pointers are to its first row."""
 
-    activations: tl.tensor  # x, the delta, or the base's product
+    activations: tl.tensor  # x, the delta, or the base GEMM's output
     width: tl.tensor  # of those
     rows: tl.tensor
     sums: tl.tensor
@@ -28,7 +28,7 @@ class Tall(NamedTuple):
 
 
 @triton.jit
-def _sums(tile: Tall, row: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _sums(tile: PrefillTile, row: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The divisions only tell the compiler of the alignment."""
     at = tile.sums + row * (tile.stride // RANK_STEP * RANK_STEP * MAX_SLICES) + rank
     return at, (row < tile.rows) & (rank < tile.ranks // RANK_STEP * RANK_STEP)
@@ -36,7 +36,7 @@ def _sums(tile: Tall, row: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, tl.te
 
 @triton.jit
 def _shrink(
-    tile: Tall, a: tl.tensor, start: tl.tensor, end: tl.tensor,
+    tile: PrefillTile, a: tl.tensor, start: tl.tensor, end: tl.tensor,
     ROWS: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.arange(0, ROWS)[:, None]
@@ -52,8 +52,8 @@ def _shrink(
 
 
 @triton.jit
-def shrink_tall(
-    tile: Tall, a: tl.tensor, start: tl.tensor, end: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+def shrink_prefill(
+    tile: PrefillTile, a: tl.tensor, start: tl.tensor, end: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Add the part of A·x that the inputs from `start` to `end` give."""
     if tile.ranks <= 16:
@@ -63,7 +63,7 @@ def shrink_tall(
 
 
 @triton.jit
-def load_low_rank(tile: Tall, scale: tl.tensor, row: tl.tensor, rank: tl.tensor) -> tl.tensor:
+def load_low_rank(tile: PrefillTile, scale: tl.tensor, row: tl.tensor, rank: tl.tensor) -> tl.tensor:
     """scale·A·x, for `row` of [rows, 1] and `rank` of [1, ranks]."""
     sums, own = _sums(tile, row, rank)
     return (tl.load(sums, own, 0).to(tl.float32) * scale).to(tile.activations.dtype.element_ty)
@@ -71,7 +71,7 @@ def load_low_rank(tile: Tall, scale: tl.tensor, row: tl.tensor, rank: tl.tensor)
 
 @triton.jit
 def _expand(
-    tile: Tall, b: tl.tensor, b_width: tl.tensor, scale: tl.tensor, low: tl.tensor, high: tl.tensor,
+    tile: PrefillTile, b: tl.tensor, b_width: tl.tensor, scale: tl.tensor, low: tl.tensor, high: tl.tensor,
     ROWS: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: tl.constexpr = b.dtype.element_ty
@@ -91,8 +91,8 @@ def _expand(
 
 
 @triton.jit
-def expand_tall(
-    tile: Tall, b: tl.tensor, b_width: tl.tensor, scale: tl.tensor, low: tl.tensor, high: tl.tensor,
+def expand_prefill(
+    tile: PrefillTile, b: tl.tensor, b_width: tl.tensor, scale: tl.tensor, low: tl.tensor, high: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the delta's columns from `low` to `high`. `b` is shifted, so that it takes those too."""

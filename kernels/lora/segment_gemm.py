@@ -1,4 +1,4 @@
-"""FlashInfer's segmented product, called with a size and a pointer for each segment.
+"""FlashInfer's segmented GEMM, called with a size and a pointer for each segment.
 
 Its public wrapper takes one rank a call and weights in one stack, so this calls the module beneath it.
 """

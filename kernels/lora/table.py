@@ -1,9 +1,11 @@
-"""The table at the start of a packed adapter, which the kernels read: one row of int32 for each site.
+"""The table at the start of a packed adapter, which the kernels read: one row of int32 for each linear layer.
+
+In the kernels, `linear` is the index of such a row.
 
 Offsets count UNIT bytes from the start of the adapter, and 0 means absent. Ranks are padded with zeros to
 a multiple of RANK_STEP.
 
-At a site of experts, A and each B have a leading dimension for the expert, and slices may share their rows of A.
+For an MoE's linear layers, A and each B have a leading dimension for the expert, and slices may share their rows of A.
 """
 
 ALIGNMENT = 256  # of an adapter in the arena, and of each of its tensors. Kernels take its offset in these units
@@ -12,7 +14,7 @@ RANK_STEP = 8
 MAX_SLICES = 4
 
 A = 0  # [sum of the slices' ranks, inputs], in the model's dtype
-NORM = 1  # in the model's dtype: replaces the weight of the norm before the site, [inputs], then those after it
+NORM = 1  # in the model's dtype: replaces the weight of the layer's input norm, [inputs], then those after it
 GAIN = 2  # [outputs] float32
 BIAS = 3  # [outputs] float32
 SLICES = 4  # then these, for each slice:

@@ -1,4 +1,4 @@
-"""Attention over paged latents from FlashInfer, for decoding and prompt rows in one launch.
+"""The MLA backend of a GPU: FlashInfer's attention over paged latents, for decode and prefill rows in one launch.
 
 One wrapper serves every CUDA graph. Its kernel reads only the plan, which always has the same place and layout, and the
 list of pages, which stays where it is. Its grid depends only on the mean number of queries to a sequence.
@@ -12,7 +12,7 @@ from loramux.kernels.attention.flashinfer_backend import pinned
 from loramux.kernels.attention.metadata import AttentionShape, Sequences
 
 
-class PagedLatentAttention:
+class FlashInferMLA:
     def __init__(self, shape: AttentionShape, rank: int, page_size: int, workspace: Tensor) -> None:
         self._wrapper = BatchMLAPagedAttentionWrapper(workspace)
         self._shape, self._page_size = shape, page_size

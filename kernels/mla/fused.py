@@ -1,4 +1,4 @@
-"""The kernels around latent attention. `latent_reference` has the same functions, with their shapes.
+"""The Triton kernels around multi-head latent attention (MLA). `reference` has the same functions, with shapes.
 
 An adapter on the keys' and values' matrices is absorbed with them, in the same two kernels. With that head's rows of W,
 B and the gain, a query becomes (W + scale·B·A)ᵀ·(gain·q), and a mean of latents gain·(W + scale·B·A)·c + bias. A bias
@@ -14,13 +14,13 @@ from torch import Tensor
 
 from loramux.kernels.lora.epilogue import NO_LORA, Epilogue, LoraRow, clear_shrunk, load_finished, open_row
 from loramux.kernels.lora.lookup import BIAS, GAIN, RANK_STEP, locate, norm_weight, read_field
-from loramux.kernels.lora.row_slots import Gathered, Runs, gather, open_runs
-from loramux.kernels.mla.reference import Latent
+from loramux.kernels.lora.row_slots import AdapterRuns, GatheredSlots, gather, open_runs
+from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.operands import QkvTarget
 from loramux.kernels.pdl import await_inputs, pdl_options
 
 
-class Blocks(NamedTuple):
+class MLATiles(NamedTuple):
     """What a thread block of `absorb` or `emit` takes of one head."""
 
     rows: int
@@ -31,73 +31,75 @@ class Blocks(NamedTuple):
     stages: int = 3
 
 
-MANY = Blocks(64, 128, 64, 32)
-ABSORBING = {256: Blocks(16, 128, 128, 64, warps=8), math.inf: MANY}  # up to so many tokens
-EMITTING = {256: Blocks(16, 64, 64, 64, stages=5), 1024: Blocks(16, 64, 64, 32, stages=4), math.inf: MANY}
+MANY = MLATiles(rows=64, outputs=128, step=64, slots=32)
+ABSORBING = {256: MLATiles(rows=16, outputs=128, step=128, slots=64, warps=8), math.inf: MANY}  # up to so many tokens
+EMITTING = {
+    256: MLATiles(rows=16, outputs=64, step=64, slots=64, stages=5),
+    1024: MLATiles(rows=16, outputs=64, step=64, slots=32, stages=4),
+    math.inf: MANY,
+}
 
 
-def compress(y: Tensor, latent: Latent, to: QkvTarget, epilogue: Epilogue = NO_LORA) -> Tensor:
-    rank, rotary = latent.keys.shape[1], to.cos_sin.shape[1]
+def compress(y: Tensor, mla: MLAWeights, to: QkvTarget, epilogue: Epilogue = NO_LORA) -> Tensor:
+    rank, rotary = mla.keys.shape[1], to.cos_sin.shape[1]
     width = y.shape[1] - rank - rotary
-    queries, block = y.new_empty(len(y), width) if latent.query_norm else y[:, :width], triton.next_power_of_2(width)
+    queries, block = y.new_empty(len(y), width) if mla.query_norm else y[:, :width], triton.next_power_of_2(width)
     compress_kernel[(len(y),)](
-        *epilogue[:5], latent.site, y, queries, latent.query_norm.weight if latent.query_norm else None, *latent.norm,
+        *epilogue[:5], mla.linear, y, queries, mla.query_norm.weight if mla.query_norm else None, *mla.norm,
         to.cos_sin, to.positions, to.slots, to.cache,
-        QUERIES=width, STRIDE=queries.stride(0), LATENT=rank, HALF=rotary // 2, INTERLEAVED=latent.interleaved,
+        QUERIES=width, STRIDE=queries.stride(0), LATENT=rank, HALF=rotary // 2, INTERLEAVED=mla.interleaved,
         BLOCK=block, num_warps=min(max(block // 512, 4), 32), **pdl_options(y.device),
     )  # fmt: skip
     return queries
 
 
-def absorb(queries: Tensor, latent: Latent, to: QkvTarget, epilogue: Epilogue = NO_LORA) -> None:
+def absorb(queries: Tensor, mla: MLAWeights, to: QkvTarget, epilogue: Epilogue = NO_LORA) -> None:
     """Of `epilogue`, this and `emit` read only whose each row is."""
-    _multiply(queries.unflatten(1, (len(latent.keys), -1)), latent, to.queries, to, epilogue)
+    _heads_gemm(queries.unflatten(1, (len(mla.keys), -1)), mla, to.queries, to, epilogue)
 
 
-def emit(attended: Tensor, latent: Latent, epilogue: Epilogue = NO_LORA) -> Tensor:
-    out = attended.new_empty(len(attended), *latent.values.shape[:2])
-    _multiply(attended, latent, out, None, epilogue)
+def emit(attended: Tensor, mla: MLAWeights, epilogue: Epilogue = NO_LORA) -> Tensor:
+    out = attended.new_empty(len(attended), *mla.values.shape[:2])
+    _heads_gemm(attended, mla, out, None, epilogue)
     return out.flatten(1)
 
 
-def _multiply(x: Tensor, latent: Latent, out: Tensor, to: QkvTarget | None, epilogue: Epilogue) -> None:
-    weight, sizes = (latent.keys, ABSORBING) if to else (latent.values, EMITTING)
-    blocks = next(blocks for tokens, blocks in sizes.items() if len(x) <= tokens)
+def _heads_gemm(x: Tensor, mla: MLAWeights, out: Tensor, to: QkvTarget | None, epilogue: Epilogue) -> None:
+    weight, sizes = (mla.keys, ABSORBING) if to else (mla.values, EMITTING)
+    tiles = next(tiles for tokens, tiles in sizes.items() if len(x) <= tokens)
     heads, outputs, inputs = weight.shape
-    columns = min(blocks.outputs, outputs)
-    options = pdl_options(x.device) | (
-        {} if to else {"launch_pdl": False}
-    )  # attention lets nothing start before it ends
-    heads_kernel[triton.cdiv(len(x), blocks.rows), heads, outputs // columns](
-        epilogue.header, epilogue.arena, latent.site, x, weight, out, len(x), *(to[:2] if to else (None, None)),
-        HEADS=heads, INPUTS=inputs, OUTPUTS=outputs, WIDTH=latent.keys.shape[2] + latent.values.shape[1],
-        HALF=(x.shape[2] - inputs) // 2, INTERLEAVED=latent.interleaved, STRIDE=x.stride(0),
-        ROWS=blocks.rows, COLUMNS=columns, STEP=inputs if to else min(blocks.step, inputs), SLOTS=blocks.slots,
-        num_warps=blocks.warps, num_stages=blocks.stages, **options,
+    columns = min(tiles.outputs, outputs)
+    options = pdl_options(x.device) | ({} if to else {"launch_pdl": False})  # attention must end before `emit` starts
+    heads_kernel[triton.cdiv(len(x), tiles.rows), heads, outputs // columns](
+        epilogue.header, epilogue.arena, mla.linear, x, weight, out, len(x), *(to[:2] if to else (None, None)),
+        HEADS=heads, INPUTS=inputs, OUTPUTS=outputs, WIDTH=mla.keys.shape[2] + mla.values.shape[1],
+        HALF=(x.shape[2] - inputs) // 2, INTERLEAVED=mla.interleaved, STRIDE=x.stride(0),
+        ROWS=tiles.rows, COLUMNS=columns, STEP=inputs if to else min(tiles.step, inputs), SLOTS=tiles.slots,
+        num_warps=tiles.warps, num_stages=tiles.stages, **options,
     )  # fmt: skip
 
 
 @triton.jit
 def _normalized(
-    x: tl.tensor, weight: tl.tensor, eps: float, column: tl.tensor, lora: LoraRow, arena: tl.tensor, site: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, eps: float, column: tl.tensor, lora: LoraRow, arena: tl.tensor, linear: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if arena is not None:
-        weight = norm_weight(arena, lora.adapter, site, weight)
+        weight = norm_weight(arena, lora.adapter, linear, weight)
     return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + column, column < WIDTH, 0.0)
 
 
 @triton.jit
-def _store_turned(out: tl.tensor, low: tl.tensor, high: tl.tensor, angle: tl.tensor, mask: tl.tensor) -> None:
+def _store_rope(out: tl.tensor, low: tl.tensor, high: tl.tensor, cos_at: tl.tensor, mask: tl.tensor) -> None:
     HALF: tl.constexpr = low.shape[-1]
-    cos, sin = tl.load(angle), tl.load(angle + HALF)
+    cos, sin = tl.load(cos_at), tl.load(cos_at + HALF)
     tl.store(out, (low * cos - high * sin).to(out.dtype.element_ty), mask)
     tl.store(out + HALF, (high * cos + low * sin).to(out.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=["site", "absorbed"])
+@triton.jit(do_not_specialize=["linear", "absorbed"])
 def compress_kernel(
-    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, site: tl.tensor, absorbed: tl.tensor,
+    header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, linear: tl.tensor, absorbed: tl.tensor,
     y: tl.tensor, queries: tl.tensor, query_weight: tl.tensor, weight: tl.tensor, eps: float,
     cos_sin: tl.tensor, positions: tl.tensor, slots: tl.tensor, cache: tl.tensor,
     QUERIES: tl.constexpr, STRIDE: tl.constexpr, LATENT: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
@@ -106,21 +108,21 @@ def compress_kernel(
     OUTPUTS: tl.constexpr = QUERIES + LATENT + 2 * HALF
     APART: tl.constexpr = 1 if INTERLEAVED else HALF
     row, place, pair = tl.program_id(0), tl.arange(0, LATENT), tl.arange(0, HALF)
-    lora, angle = open_row(header), cos_sin + tl.load(positions + row) * 2 * HALF + pair
+    lora, cos_at = open_row(header), cos_sin + tl.load(positions + row) * 2 * HALF + pair
     cached = cache + tl.load(slots + row).to(tl.int64) * (LATENT + 2 * HALF)
     await_inputs(PDL)
-    latent, _ = load_finished(y, delta, QUERIES + place, 0, place < LATENT, lora, arena, site, OUTPUTS)
+    latent, _ = load_finished(y, delta, QUERIES + place, 0, place < LATENT, lora, arena, linear, OUTPUTS)
     first = QUERIES + LATENT + pair * (2 if INTERLEAVED else 1)
-    low, high = load_finished(y, delta, first, APART, pair < HALF, lora, arena, site, OUTPUTS)
+    low, high = load_finished(y, delta, first, APART, pair < HALF, lora, arena, linear, OUTPUTS)
     if delta is not None or query_weight is not None:
         column = tl.arange(0, BLOCK)
-        x, _same = load_finished(y, delta, column, 0, column < QUERIES, lora, arena, site, OUTPUTS)
+        x, _same = load_finished(y, delta, column, 0, column < QUERIES, lora, arena, linear, OUTPUTS)
         if query_weight is not None:
             x = _normalized(x, query_weight, eps, column, lora, arena, absorbed - 1, QUERIES)
         tl.store(queries + row * STRIDE + column, x.to(queries.dtype.element_ty), column < QUERIES)
     latent = _normalized(latent, weight, eps, place, lora, arena, absorbed, LATENT)
     tl.store(cached + place, latent.to(cache.dtype.element_ty))
-    _store_turned(cached + LATENT + pair, low, high, angle, pair < HALF)
+    _store_rope(cached + LATENT + pair, low, high, cos_at, pair < HALF)
     clear_shrunk(shrunk, lora)
 
 
@@ -130,39 +132,39 @@ def _vectors(arena: tl.tensor, adapter: tl.tensor, offset: tl.tensor, column: tl
     return tl.load(locate(arena, adapter, offset, tl.float32)[:, None] + column[None, :], offset[:, None] != 0, absent)
 
 
-class Pass(NamedTuple):
+class LoraPass(NamedTuple):
     """So many slots of a block's adapters, for one head."""
 
-    slots: Gathered
+    slots: GatheredSlots
     down: tl.tensor  # [1, slots], pointers to the factor that the inputs meet first
     up: tl.tensor  # [slots, columns] of the other
 
 
 @triton.jit
 def _open_pass(
-    runs: Runs, arena: tl.tensor, site: tl.tensor, slot: tl.tensor, own: tl.tensor, column: tl.tensor,
+    runs: AdapterRuns, arena: tl.tensor, linear: tl.tensor, slot: tl.tensor, own: tl.tensor, column: tl.tensor,
     LATENT: tl.constexpr, EXPANDED: tl.constexpr, KEYS: tl.constexpr, DTYPE: tl.constexpr,
-) -> Pass:  # fmt: skip
+) -> LoraPass:  # fmt: skip
     most = tl.maximum(runs.most, 1)  # the first pass is opened even if no row has a pair
-    slots = gather(Runs(runs.adapter, runs.run, most, runs.slots), arena, site, slot, LATENT, EXPANDED, DTYPE)
+    slots = gather(AdapterRuns(runs.adapter, runs.run, most, runs.slots), arena, linear, slot, LATENT, EXPANDED, DTYPE)
     down, up = slots.b + own if KEYS else slots.a, slots.a if KEYS else slots.b + own
-    return Pass(slots, down[None, :], tl.load(up[:, None] + column[None, :], slots.used[:, None], 0.0))
+    return LoraPass(slots, down[None, :], tl.load(up[:, None] + column[None, :], slots.used[:, None], 0.0))
 
 
 @triton.jit
-def _load_down(part: Pass, inner: tl.tensor) -> tl.tensor:
+def _load_down(part: LoraPass, inner: tl.tensor) -> tl.tensor:
     return tl.load(part.down + inner[:, None], part.slots.used[None, :], 0.0)
 
 
 @triton.jit
-def _expand(part: Pass, shrunk: tl.tensor, total: tl.tensor) -> tl.tensor:
+def _expand(part: LoraPass, shrunk: tl.tensor, total: tl.tensor) -> tl.tensor:
     scaled = tl.where(part.slots.member, shrunk * part.slots.scale[None, :], 0.0)
     return tl.dot(scaled.to(part.up.dtype), part.up, total)
 
 
-@triton.jit(do_not_specialize=["site", "tokens"])
+@triton.jit(do_not_specialize=["linear", "tokens"])
 def heads_kernel(
-    header: tl.tensor, arena: tl.tensor, site: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor,
+    header: tl.tensor, arena: tl.tensor, linear: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor,
     tokens: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor,
     HEADS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr, STRIDE: tl.constexpr,
@@ -183,9 +185,9 @@ def heads_kernel(
     if KEYS:  # which take one step, and load both weights while the kernel before still runs
         matrix = tl.load(weights)
     if header is not None:
-        runs, slot = open_runs(header, arena, site, row, tokens, RANK_STEP), tl.arange(0, SLOTS)
-        adapter, gain = runs.adapter, read_field(arena, runs.adapter, site, GAIN)
-        early = _open_pass(runs, arena, site, slot, own, column, LATENT, HEADS * WIDTH, KEYS, DTYPE)
+        runs, slot = open_runs(header, arena, linear, row, tokens, RANK_STEP), tl.arange(0, SLOTS)
+        adapter, gain = runs.adapter, read_field(arena, runs.adapter, linear, GAIN)
+        early = _open_pass(runs, arena, linear, slot, own, column, LATENT, HEADS * WIDTH, KEYS, DTYPE)
         shrunk = tl.zeros([ROWS, SLOTS], tl.float32)
         if KEYS:
             down = _load_down(early, inner)
@@ -203,14 +205,14 @@ def heads_kernel(
     if header is not None:
         total = _expand(early, shrunk, total)
         for first in tl.range(SLOTS, runs.slots, SLOTS, num_stages=1, disable_licm=True):
-            more = _open_pass(runs, arena, site, first + slot, own, column, LATENT, HEADS * WIDTH, KEYS, DTYPE)
+            more = _open_pass(runs, arena, linear, first + slot, own, column, LATENT, HEADS * WIDTH, KEYS, DTYPE)
             rest = tl.zeros([ROWS, SLOTS], tl.float32)
             for at in range(0, INPUTS, STEP):
                 again = queries if KEYS else tl.load(rows + at + inner[None, :], live, 0.0)
                 rest = tl.dot(again, _load_down(more, at + inner), rest)
             total = _expand(more, rest, total)
         if not KEYS:
-            bias = read_field(arena, adapter, site, BIAS)
+            bias = read_field(arena, adapter, linear, BIAS)
             if tl.max(gain) != 0:
                 total *= _vectors(arena, adapter, gain, own + column, 1.0)
             if tl.max(bias) != 0:
@@ -222,5 +224,5 @@ def heads_kernel(
             pair = tl.arange(0, HALF)[None, :]
             pairs = rows + INPUTS + pair * (2 if INTERLEAVED else 1)
             low, high = tl.load(pairs, live, 0.0), tl.load(pairs + (1 if INTERLEAVED else HALF), live, 0.0)
-            angle = cos_sin + tl.load(positions + row[:, None], live, 0) * 2 * HALF + pair
-            _store_turned(results + OUTPUTS + pair, low, high, angle, live)
+            cos_at = cos_sin + tl.load(positions + row[:, None], live, 0) * 2 * HALF + pair
+            _store_rope(results + OUTPUTS + pair, low, high, cos_at, live)

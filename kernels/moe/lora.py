@@ -1,4 +1,4 @@
-"""The adapters on experts: delta = scale·B·A·x for each visit, with its token's adapter and its expert's pair.
+"""LoRA on MoE experts: delta = scale·B·A·x for each assignment, with its token's adapter and its expert's pair.
 
 One kernel shrinks and expands, so A·x never leaves the chip. Where there are fewer tiles than thread blocks, as in
 decoding, several blocks share a tile's outputs, and each repeats the shrink.
@@ -13,43 +13,45 @@ from torch import Tensor
 from loramux.kernels.lora import table
 from loramux.kernels.lora.epilogue import HEADER
 from loramux.kernels.lora.lookup import FIRST, RANK, SCALE, SLICE_FIELDS, SLICES, A, B, locate, read_field
-from loramux.kernels.moe.sorting import EXPERT, LENGTH, START, TILE_FIELDS, Tiles
-from loramux.kernels.tuning.moe import Adapting
+from loramux.kernels.moe.sorting import EXPERT, LENGTH, START, TILE_FIELDS, ExpertTiles
+from loramux.kernels.tuning.moe import ExpertLoraLaunch
 
 MOST_PARTS = 4
 FEW_RANKS = tl.constexpr(16)  # at a time. An adapter with more takes twice as many, in blocks of half the width
 EXPERT_ROWS = tl.constexpr(table.EXPERT_ROWS)
 
 
-def adapt(
+def expert_lora(
     header: Tensor,
     arena: Tensor,
-    site: int,
+    linear: int,
     slices: int,
     top: int,
     x: Tensor,
-    tiles: Tiles,
+    tiles: ExpertTiles,
     delta: Tensor,
-    launch: Adapting,
+    launch: ExpertLoraLaunch,
 ) -> None:
-    """Write delta [visits, outputs], where the visit's adapter has a pair for the slice. Slices are equally wide.
+    """Write delta [assignments, outputs], where the assignment's adapter has a pair for the slice.
 
-    x has a row for each token, or for each visit.
+    Slices are equally wide. x has a row for each token, or for each assignment.
     """
-    adapt_kernel[(min(launch.grid, len(tiles.listed) * slices * MOST_PARTS),)](
-        header, arena, site, *tiles[:3], x, delta,
+    expert_lora_kernel[(min(launch.grid, len(tiles.listed) * slices * MOST_PARTS),)](
+        header, arena, linear, *tiles[:3], x, delta,
         TOP=top, SHARING=len(delta) // len(x), INPUTS=x.shape[1], WIDTH=delta.shape[1] // slices, COUNT=slices,
         ROWS=tiles.rows, BLOCK=launch.block, MOST_PARTS=MOST_PARTS, num_warps=launch.warps, num_stages=launch.stages,
     )  # fmt: skip
 
 
 @triton.jit
-def has_pair(header: tl.tensor, arena: tl.tensor, token: tl.tensor, site: tl.tensor, index: tl.constexpr) -> tl.tensor:
-    """Whether `adapt` writes that slice of the token's visits."""
-    return read_field(arena, tl.load(header + HEADER + token), site, index * SLICE_FIELDS + SLICES + RANK) > 0
+def has_pair(
+    header: tl.tensor, arena: tl.tensor, token: tl.tensor, linear: tl.tensor, index: tl.constexpr
+) -> tl.tensor:
+    """Whether `expert_lora` writes that slice of the token's assignments."""
+    return read_field(arena, tl.load(header + HEADER + token), linear, index * SLICE_FIELDS + SLICES + RANK) > 0
 
 
-class Pair(NamedTuple):
+class PairPointers(NamedTuple):
     a: tl.tensor
     b: tl.tensor
     ranks: tl.tensor
@@ -58,7 +60,7 @@ class Pair(NamedTuple):
 
 @triton.jit
 def _apply(
-    pair: Pair, inputs: tl.tensor, outputs: tl.tensor, live: tl.tensor, low: tl.tensor, high: tl.tensor,
+    pair: PairPointers, inputs: tl.tensor, outputs: tl.tensor, live: tl.tensor, low: tl.tensor, high: tl.tensor,
     INPUTS: tl.constexpr, WIDTH: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the blocks of outputs from `low` to `high`. The pointers are [rows, 1], to where each row starts."""
@@ -82,10 +84,10 @@ def _apply(
         tl.debug_barrier()  # the next pass reads what this one wrote
 
 
-@triton.jit(do_not_specialize=["site"])
-def adapt_kernel(
-    header: tl.tensor, arena: tl.tensor, site: tl.tensor, visits: tl.tensor, listed: tl.tensor, counts: tl.tensor,
-    x: tl.tensor, delta: tl.tensor,
+@triton.jit(do_not_specialize=["linear"])
+def expert_lora_kernel(
+    header: tl.tensor, arena: tl.tensor, linear: tl.tensor, assignments: tl.tensor, listed: tl.tensor,
+    counts: tl.tensor, x: tl.tensor, delta: tl.tensor,
     TOP: tl.constexpr, SHARING: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, MOST_PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -96,19 +98,21 @@ def adapt_kernel(
     for item in range(tl.program_id(0), items * parts, tl.num_programs(0)):
         tile, index, part = listed + item // parts // COUNT * TILE_FIELDS, item // parts % COUNT, item % parts
         expert, start, length = tl.load(tile + EXPERT).to(tl.int64), tl.load(tile + START), tl.load(tile + LENGTH)
-        visit = tl.load(visits + start + row, row < length, 0)
-        adapter = tl.load(header + HEADER + tl.load(visits + start) // TOP)
-        owner = tl.load(header + HEADER + visit // TOP, row < length, -1)
+        assignment = tl.load(assignments + start + row, row < length, 0)
+        adapter = tl.load(header + HEADER + tl.load(assignments + start) // TOP)
+        owner = tl.load(header + HEADER + assignment // TOP, row < length, -1)
         live = (row < tl.min(tl.where(owner == adapter, ROWS, row)))[:, None]
         field = index * SLICE_FIELDS + SLICES
-        ranks = read_field(arena, adapter, site, field + RANK)
-        scale = read_field(arena, adapter, site, field + SCALE).to(tl.float32, bitcast=True)
-        first = expert * read_field(arena, adapter, site, EXPERT_ROWS) + read_field(arena, adapter, site, field + FIRST)
-        a = locate(arena, adapter, read_field(arena, adapter, site, A), DTYPE) + first * INPUTS
-        b = locate(arena, adapter, read_field(arena, adapter, site, field + B), DTYPE) + expert * ranks * WIDTH
-        inputs = x + (visit // SHARING).to(tl.int64)[:, None] * INPUTS
-        outputs = delta + (visit.to(tl.int64)[:, None] * COUNT + index) * WIDTH
-        pair, low, high = Pair(a, b, ranks, scale), part * BLOCKS // parts, (part + 1) * BLOCKS // parts
+        ranks = read_field(arena, adapter, linear, field + RANK)
+        scale = read_field(arena, adapter, linear, field + SCALE).to(tl.float32, bitcast=True)
+        first = expert * read_field(arena, adapter, linear, EXPERT_ROWS) + read_field(
+            arena, adapter, linear, field + FIRST
+        )
+        a = locate(arena, adapter, read_field(arena, adapter, linear, A), DTYPE) + first * INPUTS
+        b = locate(arena, adapter, read_field(arena, adapter, linear, field + B), DTYPE) + expert * ranks * WIDTH
+        inputs = x + (assignment // SHARING).to(tl.int64)[:, None] * INPUTS
+        outputs = delta + (assignment.to(tl.int64)[:, None] * COUNT + index) * WIDTH
+        pair, low, high = PairPointers(a, b, ranks, scale), part * BLOCKS // parts, (part + 1) * BLOCKS // parts
         if ranks <= FEW_RANKS:
             _apply(pair, inputs, outputs, live, low, high, INPUTS, WIDTH, FEW_RANKS, BLOCK)
         else:

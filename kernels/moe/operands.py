@@ -1,6 +1,7 @@
-"""What the kernels of a mixture of experts and their references pass around.
+"""The operands of the mixture-of-experts (MoE) kernels and of their reference.
 
-A token is sent to `top` experts. A *visit* is one such sending, and its number is token * top + place.
+The router assigns a token to its `top` experts (top-k). An *assignment* is one such pair of a token and an expert, and
+its number is token * top + place.
 """
 
 from typing import NamedTuple
@@ -29,6 +30,8 @@ class Routing(NamedTuple):
 
 
 class Routes(NamedTuple):
+    """The router's result: each token's top-k experts, and their weights."""
+
     chosen: Tensor  # [tokens, top] int32: different experts, best first
     weights: Tensor  # [tokens, top] float32
 
@@ -39,7 +42,7 @@ def among_held(chosen: Tensor, held: range) -> Tensor:
 
 
 class Stack(NamedTuple):
-    """A projection of every expert, one below another: [experts * outputs, inputs]."""
+    """One linear layer's weight for every expert, one below another: [experts * outputs, inputs]."""
 
     weight: Tensor | Packed  # a tensor is in the model's dtype, FP8 or INT8, and its inputs are rounded to match
     outputs: int
@@ -68,14 +71,14 @@ class Stack(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    """The stacks of a product lie side by side in its output. There are two where gate and up differ in form."""
+    """The experts' two GEMMs. Gate-up has two stacks, side by side in its output, where they differ in form."""
 
     gate_up: tuple[Stack, ...]
     down: tuple[Stack, ...]
     activation: Activation = "silu"
 
     @property
-    def products(self) -> tuple[tuple[Stack, ...], tuple[Stack, ...]]:
+    def gemms(self) -> tuple[tuple[Stack, ...], tuple[Stack, ...]]:
         return self.gate_up, self.down
 
     @property

@@ -1,4 +1,4 @@
-"""A mixture of experts in plain torch, an expert at a time: the CPU path, and what the kernels are tested against."""
+"""MoE in plain torch, an expert at a time: the CPU path, and what the kernels are tested against."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +13,7 @@ from loramux.kernels.gemm.packing import Packed, packed_gemm
 from loramux.kernels.moe import operands
 from loramux.kernels.moe.operands import Experts, ExpertWeights, Routes, Routing, Stack, among_held
 
-# (product, expert, tokens, x, y) adds the adapters' part to y. The product is 0 for gate-up and 1 for down, and the
+# (GEMM, expert, tokens, x, y) adds the adapters' part to y. The GEMM is 0 for gate-up and 1 for down, and the
 # tokens ascend, one for each row of x and y.
 Adapt = Callable[[int, int, list[int], Tensor, Tensor], None]
 
@@ -48,21 +48,21 @@ def run_experts(x: Tensor, routes: Routes, weights: ExpertWeights, adapt: Adapt 
     """The weighted sum of each token's experts, for x [tokens, hidden]. Waits for the device."""
     chosen, top = routes.chosen.flatten(), routes.chosen.shape[1]
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert, visits in enumerate(chosen.argsort(stable=True).split(chosen.bincount().tolist())):
-        if not len(visits) or expert == weights.experts:
+    for expert, assignments in enumerate(chosen.argsort(stable=True).split(chosen.bincount().tolist())):
+        if not len(assignments) or expert == weights.experts:
             continue
-        tokens = visits // top
+        tokens = assignments // top
         rows = x[tokens]
-        for product, stacks in enumerate(weights.products):
-            y = torch.cat([_multiply(rows, stack, expert) for stack in stacks], 1)
+        for gemm, stacks in enumerate(weights.gemms):
+            y = torch.cat([_expert_gemm(rows, stack, expert) for stack in stacks], 1)
             if adapt:
-                adapt(product, expert, tokens.tolist(), rows, y)
-            rows = y if product else activate(y, weights.activation, fp8=False).values
-        total.index_add_(0, tokens, rows * routes.weights.flatten()[visits, None])
+                adapt(gemm, expert, tokens.tolist(), rows, y)
+            rows = y if gemm else activate(y, weights.activation, fp8=False).values
+        total.index_add_(0, tokens, rows * routes.weights.flatten()[assignments, None])
     return total.to(x.dtype)
 
 
-def _multiply(x: Tensor, stack: Stack, expert: int) -> Tensor:
+def _expert_gemm(x: Tensor, stack: Stack, expert: int) -> Tensor:
     weight, own = stack.weight, slice(expert * stack.outputs, (expert + 1) * stack.outputs)
     bias = None if stack.bias is None else stack.bias[own]
     if isinstance(weight, Packed):

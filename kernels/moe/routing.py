@@ -1,6 +1,6 @@
-"""The router on the GPU: its product in float32, then a thread block for each token that chooses the experts.
+"""The MoE router on the GPU: its GEMM in float32, then a thread block for each token that picks the top-k experts.
 
-The product is too small to fill a card, so its inputs are split, and the second kernel adds the shares. A share has
+The GEMM is too small to fill a card, so it is split-K, and the second kernel adds the partial sums. Each has
 the adapters' part of its inputs in it too, so those take no kernel of their own.
 """
 
@@ -19,44 +19,44 @@ from loramux.kernels.pdl import await_inputs, pdl_options
 FEW_TOKENS = 1024
 BLOCK_INPUTS = 128
 SLOTS = tl.constexpr(64)
-SUMMED = tl.constexpr(16)  # products that tensor cores add at a time, which must be grouped alike in any batch
+SUMMED = tl.constexpr(16)  # terms that tensor cores add at a time, which must be grouped alike in any batch
 LEAST_TOTAL = tl.constexpr(operands.LEAST_TOTAL)
 LEAST_KEY = tl.constexpr(-(1 << 31) + 1)
 
 
-def logit_shares(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, ordered: bool = False, epilogue: Epilogue = NO_LORA
+def partial_logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, batch_invariant: bool = False, epilogue: Epilogue = NO_LORA
 ) -> Tensor:
     """[splits, tokens, experts] float32, whose sum is (weight + scale·B·A)·x + bias, for x [tokens, hidden]."""
     (tokens, hidden), experts = x.shape, len(weight)
-    rows, columns, splits = (16, 32, 8) if tokens <= FEW_TOKENS or ordered else (64, 64, 2)
+    rows, columns, splits = (16, 32, 8) if tokens <= FEW_TOKENS or batch_invariant else (64, 64, 2)
     splits = min(splits, triton.cdiv(hidden, BLOCK_INPUTS))
-    shares = x.new_empty(splits, tokens, experts, dtype=torch.float32)
+    partials = x.new_empty(splits, tokens, experts, dtype=torch.float32)
     logits_kernel[triton.cdiv(tokens, rows), triton.cdiv(experts, columns), splits](
-        epilogue.header, epilogue.arena, epilogue.site, x, weight, bias, shares, tokens,
+        epilogue.header, epilogue.arena, epilogue.linear, x, weight, bias, partials, tokens,
         EXPERTS=experts, INPUTS=hidden, SPLITS=splits, ROWS=rows, COLUMNS=columns, BLOCK=BLOCK_INPUTS,
         **pdl_options(x.device),
     )  # fmt: skip
-    return shares
+    return partials
 
 
-def route(shares: Tensor, routing: Routing, counts: Tensor, epilogue: Epilogue = NO_LORA) -> Routes:
+def route(partials: Tensor, routing: Routing, counts: Tensor, epilogue: Epilogue = NO_LORA) -> Routes:
     """As `reference.route`, after each token's gain and bias. It also zeroes the two `counts` that sorting adds to."""
-    splits, tokens, experts = shares.shape
-    routes = Routes(shares.new_empty(tokens, routing.top, dtype=torch.int32), shares.new_empty(tokens, routing.top))
+    splits, tokens, experts = partials.shape
+    routes = Routes(partials.new_empty(tokens, routing.top, dtype=torch.int32), partials.new_empty(tokens, routing.top))
     block = triton.next_power_of_2(experts)
     route_kernel[(tokens,)](
-        epilogue.header, epilogue.arena, epilogue.site, shares, routing.correction, routing.gains, *routes, counts,
+        epilogue.header, epilogue.arena, epilogue.linear, partials, routing.correction, routing.gains, *routes, counts,
         float(routing.scale), EXPERTS=experts, SPLITS=splits, TOP=routing.top, SIGMOID=routing.sigmoid,
         RENORMALIZE=routing.renormalize, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups, BEST=routing.group_best,
         BLOCK=block, BLOCK_GROUPS=triton.next_power_of_2(routing.groups),
-        num_warps=max(block // 256, 1), **pdl_options(shares.device),
+        num_warps=max(block // 256, 1), **pdl_options(partials.device),
     )  # fmt: skip
     return routes
 
 
 @triton.jit
-def _product(
+def _partial_gemm(
     rows: tl.tensor, live: tl.tensor, weights: tl.tensor, used: tl.tensor,
     INPUTS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -71,10 +71,10 @@ def _product(
     return total
 
 
-@triton.jit(do_not_specialize=["site", "tokens"])
+@triton.jit(do_not_specialize=["linear", "tokens"])
 def logits_kernel(
-    header: tl.tensor, arena: tl.tensor, site: tl.tensor,
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, shares: tl.tensor, tokens: tl.tensor,
+    header: tl.tensor, arena: tl.tensor, linear: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, partials: tl.tensor, tokens: tl.tensor,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, SPLITS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -83,15 +83,15 @@ def logits_kernel(
     token, expert = row[:, None], tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     rows, live, inside = x + token * INPUTS, token < tokens, expert < EXPERTS
     if header is not None:
-        runs = open_runs(header, arena, site, row, tokens, SUMMED)
+        runs = open_runs(header, arena, linear, row, tokens, SUMMED)
     await_inputs(PDL)
-    total = _product(rows, live, weight + expert * INPUTS, inside, INPUTS, SPLITS, BLOCK)
+    total = _partial_gemm(rows, live, weight + expert * INPUTS, inside, INPUTS, SPLITS, BLOCK)
     if header is not None:
         coarse, fine = tl.zeros_like(total), tl.zeros_like(total)  # a choice between experts can turn on a last bit
         for first in tl.range(0, runs.slots, SLOTS, num_stages=1, disable_licm=True):
-            member, used, scale, a, b = gather(runs, arena, site, first + tl.arange(0, SLOTS), INPUTS, EXPERTS, DTYPE)
+            member, used, scale, a, b = gather(runs, arena, linear, first + tl.arange(0, SLOTS), INPUTS, EXPERTS, DTYPE)
             expand = tl.load(b[:, None] + expert, used[:, None] & inside, 0.0)
-            shrunk = _product(rows, live, a[None, :], used[None, :], INPUTS, SPLITS, BLOCK)
+            shrunk = _partial_gemm(rows, live, a[None, :], used[None, :], INPUTS, SPLITS, BLOCK)
             shrunk = tl.where(member, shrunk * scale[None, :], 0.0)
             rounded = shrunk.to(DTYPE)
             coarse = tl.dot(rounded, expand, coarse)
@@ -99,7 +99,7 @@ def logits_kernel(
         total += coarse + fine
     if bias is not None:
         total += tl.load(bias + expert, inside & (split == 0), 0.0).to(tl.float32)
-    tl.store(shares + (split * tokens + token) * EXPERTS + expert, total, live & inside)
+    tl.store(partials + (split * tokens + token) * EXPERTS + expert, total, live & inside)
 
 
 @triton.jit
@@ -133,9 +133,9 @@ def _in_best_groups(
     return tl.max(tl.where(member, places[:, None], -1), 0) >= 0
 
 
-@triton.jit(do_not_specialize=["site"])
+@triton.jit(do_not_specialize=["linear"])
 def route_kernel(
-    header: tl.tensor, arena: tl.tensor, site: tl.tensor, shares: tl.tensor,
+    header: tl.tensor, arena: tl.tensor, linear: tl.tensor, partials: tl.tensor,
     correction: tl.tensor, gains: tl.tensor, chosen: tl.tensor, weights: tl.tensor, counts: tl.tensor, scale: float,
     EXPERTS: tl.constexpr, SPLITS: tl.constexpr, TOP: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BEST: tl.constexpr, BLOCK: tl.constexpr, BLOCK_GROUPS: tl.constexpr,
@@ -145,13 +145,13 @@ def route_kernel(
     inside = expert < EXPERTS
     if header is not None:
         adapter = tl.load(header + HEADER + token)
-        gain, bias = read_field(arena, adapter, site, GAIN), read_field(arena, adapter, site, BIAS)
+        gain, bias = read_field(arena, adapter, linear, GAIN), read_field(arena, adapter, linear, BIAS)
         gain = tl.load(locate(arena, adapter, gain, tl.float32) + expert, inside & (gain != 0), 1.0)
         bias = tl.load(locate(arena, adapter, bias, tl.float32) + expert, inside & (bias != 0), 0.0)
     await_inputs(PDL)
     logits = tl.zeros([BLOCK], tl.float32)
     for split in tl.static_range(SPLITS):
-        logits += tl.load(shares + (split * tl.num_programs(0) + token) * EXPERTS + expert, inside, 0.0)
+        logits += tl.load(partials + (split * tl.num_programs(0) + token) * EXPERTS + expert, inside, 0.0)
     if header is not None:
         logits = logits * gain + bias
     if SIGMOID:

@@ -1,4 +1,4 @@
-"""Launch settings of the experts' products: from the table that `benchmarks/experts.py` writes, or else by rule."""
+"""Launch settings of the MoE kernels: from the table that `benchmarks/experts.py` writes, or else by rule."""
 
 from msgspec import Struct
 
@@ -9,28 +9,28 @@ from loramux.kernels.tuning.tables import load_table
 REACH = 4
 
 
-class Launch(Struct, frozen=True):
+class GroupedGemmLaunch(Struct, frozen=True):
     outputs: int  # of a thread block
     row_bytes: int  # of the weight, read at a time. A packed weight is read a chunk at a time instead
     warps: int
     stages: int
 
 
-class Adapting(Struct, frozen=True):
+class ExpertLoraLaunch(Struct, frozen=True):
     block: int = 128  # inputs or outputs at a time
     warps: int = 2
     stages: int = 4
     grid: int = 528  # at most
 
 
-class Tiling(Struct, frozen=True):
-    rows: int  # visits to a tile
-    gate_up: Launch
-    down: Launch
-    adapting: Adapting = Adapting()
+class MoETiling(Struct, frozen=True):
+    rows: int  # assignments to a tile
+    gate_up: GroupedGemmLaunch
+    down: GroupedGemmLaunch
+    lora: ExpertLoraLaunch = ExpertLoraLaunch()
 
 
-class Shape(Struct, frozen=True):
+class MoEShape(Struct, frozen=True):
     card: str
     code: str
     experts: int
@@ -38,38 +38,42 @@ class Shape(Struct, frozen=True):
     width: int
 
 
-class Tuned(Struct, frozen=True):
-    shape: Shape
-    visits: int  # in a step. It serves those that it is the nearest to, up to REACH times more or fewer
-    tiling: Tiling
+class TunedTiling(Struct, frozen=True):
+    shape: MoEShape
+    assignments: int  # in a step. It serves those that it is the nearest to, up to REACH times more or fewer
+    tiling: MoETiling
 
 
 # For steps of any size, so that a row's sums run in the same order in every batch.
-INVARIANT_TILING = Tiling(32, Launch(64, 256, warps=4, stages=4), Launch(64, 256, warps=4, stages=4))
+_INVARIANT = GroupedGemmLaunch(outputs=64, row_bytes=256, warps=4, stages=4)
+INVARIANT_TILING = MoETiling(rows=32, gate_up=_INVARIANT, down=_INVARIANT)
 
 
-def tuned() -> list[Tuned]:
-    return load_table("moe", Tuned)
+def tuned() -> list[TunedTiling]:
+    return load_table("moe", TunedTiling)
 
 
-def shape_of(weights: ExpertWeights, card: str) -> Shape:
-    code = " and ".join(sorted({stack.code for stacks in weights.products for stack in stacks}))
-    return Shape(card, code, weights.experts, weights.down[0].outputs, weights.down[0].weight.shape[1])
+def shape_of(weights: ExpertWeights, card: str) -> MoEShape:
+    code = " and ".join(sorted({stack.code for stacks in weights.gemms for stack in stacks}))
+    return MoEShape(card, code, weights.experts, weights.down[0].outputs, weights.down[0].weight.shape[1])
 
 
-def choose_tiling(weights: ExpertWeights, visits: int, card: str) -> Tiling:
+def choose_tiling(weights: ExpertWeights, assignments: int, card: str) -> MoETiling:
     shape = shape_of(weights, card)
-    near = {max(e.visits / visits, visits / e.visits): e.tiling for e in tuned() if e.shape == shape}
-    return near[min(near)] if near and min(near) <= REACH else default_tiling(weights, visits)
+    near = {
+        max(e.assignments / assignments, assignments / e.assignments): e.tiling for e in tuned() if e.shape == shape
+    }
+    return near[min(near)] if near and min(near) <= REACH else default_tiling(weights, assignments)
 
 
-def default_tiling(weights: ExpertWeights, visits: int) -> Tiling:
-    """A tile holds about twice the mean expert's visits, so that most experts' weights are read once."""
-    mean = visits / weights.experts
+def default_tiling(weights: ExpertWeights, assignments: int) -> MoETiling:
+    """A tile holds about twice the mean expert's assignments, so that most experts' weights are read once."""
+    mean = assignments / weights.experts
     rows = 16 if mean <= 8 else 32 if mean <= 16 else 64 if mean <= 64 else 128
     if rows <= 32:  # only streams the weights: narrow blocks fill the card, and long reads keep its memory busy
-        packed = isinstance(weights.down[0].weight, Packed)  # but decoding those is shared better by wide ones
-        launch = Launch(128, 128, warps=4, stages=3) if packed and mean >= 1 else Launch(64, 256, warps=4, stages=3)
-        return Tiling(rows, launch, launch)
-    launch = Launch(128, 128, warps=4 if rows == 64 else 8, stages=3)
-    return Tiling(rows, launch, launch, Adapting(grid=1056))
+        packed = isinstance(weights.down[0].weight, Packed)  # but dequantizing those is shared better by wide ones
+        outputs, row_bytes = (128, 128) if packed and mean >= 1 else (64, 256)
+        launch = GroupedGemmLaunch(outputs, row_bytes, warps=4, stages=3)
+        return MoETiling(rows=rows, gate_up=launch, down=launch)
+    launch = GroupedGemmLaunch(outputs=128, row_bytes=128, warps=4 if rows == 64 else 8, stages=3)
+    return MoETiling(rows=rows, gate_up=launch, down=launch, lora=ExpertLoraLaunch(grid=1056))

@@ -13,7 +13,7 @@ from loramux.base_model.projection import Projection
 from loramux.base_model.sites import Site
 from loramux.kernels.elementwise.reference import normalize_output, rms_norm
 from loramux.kernels.mla import reference
-from loramux.kernels.mla.reference import Latent
+from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.moe.reference import route, run_experts
 from loramux.kernels.operands import Activation, HeadLayout, Input, Norm, OutputNorm, QkvTarget
 from loramux.kernels.ops import Kernels
@@ -97,19 +97,19 @@ class TorchLoraOps(LayerOps):
                 if pair and len(part):
                     part.addmm_(functional.linear(x[rows], pair.a[expert]), pair.b[expert].T, alpha=pair.scale)
 
-    def mla_compress(self, prev: Projection, y: Tensor, mla: Latent, to: QkvTarget) -> Tensor:
+    def mla_compress(self, prev: Projection, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
         queries = reference.compress(self.finish(prev, y), mla, to)
         for rows, sites in self._adapters:
-            query_norm = mla.query_norm and _own_norm(mla.query_norm, sites.get(mla.site - 1))
-            norm = _own_norm(mla.norm, sites.get(mla.site))
+            query_norm = mla.query_norm and _own_norm(mla.query_norm, sites.get(mla.linear - 1))
+            norm = _own_norm(mla.norm, sites.get(mla.linear))
             if norm is not mla.norm or query_norm is not mla.query_norm:
                 target = to._replace(positions=to.positions[rows], slots=to.slots[rows])
                 queries[rows] = reference.compress(y[rows], mla._replace(query_norm=query_norm, norm=norm), target)
         return queries
 
-    def mla_absorb(self, prev: Projection | None, queries: Tensor, mla: Latent, to: QkvTarget) -> None:
+    def mla_absorb(self, prev: Projection | None, queries: Tensor, mla: MLAWeights, to: QkvTarget) -> None:
         """`kernels.mla.fused` says how an adapter is absorbed."""
-        (heads, rank, width), updates = mla.keys.shape, self._updates(mla.site)
+        (heads, rank, width), updates = mla.keys.shape, self._updates(mla.linear)
         unrotated = self.finish(prev, queries).unflatten(1, (heads, -1))[..., :width]
         for rows, update in updates:
             if update.gain is not None:
@@ -120,10 +120,10 @@ class TorchLoraOps(LayerOps):
                 shrunk = torch.einsum("thk,hkr->thr", unrotated[rows], pair.b.unflatten(0, (heads, -1))[:, :width])
                 to.queries[rows, :, :rank].add_(shrunk @ pair.a, alpha=pair.scale)
 
-    def mla_emit(self, attended: Tensor, mla: Latent) -> Tensor:
+    def mla_emit(self, attended: Tensor, mla: MLAWeights) -> Tensor:
         heads, _, skip = mla.keys.shape
         out = reference.emit(attended, mla)
-        for rows, update in self._updates(mla.site):
+        for rows, update in self._updates(mla.linear):
             own = out[rows].unflatten(1, (heads, -1))
             if pair := update.pairs[0]:
                 b = pair.b.unflatten(0, (heads, -1))[:, skip:]

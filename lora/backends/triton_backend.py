@@ -19,9 +19,9 @@ from loramux.kernels.elementwise.rope import rope
 from loramux.kernels.lora import table, tiles
 from loramux.kernels.lora.epilogue import Epilogue
 from loramux.kernels.lora.prefill_activation import activate_prefill
-from loramux.kernels.lora.sgmv import Plan, expand, shrink
+from loramux.kernels.lora.sgmv import SgmvPlan, expand, shrink
 from loramux.kernels.mla import fused
-from loramux.kernels.mla.reference import Latent
+from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.moe.fused import fused_moe
 from loramux.kernels.operands import Activation, HeadLayout, Input, OutputNorm, QkvTarget
 from loramux.kernels.ops import triton_kernels
@@ -47,7 +47,7 @@ class _Pending(NamedTuple):
 
 
 class TritonLoraOps(LayerOps):
-    def __init__(self, plan: Plan, tiling: LoraTiling, streams: Streams, late_rows: Tensor | None) -> None:
+    def __init__(self, plan: SgmvPlan, tiling: LoraTiling, streams: Streams, late_rows: Tensor | None) -> None:
         """`late_rows` marks those whose gate-up is expanded by the activation, and not beside the GEMM."""
         super().__init__(triton_kernels())
         self.plan = plan
@@ -117,14 +117,14 @@ class TritonLoraOps(LayerOps):
         lora, invariant = self._owners(moe.router.site.index), self._tiling.batch_invariant
         return fused_moe(x, router_input, moe.experts, lora, self._streams.experts, batch_invariant=invariant)
 
-    def mla_compress(self, prev: Projection, y: Tensor, mla: Latent, to: QkvTarget) -> Tensor:
+    def mla_compress(self, prev: Projection, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
         return fused.compress(y, mla, to, self._epilogue(prev, y))
 
-    def mla_absorb(self, prev: Projection | None, queries: Tensor, mla: Latent, to: QkvTarget) -> None:
-        fused.absorb(self.finish(prev, queries), mla, to, self._owners(mla.site))
+    def mla_absorb(self, prev: Projection | None, queries: Tensor, mla: MLAWeights, to: QkvTarget) -> None:
+        fused.absorb(self.finish(prev, queries), mla, to, self._owners(mla.linear))
 
-    def mla_emit(self, attended: Tensor, mla: Latent) -> Tensor:
-        return fused.emit(attended, mla, self._owners(mla.site))
+    def mla_emit(self, attended: Tensor, mla: MLAWeights) -> Tensor:
+        return fused.emit(attended, mla, self._owners(mla.linear))
 
 
 class TritonBackend:
@@ -149,6 +149,6 @@ class TritonBackend:
         rows = -(-tokens // 4) * 4  # Triton specializes on 16-byte alignment
         length = tiles.plan_tiles(segments, rows, tiling, self._staged.numpy())
         header = self._plan[:length].copy_(self._staged[:length], non_blocking=True)
-        plan = Plan(header, self._plan[tiles.HEADER + 2 * rows :], self._arena, self._shrunk)
+        plan = SgmvPlan(header, self._plan[tiles.HEADER + 2 * rows :], self._arena, self._shrunk)
         late_rows = self._plan[tiles.HEADER + rows :] if tiling.prefill_rows else None
         return TritonLoraOps(plan, tiling, self._streams.get(tiling.priority, Streams()), late_rows)

@@ -10,8 +10,8 @@ from triton.runtime.jit import JITFunction
 from benchmarks.expert_rig import ExpertRig, Ranks, Shape
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
-from loramux.kernels.attention.sinks import drain
-from loramux.kernels.attention.triton_backend import OrderedAttention, choose_launch
+from loramux.kernels.attention.sinks import apply_sinks
+from loramux.kernels.attention.triton_backend import TritonAttention, choose_launch
 from loramux.kernels.elementwise.activation import activate
 from loramux.kernels.elementwise.norm import add_norm, finish
 from loramux.kernels.elementwise.rope import rope
@@ -30,8 +30,8 @@ from loramux.kernels.platform import Platform
 from loramux.kernels.sampling_cuda import gumbel_argmax
 from loramux.kernels.tuning.fp8_gemm import Fp8Launch, fp8_choices
 from loramux.kernels.tuning.lora import lora_tilings, tiling_for
-from tests.kernels.compile_delta import launch_delta
-from tests.kernels.compile_latent import launch_latent
+from tests.kernels.compile_gdn import launch_gdn
+from tests.kernels.compile_mla import launch_mla
 
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}  # the least of the cards that run such code
 
@@ -68,11 +68,11 @@ def compile_instead_of_launching(capability):
     return compiled
 
 
-def no_product(x, weight, *rest):
+def no_gemm(x, weight, *rest):
     return torch.empty(len(x.values), len(weight), dtype=DTYPE)
 
 
-def launch_product(outputs, inputs, tokens, launch):
+def launch_fp8_gemm(outputs, inputs, tokens, launch):
     x, weight = (torch.empty(n, inputs, dtype=torch.float8_e4m3fn) for n in (tokens, outputs))
     scales = torch.empty(outputs)
     fp8_decode_gemm(Input(x, scales), weight, scales, None, DTYPE, torch.empty(1, dtype=torch.int32), launch)
@@ -99,7 +99,7 @@ def launch_families(rig, fp8):
         rope(y, None, HeadLayout(128, False, 0.5, 2.0), to._replace(cache=to.cache.to(torch.float8_e4m3fn)))
 
 
-def launch_quantized_products(fp8):
+def launch_quantized_gemms(fp8):
     """Each kind of code, both 16-bit types and the largest tiles, though not every combination."""
     codes, ones = torch.zeros(128, 1024, dtype=torch.uint8), torch.ones(128, 8)
     x, semaphores = torch.empty(300, 1024, dtype=DTYPE), torch.empty(1, dtype=torch.int32)
@@ -131,12 +131,12 @@ def launch_experts(fp8):
         rig.base(rig.normal(tokens))
 
 
-def launch_ordered(rig, hopper):
-    """Attention at three widths, the smallest and the largest tiles of a product, and the ordered shrink."""
+def launch_batch_invariant(rig, hopper):
+    """Attention at three widths, the smallest and the largest tiles of a GEMM, and the batch-invariant shrink."""
     for width, cached in ((64, torch.float8_e4m3fn if hopper else DTYPE), (128, DTYPE), (512, DTYPE)):
         shape, queries = AttentionShape(8, 2, width, None, 1.0, DTYPE, cached), rig.normal(4, 8, width)
         view = CacheView(sinks=torch.empty(8) if width == 64 else None)
-        attention = OrderedAttention(shape, 16, 4, rig.device, choose_launch(width, hopper))
+        attention = TritonAttention(shape, 16, 4, rig.device, choose_launch(width, hopper))
         attention.run(queries, torch.empty(2, 1, 16, 2, width, dtype=cached), queries, view)
     for tokens in (1, 2048):
         batch_invariant.dense(rig.normal(64, 64), None)(rig.normal(tokens, 64))
@@ -149,19 +149,19 @@ def main():
     compiled, fp8 = compile_instead_of_launching(capability), capability >= 89
     rig = Rig(LLAMA_8B, layers=1, ranks=[8], tokens=4, device=torch.device("cpu"), fp8=fp8)
     for tiling in [None, *lora_tilings()]:
-        rig.forward([(4, 0)], tiling, no_product)()
+        rig.forward([(4, 0)], tiling, no_gemm)()
     launch_families(rig, fp8)
-    launch_delta(DTYPE)
-    launch_latent(rig)
-    launch_quantized_products(fp8)
+    launch_gdn(DTYPE)
+    launch_mla(rig)
+    launch_quantized_gemms(fp8)
     launch_experts(fp8)
-    launch_ordered(rig, capability == 90)
-    drain(torch.empty(1, 64, 64, dtype=DTYPE), torch.empty(1, 64), torch.empty(64))
+    launch_batch_invariant(rig, capability == 90)
+    apply_sinks(torch.empty(1, 64, 64, dtype=DTYPE), torch.empty(1, 64), torch.empty(64))
     rescale(rig.normal(1, 64), torch.empty(1), torch.empty(64), rig.normal(64))
     gumbel_argmax(torch.empty(1, 8), torch.empty(1, dtype=torch.int64))
     for choice in fp8_choices() if fp8 else []:
         if isinstance(choice.best, Fp8Launch):
-            launch_product(choice.outputs, choice.inputs, choice.tokens, choice.best)
+            launch_fp8_gemm(choice.outputs, choice.inputs, choice.tokens, choice.best)
     print(*sorted({kernel.name for kernel in compiled.values()}))
 
 

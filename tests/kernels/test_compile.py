@@ -14,5 +14,5 @@ def test_kernels_compile_and_fit(capability):
     command = [sys.executable, "-m", "tests.kernels.compile_all", str(capability)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert {"route_kernel", "grouped_kernel", "grouped_packed_kernel", "adapt_kernel"} <= set(done.stdout.split())
+    assert {"route_kernel", "grouped_kernel", "grouped_packed_kernel", "expert_lora_kernel"} <= set(done.stdout.split())
     assert {"shrink_kernel", "expand_kernel", "add_norm_kernel", "rope_kernel"} <= set(done.stdout.split())

@@ -49,7 +49,7 @@ def few_thread_blocks(monkeypatch):
         from loramux.kernels.moe import fused, lora
 
         monkeypatch.setattr("loramux.lora.backends.triton_backend.tiling_for", lambda *_: few(tiling_for(1), 2))
-        monkeypatch.setattr(fused, "adapt", lambda *given: lora.adapt(*given[:-1], replace(given[-1], grid=8)))
+        monkeypatch.setattr(fused, "expert_lora", lambda *args: lora.expert_lora(*args[:-1], replace(args[-1], grid=8)))
 
 
 def echo(reading, inputs, state, out, *rest):

@@ -15,7 +15,7 @@ from loramux.base_model.ops import LayerOps
 from loramux.base_model.parts import Rotary
 from loramux.base_model.projection import Projection
 from loramux.kernels.mla import fused as kernels
-from loramux.kernels.mla.reference import Latent
+from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.operands import Norm, QkvTarget
 from loramux.kernels.ops import Kernels, select_kernels, triton_kernels
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
@@ -48,7 +48,7 @@ class Layer:
         keys = normal(part.heads, part.rank, part.key_width) * part.rank**-0.5
         values = normal(part.heads, part.value_width, part.rank) * part.rank**-0.5
         norm = Norm(normal(part.rank), 1e-6)
-        self.latent = Latent(self.sites[-2].index, query_norm, norm, keys, values, part.interleaved)
+        self.latent = MLAWeights(self.sites[-2].index, query_norm, norm, keys, values, part.interleaved)
 
     def run(self, ops):
         """Each operation gets the same inputs, whatever the one before it gave."""

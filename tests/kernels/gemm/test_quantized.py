@@ -1,4 +1,4 @@
-"""The weight-only, INT8 and block FP8 products, against the matrix that was packed."""
+"""The weight-only, INT8 and block FP8 GEMMs, against the matrix that was packed."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ pytest.importorskip("triton", reason="Triton has no build for this platform")
 from loramux.kernels.gemm import weight_only
 from loramux.kernels.gemm.block_fp8 import block_fp8_gemm
 from loramux.kernels.gemm.int8 import int8_gemm
-from loramux.kernels.gemm.split_k import Tiles, new_semaphores
+from loramux.kernels.gemm.split_k import GemmTiles, new_semaphores
 
 FORMS = [
     ("int4", 128, 384),
@@ -42,8 +42,15 @@ def test_every_way_to_multiply(code, group, inputs, monkeypatch):
     assert weight.dequantized().equal(values)
     for tokens, splits, bias in [(1, 2, normal(80)), (19, 1, None)]:
         x = normal(tokens, inputs)
-        check(weight_only.multiply_packed(x, weight, bias, semaphores, Tiles(16, 64, splits, 4, 3)), x, values, bias)
-        check(weight_only.decode_then_multiply(x, weight, bias), x, values, bias)
+        check(
+            weight_only.fused_dequantize_gemm(
+                x, weight, bias, semaphores, GemmTiles(tokens=16, outputs=64, splits=splits, warps=4, stages=3)
+            ),
+            x,
+            values,
+            bias,
+        )
+        check(weight_only.dequantize_then_gemm(x, weight, bias), x, values, bias)
         check(packing.packed_gemm(x, weight, bias), x, values, bias)
     assert not semaphores.any()
 
@@ -65,7 +72,7 @@ def test_inputs_in_another_order():
     ("tokens", "outputs", "inputs"),
     [(2, 80, 1072), (70, 144, 176), *[(tokens, 6144, 4096) for tokens in (1, 30, 200, 700) if ON_GPU]],
 )
-def test_int8_product(tokens, outputs, inputs):
+def test_int8_gemm(tokens, outputs, inputs):
     torch.manual_seed(tokens)
     x, (weight, scales) = normal(tokens, inputs), reference.quantize_int8(normal(outputs, inputs))
     bias, semaphores = normal(outputs) * inputs**0.5, new_semaphores(DEVICE)
@@ -82,7 +89,7 @@ ON_A_CARD = [*((tokens, 6144, 4096) for tokens in (1, 30, 100, 201, 2048)), (201
     ("tokens", "outputs", "inputs"),
     [(2, 128, 2176), (70, 256, 256), (2, weight_only.WIDE, 128), *ON_A_CARD * ON_GPU],
 )
-def test_block_product(tokens, outputs, inputs):
+def test_block_gemm(tokens, outputs, inputs):
     """Each block of x has one size of its own, and values that FP8 holds, so that no tie can round two ways."""
     torch.manual_seed(tokens)
     runs = (normal(tokens * inputs // 128, 128) * 60).to(torch.float8_e4m3fn).to(DTYPE)

@@ -11,7 +11,7 @@ from loramux.kernels.attention.reference import TorchAttention
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
-from loramux.kernels.attention.sinks import drain
+from loramux.kernels.attention.sinks import apply_sinks
 
 
 def test_sinks():
@@ -23,7 +23,7 @@ def test_sinks():
     expected = (torch.cat([scores, sinks[:, None].expand(5, 20, 1)], 2).softmax(2)[..., :5] @ values).to(DTYPE)
 
     out = (scores.softmax(2) @ values).to(DTYPE)
-    drain(out, scores.logsumexp(2) / math.log(2), sinks)
+    apply_sinks(out, scores.logsumexp(2) / math.log(2), sinks)
     assert_near(out, expected, 2)
 
     attention, five = TorchAttention(AttentionShape(20, 1, 16, None, 1 / 4, DTYPE, DTYPE), 5), np.int32([5])

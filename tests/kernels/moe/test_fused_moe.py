@@ -23,9 +23,9 @@ from benchmarks.expert_rig import FORMS, ExpertRig, Ranks, Shape, random_stack
 from loramux.kernels.elementwise.quantization import quantize
 from loramux.kernels.lora import tiles
 from loramux.kernels.moe import fused
-from loramux.kernels.moe.grouped_gemm import multiply
-from loramux.kernels.moe.routing import logit_shares, route
-from loramux.kernels.moe.sorting import sort_visits
+from loramux.kernels.moe.grouped_gemm import grouped_gemm
+from loramux.kernels.moe.routing import partial_logits, route
+from loramux.kernels.moe.sorting import sort_assignments
 from loramux.kernels.tuning import moe
 from tests.support.arena import place, segments_of
 from tests.support.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
@@ -65,7 +65,7 @@ def test_routing(experts, routing):
         routing = routing._replace(correction=normal(experts).float() / 4 - 0.7)  # some merits are below zero
     if routing.group_best == 1:
         routing = routing._replace(gains=normal(experts).float())
-    found = route(logit_shares(x, weight), routing, counts)
+    found = route(partial_logits(x, weight), routing, counts)
     expected = reference.route(x[:3].float() @ weight.float().T, routing)
     assert found.chosen[:3].equal(expected.chosen)
     torch.testing.assert_close(found.weights[:3], expected.weights, rtol=1e-4, atol=0)
@@ -79,23 +79,23 @@ def test_the_router_adds_each_rows_adapter_in_float32_and_alike_beside_any_other
     x, mixture, own = rig.normal(21), rig.mixture, []
     for mix in [(1, 0), (2, 1), (1, None), (1, 3), (13, 0), (3, 2)], [(18, None), (3, 2)], [(17, 0), (1, 1), (3, 2)]:
         router = rig.backend.prepare(rig.segments(mix), len(x))._owners(mixture.router.site.index)
-        found = logit_shares(x, mixture.experts.router, None, True, router).sum(0)
+        found = partial_logits(x, mixture.experts.router, None, True, router).sum(0)
         torch.testing.assert_close(found, rig.logits(x, mix), rtol=0, atol=2e-4)
         own.append(found[-3:])
     assert all(each.equal(own[0]) for each in own)
 
 
 @pytest.mark.parametrize(("tokens", "experts", "top"), [(1, 4, 3), (150, 3, 1), (40, 2, 2)])
-def test_tiles_cover_each_visit_once(tokens, experts, top):
+def test_tiles_cover_each_assignment_once(tokens, experts, top):
     torch.manual_seed(tokens)
     chosen = (torch.rand(tokens, experts) + torch.arange(experts)).topk(top).indices.int()  # the first gets none
     owners = torch.tensor([7, -1, 7, 3, 7]).repeat_interleave(torch.tensor([3, 2, 20, 1, 150]))[:tokens]
     header, counts = torch.cat([torch.zeros(tiles.HEADER), owners]).int(), torch.zeros(2, dtype=torch.int32)
-    both = sort_visits(chosen.to(DEVICE), experts, counts.to(DEVICE), 16, header.to(DEVICE))
-    for adapted, (visits, listed, counts, _) in enumerate(both):
+    both = sort_assignments(chosen.to(DEVICE), experts, counts.to(DEVICE), 16, header.to(DEVICE))
+    for adapted, (assignments, listed, counts, _) in enumerate(both):
         covered = []
         for expert, start, length, _ in listed[: counts[adapted]].tolist():
-            own = visits.flatten()[start : start + length].cpu()
+            own = assignments.flatten()[start : start + length].cpu()
             if adapted:
                 own = own[(owners[own // top] == owners[own[0] // top]).cumprod(0).bool()]
             assert 0 < length <= 16
@@ -113,7 +113,7 @@ def test_each_form(forms):
 
 @pytest.mark.parametrize("height", [16, 32, 64, 128])
 def test_each_block_has_its_own_scales(height):
-    """The product is checked on the inputs as they were rounded, so its bound is that of 16 bits."""
+    """The GEMM is checked on the inputs as they were rounded, so its bound is that of 16 bits."""
     torch.manual_seed(height)
     x = (normal(5, 3, 128) * normal(5, 3, 1).exp()).flatten(1)
     with DEVICE:
@@ -121,12 +121,14 @@ def test_each_block_has_its_own_scales(height):
         chosen, counts = torch.rand(5, 3).topk(2).indices.int(), torch.zeros(2, dtype=torch.int32)
     rounded, y = quantize(x, 128), normal(10, 256)
     assert_near(Input(rounded.values.view(-1, 128), rounded.scales.flatten()), x.view(-1, 128))
-    launch = moe.Launch(2 * height if height > 16 else 64, 128, warps=8 if height == 128 else 4, stages=3)
-    multiply(rounded, chosen, (stack,), y, sort_visits(chosen, 3, counts, height)[0], launch)
+    launch = moe.GroupedGemmLaunch(
+        outputs=2 * height if height > 16 else 64, row_bytes=128, warps=8 if height == 128 else 4, stages=3
+    )
+    grouped_gemm(rounded, chosen, (stack,), y, sort_assignments(chosen, 3, counts, height)[0], launch)
     inputs = rounded.values.float() * rounded.scales.repeat_interleave(128, 1)
     weight = stack.weight.float() * stack.scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    products = (inputs @ weight.T + stack.bias).view(5, 3, 256)
-    assert_near(y, products.take_along_dim(chosen.long()[:, :, None], 1).flatten(0, 1).to(DTYPE))
+    gemms = (inputs @ weight.T + stack.bias).view(5, 3, 256)
+    assert_near(y, gemms.take_along_dim(chosen.long()[:, :, None], 1).flatten(0, 1).to(DTYPE))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, as a sigmoid saturates
@@ -192,7 +194,7 @@ def test_a_table_serves_only_its_own_card_and_shape(monkeypatch):
     weights = make_rig("fp8").mixture.experts.weights
     default = moe.default_tiling(weights, 8)
     own = replace(default, rows=64)
-    monkeypatch.setattr(moe, "tuned", lambda: [moe.Tuned(moe.shape_of(weights, "card"), 8, own)])
+    monkeypatch.setattr(moe, "tuned", lambda: [moe.TunedTiling(moe.shape_of(weights, "card"), 8, own)])
     assert moe.choose_tiling(weights, 2, "card") == moe.choose_tiling(weights, 32, "card") == own
     assert moe.choose_tiling(weights, 33, "card") == moe.choose_tiling(weights, 8, "other") == default
     assert moe.choose_tiling(make_rig("int8").mixture.experts.weights, 8, "card") == default

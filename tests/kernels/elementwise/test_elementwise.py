@@ -37,6 +37,13 @@ def test_activate(activation, width, fp8):
     assert_near(OURS.activate(y, activation, fp8), REFERENCE.activate(y, activation, fp8))
 
 
+@pytest.mark.parametrize(("silu", "width"), [(True, 96), (False, 96), (False, 1)])
+def test_gate(silu, width):
+    torch.manual_seed(0)
+    x, gates = normal(3, 12, 128)[..., :96], normal(3, 13, 2, width)[:, 1:, 1] * 3
+    assert_near(OURS.gate(x, gates, silu), REFERENCE.gate(x, gates, silu))
+
+
 def test_quantize_keeps_a_row_of_zeros():
     x = normal(3, 80)
     x[1] = 0

@@ -1,6 +1,6 @@
-"""Each operation of `--deterministic` gives a row the same bits among any others, and agrees with its reference.
+"""Batch invariance: each operation gives a row the same bits among any others, and agrees with its reference.
 
-On a GPU these run at an 8B model's shapes. In Triton's interpreter the dense products are only compared with their
+On a GPU these run at an 8B model's shapes. In Triton's interpreter the dense GEMMs are only compared with their
 references.
 """
 
@@ -22,7 +22,7 @@ from loramux.base_model.sites import Site, Slice
 from loramux.kernels import sampling
 from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
 from loramux.kernels.attention.reference import TorchAttention
-from loramux.kernels.attention.triton_backend import OrderedAttention
+from loramux.kernels.attention.triton_backend import TritonAttention
 from loramux.kernels.elementwise.reference import quantize
 from loramux.kernels.gemm import batch_invariant, reference
 from loramux.kernels.gemm.dense import in_blocks
@@ -80,7 +80,7 @@ def test_attention_in_any_chunks(case):
         attention.run(queries[positions], cache, out, view)
         return positions, out
 
-    ours = OrderedAttention(shape, 16, length, DEVICE)
+    ours = TritonAttention(shape, 16, length, DEVICE)
     _, whole = attend(ours, [(0, length)])
     assert_near(whole, attend(TorchAttention(shape, 16), [(0, length)], cache=cache.float())[1], roundings=2)
     cuts = [0, *sorted(rng.sample(range(1, length), 3)), length]
@@ -91,7 +91,7 @@ def test_attention_in_any_chunks(case):
         assert found.equal(whole[positions]), name
 
 
-def product_of(form, outputs, inputs):
+def gemm_of(form, outputs, inputs):
     """Ours, and its reference."""
     torch.manual_seed(0)
     weight, bias = normal(outputs, inputs) * inputs**-0.5, normal(outputs)
@@ -117,8 +117,8 @@ def product_of(form, outputs, inputs):
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(4096, 14336), (28672, 4096)] if ON_GPU else [(80, 272)])
 @pytest.mark.parametrize("form", ["fp8", "16 bits", "head", "int8", "int4", *["block fp8"] * ON_GPU])
-def test_products_of_any_number_of_rows(form, outputs, inputs):
-    (ours, expected), x = product_of(form, outputs, inputs), normal(1300 if ON_GPU else 19, inputs)
+def test_gemms_of_any_number_of_rows(form, outputs, inputs):
+    (ours, expected), x = gemm_of(form, outputs, inputs), normal(1300 if ON_GPU else 19, inputs)
     assert_near(ours(x), expected(x), roundings=5 if "fp8" in form else 1)  # a Hopper sums FP8 in 14 bits
     if ON_GPU:
         assert differing(ours, x) == []
@@ -126,7 +126,7 @@ def test_products_of_any_number_of_rows(form, outputs, inputs):
 
 @needs_gpu
 def test_every_candidate_tile_gives_the_same_bits():
-    (ours, _), x = product_of("fp8", 4096, 14336), normal(300, 14336)
+    (ours, _), x = gemm_of("fp8", 4096, 14336), normal(300, 14336)
     assert [tiles for tiles in CANDIDATES if not ours(x, tiles=tiles).equal(ours(x))] == []
 
 
@@ -183,7 +183,7 @@ def test_experts_beside_any_neighbours(form):
 
 
 @needs_gpu
-def test_torch_calls_of_the_ends():
+def test_torch_calls_of_the_embedding_and_head():
     torch.manual_seed(0)
     x, gain, a, b = normal(1300, 4096), normal(4096), normal(16, 4096), normal(32003, 16)
     assert differing(lambda x: functional.rms_norm(x, gain.shape, gain, 1e-5), x) == []

@@ -12,7 +12,7 @@ from loramux.kernels.tuning.fp8_gemm import Fp8Launch, fp8_choices
 from tests.numerics import DEVICE, DTYPE, assert_near, normal
 
 
-def check_product(tokens, outputs, inputs, multiply):
+def check_gemm(tokens, outputs, inputs, multiply):
     torch.manual_seed(tokens)
     x, (weight, scales) = reference.quantize(normal(tokens, inputs)), reference.quantize(normal(outputs, inputs))
     for bias in (None, normal(outputs) * inputs**0.5):
@@ -21,20 +21,20 @@ def check_product(tokens, outputs, inputs, multiply):
 
 
 @pytest.mark.parametrize(("tokens", "splits"), [(1, 4), (19, 1), (33, 2)])
-def test_thin_product(tokens, splits):
+def test_decode_gemm(tokens, splits):
     semaphores = torch.zeros(2, dtype=torch.int32, device=DEVICE)
     launch = Fp8Launch(block_outputs=64, block_inputs=64, splits=splits, ahead=64, warps=4, stages=3)
-    check_product(tokens, 128, 512, lambda *operands: fp8_decode_gemm(*operands, semaphores, launch))
+    check_gemm(tokens, 128, 512, lambda *operands: fp8_decode_gemm(*operands, semaphores, launch))
     assert not semaphores.any()
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-def test_every_tuned_product():
+def test_every_tuned_gemm():
     from loramux.kernels.gemm.fp8 import Fp8Gemm
 
-    products = Fp8Gemm(DEVICE)
+    gemms = Fp8Gemm(DEVICE)
     for choice in fp8_choices():
-        check_product(max(choice.tokens - 3, 1), choice.outputs, choice.inputs, products)
+        check_gemm(max(choice.tokens - 3, 1), choice.outputs, choice.inputs, gemms)
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
@@ -42,7 +42,7 @@ def test_every_tuned_product():
 def test_every_library_that_a_table_may_name(library):
     from loramux.kernels.gemm.fp8 import Fp8Gemm
 
-    check_product(573, 4096, 14336, lambda *operands: Fp8Gemm(DEVICE).run(library, *operands))
+    check_gemm(573, 4096, 14336, lambda *operands: Fp8Gemm(DEVICE).run(library, *operands))
 
 
 @pytest.mark.parametrize("biased", [False, True])
