@@ -5,9 +5,9 @@ import shutil
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.base_model.test_families import edit_config
 from tests.experts import STACKS, edit_weights
 from tests.families import make_family, rope
+from tests.support.model_files import edit_config
 
 YARN = rope("yarn", factor=8.0, original_max_position_embeddings=64, truncate=False)
 # As in the published ones, the experts are as wide as the model, and that is no multiple of 128.

@@ -15,7 +15,6 @@ from loramux.base_model.experts import load_mixture
 from loramux.base_model.families import FAMILIES
 from loramux.base_model.ranks.checkpoint import RankCheckpoint
 from loramux.base_model.ranks.split import Split
-from tests.base_model.test_families import SCORED, TOLERANCE, edit_config, error, generate, start
 from tests.checkpoints import (
     FORMATS,
     GPTQ,
@@ -41,6 +40,8 @@ from tests.experts import (
 )
 from tests.kinds import Kind, misscaled
 from tests.quantized import round_activations, round_rows, round_rows_int8
+from tests.support.model_files import edit_config
+from tests.support.scored_runs import SCORED, TOLERANCE, error, generate, start
 from tests.tiny import load_oracle
 
 

@@ -1,49 +1,22 @@
 """Each family and rotary type against transformers with PEFT."""
 
-import json
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, DynamicCache
 
-from loramux.app.messages import EngineSettings
 from loramux.base_model.blocks import attention
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.families import FAMILIES
 from loramux.lora.adapter import AdapterRejected
 from tests.adapters import read_adapter
-from tests.engines import Harness
 from tests.families import GEMMA, KINDS, MODELS, SHORT, family_config, longrope, make_family, rope, write_model
 from tests.kinds import Kind, misscaled
 from tests.serving import serve
+from tests.support.model_files import edit_config
+from tests.support.scored_runs import PROMPT, SCORED, TOLERANCE, error, generate, start
 from tests.tiny import load_oracle, make_adapter, oracle_logprobs
-
-TOLERANCE = 1e-3
-SCORED = {"logprobs": True, "prompt_logprobs": True}
-PROMPT = list(range(5, 45))
-
-
-def start(model, adapters=None, overlap=None, **settings):
-    memory = {"kv_memory": 4 << 20, "adapter_memory": 8 << 20}
-    return Harness(EngineSettings(model_folder=str(model), **memory | settings), adapters, overlap)
-
-
-def generate(model, **settings):
-    harness = start(model, **settings)
-    return harness.run([harness.request(PROMPT, max_new_tokens=4, **SCORED)])[0]
-
-
-def error(result, oracle):
-    assert result.finish == "length", result.failure
-    return (result.logprobs - result.expected(oracle_logprobs(oracle, result.ids))).abs().max()
-
-
-def edit_config(folder, drop=(), **changes):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in drop} | changes))
-    return folder
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ from loramux.base_model.decoder import Decoder
 from loramux.kernels.operands import Input
 from loramux.lora.adapter import AdapterRejected
 from tests.adapters import read_adapter
-from tests.base_model.quantized_parity import assert_matches_peft
-from tests.base_model.test_llama import configured, edit_config, edit_tensors
 from tests.checkpoints import FORMATS, GPTQ, WHOLE_BLOCKS, scheme, schemes, write_quantized
 from tests.quantized import round_rows_int8, write_dequantized
+from tests.support.model_files import configured, edit_config, edit_tensors
+from tests.support.quantized_parity import assert_matches_peft
 from tests.tiny import make_adapter, make_model
 
 Q = "model.layers.0.self_attn.q_proj"
@@ -85,7 +85,7 @@ def test_weights_stay_quantized(tmp_path, name, bits):
 
 def test_modelopts_own_config_file(source, tmp_path):
     folder, plain = write_quantized(source, tmp_path, FORMATS["nvfp4_modelopt"])
-    edit_config(folder, lambda config: config.pop("quantization_config"))
+    edit_config(folder, ["quantization_config"])
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     torch.testing.assert_close(Checkpoint(folder).weight(Q), Checkpoint(plain).weight(Q))
     with pytest.raises(ModelRejected, match="quantized already"):

@@ -8,12 +8,12 @@ from loramux.base_model.config import ModelRejected
 from loramux.base_model.ranks.split import Split
 from loramux.lora.adapter import AdapterRejected
 from tests.adapters import read_adapter
-from tests.base_model.test_families import SCORED, TOLERANCE, error, start
 from tests.experts import ATTENTION, EVERYTHING, STACKS, reverse, stacked
 from tests.gpt_oss import SMALL, make_gpt_oss, to_mxfp4
 from tests.kinds import Kind, edit_config, misscaled
 from tests.parity import run_waves
 from tests.published import check_maps, each
+from tests.support.scored_runs import SCORED, TOLERANCE, error, start
 
 KINDS = {
     "everything": EVERYTHING,

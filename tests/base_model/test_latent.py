@@ -10,13 +10,14 @@ from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.ranks.split import Split
 from loramux.lora.adapter import AdapterRejected
 from tests.adapters import read_adapter
-from tests.base_model.test_families import PROMPT, SCORED, TOLERANCE, edit_config, error, start
 from tests.checkpoints import FORMATS, write_quantized
 from tests.experts import PROJECTIONS, Apart, edit_weights
 from tests.kinds import INVOCATION, Kind, misscaled
 from tests.latent import ATTENTION, KINDS, MODELS, make_latent
 from tests.parity import run_waves
 from tests.serving import serve
+from tests.support.model_files import edit_config
+from tests.support.scored_runs import PROMPT, SCORED, TOLERANCE, error, start
 from tests.tiny import load_oracle, oracle_logprobs
 
 ABSORBED = Kind({"target_modules": ["kv_b_proj"], "r": 5})

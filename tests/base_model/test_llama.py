@@ -1,6 +1,5 @@
 """The decoder against transformers, in each form that a Llama checkpoint takes."""
 
-import json
 import shutil
 
 import pytest
@@ -9,7 +8,7 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams
 from huggingface_hub import constants
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from loramux.app.messages import EngineSettings
@@ -20,6 +19,7 @@ from loramux.base_model.download import fetch_model
 from tests.engines import Harness
 from tests.kinds import KINDS, misscaled
 from tests.quantized import base_projections, round_activations, write_dequantized
+from tests.support.model_files import configured, edit_config, edit_tensors
 from tests.tiny import load_oracle, make_adapter, make_model, oracle_logprobs
 
 PROMPT = list(range(5, 45))
@@ -33,12 +33,6 @@ def generate(folder, **settings):
 
 def error(result, oracle):
     return (result.logprobs - result.expected(oracle_logprobs(oracle, result.ids))).abs().max()
-
-
-def edit_config(folder, edit):
-    config = json.loads((folder / "config.json").read_text())
-    edit(config)
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 @pytest.mark.parametrize(
@@ -60,11 +54,8 @@ def test_shards_and_a_config_of_transformers_4(tmp_path):
     oracle = load_oracle(make_model(tmp_path / "whole", rope_parameters=rope))
     oracle.save_pretrained(tmp_path / "old", max_shard_size="100KB")
 
-    def to_version_4(config):
-        config["rope_scaling"], config["torch_dtype"] = config.pop("rope_parameters"), config.pop("dtype")
-        config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
-
-    edit_config(tmp_path / "old", to_version_4)
+    old = {"rope_scaling": {"rope_type": "llama3"} | LLAMA3, "rope_theta": 500.0, "torch_dtype": "float32"}
+    edit_config(tmp_path / "old", ("rope_parameters", "dtype"), **old)
     assert len(list((tmp_path / "old").glob("*.safetensors"))) > 1
     assert error(generate(tmp_path / "old")[0], oracle) < 1e-4
 
@@ -101,19 +92,6 @@ def test_fp8_with_adapters_that_see_unrounded_activations(model_folder, tmp_path
     # An activation within float32's error of a tie can round either way, and spoils its sequence.
     assert all(matches(name, adapters.get(name)) >= 8 for name in names)
     assert matches("lora", misscaled(adapters["lora"], tmp_path / "off")) == 0
-
-
-def edit_tensors(edit):
-    def apply(folder):
-        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-        edit(tensors)
-        save_file(tensors, folder / "model.safetensors")
-
-    return apply
-
-
-def configured(**changes):
-    return lambda folder: edit_config(folder, lambda config: config.update(changes))
 
 
 @pytest.mark.parametrize(

@@ -23,10 +23,10 @@ from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.download import fetch_model
 from loramux.base_model.sites import of_expert
-from tests.base_model.quantized_parity import assert_matches_peft
 from tests.engines import Harness
 from tests.experts import make_mixture
 from tests.quantized import round_blocks, round_rows, round_rows_int8
+from tests.support.quantized_parity import assert_matches_peft
 from tests.tiny import make_model
 
 pytestmark = pytest.mark.quantizers

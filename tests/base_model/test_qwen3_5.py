@@ -13,13 +13,14 @@ from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.weights import WeightOnly
 from loramux.lora.adapter import AdapterRejected
 from tests.adapters import read_adapter
-from tests.base_model.test_families import SCORED, TOLERANCE, edit_config, error, start
 from tests.checkpoints import FORMATS
 from tests.experts import edit_weights
 from tests.hybrids import FULL, KINDS, LINEAR, SPARSE_KINDS, TARGETS, Rounded, hybrid_config, make_hybrid, remember
 from tests.images import make_seeing
 from tests.kinds import Kind, edit_tensors, misscaled
 from tests.serving import serve
+from tests.support.model_files import edit_config
+from tests.support.scored_runs import SCORED, TOLERANCE, error, start
 from tests.tiny import load_oracle, make_adapter, make_tokenizer, oracle_logprobs, perturb
 
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}

@@ -13,9 +13,9 @@ from loramux.lora.mix import mix_adapters
 from loramux.lora.packed import packed_size
 from loramux.lora.saved import open_adapter
 from tests.adapters import read_adapter
-from tests.base_model.test_families import SCORED, TOLERANCE, error, start
 from tests.experts import ATTENTION, EVERYTHING, EVERYTHING_APART, STACKS, make_mixture, reverse, stacked
 from tests.kinds import Kind, edit_config, edit_tensors, misscaled
+from tests.support.scored_runs import SCORED, TOLERANCE, error, start
 from tests.tiny import load_oracle
 
 BLOCK = "base_model.model.model.layers.0.block_sparse_moe"

@@ -5,35 +5,19 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.sites import HEAD
 from loramux.lora import ends
 from loramux.lora.base_rows import base_rows
 from loramux.lora.packed import packed_size
 from tests.adapters import read_adapter
-from tests.engines import Harness
 from tests.kinds import KINDS, TRAINED, kinds_for, misscaled
+from tests.support.scored_runs import TOLERANCE
+from tests.support.top_logprobs import SCORING, error, start
 from tests.tiny import VOCAB, load_oracle, make_model, oracle_logprobs
 
-TOLERANCE = 1e-3
 BASES = {"untied": {}, "tied": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}}
 CASES = [(base, name) for base in BASES for name, kind in KINDS.items() if not kind.needs or kind.needs in BASES[base]]
-SCORING = {"max_new_tokens": 4, "logprobs": True, "prompt_logprobs": True, "top_logprobs": 20}
-
-
-def start(model, adapters, **settings):
-    memory = {"kv_memory": 16 << 20, "adapter_memory": 32 << 20}
-    return Harness(EngineSettings(model_folder=str(model), **memory, **settings), adapters)
-
-
-def error(result, expected):
-    """The largest difference from the oracle's logprobs, over the sequence's tokens and their alternatives."""
-    assert result.finish == "length", result.failure
-    scores = result.prompt_scores + result.scores
-    ids, logprobs = (torch.tensor([[top[n] for top in score.top] for score in scores]) for n in (0, 1))
-    alternatives = (logprobs - expected[:-1].gather(1, ids)).abs().max()
-    return max(alternatives, (result.logprobs - result.expected(expected)).abs().max())
 
 
 @dataclass

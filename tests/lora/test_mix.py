@@ -8,7 +8,8 @@ from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
 from loramux.lora.saved import open_adapter
 from tests.kinds import KINDS
-from tests.lora.test_kinds import SCORING, TOLERANCE, error, start
+from tests.support.scored_runs import TOLERANCE
+from tests.support.top_logprobs import SCORING, error, start
 from tests.tiny import load_oracle, oracle_logprobs
 
 MIXES = [

@@ -14,7 +14,8 @@ from loramux.app.cli.main import app
 from loramux.app.messages import EngineSettings
 from loramux.base_model.download import fetch_model
 from tests.engines import Harness
-from tests.lora.test_kinds import SCORING, TOLERANCE, error
+from tests.support.scored_runs import TOLERANCE
+from tests.support.top_logprobs import SCORING, error
 from tests.tiny import PROJECTIONS, load_oracle, oracle_logprobs
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
