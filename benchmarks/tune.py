@@ -41,7 +41,7 @@ SETTINGS = [
     (128, 4, 2, 168),
     (128, 4, 3, None),
 ]
-GRIDS = [132, 264, 396, 528, 792]
+GRIDS = [132, 264, 396, 528, 792, 1056]
 LEAST = [0, 128, 256, 512]
 AHEAD = [0, 512, 1024, 2048, 4096]
 LIBRARIES = ["torch", "unscaled", "sgl-kernel"]

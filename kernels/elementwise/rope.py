@@ -13,7 +13,7 @@ from loramux.kernels.lora.lookup import NORM, locate, read_field
 from loramux.kernels.operands import HeadLayout, OutputNorm, QkvTarget
 from loramux.kernels.pdl import await_inputs, pdl_options
 
-COLUMNS, WARPS = 2048, 4  # for a thread block
+COLUMNS, WARPS = 8192, 8  # for a thread block
 
 
 def rope(
