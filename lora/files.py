@@ -16,12 +16,15 @@ GENERATION = "generation_config.json"
 VOCABULARY = r"tokenizer(\.\d[\d.]{0,20})?\.json|(tokenizer|tiktoken)\.model|tekken\.json|vocab\.json|merges\.txt"
 TOKENIZER_SETTINGS = r"(tokenizer_config|special_tokens_map|added_tokens)\.json"
 TEMPLATES = r"chat_template\.(jinja|json)|additional_chat_templates/[^/\\]{1,100}\.jinja"
+IMAGE_PROCESSOR = r"(pre)?processor_config\.json"
 MODULE_FOLDER = r"\d{1,2}_[A-Za-z]{1,40}"  # as sentence-transformers names them
 SENTENCE_MODULES = (
     r"(modules|config_sentence_transformers|sentence_bert_config)\.json|"
     rf"{MODULE_FOLDER}/(config\.json|model\.safetensors)"
 )
-SIDE_FILE = re.compile("|".join((VOCABULARY, TOKENIZER_SETTINGS, TEMPLATES, re.escape(GENERATION), SENTENCE_MODULES)))
+SIDE_FILE = re.compile(
+    "|".join((VOCABULARY, TOKENIZER_SETTINGS, TEMPLATES, re.escape(GENERATION), IMAGE_PROCESSOR, SENTENCE_MODULES))
+)
 SIDE_FOLDER = re.compile(f"additional_chat_templates|{MODULE_FOLDER}")
 MAX_SIDE_FILES = 64
 

@@ -29,7 +29,7 @@ COPY_SUFFIX = re.compile(
 class Inspector:
     def __init__(self, checkpoint: Checkpoint, base_name: str, dtype: torch.dtype, max_rank: int) -> None:
         self._checkpoint, self._base_name, self._dtype, self._max_rank = checkpoint, base_name, dtype, max_rank
-        self._text = TextComparer(checkpoint.folder)
+        self._text = TextComparer(checkpoint.folder, takes_images=bool(checkpoint.config.vision))
 
     def inspect(self, folder: Path) -> Summary:
         """Raises AdapterRejected. Of the base's weights it reads only those that the adapter saved a copy of."""

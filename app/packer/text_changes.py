@@ -26,7 +26,15 @@ from loramux.app.text.sentence_model import MODULES
 from loramux.app.text.tokenizer_files import tokenizer_files
 from loramux.base_model.config import ModelRejected
 from loramux.lora.adapter import AdapterRejected, quote
-from loramux.lora.files import GENERATION, SENTENCE_MODULES, TEMPLATES, list_folder, refuse_lfs_pointer, side_files
+from loramux.lora.files import (
+    GENERATION,
+    IMAGE_PROCESSOR,
+    SENTENCE_MODULES,
+    TEMPLATES,
+    list_folder,
+    refuse_lfs_pointer,
+    side_files,
+)
 
 REMEMBERED = 1024  # a fleet of adapters from one trainer has the same files, and loading a tokenizer is slow
 SANDBOXES = 4  # so that one slow tokenizer does not hold up other registrations. Each starts when it is first needed
@@ -40,8 +48,8 @@ class TextChanges(NamedTuple):
 
 
 class TextComparer:
-    def __init__(self, model_folder: Path) -> None:
-        self._folder = model_folder
+    def __init__(self, model_folder: Path, takes_images: bool) -> None:
+        self._folder, self._takes_images = model_folder, takes_images
         self._known: Recent[bytes, TextChanges] = Recent(REMEMBERED)
         self._lock = threading.Lock()
         self._idle: LifoQueue[Sandbox] = LifoQueue()
@@ -49,7 +57,10 @@ class TextComparer:
             self._idle.put(Sandbox())
 
     def compare(self, folder: Path) -> TextChanges:
-        if not (files := _read_side_files(folder)):
+        files = _read_side_files(folder)
+        if not self._takes_images:
+            files = {name: files[name] for name in files if not re.fullmatch(IMAGE_PROCESSOR, name)}
+        if not files:
             return TextChanges([])
         key = digest_contents(files)
         if (changes := self._known.get(key)) is None:
@@ -105,6 +116,8 @@ class TextComparer:
             kept |= {*tokenizer, *_matching(TEMPLATES, files), GENERATION}
         if own.eos_ids != base.eos_ids or _sampling(own) != _sampling(base):
             kept.add(GENERATION)
+        if own.image_scaling:
+            kept |= _matching(IMAGE_PROCESSOR, files)
         if MODULES in files:
             kept |= _matching(SENTENCE_MODULES, files)
         tokens = own.tokenizer.get_vocab_size() if own.has_own_tokenizer else None

@@ -16,6 +16,7 @@ from loramux.app.errors import Problem
 from loramux.app.generation_config import GenerationDefaults, read_generation_config
 from loramux.app.text import harmony
 from loramux.app.text.files import ModelTokens, read_file, read_side_files
+from loramux.app.text.image_processor import read_image_scaling
 from loramux.app.text.own_tokenizer import OwnTokenizer
 from loramux.app.text.sandbox import Sandbox
 from loramux.app.text.saved import SavedTokenizer, save_tokenizer
@@ -101,6 +102,8 @@ class Codec:
                     raise
                 self.sentence_model = error.with_traceback(None)  # the base can still generate
 
+        self.image_scaling = read_image_scaling(files, folder) if adapter else None
+
         if self._own:
             self.special_ids, self._added_ids = self._own.special_ids, self._own.added_ids
         else:
@@ -171,11 +174,6 @@ class Codec:
             if length >= len(text) or len(ids) > limit + 256:  # the cut can add tokens to the word that it splits
                 return ids
             length *= 2
-
-    def template_for(self, tools: bool) -> str:
-        """The template that transformers would pick for a chat with or without tools, or "" if there is none."""
-        named = by_name(self.chat_template)
-        return named.get("tool_use" if tools and "tool_use" in named else "default", "")
 
     def render(self, chat: Chat) -> str:
         if self._adapter and self._confines_template:
