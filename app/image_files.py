@@ -36,6 +36,7 @@ class ImageFile(NamedTuple):
     path: str  # where it is in the request
     content: bytes
     tokens: int
+    sight: Sight  # how it is to be scaled
 
 
 def open_image(path: str, url: str, sight: Sight, settings: Settings) -> ImageFile:
@@ -51,11 +52,12 @@ def open_image(path: str, url: str, sight: Sight, settings: Settings) -> ImageFi
     if max(width, height) > MAX_ASPECT * min(width, height):
         detail = f"is {width:,} by {height:,} pixels, and one side may be at most {MAX_ASPECT} times the other"
         raise _invalid(path, f"{detail}. Crop or pad it.")
-    return ImageFile(path, content, math.prod(token_grid(height, width, sight)))  # the same if EXIF turns it
+    return ImageFile(path, content, math.prod(token_grid(height, width, sight)), sight)  # the same if EXIF turns it
 
 
-def decode_image(file: ImageFile, sight: Sight, salt: str) -> tuple[Pixels, int, int]:
+def decode_image(file: ImageFile, salt: str) -> tuple[Pixels, int, int]:
     """With its rows and columns of tokens. Pillow and hashlib release the GIL."""
+    sight = file.sight
     with _opened(file.path, file.content) as stored:
         stored.load()
         ImageOps.exif_transpose(stored, in_place=True)

@@ -80,7 +80,7 @@ class SeeingHarness(Harness):
         ids, images, third = [], [], len(text) // 3
         pictures = pictures_for(text if seed_of_pictures is None else [seed_of_pictures], sight.side)
         for before, image in zip((text[:third], text[third : 2 * third], []), pictures, strict=True):
-            pixels, rows, columns = decode_image(open_image("", data_url(saved(image)), sight, LIMITS), sight, "")
+            pixels, rows, columns = decode_image(open_image("", data_url(saved(image)), sight, LIMITS), "")
             self.engine.handle(pixels)
             images.append(PlacedImage(len(ids) + len(before) + 1, rows, columns, pixels.digest))
             ids += [*before, START, *[IMAGE] * (rows * columns), END]

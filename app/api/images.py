@@ -50,6 +50,8 @@ class Images:
         """Widen each image's one token among the ids to as many as it takes. For a thread."""
         if not (chat.images and (sight := self.sight)):
             return ModelInput(ids)
+        if codec.image_scaling:
+            sight = codec.image_scaling.within(sight)
         files = [open_image(path, url, sight, self._settings) for path, url in chat.images.items()]
         if len(ids) > limit:
             return ModelInput(ids)
@@ -72,7 +74,7 @@ class Images:
         _hold_memory(sum(file.tokens for file in images.values()) * self.sight.side**2 * len("RGB"))
         placed, loop = [], asyncio.get_running_loop()
         for start, file in images.items():  # one at a time, so that requests take turns
-            pixels, rows, columns = await loop.run_in_executor(self._decoders, decode_image, file, self.sight, salt)
+            pixels, rows, columns = await loop.run_in_executor(self._decoders, decode_image, file, salt)
             self._use(pixels)
             held.callback(self._release, pixels.digest)
             placed.append(PlacedImage(start, rows, columns, pixels.digest))

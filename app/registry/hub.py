@@ -42,6 +42,7 @@ async def fetch_from_hub(source: str, draft: Draft, max_bytes: int) -> None:
         check_sizes({name: below[name] for name in names}, max_bytes)
         scratch = draft.path / ".hub"  # not the hub's cache, which nothing would ever empty
         for name in names:  # by commit, so that a push meanwhile cannot mix two versions
+            await draft.make_room(below[name])
             await _run(partial(api.hf_hub_download, repo, inside + name, revision=info.sha, local_dir=scratch))
             await draft.copy_path(name, scratch / inside / name)
         await asyncio.to_thread(shutil.rmtree, scratch)

@@ -55,7 +55,7 @@ FILES = {
 
 
 def read(url, limits=LIMITS, salt=""):
-    return decode_image(open_image("here", url, SIGHT, limits), SIGHT, salt)
+    return decode_image(open_image("here", url, SIGHT, limits), salt)
 
 
 def test_files_as_they_are_saved():

@@ -1,11 +1,13 @@
 """Images through the engine and through a server, against transformers with PEFT."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import openai
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoTokenizer, Qwen2VLImageProcessorPil, Qwen3VLProcessor, Qwen3VLVideoProcessor
 
 from loramux.app.engine import viewer
@@ -152,13 +154,26 @@ def test_over_http(model, folders):
                 logprobs.gather(1, ids[0, len(prompt) :, None])[:, 0].tolist(), abs=TOLERANCE
             )
             assert reply["usage"]["prompt_tokens"] == len(prompt)
-            assert server.http.post("/tokenize", json={"messages": chat(*parts)}).json()["tokens"] == prompt
+            assert (
+                server.http.post("/tokenize", json={"model": "a", "messages": chat(*parts)}).json()["tokens"] == prompt
+            )
             return reply, prompt
 
         (first, prompt), (other, same_ids) = ask("See ", cat, question, large), ask("See ", dog, question, large)
         again, _ = ask("See ", cat, question, large)
         assert prompt == same_ids and other["usage"]["cached_tokens"] <= prompt.index(IMAGE)
         assert again["usage"]["cached_tokens"] > prompt.index(IMAGE) + 48
+
+        size = {"shortest_edge": pil.size.shortest_edge, "longest_edge": pil.size.longest_edge // 4}
+        smaller = Qwen2VLImageProcessorPil.from_pretrained(model, size=size, resample=Image.Resampling.BILINEAR)
+        processor.image_processor = smaller
+        processor.save_pretrained(own := shutil.copytree(folders["plain"], model.parent / "smaller"))
+        assert server.add("a", own)["version"] == 2
+        assert len(ask("See ", cat, question, large)[1]) < len(prompt)
+        smaller.image_mean = [0.1] * 3
+        processor.save_pretrained(own)
+        assert "image_mean" in server.http.put("/admin/adapters/a", json={"source": str(own)}).json()["detail"]
+        server.add("a", folders["plain"])
 
         with closing(openai.OpenAI(base_url=f"{server.url}/v1", api_key=ADMIN_KEY)) as client:
             options = {"n": 3, "temperature": 0, "max_tokens": 3, "logit_bias": {str(IMAGE): -100}, "logprobs": True}

@@ -2,12 +2,13 @@ import asyncio
 import gc
 import json
 import logging
+import random
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer
 
 from loramux.app.errors import Problem
@@ -120,6 +121,23 @@ def test_the_bases_older_files_do_not_override_an_adapters_eos(model_folder, tmp
     codecs = Codecs(base, None)
     own = codecs.load({path.name: path.read_bytes() for path in (tmp_path / "own").iterdir()}, sandbox)
     assert (codecs.base.eos_ids, own.eos_ids) == ({EOS}, {EOS, VOCAB})
+
+
+def test_an_own_tokenizer_in_a_sandbox_encodes_and_decodes_as_transformers(model_folder, tmp_path, sandbox):
+    tokenizer, words = make_tokenizer(), ["purr", " ", "é", "<tool>", "<|end|>", "</s>", "😀", "\n", "pur", "r"]
+    tokenizer.add_tokens(["purr", AddedToken("<tool>", lstrip=True)])
+    tokenizer.add_special_tokens({"eos_token": "<|end|>"})
+    tokenizer.save_pretrained(tmp_path)
+    codec = Codecs(model_folder, None).load({path.name: path.read_bytes() for path in tmp_path.iterdir()}, sandbox)
+    assert codec.has_own_tokenizer
+    chance = random.Random(0)
+    for _ in range(200):
+        text, special = "".join(chance.choices(words, k=chance.randrange(12))), chance.random() < 0.5
+        expected = tokenizer(text, add_special_tokens=special, return_offsets_mapping=True)
+        tokens = codec.tokenize(text, special, details=True)
+        assert (tokens.ids, tokens.offsets) == (expected["input_ids"], expected["offset_mapping"])
+        ids = [*tokens.ids, *chance.choices(range(len(tokenizer)), k=4)]
+        assert codec.tokenizer.decode(ids, special) == tokenizer.decode(ids, skip_special_tokens=special)
 
 
 def test_a_failure_of_the_servers_disk_is_a_503_and_is_not_kept(model_folder, tmp_path, monkeypatch, sandbox):
