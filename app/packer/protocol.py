@@ -19,7 +19,7 @@ class Summary(Struct, kw_only=True):
     vocab_size: int
     invocation_tokens: list[int] | None  # aLoRA's
     text_files: list[str]  # tokenizer, template and generation files that differ in meaning from the base's
-    has_template: bool = False  # it was saved with a chat template, even if that is the base's and so is not kept
+    has_template: bool = False  # it was saved with the base's chat template, which is not among `text_files`
     kinds: list[str]  # such as LoRA, DoRA or replaced norms
 
 

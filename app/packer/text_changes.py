@@ -44,7 +44,7 @@ MAX_SIDE_BYTES = 2 * MAX_TEXT_FILE  # they are held in memory together
 class TextChanges(NamedTuple):
     files: list[str]
     tokens: int | None = None  # how many the adapter's tokenizer has, if that differs from the base's
-    has_template: bool = False  # even if it is the base's
+    has_template: bool = False  # it has the base's, which is not among the files
 
 
 class TextComparer:
@@ -121,7 +121,9 @@ class TextComparer:
         if MODULES in files:
             kept |= _matching(SENTENCE_MODULES, files)
         tokens = own.tokenizer.get_vocab_size() if own.has_own_tokenizer else None
-        return TextChanges([name for name in files if name in kept], tokens, template is not None)
+        stored = {name: files[name] for name in files if name in kept}
+        has_template = template is not None and templates.read_templates(stored, base.saved_template) is None
+        return TextChanges(list(stored), tokens, has_template)
 
 
 def _check_templates(files: dict[str, bytes], own: templates.Templates | None, base: Codec, sandbox: Sandbox) -> None:

@@ -38,7 +38,7 @@ class Codecs:
         self._base_tokenizer = BaseTokenizer.of(self.base.tokenizer)
 
     async def of_adapter(self, key: str, files: dict[str, bytes], has_template: bool, sandbox: Sandbox) -> Codec:
-        """Equal keys mean equal files. `has_template` holds even if the adapter's was the base's, and was not kept."""
+        """Equal keys mean equal files. With `has_template`, the adapter was saved with the base's template."""
         has_template = has_template and self.base.chat_template != self.base.saved_template
         if not files and not has_template:
             return self.base

@@ -112,8 +112,9 @@ def work() -> None:
     os.dup2(2, 1)  # whatever a library prints must not land among the replies
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
-    while sys.stdin.buffer.peek(1):
-        limits, function, args, kwargs = pickle.load(sys.stdin.buffer)  # imports the function's module
+    jobs = os.fdopen(0, "rb")
+    while jobs.peek(1):
+        limits, function, args, kwargs = pickle.load(jobs)  # imports the function's module
         most = psutil.Process().memory_info().vms + limits.memory
         resource.setrlimit(resource.RLIMIT_AS, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
         signal.setitimer(signal.ITIMER_PROF, limits.seconds)

@@ -1,7 +1,7 @@
 """The modules of sentence-transformers that follow pooling, as functions of one float32 vector."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 import numpy as np
@@ -70,7 +70,7 @@ def layer_norm(folder: str, weights_file: bytes, width: int) -> Layer:
     return lambda x: (x - x.mean()) / np.sqrt(x.var() + 1e-5) * tensors["norm.weight"] + tensors["norm.bias"]
 
 
-def _tensors(folder: str, content: bytes, shapes: dict[str, tuple[int, ...]]) -> dict[str, Vector]:
+def _tensors(folder: str, content: bytes, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Vector]:
     file = f"{folder}/model.safetensors"
     try:
         saved = dict(safetensors.deserialize(content))
