@@ -74,10 +74,10 @@ class GenerationDefaults(SamplingDefaults):
             raise ValueError(f"remove what cannot be obeyed from {FILE}, or config.json in its absence: {names}")
 
 
-def read_generation_config(content: bytes | None) -> GenerationDefaults:
+def read_generation_config(content: bytes) -> GenerationDefaults:
     """Raises ValueError if the file cannot be read. As in transformers, a key that is not a setting has no effect."""
     try:
-        stored = msgspec.convert(json.loads(decode_utf8(content or b"{}")), dict[str, Any])  # json takes -Infinity
+        stored = msgspec.convert(json.loads(decode_utf8(content)), dict[str, Any])  # json takes -Infinity
         sampling = msgspec.convert(stored, SamplingDefaults)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{FILE} cannot be read ({error})") from error

@@ -88,7 +88,7 @@ def _vocabulary(tokenizer: Tokenizer, base: BaseTokenizer) -> Tokenizer:
     ids, most = set(tokenizer.get_vocab().values()), base.size + MOST_EXTRA_TOKENS
     if max(ids) >= most:
         raise ValueError(f"the tokenizer has the id {max(ids):,}, and on this base its ids must be below {most:,}")
-    tokens = {tokenizer.id_to_token(id): id for id in sorted(ids)}
+    tokens = {tokenizer.id_to_token(id) or "": id for id in sorted(ids)}
     if (longest := max(map(len, tokens))) > (limit := max(LONGEST_TOKEN, base.longest_token)):
         raise ValueError(f"the tokenizer has a token of {longest:,} characters, and {limit:,} is the limit")
     if len(tokens) < len(ids):

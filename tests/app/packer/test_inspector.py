@@ -168,7 +168,7 @@ def test_added_tokens_without_a_tokenizer(model_folder, tmp_path, inspect):
 
 @pytest.mark.parametrize("name", [*TOKENIZER[:2], "generation_config.json"])
 @pytest.mark.parametrize(
-    "content", [b"{", b"[]", b"\xff", b"[" * 100_000, b"version https://git-lfs.github.com"], ids=len
+    "content", [b"", b"{", b"[]", b"\xff", b"[" * 100_000, b"version https://git-lfs.github.com"], ids=len
 )
 def test_damaged_text_files_are_refused(folder, inspect, name, content):
     (folder / name).write_bytes(content)
