@@ -14,7 +14,7 @@ import torch
 from msgspec.structs import astuple, replace
 
 from benchmarks.rig import LLAMA_8B, MIXES, RANKS, Rig, Shape, Timer, spread
-from loramux.app.engine.graphs import CUT_SIZES
+from loramux.app.engine.runner.cuda_graphs import PIECEWISE_SIZES
 from loramux.kernels.gemm.fp8 import Fp8Gemm
 from loramux.kernels.tuning.fp8_gemm import Fp8Choice, Fp8Launch, fp8_choices
 from loramux.kernels.tuning.lora import LoraTiling, lora_tilings, tiling_for
@@ -131,7 +131,7 @@ class Tuner:
         One that leaves SMs idle can win, as the adapters run on those.
         """
         found = {shape: [] for shape in self.shapes}
-        for tokens in [size for size in CUT_SIZES if size > DECODE_TOKENS]:
+        for tokens in [size for size in PIECEWISE_SIZES if size > DECODE_TOKENS]:
             mixes, chosen = [beside_prompt(tokens, n) for n in (8, 64)], dict.fromkeys(self.shapes, "torch")
             for shape, entries in found.items():
                 times = {

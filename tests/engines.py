@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from loramux.app.engine.engine import Engine
+from loramux.app.engine.core import EngineCore
 from loramux.app.messages import EngineSettings, Failure, HostAdapter, Score, Submit
 from loramux.app.sampling_params import Sampling
 from loramux.base_model.checkpoint import Checkpoint
@@ -67,7 +67,7 @@ class Harness:
             self.host = ranks.host
         for name, place in self.adapters.items():
             pack(read[name], checkpoint.sites, dtype, self.host[place.offset : place.offset + place.size])
-        self.engine = ranks.engine(settings, overlap) if ranks else Engine(settings, self.host, overlap)
+        self.engine = ranks.engine(settings, overlap) if ranks else EngineCore(settings, self.host, overlap)
         self.results = {}
         self.load = None
         self.evicted = []

@@ -6,22 +6,22 @@ from contextlib import contextmanager
 import pytest
 from torch import distributed
 
-from loramux.app.engine.host_memory import open_host
-from loramux.app.engine.ranks.followers import Followers
-from loramux.app.engine.ranks.leading import LeadingEngine
-from loramux.app.engine.ranks.runner import join_ranks
+from loramux.app.engine.distributed.driver import DriverEngine
+from loramux.app.engine.distributed.tensor_parallel import join_ranks
+from loramux.app.engine.distributed.workers import Workers
+from loramux.app.engine.runner.host_memory import open_host
 from loramux.app.host_arena import create_arena
 from loramux.app.messages import EngineSettings
 
 
 class Group:
-    def __init__(self, size, arena, followers):
+    def __init__(self, size, arena, workers):
         self.size = size
         self.host = open_host(arena)
-        self.followers = followers
+        self.workers = workers
 
     def engine(self, settings, overlap):
-        return LeadingEngine(settings, self.host, self.followers, overlap)
+        return DriverEngine(settings, self.host, self.workers, overlap)
 
     @property
     def collectives(self):
@@ -34,14 +34,14 @@ def group_of(size, model_folder):
     settings, arena = EngineSettings(model_folder=str(model_folder), tensor_parallel=size), create_arena(64 << 20)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", "1")
-        followers = Followers(settings, arena, print)
+        workers = Workers(settings, arena, print)
     try:
-        join_ranks(settings, 0, followers.folder)
-        yield Group(size, arena, followers)
+        join_ranks(settings, 0, workers.folder)
+        yield Group(size, arena, workers)
         distributed.destroy_process_group()
     finally:
-        for process in followers.processes:
+        for process in workers.processes:
             process.kill()
             process.wait()
-        followers.await_loss()
+        workers.await_loss()
         os.close(arena)

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 
 import torch
 
-from loramux.app.engine.budget import Budget
-from loramux.app.engine.encoder_cache import view_of
-from loramux.app.engine.scheduler import WITHDRAWN, Scheduler
-from loramux.app.engine.step import PAGE_SIZE, window_reach
+from loramux.app.engine.kv_cache.budget import Budget
+from loramux.app.engine.scheduler.encoder_cache import image_key
+from loramux.app.engine.scheduler.scheduler import WITHDRAWN, Scheduler
+from loramux.app.engine.span import PAGE_SIZE, window_reach
 from loramux.app.messages import EngineSettings, Grammar, Pin, Submit
 from loramux.app.sampling_params import Sampling
 from loramux.kernels.attention.metadata import FORK_STRIDE
@@ -141,11 +141,11 @@ class Simulation:
             if not left[work.piece]:
                 self.scheduler.encoder_cache.finish(work.piece)
         assert sum(view.tokens for view in left) <= self.images.kept
-        seated = {each.seat: each.images for each in self.scheduler.running.values()}
+        seated = {each.request_slot: each.images for each in self.scheduler.running.values()}
         for span in plan.spans:
-            for image in seated[span.seat]:
+            for image in seated[span.request_slot]:
                 if image.start < span.start + span.length and span.start < image.start + image.tokens:
-                    assert left[view_of(image, span.adapter, self.pool)] == 0
+                    assert left[image_key(image, span.adapter, self.pool)] == 0
 
     def launch(self, plan):
         if self.images:
@@ -153,8 +153,8 @@ class Simulation:
         if not plan.spans:
             return None
         assert sum(span.length for span in plan.spans) <= self.settings.max_step_tokens
-        assert len({span.seat for span in plan.spans}) == len(plan.spans)
-        assert all(0 <= span.seat < self.settings.max_running and 0 not in span.pages for span in plan.spans)
+        assert len({span.request_slot for span in plan.spans}) == len(plan.spans)
+        assert all(0 <= span.request_slot < self.settings.max_running and 0 not in span.pages for span in plan.spans)
         for key in {span.adapter for span in plan.spans} - {None}:
             assert torch.equal(self.pool[key].data, self.shelf.bytes(self.shelf.adapters[int(key)]))
         self.computed += sum(span.length for span in plan.spans)
@@ -162,7 +162,7 @@ class Simulation:
         for span in plan.spans:
             state = self.kv[self.slot(span, span.start - 1)] if span.start else 0
             runs.append(run := [state])
-            tokens = [self.last_tokens[span.seat]] if span.tokens is None else span.tokens
+            tokens = [self.last_tokens[span.request_slot]] if span.tokens is None else span.tokens
             for position, token in zip(range(span.start, span.start + span.length), tokens, strict=True):
                 state = next_state(state, token, position, span.adapter, span.adapter_start)
                 assert self.slot(span, position) not in written
@@ -180,7 +180,7 @@ class Simulation:
             self.scored[sequence.request.id] += [position for position, _ in hidden[row : row + len(positions)]]
         tokens = [hidden[row][1] % VOCAB for row in plan.rows]
         for sequence, token in zip(plan.drawing, tokens, strict=True):
-            self.last_tokens[sequence.seat] = token
+            self.last_tokens[sequence.request_slot] = token
             self.draws[sequence.id] += 1
             self.check_history(sequence)
         return plan, tokens
@@ -190,7 +190,7 @@ class Simulation:
 
         def slot(span, position):
             assert 0 < span.window_pages[position // PAGE_SIZE] < self.budget.window_pages
-            return span.home, span.window_pages[position // PAGE_SIZE], position % PAGE_SIZE
+            return span.dp_rank, span.window_pages[position // PAGE_SIZE], position % PAGE_SIZE
 
         for span, run in zip(spans, runs, strict=True):
             self.window_kv |= {slot(span, position): state for position, state in enumerate(run[1:], span.start)}
@@ -203,15 +203,15 @@ class Simulation:
     def check_states(self, spans, runs):
         users, written = defaultdict(set), {}
         for span, run in zip(spans, runs, strict=True):
-            home, (*own, resume, fork, fork_tokens) = span.home, span.state
+            dp_rank, (*own, resume, fork, fork_tokens) = span.dp_rank, span.state
             read, write = resume or own[span.start % 2], own[(span.start + span.length) % 2]
-            assert not span.start or self.states[home, read] == run[0]
-            written[home, write] = run[-1]
+            assert not span.start or self.states[dp_rank, read] == run[0]
+            written[dp_rank, write] = run[-1]
             if fork:
                 assert 0 < fork_tokens < span.length and fork_tokens % FORK_STRIDE == 0 and fork not in (read, write)
-                written[home, fork] = run[fork_tokens]
+                written[dp_rank, fork] = run[fork_tokens]
             for slot in (read, write, fork):
-                users[home, slot].add(span.seat)
+                users[dp_rank, slot].add(span.request_slot)
         assert all(len(users[place]) == 1 and 0 < place[1] <= self.budget.states for place in written)
         self.states |= written
 
@@ -225,7 +225,7 @@ class Simulation:
 
     @staticmethod
     def slot(span, position):
-        return span.home, span.pages[position // PAGE_SIZE], position % PAGE_SIZE
+        return span.dp_rank, span.pages[position // PAGE_SIZE], position % PAGE_SIZE
 
     def drain(self):
         for _ in range(20_000):

@@ -2,7 +2,7 @@
 
 import random
 
-from loramux.app.engine.speculation import speculator
+from loramux.app.engine.spec_decode import drafter
 from tests.constraints import TOKENIZER
 
 LETTERS = TOKENIZER.encode("abc", add_special_tokens=False)
@@ -14,5 +14,5 @@ def spell(length, seed):
 
 
 def guess_at_any_cost(monkeypatch):
-    monkeypatch.setattr(speculator, "STEP_ROWS", {"cpu": 10_000, "cuda": 10_000})
-    monkeypatch.setattr(speculator, "STALL", 0.05)  # enough that a load still goes in and out of the overlap
+    monkeypatch.setattr(drafter, "STEP_ROWS", {"cpu": 10_000, "cuda": 10_000})
+    monkeypatch.setattr(drafter, "STALL", 0.05)  # enough that a load still goes in and out of the overlap

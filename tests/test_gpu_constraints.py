@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from loramux.app.engine import engine
+from loramux.app.engine import core
 from loramux.app.messages import EngineSettings
 from tests.constraints import allowed, grammar, oracle_embedding, text_of
 from tests.engines import Harness
@@ -50,7 +50,7 @@ def world(tmp_path_factory):
         assert ours <= 2 * theirs
 
     yield SimpleNamespace(model=model, harness=harness, assert_close=assert_close)
-    if worker := harness.engine.guides.worker:
+    if worker := harness.engine.structured_output.worker:
         worker.close()
 
 
@@ -62,9 +62,9 @@ def expected_logprobs(oracle, result):
     return result.expected(table)
 
 
-@pytest.mark.parametrize("grace", [engine.MASK_GRACE, 0], ids=["masks in time", "masks late"])
+@pytest.mark.parametrize("grace", [core.MASK_GRACE, 0], ids=["masks in time", "masks late"])
 def test_grammars_beside_free_rows(world, monkeypatch, grace):
-    monkeypatch.setattr(engine, "MASK_GRACE", grace)
+    monkeypatch.setattr(core, "MASK_GRACE", grace)
     harness, kinds = world.harness, [{}, FILTERED, {"temperature": 1.0, "processed_logprobs": True}]
 
     def request(n, own, **settings):

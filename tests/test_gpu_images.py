@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from loramux.app.engine import viewer
+from loramux.app.engine.runner import multimodal
 from tests.families import rope
 from tests.hybrids import FULL, LINEAR, TARGETS
 from tests.images import IN_TOWER, KINDS, SeeingHarness, Whole, make_seeing
@@ -31,9 +31,9 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("flops", [viewer.STEP_FLOPS[DEVICE], 3e9], ids=["whole", "in pieces"])
+@pytest.mark.parametrize("flops", [multimodal.STEP_FLOPS[DEVICE], 3e9], ids=["whole", "in pieces"])
 def test_images_with_adapters_and_base_rows_in_one_batch(tmp_path, monkeypatch, flops):
-    monkeypatch.setitem(viewer.STEP_FLOPS, DEVICE, flops)
+    monkeypatch.setitem(multimodal.STEP_FLOPS, DEVICE, flops)
     with torch.device(DEVICE):
         model = make_seeing(tmp_path / "model", torch.bfloat16, TOWER, **TEXT)
     check_parity("images", model, ADAPTERS, DEVICE, Whole, 120, SeeingHarness, kv_memory=256 << 20)

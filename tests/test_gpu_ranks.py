@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import distributed
 
-from loramux.app.engine.engine import Engine
-from loramux.app.engine.ranks.home_runner import make_runner
-from loramux.app.engine.ranks.runner import join_ranks
+from loramux.app.engine.core import EngineCore
+from loramux.app.engine.distributed.data_parallel import make_runner
+from loramux.app.engine.distributed.tensor_parallel import join_ranks
 from loramux.app.messages import EngineSettings
 from loramux.base_model.ranks.split import Split
 from tests.engines import Harness
@@ -25,7 +25,7 @@ DEVICE = "cuda"
 def alone(tmp_path_factory):
     join_ranks(EngineSettings(model_folder="", device=DEVICE), 0, str(tmp_path_factory.mktemp("group")))
     host = torch.zeros(128 << 20, dtype=torch.uint8)
-    yield SimpleNamespace(host=host, engine=lambda own, overlap: Engine(own, host, overlap, make_runner(own, host)))
+    yield SimpleNamespace(host=host, engine=lambda own, overlap: EngineCore(own, host, overlap, make_runner(own, host)))
     distributed.destroy_process_group()
 
 

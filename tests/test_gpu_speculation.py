@@ -49,7 +49,7 @@ def test_guesses_beside_prompts_and_base_rows(tmp_path, monkeypatch):
             for _ in range(3):
                 harness.step()
         harness.run()
-        harness.engine.guides.worker.close()
+        harness.engine.structured_output.worker.close()
         return results, harness.load
 
     (plain, plain_load), (results, load) = run(0), run(5)

@@ -40,10 +40,10 @@ def main(settings_json: str, commands_address: str, events_address: str, arena_f
     commands, events = connect(zmq.PULL, commands_address, context), connect(zmq.PUSH, events_address, context)
     encode = msgspec.msgpack.Encoder().encode
     explained: tuple[type[Exception], ...] = ()  # those whose message names the cause and the remedy
-    followers = None
+    workers = None
     try:
         # These take seconds, during which the parent may end, and they can fail.
-        from loramux.app.engine.ranks.followers import Followers, check_ranks
+        from loramux.app.engine.distributed.workers import Workers, check_ranks
         from loramux.base_model.config import ModelRejected, read_config
 
         explained = (ModelRejected,)
@@ -52,22 +52,22 @@ def main(settings_json: str, commands_address: str, events_address: str, arena_f
         check_ranks(settings, read_config(Path(settings.model_folder)))
         if settings.tensor_parallel > 1:
             alarm = connect(zmq.PUSH, events_address, zmq.Context())  # for their watcher: a socket serves one thread
-            followers = Followers(settings, int(arena_fd), partial(fail, alarm))
-            log.info("ranks started", pids=[each.pid for each in followers.processes])
+            workers = Workers(settings, int(arena_fd), partial(fail, alarm))
+            log.info("ranks started", pids=[each.pid for each in workers.processes])
         del sys.modules["torch"]
         from loramux.app.engine import process
-        from loramux.app.engine.host_memory import PageLockFailed
+        from loramux.app.engine.runner.host_memory import PageLockFailed
 
         explained = ModelRejected, PageLockFailed
         log.info("engine imported", seconds=round(time.perf_counter() - started, 1))
-        engine = process.start(settings, int(arena_fd), followers)
+        engine = process.start(settings, int(arena_fd), workers)
         log.info("engine ready", seconds=round(time.perf_counter() - started, 1))
         process.serve(engine, commands, lambda event: events.send(encode(event)))
     except explained as error:
         detail = str(error)
     except BaseException as error:
-        if followers:
-            followers.await_loss()
+        if workers:
+            workers.await_loss()
         sys.excepthook(type(error), error, error.__traceback__)
         detail = f"The engine crashed with {type(error).__name__}: {error}. The server's log has the traceback."
     fail(events, detail)

@@ -11,11 +11,11 @@ import structlog
 import torch
 import zmq
 
-from loramux.app.engine.engine import Engine
-from loramux.app.engine.host_memory import open_host, page_lock
-from loramux.app.engine.ranks.followers import Followers
-from loramux.app.engine.ranks.leading import LeadingEngine
-from loramux.app.engine.ranks.runner import join_ranks
+from loramux.app.engine.core import EngineCore
+from loramux.app.engine.distributed.driver import DriverEngine
+from loramux.app.engine.distributed.tensor_parallel import join_ranks
+from loramux.app.engine.distributed.workers import Workers
+from loramux.app.engine.runner.host_memory import open_host, page_lock
 from loramux.app.messages import Command, EngineSettings, Event, Pixels
 
 log = structlog.get_logger()
@@ -23,13 +23,13 @@ HEARTBEAT = 0.5  # seconds between reports while nothing happens
 COMMANDS_A_TURN = 512  # handled before the next step is planned, so that a flood cannot stall the running ones
 
 
-def start(settings: EngineSettings, arena_fd: int, followers: Followers | None) -> Engine:
+def start(settings: EngineSettings, arena_fd: int, workers: Workers | None) -> EngineCore:
     host = open_host(arena_fd)
     on_gpu = settings.device == "cuda"
-    locking = ThreadPoolExecutor(1).submit(page_lock, host) if on_gpu and not followers else None
-    if followers:
-        join_ranks(settings, 0, followers.folder)
-    engine = LeadingEngine(settings, host, followers) if followers else Engine(settings, host)
+    locking = ThreadPoolExecutor(1).submit(page_lock, host) if on_gpu and not workers else None
+    if workers:
+        join_ranks(settings, 0, workers.folder)
+    engine = DriverEngine(settings, host, workers) if workers else EngineCore(settings, host)
     if on_gpu:
         started = time.perf_counter()
         engine.warm()
@@ -41,7 +41,7 @@ def start(settings: EngineSettings, arena_fd: int, followers: Followers | None) 
 
 
 @torch.inference_mode()
-def serve(engine: Engine, commands: "zmq.Socket[bytes]", send: Callable[[Event], None]) -> NoReturn:
+def serve(engine: EngineCore, commands: "zmq.Socket[bytes]", send: Callable[[Event], None]) -> NoReturn:
     decode = msgspec.msgpack.Decoder(Command).decode
 
     def receive() -> None:

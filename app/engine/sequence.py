@@ -6,14 +6,14 @@ from hashlib import sha256
 import numpy as np
 from numpy.typing import NDArray
 
-from loramux.app.engine.request import Request
-from loramux.app.engine.step import NO_STATE
+from loramux.app.engine.prompt import Prompt
+from loramux.app.engine.span import NO_STATE
 
 
 class Sequence:
     """Planning runs a step ahead of results, so `length` and `computed` count work that has only been launched."""
 
-    def __init__(self, request: Request, id: int) -> None:
+    def __init__(self, request: Prompt, id: int) -> None:
         self.id = id
         self.request = request
         self.group = request.group
@@ -35,8 +35,8 @@ class Sequence:
         self.ended = False
         self.long = False
 
-        self.seat = -1
-        self.home = 0
+        self.request_slot = -1
+        self.dp_rank = 0
         self.pages = array("i")
         self.window_pages = array("i")
         self.passed = 0  # window pages that it has given up

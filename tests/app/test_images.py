@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from transformers import AutoTokenizer, Qwen2VLImageProcessorPil, Qwen3VLProcessor, Qwen3VLVideoProcessor
 
-from loramux.app.engine import viewer
+from loramux.app.engine.runner import multimodal
 from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
@@ -92,7 +92,7 @@ def test_cut_prompts_the_prefix_cache_and_preemption(model, folders):
 
 @pytest.mark.parametrize("flops", [1e5, 6e6], ids=["a token a piece", "only the speck is whole"])
 def test_images_in_pieces_while_their_adapters_move(model, folders, monkeypatch, flops):
-    monkeypatch.setitem(viewer.STEP_FLOPS, "cpu", flops)
+    monkeypatch.setitem(multimodal.STEP_FLOPS, "cpu", flops)
     harness = SeeingHarness(settings(model), folders, overlap=True)
     pool, names = harness.engine.runner.pool, ["whole", "dora"]
     pool.hold("plain", harness.adapters["plain"].offset, harness.adapters["plain"].size)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from loramux.app.engine.host_memory import page_lock
+from loramux.app.engine.runner.host_memory import page_lock
 from loramux.lora import pool as pool_module
 from loramux.lora.extents import aligned
 from tests.pools import Shelf

@@ -3,7 +3,7 @@
 import pytest
 from torch import distributed
 
-from loramux.app.engine.ranks.runner import LOOPBACK
+from loramux.app.engine.distributed.tensor_parallel import LOOPBACK
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.ranks.checkpoint import RankCheckpoint
 from loramux.base_model.ranks.decoder import AllRows, RankDecoder

@@ -1,8 +1,8 @@
 """Refuses settings that a model or its device cannot run with. It needs only the config, so no weights load first."""
 
-from loramux.app.engine.step import PAGE_SIZE
+from loramux.app.engine.span import PAGE_SIZE
+from loramux.app.engine.support.batch_invariance import check_batch_invariant
 from loramux.app.engine.support.gpu import check_card, check_shapes
-from loramux.app.engine.support.repeatable import check_repeatable
 from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.families.deepseek import LatentAttention
@@ -11,7 +11,7 @@ from loramux.base_model.parts import Attention
 
 
 def check_support(settings: EngineSettings, config: ModelConfig) -> None:
-    check_repeatable(settings, config)
+    check_batch_invariant(settings, config)
     _check_context(settings, config)
     _check_state(settings, config)
     if settings.speculate >= min(settings.max_running, settings.max_step_tokens):

@@ -22,7 +22,7 @@ def start_guided(model_folder, adapter):
 
     yield start
     for harness in started:
-        guides = harness.engine.guides
-        assert (guides.sequences, guides.masks, harness.load.used_pages) == ({}, {}, 0)
-        if guides.worker:
-            guides.worker.close()
+        structured_output = harness.engine.structured_output
+        assert (structured_output.sequences, structured_output.masks, harness.load.used_pages) == ({}, {}, 0)
+        if structured_output.worker:
+            structured_output.worker.close()

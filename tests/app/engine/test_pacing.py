@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from loramux.app.engine import engine, pacing
+from loramux.app.engine import core, pacing
 from loramux.app.messages import EngineSettings
 from tests.engines import Harness
 
@@ -33,7 +33,7 @@ def test_a_request_joins_the_very_next_step_if_that_cannot_idle_the_device(
 ):
     harness, device = Harness(EngineSettings(model_folder=str(model_folder)), overlap=True), Device(launch_time)
     clock = SimpleNamespace(perf_counter=lambda: device.now, monotonic=lambda: device.now)
-    monkeypatch.setattr(engine, "time", clock)
+    monkeypatch.setattr(core, "time", clock)
     monkeypatch.setattr(pacing, "time", clock)
     harness.engine._event = device.event
     harness.submit(harness.request([2, 3], max_new_tokens=40))

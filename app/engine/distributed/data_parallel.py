@@ -1,0 +1,109 @@
+"""A rank's runner for data-parallel attention. It is given the whole step, and attends to the spans that live here."""
+
+from functools import cached_property, partial
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor, distributed
+
+from loramux.app.engine.distributed.tensor_parallel import MakePool, TensorParallelRunner
+from loramux.app.engine.runner.cuda_graphs import BatchShape, CudaGraphs
+from loramux.app.engine.runner.inputs import InputBuffers, InputLayout, acts
+from loramux.app.engine.runner.model_runner import Forward
+from loramux.app.engine.span import Span, dummy_span
+from loramux.app.engine.transfer import upload
+from loramux.app.messages import EngineSettings
+from loramux.base_model.checkpoint import CPU
+from loramux.base_model.ranks.decoder import AllRows
+from loramux.lora.backends.backend import Capacity, LoraBackend, Segment
+from loramux.lora.backends.select import select_backend
+from loramux.lora.shard_pool import ShardPool
+
+IDLE = dummy_span(1, wanted=0)  # for a rank with nothing of its own
+
+
+def make_runner(settings: EngineSettings, host: Tensor, make_pool: MakePool = ShardPool) -> TensorParallelRunner:
+    return (DataParallelRunner if settings.data_parallel_attention else TensorParallelRunner)(settings, host, make_pool)
+
+
+class DataParallelRunner(TensorParallelRunner):
+    """Only steps that decode have graphs. In those, every rank is padded to the rows of the busiest."""
+
+    def __init__(self, settings: EngineSettings, host: Tensor, make_pool: MakePool) -> None:
+        self._settings = settings
+        self._rank, self._ranks = distributed.get_rank(), settings.tensor_parallel
+        super().__init__(settings, host, make_pool)
+
+    @cached_property
+    def _everyones_backend(self) -> LoraBackend:
+        settings, ranks = self._settings, self._ranks
+        tokens = max(settings.max_step_tokens + ranks, ranks * min(settings.max_running, settings.max_step_tokens))
+        capacity = Capacity(tokens, 2 * (settings.max_running + ranks), settings.max_rank)
+        return select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
+
+    @cached_property
+    def _drafts(self) -> InputBuffers:
+        """To learn how each rank lays out its rows."""
+        return InputBuffers(self._settings.max_step_tokens, self._settings.max_running, self.budget, CPU)
+
+    def _capture(self, graphs: CudaGraphs, most_tokens: int) -> None:
+        longest = max(most_tokens // self._ranks, 1)
+        for adapted in (False, True) if self.backend.capturable else (False,):
+            for shape in [*graphs.shapes(adapted), BatchShape(longest, False, adapted)]:
+                if shape.whole:
+                    graphs.capture(shape, self._dummy_run(shape, captured=True), self._readers)
+                elif shape.rows <= longest:
+                    self._dummy_run(shape, captured=False)(self._readers)
+
+    def _stage(self, spans: list[Span], shape: BatchShape, captured: bool) -> tuple[InputLayout, Forward]:
+        """For a rehearsal, in which all ranks have the same spans."""
+        return self._stage_shares([spans] * self._ranks, shape, captured)
+
+    def _stage_shares(self, shares: list[list[Span]], shape: BatchShape, captured: bool) -> tuple[InputLayout, Forward]:
+        layout, own = self._upload(shares[self._rank], shape)
+        starts = [0, *accumulate(shape.rows if captured else _tokens(share) for share in shares)]
+        everyones = self.decoder.ops
+        if shape.adapted:
+            segments: list[Segment] = []
+            for share, start, end in zip(shares, starts, starts[1:], strict=False):
+                for first, last, resident in self._drafts.fill(share, end - start, False, self.pool).segments:
+                    segments.append(Segment(start + first, start + last, resident))
+                if segments[-1].end < end:
+                    segments.append(Segment(segments[-1].end, end, None))
+            everyones = self._everyones_backend.prepare(segments, starts[-1])
+            if self._graphs:
+                self._staged.record()
+        everyone = AllRows(everyones, starts[-1], slice(starts[self._rank], starts[self._rank + 1]))
+        return layout, partial(self.decoder.forward_data_parallel, self._batch.first(shape.rows), own, everyone)
+
+    def run(self, spans: list[Span]) -> Tensor:
+        self._share_tokens(spans)
+        shares, places, wanted = self._deal(spans)
+        adapted, captured = any(acts(span) for span in spans), None
+        if self._graphs and _tokens(spans) == len(spans):
+            captured = self._graphs.fit(max(map(len, shares)), True, adapted)
+        shape = captured or BatchShape(_tokens(shares[self._rank]), False, adapted)
+        layout, forward = self._stage_shares(shares, shape, captured is not None)
+        own = self._forward(layout, forward, shape.rows, captured)
+        hidden = own.new_zeros(wanted, self.config.hidden)
+        if places:
+            hidden.index_copy_(0, upload(np.array(places), self.device), own)
+        if wanted:
+            distributed.all_reduce(hidden)
+        return hidden
+
+    def _deal(self, spans: list[Span]) -> tuple[list[list[Span]], list[int], int]:
+        """Each rank's spans, this rank's places among the rows that are wanted, and their number."""
+        shares: list[list[Span]] = [[] for _ in range(self._ranks)]
+        places: list[int] = []
+        wanted = 0
+        for span in spans:
+            shares[span.dp_rank].append(span)
+            if span.dp_rank == self._rank:
+                places += range(wanted, wanted + span.wanted)
+            wanted += span.wanted
+        return [share or [IDLE] for share in shares], places, wanted
+
+
+def _tokens(spans: list[Span]) -> int:
+    return sum(span.length for span in spans)

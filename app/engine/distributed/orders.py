@@ -1,0 +1,41 @@
+"""What the driver tells every worker, in one order for all. Needs no torch."""
+
+from typing import NamedTuple
+
+from loramux.app.engine.span import Span
+from loramux.app.messages import EngineSettings
+from loramux.base_model.ranks.split import Split
+
+GPU_UNIT = 16  # the kernels take widths that are multiples of this
+
+
+class LoadModel(NamedTuple):
+    settings: EngineSettings
+
+
+class Hold(NamedTuple):
+    """Answered with None, once the worker no longer reads the adapter in the host arena."""
+
+    key: str
+    offset: int
+    size: int
+
+
+class Release(NamedTuple):
+    key: str
+
+
+class Evict(NamedTuple):
+    key: str
+
+
+class Execute(NamedTuple):
+    spans: list[Span]
+
+
+Order = LoadModel | Hold | Release | Evict | Execute
+
+
+def split_of(settings: EngineSettings) -> Split:
+    unit = GPU_UNIT if settings.device == "cuda" else 1
+    return Split(settings.tensor_parallel, unit, settings.expert_parallel, settings.data_parallel_attention)

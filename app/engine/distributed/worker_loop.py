@@ -1,0 +1,60 @@
+"""A worker's loop. It holds and runs what it is told to, and decides nothing."""
+
+import gc
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from loramux.app.engine.distributed.data_parallel import make_runner
+from loramux.app.engine.distributed.orders import Evict, Execute, Hold, LoadModel, Order, Release
+from loramux.app.engine.distributed.tensor_parallel import TensorParallelRunner
+from loramux.app.engine.span import Span
+
+POLL = 0.001  # seconds between looks at the adapters' copies, while there are some and no orders
+
+
+def follow(orders: SimpleQueue[Order], host: Tensor, answer: Callable[[], None]) -> NoReturn:
+    order = orders.get()
+    while True:
+        assert isinstance(order, LoadModel)
+        runner = make_runner(order.settings, host)
+        gc.freeze()
+        order = _serve(runner, orders, answer)
+
+
+@torch.inference_mode()
+def _serve(runner: TensorParallelRunner, orders: SimpleQueue[Order], answer: Callable[[], None]) -> LoadModel:
+    pool = runner.pool
+    while True:
+        pool.advance()
+        pool.take_changes()  # the driver reports its own
+        try:
+            order = orders.get(timeout=POLL if pool.copying else None)
+        except Empty:
+            continue
+        match order:
+            case Execute(spans):
+                _run(runner, spans)
+            case Hold():
+                pool.hold(*order)
+                pool.cutter.submit(answer)
+            case Release(key):
+                pool.release(key)
+            case Evict(key):
+                pool.evict(key)
+            case LoadModel():
+                return order
+
+
+def _run(runner: TensorParallelRunner, spans: list[Span]) -> None:
+    pool, keys = runner.pool, {span.adapter for span in spans if span.adapter is not None}
+    for key in keys:
+        while not pool.ready(key):
+            pool.advance()
+    runner.run(spans)
+    done = torch.get_device_module(runner.device).Event()
+    done.record()
+    pool.mark_used(keys, done)

@@ -1,0 +1,83 @@
+"""Divides the KV memory between full pages, window pages and recurrent states."""
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+from loramux.app.engine.span import PAGE_SIZE, pages_for, window_reach
+from loramux.app.messages import EngineSettings
+from loramux.base_model.config import ModelRejected
+
+# The two kinds of pages run out together when sequences have this many windows of tokens, or at least this many tokens.
+TYPICAL_WINDOWS, TYPICAL_TOKENS = 4, 1024
+STATE_SHARE = 0.5  # of the memory, unless the pages have no use for the rest
+STATES_A_SEAT = 3  # at most: its own, and snapshots of its prompt and of its reply
+LEAST_STATES = 3  # a sequence with a grammar holds two, and reads a snapshot
+
+
+class Budget(NamedTuple):
+    """Both counts of pages include page 0. A kind that no layer keeps has none."""
+
+    adapter_bytes: int
+    pages: int
+    max_context: int
+    window: int = 0  # tokens. Layers whose windows are no longer keep window pages, and all others full pages
+    window_pages: int = 0
+    states: int = 0
+
+
+class Costs(NamedTuple):
+    """Bytes, over all layers."""
+
+    page: int
+    window: int = 0  # tokens, as in Budget
+    window_page: int = 0
+    state: int = 0
+
+    def window_pages(self, tokens: int) -> int:
+        """The most that a sequence of that length must hold at once."""
+        return min(pages_for(tokens), window_reach(self.window)) if self.window else 0
+
+    def least(self, tokens: int) -> int:
+        """What it takes to run one sequence of that length."""
+        pages = (pages_for(tokens) + 1) * self.page + (self.window_pages(tokens) + 1) * self.window_page
+        return pages + LEAST_STATES * self.state
+
+    def useful(self, seats: int, context: int) -> int:
+        """With so much, no sequence waits for memory."""
+        return (seats * pages_for(context) + 1) * (self.page + self.window_page) + STATES_A_SEAT * seats * self.state
+
+
+def divide(settings: EngineSettings, costs: Costs, context: int, adapter_bytes: int, memory: int) -> Budget:
+    """One sequence of --max-context always fits. Without that setting, the context is what fits."""
+    fits, needed = bisect_right(range(1, context + 1), memory, key=costs.least), settings.max_context or 1
+    if fits < needed:
+        states = f" beside {LEAST_STATES} recurrent states of {costs.state} bytes" if costs.state else ""
+        raise ModelRejected(
+            f"The KV cache holds {fits} tokens{states}, and a request may have {needed}. "
+            f"Raise --kv-memory to {costs.least(needed)} bytes, or lower --max-context."
+        )
+    needed = max(needed, min(fits, costs.window_pages(context) * PAGE_SIZE))
+    states_kept = _count_states(costs, settings.max_running, context, needed, memory) if costs.state else 0
+    memory -= states_kept * costs.state
+    window_pages = _count_window_pages(costs, context, needed, memory) if costs.window else 0
+    pages = (memory - window_pages * costs.window_page) // costs.page if costs.page else 0
+    if pages:
+        context = min(context, (pages - 1) * PAGE_SIZE)
+    if window_pages and window_pages <= costs.window_pages(context):
+        context = (window_pages - 1) * PAGE_SIZE
+    return Budget(adapter_bytes, pages, context, costs.window, window_pages, states_kept)
+
+
+def _count_states(costs: Costs, seats: int, context: int, needed: int, memory: int) -> int:
+    paged = costs._replace(state=0)
+    share = max(int(memory * STATE_SHARE), memory - paged.useful(seats, context))
+    room = min(share, memory - paged.least(needed))
+    return max(min(room // costs.state, STATES_A_SEAT * seats), LEAST_STATES)
+
+
+def _count_window_pages(costs: Costs, context: int, needed: int, memory: int) -> int:
+    typical = min(context, max(TYPICAL_WINDOWS * costs.window, TYPICAL_TOKENS))
+    each = costs.window_pages(typical)
+    share = memory * each // (pages_for(typical) * costs.page + each * costs.window_page)
+    room = (memory - (pages_for(needed) + 1) * costs.page) // costs.window_page
+    return max(min(share, room), costs.window_pages(needed) + 1)

@@ -1,0 +1,140 @@
+"""What sequences hold of one device's KV memory, and what its prefix cache can give them."""
+
+from array import array
+from typing import NamedTuple
+
+from loramux.app.engine.kv_cache.budget import Budget
+from loramux.app.engine.kv_cache.page_pool import PagePool
+from loramux.app.engine.kv_cache.recurrent_state import RecurrentStateManager
+from loramux.app.engine.kv_cache.sliding_window import SlidingWindowManager
+from loramux.app.engine.sequence import Sequence
+from loramux.app.engine.span import PAGE_SIZE, pages_for
+
+TAIL = 8  # tokens at a prompt's end that its chat's next turn may lack: templates drop an opening of the reasoning
+
+
+class PrefixHit(NamedTuple):
+    keys: list[bytes]  # of the pages that a sequence may take from the cache
+    pages: list[int]  # the full pages that it gets
+    known: int  # how many are cached. The others lack the window pages or the state that would have to go with them
+
+
+class KVCacheManager:
+    """Every sequence has full pages for all its tokens. Where all layers have windows, these stand for no memory."""
+
+    def __init__(self, budget: Budget, seats: int) -> None:
+        longest = pages_for(budget.max_context)
+        self.pages = PagePool(budget.pages or budget.window_pages + longest * self._most_sequences(budget, seats))
+        self.window = SlidingWindowManager(budget.window_pages, budget.window) if budget.window else None
+        self.states = RecurrentStateManager(budget.states) if budget.states else None
+        self.sequences = 0
+        self._pools = [self.pages] if budget.pages else []
+        self._pools += [each.pool for each in (self.window, self.states) if each]
+        self._filled: list[Sequence] = []
+
+    @staticmethod
+    def _most_sequences(budget: Budget, seats: int) -> int:
+        return min(-(-budget.window_pages // pages_for(budget.window)), seats)
+
+    @property
+    def total(self) -> int:
+        """Pages of the first kind that has memory."""
+        return self._pools[0].total
+
+    @property
+    def available(self) -> int:
+        """How many times a sequence could get its next page."""
+        return min(self.pages.available, self.window.pool.available) if self.window else self.pages.available
+
+    @property
+    def used(self) -> int:
+        """Of `total`, the share that sequences hold of the kind that is closest to running out."""
+        total = self.total
+        return max(-(-pool.used * total // pool.total) for pool in self._pools)
+
+    def match(self, sequence: Sequence) -> PrefixHit:
+        reusable = min(sequence.reusable, _last_mark(sequence)) if self.states else sequence.reusable
+        keys = sequence.page_keys(reusable // PAGE_SIZE)
+        pages, parts = self.pages.match(keys), [each for each in (self.window, self.states) if each]
+        count = len(pages)
+        while (fewer := min((each.resumable(keys, count) for each in parts), default=count)) < count:
+            count = fewer
+        return PrefixHit(keys, pages[:count], len(pages))
+
+    def fits(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        """With a page to spare for each running sequence, or the next steps would preempt the new one again."""
+        keys, missing = hit.keys[: len(hit.pages)], pages_for(sequence.length) - len(hit.pages)
+        return (
+            missing + self.pages.count_idle(hit.pages) + self.sequences <= self.pages.available
+            and (not self.window or self.window.fits(keys, missing, self.sequences))
+            and (not self.states or self.states.fits(sequence, keys))
+        )
+
+    def admit(self, sequence: Sequence, hit: PrefixHit) -> None:
+        cached = hit.pages
+        self.pages.share(cached)
+        missing = pages_for(sequence.length) - len(cached)
+        sequence.pages = array("i", cached + [self.pages.take() for _ in range(missing)])
+        sequence.published, sequence.computed = len(cached), len(cached) * PAGE_SIZE
+        sequence.marks = [hit.known * PAGE_SIZE] + ([] if sequence.pooling else [_last_mark(sequence)])
+        self.sequences += 1
+        for each in (self.window, self.states):
+            if each:
+                each.admit(sequence, hit.keys[: len(cached)])
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Give a decoding sequence its next page. False if there is no room."""
+        if self.window:
+            self._publish(sequence)
+            self.window.trim(sequence)
+        if not self.pages.available or (self.window and not self.window.grow(sequence)):
+            return False
+        sequence.pages.append(self.pages.take())
+        if self.states:
+            self.states.follow_reply(sequence)
+        return True
+
+    def prepare(self, sequence: Sequence) -> bool:
+        """See to it that a prompt's next chunk can have at least one token. False if there is no room."""
+        if self.window and sequence.computed == len(sequence.window_pages) * PAGE_SIZE:
+            return self.window.grow(sequence)
+        return True
+
+    def chunk(self, sequence: Sequence, end: int) -> int:
+        """Provide for the next chunk of a prompt, and return where it ends: at `end` or before."""
+        self._filled.append(sequence)
+        if self.window:
+            end = self.window.chunk(sequence, end)
+        return self.states.chunk(sequence, end) if self.states else end
+
+    def settle(self) -> None:
+        """After each plan: offer what it computes to later plans, and give up what only it needs."""
+        for sequence in self._filled:
+            self._publish(sequence)
+            if self.window:
+                self.window.trim(sequence)
+        self._filled.clear()
+        if self.states:
+            self.states.settle()
+
+    def release(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        self.pages.release(reversed(sequence.pages))  # a prefix is of no use without its start, so that goes last
+        sequence.pages = array("i")
+        self.sequences -= 1
+        for each in (self.window, self.states):
+            if each:
+                each.release(sequence)
+
+    def _publish(self, sequence: Sequence) -> None:
+        full = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE
+        keys = sequence.page_keys(full)
+        for index in range(sequence.published, full):
+            self.pages.publish(sequence.pages[index], keys[index])
+            if self.window:
+                self.window.pool.publish(sequence.window_pages[index], keys[index])
+        sequence.published = full
+
+
+def _last_mark(sequence: Sequence) -> int:
+    return max(len(sequence.tokens) - TAIL, 0) // PAGE_SIZE * PAGE_SIZE

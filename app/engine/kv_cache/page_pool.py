@@ -1,0 +1,81 @@
+"""KV pages, and the prefix cache that keeps them once their sequences have ended."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class PagePool:
+    """A page is free, held by sequences, or idle: kept for its key alone, until the room is needed."""
+
+    def __init__(self, count: int) -> None:
+        self.total = count - 1  # page 0 takes the runner's padding
+        self._free = list(range(count - 1, 0, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._holders = [0] * count
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._by_key
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    @property
+    def used(self) -> int:
+        return self.total - self.available
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The cached pages for the longest run at the start of `keys`."""
+        pages = []
+        for key in keys:
+            if (page := self._by_key.get(key)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def count_idle(self, pages: list[int]) -> int:
+        return sum(page in self._idle for page in pages)
+
+    def share(self, pages: list[int]) -> None:
+        for page in pages:
+            self._holders[page] += 1
+            self._idle.pop(page, None)
+
+    def take(self) -> int:
+        """An empty page. One must be available."""
+        if self._free:
+            page = self._free.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._by_key[self._keys.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offer a held page to later sequences. The steps that fill it must come before any that is planned later."""
+        if twin := self._by_key.get(key):
+            if twin not in self._idle:
+                return
+            del self._idle[twin], self._keys[twin]  # it would be evicted before the pages that follow this one
+            self._free.append(twin)
+        self._by_key[key], self._keys[page] = page, key
+
+    def demote(self, key: bytes) -> None:
+        """Make its page, if that is idle, the next to be evicted."""
+        if (page := self._by_key.get(key, 0)) in self._idle:
+            self._idle.move_to_end(page, last=False)
+
+    def release(self, pages: Iterable[int], soon: bool = False) -> None:
+        """Those given first are evicted first. With `soon`, they go before all that are idle now."""
+        for page in pages:
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self._keys:
+                self._idle[page] = None
+                if soon:
+                    self._idle.move_to_end(page, last=False)
+            else:
+                self._free.append(page)

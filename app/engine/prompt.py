@@ -1,0 +1,101 @@
+"""What a prompt's choices have in common inside the engine, and whom they count for when turns are given."""
+
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import sha256
+
+from msgspec.structs import replace
+
+from loramux.app.engine.span import PAGE_SIZE
+from loramux.app.messages import Grammar, Score, Submit
+from loramux.app.sampling_params import Sampling
+
+
+@dataclass(eq=False, slots=True)
+class Tenant:
+    name: str
+    groups: int = 0  # that have not ended
+    running: int = 0  # sequences
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """The requests that one HTTP request brought: a single prompt, or a trainer's batch of them."""
+
+    id: int
+    tenant: Tenant
+    waiting: dict["Prompt", None] = field(default_factory=dict)  # an ordered set
+    unfinished: int = 0  # sequences
+    running: int = 0
+    grammars: dict[Grammar, Grammar] = field(default_factory=dict)  # one copy of each
+
+
+class Prompt:
+    """One prompt. A choice becomes a Sequence only when it is next to start, so those that wait cost only their ids."""
+
+    def __init__(self, submit: Submit, group: Group, max_context: int) -> None:
+        self.id = submit.id
+        self.group = group
+        self.waiting = OrderedDict.fromkeys(submit.ids)  # its choices that have not started
+        self.started = 0  # those that have, and have not ended
+        self.prefilled = False  # an earlier step has run its whole prompt
+
+        self.sampling = sampling = submit.sampling
+        self.vocab_size = submit.vocab_size
+        self.adapter = submit.adapter
+        self.key = submit.adapter.key if submit.adapter else None
+        self.adapter_start = submit.adapter_start
+        self.images = submit.images
+        self.pooling = submit.pooling
+        self.pooling_start = submit.pooling_start
+        self.grammar = submit.grammar and group.grammars.setdefault(submit.grammar, submit.grammar)
+        self.stops = frozenset(sampling.stop_token_ids).union(self.grammar.eos_ids if self.grammar else ())
+        self.tokens = array("i", submit.input_ids)
+        self.limit = min(len(self.tokens) + sampling.max_new_tokens, max_context)
+
+        self.scored = 0  # prompt positions whose next token has been scored
+        self.scores: list[Score] | None = [] if sampling.prompt_logprobs else None  # None again once they are sent
+
+        self.root = sha256(b"salt:" + submit.cache_salt.encode()).digest()
+        self._adapter_tag = sha256(f"{self.adapter_start}:{self.key}".encode()).digest() if self.adapter else b""
+        self._image_tags: dict[int, bytes] = {}  # by the start of the page that an image starts in
+        for image in submit.images:
+            page = image.start // PAGE_SIZE * PAGE_SIZE
+            self._image_tags[page] = self._image_tags.get(page, b"") + b"image at %d:" % image.start + image.digest
+
+    @property
+    def unscored(self) -> bool:
+        return self.sampling.prompt_logprobs and self.scored < len(self.tokens) - 1
+
+    @property
+    def prefilling(self) -> bool:
+        """Whether one choice is computing pages or scores that the others can take over if they wait."""
+        shared = len(self.tokens) > PAGE_SIZE or self.sampling.prompt_logprobs
+        return shared and self.started > 0 and not self.prefilled
+
+    @cached_property
+    def page_keys(self) -> list[bytes]:
+        """Of the prompt's whole pages."""
+        keys: list[bytes] = []
+        self.extend_keys(keys, self.root, self.tokens, len(self.tokens) // PAGE_SIZE)
+        return keys
+
+    def extend_keys(self, keys: list[bytes], root: bytes, tokens: "array[int]", count: int) -> None:
+        """Add keys up to `count` pages. Each covers all that its KV depends on, so equal keys mean equal KV.
+
+        Pages that end before the adapter starts have the base model's keys.
+        """
+        key = keys[-1] if keys else root
+        for start in range(len(keys) * PAGE_SIZE, count * PAGE_SIZE, PAGE_SIZE):
+            end = start + PAGE_SIZE
+            tag = self._adapter_tag if end > self.adapter_start else b""
+            key = sha256(key + tokens[start:end].tobytes() + tag + self._image_tags.get(start, b"")).digest()
+            keys.append(key)
+
+    def sampling_of(self, id: int) -> Sampling:
+        """A grammar's masks see to `min_new_tokens`, since only they know whether the text can go on."""
+        sampling = self.sampling
+        least = 0 if self.grammar else sampling.min_new_tokens
+        return replace(sampling, seed=(sampling.seed + id - self.id) % 2**63, min_new_tokens=least)

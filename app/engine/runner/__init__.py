@@ -1,0 +1,1 @@
+"""The model runner: all that carries out a `SchedulerOutput` on the device."""

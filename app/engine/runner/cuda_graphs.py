@@ -1,0 +1,78 @@
+"""CUDA graphs of the decoder, by size and by whether any row has an adapter.
+
+A step that only decodes is one graph. A step with prompt rows is cut at each reader, such as attention, which runs
+between the pieces. Larger steps run without graphs: the GPU then takes longer than Python to launch them.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from loramux.base_model.blocks.block import Read
+
+FULL_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1025, 64)]
+PIECEWISE_SIZES = [16, 32, *range(64, 1024, 64), *range(1024, 2049, 128)]
+
+
+class BatchShape(NamedTuple):
+    rows: int
+    whole: bool
+    adapted: bool
+
+
+class _GraphPiece(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    then: tuple[Any, ...]  # the arguments of the read that follows it, if one does
+
+
+class CudaGraphs:
+    def __init__(self, max_decoding: int, max_tokens: int) -> None:
+        self._sizes = {True: _up_to(FULL_SIZES, max_decoding), False: _up_to(PIECEWISE_SIZES, max_tokens)}
+        self._pieces: dict[BatchShape, list[_GraphPiece]] = {}
+        self._pool = torch.cuda.graph_pool_handle()  # shared: nothing in it outlives a replay
+        self._stream = torch.cuda.Stream()
+
+    def shapes(self, adapted: bool) -> list[BatchShape]:
+        """Largest first, so that the others reuse its memory."""
+        return sorted(
+            (BatchShape(rows, whole, adapted) for whole, sizes in self._sizes.items() for rows in sizes), reverse=True
+        )
+
+    def fit(self, tokens: int, decoding: bool, adapted: bool) -> BatchShape | None:
+        """The smallest captured shape that holds such a step."""
+        sizes = self._sizes[decoding]
+        at = bisect_left(sizes, tokens)
+        shape = BatchShape(sizes[at], decoding, adapted) if at < len(sizes) else None
+        return shape if shape in self._pieces else None
+
+    def capture(self, shape: BatchShape, forward: Callable[[Read], None], read: Read) -> None:
+        pieces: list[_GraphPiece] = []
+        graph = torch.cuda.CUDAGraph()
+
+        def cut(*arguments: Any) -> None:
+            nonlocal graph
+            graph.capture_end()
+            pieces.append(_GraphPiece(graph, arguments))
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            forward(read)  # compiles and loads whatever this size needs
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            forward(read if shape.whole else cut)
+            graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        self._pieces[shape] = [*pieces, _GraphPiece(graph, ())]
+
+    def replay(self, shape: BatchShape, read: Read) -> None:
+        for graph, then in self._pieces[shape]:
+            graph.replay()
+            if then:
+                read(*then)
+
+
+def _up_to(sizes: list[int], limit: int) -> list[int]:
+    return sorted({min(size, limit) for size in sizes})

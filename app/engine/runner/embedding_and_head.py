@@ -1,0 +1,76 @@
+"""The embedding, and the final norm with the head. They run outside the graphs, each row as its adapter has them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from loramux.app.engine.transfer import upload
+from loramux.base_model.blocks.block import Batch
+from loramux.base_model.decoder import Decoder
+from loramux.kernels.gemm.dense import in_blocks
+from loramux.lora import ends
+from loramux.lora.backends.backend import Segment
+from loramux.lora.pool import Pool
+
+
+class EmbeddingAndHead:
+    def __init__(self, decoder: Decoder, head: Callable[[Tensor], Tensor], pool: Pool) -> None:
+        """`head` is the product with the decoder's."""
+        self._decoder, self._head, self._pool = decoder, head, pool
+        self._config, self._device = decoder.config, decoder.embedding.device
+
+    def embed(self, ids: Tensor, segments: list[Segment], batch: Batch) -> None:
+        """Fill the batch's `embedded` and `ids`."""
+        table, out = self._decoder.embedding, batch.embedded
+        torch.index_select(table, 0, torch.clamp(ids, max=len(table) - 1, out=batch.ids), out=out)
+        for start, end, resident in segments:
+            if resident and resident.layout.has_ends:
+                embed = partial(ends.embed, resident.adapter.ends, base_table=table)
+                out[start:end] = self._by_rows(embed, ids[start:end])
+        if self._config.embedding_scale != 1:
+            out *= self._config.embedding_scale
+
+    def _by_rows(self, function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+        return in_blocks(function, *rows) if self._decoder.batch_invariant else function(*rows)
+
+    def normed(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
+        """[rows, hidden] after the final norm of each row's adapter."""
+        return self._final_norm(hidden, self._own_ends(adapters))
+
+    def _own_ends(self, adapters: list[str | None]) -> list[tuple[dict[str, Tensor], Tensor]]:
+        """The ends of each adapter that changes any, and its rows."""
+        special: dict[str, list[int]] = defaultdict(list)
+        for row, key in enumerate(adapters):
+            if key is not None and self._pool[key].layout.has_ends:
+                special[key].append(row)
+        return [(self._pool[key].adapter.ends, upload(np.array(rows), self._device)) for key, rows in special.items()]
+
+    def _final_norm(self, hidden: Tensor, groups: list[tuple[dict[str, Tensor], Tensor]]) -> Tensor:
+        (weight, eps), shape = self._decoder.norm, hidden.shape[1:]
+        normed = functional.rms_norm(hidden, shape, weight, eps)
+        for own, rows in groups:
+            normed[rows] = functional.rms_norm(hidden[rows], shape, ends.final_norm_weight(own, weight), eps)
+        return normed
+
+    def logits(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
+        """[rows, vocabulary], for each row's adapter. Columns past a row's own vocabulary hold -inf."""
+        vocab, groups = self._config.vocab_size, self._own_ends(adapters)
+        normed = self._final_norm(hidden, groups)
+        logits = self._head(normed)
+        width = max([vocab, *(ends.vocab_size(own, vocab) for own, _ in groups)])
+        if width > vocab:
+            logits = functional.pad(logits, (0, width - vocab), value=-torch.inf)
+        for own, rows in groups:
+            changed = self._by_rows(partial(ends.head, own), normed[rows], logits[rows, :vocab])
+            logits[rows] = functional.pad(changed, (0, width - changed.shape[1]), value=-torch.inf)
+        if cap := self._config.logit_cap:
+            absent = logits.isneginf() if groups else None
+            logits.div_(cap).tanh_().mul_(cap)
+            if absent is not None:
+                logits.masked_fill_(absent, -torch.inf)
+        return logits if self._config.logit_scale == 1 else logits.mul_(self._config.logit_scale)

@@ -1,0 +1,153 @@
+"""Turns a step's spans into rows, and carries their integers to the device in one copy."""
+
+from array import array
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from loramux.app.engine.kv_cache.budget import Budget
+from loramux.app.engine.span import PAGE_SIZE, Span, SpanState, pages_for, window_reach
+from loramux.kernels.attention.metadata import NO_SLOT, Sequences, StateSlots
+from loramux.lora.backends.backend import Segment
+from loramux.lora.pool import Pool, Resident
+
+Integers = NDArray[np.int32]
+
+
+class InputLayout(NamedTuple):
+    sequences: Sequences
+    in_window: Sequences  # the same without the pages that no window reaches
+    segments: list[Segment]
+    wanted: Tensor  # rows, in the order of the spans as they were given
+    ends: list[int]  # the row after each span, in that order
+    spans: list[Span]
+
+
+def acts(span: Span) -> str | None:
+    """The key of the adapter that acts on any of the span's tokens."""
+    return span.adapter if span.start + span.length > span.adapter_start else None
+
+
+class _Paging(NamedTuple):
+    """For one kind of pages: each row's slot, and the sequences' lists."""
+
+    slots: Integers
+    pages: Integers
+    device_pages: Tensor
+
+    def fill(self, pages: "array[int]", starts: Integers, new: Integers, rows: int) -> tuple[Sequences, Integers]:
+        """Also gives each token's position. Sequences that `pages` has nothing for are padding, and get page 0."""
+        lengths, tokens = starts + new, int(new.sum())
+        page_starts = np.zeros(len(starts) + 1, np.int32)
+        np.cumsum(-(-lengths // PAGE_SIZE), out=page_starts[1:])
+        listed = int(page_starts[-1])
+        self.pages[: len(pages)], self.pages[len(pages) : listed] = pages, 0
+        positions = np.arange(tokens) + np.repeat(starts - (new.cumsum() - new), new)
+        page = self.pages[np.repeat(page_starts[:-1], new) + positions // PAGE_SIZE]
+        self.slots[:tokens], self.slots[tokens:rows] = page * PAGE_SIZE + positions % PAGE_SIZE, 0
+        return Sequences(int((new == 1).sum()), new, lengths, page_starts, self.device_pages[:listed]), positions
+
+
+class InputBuffers:
+    """Fixed device buffers, and their twin in pinned memory. The caller waits for one copy before the next `fill`."""
+
+    def __init__(
+        self, tokens: int, seats: int, budget: Budget, device: torch.device, short_context: int | None = None
+    ) -> None:
+        self._short_context, self._window = short_context, budget.window
+        tokens = _aligned(tokens)
+        self._seats = seats + seats % 2
+        in_window = [tokens, _aligned(seats * window_reach(budget.window) + tokens)] if budget.window else [0, 0]
+        columns = _aligned(max(seats, -(-tokens // budget.max_context)) + 1) if budget.states else 0
+        pages = seats * pages_for(budget.max_context) + tokens
+        sizes = [2 * self._seats, 2 * tokens, tokens, tokens, tokens, 5 * columns, *in_window, tokens, pages]
+        self._host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._device = self._host.to(device)  # on a CPU, the same memory
+        self._pages_at = sum(sizes[:-1])
+        host = [part.numpy() for part in self._host.split_with_sizes(sizes)]
+        parts = self._device.split_with_sizes(sizes)
+        self._ids = host[1].view(np.int64)
+        self._sources, self._positions, self._wanted = host[2:5]
+        self.sources, self.positions, self.wanted = parts[2:5]
+        self._states = StateSlots(host[5].reshape(5, columns), parts[5].view(5, columns)) if columns else None
+        self._in_window, self._full = _Paging(host[6], host[7], parts[7]), _Paging(host[8], host[9], parts[9])
+        self.slots, self.pages = parts[8:]
+        self.window_slots, self.window_pages = parts[6:8] if budget.window else parts[8:]
+        self.known = self._device[: sizes[0] + sizes[1]].view(torch.int64)  # row n's token is known[sources[n]]
+        self.last_tokens = self.known[:seats]
+
+    def fill(self, spans: list[Span], rows: int, pad_sequences: bool, pool: Pool) -> InputLayout:
+        """Lay out decoding spans first, each adapter's together, and pad to so many rows. Padding writes to page 0."""
+        order = sorted(range(len(spans)), key=lambda n: (spans[n].length > 1, acts(spans[n]) or ""))
+        pages, ends = array("i"), [0] * len(spans)
+        sources: list[int] = []
+        segments: list[Segment] = []
+        for n in order:
+            span, row = spans[n], len(sources)
+            ends[n] = end = row + span.length
+            if span.tokens is None:
+                sources.append(span.request_slot)
+            else:
+                self._ids[row:end] = span.tokens
+                sources += range(self._seats + row, self._seats + end)
+            pages += span.pages[: -(-(span.start + span.length) // PAGE_SIZE)]
+            split = min(row + max(span.adapter_start - span.start, 0), end) if span.adapter else end
+            _extend(segments, row, split, None)
+            if span.adapter and split < end:
+                _extend(segments, split, end, pool[span.adapter])
+
+        tokens = len(sources)
+        padding = rows - tokens if pad_sequences else 0
+        shapes = [(spans[n].start, spans[n].length) for n in order] + [(0, 1)] * padding
+        starts, new = np.array(shapes, np.int32).T.copy()
+        sequences, positions = self._full.fill(pages, starts, new, rows)
+        self._positions[: len(positions)], self._positions[len(positions) : rows] = positions, 0
+        if self._states:
+            sequences = sequences._replace(states=_fill_states(self._states, [spans[n] for n in order], starts, new))
+        in_window = self._fill_window([spans[n] for n in order], starts, new, rows) if self._window else sequences
+        if short := self._short_context:  # the angles of long sequences follow those of short ones
+            long = [spans[n].long or spans[n].start >= short for n in order]
+            self._positions[:tokens] += np.repeat(long, new[: len(order)]) * short
+        self._sources[:tokens], self._sources[tokens:rows] = sources, 0
+        wanted = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.wanted, end)]
+        self._wanted[: len(wanted)] = wanted
+        if self._device is not self._host:
+            used = slice(2 * self._seats, self._pages_at + int(sequences.page_starts[-1]))
+            self._device[used].copy_(self._host[used], non_blocking=True)
+        return InputLayout(sequences, in_window, segments, self.wanted[: len(wanted)], ends, spans)
+
+    def _fill_window(self, spans: list[Span], starts: Integers, new: Integers, rows: int) -> Sequences:
+        """Attention needs only distances, so to it a sequence begins with the first page that a window reaches."""
+        firsts, ends = np.maximum(starts - self._window + 1, 0) // PAGE_SIZE, -(-(starts + new) // PAGE_SIZE)
+        pages = array("i")
+        for span, first, end in zip(spans, firsts.tolist(), ends.tolist(), strict=False):
+            pages += span.window_pages[first:end]
+        skipped = firsts * PAGE_SIZE
+        return self._in_window.fill(pages, starts - skipped, new, rows)[0]._replace(skipped=skipped)
+
+
+def _fill_states(slots: StateSlots, spans: list[Span], starts: Integers, new: Integers) -> StateSlots:
+    given = np.zeros((len(starts), len(SpanState._fields)), np.int32)
+    given.flat[: len(spans) * given.shape[1]] = list(chain.from_iterable(span.state for span in spans))
+    even, odd, resume, fork, fork_tokens = given.T
+    before = np.where(resume, resume, np.where(starts % 2, odd, even) * (starts > 0))
+    after = np.where((starts + new) % 2, odd, even)
+    host = slots.host[:, : len(starts)]
+    host[:4] = before + NO_SLOT, after + NO_SLOT, fork + NO_SLOT, fork_tokens  # a State counts from 1, with 0 for none
+    np.cumsum(new, out=slots.host[4, 1 : len(starts) + 1])
+    return StateSlots(host.copy(), slots.device)
+
+
+def _aligned(count: int) -> int:
+    """Triton specializes on 16-byte alignment."""
+    return -(-count // 4) * 4
+
+
+def _extend(segments: list[Segment], start: int, end: int, resident: Resident | None) -> None:
+    if start < end:
+        joined = segments and segments[-1].resident is resident
+        segments.append(Segment(segments.pop().start if joined else start, end, resident))

@@ -1,0 +1,164 @@
+"""Runs steps on the model: the embedding, the decoder, and then the head as a stage of its own."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import structlog
+import torch
+from torch import Tensor
+
+from loramux.app.engine.kv_cache.budget import Budget
+from loramux.app.engine.runner.cuda_graphs import BatchShape, CudaGraphs
+from loramux.app.engine.runner.embedding_and_head import EmbeddingAndHead
+from loramux.app.engine.runner.inputs import InputBuffers, InputLayout, acts
+from loramux.app.engine.runner.memory import plan_memory
+from loramux.app.engine.runner.multimodal import load_multimodal_runner
+from loramux.app.engine.span import PAGE_SIZE, Span, dummy_span
+from loramux.app.engine.support import check_support
+from loramux.app.messages import EngineSettings
+from loramux.base_model.blocks.block import Batch, Read
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.decoder import Decoder
+from loramux.base_model.ops import LayerOps
+from loramux.base_model.state import Readers, Recurrent, Room
+from loramux.kernels.gemm.dense import head_gemm
+from loramux.lora import ends
+from loramux.lora.backends.backend import Capacity
+from loramux.lora.backends.select import select_backend
+from loramux.lora.pool import Pool
+
+log = structlog.get_logger()
+Forward = Callable[[Read], None]  # runs the decoder on the step that is staged
+
+
+class ModelRunner:
+    def __init__(self, settings: EngineSettings, host: Tensor) -> None:
+        started = time.perf_counter()
+        checkpoint = self._open(settings)
+        self.config = config = checkpoint.config
+        check_support(settings, config)
+        self.device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
+        self.dtype: torch.dtype = getattr(torch, settings.dtype)
+        self._ordered = settings.deterministic and settings.device == "cuda"  # a CPU has the LoneRunner for that
+        self.decoder = self._load(checkpoint, settings.kv_dtype == "fp8")
+        self.multimodal = load_multimodal_runner(settings, config, self.dtype, self.device)
+        logit_dtype = torch.float32 if settings.float32_head else self.dtype
+        head = head_gemm(self.decoder.head, logit_dtype, self._ordered)
+        if self.device.type == "cuda":
+            log.info("weights on the device", bytes=torch.cuda.memory_allocated())
+        self.budget = budget = self._budget(settings)
+        self.max_context = budget.max_context
+        self.max_vocab_size = config.vocab_size + ends.SPARE_COLUMNS
+        self.pool = self._pool(budget.adapter_bytes, host, checkpoint)
+        self._ends = EmbeddingAndHead(self.decoder, head, self.pool)
+        log.info(
+            "weights loaded",
+            seconds=round(time.perf_counter() - started, 1),
+            kv_tokens=budget.pages * PAGE_SIZE,
+            window_tokens=budget.window_pages * PAGE_SIZE,
+            recurrent_states=budget.states,
+        )
+
+        tokens, seats = settings.max_step_tokens, settings.max_running
+        self._buffers = InputBuffers(tokens, seats, budget, self.device, config.short_context)
+        self.last_tokens = self._buffers.last_tokens
+        self._batch = self._allocate(tokens)
+        segments = 2 * seats  # a span has rows before its adapter starts, and after
+        capacity = Capacity(tokens, segments, settings.max_rank)
+        self.backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
+        self._graphs: CudaGraphs | None = None
+        started = time.perf_counter()
+        readings = ((each, block.window) for block in self.decoder.blocks for each in block.readings)
+        room = Room(self._buffers.pages, PAGE_SIZE, tokens, seats, self._ordered)
+        self._readers = Readers(readings, room, self._buffers.window_pages)
+        if self.device.type == "cuda":
+            self._staged = torch.cuda.Event()
+            self._graphs = CudaGraphs(min(seats, tokens), tokens)
+            self._capture(self._graphs, tokens)
+            log.info("kernels and graphs built", seconds=round(time.perf_counter() - started, 1))
+
+    def _open(self, settings: EngineSettings) -> Checkpoint:
+        """This and the next three differ for a rank of several."""
+        return Checkpoint(Path(settings.model_folder), settings.quantize)
+
+    def _load(self, checkpoint: Checkpoint, fp8_cache: bool) -> Decoder:
+        return Decoder(checkpoint, self.dtype, self.device, fp8_cache, self._ordered)
+
+    def _budget(self, settings: EngineSettings) -> Budget:
+        return plan_memory(settings, self.decoder, self.multimodal.working_memory if self.multimodal else 0)
+
+    def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> Pool:
+        return Pool(size, host, checkpoint.sites, self.dtype, self.device)
+
+    def _allocate(self, tokens: int) -> Batch:
+        like = self.decoder.embedding
+        # A CPU's pages take memory only once they are used, and its attention reads no slot that was not written.
+        new = like.new_zeros if like.is_cuda else like.new_empty
+        budget, buffers = self.budget, self._buffers
+        paged: dict[int, Tensor] = {}
+        recurrent: dict[int, tuple[Tensor, ...]] = {}
+        for number, state in self.decoder.states.items():
+            if isinstance(state, Recurrent):
+                recurrent[number] = tuple(new((budget.states, *shape), dtype=dtype) for shape, dtype in state.tensors)
+            else:
+                pages = budget.window_pages if state.window and budget.window else budget.pages
+                paged[number] = new(state.shape(pages, PAGE_SIZE), dtype=state.dtype)
+        angles = self.max_context + (tokens if self.multimodal else 0)  # with spare rows for images
+        batch = self.decoder.new_batch(buffers.positions[:tokens], buffers.slots[:tokens], paged, angles)
+        return batch._replace(window_slots=buffers.window_slots[:tokens], recurrent=recurrent)
+
+    def _capture(self, graphs: CudaGraphs, most_tokens: int) -> None:
+        for adapted in [True] if self._ordered else [False, True] if self.backend.capturable else [False]:
+            for shape in graphs.shapes(adapted):
+                graphs.capture(shape, self._dummy_run(shape, captured=True), self._readers)
+            self._dummy_run(BatchShape(most_tokens, False, adapted), captured=False)(self._readers)
+
+    def _dummy_run(self, shape: BatchShape, captured: bool) -> Forward:
+        """Stage a step of that shape that touches only page 0, and return its forward pass."""
+        longest = 1 if shape.whole else self.max_context
+        lengths = [min(longest, shape.rows - start) for start in range(0, shape.rows, longest)]
+        return self._stage([dummy_span(length, wanted=1) for length in lengths], shape, captured)[1]
+
+    def _stage(self, spans: list[Span], shape: BatchShape, captured: bool) -> tuple[InputLayout, Forward]:
+        layout, ops = self._upload(spans, shape)
+        return layout, partial(self.decoder.forward, self._batch.first(shape.rows), ops)
+
+    def _upload(self, spans: list[Span], shape: BatchShape) -> tuple[InputLayout, LayerOps]:
+        """Put all that the step needs to know on the device."""
+        if self._graphs:
+            self._staged.synchronize()  # host-device sync, with the last step's copies out of the pinned buffers
+        layout = self._buffers.fill(spans, shape.rows, shape.whole, self.pool)
+        self._readers.plan(layout.sequences, layout.in_window, fixed=shape.whole)
+        ops = self.backend.prepare(layout.segments, shape.rows) if shape.adapted else self.decoder.ops
+        if self._graphs:
+            self._staged.record()
+        return layout, ops
+
+    def run(self, spans: list[Span]) -> Tensor:
+        """The hidden states that the spans want, in their order, before the final norm. Does not wait for them."""
+        tokens = sum(span.length for span in spans)
+        adapted = self._ordered or any(acts(span) for span in spans)  # so that a base row always meets the same kernels
+        captured = self._graphs.fit(tokens, tokens == len(spans), adapted) if self._graphs else None
+        shape = captured or BatchShape(tokens, False, adapted)
+        layout, forward = self._stage(spans, shape, captured is not None)
+        return self._forward(layout, forward, shape.rows, captured)
+
+    def _forward(self, layout: InputLayout, forward: Forward, rows: int, captured: BatchShape | None) -> Tensor:
+        """Run the step that is staged, and return the hidden states that it wants."""
+        batch = self._batch.first(rows)
+        self._ends.embed(self._buffers.known.index_select(0, self._buffers.sources[:rows]), layout.segments, batch)
+        if self.multimodal and self.multimodal.seated:
+            self.multimodal.show(zip(layout.ends, layout.spans, strict=True), batch, self.pool)
+        if self._graphs and captured:
+            self._graphs.replay(captured, self._readers)
+        else:
+            forward(self._readers)
+        return batch.hidden.index_select(0, layout.wanted)
+
+    def normed(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
+        return self._ends.normed(hidden, adapters)
+
+    def logits(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
+        return self._ends.logits(hidden, adapters)

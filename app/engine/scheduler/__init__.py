@@ -1,0 +1,1 @@
+"""The scheduler: which tokens, pages, adapters and images each step has. It sees integers, and imports no torch."""

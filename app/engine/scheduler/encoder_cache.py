@@ -1,0 +1,136 @@
+"""The scheduler's side of the vision tower: which images it encodes in a step, and which results are kept.
+
+Small images are encoded whole, in the step that first needs them. A large one takes a piece of many steps, and its
+sequence sits out until then.
+"""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from loramux.app.engine.prompt import Tenant
+from loramux.app.engine.sequence import Sequence
+from loramux.app.messages import PlacedImage
+from loramux.lora.pool import Pool
+
+LARGE_IMAGES = 3  # of the largest size, which may be under way or kept at once
+A_TENANT = 2  # images under way, so that there is always room for another's
+
+
+class ImageLimits(NamedTuple):
+    """In tokens."""
+
+    largest: int = 0
+    step: int = 0  # what a step may encode whole
+
+    @property
+    def kept(self) -> int:
+        return LARGE_IMAGES * self.largest + self.step
+
+
+class ImageKey(NamedTuple):
+    """An image as one adapter sees it."""
+
+    digest: bytes
+    rows: int
+    columns: int
+    adapter: str | None  # None if it leaves the tower alone
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+
+def image_key(image: PlacedImage, adapter: str | None, pool: Pool) -> ImageKey:
+    return ImageKey(
+        image.digest, image.rows, image.columns, adapter if adapter and pool[adapter].layout.has_tower else None
+    )
+
+
+@dataclass(slots=True)
+class ImageWork:
+    """The tower's part of a step, in this order, before the decoder."""
+
+    evicted: list[ImageKey] = field(default_factory=list)  # encoded, or under way
+    whole: list[ImageKey] = field(default_factory=list)
+    piece: ImageKey | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.evicted or self.whole or self.piece)
+
+
+class EncoderCache:
+    """A running sequence claims an image until it has passed it. Of the others, the least recently used goes first."""
+
+    def __init__(self, limits: ImageLimits, pool: Pool) -> None:
+        self._limits, self._pool = limits, pool
+        self._kept: OrderedDict[ImageKey, None] = OrderedDict()  # encoded, or under way
+        self._under_way: OrderedDict[ImageKey, Tenant] = OrderedDict()  # they take turns
+        self._claims: dict[Sequence, dict[int, ImageKey]] = {}  # by the position after the image
+        self._users: Counter[ImageKey] = Counter()
+        self._work = ImageWork()
+
+    def reach(self, sequence: Sequence, end: int) -> int:
+        """Provide the images of a chunk up to `end`. Returns how far it can go in this step, which may be nowhere."""
+        for image in sequence.images:
+            after = image.start + image.tokens
+            if after <= sequence.computed or image.start >= end:
+                continue
+            view = image_key(image, sequence.key, self._pool)
+            if view in self._kept or self._begin(view, sequence.group.tenant):
+                self._kept.move_to_end(view)
+                if after not in (claims := self._claims.setdefault(sequence, {})):
+                    claims[after] = view
+                    self._users[view] += 1
+            if view in self._under_way or view not in self._kept:
+                return max(image.start, sequence.computed)
+        return end
+
+    def take_work(self) -> ImageWork:
+        """At the end of each plan."""
+        work, self._work = self._work, ImageWork()
+        if self._under_way:
+            work.piece = next(iter(self._under_way))
+            self._under_way.move_to_end(work.piece)
+        for sequence, claims in self._claims.items():
+            for after in [after for after in claims if after <= sequence.computed]:
+                self._unclaim(claims.pop(after))
+        return work
+
+    def finish(self, view: ImageKey) -> None:
+        """Its last piece has been launched."""
+        del self._under_way[view]
+
+    def release(self, sequence: Sequence) -> None:
+        for view in self._claims.pop(sequence, {}).values():
+            self._unclaim(view)
+
+    def _begin(self, view: ImageKey, tenant: Tenant) -> bool:
+        limits, small = self._limits, view.tokens <= self._limits.step
+        claimed = sum(each.tokens for each in self._users)
+        if claimed and claimed + view.tokens > limits.kept - (0 if small else limits.step):
+            return False
+        if small and sum(each.tokens for each in self._work.whole) + view.tokens <= limits.step:
+            self._work.whole.append(view)
+        elif not small and [*self._under_way.values()].count(tenant) < A_TENANT:
+            self._under_way[view] = tenant
+        else:
+            return False
+        excess = sum(each.tokens for each in self._kept) + view.tokens - limits.kept
+        for each in [each for each in self._kept if each not in self._users]:
+            if excess > 0:
+                self._evict(each)
+                excess -= each.tokens
+        self._kept[view] = None
+        return True
+
+    def _unclaim(self, view: ImageKey) -> None:
+        self._users[view] -= 1
+        if not self._users[view]:
+            del self._users[view]
+            if self._under_way.pop(view, None):
+                self._evict(view)
+
+    def _evict(self, view: ImageKey) -> None:
+        del self._kept[view]
+        self._work.evicted.append(view)

@@ -1,0 +1,1 @@
+"""Structured output: the masks that keep sequences within their grammars."""

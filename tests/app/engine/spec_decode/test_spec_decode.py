@@ -1,0 +1,196 @@
+"""Speculation against the same engine without it, and against PEFT."""
+
+import itertools
+import random
+from array import array
+
+import pytest
+import torch
+
+from loramux.app.engine import core
+from loramux.app.engine.spec_decode.ngram_proposer import NgramProposer
+from loramux.app.grammar import client
+from loramux.app.messages import Cancel
+from loramux.base_model.config import ModelRejected
+from tests.constraints import grammar
+from tests.families import GEMMA, KINDS, longrope, make_family
+from tests.speculation import FEW, LETTERS, guess_at_any_cost, spell
+from tests.tiny import EOS, load_oracle, make_adapter, oracle_logprobs
+
+PAGE_BYTES = 8192
+A, B, C = LETTERS
+KINDS_OF_REQUEST = [
+    {},
+    {"logit_bias": {}, "top_logprobs": 3},
+    {"temperature": 0.5, "top_p": 0.9, "prompt_logprobs": True},
+    {"frequency_penalty": 0.3, "presence_penalty": 0.4, "repetition_penalty": 1.2},
+    {"temperature": 0.7, "frequency_penalty": 0.2, "processed_logprobs": True},
+    {"logit_bias": FEW | {EOS: 60.0}, "stop_token_ids": [EOS], "min_new_tokens": 21},
+    {"logit_bias": FEW | {EOS: 28.0}, "stop_token_ids": [EOS], "temperature": 0.8},
+]
+PATTERNS = [r"(abc){9}[ab]{9}", r"(ab{2,5}c)+", r"[ab]{5}(aab)+"]
+
+
+@pytest.fixture
+def start(start_guided):
+    sizes = {"kv_memory": 400 * PAGE_BYTES, "max_running": 32}
+    return lambda overlap=False, *models, **own: start_guided(overlap, *models, **sizes | own)
+
+
+def mixed(harness, count=14, grammar_of=lambda n: None):
+    def request(n):
+        own = {"logit_bias": FEW, "logprobs": True, "seed": n, "max_new_tokens": 25 + n} | KINDS_OF_REQUEST[n % 7]
+        return harness.request(spell(4 + n, n), "a" if n % 2 else None, grammar=grammar_of(n), **own)
+
+    return [request(n) for n in range(count)]
+
+
+def assert_same(results, expected):
+    for result, other in zip(results, expected, strict=True):
+        assert (result.tokens, result.finish) == (other.tokens, other.finish)
+        torch.testing.assert_close(result.logprobs, other.logprobs, atol=1e-3, rtol=0)
+        assert [dict(each.top).keys() for each in result.scores] == [dict(each.top).keys() for each in other.scores]
+
+
+def assert_right_and_wrong(harness, results):
+    accepted = sum(result.accepted_tokens for result in results)
+    assert 40 < accepted < harness.load.guessed - 40
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"), [("llama", {}), ("phi3", longrope(8)), ("gemma3_text", GEMMA | {"head_dim": 16})]
+)
+def test_guesses_change_no_result(start, tmp_path, monkeypatch, family, overrides):
+    guess_at_any_cost(monkeypatch)
+    model = make_family(tmp_path / "model", family, **overrides)
+    served = {"model": model, "adapter": KINDS["dora"].write(model, tmp_path / "a")}
+    plain = start(**served)
+    expected = plain.run(mixed(plain))
+    assert {"stop", "length"} == {result.finish for result in expected} and plain.load.guessed == 0
+
+    def go_on(harness):
+        """From the pages that the replies left in the prefix cache."""
+        asked = [(each.ids, each.request.adapter and "a") for each in expected[::-1]]
+        return harness.run([harness.request(*each, max_new_tokens=1, logprobs=True) for each in asked])
+
+    roomy = start(**served, speculate=16)
+    results = roomy.run(mixed(roomy))
+    assert_same(results, expected)
+    assert_right_and_wrong(roomy, results)
+    further = go_on(roomy)
+    assert_same(further, go_on(plain))
+    assert any(
+        each.cached_tokens > len(old.request.input_ids) for each, old in zip(further, results[::-1], strict=True)
+    )
+
+    tight = start(True, **served, speculate=3, kv_memory=11 * PAGE_BYTES, max_step_tokens=20)
+    results = tight.run(mixed(tight))
+    assert_same(results, expected)
+    assert_right_and_wrong(tight, results)
+    assert tight.load.preemptions > 0
+
+
+def test_guesses_take_no_window_page_from_a_prompt_of_their_step(start, tmp_path, monkeypatch):
+    """Once the prefix cache has filled the free pages, the next to be given out are those that a prompt has passed."""
+    guess_at_any_cost(monkeypatch)
+    model = make_family(tmp_path / "model", "mistral", sliding_window=40)
+    harness = start(model=model, adapter=make_adapter(model, tmp_path / "a"), speculate=16, kv_memory=17 * PAGE_BYTES)
+    results, oracle = [], load_oracle(model)
+    for token in LETTERS:
+        copying = harness.request([token] * 14, logit_bias={token: 100.0}, logprobs=True, max_new_tokens=9)
+        results.append(harness.submit(copying))
+        harness.step()
+        results += harness.run([harness.request(spell(130, token), prompt_logprobs=True, max_new_tokens=0)])
+        assert results[-2].accepted_tokens > 4
+    for result in results:
+        expected = result.expected(oracle_logprobs(oracle, result.ids))
+        torch.testing.assert_close(result.logprobs, expected, atol=1e-3, rtol=0)
+
+
+def test_grammars_with_masks_in_time_and_late_and_with_cancels(start, model_folder, monkeypatch):
+    guess_at_any_cost(monkeypatch)
+    monkeypatch.setattr(core, "MASK_GRACE", 60)
+
+    def requests(harness):
+        return mixed(harness, 10, lambda n: grammar(model_folder, PATTERNS[n % 4]) if n % 4 < 3 else None)
+
+    plain, guessing = start(), start(True, speculate=5)
+    expected, results = plain.run(requests(plain)), guessing.run(requests(guessing))
+    assert_same(results, expected)
+    assert_right_and_wrong(guessing, [result for result in results if result.request.grammar])
+
+    monkeypatch.setattr(core, "MASK_GRACE", 0)
+    rng, receive = random.Random(0), client.GrammarProcess.receive
+    monkeypatch.setattr(client.GrammarProcess, "receive", lambda *args: receive(*args) if rng.random() < 0.5 else [])
+    results, doomed = [guessing.submit(each) for each in requests(guessing)], requests(guessing)[:5]
+    for request in doomed:
+        guessing.submit(request)
+    while guessing.engine.busy:
+        if doomed and rng.random() < 0.2:
+            guessing.engine.handle(Cancel(doomed.pop().id))
+        guessing.step()
+    assert_same(results, expected)
+
+
+def test_sampled_texts_follow_the_distribution_of_peft(start, model_folder, adapter, monkeypatch):
+    guess_at_any_cost(monkeypatch)
+    harness, ids, temperature, length = start(speculate=2, max_running=512), [A, B, C, A, A, C, B, B, A], 1.5, 4
+    own = {"logit_bias": FEW, "temperature": temperature, "max_new_tokens": length}
+    results = []
+    for first in range(0, 3000, 150):
+        results += harness.run([harness.request(ids, "a", seed=seed, **own) for seed in range(first, first + 150)])
+    assert 500 < sum(result.accepted_tokens for result in results) < harness.load.guessed - 500
+
+    texts, oracle = list(itertools.product(range(3), repeat=length)), load_oracle(model_folder, adapter)
+    with torch.no_grad():
+        logits = oracle(torch.tensor([ids + [LETTERS[n] for n in text] for text in texts])).logits
+    rows = (logits[:, len(ids) - 1 : -1, LETTERS] / temperature).log_softmax(2)
+    expected = rows.gather(2, torch.tensor(texts)[:, :, None]).sum((1, 2)).exp() * len(results)
+    drawn = [texts.index(tuple(map(LETTERS.index, result.tokens))) for result in results]
+    common = expected >= 5
+
+    def p_value(drawn):
+        """Of Pearson's test, with the rare texts as one."""
+        counts = torch.tensor(drawn).bincount(minlength=len(texts))
+        found, due = (torch.cat([each[common], each[~common].sum()[None]]) for each in (counts, expected))
+        return torch.special.gammaincc(common.sum() / 2, ((found - due) ** 2 / due.clamp(min=1e-9)).sum() / 2)
+
+    assert p_value(drawn) > 0.01
+    favoured = texts.index((0, 1, 2, 0))  # as if one text in twenty had taken its guesses unchecked
+    assert p_value([favoured if n % 20 == 0 else text for n, text in enumerate(drawn)]) < 1e-4
+
+
+def test_it_backs_off_for_a_request_and_for_a_load(start, model_folder, adapter):
+    harness = start(True, speculate=4, max_running=64)
+
+    def run(count, **own):
+        steps, guessed = harness.engine.steps, harness.load.guessed if harness.load else 0
+        requests = [harness.request(spell(20, n), "a", seed=n, max_new_tokens=60, **own) for n in range(count)]
+        return harness.run(requests), harness.load.steps - steps, harness.load.guessed - guessed
+
+    [result], steps, _ = run(1, logit_bias={A: 30.0}, logprobs=True)
+    assert steps < 20 and result.accepted_tokens == 60 - steps
+    expected = result.expected(oracle_logprobs(load_oracle(model_folder, adapter), result.ids))
+    torch.testing.assert_close(result.logprobs, expected, atol=1e-3, rtol=0)
+    assert run(1, logit_bias=FEW, temperature=100.0)[2] < 20  # n-grams match all the time, and foretell nothing
+    assert run(8, temperature=100.0)[2] == 0
+    assert run(40, logit_bias={A: 30.0})[1:] == (60, 0)  # the step's rows, and not the weights, are its cost
+
+
+def test_a_guess_continues_the_longest_earlier_match():
+    rng = random.Random(0)
+    for _ in range(200):
+        tokens = array("i", rng.choices([3, 70, 259, 70_000], k=rng.randint(1, 30)))
+        guesser = NgramProposer(tokens, 3)
+        for _ in range(10):
+            guesser.read()
+            guesses, size = [token for token, _ in guesser.guesses(0)], len(tokens)
+            matches = [(n, end) for n in range(1, 5) for end in range(n, size) if tokens[end - n : end] == tokens[-n:]]
+            longest = [end for n, end in matches if n == max(matches)[0]]
+            assert guesses in [list((tokens[end:] * 3)[:3]) for end in longest] if matches else not guesses
+            tokens.extend(rng.choices([3, 70, 259, 70_000], k=rng.randint(1, 3)))
+
+
+def test_too_few_rows_are_refused(start):
+    with pytest.raises(ModelRejected, match="--max-running"):
+        start(speculate=4, max_running=4)
