@@ -63,7 +63,7 @@ class Batches:
 
     def _run(self, batch, watched, sizes):
         rng, harness, scheduler = random.Random(batch), self.harness, self.harness.engine.scheduler
-        pages = scheduler.homes[0].pages
+        pages = scheduler.kv_caches[0].pages
         names, salt = rng.choice([[None], watched, list(self.kinds), list(self.kinds)]), str(batch)
         if batch % 3 == 1:  # leaves some of the prompt's pages in the cache
             ids, start = self._prompt(watched[0]), self.kinds[watched[0]].adapter_start(self._prompt(watched[0]))
