@@ -11,12 +11,12 @@ from loramux.app.engine.runner.memory import layer_costs
 from loramux.app.grammar import client
 from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
-from tests.base_model.test_families import SCORED, TOLERANCE, error, start
 from tests.constraints import grammar, oracle_embedding
 from tests.families import make_family
 from tests.gemma import text_config, write_gemma
 from tests.hybrids import LINEAR, hybrid_config, make_hybrid
 from tests.kinds import KINDS, Kind
+from tests.support.scored_runs import SCORED, TOLERANCE, error, start
 from tests.tiny import load_oracle, make_adapter
 
 MODELS = {
