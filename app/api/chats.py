@@ -1,5 +1,6 @@
 """From a chat to token ids, through its template and with room for its images."""
 
+from loramux.app.api.assistant.history import fitted
 from loramux.app.api.images import Images, ModelInput
 from loramux.app.text.codec import Chat, Codec
 
@@ -13,6 +14,7 @@ class Chats:
         self._images.check(chat)
 
         def encode() -> ModelInput:
-            return self._images.place(chat, codec.encode(codec.render(chat), limit, special_tokens=False), codec, limit)
+            text = codec.render(fitted(chat, codec))
+            return self._images.place(chat, codec.encode(text, limit, special_tokens=False), codec, limit)
 
         return await codec.run(encode, renders=True)

@@ -1,5 +1,6 @@
 """Chat messages and tools as clients send them, and as chat templates expect them."""
 
+import json
 import re
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from loramux.app.api.assistant.formats import Tool
 from loramux.app.api.request import invalid
 from loramux.app.api.translation import Ignored, Unsupported, json_object, refuse_unsupported
+from loramux.app.errors import Problem
 from loramux.app.settings import Settings
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
@@ -109,9 +111,17 @@ def template_message(message: Message, path: str, settings: Settings) -> dict[st
 
 
 def template_call(call: EarlierCall, path: str, settings: Settings) -> dict[str, Any]:
-    arguments = json_object(call.function.arguments or {}, f"{path}.tool_calls[].function.arguments", settings)
+    """`text` is the arguments as they were sent, for the templates that take them so. No template sees that key."""
+    sent = call.function.arguments or {}
+    try:
+        arguments = json_object(sent, f"{path}.tool_calls[].function.arguments", settings)
+    except Problem as problem:
+        if problem.status != 400:
+            raise
+        arguments = {"invalid_json": sent}  # a model can write anything, and `max_tokens` can cut it short
+    text = sent if isinstance(sent, str) else json.dumps(sent, ensure_ascii=False)
     function = {"name": call.function.name, "arguments": arguments}
-    return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})
+    return {"type": "function", "function": function, "text": text} | ({"id": call.id} if call.id else {})
 
 
 def tools_by_name(tools: list[FunctionTool] | None) -> dict[str, Tool]:

@@ -3,29 +3,40 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from loramux.app.text.codec import Codec
+from loramux.app.text.codec import Chat, Codec
+from loramux.app.text.templates import choose_template
 
 
 class Tool(Struct, forbid_unknown_fields=True, omit_defaults=True):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    returns: dict[str, Any] | None = field(name="return", default=None)  # from transformers' `get_json_schema`
     strict: bool | None = None
 
-    @property
-    def properties(self) -> dict[str, Any]:
-        properties = (self.parameters or {}).get("properties")
-        return properties if isinstance(properties, dict) else {}
+
+@dataclass(frozen=True)
+class Tags:
+    """What stands around the parts of a call that is written as XML. White space between them is optional."""
+
+    name: tuple[str, str]
+    key: tuple[str, str]
+    value: tuple[str, str]
+    end: str = ""
+    padding: str = ""  # on each side of a value
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    body: Literal["object", "array", "args", "xml", "gemma"]
+    body: Literal["object", "array", "args", "xml", "gemma", "deepseek", "line"]
     opener: str = ""
     closer: str = ""
     arguments_key: str = "arguments"
+    tags: Tags | None = None
+    fenced: bool = False  # DeepSeek's, before V3.1
+    unmarked: bool = False  # a turn that is only the calls' JSON counts too, as the model often leaves its marks out
 
 
 @dataclass(frozen=True)
@@ -36,23 +47,42 @@ class Thinking:
     label: str = ""  # follows the opener, and is no part of the reasoning
 
 
+FUNCTION_TAGS = Tags(("<function=", ">"), ("<parameter=", ">"), ("", "</parameter>"), "</function>", "\n")
+ARG_TAGS = Tags(("", ""), ("<arg_key>", "</arg_key>"), ("<arg_value>", "</arg_value>"))
+ARGS, CALL_ID, PYTHON_TAG, QUOTE = "[ARGS]", "[CALL_ID]", "<|python_tag|>", '<|"|>'
+CALLS_BEGIN, CALL_BEGIN, SEPARATOR, CALL_END, CALLS_END = (
+    f"<\uff5ctool\u2581{name}\uff5c>".replace(" ", "\u2581")  # DeepSeek's bars and underscores are not ASCII's
+    for name in ("calls begin", "call begin", "sep", "call end", "calls end")
+)
+
 QWEN = CallFormat("object", "<tool_call>", "</tool_call>")  # {"name": "f", "arguments": {…}}
-QWEN_XML = CallFormat("xml", "<tool_call>", "</tool_call>")  # <function=f><parameter=x>1</parameter></function>
+QWEN_XML = CallFormat("xml", QWEN.opener, QWEN.closer, tags=FUNCTION_TAGS)  # <function=f><parameter=x>1</parameter>…
+GLM_XML = CallFormat("xml", QWEN.opener, QWEN.closer, tags=ARG_TAGS)  # f<arg_key>x</arg_key><arg_value>1</arg_value>
+GLM = CallFormat("line", "<|assistant|>")  # f, a newline and {…}. The prompt has the first call's opener
 MISTRAL = CallFormat("array", "[TOOL_CALLS]")  # [{"name": "f", "arguments": {…}}, …]
 MISTRAL_ARGS = CallFormat("args", "[TOOL_CALLS]")  # f[ARGS]{…}
+GRANITE = CallFormat("array", "<|tool_call|>", unmarked=True)
+PHI = CallFormat("array", "<|tool_call|>", "<|/tool_call|>", unmarked=True)
 GEMMA = CallFormat("gemma", "<|tool_call>", "<tool_call|>")  # call:f{x:1}
-LLAMA = CallFormat("object", arguments_key="parameters")  # the whole turn is {"name": "f", "parameters": {…}}
-PLAIN = CallFormat("object")  # for a call that is forced on a model with none of the above
-ARGS, CALL_ID, PYTHON_TAG, QUOTE = "[ARGS]", "[CALL_ID]", "<|python_tag|>", '<|"|>'
+DEEPSEEK = CallFormat("deepseek", CALLS_BEGIN, CALLS_END)  # CALL_BEGIN f SEPARATOR {…} CALL_END, for each
+DEEPSEEK_FENCED = replace(DEEPSEEK, fenced=True)  # CALL_BEGIN function SEPARATOR f ```json {…} ``` CALL_END
+LLAMA = CallFormat("object", arguments_key="parameters", unmarked=True)  # {"name": "f", "parameters": {…}}
+TAUGHT = replace(QWEN, unmarked=True)  # by the prompt, to a model whose template knows nothing of tools
+PLAIN = CallFormat("object", unmarked=True)  # for a call that is forced on a model whose own format is not known
 
-SIGNS: dict[CallFormat | None, tuple[str, ...]] = {  # the first whose texts are all in the template
+SIGNS = {  # the first whose texts are all in the template
     QWEN_XML: ("<tool_call>", "<function=", "<parameter="),
-    None: ("<tool_call>", "<arg_key>"),  # GLM's, which has Qwen's tags around another body
+    GLM_XML: ("<tool_call>", "<arg_key>"),
     QWEN: ("<tool_call>",),
     MISTRAL_ARGS: ("[TOOL_CALLS]", ARGS),
     MISTRAL: ("[TOOL_CALLS]",),
     GEMMA: (GEMMA.opener, QUOTE),
     LLAMA: ("<|start_header_id|>", '"parameters'),
+    DEEPSEEK_FENCED: (CALL_BEGIN, "```json"),
+    DEEPSEEK: (CALL_BEGIN,),
+    PHI: ("<|tool|>", "<|/tool|>"),
+    GRANITE: ("<|start_of_role|>", GRANITE.opener),
+    GLM: ("[gMASK]", "metadata"),
 }
 THINKING = (
     Thinking("<think>", "</think>"),
@@ -62,19 +92,28 @@ THINKING = (
 
 # Some tokenizers have these as special tokens, which the text would leave out.
 THINKING_MARKS = tuple(mark for each in THINKING for mark in (each.opener, each.closer))
-CALL_MARKS = (QWEN.opener, QWEN.closer, MISTRAL.opener, ARGS, CALL_ID, GEMMA.opener, GEMMA.closer, QUOTE)
+INNER_MARKS = {
+    "args": (ARGS, CALL_ID),
+    "gemma": (QUOTE,),
+    "deepseek": (CALL_BEGIN, SEPARATOR, CALL_END),
+    "xml": (*ARG_TAGS.key, *ARG_TAGS.value),
+}
 
 
-def template_of(codec: Codec, tools: bool) -> str:
-    """A model can have several by name, of which transformers picks this one."""
-    template = codec.chat_template or ""
-    if isinstance(template, dict):
-        template = (tools and template.get("tool_use")) or template.get("default", "")
-    return str(template)
+def call_marks(format: CallFormat) -> tuple[str, ...]:
+    return tuple(filter(None, (format.opener, format.closer, *INNER_MARKS.get(format.body, ()))))
+
+
+def template_of(codec: Codec, chat: Chat) -> str:
+    """The one that renders this chat, of the several that a model can have."""
+    name = chat.template_kwargs.get("chat_template")
+    return choose_template(codec.chat_template, bool(chat.tools), name) if codec.chat_template else ""
 
 
 def call_format(template: str) -> CallFormat | None:
-    return next((format for format, signs in SIGNS.items() if all(sign in template for sign in signs)), None)
+    """None if the template has a way with tools that is none of these."""
+    known = (format for format, signs in SIGNS.items() if all(sign in template for sign in signs))
+    return next(known, None if "tools" in template else TAUGHT)
 
 
 def thinking(template: str, codec: Codec, prompt_ids: list[int]) -> Thinking | None:
@@ -85,20 +124,3 @@ def thinking(template: str, codec: Codec, prompt_ids: list[int]) -> Thinking | N
             opened = end.endswith(f"{each.opener}{each.label}".rstrip())
             return None if end.endswith(each.closer) else replace(each, opened=opened)
     return None
-
-
-def branches(schema: dict[str, Any]) -> list[Any]:
-    found = schema.get("anyOf") or schema.get("oneOf")
-    return found if isinstance(found, list) else []
-
-
-def takes_text(schema: Any) -> bool:
-    """Whether the XML format writes this parameter's value bare. Other values are JSON."""
-    if not isinstance(schema, dict):
-        return False
-    if alternatives := branches(schema):
-        return any(map(takes_text, alternatives))
-    types, choices = schema.get("type"), schema.get("enum")
-    if types is None and isinstance(choices, list):
-        return any(isinstance(choice, str) for choice in choices)
-    return "string" in (types if isinstance(types, list) else [types])

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from loramux.app.api.assistant.formats import QUOTE, CallFormat, Tool
-from loramux.app.api.assistant.grammar import ANNOTATIONS, NO_PARAMETERS, Calls, TurnGrammar, quoted
+from loramux.app.api.assistant.grammar import NO_PARAMETERS, Calls, TurnGrammar, quoted
+from loramux.app.api.assistant.parameters import ANNOTATIONS, resolved
 from loramux.app.api.translation import not_supported
 
 ANY_KEY = r'/[^\s:<}"][^:<}]*/'
@@ -73,9 +74,7 @@ class GemmaGrammar(TurnGrammar):
         return " | ".join(self._typed(schema, each) for each in types or KEYWORDS)
 
     def _target(self, reference: str) -> Any:
-        found: Any = self._root if reference.partition("/")[0] == "#" else None
-        for step in reference.split("/")[1:]:
-            found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+        found = resolved(reference, self._root)
         self._passed_over({"$ref"} if found is None else set())
         return found
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 
 from loramux.app.api.assistant.formats import QUOTE, CallFormat
-from loramux.app.api.assistant.parser import NAME, TurnParser, json_of, xml_value
+from loramux.app.api.assistant.parser import NAME, TurnParser, bare_value, json_of
 from loramux.app.api.assistant.scanner import SPACE, Scanner, Sink, Waits
 
 KEY = re.compile(r"[^:<}]*")
@@ -16,9 +16,8 @@ CLOSERS = {"{": "}", "[": "]"}
 
 
 class GemmaParser(TurnParser):
-    def _marked_calls(self, format: CallFormat) -> Waits[None]:
+    def _call_body(self, format: CallFormat) -> Waits[None]:
         scan = self._scan
-        yield from scan.skip(format.opener)
         if (
             (yield from scan.mark("call:"))
             and (name := (yield from scan.span(NAME)))
@@ -26,7 +25,7 @@ class GemmaParser(TurnParser):
         ):
             self._begin(name)
             self.cut_short = not (yield from _read_arguments(scan, self._argue))
-            yield from scan.mark(format.closer)
+            yield from scan.close(QUOTE)
 
 
 def _read_arguments(scan: Scanner, sink: Sink) -> Waits[bool]:
@@ -38,7 +37,7 @@ def _read_arguments(scan: Scanner, sink: Sink) -> Waits[bool]:
             yield from scan.skip(first)
             sink(first)
             closers.append(CLOSERS[first])
-        elif not (yield from _read_leaf(scan, sink, WORD, lambda word: xml_value(word, None))):
+        elif not (yield from _read_leaf(scan, sink, WORD, lambda word: bare_value(word) or json_of(word))):
             return False
         while closers and (yield from scan.mark(closers[-1])):
             sink(closers.pop())

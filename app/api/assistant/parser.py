@@ -10,13 +10,23 @@ from typing import Any
 
 import msgspec
 
-from loramux.app.api.assistant.formats import ARGS, CALL_ID, PYTHON_TAG, CallFormat, Thinking, Tool, takes_text
+from loramux.app.api.assistant.formats import (
+    ARGS,
+    CALL_BEGIN,
+    CALL_END,
+    CALL_ID,
+    PYTHON_TAG,
+    SEPARATOR,
+    CallFormat,
+    Thinking,
+    Tool,
+)
 from loramux.app.api.assistant.scanner import SPACE, Scanner, Sink, Waits
 
 NAME = re.compile(r"[\w.:/-]*")
-KEY = re.compile(r"[^>\n]*")
 NEWLINES = re.compile(r"\n*")
 PYTHON_WORDS = {"True": True, "False": False, "None": None}  # Qwen's templates write these, through Jinja's `string`
+WRAPPERS = ("```json", "```"), ("[", "]")  # of calls that lack their marks
 BAD_JSON = (msgspec.DecodeError, RecursionError)
 
 
@@ -78,12 +88,11 @@ class TurnParser:
             return
         content = Trimmed(self._say)
         content(space)
-        if format.opener:
-            while (yield from self._scan.until(format.opener, content)):
-                yield from self._attempt(self._marked_calls(format), content)
-        else:
-            yield from self._attempt(self._bare_calls(), content)
-            yield from self._scan.rest(content)
+        if format.unmarked or format.body == "line":
+            yield from self._attempt(self._bare_calls(format) if format.unmarked else self._line(), content)
+        while format.opener and (yield from self._scan.until(format.opener, content)):
+            yield from self._attempt(self._marked_calls(format), content)
+        yield from self._scan.rest(content)
         if not self.calls:
             self._say("".join(content.held))
 
@@ -109,12 +118,20 @@ class TurnParser:
         content.strips_start = bool(self.calls)
         content("".join(tape or []))  # `_begin` discards it
 
-    def _bare_calls(self) -> Waits[None]:
+    def _bare_calls(self, format: CallFormat) -> Waits[None]:
         """With no mark to go by, only an object that names one of the tools is a call."""
-        yield from self._scan.mark(PYTHON_TAG)
+        scan, closers = self._scan, []
+        yield from scan.mark(PYTHON_TAG)
+        for opener, closer in WRAPPERS if format.opener else ():
+            if (yield from scan.mark(opener)):
+                closers.append(closer)
         while (yield from self._object(marked=False)):
-            self._scan.tape = []
-            yield from self._scan.mark(";")
+            scan.tape = []
+            if not ((yield from scan.mark(";")) or (yield from scan.skip(","))):
+                scan.tape = None
+                while closers and (yield from scan.close(closers.pop())):
+                    pass
+                scan.tape = []
 
     def _marked_calls(self, format: CallFormat) -> Waits[None]:
         scan = self._scan
@@ -123,12 +140,18 @@ class TurnParser:
             listed = yield from scan.mark("[")
             while (yield from self._object()) and listed and (yield from scan.mark(",")):
                 scan.tape = []
-        elif format.body == "object":
+            if scan.tape is None:
+                yield from scan.mark("]")
+        else:
+            yield from self._call_body(format)
+        if scan.tape is None and format.closer:
+            yield from scan.close(format.closer)
+
+    def _call_body(self, format: CallFormat) -> Waits[None]:
+        if format.body == "object":
             yield from self._object()
         else:
-            yield from self._args() if format.body == "args" else self._xml()
-        if scan.tape is None and (closer := "]" if format.body == "array" else format.closer):
-            yield from scan.mark(closer)
+            yield from {"args": self._args, "line": self._line, "deepseek": self._deepseek}[format.body]()
 
     def _object(self, marked: bool = True) -> Waits[bool]:
         """{"name": …, "arguments": …}, in any order. True if it was a call, and ended."""
@@ -179,29 +202,28 @@ class TurnParser:
         if name and (yield from scan.peek()) == "{":
             yield from self._streamed(name)
 
-    def _xml(self) -> Waits[None]:
+    def _line(self) -> Waits[None]:
+        """With no mark to go by, only the name of one of the tools begins a call."""
+        yield from self._scan.span(SPACE)
+        name = yield from self._scan.span(NAME)
+        gap = (yield from self._scan.span(SPACE)) if name in self._tools else ""
+        if "\n" in gap and (yield from self._scan.peek()) == "{":
+            yield from self._streamed(name)
+
+    def _deepseek(self) -> Waits[None]:
+        """In either of its forms, whichever the template has."""
         scan = self._scan
-        if not (yield from scan.mark("<function=")):
-            return
-        if not (name := (yield from scan.span(NAME))) or not (yield from scan.skip(">")):
-            return
-        self._begin(name)
-        self._argue("{")
-        self.cut_short, comma = True, ""
-        properties = self._tools[name].properties if name in self._tools else {}
-        while (yield from scan.mark("<parameter=")):
-            key = yield from scan.span(KEY)
-            yield from scan.skip(">")
-            parts: list[str] = []
-            if not (yield from scan.until("</parameter>", parts.append)):
+        while (yield from scan.mark(CALL_BEGIN)):
+            name = yield from scan.span(NAME)
+            if not (yield from scan.skip(SEPARATOR)):
                 return
-            yield from scan.skip("</parameter>")
-            value = xml_value("".join(parts).removeprefix("\n").removesuffix("\n"), properties.get(key))
-            self._argue(f"{comma}{json_of(key)}: {value}")
-            comma = ", "
-        if (yield from scan.skip("</function>")):
-            self._argue("}")
-            self.cut_short = False
+            name = (yield from scan.span(NAME)) or name  # the first word was the tool's type
+            yield from scan.mark("```json")
+            yield from scan.span(SPACE)
+            if not (name and (yield from scan.peek()) == "{" and (yield from self._streamed(name))):
+                return
+            yield from scan.close("```")
+            yield from scan.close(CALL_END)
 
     def _value(self) -> Waits[str]:
         """The next JSON value as it is written, or "" if there is no whole one."""
@@ -241,14 +263,12 @@ def json_of(value: Any) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def xml_value(text: str, schema: Any) -> str:
-    """The format does not quote strings, so the tool's schema has to say whether 42 is one."""
-    if takes_text(schema) and not (text in ("null", "None") and '"null"' in json_of(schema)):
-        return json_of(text)
-    if text in PYTHON_WORDS:
-        return json_of(PYTHON_WORDS[text])
+def bare_value(text: str) -> str | None:
+    """As JSON, what a text stands for if it is not a string. None if it can only be one."""
+    if (word := text.strip()) in PYTHON_WORDS:
+        return json_of(PYTHON_WORDS[word])
     try:
-        msgspec.json.decode(text)
+        msgspec.json.decode(word)
     except BAD_JSON:
-        return json_of(text)
-    return text.strip()
+        return None
+    return word

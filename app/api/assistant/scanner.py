@@ -53,6 +53,13 @@ class Scanner:
         yield from self.span(SPACE)
         return (yield from self.skip(literal))
 
+    def close(self, literal: str) -> Waits[bool]:
+        """As `mark`, but a start of `literal` that ends the text is taken too."""
+        found = yield from self.mark(literal)
+        if not found and self._ended and literal.startswith(self._text[self._at : self._at + len(literal)]):
+            self._take(len(literal))
+        return found
+
     def span(self, characters: re.Pattern[str], sink: Sink | None = None) -> Waits[str]:
         """Take the longest run of a pattern such as `[a-z]*`. It goes to `sink` as it comes."""
         parts = []

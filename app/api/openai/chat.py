@@ -1,6 +1,6 @@
 """The request of POST /v1/chat/completions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -13,7 +13,10 @@ from loramux.app.api.assistant.gemma_grammar import GemmaGrammar
 from loramux.app.api.assistant.gemma_parser import GemmaParser
 from loramux.app.api.assistant.grammar import Calls, TurnGrammar
 from loramux.app.api.assistant.harmony import EFFORTS, HarmonyGrammar, HarmonyParser, open_header
+from loramux.app.api.assistant.parameters import Parameters, parameters_of
 from loramux.app.api.assistant.parser import TurnParser
+from loramux.app.api.assistant.xml_grammar import XMLGrammar
+from loramux.app.api.assistant.xml_parser import XMLParser
 from loramux.app.api.conversation import (
     FunctionTool,
     Message,
@@ -69,11 +72,12 @@ class Templated(Sampled, kw_only=True):
         implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         return Chat(
             template_messages(messages, settings),
-            None if self.tool_choice == "none" else template_tools(self.tools),
+            template_tools(self.tools),
             implied | (self.chat_template_kwargs or {}),
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=bool(self.continue_final_message),
             images=image_urls(messages),
+            may_call=self.tool_choice != "none",
         )
 
 
@@ -112,9 +116,10 @@ class ChatBody(Templated, kw_only=True):
 
 @dataclass
 class Turn:
-    """What the reply may hold. The last three fields depend on the adapter's version, so `settle` sets them."""
+    """What the reply may hold. The last four fields depend on the adapter's version, so `settle` sets them."""
 
     settings: Settings
+    chat: Chat
     options: Options
     answer: Answer
     calls: Calls | None
@@ -122,6 +127,7 @@ class Turn:
     effort: str | None
     thinking: Thinking | None = None
     format: CallFormat | None = None
+    parameters: dict[str, Parameters] = field(default_factory=dict)  # by tool, if the format is XML
     header: str | None = None  # in harmony, what the prompt has of the reply's first
 
     @property
@@ -137,7 +143,7 @@ class Turn:
     def marks(self) -> tuple[str, ...]:
         if self.header is not None:
             return harmony.MARKS
-        return formats.THINKING_MARKS + (formats.CALL_MARKS if self.calls else ())
+        return formats.THINKING_MARKS + (formats.call_marks(self.format) if self.format else ())
 
     def parser(self, separate_reasoning: bool) -> TurnParser | None:
         """None if the whole turn is content."""
@@ -145,13 +151,15 @@ class Turn:
         if self.header is not None:
             return HarmonyParser(self.header, tools, separate_reasoning)
         thinking = self.thinking if separate_reasoning else None
+        if self.format and self.format.tags:
+            return XMLParser(thinking, self.format, tools, parallel, self.parameters)
         parser = GemmaParser if self.format == formats.GEMMA else TurnParser
         return parser(thinking, self.format, tools, parallel) if thinking or tools else None
 
     def settle(self, codec: Codec, prompt_ids: list[int]) -> str | None:
         """Returns the grammar, if the turn needs one."""
-        calls = self.calls
-        if codec.harmony:
+        calls, template = self.calls, formats.template_of(codec, self.chat)
+        if harmony.is_harmony(template):
             if self.effort not in (None, *EFFORTS):
                 raise not_supported(
                     f"This model always reasons. Set `reasoning_effort` to one of {', '.join(EFFORTS)}."
@@ -159,7 +167,6 @@ class Turn:
             self.header = open_header(codec, prompt_ids)
             grammar = HarmonyGrammar(codec, self.settings)
             return grammar.turn(self.header, self.answer, calls) if self.constrained else None
-        template = formats.template_of(codec, tools=calls is not None)
         self.thinking = formats.thinking(template, codec, prompt_ids)
         if self.effort not in (None, "none") and not self.thinking and "reasoning_effort" not in template:
             raise not_supported("This model's chat template has no reasoning for `reasoning_effort` to set. Remove it.")
@@ -171,13 +178,20 @@ class Turn:
                     "`tool_choice` cannot be 'auto'. Send 'required' or a function's name, or use a template that does "
                     "(--chat-template, or the adapter's own)."
                 )
+            if self.format.tags:
+                self.parameters = parameters_of(calls.tools.values())
+            if self.constrained and self.format.opener:  # the grammar would not hold a call that has no marks
+                self.format = replace(self.format, unmarked=False)
         if not (self.thinking or calls):  # the whole turn is the answer
             self.options.json_schema, self.options.regex = self.answer.json_schema, self.answer.regex
             return None
         if not self.constrained:
             return None
-        writer = GemmaGrammar if self.format == formats.GEMMA else TurnGrammar
-        return writer(codec, self.settings).build(self.thinking, self.answer, calls, self.format)
+        if self.format and self.format.tags:
+            writer: TurnGrammar = XMLGrammar(codec, self.settings, self.parameters)
+        else:
+            writer = (GemmaGrammar if self.format == formats.GEMMA else TurnGrammar)(codec, self.settings)
+        return writer.build(self.thinking, self.answer, calls, self.format)
 
 
 def allowed_calls(body: ChatBody, tools: dict[str, Tool]) -> Calls | None:
@@ -206,8 +220,8 @@ def translate(body: ChatBody, settings: Settings) -> tuple[GenerationRequest, Tu
     tools = tools_by_name(body.tools)
     calls, answer = allowed_calls(body, tools), body.answer(settings)
     narrowed = calls is not None and len(calls.tools) < len(tools)
-    turn = Turn(settings, options, answer, calls, narrowed, body.reasoning_effort)
     chat = body.chat(body.messages, settings)
+    turn = Turn(settings, chat, options, answer, calls, narrowed, body.reasoning_effort)
     if body.echo and chat.messages[-1]["role"] == "assistant":
         check_echo(chat.messages[-1]["content"], body.n, settings)
     request = GenerationRequest(

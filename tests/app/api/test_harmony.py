@@ -9,9 +9,8 @@ import pytest
 
 from loramux.app.api.assistant.harmony import HarmonyParser
 from loramux.app.text.harmony import CHANNEL, CONSTRAIN, END, ENDINGS, MARKS, MESSAGE, START
-from tests.app.api.actors import OSLO, make_actor
-from tests.app.api.test_tools import ASKED, PARAMETERS, WEATHER, ask, parts
-from tests.app.api.test_turns import TOOLS, parse_with
+from tests.app.api.actors import ASKED, OSLO, PARAMETERS, WEATHER, ask, make_actor, parts, prompt_of, results_of
+from tests.app.api.parsing import TOOLS, parse_with
 
 OPEN, NEXT = f"{START}assistant", f"{END}{START}assistant"
 THOUGHT, FINAL = f"{CHANNEL}analysis{MESSAGE}Hm.{NEXT}", f"{CHANNEL}final{MESSAGE}"
@@ -56,6 +55,7 @@ TEMPLATE = (
     "({{ reasoning_effort }}){% for tool in tools or [] %}{{ tool.function.name + tool.function.description }}"
     "{% endfor %}{% for m in messages if m.role != 'system' or m == messages[0] %}"
     "{{ raise_exception('both') if m.tool_calls and m.content and m.thinking }}"
+    "{{ raise_exception('header') if '<|channel|>analysis<|message|>' in m.content }}"
     "<|start|>{{ m.role }}{{ m.thinking }}{% if m.tool_calls %}{{ m.tool_calls[0].function.arguments.city }}"
     "{% else %}<|channel|>final<|message|>{{ m.content }}{% endif %}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
@@ -71,11 +71,6 @@ def marks(server, world):
     body = {"model": "oss", "prompt": [END, "\t \n\r"], "add_special_tokens": False}
     yield server.http.post("/tokenize", json=body).json()["tokens"]
     server.http.delete("/admin/adapters/oss")
-
-
-def prompt_of(client, **request):
-    reply = client.chat.completions.create(**ASKED | request, max_tokens=1, extra_body={"return_token_ids": True})
-    return client.post("/detokenize", body={"model": "oss", "tokens": reply.prompt_token_ids}, cast_to=object)["prompt"]
 
 
 def test_a_free_turn_is_split_and_can_be_sent_back(client, marks):
@@ -94,6 +89,14 @@ def test_a_free_turn_is_split_and_can_be_sent_back(client, marks):
     assert sorted(said, key=prompt.index) == said
     with pytest.raises(openai.BadRequestError, match="low, medium, high"):
         prompt_of(client, model="oss", reasoning_effort="none")
+
+
+@pytest.mark.parametrize("separate", [True, False])
+def test_any_reply_can_be_sent_back(client, marks, separate):
+    for cut in range(1, len(RECITED)):
+        (choice,) = ask(client, model="oss", temperature=0, max_tokens=cut, extra_body={"separate_reasoning": separate})
+        messages = [*ASKED["messages"], choice.message, *results_of(choice.message), *ASKED["messages"]]
+        assert ("One city." in prompt_of(client, model="oss", messages=messages)) == (cut > 3)
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}], ids=len)

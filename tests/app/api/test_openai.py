@@ -54,7 +54,8 @@ def test_messages_of_every_shape_reach_the_template_as_text(client, world):
         {"role": "tool", "content": None, "tool_call_id": "c"},
     ]
     reply = client.chat.completions.create(model="a", messages=sent, max_completion_tokens=1, extra_body=FULL)
-    assert decode(world, reply.prompt_token_ids) == "[system]a\nb\n[assistant]\n[tool]\n[assistant]"
+    called = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'  # this template has no place for calls
+    assert decode(world, reply.prompt_token_ids) == f"[system]a\nb\n[assistant]{called}\n[tool]\n[assistant]"
 
 
 def test_a_final_message_is_continued_and_echoed(client, world):
@@ -212,7 +213,6 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"reasoning_effort": "high"}, 400, "not_supported", "reasoning"),
         ({"regex": "a", "response_format": {"type": "json_object"}}, 400, "invalid_request", "Give one"),
         ({"guided_json": {"not": {}}}, 400, "invalid_grammar", "JSON schema"),
-        ({"tools": TOOLS}, 400, "not_supported", "does not write tool calls"),
         ({"tools": TOOLS * 2}, 400, "invalid_request", "two named"),
         ({"tool_choice": "required"}, 400, "invalid_request", "no `tools`"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "g"}}}, 400, "invalid_request", "'g'"),
