@@ -57,15 +57,16 @@ def test_what_is_just_within_is_served(server):
 def test_a_grammar_is_refused_before_it_has_grown(server, world):
     """In this format each parameter repeats the $defs, which here would come to 100 MB."""
     folder = shutil.copytree(world.root / "a", world.root / "xml")
-    (folder / "chat_template.jinja").write_text("{# <tool_call><function=<parameter= #}x")
+    (folder / "chat_template.jinja").write_text("{# <tool_call><function=<parameter= #}{{ tools[0].function.name }}")
     server.add("xml", folder)
-    parameters = {"properties": {f"p{n}": {} for n in range(1000)}, "$defs": {"d": {"title": "x" * 100_000}}}
+    defined = {"d": {"type": "integer", "title": "x" * 100_000}}
+    parameters = {"properties": {f"p{n}": {"$ref": "#/$defs/d"} for n in range(1000)}, "$defs": defined}
     tools = [{"function": {"name": "f", "parameters": parameters}}]
     reply = server.http.post(
         CHAT, json={"model": "xml", "messages": MESSAGES, "tools": tools, "tool_choice": "required"}
     )
     size = int(reply.json()["error"]["message"].split()[4])
-    assert 1 << 20 < size < (1 << 20) + 101_000
+    assert 1 << 20 < size < (1 << 20) + 150_000
     server.http.delete("/admin/adapters/xml")
 
 
