@@ -8,6 +8,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from loramux.app.api.assistant.formats import Tool
+from loramux.app.api.body import shorten
 from loramux.app.api.request import invalid
 from loramux.app.api.translation import Ignored, Unsupported, json_object, refuse_unsupported
 from loramux.app.errors import Problem
@@ -68,6 +69,14 @@ class FunctionTool(Struct, forbid_unknown_fields=True):
     type: Literal["function"] = "function"
 
 
+def _tool_schema() -> dict[str, Any]:
+    _, parts = msgspec.json.schema_components([FunctionTool])
+    parts["FunctionTool"]["properties"]["function"] = parts["Tool"]
+    return parts["FunctionTool"]
+
+
+# A `FunctionTool`, kept as a dict because templates write its keys in the order in which they came.
+SentTool = Annotated[dict[str, Any], Meta(extra_json_schema=_tool_schema())]
 Messages = Annotated[list[Message], Meta(min_length=1)]
 
 
@@ -124,9 +133,14 @@ def template_call(call: EarlierCall, path: str, settings: Settings) -> dict[str,
     return {"type": "function", "function": function, "text": text} | ({"id": call.id} if call.id else {})
 
 
-def tools_by_name(tools: list[FunctionTool] | None) -> dict[str, Tool]:
+def tools_by_name(tools: list[SentTool] | None) -> dict[str, Tool]:
+    try:
+        checked = msgspec.convert(tools or [], list[FunctionTool])
+    except msgspec.ValidationError as error:
+        cause = shorten(str(error)).replace("`$", "`$.tools")
+        raise invalid(f"{cause}. GET /schema lists the fields.") from None
     named: dict[str, Tool] = {}
-    for tool in (tool.function for tool in tools or []):
+    for tool in (tool.function for tool in checked):
         if not TOOL_NAME.fullmatch(tool.name):
             raise invalid(f"{tool.name[:200]!r} is not a tool's name. Use up to 128 letters, digits and `_.:/-`.")
         if named.setdefault(tool.name, tool) is not tool:
@@ -134,6 +148,11 @@ def tools_by_name(tools: list[FunctionTool] | None) -> dict[str, Tool]:
     return named
 
 
-def template_tools(tools: list[FunctionTool] | None) -> list[dict[str, Any]] | None:
-    functions = (msgspec.to_builtins(msgspec.structs.replace(tool.function, strict=None)) for tool in tools or [])
-    return [{"type": "function", "function": function} for function in functions] or None
+def template_tools(tools: list[SentTool] | None) -> list[dict[str, Any]] | None:
+    """As they were sent, less their null fields."""
+    tools_by_name(tools)
+    shown = []
+    for tool in tools or []:
+        function = {key: value for key, value in tool["function"].items() if value is not None}
+        shown.append(({} if "type" in tool else {"type": "function"}) | tool | {"function": function})
+    return shown or None

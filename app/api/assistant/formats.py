@@ -9,7 +9,7 @@ from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.templates import choose_template
 
 
-class Tool(Struct, forbid_unknown_fields=True, omit_defaults=True):
+class Tool(Struct, forbid_unknown_fields=True):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None

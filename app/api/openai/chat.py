@@ -18,9 +18,9 @@ from loramux.app.api.assistant.parser import TurnParser
 from loramux.app.api.assistant.xml_grammar import XMLGrammar
 from loramux.app.api.assistant.xml_parser import XMLParser
 from loramux.app.api.conversation import (
-    FunctionTool,
     Message,
     Messages,
+    SentTool,
     image_urls,
     template_messages,
     template_tools,
@@ -58,7 +58,7 @@ class ToolChoice(Struct, forbid_unknown_fields=True):
 class Templated(Sampled, kw_only=True):
     """The fields that reach the chat template, beside the messages."""
 
-    tools: list[FunctionTool] | None = None
+    tools: list[SentTool] | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -69,7 +69,8 @@ class Templated(Sampled, kw_only=True):
 
     def chat(self, messages: list[Message], settings: Settings) -> Chat:
         effort = self.reasoning_effort
-        implied = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")  # the second is DeepSeek's
+        implied = {} if effort is None else {"reasoning_effort": effort, **switches}
         return Chat(
             template_messages(messages, settings),
             template_tools(self.tools),

@@ -213,6 +213,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"reasoning_effort": "high"}, 400, "not_supported", "reasoning"),
         ({"regex": "a", "response_format": {"type": "json_object"}}, 400, "invalid_request", "Give one"),
         ({"guided_json": {"not": {}}}, 400, "invalid_grammar", "JSON schema"),
+        ({"tools": [{"function": {"name": 1}}]}, 400, "invalid_request", "$.tools[0].function.name"),
         ({"tools": TOOLS * 2}, 400, "invalid_request", "two named"),
         ({"tool_choice": "required"}, 400, "invalid_request", "no `tools`"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "g"}}}, 400, "invalid_request", "'g'"),

@@ -148,3 +148,11 @@ def test_a_call_goes_there_and_back(client, server, world, name, turn):
         check_there_and_back(client, server, world, name.rpartition("/")[2], published(name), turn)
     finally:
         server.http.delete("/admin/adapters/published")
+
+
+def test_reasoning_effort_turns_on_deepseeks_reasoning(client, server, world):
+    turn = ["Let me see.", "</think>", "Yes."]
+    server.add("switched", make_actor(world.model, world.root / "switched", published("deepseekv3_v5"), turn, None))
+    (choice,) = ask(client, model="switched", tools=[], temperature=0, reasoning_effort="high")
+    assert parts(choice) == ("Let me see.", "Yes.", [], "stop")
+    server.http.delete("/admin/adapters/switched")

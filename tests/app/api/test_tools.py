@@ -139,7 +139,7 @@ def multiply(a: int, b: int | None = None) -> int:
 
 @pytest.mark.parametrize("model", ["qwen", "granite", "taught"])
 def test_tools_that_may_not_be_called_give_transformers_prompt(client, world, model):
-    tools = [get_json_schema(multiply)]
+    tools = [get_json_schema(multiply), {"function": {"strict": False, "name": "clock"}, "type": "function"}]
     expected = oracle_ids(world, model, ASKED["messages"], tools)
     assert prompt_ids(client, model=model, tools=tools, tool_choice="none") == expected
     body = ASKED | {"model": model, "tools": tools, "tool_choice": "none"}
