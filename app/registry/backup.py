@@ -10,7 +10,7 @@ from loramux.app.registry.check import Finding, Report
 from loramux.app.registry.ids import encode_id
 from loramux.app.registry.objects import Objects
 from loramux.app.registry.ownership import SAMPLE_KEYS
-from loramux.app.registry.records import MARKER, Entry, Marker
+from loramux.app.registry.records import MARKER, Entry, Marker, size_of
 from loramux.app.registry.retention import RETENTION
 from loramux.app.registry.store import PARALLEL_READS, Damage, Store, entry_key, witness_key
 from loramux.app.registry.sweeper import hold_files
@@ -71,7 +71,9 @@ async def _copy_versions(store: Store, head: Entry, target: Objects, copied: dic
     for version in sorted(set(head.kept) - copied.keys()):
         try:
             entry = await store.version(head, version)
+            assert entry.content
             async with target.staging.draft() as draft:
+                target.staging.check_room(size_of(entry.content.files))  # it may be on the store's own disk
                 await store.copy_out(entry, draft)
                 await target.publish(draft, f"files/{entry.folder}")
             copied[version] = entry

@@ -1,13 +1,16 @@
 """Reads all that a store keeps against its hashes and checksums. Servers may be using the store meanwhile."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from loramux.app.registry.base_samples import Samples
+from loramux.app.registry.ids import decode_id
 from loramux.app.registry.ownership import SAMPLE_KEYS
 from loramux.app.registry.records import Entry, size_of, unseal
 from loramux.app.registry.retention import RETENTION, Retention
-from loramux.app.registry.store import Damage, Store
+from loramux.app.registry.store import Damage, Store, entry_key
+from loramux.app.registry.sweeper import ATTEMPT
 
 
 @dataclass
@@ -42,8 +45,21 @@ async def check_store(store: Store) -> Report:
             report.damaged.append(Finding(None, None, f"{key} cannot be read ({error})"))
     async for ids in store.ids():
         await asyncio.gather(*(_check_id(store, id, report) for id in ids))
+    await _check_orphans(store, report)
     report.damaged.sort(key=lambda finding: (finding.id or "", finding.version or 0))
     return report
+
+
+async def _check_orphans(store: Store, report: Report) -> None:
+    """Files that were written for an entry past a log's end show that it is lost, even if its witness is too."""
+    folders = set(await store.objects.names("files")) - set(await store.objects.names("pending"))
+    for match in filter(None, map(ATTEMPT.fullmatch, folders)):
+        number, id = int(match[2]), decode_id(match[1])
+        if not id or ((seen := store.last_seen(id)) and seen.number >= number):
+            continue
+        with suppress(Damage):  # that has been reported
+            if (await store.head(id)).number < number and await store.objects.names(f"files/{match[0]}"):
+                report.damaged.append(Finding(id, None, f"{entry_key(id, number)} is missing, but its files are there"))
 
 
 async def _check_id(store: Store, id: str, report: Report) -> None:

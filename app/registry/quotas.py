@@ -88,6 +88,8 @@ class Charge:
     async def _check(self, more: Callable[[], int]) -> None:
         account = self._account
         assert account
+        if more() <= 0:
+            return
         if account.total + more() > self._limit(account):
             await account.count(self._began)  # something may have been deleted elsewhere
         if account.total + more() > (limit := self._limit(account)):

@@ -50,7 +50,7 @@ class Content(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     warnings: list[str]
     invocation_tokens: list[int] | None
     text_files: list[str]
-    has_template: bool = False  # it came with a chat template, even if that is the base's and so is not among `files`
+    has_template: bool = False  # it came with the base's own chat template, which is not among `files`
 
     def same_as(self, other: "Content | None") -> bool:
         return other is not None and (self.digest, self.has_template) == (other.digest, other.has_template)

@@ -19,7 +19,7 @@ from loramux.app.registry.store import Damage, Store
 
 log = structlog.get_logger()
 
-_ATTEMPT = re.compile(r"([0-9a-v]+)\.([1-9][0-9]*)\.(([0-9]+)-[0-9a-f]+)")
+ATTEMPT = re.compile(r"([0-9a-v]+)\.([1-9][0-9]*)\.(([0-9]+)-[0-9a-f]+)")
 _HOLD = re.compile(r"([0-9a-v]+)\.hold\.([0-9]+)-[0-9a-f]+")
 WRITER_PATIENCE = 60  # a writer is given up after this many graces
 
@@ -33,7 +33,7 @@ async def sweep(store: Store, grace: float, watched: Container[str] = ()) -> Non
         else:
             await store.objects.remove(f"pending/{hold[0]}")
     for name in names:
-        match = _ATTEMPT.fullmatch(name)
+        match = ATTEMPT.fullmatch(name)
         if not match or not (id := decode_id(match[1])):
             continue
         number, writer, age = int(match[2]), match[3], time.time() - int(match[4])
@@ -99,7 +99,7 @@ async def _keep_only_history(store: Store, id: str, grace: float) -> bool:
         return False
     await store.settle(head)
     for name in await store.objects.names("files"):
-        match = _ATTEMPT.fullmatch(name)
+        match = ATTEMPT.fullmatch(name)
         if match and decode_id(match[1]) == id and int(match[2]) <= head.number and name not in kept:
             await store.objects.remove_folder(f"files/{name}")
     return True

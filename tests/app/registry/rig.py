@@ -97,7 +97,7 @@ async def stored_folders(registry):
     """The folders that hold a file. A bucket that is built on a file system may list empty ones for a while."""
     objects = registry.store.objects
     names = await objects.names("files")
-    return {name for name in names if "://" not in objects.location or await objects.names(f"files/{name}")}
+    return {name for name in names if "://" not in objects.location or await objects.folders(f"files/{name}", "")}
 
 
 async def sweep_all(registry):

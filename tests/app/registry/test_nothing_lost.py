@@ -71,7 +71,7 @@ def test_a_put_of_the_same_files_mends_them(replicas, adapters, scores, tmp_path
     again = one.add(id, good)
     assert (again["version"], again["unchanged"]) == (1, True)
     assert ask(two, id) == scores[2]
-    assert "1 versions whole" in command("store", "check", "--store", replicas.store)
+    assert ", 0 damaged" in command("store", "check", "--store", replicas.store)
 
 
 @pytest.mark.parametrize("has_read_first", [False, True])

@@ -9,6 +9,7 @@ Users have such stores, so it must never need an edit.
     POST /v1/load_lora_adapter for `loaded`, with weights 13 and a template
 """
 
+import asyncio
 import json
 import shutil
 from functools import cache
@@ -80,6 +81,11 @@ def test_an_old_store_opens_whole_and_no_restart_undoes_a_change(old_store, mode
         assert ask(server, "loaded") == score(13)
 
 
+def test_a_check_finds_a_log_that_is_gone_without_a_witness(old_store):
+    shutil.rmtree(old_store / "ids/dhnm2p35cg")
+    assert "ids/dhnm2p35cg/1 is missing" in command("store", "check", "--store", old_store, status=1)
+
+
 @pytest.mark.anyio
 async def test_a_gap_in_an_old_log_is_not_its_end(rig, old_store, score):
     for number in 2, 3, 4, 8:
@@ -102,7 +108,7 @@ async def test_a_fine_tune_is_refused_until_it_adopts_the_store(rig, model_folde
 
     assert "no store at" in command("store", "adopt", tuned, "--store", tmp_path / "typo", status=1)
     assert not (tmp_path / "typo").exists()
-    command("store", "adopt", tuned, "--store", store)
+    await asyncio.to_thread(command, "store", "adopt", tuned, "--store", store)
     async with rig.registry(store, engine=replace(rig.settings, model_folder=str(tuned))) as registry:
         assert (await registry.describe("a")).version == 1
     for _ in "with its marker", "without":

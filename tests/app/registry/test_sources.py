@@ -274,7 +274,7 @@ async def test_side_files_in_subfolders_arrive_alike_from_every_source(rig, stor
         await registry.put("a", str(folder))
         assert (await registry.put("a", f"{bucket}/out"))[0].unchanged
         assert (await upload(registry, [(f"out/{file}", data) for file, data in files.items()]))[0].unchanged
-        await registry.put("a", str(adapters[1]))
+        await registry.put("a", str(shutil.copytree(adapters[1], tmp_path / "next")))
         await registry.roll_back("a", 1)
         assert (await registry.lease([("a", 1.0)])).text.files[name] == files[name]
         await registry.delete("a")
