@@ -73,7 +73,7 @@ def test_defaults_that_are_written_out_mean_nothing():
     written = GenerationConfig._get_default_generation_params() | {"chat_format": "chatml"}
     for name in SamplingDefaults.__struct_fields__:
         written.pop(name, None)
-    assert read_generation_config(json.dumps(written).encode("utf-8-sig")) == read_generation_config(None)
+    assert read_generation_config(json.dumps(written).encode("utf-8-sig")) == read_generation_config(b"{}")
 
 
 ENDS_AT_ONCE = {"sequence_bias": [[[EOS], 50.0]]}
