@@ -170,7 +170,7 @@ def test_which_experts_in_block_fp8_stay_weight_only(whole_blocks, tmp_path, mon
     def codes(checkpoint):
         router = next(site for site in checkpoint.sites if site.kind == "router")
         weights = load_mixture(checkpoint, router, torch.float32, CPU).experts.weights
-        return {stack.code for stacks in weights.products for stack in stacks}
+        return {stack.code for stacks in weights.gemms for stack in stacks}
 
     def by_rows(tensors):
         return {key: x.repeat_interleave(128, 0) if "scale_inv" in key else x for key, x in tensors.items()}
