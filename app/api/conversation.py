@@ -71,8 +71,9 @@ class FunctionTool(Struct, forbid_unknown_fields=True):
 
 def _tool_schema() -> dict[str, Any]:
     _, parts = msgspec.json.schema_components([FunctionTool])
-    parts["FunctionTool"]["properties"]["function"] = parts["Tool"]
-    return parts["FunctionTool"]
+    schema: dict[str, Any] = parts["FunctionTool"]
+    schema["properties"]["function"] = parts["Tool"]
+    return schema
 
 
 # A `FunctionTool`, kept as a dict because templates write its keys in the order in which they came.
