@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from loramux.app.sampling_params import TokenRules
+from loramux.app.common.sampling_params import TokenRules
 from loramux.base_model.utf8 import decode_utf8
 
 FILE = "generation_config.json"

@@ -14,9 +14,9 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from loramux.app.errors import Problem
-from loramux.app.messages import Pixels, Sight
-from loramux.app.settings import Settings
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Pixels, Sight
+from loramux.app.common.settings import Settings
 
 FORMATS = "PNG", "JPEG", "WEBP", "GIF"  # of Pillow's many decoders, only these ever see a request's bytes
 DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)  # the bytes say what the type is

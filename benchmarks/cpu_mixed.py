@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, get_peft_model
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from loramux.base_model.download import fetch_model
 from tests.engines import Harness
 from tests.tiny import PROJECTIONS, load_oracle

@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from loramux.app.host_arena import create_arena
-from loramux.app.messages import EngineSettings
+from loramux.app.common.host_arena import create_arena
+from loramux.app.common.messages import EngineSettings
 from loramux.app.packer.client import Packer
 from loramux.base_model.checkpoint import Checkpoint
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 import torch
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from loramux.lora.adapter import Adapter
 from tests.engines import Harness
 from tests.tiny import VOCAB, make_model

@@ -17,8 +17,8 @@ from contextlib import aclosing, closing
 from functools import partial
 from pathlib import Path
 
-from loramux.app.host_arena import create_arena
-from loramux.app.messages import EngineSettings
+from loramux.app.common.host_arena import create_arena
+from loramux.app.common.messages import EngineSettings
 from loramux.app.packer.client import Packer
 from loramux.app.registry.folder import Folder
 from loramux.app.registry.records import MARKER, Entry

@@ -10,8 +10,8 @@ import time
 import msgspec
 import zmq
 
-from loramux.app.messages import Cancel, Command, Load, Output, Ready, Report, Submit
-from loramux.app.parent import exit_with_parent
+from loramux.app.common.messages import Cancel, Command, EngineOutputs, EngineRequest, Load, Output, Ready
+from loramux.app.common.parent import exit_with_parent
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def main() -> None:
         started, outputs = time.monotonic(), []
         while commands.poll(0):
             match decode(commands.recv()):
-                case Submit(id=id, sampling=sampling, vocab_size=vocab_size):
+                case EngineRequest(id=id, sampling=sampling, vocab_size=vocab_size):
                     remaining[id] = random.choices(range(300, vocab_size), k=sampling.max_new_tokens)
                 case Cancel(id=id) if remaining.pop(id, None):
                     outputs.append(Output(id, finish="cancelled"))
@@ -41,7 +41,7 @@ def main() -> None:
             if not tokens:
                 del remaining[id]
         time.sleep(max(0, started + float(step_seconds) - time.monotonic()))
-        events.send(msgspec.msgpack.encode(Report(outputs, Load(running=len(remaining)))))
+        events.send(msgspec.msgpack.encode(EngineOutputs(outputs, Load(running=len(remaining)))))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import regex
 import torch
 
-from loramux.app.messages import Grammar
+from loramux.app.common.messages import Grammar
 from tests.tiny import EOS, make_tokenizer
 
 TOKENIZER = make_tokenizer()

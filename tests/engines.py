@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
+from loramux.app.common.messages import EngineRequest, EngineSettings, Failure, HostAdapter, Logprob
+from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.engine.core import EngineCore
-from loramux.app.messages import EngineSettings, Failure, HostAdapter, Score, Submit
-from loramux.app.sampling_params import Sampling
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora import ends
 from loramux.lora.extents import aligned
@@ -20,10 +20,10 @@ from tests.adapters import read_adapter
 class Result:
     """All of one sequence's Outputs, joined."""
 
-    request: Submit
+    request: EngineRequest
     tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] | None = None
+    scores: list[Logprob] = field(default_factory=list)
+    prompt_scores: list[Logprob] | None = None
     cached_tokens: int = 0
     accepted_tokens: int = 0
     finish: str | None = None
@@ -87,12 +87,12 @@ class Harness:
         tenant="",
         **sampling,
     ):
-        return Submit(
+        return EngineRequest(
             id=min(itertools.islice(self._ids, n)),
             n=n,
             tenant=tenant,
             input_ids=list(input_ids),
-            sampling=Sampling(**{"max_new_tokens": 0 if pooling else 8} | sampling),
+            sampling=SamplingParams(**{"max_new_tokens": 0 if pooling else 8} | sampling),
             vocab_size=self.vocab_sizes[adapter],
             adapter=None if adapter is None else self.adapters[adapter],
             adapter_start=adapter_start,

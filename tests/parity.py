@@ -3,7 +3,7 @@
 import torch
 from transformers import DynamicCache
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from tests.engines import Harness
 from tests.kinds import Kind, misscaled
 from tests.tiny import oracle_logprobs

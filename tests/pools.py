@@ -2,7 +2,7 @@
 
 import torch
 
-from loramux.app.messages import HostAdapter
+from loramux.app.common.messages import HostAdapter
 from loramux.base_model.sites import Site, Slice
 from loramux.lora.adapter import Adapter, Pair, SiteUpdate
 from loramux.lora.extents import aligned

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import pytest
 from torch import distributed
 
+from loramux.app.common.host_arena import create_arena
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.distributed.driver import DriverEngine
 from loramux.app.engine.distributed.tensor_parallel import join_ranks
 from loramux.app.engine.distributed.workers import Workers
 from loramux.app.engine.runner.host_memory import open_host
-from loramux.app.host_arena import create_arena
-from loramux.app.messages import EngineSettings
 
 
 class Group:

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 
 import torch
 
+from loramux.app.common.messages import EngineRequest, EngineSettings, Grammar, Pin
+from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.scheduler.encoder_cache import image_key
 from loramux.app.engine.scheduler.scheduler import WITHDRAWN, Scheduler
 from loramux.app.engine.span import PAGE_SIZE, window_reach
-from loramux.app.messages import EngineSettings, Grammar, Pin, Submit
-from loramux.app.sampling_params import Sampling
 from loramux.kernels.attention.metadata import FORK_STRIDE
 
 VOCAB = 50
@@ -74,14 +74,14 @@ class Simulation:
         **sampling,
     ):
         """Returns the id of its first choice."""
-        request = Submit(
+        request = EngineRequest(
             id=min(itertools.islice(self.ids, n)),
             n=n,
             group=group,
             tenant=tenant,
             images=list(images),
             input_ids=list(ids),
-            sampling=Sampling(**{"max_new_tokens": 10} | sampling),
+            sampling=SamplingParams(**{"max_new_tokens": 10} | sampling),
             vocab_size=VOCAB,
             adapter=None if adapter is None else self.shelf.adapters[adapter],
             adapter_start=adapter_start,

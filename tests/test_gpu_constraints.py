@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine import core
-from loramux.app.messages import EngineSettings
 from tests.constraints import allowed, grammar, oracle_embedding, text_of
 from tests.engines import Harness
 from tests.kinds import KINDS, Kind

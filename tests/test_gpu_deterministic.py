@@ -6,7 +6,7 @@ When one of these fails, `kernels/test_ordered.py` tells which operation is at f
 import pytest
 import torch
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from tests import test_gpu_families as families
 from tests.batches import NEIGHBOURS, Batches
 from tests.engines import Harness

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from tests.checkpoints import FORMATS, WHOLE_BLOCKS, write_quantized
 from tests.engines import Harness
 from tests.experts import ATTENTION, PROJECTIONS, ROUTERS, STACKS, Apart, edit_weights, make_mixture, stacked

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from tests.engines import Harness
 from tests.kinds import KINDS, Kind, misscaled
 from tests.quantized import round_activations, write_dequantized

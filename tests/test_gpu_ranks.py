@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import distributed
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.core import EngineCore
 from loramux.app.engine.distributed.data_parallel import make_runner
 from loramux.app.engine.distributed.tensor_parallel import join_ranks
-from loramux.app.messages import EngineSettings
 from loramux.base_model.ranks.split import Split
 from tests.engines import Harness
 from tests.experts import ATTENTION, ROUTERS, STACKS, make_mixture, stacked

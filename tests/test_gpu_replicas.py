@@ -8,10 +8,10 @@ from contextlib import ExitStack, closing
 import pytest
 import torch
 
-from loramux.app.engine_client import EngineClient
-from loramux.app.host_arena import create_arena
-from loramux.app.messages import PAGE_SIZE, EngineSettings, Submit
-from loramux.app.sampling_params import Sampling
+from loramux.app.common.host_arena import create_arena
+from loramux.app.common.messages import PAGE_SIZE, EngineRequest, EngineSettings
+from loramux.app.common.sampling_params import SamplingParams
+from loramux.app.engine.client import EngineClient
 from tests.test_gpu_parity import KV_BYTES_A_TOKEN, SHAPE
 from tests.tiny import VOCAB, make_model
 
@@ -25,10 +25,10 @@ async def fill(engine, settings):
     """Takes every seat, with prompts for two of the largest steps. Returns the bytes of adapters and KV cache."""
     running = asyncio.create_task(engine.run(timeout=120))
     ready, outputs, rng = await engine.ready(), asyncio.Queue(), random.Random(0)
-    sampling = Sampling(max_new_tokens=4, temperature=1.0, top_p=0.9, logprobs=True, prompt_logprobs=True)
+    sampling = SamplingParams(max_new_tokens=4, temperature=1.0, top_p=0.9, logprobs=True, prompt_logprobs=True)
     for id in range(settings.max_running):
         prompt = rng.choices(range(VOCAB), k=2 * settings.max_step_tokens // settings.max_running)
-        engine.submit(Submit(id=id, input_ids=prompt, sampling=sampling, vocab_size=VOCAB), outputs.put_nowait)
+        engine.submit(EngineRequest(id=id, input_ids=prompt, sampling=sampling, vocab_size=VOCAB), outputs.put_nowait)
     for _ in range(settings.max_running):
         while not (output := await outputs.get()).finish:
             pass

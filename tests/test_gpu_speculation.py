@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from tests.constraints import allowed, grammar
 from tests.engines import Harness
 from tests.families import make_family

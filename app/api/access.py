@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from litestar.connection import ASGIConnection
 
 from loramux.app.api.callers import Caller, caller_of
-from loramux.app.errors import Problem
-from loramux.app.keys import has_admin
-from loramux.app.settings import Settings
+from loramux.app.common.errors import Problem
+from loramux.app.common.keys import has_admin
+from loramux.app.common.settings import Settings
 
 OPEN = {"access": "open"}  # values for a route's or a router's `opt`
 ADMIN = {"access": "admin"}

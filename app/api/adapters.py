@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from loramux.app.api.admission import Admission
 from loramux.app.api.callers import Caller
 from loramux.app.api.visit import current_visit
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.changes import Change, IfMatch, unknown_adapter
 from loramux.app.registry.ids import check_id, parse_reference
 from loramux.app.registry.records import Entry

@@ -13,11 +13,11 @@ from loramux.app.api.body import AnyRequest, client_timeout, path_after, read_js
 from loramux.app.api.callers import caller
 from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.common.settings import Settings
 from loramux.app.registry.limits import too_large
 from loramux.app.registry.upload import FRAMING
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord
-from loramux.app.settings import Settings
 
 MAX_PAGE = 1000
 _TAG = re.compile(r'\*|"([^"]*)"|([0-9]+)')

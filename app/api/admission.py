@@ -11,9 +11,9 @@ from loramux.app.api.callers import Caller
 from loramux.app.api.quota import Quota, Ticket
 from loramux.app.api.request import GenerationRequest
 from loramux.app.api.visit import current_visit
-from loramux.app.engine_client import EngineClient
-from loramux.app.errors import Problem
-from loramux.app.settings import Settings
+from loramux.app.common.errors import Problem
+from loramux.app.common.settings import Settings
+from loramux.app.engine.client import EngineClient
 
 PLACE = 64  # sequences of one request that count as one against --max-queue. A choice that waits costs little
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from loramux.app.api.request import invalid
 from loramux.app.api.translation import Ignored, json_object
-from loramux.app.settings import Settings
+from loramux.app.common.settings import Settings
 
 Schema = dict[str, Any] | str
 

@@ -12,8 +12,8 @@ import numpy as np
 from litestar import Request
 
 from loramux.app.api.visit import current_visit
-from loramux.app.errors import Problem
-from loramux.app.settings import Settings
+from loramux.app.common.errors import Problem
+from loramux.app.common.settings import Settings
 from loramux.base_model.utf8 import decode_utf8
 
 T = TypeVar("T")

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from loramux.app.api.callers import Caller
-from loramux.app.errors import Problem
-from loramux.app.settings import Settings
+from loramux.app.common.errors import Problem
+from loramux.app.common.settings import Settings
 
 TENANT_SHARE = 4  # a key that is limited to prefixes may take one part in so many
 

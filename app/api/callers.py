@@ -5,7 +5,7 @@ from typing import Any
 
 from litestar.connection import ASGIConnection
 
-from loramux.app.keys import Key
+from loramux.app.common.keys import Key
 from loramux.app.registry.scope import Scope
 
 

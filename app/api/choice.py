@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loramux.app.api.request import Chat, GenerationRequest
-from loramux.app.messages import Grammar, HostAdapter, Output, PlacedImage, Score
-from loramux.app.sampling_params import Sampling
+from loramux.app.common.messages import Grammar, HostAdapter, Logprob, Output, PlacedImage
+from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.text.codec import Codec
 from loramux.app.text.detokenizer import Detokenizer, StopStrings
 
@@ -20,7 +20,7 @@ class Prompt:
 
     request: GenerationRequest
     input_ids: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     codec: Codec
     vocab_size: int
     versions: list[tuple[str, int]]  # one for each of the request's adapters
@@ -29,7 +29,7 @@ class Prompt:
     cache_salt: str
     grammar: Grammar | None = None
     images: list[PlacedImage] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)  # of its tokens, filled in before any choice's first output
+    scores: list[Logprob] = field(default_factory=list)  # of its tokens, filled in before any choice's first output
 
     @property
     def stops(self) -> list[str]:
@@ -46,7 +46,7 @@ class Choice:
         self.prompt = prompt
         self.ids: list[int] = []
         self.pieces: list[str] = []  # of the text
-        self.scores: list[Score] = []
+        self.scores: list[Logprob] = []
         self.prompt_scores = prompt.scores  # one list for all the prompt's choices
         self.embedding: NDArray[np.float32] | None = None
         self.cached_tokens = 0

@@ -6,9 +6,9 @@ import msgspec
 
 from loramux.app.api.limits import check_grammar
 from loramux.app.api.request import GenerationRequest, invalid
-from loramux.app.errors import Problem
-from loramux.app.messages import Grammar
-from loramux.app.settings import Settings
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Grammar
+from loramux.app.common.settings import Settings
 from loramux.app.text.codec import Codec
 
 # Without a bound, a model that would rather not go on can write blanks until its tokens run out.

@@ -11,8 +11,8 @@ from loramux.app.api.assistant.formats import Tool
 from loramux.app.api.body import shorten
 from loramux.app.api.request import invalid
 from loramux.app.api.translation import Ignored, Unsupported, json_object, refuse_unsupported
-from loramux.app.errors import Problem
-from loramux.app.settings import Settings
+from loramux.app.common.errors import Problem
+from loramux.app.common.settings import Settings
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from loramux.app.api.pooling import Pooling
 from loramux.app.api.request import invalid
 from loramux.app.api.translation import truncated
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.sentence_model import SentenceModel
 

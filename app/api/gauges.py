@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from loramux.app.api.service import Service
-from loramux.app.log_relay import relay
-from loramux.app.messages import PAGE_SIZE
+from loramux.app.common.log_relay import relay
+from loramux.app.common.messages import PAGE_SIZE
 
 
 def gauge(name: str, help: str, value: float, **labels: object) -> Metric:

@@ -12,9 +12,9 @@ import structlog
 
 from loramux.app.api.choice import Choice, Prompt
 from loramux.app.api.shared_json import SharedJson
-from loramux.app.engine_client import EngineClient, as_problem
-from loramux.app.errors import Problem
-from loramux.app.messages import Output, Submit
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import EngineRequest, Output
+from loramux.app.engine.client import EngineClient, as_problem
 
 log = structlog.get_logger()
 
@@ -97,9 +97,9 @@ class Generation:
             self._waiter.set_result(None)
 
 
-def _submit(prompt: Prompt, id: int, group: int, tenant: str) -> Submit:
+def _submit(prompt: Prompt, id: int, group: int, tenant: str) -> EngineRequest:
     pooling = prompt.request.pooling
-    return Submit(
+    return EngineRequest(
         id=id,
         n=prompt.request.sequences,
         group=group,

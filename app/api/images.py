@@ -12,11 +12,11 @@ from PIL import Image
 
 from loramux.app.api.limits import check_limit
 from loramux.app.api.visit import current_visit
-from loramux.app.engine_client import EngineClient
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import ForgetPixels, Pixels, PlacedImage, Sight
+from loramux.app.common.settings import Settings
+from loramux.app.engine.client import EngineClient
 from loramux.app.image_files import ImageFile, decode_image, open_image
-from loramux.app.messages import ForgetPixels, Pixels, PlacedImage, Sight
-from loramux.app.settings import Settings
 from loramux.app.text.codec import Chat, Codec
 
 DECODERS = min(4, os.cpu_count() or 1)  # each holds a few copies of one image, at its full size

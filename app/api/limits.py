@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from loramux.app.api.choice import Prompt
 from loramux.app.api.request import GenerationRequest, invalid
-from loramux.app.messages import EngineSettings
-from loramux.app.settings import Settings
+from loramux.app.common.messages import EngineSettings
+from loramux.app.common.settings import Settings
 
 MAX_NAMED_TOKENS = 2**20  # several vocabularies for one prompt, or 2,048 ids for each of 512
 MAX_PROMPT_LOGPROBS = 2**22  # 20 alternatives at each of 128K tokens fit

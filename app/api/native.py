@@ -12,9 +12,9 @@ from loramux.app.api.reply import DONE
 from loramux.app.api.request import Chat, GenerationRequest, Options, invalid
 from loramux.app.api.spelling import token_text
 from loramux.app.api.translation import encode, likeliest
-from loramux.app.errors import Problem
-from loramux.app.messages import Score
-from loramux.app.settings import Settings
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Logprob
+from loramux.app.common.settings import Settings
 
 
 class WeightedAdapter(Struct, forbid_unknown_fields=True):
@@ -134,6 +134,6 @@ class NativeWriter:
         return reply
 
 
-def alternatives(score: Score, prompt: Prompt) -> list[Alternative]:
+def alternatives(score: Logprob, prompt: Prompt) -> list[Alternative]:
     top = likeliest(score, prompt.sampling.top_logprobs)
     return [Alternative(id, token_text(prompt.codec, id), logprob) for id, logprob in top]

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.text.sentence_layers import Layer, Vector, normalize
 
 

@@ -10,7 +10,7 @@ from litestar.exceptions import HTTPException
 from msgspec import Struct
 
 from loramux.app.api.visit import current_visit
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 log = structlog.get_logger()
 

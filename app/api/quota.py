@@ -6,7 +6,7 @@ import time
 from loramux.app.api.callers import Caller
 from loramux.app.api.generation import Generation
 from loramux.app.api.visit import Visit
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 
 class Ticket:

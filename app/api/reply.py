@@ -14,7 +14,7 @@ from loramux.app.api.choice import Choice
 from loramux.app.api.generation import Generation
 from loramux.app.api.limits import check_prompt_logprobs
 from loramux.app.api.pooling import shape_embedding
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 JSON = [(b"content-type", b"application/json")]
 EVENT_STREAM = [

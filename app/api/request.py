@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from loramux.app.api.pooling import Pooling
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.common.sampling_params import SamplingParams
+from loramux.app.common.settings import Settings
 from loramux.app.generation_config import GenerationDefaults
-from loramux.app.sampling_params import Sampling
-from loramux.app.settings import Settings
 from loramux.app.text.codec import Chat as Chat
 from loramux.app.text.codec import Codec
 
@@ -135,7 +135,7 @@ def resolve_sampling(
     codec: Codec,
     vocab_size: int,
     settings: Settings,
-) -> Sampling:
+) -> SamplingParams:
     options, defaults = request.options, request.defaults(codec)
     if (asked := options.min_new_tokens or 0) > max_new_tokens:
         raise invalid(f"`min_new_tokens` ({asked}) is above `max_new_tokens` ({max_new_tokens}). Lower it.")
@@ -152,7 +152,7 @@ def resolve_sampling(
     temperature = first(options.temperature, defaults.temperature if samples else 0.0, 1.0)
     top_k = first(options.top_k, defaults.top_k, 0)
     top_logprobs = min(options.top_logprobs or 0, vocab_size)
-    return Sampling(
+    return SamplingParams(
         max_new_tokens=max_new_tokens,
         min_new_tokens=min_new_tokens,
         temperature=temperature if temperature >= GREEDY_BELOW else 0.0,

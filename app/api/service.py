@@ -18,11 +18,11 @@ from loramux.app.api.limits import check_limits, check_prompt_logprobs
 from loramux.app.api.prompts import Prompts
 from loramux.app.api.request import GenerationRequest
 from loramux.app.api.usage import Usage
-from loramux.app.engine_client import EngineClient, as_problem
-from loramux.app.errors import Problem
-from loramux.app.messages import Failure, Grammar
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Failure, Grammar
+from loramux.app.common.settings import Settings
+from loramux.app.engine.client import EngineClient, as_problem
 from loramux.app.registry.registry import Lease, Registry
-from loramux.app.settings import Settings
 from loramux.app.text.codec import Codec
 from loramux.app.text.codecs import Codecs
 from loramux.app.text.sandbox import Sandbox

@@ -25,9 +25,9 @@ from loramux.app.api.translation import (
     refuse_unsupported,
     stop_text,
 )
-from loramux.app.errors import Problem
-from loramux.app.messages import Score
-from loramux.app.settings import Settings
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Logprob
+from loramux.app.common.settings import Settings
 
 DEFAULT_TOKENS = 128
 RequestId = Annotated[str, Meta(max_length=256)]  # every event repeats it
@@ -240,7 +240,7 @@ class Transcript:
         if tops:
             meta.output_top_logprobs = Raw(b"[" + self._top[1:] + b"]")
 
-    def _scored_input(self) -> tuple[list[int], list[Score]]:
+    def _scored_input(self) -> tuple[list[int], list[Logprob]]:
         prompt = self._choice.prompt
         first = self._body.logprob_start_len if prompt.sampling.prompt_logprobs else len(prompt.input_ids)
         return prompt.input_ids[first:], prompt.scores[first:]
@@ -257,7 +257,7 @@ class Transcript:
     def _entry(self, id: int, logprob: float | None) -> tuple[float | None, int, str | None]:
         return logprob, id, self._choice.prompt.codec.token_text(id) if self._body.return_text_in_logprobs else None
 
-    def _alternatives(self, score: Score) -> list[tuple[float | None, int, str | None]]:
+    def _alternatives(self, score: Logprob) -> list[tuple[float | None, int, str | None]]:
         return [self._entry(id, logprob) for id, logprob in score.top]
 
 

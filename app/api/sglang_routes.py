@@ -17,7 +17,7 @@ from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
 from loramux.app.api.sglang import SGLangInput, error_body
 from loramux.app.api.translation import floats
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.views import AdapterRecord
 
 LISTED = 100  # `loaded_adapters` names this many at most, so that loading costs the same with thousands

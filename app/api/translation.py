@@ -13,9 +13,9 @@ from loramux.app.api.choice import Choice
 from loramux.app.api.limits import check_limit
 from loramux.app.api.request import invalid
 from loramux.app.api.spelling import token_text
-from loramux.app.errors import Problem
-from loramux.app.messages import Score
-from loramux.app.settings import Settings
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Logprob
+from loramux.app.common.settings import Settings
 from loramux.app.text.codec import Codec
 
 T = TypeVar("T")
@@ -127,6 +127,6 @@ def floats(choice: Choice) -> list[float]:
     return values
 
 
-def likeliest(score: Score, count: int | None) -> list[tuple[int, float]]:
+def likeliest(score: Logprob, count: int | None) -> list[tuple[int, float]]:
     """Processed logprobs can leave fewer possible tokens than were asked for."""
     return [(id, logprob) for id, logprob in score.top[: count or 0] if logprob > -math.inf]

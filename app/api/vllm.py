@@ -10,7 +10,7 @@ from loramux.app.api.problems import errors_as
 from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
 from loramux.app.api.translation import Ignored
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 TYPES = {400: "InvalidUserInput", 404: "NotFoundError"}
 

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from loramux.app.cli.client import DEFAULT_URL, AdminKey, Url, adapter_path, connect
 from loramux.app.cli.importer import import_adapters
 from loramux.app.cli.terminal import AsJson, plain, print_json, print_table, progress
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.ids import check_id
 
 adapters_app = typer.Typer(help="Manage a running server's adapters.", no_args_is_help=True)

@@ -14,7 +14,7 @@ from loramux.app.cli.loadgen.client import Client
 from loramux.app.cli.loadgen.driver import Percentiles, drive, percentiles
 from loramux.app.cli.loadgen.workload import Workload
 from loramux.app.cli.terminal import AsJson, console, print_json
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 Mix = Literal["base", "one", "uniform", "zipf"]

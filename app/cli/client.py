@@ -13,7 +13,7 @@ import typer
 from rich.progress import Progress
 
 from loramux.app.cli.terminal import plain
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.ids import parse_reference
 from loramux.app.registry.limits import choose_files
 from loramux.lora.files import list_folder

@@ -34,7 +34,7 @@ def demo(
 
     Needs no GPU and no Redis. Other flags are passed to `serve`.
     """
-    from loramux.app.launch import CannotStart, keep_torch_out, take_port
+    from loramux.app.server.launch import CannotStart, keep_torch_out, take_port
     from loramux.base_model.config import ModelRejected
     from loramux.base_model.download import fetch_model
 

@@ -8,7 +8,7 @@ import typer
 
 from loramux.app.cli.client import DEFAULT_URL, Url, check, connect
 from loramux.app.cli.terminal import AsJson, print_json
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.base_model.utf8 import decode_utf8
 
 

@@ -12,7 +12,7 @@ import typer
 
 from loramux.app.cli.client import DEFAULT_URL, AdminKey, Client, Url, adapter_path, connect
 from loramux.app.cli.terminal import AsJson, plain, print_json, print_table, progress
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.buckets import BUCKET_ERRORS, describe, parse_bucket_url
 from loramux.app.registry.buckets import connect as connect_bucket
 from loramux.app.registry.ids import check_id

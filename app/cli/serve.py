@@ -146,12 +146,12 @@ def serve(
     flags = dict(locals())
     hooks = flags.pop("context").obj or {}  # from commands that start a server of their own
 
+    from loramux.app.common.hardware import choose_device, choose_dtype
+    from loramux.app.common.keys import KeysRejected, has_admin, read_keys
+    from loramux.app.common.messages import EngineSettings
+    from loramux.app.common.settings import Settings
     from loramux.app.fleet.start import check_fleet, launch_fleet
-    from loramux.app.hardware import choose_device, choose_dtype
-    from loramux.app.keys import KeysRejected, has_admin, read_keys
-    from loramux.app.launch import CannotStart, keep_torch_out, launch, take_port
-    from loramux.app.messages import EngineSettings
-    from loramux.app.settings import Settings
+    from loramux.app.server.launch import CannotStart, keep_torch_out, launch, take_port
     from loramux.base_model.config import ModelRejected
     from loramux.base_model.download import fetch_model
 

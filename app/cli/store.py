@@ -12,7 +12,7 @@ import typer
 from rich.filesize import decimal
 
 from loramux.app.cli.terminal import AsJson, plain, print_json, print_table
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 if TYPE_CHECKING:
     from loramux.app.registry.check import Report

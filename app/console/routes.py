@@ -7,7 +7,7 @@ from litestar import Response, get
 from litestar.handlers import HTTPRouteHandler
 
 from loramux.app.api.access import OPEN
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.lora.files import CONFIG, PICKLE, SAFETENSORS, SIDE_FILE
 
 STATIC = Path(__file__).with_name("static")

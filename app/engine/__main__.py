@@ -11,10 +11,10 @@ import msgspec
 import structlog
 import zmq
 
-from loramux.app.launch import keep_torch_out
-from loramux.app.logs import configure_logging
-from loramux.app.messages import EngineSettings, Failed
-from loramux.app.parent import exit_with_parent
+from loramux.app.common.logs import configure_logging
+from loramux.app.common.messages import EngineSettings, Failed
+from loramux.app.common.parent import exit_with_parent
+from loramux.app.server.launch import keep_torch_out
 
 log = structlog.get_logger()
 

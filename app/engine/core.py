@@ -11,6 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loramux.app.common.messages import (
+    Cancel,
+    Command,
+    Drop,
+    EngineOutputs,
+    EngineRequest,
+    EngineSettings,
+    Failure,
+    ForgetPixels,
+    Load,
+    Output,
+    Pin,
+    Pixels,
+    Ready,
+    Unpin,
+)
 from loramux.app.engine.pacing import Pacer
 from loramux.app.engine.runner.batch_invariant import BatchInvariantRunner
 from loramux.app.engine.runner.model_runner import ModelRunner
@@ -22,22 +38,6 @@ from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.spec_decode.drafter import Drafter
 from loramux.app.engine.structured_output.manager import StructuredOutputManager
 from loramux.app.engine.transfer import upload
-from loramux.app.messages import (
-    Cancel,
-    Command,
-    Drop,
-    EngineSettings,
-    Failure,
-    ForgetPixels,
-    Load,
-    Output,
-    Pin,
-    Pixels,
-    Ready,
-    Report,
-    Submit,
-    Unpin,
-)
 
 SCORED_ROWS = 256  # prompt rows whose logits exist at once
 MASK_GRACE = 0.002  # seconds that masks get even when the device would have to wait for them
@@ -114,7 +114,7 @@ class EngineCore:
     def handle(self, command: Command) -> None:
         scheduler = self.scheduler
         match command:
-            case Submit():
+            case EngineRequest():
                 if failure := self._check(command):
                     for id in command.ids:
                         scheduler.outbox.add_last(Output(id, finish="error", failure=failure), None)
@@ -135,7 +135,7 @@ class EngineCore:
                 assert_never(command)
 
     @torch.inference_mode()
-    def step(self, meanwhile: Callable[[], None] = lambda: None) -> Report:
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> EngineOutputs:
         """Launch the next step, then finish the one before it. `meanwhile` is called while the device is busy.
 
         While guesses pay, each step is finished before the next is planned.
@@ -176,7 +176,7 @@ class EngineCore:
             structured_output.follow(outputs, speculator.guesses)
         waiting, totals = len(scheduler.queue) + len(scheduler.preempted), (self.steps, speculator.guessed)
         load = Load(waiting, len(scheduler.running), scheduler.used_pages, pool.used, scheduler.preemptions, *totals)
-        return Report(outputs, load, *pool.take_changes())
+        return EngineOutputs(outputs, load, *pool.take_changes())
 
     def _wait(self, flight: InFlightBatch | None, meanwhile: Callable[[], None], enough: Callable[[], bool]) -> float:
         """The host's only wait for the device. Commands and adapter copies go on during it. Returns its seconds."""
@@ -299,7 +299,7 @@ class EngineCore:
             self._sampler.advance(gained)
         self.steps += 1
 
-    def _check(self, request: Submit) -> Failure | None:
+    def _check(self, request: EngineRequest) -> Failure | None:
         """The API has checked these too, but an index out of range on the device would end every request."""
         ids, runner = request.input_ids, self.runner
         if runner.config.headless and not request.pooling:

@@ -11,12 +11,12 @@ import structlog
 import torch
 import zmq
 
+from loramux.app.common.messages import Command, EngineSettings, Event, Pixels
 from loramux.app.engine.core import EngineCore
 from loramux.app.engine.distributed.driver import DriverEngine
 from loramux.app.engine.distributed.tensor_parallel import join_ranks
 from loramux.app.engine.distributed.workers import Workers
 from loramux.app.engine.runner.host_memory import open_host, page_lock
-from loramux.app.messages import Command, EngineSettings, Event, Pixels
 
 log = structlog.get_logger()
 HEARTBEAT = 0.5  # seconds between reports while nothing happens

@@ -8,9 +8,9 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
+from loramux.app.common.messages import EngineRequest, Grammar, Logprob
+from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.engine.span import PAGE_SIZE
-from loramux.app.messages import Grammar, Score, Submit
-from loramux.app.sampling_params import Sampling
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +35,7 @@ class Group:
 class Prompt:
     """One prompt. A choice becomes a Sequence only when it is next to start, so those that wait cost only their ids."""
 
-    def __init__(self, submit: Submit, group: Group, max_context: int) -> None:
+    def __init__(self, submit: EngineRequest, group: Group, max_context: int) -> None:
         self.id = submit.id
         self.group = group
         self.waiting = OrderedDict.fromkeys(submit.ids)  # its choices that have not started
@@ -56,7 +56,7 @@ class Prompt:
         self.limit = min(len(self.tokens) + sampling.max_new_tokens, max_context)
 
         self.scored = 0  # prompt positions whose next token has been scored
-        self.scores: list[Score] | None = [] if sampling.prompt_logprobs else None  # None again once they are sent
+        self.scores: list[Logprob] | None = [] if sampling.prompt_logprobs else None  # None again once they are sent
 
         self.root = sha256(b"salt:" + submit.cache_salt.encode()).digest()
         self._adapter_tag = sha256(f"{self.adapter_start}:{self.key}".encode()).digest() if self.adapter else b""
@@ -94,7 +94,7 @@ class Prompt:
             key = sha256(key + tokens[start:end].tobytes() + tag + self._image_tags.get(start, b"")).digest()
             keys.append(key)
 
-    def sampling_of(self, id: int) -> Sampling:
+    def sampling_of(self, id: int) -> SamplingParams:
         """A grammar's masks see to `min_new_tokens`, since only they know whether the text can go on."""
         sampling = self.sampling
         least = 0 if self.grammar else sampling.min_new_tokens

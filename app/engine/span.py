@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from loramux.app.messages import PAGE_SIZE as PAGE_SIZE
+from loramux.app.common.messages import PAGE_SIZE as PAGE_SIZE
 
 
 class SpanState(NamedTuple):

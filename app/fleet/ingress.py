@@ -14,13 +14,13 @@ from loramux.app.api.body import client_timeout
 from loramux.app.api.buffers import Buffers
 from loramux.app.api.problems import details, headers_of
 from loramux.app.api.service import SHUTTING_DOWN
-from loramux.app.engine_client import as_problem
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.common.settings import Settings
+from loramux.app.engine.client import as_problem
 from loramux.app.fleet.naming import ADMIN, named_ids
 from loramux.app.fleet.relay import Exchange, NotTaken
 from loramux.app.fleet.replicas import Replicas, no_replica
 from loramux.app.fleet.totals import total_metrics, total_status
-from loramux.app.settings import Settings
 
 log = structlog.get_logger()
 

@@ -8,14 +8,14 @@ import threading
 import structlog
 import uvloop
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.common.settings import Settings
 from loramux.app.fleet.ingress import Ingress
 from loramux.app.fleet.relay import open_session
 from loramux.app.fleet.replicas import Replicas
-from loramux.app.http_server import Server, listen, local_url
-from loramux.app.launch import CannotStart, OnReady
 from loramux.app.registry.residency import connect
-from loramux.app.settings import Settings
+from loramux.app.server.http_server import Server, listen, local_url
+from loramux.app.server.launch import CannotStart, OnReady
 
 log = structlog.get_logger()
 

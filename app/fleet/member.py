@@ -9,12 +9,12 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
-from loramux.app.engine_client import ENGINE_COMMAND
-from loramux.app.hardware import choose_device
-from loramux.app.keys import has_admin
-from loramux.app.launch import CannotStart, keep_torch_out, launch, take_port
-from loramux.app.parent import exit_with_parent
-from loramux.app.settings import Settings
+from loramux.app.common.hardware import choose_device
+from loramux.app.common.keys import has_admin
+from loramux.app.common.parent import exit_with_parent
+from loramux.app.common.settings import Settings
+from loramux.app.engine.client import ENGINE_COMMAND
+from loramux.app.server.launch import CannotStart, keep_torch_out, launch, take_port
 
 TURNED_AWAY = "x-loramux-turned-away"  # on the answer to a request that was not looked at, so another may take it
 

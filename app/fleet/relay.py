@@ -7,9 +7,9 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.common.settings import Settings
 from loramux.app.fleet.member import TURNED_AWAY
-from loramux.app.settings import Settings
 
 CONNECT = 5.0  # seconds
 NOT_SENT_ON = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"trailer", b"upgrade", b"expect"}

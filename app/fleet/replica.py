@@ -15,9 +15,9 @@ from ray import serve
 from ray.serve._private import replica as ray_replica
 from ray.serve.schema import ApplicationStatus
 
+from loramux.app.common.logs import FORMAT, configure_logging
 from loramux.app.fleet.member import Order
 from loramux.app.fleet.shared_log import LOG_SOCKET, borrow_stderr
-from loramux.app.logs import FORMAT, configure_logging
 from loramux.app.registry.host_tier import default_budget
 
 log = structlog.get_logger()

@@ -14,10 +14,10 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
+from loramux.app.common.logs import start_log
+from loramux.app.common.settings import Settings
 from loramux.app.fleet.shared_log import LOG_SOCKET, lend_stderr
-from loramux.app.launch import CannotStart, OnReady
-from loramux.app.logs import start_log
-from loramux.app.settings import Settings
+from loramux.app.server.launch import CannotStart, OnReady
 
 OBJECT_STORE = 80 << 20  # about the least that Ray takes. No request passes through it
 PLAIN = {

@@ -8,7 +8,7 @@ from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from loramux.app.api.monitoring import render
-from loramux.app.log_relay import relay
+from loramux.app.common.log_relay import relay
 
 NOT_SUMMED: dict[str, Callable[..., Any]] = {"max_context": min, "vocab_size": min, "store_reachable": all}
 

@@ -1,4 +1,4 @@
-"""python -m loramux.app.packer SETTINGS_JSON BASE_NAME ARENA_FD. Jobs come on stdin, and its end is this process's."""
+"""The packer: its arguments are SETTINGS_JSON BASE_NAME ARENA_FD. Jobs come on stdin."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 import msgspec
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from loramux.app.packer.protocol import LENGTH_BYTES, Job
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from loramux.app.errors import Problem
-from loramux.app.messages import EngineSettings, Failure
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import EngineSettings, Failure
 from loramux.app.packer.protocol import LENGTH_BYTES, Forget, Inspect, Job, Measure, Pack, Part, Reply, Summary, frame
 
 STOPPED = Failure(

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from loramux.app.messages import Failure
+from loramux.app.common.messages import Failure
 
 LENGTH_BYTES = 4
 

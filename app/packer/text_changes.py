@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from loramux.app.errors import Problem
-from loramux.app.recent import Recent
+from loramux.app.common.errors import Problem
+from loramux.app.common.recent import Recent
 from loramux.app.registry.limits import MAX_TEXT_FILE
 from loramux.app.text import templates
 from loramux.app.text.codec import Codec

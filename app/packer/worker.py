@@ -12,9 +12,9 @@ from typing import BinaryIO
 
 import torch
 
-from loramux.app.errors import Problem
-from loramux.app.host_arena import map_arena
-from loramux.app.messages import EngineSettings, Failure
+from loramux.app.common.errors import Problem
+from loramux.app.common.host_arena import map_arena
+from loramux.app.common.messages import EngineSettings, Failure
 from loramux.app.packer.inspector import Inspector
 from loramux.app.packer.protocol import Forget, Inspect, Job, Measure, Part, Reply, Summary, frame
 from loramux.base_model.checkpoint import Checkpoint

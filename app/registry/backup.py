@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 from msgspec.structs import replace
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.check import Finding, Report
 from loramux.app.registry.ids import encode_id
 from loramux.app.registry.objects import Objects

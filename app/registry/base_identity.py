@@ -15,9 +15,9 @@ import msgspec
 from huggingface_hub.constants import SAFETENSORS_INDEX_FILE, SAFETENSORS_SINGLE_FILE
 from platformdirs import user_data_path
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.common.files import read_file
 from loramux.app.registry.records import Base
-from loramux.app.text.files import read_file
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.sites import EMBEDDING, decoder_name
 

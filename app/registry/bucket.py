@@ -8,7 +8,7 @@ from pathlib import Path
 from obstore.exceptions import AlreadyExistsError, PreconditionError
 from platformdirs import user_cache_path
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.buckets import BUCKET_ERRORS, connect, describe, download, parse_bucket_url
 from loramux.app.registry.hashes import Altered
 from loramux.app.registry.records import File

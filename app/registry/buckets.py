@@ -9,7 +9,7 @@ from typing import NamedTuple
 from obstore.exceptions import BaseError
 from obstore.store import ObjectStore, from_url
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 SCHEMES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}  # and how their environment variables begin
 BUCKET_ERRORS = BaseError, OSError, ValueError  # obstore raises built-in errors too

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.records import Entry
 from loramux.app.registry.scope import EVERYTHING, Scope
 

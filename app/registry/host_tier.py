@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
-from loramux.app.errors import Problem
-from loramux.app.free_memory import free_memory
-from loramux.app.messages import HostAdapter
+from loramux.app.common.errors import Problem
+from loramux.app.common.free_memory import free_memory
+from loramux.app.common.messages import HostAdapter
 from loramux.app.packer.client import Packer
 from loramux.lora.extents import Extents, aligned
 

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from huggingface_hub import HfApi, errors
 from huggingface_hub.utils import httpx  # the client that the hub uses, whose errors are not those of ours
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.limits import NoAdapter, check_sizes, choose_files, not_found
 from loramux.app.registry.staging import Draft
 

@@ -4,7 +4,7 @@ import re
 from base64 import b32hexdecode, b32hexencode
 from functools import lru_cache
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 MAX_ID = 128
 _PART = r"[A-Za-z0-9][A-Za-z0-9._:-]*"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.files import PICKLE, SAFETENSORS, adapter_files
 

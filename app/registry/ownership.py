@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.base_samples import Form, Samples, first_difference
 from loramux.app.registry.objects import Objects
 from loramux.app.registry.records import FORMAT, MARKER, Base, Marker, seal, unseal

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import structlog
 
-from loramux.app.engine_client import EngineClient
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.engine.client import EngineClient
 from loramux.app.registry.host_tier import Copy
 from loramux.app.registry.ids import decode_id
 from loramux.app.registry.records import Entry

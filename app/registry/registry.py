@@ -13,9 +13,10 @@ from weakref import WeakValueDictionary
 import structlog
 from msgspec.structs import asdict
 
-from loramux.app.engine_client import EngineClient
-from loramux.app.errors import Problem
-from loramux.app.messages import HostAdapter
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import HostAdapter
+from loramux.app.common.settings import Settings
+from loramux.app.engine.client import EngineClient
 from loramux.app.packer.client import Packer
 from loramux.app.registry.base_identity import default_store, identify_base
 from loramux.app.registry.base_samples import sample_base
@@ -38,7 +39,6 @@ from loramux.app.registry.text_files import TextCache, TextFiles, text_key
 from loramux.app.registry.upload import receive_upload
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord, Unloaded, record_of, version_of
 from loramux.app.registry.writer import Outcome, Writer
-from loramux.app.settings import Settings
 
 log = structlog.get_logger()
 T = TypeVar("T")

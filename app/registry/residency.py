@@ -14,8 +14,8 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
-from loramux.app.engine_client import EngineClient
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.engine.client import EngineClient
 from loramux.app.registry.records import Entry
 from loramux.app.registry.residents import Residents, Tier
 from loramux.app.registry.store import Store

@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from loramux.app.engine_client import EngineClient
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.engine.client import EngineClient
 from loramux.app.packer.client import Packer
 from loramux.app.registry.host_tier import Copy, HostTier, Parts
 from loramux.app.registry.records import Content, Entry

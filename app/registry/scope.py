@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.buckets import BUCKET_ERRORS, BucketPath, connect, describe, download, parse_bucket_url
 from loramux.app.registry.hub import fetch_from_hub
 from loramux.app.registry.limits import NoAdapter, check_sizes, choose_files, not_found

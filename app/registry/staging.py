@@ -15,7 +15,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.hashes import BLOCK, describe_blocks, read_block
 from loramux.app.registry.records import File
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
-from loramux.app.errors import Problem
-from loramux.app.recent import Recent
+from loramux.app.common.errors import Problem
+from loramux.app.common.recent import Recent
 from loramux.app.registry.hashes import Altered, describe_bytes
 from loramux.app.registry.ids import decode_id, encode_id
 from loramux.app.registry.objects import Objects

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from multipart import MultipartError, MultipartSegment, PushMultipartParser
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.limits import check_sizes, choose_files, too_large
 from loramux.app.registry.staging import Draft
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.packer.client import Packer
 from loramux.app.registry.changes import Change, unknown_adapter
 from loramux.app.registry.host_tier import Copy

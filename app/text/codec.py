@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 from transformers import AutoConfig, PreTrainedTokenizerBase
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.common.files import ModelTokens, read_file, read_side_files
 from loramux.app.generation_config import GenerationDefaults, read_generation_config
 from loramux.app.text import harmony
-from loramux.app.text.files import ModelTokens, read_file, read_side_files
 from loramux.app.text.image_processor import read_image_scaling
 from loramux.app.text.own_tokenizer import OwnTokenizer
 from loramux.app.text.sandbox import Sandbox

@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from loramux.app.errors import Problem
-from loramux.app.recent import Recent
+from loramux.app.common.errors import Problem
+from loramux.app.common.recent import Recent
 from loramux.app.text.codec import AdapterText, Codec, temporary_files_failed
 from loramux.app.text.own_tokenizer import BaseTokenizer, OwnTokenizer, load_own_tokenizer
 from loramux.app.text.sandbox import Sandbox

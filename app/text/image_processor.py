@@ -8,8 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from PIL.Image import Resampling
 
-from loramux.app.messages import Sight
-from loramux.app.text.files import decode_file, read_side_files
+from loramux.app.common.files import decode_file, read_side_files
+from loramux.app.common.messages import Sight
 
 WHOLE, ALONE = "processor_config.json", "preprocessor_config.json"  # transformers looks in this order
 SCALING = ("size", "min_pixels", "max_pixels", "resample")

@@ -17,7 +17,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 
 import psutil
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -9,7 +9,7 @@ import safetensors
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from loramux.app.text.files import decode_file
+from loramux.app.common.files import decode_file
 
 Vector = NDArray[np.float32]
 Layer = Callable[[Vector], Vector]

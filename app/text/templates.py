@@ -9,8 +9,8 @@ from jinja2 import TemplateSyntaxError
 from msgspec import Struct
 from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
-from loramux.app.errors import Problem
-from loramux.app.text.files import decode_file, text_of
+from loramux.app.common.errors import Problem
+from loramux.app.common.files import decode_file, text_of
 from loramux.app.text.sandbox import Limits, Sandbox
 
 DEFAULT_FILE, PROCESSORS_FILE, SETTINGS_FILE = "chat_template.jinja", "chat_template.json", "tokenizer_config.json"

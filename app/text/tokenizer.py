@@ -4,8 +4,8 @@ from typing import Literal, NamedTuple
 
 from tokenizers import Tokenizer
 
-from loramux.app.errors import Problem
-from loramux.app.recent import Recent
+from loramux.app.common.errors import Problem
+from loramux.app.common.recent import Recent
 
 KEPT = 16  # a large vocabulary takes about 100 MB
 TOKENS_PER_CHARACTER = 8  # twice the bytes of the longest

@@ -12,7 +12,7 @@ from msgspec import Struct
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from loramux.app.text.files import decode_file, read_file, text_of
+from loramux.app.common.files import decode_file, read_file, text_of
 from loramux.app.text.tokenizer import TokenizerSettings
 from loramux.lora.files import TEMPLATES, TOKENIZER_SETTINGS, VOCABULARY
 

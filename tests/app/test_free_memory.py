@@ -1,5 +1,5 @@
-from loramux.app import free_memory
-from loramux.app.messages import EngineSettings
+from loramux.app.common import free_memory
+from loramux.app.common.messages import EngineSettings
 from loramux.app.registry.host_tier import default_budget
 from tests.engines import Harness
 

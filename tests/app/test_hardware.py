@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from loramux.app import hardware
 from loramux.app.cli.serve import parse_size
-from loramux.app.launch import CannotStart
+from loramux.app.common import hardware
+from loramux.app.server.launch import CannotStart
 
 
 def test_a_missing_extra_is_named(monkeypatch):

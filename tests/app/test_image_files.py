@@ -21,10 +21,10 @@ from loramux.app.api.buffers import Buffers
 from loramux.app.api.callers import caller_of
 from loramux.app.api.images import Images
 from loramux.app.api.visit import Visit, current_visit
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
+from loramux.app.common.keys import Key
+from loramux.app.common.messages import ForgetPixels, Pixels, Sight
 from loramux.app.image_files import decode_image, open_image, token_grid
-from loramux.app.keys import Key
-from loramux.app.messages import ForgetPixels, Pixels, Sight
 from tests.images import LIMITS, data_url, picture, saved
 
 SIGHT = Sight(0, 8, 128, 4096, Image.Resampling.BICUBIC)

@@ -5,8 +5,8 @@ import pytest
 
 from loramux.app.api.access import Access
 from loramux.app.api.callers import caller_of
-from loramux.app.errors import Problem
-from loramux.app.keys import KeysRejected, read_keys
+from loramux.app.common.errors import Problem
+from loramux.app.common.keys import KeysRejected, read_keys
 from loramux.app.registry.scope import Scope
 
 SECRET = "s3cret-0123456789"

@@ -12,8 +12,8 @@ import httpx
 import psutil
 import pytest
 
-from loramux.app.connections import SPARE_CONNECTIONS
-from loramux.app.launch import OPEN_FILES
+from loramux.app.server.connections import SPARE_CONNECTIONS
+from loramux.app.server.launch import OPEN_FILES
 from tests.overload import BODY, KINDS, STALLS, client, memory, request
 from tests.serving import engine_paused, scrape, serve, wait_until
 from tests.tiny import make_adapter

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from loramux.app.log_relay import BACKLOG
+from loramux.app.common.log_relay import BACKLOG
 from tests.serving import scrape, serve, wait_until
 
 LOST = "loramux_log_lines_lost_total"

@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.support.gpu import check_shapes
-from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected, read_config
 from tests.published import check_maps, each
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.support import check_support
-from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.ranks.split import Split

@@ -5,7 +5,7 @@ import gc
 import pytest
 from transformers import AutoTokenizer
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from loramux.base_model.download import fetch_model
 from tests.engines import Harness
 from tests.experts import ROUTERS, STACKS

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 from loramux.app.cli.demo import MODEL, QUESTION
 from loramux.app.cli.demo_data import EDITION, STYLES
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.download import fetch_model

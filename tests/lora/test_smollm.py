@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 from loramux.app.cli.main import app
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from loramux.base_model.download import fetch_model
 from tests.engines import Harness
 from tests.support.scored_runs import TOLERANCE

@@ -1,6 +1,6 @@
 """What it means on a CPU for a quantized model to match PEFT."""
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from tests.engines import Harness
 from tests.kinds import KINDS, misscaled
 from tests.quantized import round_activations

@@ -1,6 +1,6 @@
 """A small engine on a tiny model, and how far its logprobs lie from an oracle's."""
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from tests.engines import Harness
 from tests.tiny import oracle_logprobs
 

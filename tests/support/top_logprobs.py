@@ -2,7 +2,7 @@
 
 import torch
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from tests.engines import Harness
 
 SCORING = {"max_new_tokens": 4, "logprobs": True, "prompt_logprobs": True, "top_logprobs": 20}

@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.turns import Message
 

@@ -9,8 +9,8 @@ from loramux.app.api.answers import Answer
 from loramux.app.api.assistant.formats import ARGS, CALL_BEGIN, CALL_END, CALL_ID, SEPARATOR, CallFormat, Thinking, Tool
 from loramux.app.api.constraints import JSON_LAYOUT
 from loramux.app.api.limits import check_grammar
-from loramux.app.grammar.matcher import lark_regex
-from loramux.app.settings import Settings
+from loramux.app.common.settings import Settings
+from loramux.app.engine.structured_output.matcher import lark_regex
 from loramux.app.text.codec import Codec
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}

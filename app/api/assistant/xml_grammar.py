@@ -7,7 +7,7 @@ from loramux.app.api.assistant.formats import CallFormat, Tags, Tool
 from loramux.app.api.assistant.grammar import TurnGrammar, quoted
 from loramux.app.api.assistant.parameters import Parameters
 from loramux.app.api.translation import not_supported
-from loramux.app.settings import Settings
+from loramux.app.common.settings import Settings
 from loramux.app.text.codec import Codec
 
 LOCAL, MOVED = '"$ref": "#', '"$ref": "#/$defs/tool'

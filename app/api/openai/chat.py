@@ -30,7 +30,7 @@ from loramux.app.api.limits import check_echo
 from loramux.app.api.openai.sampling import Sampled
 from loramux.app.api.request import Chat, GenerationRequest, Options, invalid
 from loramux.app.api.translation import UNTIL_FULL, Ignored, Unsupported, not_supported
-from loramux.app.settings import Settings
+from loramux.app.common.settings import Settings
 from loramux.app.text import harmony
 from loramux.app.text.codec import Codec
 

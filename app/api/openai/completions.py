@@ -12,8 +12,8 @@ from loramux.app.api.openai.sampling import Sampled
 from loramux.app.api.openai.writer import IMPOSSIBLE, Envelope, OpenAIWriter, PromptLogprobs
 from loramux.app.api.request import GenerationRequest
 from loramux.app.api.translation import UNTIL_FULL, Prompts, Unsupported, batch, likeliest, not_supported, truncated
-from loramux.app.messages import Score
-from loramux.app.settings import Settings
+from loramux.app.common.messages import Logprob
+from loramux.app.common.settings import Settings
 from loramux.app.text.detokenizer import Detokenizer
 
 DEFAULT_TOKENS = 16
@@ -132,7 +132,7 @@ class CompletionWriter(OpenAIWriter):
             reply.logprobs = CompletionLogprobs([], [], [], [])
             if news.first:
                 self._offsets[choice] = Offsets(choice, len(echoed), prompt_ids)
-            scores: list[Score | None] = [*choice.scores[news.start :]]
+            scores: list[Logprob | None] = [*choice.scores[news.start :]]
             self._add(reply.logprobs, choice, choice.ids[news.start :], scores, self._offsets[choice])
             if echoes:
                 self._prepend_prompt(reply.logprobs, choice)
@@ -164,7 +164,7 @@ class CompletionWriter(OpenAIWriter):
         return str(choice.prompt.codec.tokenizer.decode(choice.prompt.input_ids, skip))
 
     def _add(
-        self, logprobs: CompletionLogprobs, choice: Choice, ids: list[int], scores: list[Score | None], at: Offsets
+        self, logprobs: CompletionLogprobs, choice: Choice, ids: list[int], scores: list[Logprob | None], at: Offsets
     ) -> None:
         for token, score in zip(ids, scores, strict=True):
             logprobs.tokens.append(self._name(choice, token))

@@ -20,7 +20,7 @@ from loramux.app.api.translation import (
     floats,
     refuse_unsupported,
 )
-from loramux.app.settings import Settings
+from loramux.app.common.settings import Settings
 
 
 class EmbeddingBody(Named, kw_only=True):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from msgspec import Struct
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 RENAMED = {"`max_new_tokens`": "`max_tokens`", "`min_new_tokens`": "`min_tokens`"}

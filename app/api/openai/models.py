@@ -9,7 +9,7 @@ from loramux.app.api.callers import Caller
 from loramux.app.api.request import invalid
 from loramux.app.api.service import Service
 from loramux.app.api.translation import Ignored
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.views import AdapterRecord
 
 STARTED = int(time.time())

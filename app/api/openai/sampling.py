@@ -10,7 +10,7 @@ from loramux.app.api.limits import check_grammar
 from loramux.app.api.openai.models import Named
 from loramux.app.api.request import Options, invalid
 from loramux.app.api.translation import Ignored, Salt, Unsupported, json_object, refuse_unsupported
-from loramux.app.settings import Settings
+from loramux.app.common.settings import Settings
 
 Alternatives = Annotated[list[str], Meta(min_length=1)]
 

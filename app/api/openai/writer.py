@@ -15,7 +15,7 @@ from loramux.app.api.openai.sampling import Sampled, StreamOptions
 from loramux.app.api.reply import DONE
 from loramux.app.api.spelling import token_name
 from loramux.app.api.translation import encode, likeliest, stop_text
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 IMPOSSIBLE = -9999.0  # JSON has no infinity
 

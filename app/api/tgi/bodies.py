@@ -10,7 +10,7 @@ from loramux.app.api.limits import check_echo
 from loramux.app.api.pooling import Pooling
 from loramux.app.api.request import GenerationRequest, Options, invalid
 from loramux.app.api.translation import UNTIL_FULL, Ignored, Unsupported, not_supported, refuse_unsupported, truncated
-from loramux.app.settings import Settings
+from loramux.app.common.settings import Settings
 
 OWN_FIELDS = {"inputs", "parameters"}
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]

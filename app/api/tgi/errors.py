@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from msgspec import Struct
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 TYPES = {
     400: "validation",

@@ -13,8 +13,8 @@ from loramux.app.api.spelling import token_text
 from loramux.app.api.tgi.bodies import Parameters, TGIBody
 from loramux.app.api.tgi.errors import error_body
 from loramux.app.api.translation import encode, likeliest
-from loramux.app.errors import Problem
-from loramux.app.messages import Score
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Logprob
 from loramux.app.text.detokenizer import Detokenizer
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -94,7 +94,7 @@ class Tokens:
             tokens, self._held = tokens[:last], tokens[last:]
         return tokens
 
-    def likeliest(self, score: Score, count: int) -> list[ScoredToken]:
+    def likeliest(self, score: Logprob, count: int) -> list[ScoredToken]:
         return [self.scored(id, logprob) for id, logprob in likeliest(score, count)]
 
     def scored(self, id: int, logprob: float | None) -> ScoredToken:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from loramux.app.cli.client import authorization
 from loramux.app.cli.loadgen.protocols import Protocol, native
 from loramux.app.cli.loadgen.workload import Request
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 
 OnEvent = Callable[[bytes], None]
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import structlog
 
+from loramux.app.common.logs import configure_logging
 from loramux.app.engine.distributed.workers import GRACE
-from loramux.app.launch import keep_torch_out
-from loramux.app.logs import configure_logging
+from loramux.app.server.launch import keep_torch_out
 from loramux.base_model.config import ModelRejected, read_config
 
 

@@ -6,13 +6,13 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor, distributed
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.distributed.tensor_parallel import MakePool, TensorParallelRunner
 from loramux.app.engine.runner.cuda_graphs import BatchShape, CudaGraphs
 from loramux.app.engine.runner.inputs import InputBuffers, InputLayout, acts
 from loramux.app.engine.runner.model_runner import Forward
 from loramux.app.engine.span import Span, dummy_span
 from loramux.app.engine.transfer import upload
-from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import CPU
 from loramux.base_model.ranks.decoder import AllRows
 from loramux.lora.backends.backend import Capacity, LoraBackend, Segment

@@ -8,14 +8,14 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from loramux.app.common.messages import Command, EngineOutputs, EngineRequest, EngineSettings, HostAdapter, Pin, Ready
+from loramux.app.common.recent import Recent
 from loramux.app.engine.core import EngineCore, InFlightBatch
 from loramux.app.engine.distributed.data_parallel import make_runner
 from loramux.app.engine.distributed.orders import Evict, Execute, Hold, LoadModel, Release
 from loramux.app.engine.distributed.tensor_parallel import TensorParallelRunner
 from loramux.app.engine.distributed.workers import Workers
 from loramux.app.engine.scheduler.scheduler import SchedulerOutput
-from loramux.app.messages import Command, EngineSettings, HostAdapter, Pin, Ready, Report, Submit
-from loramux.app.recent import Recent
 from loramux.base_model.ranks.split import Shard
 from loramux.lora.shard_pool import ShardPool
 
@@ -70,11 +70,11 @@ class DriverEngine(EngineCore):
         return replace(super().ready(), adapter_memory=memory)
 
     def handle(self, command: Command) -> None:
-        if isinstance(command, Submit | Pin) and command.adapter:
+        if isinstance(command, EngineRequest | Pin) and command.adapter:
             command = replace(command, adapter=self._part(command.adapter))
         super().handle(command)
 
-    def step(self, meanwhile: Callable[[], None] = lambda: None) -> Report:
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> EngineOutputs:
         report = super().step(meanwhile)
         report.load.adapter_bytes *= self._ranks
         return report

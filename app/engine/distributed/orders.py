@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.span import Span
-from loramux.app.messages import EngineSettings
 from loramux.base_model.ranks.split import Split
 
 GPU_UNIT = 16  # the kernels take widths that are multiples of this

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, distributed
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.distributed.orders import split_of
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.app.engine.span import Span
-from loramux.app.messages import EngineSettings
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.ranks.checkpoint import RankCheckpoint
 from loramux.base_model.ranks.decoder import RankDecoder

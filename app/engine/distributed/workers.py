@@ -12,10 +12,10 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import ForkingPickler
 
+from loramux.app.common.hardware import count_gpus
+from loramux.app.common.messages import EngineSettings
+from loramux.app.engine.client import describe_exit
 from loramux.app.engine.distributed.orders import Hold, Order, split_of
-from loramux.app.engine_client import describe_exit
-from loramux.app.hardware import count_gpus
-from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelConfig, ModelRejected
 
 COMMAND = (sys.executable, "-P", "-m", "loramux.app.engine.distributed")

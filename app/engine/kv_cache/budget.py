@@ -3,8 +3,8 @@
 from bisect import bisect_right
 from typing import NamedTuple
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.span import PAGE_SIZE, pages_for, window_reach
-from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 
 # The two kinds of pages run out together when sequences have this many windows of tokens, or at least this many tokens.

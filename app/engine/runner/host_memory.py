@@ -7,7 +7,7 @@ import structlog
 import torch
 from torch import Tensor
 
-from loramux.app.host_arena import map_arena
+from loramux.app.common.host_arena import map_arena
 
 log = structlog.get_logger()
 PORTABLE = 1  # cudaHostRegisterPortable

@@ -5,10 +5,10 @@ import math
 import psutil
 import torch
 
+from loramux.app.common.free_memory import free_memory
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.kv_cache.budget import Budget, Costs, divide
 from loramux.app.engine.span import PAGE_SIZE, window_reach
-from loramux.app.free_memory import free_memory
-from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.state import Paged, Recurrent, workspace_bytes

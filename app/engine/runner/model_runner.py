@@ -9,6 +9,7 @@ import structlog
 import torch
 from torch import Tensor
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.runner.cuda_graphs import BatchShape, CudaGraphs
 from loramux.app.engine.runner.embedding_and_head import EmbeddingAndHead
@@ -17,7 +18,6 @@ from loramux.app.engine.runner.memory import plan_memory
 from loramux.app.engine.runner.multimodal import load_multimodal_runner
 from loramux.app.engine.span import PAGE_SIZE, Span, dummy_span
 from loramux.app.engine.support import check_support
-from loramux.app.messages import EngineSettings
 from loramux.base_model.blocks.block import Batch, Read
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder

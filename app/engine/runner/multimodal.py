@@ -18,10 +18,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from loramux.app.common.messages import EngineSettings, ForgetPixels, Pixels, PlacedImage, Sight
 from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageLimits, ImageWork, image_key
 from loramux.app.engine.span import Span
 from loramux.app.engine.transfer import upload
-from loramux.app.messages import EngineSettings, ForgetPixels, Pixels, PlacedImage, Sight
 from loramux.base_model.blocks.block import Batch
 from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.vision.shape import CHANNELS

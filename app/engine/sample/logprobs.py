@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from loramux.app.common.messages import Logprob
 from loramux.app.engine.transfer import download
-from loramux.app.messages import Score
 from loramux.kernels import sampling
 
 IMPOSSIBLE = -9999.0  # stands for -inf, which JSON cannot carry
@@ -20,7 +20,7 @@ class LogprobTensors(NamedTuple):
     top_ids: Tensor
     counts: list[int]  # alternatives that each row asked for
 
-    def read(self) -> list[Score]:
+    def read(self) -> list[Logprob]:
         """Tokens that cannot be drawn are no alternatives, so a row may have fewer than it asked for.
 
         A row whose logits are not numbers has the logprob NaN.
@@ -31,7 +31,7 @@ class LogprobTensors(NamedTuple):
             chosen, self.top_ids.tolist(), self.top_values.tolist(), self.counts, strict=True
         ):
             top = [pair for pair in zip(ids[:count], values, strict=False) if pair[1] > -torch.inf]
-            scores.append(Score(logprob, top))
+            scores.append(Logprob(logprob, top))
         return scores
 
 

@@ -16,11 +16,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from loramux.app.common.messages import Logprob
+from loramux.app.common.sampling_params import SamplingParams, TokenRules
 from loramux.app.engine.sample.logprobs import LogprobTensors, compute_logprobs
 from loramux.app.engine.sample.token_rules import ANY, HUGE, Rules, load_rules
 from loramux.app.engine.transfer import download, upload
-from loramux.app.messages import Score
-from loramux.app.sampling_params import Sampling, TokenRules
 from loramux.kernels import sampling
 
 SEAT = np.dtype(
@@ -55,10 +55,10 @@ class SamplerOutput(NamedTuple):
     peaks: Tensor  # each row's largest logit
     scores: list[tuple[Mask, LogprobTensors]]
 
-    def read(self) -> tuple[list[int], dict[int, Score]]:
+    def read(self) -> tuple[list[int], dict[int, Logprob]]:
         """Each row's token, or -1 where its logits were NaN or left no choice, and the scores by row."""
         tokens = np.where(self.peaks.float().numpy() > -np.inf, self.tokens.numpy(), -1).tolist()
-        by_row: dict[int, Score] = {}
+        by_row: dict[int, Logprob] = {}
         for mask, scores in self.scores:
             by_row.update(zip(np.flatnonzero(mask).tolist(), scores.read(), strict=True))
         return tokens, by_row
@@ -83,11 +83,13 @@ class Sampler:
         self._seats = np.zeros(len(last_tokens), SEAT)
         self._plain = np.zeros(len(last_tokens), np.bool_)  # greedy, with nothing added and no scores
         self._bits = upload(1 << np.arange(8, dtype=np.uint8), self._device)
-        self._settings: dict[int, Sampling] = {}
+        self._settings: dict[int, SamplingParams] = {}
         self._texts: dict[int, tuple[Rules, Sequence[int], int]] = {}  # with the tokens and the prompt's length
         self._uploaded: tuple[list[int], Tensor] = [], last_tokens[:0]
 
-    def start(self, seat: int, settings: Sampling, vocab_size: int, tokens: Sequence[int], prompt_length: int) -> None:
+    def start(
+        self, seat: int, settings: SamplingParams, vocab_size: int, tokens: Sequence[int], prompt_length: int
+    ) -> None:
         """Give a seat to a sequence. `tokens` is its prompt and, after a preemption, what it has generated.
 
         The caller goes on adding the drawn tokens to `tokens`, and may be one behind.
@@ -188,8 +190,8 @@ class Sampler:
             "top_logprobs": 20,
         }
         anything = b"\xff" * -(-vocab_size // 8)
-        plain, raw = Sampling(max_new_tokens=2), Sampling(max_new_tokens=2, **everything)
-        processed = Sampling(max_new_tokens=2, processed_logprobs=True, **everything)
+        plain, raw = SamplingParams(max_new_tokens=2), SamplingParams(max_new_tokens=2, **everything)
+        processed = SamplingParams(max_new_tokens=2, processed_logprobs=True, **everything)
         for rows in sorted({len(self._seats), min(len(self._seats), 24), min(len(self._seats), 3), 1}, reverse=True):
             for kinds in ([plain], [raw], [plain, raw, processed]):
                 for seat in range(rows):

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from loramux.app.sampling_params import TokenRules
+from loramux.app.common.sampling_params import TokenRules
 
 ANY = -1
 CHANGE = np.dtype([("after", np.int32), ("token", np.int32), ("bias", np.float32)])  # `after` is a token, or ANY

@@ -8,9 +8,9 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from loramux.app.common.messages import PlacedImage
 from loramux.app.engine.prompt import Tenant
 from loramux.app.engine.sequence import Sequence
-from loramux.app.messages import PlacedImage
 from loramux.lora.pool import Pool
 
 LARGE_IMAGES = 3  # of the largest size, which may be under way or kept at once

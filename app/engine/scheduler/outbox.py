@@ -1,6 +1,6 @@
 """Outputs on their way to the API process."""
 
-from loramux.app.messages import Output
+from loramux.app.common.messages import Output
 from loramux.lora.pool import Pool
 
 

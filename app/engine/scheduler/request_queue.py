@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal
 
+from loramux.app.common.messages import EngineRequest, Failure, HostAdapter, Output, Pin
 from loramux.app.engine.prompt import Group, Prompt, Tenant
 from loramux.app.engine.scheduler.outbox import Outbox
 from loramux.app.engine.scheduler.policy import Rounds, Turns
 from loramux.app.engine.sequence import Sequence
-from loramux.app.messages import Failure, HostAdapter, Output, Pin, Submit
 from loramux.lora.extents import aligned
 from loramux.lora.pool import Pool
 
@@ -64,7 +64,7 @@ class FairQueue:
     def busy(self) -> bool:
         return bool(self._waiting or self._pins)
 
-    def add(self, submit: Submit, max_context: int, now: float) -> None:
+    def add(self, submit: EngineRequest, max_context: int, now: float) -> None:
         id = submit.id if submit.group is None else submit.group
         if id not in self._groups:
             tenant = self._tenants.setdefault(submit.tenant, Tenant(submit.tenant))

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from loramux.app.common.messages import EngineRequest, EngineSettings, Failure, Logprob, Output
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from loramux.app.engine.prompt import Tenant
@@ -18,7 +19,6 @@ from loramux.app.engine.scheduler.request_queue import FairQueue
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.span import PAGE_SIZE, Span
 from loramux.app.engine.spec_decode.draft_tokens import DraftTokens
-from loramux.app.messages import EngineSettings, Failure, Output, Score, Submit
 from loramux.lora.pool import Pool
 
 WORTH_WAITING = 4  # pages: a sequence waits one step for this many that another is computing, and then shares them
@@ -107,7 +107,7 @@ class Scheduler:
     def used_pages(self) -> int:
         return sum(dp_rank.used for dp_rank in self.kv_caches)
 
-    def submit(self, request: Submit, now: float) -> None:
+    def submit(self, request: EngineRequest, now: float) -> None:
         self.queue.add(request, self._max_context, now)
 
     def cancel(self, id: int, failure: Failure | None = None) -> None:
@@ -150,7 +150,7 @@ class Scheduler:
         self.queue.expire(now)
         return plan
 
-    def accept(self, plan: SchedulerOutput, drawn: list[int], scores: dict[int, Score]) -> None:
+    def accept(self, plan: SchedulerOutput, drawn: list[int], scores: dict[int, Logprob]) -> None:
         """Take in a step's results: for each row a token, or -1 if it had no choice, and a score if it wanted one."""
         for sequence in plan.complete:
             if not sequence.ended and self._send_scores(sequence):

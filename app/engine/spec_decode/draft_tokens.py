@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from loramux.app.common.messages import Logprob, Output
 from loramux.app.engine.sequence import Sequence
-from loramux.app.messages import Output, Score
 
 
 @dataclass(slots=True)
@@ -19,7 +19,7 @@ class DraftTokens:
     row: int  # of the first one's draw
     gained: list[int] = field(default_factory=list)  # the draws of the right ones
 
-    def confirm(self, output: Output, drawn: list[int], scores: dict[int, Score]) -> int:
+    def confirm(self, output: Output, drawn: list[int], scores: dict[int, Logprob]) -> int:
         """Add the draws of the right guesses to the sequence and to its output. Returns its last token.
 
         The KV of a wrong guess stays past `computed`, where nothing reads or publishes it.

@@ -2,12 +2,12 @@
 
 from collections import Counter
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.scheduler.scheduler import Scheduler, SchedulerOutput
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.span import PAGE_SIZE
 from loramux.app.engine.spec_decode.draft_tokens import DraftTokens
 from loramux.app.engine.spec_decode.ngram_proposer import NgramProposer
-from loramux.app.messages import EngineSettings
 
 # A step is taken to cost its rows, and so many more for reading the weights. Lower values guess less.
 STEP_ROWS = {"cuda": 64, "cpu": 8}

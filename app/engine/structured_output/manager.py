@@ -4,12 +4,12 @@ import time
 from collections import Counter
 from itertools import count
 
+from loramux.app.common.messages import Failure, Grammar, Output
 from loramux.app.engine.prompt import Group
 from loramux.app.engine.scheduler.scheduler import Scheduler
 from loramux.app.engine.sequence import Sequence
-from loramux.app.grammar.client import GrammarProcess
-from loramux.app.grammar.protocol import Advance, Compile, End, Forget, Orders, Start
-from loramux.app.messages import Failure, Grammar, Output
+from loramux.app.engine.structured_output.client import GrammarProcess
+from loramux.app.engine.structured_output.protocol import Advance, Compile, End, Forget, Orders, Start
 
 LOST = Failure(503, "grammar_process_failed", "The process that runs grammars has ended. Send the request again.")
 

@@ -1,9 +1,9 @@
 """Refuses settings that a model or its device cannot run with. It needs only the config, so no weights load first."""
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.span import PAGE_SIZE
 from loramux.app.engine.support.batch_invariance import check_batch_invariant
 from loramux.app.engine.support.gpu import check_card, check_shapes
-from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.families.deepseek import LatentAttention
 from loramux.base_model.families.qwen3_5 import DeltaNet

@@ -1,6 +1,6 @@
 """Refuses `--deterministic` where a row's result would still depend on its batch."""
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from loramux.base_model import parts
 from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.families import gemma4

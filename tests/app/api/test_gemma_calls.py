@@ -14,7 +14,7 @@ from loramux.app.api.assistant.formats import GEMMA, QUOTE, Tool
 from loramux.app.api.assistant.gemma_grammar import GemmaGrammar
 from loramux.app.api.assistant.gemma_parser import GemmaParser
 from loramux.app.api.assistant.grammar import Calls
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from tests.tiny import EOS, make_tokenizer
 
 TREE = {"type": "object", "properties": {"children": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}}

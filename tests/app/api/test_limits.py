@@ -8,8 +8,8 @@ import pytest
 from loramux.app.api.choice import Prompt
 from loramux.app.api.limits import MAX_NAMED_TOKENS, check_prompt_logprobs
 from loramux.app.api.request import GenerationRequest, Options
-from loramux.app.errors import Problem
-from loramux.app.sampling_params import Sampling
+from loramux.app.common.errors import Problem
+from loramux.app.common.sampling_params import SamplingParams
 
 MESSAGES = [{"role": "user", "content": "x"}]
 CALL = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 30_000})}}
@@ -73,7 +73,7 @@ def test_a_grammar_is_refused_before_it_has_grown(server, world):
 def test_prompt_logprobs_count_for_each_prompt_and_not_for_its_choices():
     def check(prompts):
         request = GenerationRequest(input=[], adapters=[], options=Options(n=128))
-        sampling = Sampling(max_new_tokens=1, prompt_logprobs=True, top_logprobs=20)
+        sampling = SamplingParams(max_new_tokens=1, prompt_logprobs=True, top_logprobs=20)
         check_prompt_logprobs([Prompt(request, [5] * 2**17, sampling, None, 258, [], None, 0, "")] * prompts)
 
     check(1)

@@ -14,7 +14,7 @@ from benchmarks.race.shapes.shape import Shape
 from loramux.app.cli.loadgen import protocols
 from loramux.app.cli.loadgen.client import Client
 from loramux.app.cli.loadgen.workload import Request, Workload
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from tests.serving import ADMIN_KEY
 from tests.tiny import TINY, load_oracle
 

@@ -17,7 +17,7 @@ from loramux.app.api.assistant.parameters import parameters_of
 from loramux.app.api.assistant.parser import TurnParser
 from loramux.app.api.assistant.xml_grammar import XMLGrammar
 from loramux.app.api.assistant.xml_parser import XMLParser
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from tests.app.api.actors import BEGIN, CALL, CALLED, END, SEP
 from tests.app.api.parsing import TOOLS, parse_with
 from tests.tiny import EOS, make_tokenizer

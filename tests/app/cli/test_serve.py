@@ -9,8 +9,8 @@ from msgspec.structs import fields
 
 from loramux.app.cli.main import app
 from loramux.app.cli.serve import serve
-from loramux.app.messages import EngineSettings
-from loramux.app.settings import Settings
+from loramux.app.common.messages import EngineSettings
+from loramux.app.common.settings import Settings
 
 FLAGS = {name: flag.default for name, flag in inspect.signature(serve).parameters.items() if name != "context"}
 

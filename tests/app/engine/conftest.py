@@ -1,6 +1,6 @@
 import pytest
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from tests.engines import Harness
 from tests.tiny import make_adapter
 

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
+from loramux.app.common.messages import Cancel, EngineSettings
 from loramux.app.engine.span import PAGE_SIZE
-from loramux.app.messages import Cancel, EngineSettings
 from loramux.lora import pool
 from loramux.lora.extents import aligned
 from tests.engines import Harness

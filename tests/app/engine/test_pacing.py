@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine import core, pacing
-from loramux.app.messages import EngineSettings
 from tests.engines import Harness
 
 STEP = 0.008

@@ -17,8 +17,8 @@ from loramux.app.fleet.naming import named_ids
 from loramux.app.fleet.placement import place
 from loramux.app.fleet.policy import Policy
 from loramux.app.fleet.start import check_fleet, confine
-from loramux.app.launch import CannotStart
 from loramux.app.registry.residency import replica_key
+from loramux.app.server.launch import CannotStart
 from tests.app.registry.rig import until
 from tests.fleets import zipf
 from tests.services import redis_server
@@ -158,8 +158,8 @@ def test_a_cluster_needs_a_device_and_a_store(monkeypatch):
 
 def test_without_ray_one_replica_imports_and_more_are_refused():
     script = (
-        "import sys; sys.modules['ray'] = None; from loramux.app.launch import keep_torch_out; keep_torch_out();"
-        "import loramux.app.server; from loramux.app.cli.main import app;"
+        "import sys; sys.modules['ray'] = None; from loramux.app.server.launch import keep_torch_out; keep_torch_out();"
+        "import loramux.app.server.lifecycle; from loramux.app.cli.main import app;"
         "app(['serve', '.', '--replicas', '2', '--port', '0'])"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -11,9 +11,9 @@ import psutil
 import pytest
 import torch
 
-from loramux.app.errors import Problem
-from loramux.app.host_arena import create_arena
-from loramux.app.messages import EngineSettings
+from loramux.app.common.errors import Problem
+from loramux.app.common.host_arena import create_arena
+from loramux.app.common.messages import EngineSettings
 from loramux.app.packer.client import Packer
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.packed import pack, packed_size

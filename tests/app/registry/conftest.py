@@ -5,9 +5,9 @@ from unittest.mock import patch
 
 import pytest
 
-from loramux.app.engine_client import EngineClient
-from loramux.app.host_arena import create_arena
-from loramux.app.messages import EngineSettings, Failure
+from loramux.app.common.host_arena import create_arena
+from loramux.app.common.messages import EngineSettings, Failure
+from loramux.app.engine.client import EngineClient
 from loramux.app.packer.client import Packer
 from tests.app.registry.rig import ARENA, KEEP, PROMPT, TENANT_KEY, Replicas, Rig, variant
 from tests.services import redis_server, s3_server, without_cloud_settings

@@ -14,13 +14,13 @@ from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
 from loramux.app.cli.main import app
-from loramux.app.errors import Problem
-from loramux.app.host_arena import create_arena
-from loramux.app.messages import Submit
+from loramux.app.common.errors import Problem
+from loramux.app.common.host_arena import create_arena
+from loramux.app.common.messages import EngineRequest
+from loramux.app.common.sampling_params import SamplingParams
+from loramux.app.common.settings import Settings
 from loramux.app.registry.registry import Registry
 from loramux.app.registry.sweeper import sweep
-from loramux.app.sampling_params import Sampling
-from loramux.app.settings import Settings
 
 ARENA = 8 << 20
 PROMPT = [0, 17, 99, 4, 201]
@@ -156,10 +156,10 @@ class Rig:
                 else:
                     done.set_result(logprobs)
 
-        id, sampling = next(self.engine.ids), Sampling(max_new_tokens=tokens, logprobs=True)
+        id, sampling = next(self.engine.ids), SamplingParams(max_new_tokens=tokens, logprobs=True)
         adapter, vocab_size = lease.adapter, lease.vocab_size
         self.engine.submit(
-            Submit(id=id, input_ids=PROMPT, sampling=sampling, vocab_size=vocab_size, adapter=adapter), listen
+            EngineRequest(id=id, input_ids=PROMPT, sampling=sampling, vocab_size=vocab_size, adapter=adapter), listen
         )
         return id, done
 

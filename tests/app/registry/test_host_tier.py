@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 
 import pytest
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry import host_tier
 from loramux.app.registry.host_tier import HostTier
 from loramux.lora.extents import ALIGNMENT, aligned

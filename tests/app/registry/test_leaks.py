@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from tests.app.registry.rig import refused, sweep_all, tree, until
 from tests.tiny import make_adapter
 

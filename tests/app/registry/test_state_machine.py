@@ -8,7 +8,7 @@ from copy import deepcopy
 
 import pytest
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry import folder as folder_module
 from loramux.app.registry.ids import encode_id
 from loramux.app.registry.sweeper import sweep

@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry import folder as folder_module
 from loramux.app.registry.base_identity import default_store, identify_base
 from loramux.app.registry.hashes import BLOCK, describe_bytes

@@ -11,7 +11,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.codecs import Codecs
 from loramux.app.text.sandbox import Sandbox

@@ -9,8 +9,8 @@ from loramux.app.api.choice import Choice, Prompt
 from loramux.app.api.native import alternatives
 from loramux.app.api.request import GenerationRequest, Options
 from loramux.app.api.spelling import token_bytes
-from loramux.app.messages import Grammar, Output, Score
-from loramux.app.sampling_params import Sampling
+from loramux.app.common.messages import Grammar, Logprob, Output
+from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.text.codec import Chat, Codec
 from loramux.app.text.detokenizer import Detokenizer, StopStrings
 from tests.tiny import make_tokenizer
@@ -116,7 +116,7 @@ def test_stops_see_special_tokens_among_broken_characters(model_folder):
     for _ in range(500):
         ids, stop = rng.choices(alphabet, k=8), rng.choice(["<s>", "a<s>", "aa", "s>"])
         request = GenerationRequest(input=Chat([]), adapters=[], options=Options(stop=stop))
-        choice = Choice(0, Prompt(request, [0], Sampling(max_new_tokens=8), codec, 258, [], None, 0, ""))
+        choice = Choice(0, Prompt(request, [0], SamplingParams(max_new_tokens=8), codec, 258, [], None, 0, ""))
         choice.take(Output(1, ids, "length"))
         end = next((n for n in range(9) if stop in tokenizer.decode(ids[:n], False)), 8)
         assert choice.ids == ids[:end]
@@ -128,7 +128,7 @@ def test_a_reply_keeps_its_first_space_if_a_regex_has_counted_it(model_folder, g
     codec, request = Codec(model_folder), GenerationRequest(input=Chat([]), adapters=[], options=Options())
     codec.tokenizer = sentencepiece()
     x, the = map(codec.tokenizer.token_to_id, ["x", "▁the"])
-    choice = Choice(0, Prompt(request, [0, x], Sampling(max_new_tokens=2), codec, 264, [], None, 0, "", grammar))
+    choice = Choice(0, Prompt(request, [0, x], SamplingParams(max_new_tokens=2), codec, 264, [], None, 0, "", grammar))
     choice.take(Output(1, [the, 1], "stop"))
     assert "".join(choice.pieces) == text
 
@@ -138,10 +138,10 @@ def test_a_continued_message_and_a_single_token_keep_their_space(model_folder):
     codec.tokenizer = sentencepiece()
     x, the, byte = map(codec.tokenizer.token_to_id, ["x", "▁the", "<0xC3>"])
     request = GenerationRequest(input=Chat([], continue_final_message=True), adapters=[], options=Options())
-    choice = Choice(0, Prompt(request, [0, x], Sampling(max_new_tokens=2), codec, 264, [], None, 0, ""))
+    choice = Choice(0, Prompt(request, [0, x], SamplingParams(max_new_tokens=2), codec, 264, [], None, 0, ""))
     choice.take(Output(1, [the, 1], "stop"))
     assert "".join(choice.pieces) == " the"
     space = codec.tokenizer.token_to_id("▁")
     assert [token_bytes(codec, id) for id in (the, space, x, byte, 1)] == [b" the", b" ", b"x", b"\xc3", b"</s>"]
-    score, sampling = Score(-1, [(the, -1), (x, -math.inf)]), Sampling(max_new_tokens=2, top_logprobs=2)
+    score, sampling = Logprob(-1, [(the, -1), (x, -math.inf)]), SamplingParams(max_new_tokens=2, top_logprobs=2)
     assert [each.text for each in alternatives(score, replace(choice.prompt, sampling=sampling))] == [" the"]

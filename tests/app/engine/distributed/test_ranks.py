@@ -8,7 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from loramux.app.messages import Cancel, Drop, EngineSettings, Pin, Unpin
+from loramux.app.common.messages import Cancel, Drop, EngineSettings, Pin, Unpin
 from loramux.base_model.checkpoint import Checkpoint
 from tests import families
 from tests.adapters import read_adapter

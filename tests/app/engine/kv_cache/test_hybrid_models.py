@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine import core
 from loramux.app.engine.core import EngineCore
 from loramux.app.engine.runner.memory import layer_costs
-from loramux.app.grammar import client
-from loramux.app.messages import EngineSettings
+from loramux.app.engine.structured_output import client
 from loramux.base_model.config import ModelRejected
 from tests.constraints import grammar, oracle_embedding
 from tests.families import make_family

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.kv_cache.budget import LEAST_STATES, Costs, divide
 from loramux.app.engine.span import PAGE_SIZE, pages_for
-from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 from tests.pools import Shelf
 from tests.scheduling import VOCAB, Simulation, expected_tokens

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.runner.model_runner import ModelRunner
-from loramux.app.messages import EngineSettings
 from loramux.base_model.config import ModelRejected
 from tests.batches import NEIGHBOURS, Batches
 from tests.checkpoints import WHOLE_BLOCKS, write_quantized

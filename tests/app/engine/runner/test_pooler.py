@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModel
 
-from loramux.app.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings
 from tests.constraints import oracle_embedding
 from tests.engines import Harness
 from tests.kinds import KINDS, Kind, misscaled

@@ -11,9 +11,9 @@ import pytest
 import torch
 from transformers.generation import logits_process as processors
 
+from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.engine.sample.sampler import Sampler
 from loramux.app.generation_config import read_generation_config
-from loramux.app.sampling_params import Sampling
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -34,7 +34,7 @@ def no_sync():
 class Batch:
     def __init__(self, rows, width, prompts=None, sizes=None):
         """`rows` are Sampling's fields. Seats are in reverse, so that they cannot be mistaken for rows."""
-        self.settings = [Sampling(max_new_tokens=99, **row) for row in rows]
+        self.settings = [SamplingParams(max_new_tokens=99, **row) for row in rows]
         self.seats = list(range(len(rows), 0, -1))
         self.last_tokens = torch.zeros(len(rows) + 1, dtype=torch.int64, device=DEVICE)
         self.sampler = Sampler(self.last_tokens, width + 8)
@@ -247,6 +247,6 @@ def test_warming_leaves_no_state_behind():
     batch, logits = Batch([{}] * 30, 300), torch.randn(30, 300)
     batch.sampler.warm(lambda rows: torch.ones(rows, 300, device=DEVICE), 300)
     for seat in batch.seats:
-        batch.sampler.start(seat, Sampling(max_new_tokens=1, repetition_penalty=2.0), 300, [299], 1)
+        batch.sampler.start(seat, SamplingParams(max_new_tokens=1, repetition_penalty=2.0), 300, [299], 1)
     logits[:, 299] = 0
     assert batch.sample(logits) == (logits.argmax(1).tolist(), {})

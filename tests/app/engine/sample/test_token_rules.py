@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers.generation import logits_process as processors
 
+from loramux.app.common.messages import EngineSettings
 from loramux.app.generation_config import read_generation_config
-from loramux.app.messages import EngineSettings
 from tests.engines import Harness
 from tests.speculation import FEW, LETTERS, guess_at_any_cost, spell
 from tests.tiny import load_oracle, make_model, oracle_logprobs

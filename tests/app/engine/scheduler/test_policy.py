@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from loramux.app.common.messages import PlacedImage
 from loramux.app.engine.scheduler.encoder_cache import ImageLimits
-from loramux.app.messages import PlacedImage
 from tests.pools import Shelf
 from tests.scheduling import VOCAB, Simulation, expected_tokens
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from loramux.app.common.messages import Pin
 from loramux.app.engine.span import window_reach
-from loramux.app.messages import Pin
 from loramux.lora import pool as pool_module
 from tests.pools import Shelf
 from tests.scheduling import VOCAB, Simulation, expected_tokens

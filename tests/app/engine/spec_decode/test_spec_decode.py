@@ -7,10 +7,10 @@ from array import array
 import pytest
 import torch
 
+from loramux.app.common.messages import Cancel
 from loramux.app.engine import core
 from loramux.app.engine.spec_decode.ngram_proposer import NgramProposer
-from loramux.app.grammar import client
-from loramux.app.messages import Cancel
+from loramux.app.engine.structured_output import client
 from loramux.base_model.config import ModelRejected
 from tests.constraints import grammar
 from tests.families import GEMMA, KINDS, longrope, make_family

@@ -5,10 +5,10 @@ import random
 import pytest
 from llguidance import LLParserLimits
 
-from loramux.app.errors import Problem
-from loramux.app.grammar import matcher
-from loramux.app.grammar.matcher import CompiledGrammar, Matcher, load_vocabulary
-from loramux.app.grammar.protocol import Start
+from loramux.app.common.errors import Problem
+from loramux.app.engine.structured_output import matcher
+from loramux.app.engine.structured_output.matcher import CompiledGrammar, Matcher, load_vocabulary
+from loramux.app.engine.structured_output.protocol import Start
 from tests.constraints import grammar
 from tests.tiny import VOCAB, make_tokenizer
 

@@ -7,9 +7,9 @@ from functools import cache
 import pytest
 import torch
 
+from loramux.app.common.messages import Cancel
 from loramux.app.engine import core
-from loramux.app.grammar import client
-from loramux.app.messages import Cancel
+from loramux.app.engine.structured_output import client
 from tests.constraints import allowed, grammar, text_of
 from tests.tiny import EOS, VOCAB, load_oracle, oracle_logprobs
 

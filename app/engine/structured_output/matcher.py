@@ -8,9 +8,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from numpy.typing import NDArray
 
-from loramux.app.errors import Problem
-from loramux.app.grammar.protocol import Start
-from loramux.app.messages import Grammar
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Grammar
+from loramux.app.engine.structured_output.protocol import Start
 
 LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the whole grammar and the text so far
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from loramux.app.sampling_params import Sampling
+from loramux.app.common.sampling_params import SamplingParams
 
 PAGE_SIZE = 16  # tokens in a page of the KV cache
 
@@ -84,7 +84,7 @@ class ForgetPixels(Struct, tag=True):
     digest: bytes
 
 
-class Submit(Struct, tag=True, kw_only=True):
+class EngineRequest(Struct, tag=True, kw_only=True):
     """Start a prompt's choices. The engine ends each of them with exactly one Output whose `finish` is set."""
 
     id: int
@@ -92,7 +92,7 @@ class Submit(Struct, tag=True, kw_only=True):
     group: int | None = None  # the id of the first Submit of the same HTTP request. None: its own
     tenant: str = ""
     input_ids: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     vocab_size: int  # only ids below this are scored and sampled
     adapter: HostAdapter | None = None
     adapter_start: int = 0  # the first position that the adapter acts on
@@ -130,7 +130,7 @@ class Drop(Struct, tag=True):
     key: str
 
 
-Command = Submit | Cancel | Pin | Unpin | Drop | Pixels | ForgetPixels
+Command = EngineRequest | Cancel | Pin | Unpin | Drop | Pixels | ForgetPixels
 
 
 class Failure(Struct, array_like=True):
@@ -139,7 +139,7 @@ class Failure(Struct, array_like=True):
     detail: str
 
 
-class Score(Struct, array_like=True):
+class Logprob(Struct, array_like=True):
     logprob: float
     top: list[tuple[int, float]] = []
 
@@ -151,9 +151,9 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     tokens: list[int] = []
     finish: Literal["stop", "length", "cancelled", "error"] | None = None  # a Pin that succeeds ends in "stop"
     cached_tokens: int = 0  # set on the first and the last Output
-    scores: list[Score] | None = None  # one for each of `tokens`
+    scores: list[Logprob] | None = None  # one for each of `tokens`
     # One for each prompt token but the first. They come once for a Submit, in an Output of their own before all others.
-    prompt_scores: list[Score] | None = None
+    prompt_scores: list[Logprob] | None = None
     failure: Failure | None = None
     embedding: bytes | None = None  # [hidden] float32, on the last Output
 
@@ -194,7 +194,7 @@ class Failed(Struct, tag=True):
     detail: str
 
 
-class Report(Struct, tag=True):
+class EngineOutputs(Struct, tag=True):
     """Sent after each step, and at least once a second while idle, so silence means a stuck engine."""
 
     outputs: list[Output]
@@ -203,4 +203,4 @@ class Report(Struct, tag=True):
     evicted: list[str] = []
 
 
-Event = Ready | Failed | Report
+Event = Ready | Failed | EngineOutputs

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from loramux.app.launch import CannotStart
-from loramux.app.messages import Device, DType
-from loramux.app.text.files import read_file
+from loramux.app.common.files import read_file
+from loramux.app.common.messages import Device, DType
+from loramux.app.server.launch import CannotStart
 from loramux.base_model.families import OVERFLOW_FLOAT16, WITH_VISION
 
 CUDA_MODULES = {"flashinfer": "flashinfer-python", "sgl_kernel": "sglang-kernel", "triton": "triton"}

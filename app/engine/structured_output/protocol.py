@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from loramux.app.messages import Failure, Grammar
+from loramux.app.common.messages import Failure, Grammar
 
 
 class Compile(Struct, tag=True, array_like=True):

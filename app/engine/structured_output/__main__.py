@@ -1,4 +1,4 @@
-"""python -m loramux.app.grammar FOLDER, where FOLDER is to hold its two sockets."""
+"""python -m loramux.app.engine.structured_output FOLDER, where FOLDER is to hold its two sockets."""
 
 import shutil
 import sys
@@ -8,9 +8,9 @@ from typing import NoReturn
 import msgspec
 import zmq
 
-from loramux.app.grammar.protocol import Answer, Orders
-from loramux.app.grammar.worker import Worker
-from loramux.app.parent import exit_with_parent
+from loramux.app.common.parent import exit_with_parent
+from loramux.app.engine.structured_output.protocol import Answer, Orders
+from loramux.app.engine.structured_output.worker import Worker
 
 
 def main(folder: str) -> NoReturn:

@@ -10,12 +10,12 @@ import uvloop
 
 from loramux.app.api.app import create_app
 from loramux.app.api.service import SHUTTING_DOWN, Service
-from loramux.app.engine_client import EngineClient
-from loramux.app.errors import Problem
-from loramux.app.http_server import LAST_WORDS, Server, listen, local_url
-from loramux.app.launch import OnReady, Wrap
+from loramux.app.common.errors import Problem
+from loramux.app.common.settings import Settings
+from loramux.app.engine.client import EngineClient
 from loramux.app.registry.registry import Registry
-from loramux.app.settings import Settings
+from loramux.app.server.http_server import LAST_WORDS, Server, listen, local_url
+from loramux.app.server.launch import OnReady, Wrap
 from loramux.app.text.codecs import Codecs
 
 log = structlog.get_logger()

@@ -7,12 +7,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
-from loramux.app.errors import Problem
-from loramux.app.grammar.lanes import Lanes
-from loramux.app.grammar.matcher import CompiledGrammar, Matcher, load_vocabulary
-from loramux.app.grammar.protocol import Advance, Answer, Compile, End, Forget, Orders, Start
-from loramux.app.grammar.trial import KEPT_VOCABULARIES, Trials
-from loramux.app.messages import Failure, Grammar
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Failure, Grammar
+from loramux.app.engine.structured_output.lanes import Lanes
+from loramux.app.engine.structured_output.matcher import CompiledGrammar, Matcher, load_vocabulary
+from loramux.app.engine.structured_output.protocol import Advance, Answer, Compile, End, Forget, Orders, Start
+from loramux.app.engine.structured_output.trial import KEPT_VOCABULARIES, Trials
 
 COMPILING_THREADS = 4
 A_TENANT = COMPILING_THREADS - 1  # grammars that it may compile at once, so that a thread is left for the others

@@ -10,9 +10,9 @@ import weakref
 import msgspec
 import zmq
 
-from loramux.app.grammar.protocol import Answer, Orders
+from loramux.app.engine.structured_output.protocol import Answer, Orders
 
-COMMAND = (sys.executable, "-P", "-m", "loramux.app.grammar")
+COMMAND = (sys.executable, "-P", "-m", "loramux.app.engine.structured_output")
 ANSWERS_A_TURN = 1024
 
 

@@ -14,11 +14,13 @@ from operator import attrgetter
 import msgspec
 import zmq
 
-from loramux.app.errors import Problem
-from loramux.app.messages import (
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import (
     Cancel,
     Command,
     Drop,
+    EngineOutputs,
+    EngineRequest,
     EngineSettings,
     Event,
     Failure,
@@ -28,8 +30,6 @@ from loramux.app.messages import (
     Pin,
     Pixels,
     Ready,
-    Report,
-    Submit,
     Unpin,
 )
 
@@ -106,8 +106,8 @@ class EngineClient:
         assert self._ready
         return self._ready
 
-    def submit(self, command: Submit | Pin, listener: Listener) -> None:
-        for id in command.ids if isinstance(command, Submit) else [command.id]:
+    def submit(self, command: EngineRequest | Pin, listener: Listener) -> None:
+        for id in command.ids if isinstance(command, EngineRequest) else [command.id]:
             if self.failure:
                 listener(Output(id, finish="error", failure=self.failure))
             else:
@@ -170,7 +170,7 @@ class EngineClient:
                 return
             event = self._decode(self._events.recv())
             self._heard = time.monotonic()
-            if isinstance(event, Report):
+            if isinstance(event, EngineOutputs):
                 self._deliver(event)
             elif isinstance(event, Ready):
                 self._commands.poll(5000, zmq.POLLOUT)
@@ -181,7 +181,7 @@ class EngineClient:
                 self._died(event.detail)
         asyncio.get_running_loop().call_soon(self._read_events)
 
-    def _deliver(self, report: Report) -> None:
+    def _deliver(self, report: EngineOutputs) -> None:
         self.load = report.load
         if report.loaded or report.evicted:
             self.loads += len(report.loaded)

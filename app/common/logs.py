@@ -7,7 +7,7 @@ import sys
 import structlog
 from structlog.typing import Processor
 
-from loramux.app.log_relay import relay
+from loramux.app.common.log_relay import relay
 
 # How the processes that a server starts learn them.
 FORMAT = "LORAMUX_LOG_FORMAT"

@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from loramux.app.keys import Key
-from loramux.app.messages import EngineSettings
+from loramux.app.common.keys import Key
+from loramux.app.common.messages import EngineSettings
 
 
 class Settings(Struct, frozen=True, kw_only=True):

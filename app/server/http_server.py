@@ -14,8 +14,8 @@ import structlog
 import uvicorn
 
 from loramux.app.api.buffers import Buffers
-from loramux.app.connections import Connection, Connections
-from loramux.app.settings import Settings
+from loramux.app.common.settings import Settings
+from loramux.app.server.connections import Connection, Connections
 
 log = structlog.get_logger()
 

@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 import structlog
 from msgspec.structs import replace
 
-from loramux.app.engine_client import ENGINE_COMMAND, EngineClient
-from loramux.app.host_arena import create_arena
-from loramux.app.logs import configure_logging, start_log
+from loramux.app.common.host_arena import create_arena
+from loramux.app.common.logs import configure_logging, start_log
+from loramux.app.common.settings import Settings
+from loramux.app.engine.client import ENGINE_COMMAND, EngineClient
 from loramux.app.registry.host_tier import default_budget
-from loramux.app.settings import Settings
 
 OPEN_FILES = 10240  # the usual 1024 is less than the queue holds; macOS may refuse more than this
 OnReady = Callable[[str], Awaitable[None]]
@@ -65,7 +65,7 @@ def launch(
     arena = create_arena(settings.host_adapter_memory or default_budget())
     with closing(EngineClient(settings.engine, arena, engine_command)) as engine:
         structlog.get_logger().info("Loading", model=settings.model, device=settings.engine.device, engine=engine.pid)
-        from loramux.app.server import run_server
+        from loramux.app.server.lifecycle import run_server
 
         failure = run_server(settings, listener, arena, engine, on_ready, wrap)
     sys.exit(failure and f"Error: {failure}")

@@ -12,7 +12,7 @@ class TokenRules(Struct, frozen=True, kw_only=True):
     no_repeat_ngram_size: int = 0
 
 
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Validated, with the model's defaults filled in."""
 
     max_new_tokens: int

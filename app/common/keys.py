@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from loramux.app.errors import Problem
+from loramux.app.common.errors import Problem
 from loramux.app.registry.buckets import parse_bucket_url
 from loramux.base_model.utf8 import decode_utf8
 

@@ -1,4 +1,4 @@
-"""A new grammar's first compilation, in a process that can be lost: python -m loramux.app.grammar.trial DESCRIPTOR
+"""A new grammar's first compilation, in a process that can be lost.
 
 A few kilobytes of schema can keep llguidance busy for hours or overflow its stack, and a thread survives neither.
 The process is started afresh and never forked, as a fork would copy the locks that other threads hold.
@@ -16,12 +16,12 @@ from multiprocessing.connection import Connection, Pipe
 
 import msgspec
 
-from loramux.app.errors import Problem
-from loramux.app.grammar.matcher import CompiledGrammar, load_vocabulary
-from loramux.app.messages import Grammar
-from loramux.app.recent import Recent
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Grammar
+from loramux.app.common.recent import Recent
+from loramux.app.engine.structured_output.matcher import CompiledGrammar, load_vocabulary
 
-COMMAND = (sys.executable, "-P", "-m", "loramux.app.grammar.trial")
+COMMAND = (sys.executable, "-P", "-m", "loramux.app.engine.structured_output.trial")
 CPU_SECONDS = 2.0
 WALL_SECONDS = 60.0  # past this the process is stuck or starved, which says nothing of the grammar
 KEPT_TRIALS = 4096

@@ -1,0 +1,1 @@
+"""The life of one server: starting its processes, serving HTTP with uvicorn, and stopping."""
