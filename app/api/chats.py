@@ -2,7 +2,7 @@
 
 from loramux.app.api.assistant.history import fitted
 from loramux.app.api.images import Images, ModelInput
-from loramux.app.text.codec import Chat, Codec
+from loramux.app.tokenizer.codec import Chat, Codec
 
 
 class Chats:

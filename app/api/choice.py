@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from loramux.app.api.request import Chat, GenerationRequest
 from loramux.app.common.messages import Grammar, HostAdapter, Logprob, Output, PlacedImage
 from loramux.app.common.sampling_params import SamplingParams
-from loramux.app.text.codec import Codec
-from loramux.app.text.detokenizer import Detokenizer, StopStrings
+from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.detokenizer import Detokenizer, StopStrings
 
 
 @dataclass(frozen=True)

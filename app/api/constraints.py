@@ -9,7 +9,7 @@ from loramux.app.api.request import GenerationRequest, invalid
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import Grammar
 from loramux.app.common.settings import Settings
-from loramux.app.text.codec import Codec
+from loramux.app.tokenizer.codec import Codec
 
 # Without a bound, a model that would rather not go on can write blanks until its tokens run out.
 JSON_LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}

@@ -14,8 +14,8 @@ from loramux.app.api.pooling import Pooling
 from loramux.app.api.request import invalid
 from loramux.app.api.translation import truncated
 from loramux.app.common.errors import Problem
-from loramux.app.text.codec import Chat, Codec
-from loramux.app.text.sentence_model import SentenceModel
+from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.sentence_model import SentenceModel
 
 FILLERS = "0", "1 2 3 4"  # what a template writes after both is what it writes after any text
 

@@ -17,7 +17,7 @@ from loramux.app.common.messages import ForgetPixels, Pixels, PlacedImage, Sight
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
 from loramux.app.image_files import ImageFile, decode_image, open_image
-from loramux.app.text.codec import Chat, Codec
+from loramux.app.tokenizer.codec import Chat, Codec
 
 DECODERS = min(4, os.cpu_count() or 1)  # each holds a few copies of one image, at its full size
 NO_IMAGES = (

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from loramux.app.common.errors import Problem
-from loramux.app.text.sentence_layers import Layer, Vector, normalize
+from loramux.app.tokenizer.sentence_layers import Layer, Vector, normalize
 
 
 class Pooling(Struct, kw_only=True):

@@ -14,7 +14,7 @@ from loramux.app.api.images import Images, ModelInput
 from loramux.app.api.request import Chat, GenerationRequest, check_ids, fit_context, last_match, resolve_sampling
 from loramux.app.common.settings import Settings
 from loramux.app.registry.registry import Lease
-from loramux.app.text.codec import Codec
+from loramux.app.tokenizer.codec import Codec
 
 INLINE_CHARACTERS = 512  # tokenizing up to this many costs about as much as a trip to a thread
 

@@ -10,9 +10,9 @@ from loramux.app.api.pooling import Pooling
 from loramux.app.common.errors import Problem
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.common.settings import Settings
-from loramux.app.generation_config import GenerationDefaults
-from loramux.app.text.codec import Chat as Chat
-from loramux.app.text.codec import Codec
+from loramux.app.tokenizer.codec import Chat as Chat
+from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.generation_config import GenerationDefaults
 
 T = TypeVar("T")
 

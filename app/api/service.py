@@ -23,9 +23,9 @@ from loramux.app.common.messages import Failure, Grammar
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient, as_problem
 from loramux.app.registry.registry import Lease, Registry
-from loramux.app.text.codec import Codec
-from loramux.app.text.codecs import Codecs
-from loramux.app.text.sandbox import Sandbox
+from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.codecs import Codecs
+from loramux.app.tokenizer.sandbox import Sandbox
 
 SHUTTING_DOWN = Failure(503, "shutting_down", "The server is shutting down. Send the request again.")
 

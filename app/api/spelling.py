@@ -3,8 +3,8 @@
 import re
 from weakref import WeakKeyDictionary
 
-from loramux.app.text.codec import Codec
-from loramux.app.text.detokenizer import INCOMPLETE
+from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.detokenizer import INCOMPLETE
 
 # Byte-level BPE writes printable Latin-1 bytes as themselves, and the others as the characters from 256 on.
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

@@ -24,7 +24,7 @@ from loramux.app.api.tgi import errors as tgi
 from loramux.app.api.tgi.bodies import Parameters, TGIBody
 from loramux.app.api.translation import batch, refuse_unsupported
 from loramux.app.common.errors import Problem
-from loramux.app.text.codec import Chat, Codec
+from loramux.app.tokenizer.codec import Chat, Codec
 
 CONTEXTS = 4  # callers count tokens to learn by how much a text is too long, so the limit is this many contexts
 

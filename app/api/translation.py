@@ -16,7 +16,7 @@ from loramux.app.api.spelling import token_text
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import Logprob
 from loramux.app.common.settings import Settings
-from loramux.app.text.codec import Codec
+from loramux.app.tokenizer.codec import Codec
 
 T = TypeVar("T")
 

@@ -18,12 +18,12 @@ import msgspec
 from loramux.app.common.errors import Problem
 from loramux.app.common.recent import Recent
 from loramux.app.registry.limits import MAX_TEXT_FILE
-from loramux.app.text import templates
-from loramux.app.text.codec import Codec
-from loramux.app.text.codecs import Codecs, digest_contents
-from loramux.app.text.sandbox import Sandbox
-from loramux.app.text.sentence_model import MODULES
-from loramux.app.text.tokenizer_files import tokenizer_files
+from loramux.app.tokenizer import templates
+from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.codecs import Codecs, digest_contents
+from loramux.app.tokenizer.sandbox import Sandbox
+from loramux.app.tokenizer.sentence_model import MODULES
+from loramux.app.tokenizer.tokenizer_files import tokenizer_files
 from loramux.base_model.config import ModelRejected
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.files import (

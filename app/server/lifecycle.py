@@ -16,7 +16,7 @@ from loramux.app.engine.client import EngineClient
 from loramux.app.registry.registry import Registry
 from loramux.app.server.http_server import LAST_WORDS, Server, listen, local_url
 from loramux.app.server.launch import OnReady, Wrap
-from loramux.app.text.codecs import Codecs
+from loramux.app.tokenizer.codecs import Codecs
 
 log = structlog.get_logger()
 

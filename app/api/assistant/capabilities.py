@@ -10,8 +10,8 @@ from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from loramux.app.common.errors import Problem
-from loramux.app.text.codec import Chat, Codec
-from loramux.app.text.turns import Message
+from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.turns import Message
 
 PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}, "required": ["x"]}
 TOOL: dict[str, Any] = {"name": "probe_tool", "description": "T", "parameters": PARAMETERS}

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from loramux.app.text.codec import Chat, Codec
-from loramux.app.text.templates import choose_template
+from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.templates import choose_template
 
 
 class Tool(Struct, forbid_unknown_fields=True):

@@ -11,7 +11,7 @@ from loramux.app.api.constraints import JSON_LAYOUT
 from loramux.app.api.limits import check_grammar
 from loramux.app.common.settings import Settings
 from loramux.app.engine.structured_output.matcher import lark_regex
-from loramux.app.text.codec import Codec
+from loramux.app.tokenizer.codec import Codec
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 TEXT = "/(?s:.*)/"

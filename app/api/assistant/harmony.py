@@ -14,8 +14,8 @@ from loramux.app.api.assistant.grammar import TEXT, Calls, TurnGrammar, quoted
 from loramux.app.api.assistant.parser import TurnParser
 from loramux.app.api.assistant.scanner import SPACE, Sink, Waits
 from loramux.app.api.translation import not_supported
-from loramux.app.text.codec import Codec
-from loramux.app.text.harmony import CHANNEL, CONSTRAIN, END, ENDINGS, MESSAGE, START
+from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.harmony import CHANNEL, CONSTRAIN, END, ENDINGS, MESSAGE, START
 
 EFFORTS = ("low", "medium", "high")
 ROLE, FUNCTIONS = "assistant", "functions."

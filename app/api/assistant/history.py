@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from loramux.app.api.assistant.capabilities import Capabilities, capabilities
 from loramux.app.api.assistant.formats import PLAIN, CallFormat, call_format, template_of
 from loramux.app.api.assistant.writing import written_calls, written_result, written_tools
-from loramux.app.text import harmony
-from loramux.app.text.codec import Chat, Codec
-from loramux.app.text.turns import Message, call_by_call, turns
+from loramux.app.tokenizer import harmony
+from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.turns import Message, call_by_call, turns
 
 
 def fitted(chat: Chat, codec: Codec) -> Chat:

@@ -8,7 +8,7 @@ from loramux.app.api.assistant.grammar import TurnGrammar, quoted
 from loramux.app.api.assistant.parameters import Parameters
 from loramux.app.api.translation import not_supported
 from loramux.app.common.settings import Settings
-from loramux.app.text.codec import Codec
+from loramux.app.tokenizer.codec import Codec
 
 LOCAL, MOVED = '"$ref": "#', '"$ref": "#/$defs/tool'
 

@@ -31,8 +31,8 @@ from loramux.app.api.openai.sampling import Sampled
 from loramux.app.api.request import Chat, GenerationRequest, Options, invalid
 from loramux.app.api.translation import UNTIL_FULL, Ignored, Unsupported, not_supported
 from loramux.app.common.settings import Settings
-from loramux.app.text import harmony
-from loramux.app.text.codec import Codec
+from loramux.app.tokenizer import harmony
+from loramux.app.tokenizer.codec import Codec
 
 
 class FunctionName(Struct, forbid_unknown_fields=True):

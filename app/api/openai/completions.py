@@ -14,7 +14,7 @@ from loramux.app.api.request import GenerationRequest
 from loramux.app.api.translation import UNTIL_FULL, Prompts, Unsupported, batch, likeliest, not_supported, truncated
 from loramux.app.common.messages import Logprob
 from loramux.app.common.settings import Settings
-from loramux.app.text.detokenizer import Detokenizer
+from loramux.app.tokenizer.detokenizer import Detokenizer
 
 DEFAULT_TOKENS = 16
 

@@ -15,7 +15,7 @@ from loramux.app.api.tgi.errors import error_body
 from loramux.app.api.translation import encode, likeliest
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import Logprob
-from loramux.app.text.detokenizer import Detokenizer
+from loramux.app.tokenizer.detokenizer import Detokenizer
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from loramux.app.generation_config import CONSTRAINTS, UNSUPPORTED, SamplingDefaults, read_generation_config
-from loramux.app.text.codecs import Codecs
+from loramux.app.tokenizer.codecs import Codecs
+from loramux.app.tokenizer.generation_config import CONSTRAINTS, UNSUPPORTED, SamplingDefaults, read_generation_config
 from tests.app.api.routes import PROMPT, on_every_route
 from tests.serving import serve
 from tests.tiny import EOS, make_tokenizer

@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from loramux.app.text.harmony import ENDINGS, MARKS
+from loramux.app.tokenizer.harmony import ENDINGS, MARKS
 from tests.app.api.actors import BEGIN, CALL, CALLED, END, SEP, ask, make_actor, parts, prompt_ids, results_of
 
 ARGUMENTS = {"gate": "12", "bags": 2}

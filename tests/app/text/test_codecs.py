@@ -12,9 +12,9 @@ from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer
 
 from loramux.app.common.errors import Problem
-from loramux.app.text.codec import Chat, Codec
-from loramux.app.text.codecs import Codecs
-from loramux.app.text.sandbox import Sandbox
+from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.codecs import Codecs
+from loramux.app.tokenizer.sandbox import Sandbox
 from tests.templates import NAMED, save_templates
 from tests.tiny import EOS, TEMPLATE, VOCAB, make_tokenizer
 

@@ -11,8 +11,8 @@ from loramux.app.api.request import GenerationRequest, Options
 from loramux.app.api.spelling import token_bytes
 from loramux.app.common.messages import Grammar, Logprob, Output
 from loramux.app.common.sampling_params import SamplingParams
-from loramux.app.text.codec import Chat, Codec
-from loramux.app.text.detokenizer import Detokenizer, StopStrings
+from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.detokenizer import Detokenizer, StopStrings
 from tests.tiny import make_tokenizer
 
 TEXT = "naïve 日本語 🙂🙂 é  two  spaces\n"

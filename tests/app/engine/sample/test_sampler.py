@@ -13,7 +13,7 @@ from transformers.generation import logits_process as processors
 
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.engine.sample.sampler import Sampler
-from loramux.app.generation_config import read_generation_config
+from loramux.app.tokenizer.generation_config import read_generation_config
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"

@@ -7,7 +7,7 @@ import torch
 from transformers.generation import logits_process as processors
 
 from loramux.app.common.messages import EngineSettings
-from loramux.app.generation_config import read_generation_config
+from loramux.app.tokenizer.generation_config import read_generation_config
 from tests.engines import Harness
 from tests.speculation import FEW, LETTERS, guess_at_any_cost, spell
 from tests.tiny import load_oracle, make_model, oracle_logprobs

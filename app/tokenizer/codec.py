@@ -14,16 +14,24 @@ from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import ModelTokens, read_file, read_side_files
-from loramux.app.generation_config import GenerationDefaults, read_generation_config
-from loramux.app.text import harmony
-from loramux.app.text.image_processor import read_image_scaling
-from loramux.app.text.own_tokenizer import OwnTokenizer
-from loramux.app.text.sandbox import Sandbox
-from loramux.app.text.saved import SavedTokenizer, save_tokenizer
-from loramux.app.text.sentence_model import MODULES, SentenceModel, read_sentence_model
-from loramux.app.text.templates import Job, Templates, by_name, choose_template, read_templates, render, render_confined
-from loramux.app.text.tokenizer import TokenizerSettings, Tokens, tokenize
-from loramux.app.text.tokenizer_files import laid_over, load_tokenizer
+from loramux.app.tokenizer import harmony
+from loramux.app.tokenizer.generation_config import GenerationDefaults, read_generation_config
+from loramux.app.tokenizer.image_processor import read_image_scaling
+from loramux.app.tokenizer.own_tokenizer import OwnTokenizer
+from loramux.app.tokenizer.sandbox import Sandbox
+from loramux.app.tokenizer.saved import SavedTokenizer, save_tokenizer
+from loramux.app.tokenizer.sentence_model import MODULES, SentenceModel, read_sentence_model
+from loramux.app.tokenizer.templates import (
+    Job,
+    Templates,
+    by_name,
+    choose_template,
+    read_templates,
+    render,
+    render_confined,
+)
+from loramux.app.tokenizer.tokenizer import TokenizerSettings, Tokens, tokenize
+from loramux.app.tokenizer.tokenizer_files import laid_over, load_tokenizer
 from loramux.lora.files import GENERATION
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from loramux.app.text.turns import Message, call_by_call, turns
+from loramux.app.tokenizer.turns import Message, call_by_call, turns
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = MARKS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 ENDINGS = "<|return|>", "<|call|>"  # of a turn. Some copies of the model name only the first as an EOS

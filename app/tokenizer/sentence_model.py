@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from loramux.app.common.files import decode_file
-from loramux.app.text.sentence_layers import Layer, OnVector, dense, layer_norm, normalize
+from loramux.app.tokenizer.sentence_layers import Layer, OnVector, dense, layer_norm, normalize
 
 MODULES, MODEL_CONFIG = "modules.json", "config_sentence_transformers.json"
 MOST_MODULES = 16

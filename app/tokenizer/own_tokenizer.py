@@ -7,10 +7,10 @@ from typing import NamedTuple
 import msgspec
 from tokenizers import Tokenizer, models
 
-from loramux.app.text.pipeline import Steps, check_decoder, for_grammars
-from loramux.app.text.sandbox import Limits, Sandbox
-from loramux.app.text.tokenizer import TokenizerSettings, Tokens, keep_tokenizer, tokenize_with_kept
-from loramux.app.text.tokenizer_files import digest_of, laid_over, load_tokenizer
+from loramux.app.tokenizer.pipeline import Steps, check_decoder, for_grammars
+from loramux.app.tokenizer.sandbox import Limits, Sandbox
+from loramux.app.tokenizer.tokenizer import TokenizerSettings, Tokens, keep_tokenizer, tokenize_with_kept
+from loramux.app.tokenizer.tokenizer_files import digest_of, laid_over, load_tokenizer
 
 MEMORY = 2 << 30
 LOADING = Limits("tokenizer", 60, MEMORY, "The adapter's own tokenizer takes over 60 s or 2 GiB to load. Replace it.")

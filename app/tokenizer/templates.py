@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template, rend
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import decode_file, text_of
-from loramux.app.text.sandbox import Limits, Sandbox
+from loramux.app.tokenizer.sandbox import Limits, Sandbox
 
 DEFAULT_FILE, PROCESSORS_FILE, SETTINGS_FILE = "chat_template.jinja", "chat_template.json", "tokenizer_config.json"
 NAMED_FILE = re.compile(r"additional_chat_templates/(.+)\.jinja")

@@ -11,12 +11,12 @@ import structlog
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.recent import Recent
-from loramux.app.text.codec import AdapterText, Codec, temporary_files_failed
-from loramux.app.text.own_tokenizer import BaseTokenizer, OwnTokenizer, load_own_tokenizer
-from loramux.app.text.sandbox import Sandbox
-from loramux.app.text.templates import read_templates
-from loramux.app.text.tokenizer import KEPT, TokenizerSettings
-from loramux.app.text.tokenizer_files import tokenizer_files
+from loramux.app.tokenizer.codec import AdapterText, Codec, temporary_files_failed
+from loramux.app.tokenizer.own_tokenizer import BaseTokenizer, OwnTokenizer, load_own_tokenizer
+from loramux.app.tokenizer.sandbox import Sandbox
+from loramux.app.tokenizer.templates import read_templates
+from loramux.app.tokenizer.tokenizer import KEPT, TokenizerSettings
+from loramux.app.tokenizer.tokenizer_files import tokenizer_files
 
 log = structlog.get_logger()
 
