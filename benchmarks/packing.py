@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
-from loramux.app.packer.client import Packer
+from loramux.app.registry.packer.client import Packer
 from loramux.base_model.checkpoint import Checkpoint
 
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}

@@ -19,10 +19,10 @@ from pathlib import Path
 
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
-from loramux.app.packer.client import Packer
-from loramux.app.registry.folder import Folder
-from loramux.app.registry.records import MARKER, Entry
-from loramux.app.registry.store import Store
+from loramux.app.registry.packer.client import Packer
+from loramux.app.registry.store.folder import Folder
+from loramux.app.registry.store.records import MARKER, Entry
+from loramux.app.registry.store.store import Store
 from tests.tiny import make_adapter, make_model
 
 PAGE = 100

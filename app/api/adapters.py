@@ -16,9 +16,9 @@ from loramux.app.api.callers import Caller
 from loramux.app.api.visit import current_visit
 from loramux.app.common.errors import Problem
 from loramux.app.registry.changes import Change, IfMatch, unknown_adapter
-from loramux.app.registry.ids import check_id, parse_reference
-from loramux.app.registry.records import Entry
 from loramux.app.registry.registry import Lease, Registry
+from loramux.app.registry.store.ids import check_id, parse_reference
+from loramux.app.registry.store.records import Entry
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord
 
 log = structlog.get_logger()

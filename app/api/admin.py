@@ -15,8 +15,8 @@ from loramux.app.api.schema import documented
 from loramux.app.api.service import Service
 from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
-from loramux.app.registry.limits import too_large
-from loramux.app.registry.upload import FRAMING
+from loramux.app.registry.sources.limits import too_large
+from loramux.app.registry.sources.upload import FRAMING
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord
 
 MAX_PAGE = 1000

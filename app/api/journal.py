@@ -14,7 +14,7 @@ from loramux.app.api.choice import Prompt
 from loramux.app.api.request import Chat
 from loramux.app.api.service import Service
 from loramux.app.api.visit import Visit, current_visit
-from loramux.app.registry.ids import MAX_ID
+from loramux.app.registry.store.ids import MAX_ID
 
 log = structlog.get_logger()
 

@@ -13,7 +13,7 @@ from loramux.app.cli.client import DEFAULT_URL, AdminKey, Url, adapter_path, con
 from loramux.app.cli.importer import import_adapters
 from loramux.app.cli.terminal import AsJson, plain, print_json, print_table, progress
 from loramux.app.common.errors import Problem
-from loramux.app.registry.ids import check_id
+from loramux.app.registry.store.ids import check_id
 
 adapters_app = typer.Typer(help="Manage a running server's adapters.", no_args_is_help=True)
 adapters_app.command("import")(import_adapters)

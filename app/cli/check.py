@@ -9,7 +9,7 @@ import typer
 from loramux.app.cli.terminal import plain
 
 if TYPE_CHECKING:
-    from loramux.app.packer.protocol import Summary
+    from loramux.app.registry.packer.protocol import Summary
 
 
 def check(
@@ -24,7 +24,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say whether an adapter would load, what it changes and what it costs. Exits with 1 if it is refused."""
-    from loramux.app.packer.offline import inspect_offline  # imports torch, which the other commands need not
+    from loramux.app.registry.packer.offline import inspect_offline  # imports torch, which the other commands need not
     from loramux.base_model.config import ModelRejected
     from loramux.lora.adapter import AdapterRejected
 

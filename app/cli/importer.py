@@ -12,11 +12,11 @@ import typer
 
 from loramux.app.cli.client import DEFAULT_URL, AdminKey, Client, Url, adapter_path, connect
 from loramux.app.cli.terminal import AsJson, plain, print_json, print_table, progress
+from loramux.app.common.buckets import BUCKET_ERRORS, describe, parse_bucket_url
+from loramux.app.common.buckets import connect as connect_bucket
 from loramux.app.common.errors import Problem
-from loramux.app.registry.buckets import BUCKET_ERRORS, describe, parse_bucket_url
-from loramux.app.registry.buckets import connect as connect_bucket
-from loramux.app.registry.ids import check_id
-from loramux.app.registry.limits import choose_files
+from loramux.app.registry.sources.limits import choose_files
+from loramux.app.registry.store.ids import check_id
 
 # A folder with one of these was meant as an adapter, so its absence from the server needs a reason.
 SIGNS = re.compile(r"adapter_config\.json|adapter_model.*|adapters\.safetensors")

@@ -15,9 +15,9 @@ from loramux.app.cli.terminal import AsJson, plain, print_json, print_table
 from loramux.app.common.errors import Problem
 
 if TYPE_CHECKING:
-    from loramux.app.registry.check import Report
-    from loramux.app.registry.records import Marker
-    from loramux.app.registry.store import Store
+    from loramux.app.registry.store.check import Report
+    from loramux.app.registry.store.records import Marker
+    from loramux.app.registry.store.store import Store
 
 store_app = typer.Typer(help="Check, back up or hand over a store of adapters.", no_args_is_help=True)
 
@@ -34,7 +34,7 @@ Revision = Annotated[str | None, typer.Option(envvar="LORAMUX_REVISION", help="A
 @store_app.command()
 def check(store: Location = None, model: Model = None, revision: Revision = None, as_json: AsJson = False) -> None:
     """Read every kept file against its hash. Exits with 1 if any is damaged."""
-    from loramux.app.registry.check import check_store
+    from loramux.app.registry.store.check import check_store
 
     with _opened(store, model, revision) as (opened, _):
         _show(asyncio.run(check_store(opened)), "Checked", as_json)
@@ -49,8 +49,8 @@ def backup(
     as_json: AsJson = False,
 ) -> None:
     """Copy the store while its servers run. To restore it, give the copy as --store."""
-    from loramux.app.registry.backup import back_up
-    from loramux.app.registry.objects import open_objects
+    from loramux.app.registry.store.backup import back_up
+    from loramux.app.registry.store.objects import open_objects
 
     with _opened(store, model, revision) as (opened, marker), closing(open_objects(target)) as objects:
         _show(asyncio.run(back_up(opened, marker, objects)), "Copied", as_json)
@@ -63,9 +63,9 @@ def adopt(
     revision: Revision = None,
 ) -> None:
     """Hand the store to another base, such as a fine-tune of its own. Stop its servers first."""
-    from loramux.app.registry.base_identity import identify_base
-    from loramux.app.registry.base_samples import sample_base
-    from loramux.app.registry.ownership import adopt_store
+    from loramux.app.registry.store.base_identity import identify_base
+    from loramux.app.registry.store.base_samples import sample_base
+    from loramux.app.registry.store.ownership import adopt_store
 
     with _opened(store, model, revision) as (opened, marker):
         folder = _model_folder(model, revision)
@@ -86,12 +86,12 @@ def _model_folder(model: str, revision: str | None) -> Path:
 @contextmanager
 def _opened(location: str | None, model: str | None, revision: str | None) -> Iterator[tuple["Store", "Marker"]]:
     """A store that exists already. Ends the command with a message and status 1 on any failure."""
-    from loramux.app.registry.base_identity import default_store, identify_base
-    from loramux.app.registry.objects import open_objects
-    from loramux.app.registry.ownership import read_marker
-    from loramux.app.registry.records import MARKER
-    from loramux.app.registry.sources import resolve_folder
-    from loramux.app.registry.store import Store
+    from loramux.app.registry.sources.fetch import resolve_folder
+    from loramux.app.registry.store.base_identity import default_store, identify_base
+    from loramux.app.registry.store.objects import open_objects
+    from loramux.app.registry.store.ownership import read_marker
+    from loramux.app.registry.store.records import MARKER
+    from loramux.app.registry.store.store import Store
 
     try:
         if not location:

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from loramux.app.common.buckets import parse_bucket_url
 from loramux.app.common.errors import Problem
-from loramux.app.registry.buckets import parse_bucket_url
 from loramux.base_model.utf8 import decode_utf8
 
 MAX_FILE = 16 << 20

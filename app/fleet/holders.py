@@ -8,8 +8,8 @@ import msgspec
 import structlog
 from redis.exceptions import RedisError
 
-from loramux.app.registry.residency import HEARTBEAT, LOOKUP_TIMEOUT, TIMEOUT, connect, decode_tiers, replica_key
-from loramux.app.registry.residents import Tier
+from loramux.app.registry.cache.residency import HEARTBEAT, LOOKUP_TIMEOUT, TIMEOUT, connect, decode_tiers, replica_key
+from loramux.app.registry.cache.residents import Tier
 
 log = structlog.get_logger()
 

@@ -13,7 +13,7 @@ from loramux.app.common.settings import Settings
 from loramux.app.fleet.ingress import Ingress
 from loramux.app.fleet.relay import open_session
 from loramux.app.fleet.replicas import Replicas
-from loramux.app.registry.residency import connect
+from loramux.app.registry.cache.residency import connect
 from loramux.app.server.http_server import Server, listen, local_url
 from loramux.app.server.launch import CannotStart, OnReady
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 
-from loramux.app.registry.residents import Tier
+from loramux.app.registry.cache.residents import Tier
 
 SPILL = 1.25  # times the mean, past which a replica is passed over
 OPEN_SLACK = 8  # requests: so few more in a batch cost less than a load

@@ -18,7 +18,7 @@ from ray.serve.schema import ApplicationStatus
 from loramux.app.common.logs import FORMAT, configure_logging
 from loramux.app.fleet.member import Order
 from loramux.app.fleet.shared_log import LOG_SOCKET, borrow_stderr
-from loramux.app.registry.host_tier import default_budget
+from loramux.app.registry.cache.host_tier import default_budget
 
 log = structlog.get_logger()
 

@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Literal
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.records import Entry
 from loramux.app.registry.scope import EVERYTHING, Scope
+from loramux.app.registry.store.records import Entry
 
 IfMatch = Collection[str] | None  # versions, or "*"
 Origin = Literal["put", "load", "flag", "fallback"]  # a PUT, another server's load route, --adapter, --adapter-fallback

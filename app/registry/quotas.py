@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.records import Entry
 from loramux.app.registry.scope import Scope
-from loramux.app.registry.store import Store
+from loramux.app.registry.store.records import Entry
+from loramux.app.registry.store.store import Store
 
 DEFAULT = 256 << 30
 SHARE = 4  # by default a key also gets no more than this part of the room that others leave on a disk

@@ -17,26 +17,26 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.messages import HostAdapter
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
-from loramux.app.packer.client import Packer
-from loramux.app.registry.base_identity import default_store, identify_base
-from loramux.app.registry.base_samples import sample_base
+from loramux.app.registry.cache.pins import Pins
+from loramux.app.registry.cache.residency import Fleet, Residency
+from loramux.app.registry.cache.residents import Mix, Residents, Tier
+from loramux.app.registry.cache.text_files import TextCache, TextFiles, text_key
 from loramux.app.registry.changes import Change, IfMatch, Origin, spell_versions, unknown_adapter
-from loramux.app.registry.ids import check_id, parse_reference
-from loramux.app.registry.limits import NoAdapter
-from loramux.app.registry.objects import open_objects
-from loramux.app.registry.ownership import claim_store
-from loramux.app.registry.pins import Pins
-from loramux.app.registry.records import Entry
-from loramux.app.registry.residency import Fleet, Residency
-from loramux.app.registry.residents import Mix, Residents, Tier
-from loramux.app.registry.retention import set_retention
+from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.scope import EVERYTHING, Owners, Scope
-from loramux.app.registry.sources import Sources, resolve_folder
-from loramux.app.registry.staging import Draft
-from loramux.app.registry.store import Damage, Store
-from loramux.app.registry.sweeper import sweep
-from loramux.app.registry.text_files import TextCache, TextFiles, text_key
-from loramux.app.registry.upload import receive_upload
+from loramux.app.registry.sources.fetch import Sources, resolve_folder
+from loramux.app.registry.sources.limits import NoAdapter
+from loramux.app.registry.sources.upload import receive_upload
+from loramux.app.registry.store.base_identity import default_store, identify_base
+from loramux.app.registry.store.base_samples import sample_base
+from loramux.app.registry.store.ids import check_id, parse_reference
+from loramux.app.registry.store.objects import open_objects
+from loramux.app.registry.store.ownership import claim_store
+from loramux.app.registry.store.records import Entry
+from loramux.app.registry.store.retention import set_retention
+from loramux.app.registry.store.staging import Draft
+from loramux.app.registry.store.store import Damage, Store
+from loramux.app.registry.store.sweeper import sweep
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord, Unloaded, record_of, version_of
 from loramux.app.registry.writer import Outcome, Writer
 

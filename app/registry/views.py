@@ -4,9 +4,9 @@ from datetime import datetime
 
 from msgspec import UNSET, Struct, UnsetType
 
-from loramux.app.registry.records import Entry
-from loramux.app.registry.residency import Residency
-from loramux.app.registry.residents import Tier
+from loramux.app.registry.cache.residency import Residency
+from loramux.app.registry.cache.residents import Tier
+from loramux.app.registry.store.records import Entry
 
 
 class AdapterRecord(Struct, kw_only=True):

@@ -9,17 +9,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from loramux.app.common.errors import Problem
-from loramux.app.packer.client import Packer
+from loramux.app.registry.cache.host_tier import Copy
+from loramux.app.registry.cache.pins import Pins
+from loramux.app.registry.cache.residents import Residents
 from loramux.app.registry.changes import Change, unknown_adapter
-from loramux.app.registry.host_tier import Copy
-from loramux.app.registry.limits import is_weights
-from loramux.app.registry.pins import Pins
+from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.quotas import Quotas
-from loramux.app.registry.records import Content, Entry, Kept, digest_files, size_of
-from loramux.app.registry.residents import Residents
-from loramux.app.registry.retention import retain
-from loramux.app.registry.staging import Draft
-from loramux.app.registry.store import Damage, Store
+from loramux.app.registry.sources.limits import is_weights
+from loramux.app.registry.store.records import Content, Entry, Kept, digest_files, size_of
+from loramux.app.registry.store.retention import retain
+from loramux.app.registry.store.staging import Draft
+from loramux.app.registry.store.store import Damage, Store
 
 ATTEMPTS = 12
 Step = Callable[[Entry], Awaitable[Entry]]  # from an id's last entry to its next state

@@ -16,7 +16,7 @@ from loramux.app.common.host_arena import create_arena
 from loramux.app.common.logs import configure_logging, start_log
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import ENGINE_COMMAND, EngineClient
-from loramux.app.registry.host_tier import default_budget
+from loramux.app.registry.cache.host_tier import default_budget
 
 OPEN_FILES = 10240  # the usual 1024 is less than the queue holds; macOS may refuse more than this
 OnReady = Callable[[str], Awaitable[None]]

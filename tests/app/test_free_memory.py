@@ -1,6 +1,6 @@
 from loramux.app.common import free_memory
 from loramux.app.common.messages import EngineSettings
-from loramux.app.registry.host_tier import default_budget
+from loramux.app.registry.cache.host_tier import default_budget
 from tests.engines import Harness
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from loramux.app.packer.inspector import Inspector
+from loramux.app.registry.packer.inspector import Inspector
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.ranks.split import Split

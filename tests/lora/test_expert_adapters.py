@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from loramux.app.packer.inspector import Inspector
+from loramux.app.registry.packer.inspector import Inspector
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters

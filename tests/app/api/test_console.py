@@ -16,7 +16,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from playwright.sync_api import expect
 
-from loramux.app.registry.ids import encode_id
+from loramux.app.registry.store.ids import encode_id
 from tests.app.api.actors import ACTORS, make_actor
 from tests.app.api.conftest import API_KEY, key_of
 from tests.browser import add_column, chromium, give_key, run, start, tab
@@ -268,7 +268,7 @@ def test_an_id_that_is_taken_during_an_upload_is_not_replaced(page, server, worl
 def packer_paused(server):
     """An upload then arrives whole, and waits to be checked."""
     children = psutil.Process(server.process.pid).children()
-    [packer] = [each for each in children if "loramux.app.packer" in each.cmdline()]
+    [packer] = [each for each in children if "loramux.app.registry.packer" in each.cmdline()]
     packer.suspend()
     try:
         yield

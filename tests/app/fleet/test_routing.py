@@ -17,7 +17,7 @@ from loramux.app.fleet.naming import named_ids
 from loramux.app.fleet.placement import place
 from loramux.app.fleet.policy import Policy
 from loramux.app.fleet.start import check_fleet, confine
-from loramux.app.registry.residency import replica_key
+from loramux.app.registry.cache.residency import replica_key
 from loramux.app.server.launch import CannotStart
 from tests.app.registry.rig import until
 from tests.fleets import zipf

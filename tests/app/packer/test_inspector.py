@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationC
 from typer.testing import CliRunner
 
 from loramux.app.cli.main import app
-from loramux.app.packer.inspector import Inspector, model_family
+from loramux.app.registry.packer.inspector import Inspector, model_family
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.packed import packed_size

@@ -14,7 +14,7 @@ import torch
 from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
-from loramux.app.packer.client import Packer
+from loramux.app.registry.packer.client import Packer
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.packed import pack, packed_size
 from tests.adapters import read_adapter
@@ -124,10 +124,10 @@ def test_a_worker_that_dies_fails_its_jobs_and_is_replaced(folders, rig):
 
 
 def test_the_worker_ends_with_its_stdin_even_while_it_loads():
-    command = [sys.executable, "-m", "loramux.app.packer", "{}", "base", "0"]
+    command = [sys.executable, "-m", "loramux.app.registry.packer", "{}", "base", "0"]
     assert subprocess.run(command, input=b"", timeout=60).returncode == 0
 
 
 def test_the_client_does_not_import_torch():
-    code = "import sys, loramux.app.packer.client, loramux.lora.files; sys.exit('torch' in sys.modules)"
+    code = "import sys, loramux.app.registry.packer.client, loramux.lora.files; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

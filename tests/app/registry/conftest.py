@@ -8,7 +8,7 @@ import pytest
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings, Failure
 from loramux.app.engine.client import EngineClient
-from loramux.app.packer.client import Packer
+from loramux.app.registry.packer.client import Packer
 from tests.app.registry.rig import ARENA, KEEP, PROMPT, TENANT_KEY, Replicas, Rig, variant
 from tests.services import redis_server, s3_server, without_cloud_settings
 from tests.serving import serve

@@ -20,7 +20,7 @@ from loramux.app.common.messages import EngineRequest
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.common.settings import Settings
 from loramux.app.registry.registry import Registry
-from loramux.app.registry.sweeper import sweep
+from loramux.app.registry.store.sweeper import sweep
 
 ARENA = 8 << 20
 PROMPT = [0, 17, 99, 4, 201]

@@ -4,13 +4,13 @@ from contextlib import closing
 
 import pytest
 
-from loramux.app.registry.backup import back_up
-from loramux.app.registry.check import check_store
-from loramux.app.registry.ids import encode_id
-from loramux.app.registry.objects import open_objects
-from loramux.app.registry.ownership import read_marker
-from loramux.app.registry.store import Store
-from loramux.app.registry.sweeper import sweep
+from loramux.app.registry.store.backup import back_up
+from loramux.app.registry.store.check import check_store
+from loramux.app.registry.store.ids import encode_id
+from loramux.app.registry.store.objects import open_objects
+from loramux.app.registry.store.ownership import read_marker
+from loramux.app.registry.store.store import Store
+from loramux.app.registry.store.sweeper import sweep
 from tests.app.registry.rig import refused, stored_folders, sweep_all
 
 pytestmark = pytest.mark.anyio

@@ -8,8 +8,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from loramux.app.registry.base_identity import identify_base
-from loramux.app.registry.base_samples import first_difference, sample_base
+from loramux.app.registry.store.base_identity import identify_base
+from loramux.app.registry.store.base_samples import first_difference, sample_base
 from tests.checkpoints import FORMATS, write_quantized
 from tests.tiny import load_oracle, make_model
 

@@ -11,9 +11,9 @@ import msgspec
 import pytest
 from structlog.testing import capture_logs
 
-from loramux.app.registry import bucket as bucket_module
-from loramux.app.registry import store as store_module
-from loramux.app.registry.sweeper import sweep
+from loramux.app.registry.store import bucket as bucket_module
+from loramux.app.registry.store import store as store_module
+from loramux.app.registry.store.sweeper import sweep
 from tests.app.registry.rig import Relay, refused, stored_folders, sweep_all, tree, until
 
 pytestmark = pytest.mark.anyio

@@ -7,8 +7,8 @@ from contextlib import nullcontext, suppress
 import pytest
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry import host_tier
-from loramux.app.registry.host_tier import HostTier
+from loramux.app.registry.cache import host_tier
+from loramux.app.registry.cache.host_tier import HostTier
 from loramux.lora.extents import ALIGNMENT, aligned
 from tests.app.registry.rig import refused, until
 from tests.tiny import make_adapter

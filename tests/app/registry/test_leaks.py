@@ -56,7 +56,7 @@ async def test_ten_thousand_rounds_leave_nothing_behind(rig, model_folder, tmp_p
         assert residents.by_id == {}
         gc.collect()
         me = psutil.Process()
-        ours = {"loramux.app.engine", "loramux.app.packer"}
+        ours = {"loramux.app.engine", "loramux.app.registry.packer"}
         processes = [me, *(child for child in me.children() if ours & set(child.cmdline()))]
         assert len(processes) == 3
         if sys.platform == "linux":

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from loramux.app.registry.hashes import BLOCK
-from loramux.app.registry.ids import encode_id
+from loramux.app.registry.store.hashes import BLOCK
+from loramux.app.registry.store.ids import encode_id
 from tests.app.registry.rig import KEEP, PROMPT, TENANT_KEY, ask, command, unique, upload, versions
 from tests.serving import wait_until
 from tests.tiny import load_oracle, make_adapter, oracle_logprobs

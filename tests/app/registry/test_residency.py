@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import redis
 
-from loramux.app.registry import residency
+from loramux.app.registry.cache import residency
 from tests.app.registry.rig import until
 from tests.services import redis_server
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from loramux.app.registry.base_identity import identify_base
+from loramux.app.registry.store.base_identity import identify_base
 from tests.app.registry.handmade import CONFIG, PAIR, safetensors, write
 from tests.app.registry.rig import PROMPT, ask, command, refused, versions
 from tests.serving import serve

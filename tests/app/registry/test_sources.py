@@ -16,7 +16,7 @@ import pytest
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from loramux.app.registry.staging import Draft
+from loramux.app.registry.store.staging import Draft
 from tests.app.registry.handmade import write
 from tests.app.registry.rig import refused, stored_folders, sweep_all, tree
 

@@ -9,9 +9,9 @@ from copy import deepcopy
 import pytest
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry import folder as folder_module
-from loramux.app.registry.ids import encode_id
-from loramux.app.registry.sweeper import sweep
+from loramux.app.registry.store import folder as folder_module
+from loramux.app.registry.store.ids import encode_id
+from loramux.app.registry.store.sweeper import sweep
 from tests.app.registry.rig import stored_folders, sweep_all
 
 pytestmark = pytest.mark.anyio

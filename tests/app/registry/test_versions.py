@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry import folder as folder_module
-from loramux.app.registry.base_identity import default_store, identify_base
-from loramux.app.registry.hashes import BLOCK, describe_bytes
-from loramux.app.registry.ids import decode_id, encode_id
-from loramux.app.registry.staging import Staging
-from loramux.app.registry.sweeper import sweep
+from loramux.app.registry.store import folder as folder_module
+from loramux.app.registry.store.base_identity import default_store, identify_base
+from loramux.app.registry.store.hashes import BLOCK, describe_bytes
+from loramux.app.registry.store.ids import decode_id, encode_id
+from loramux.app.registry.store.staging import Staging
+from loramux.app.registry.store.sweeper import sweep
 from tests.app.registry.rig import refused, stored_folders, sweep_all, tree, variant
 from tests.tiny import make_model, make_tokenizer
 

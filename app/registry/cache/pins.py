@@ -8,11 +8,11 @@ import structlog
 
 from loramux.app.common.errors import Problem
 from loramux.app.engine.client import EngineClient
-from loramux.app.registry.host_tier import Copy
-from loramux.app.registry.ids import decode_id
-from loramux.app.registry.records import Entry
-from loramux.app.registry.residents import Residents
-from loramux.app.registry.store import Damage, Store
+from loramux.app.registry.cache.host_tier import Copy
+from loramux.app.registry.cache.residents import Residents
+from loramux.app.registry.store.ids import decode_id
+from loramux.app.registry.store.records import Entry
+from loramux.app.registry.store.store import Damage, Store
 
 log = structlog.get_logger()
 

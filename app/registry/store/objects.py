@@ -4,11 +4,11 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
 
-from loramux.app.registry.bucket import Bucket
-from loramux.app.registry.folder import Folder
-from loramux.app.registry.records import File
-from loramux.app.registry.sources import resolve_folder
-from loramux.app.registry.staging import Draft, Staging
+from loramux.app.registry.sources.fetch import resolve_folder
+from loramux.app.registry.store.bucket import Bucket
+from loramux.app.registry.store.folder import Folder
+from loramux.app.registry.store.records import File
+from loramux.app.registry.store.staging import Draft, Staging
 
 
 class Objects(Protocol):

@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.hashes import BLOCK, describe_blocks, read_block
-from loramux.app.registry.records import File
+from loramux.app.registry.store.hashes import BLOCK, describe_blocks, read_block
+from loramux.app.registry.store.records import File
 
 COPIERS = 4
 RESERVE, RESERVED_FILES = 256 << 20, 256  # left free on a disk, so that deletes can still be written

@@ -17,7 +17,7 @@ from platformdirs import user_data_path
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import read_file
-from loramux.app.registry.records import Base
+from loramux.app.registry.store.records import Base
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.sites import EMBEDDING, decoder_name
 

@@ -3,8 +3,8 @@
 import structlog
 from msgspec import Struct
 
-from loramux.app.registry.objects import Objects
-from loramux.app.registry.records import Kept, seal, unseal
+from loramux.app.registry.store.objects import Objects
+from loramux.app.registry.store.records import Kept, seal, unseal
 
 log = structlog.get_logger()
 

@@ -16,9 +16,9 @@ from redis.exceptions import RedisError
 
 from loramux.app.common.errors import Problem
 from loramux.app.engine.client import EngineClient
-from loramux.app.registry.records import Entry
-from loramux.app.registry.residents import Residents, Tier
-from loramux.app.registry.store import Store
+from loramux.app.registry.cache.residents import Residents, Tier
+from loramux.app.registry.store.records import Entry
+from loramux.app.registry.store.store import Store
 
 log = structlog.get_logger()
 

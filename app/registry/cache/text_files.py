@@ -4,8 +4,8 @@ import asyncio
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from loramux.app.registry.records import Entry, digest_files
-from loramux.app.registry.store import Store
+from loramux.app.registry.store.records import Entry, digest_files
+from loramux.app.registry.store.store import Store
 
 CACHE_BYTES = 256 << 20
 

@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from loramux.app.common.buckets import BUCKET_ERRORS, BucketPath, connect, describe, download, parse_bucket_url
 from loramux.app.common.errors import Problem
-from loramux.app.registry.buckets import BUCKET_ERRORS, BucketPath, connect, describe, download, parse_bucket_url
-from loramux.app.registry.hub import fetch_from_hub
-from loramux.app.registry.limits import NoAdapter, check_sizes, choose_files, not_found
-from loramux.app.registry.staging import Draft
+from loramux.app.registry.sources.hub import fetch_from_hub
+from loramux.app.registry.sources.limits import NoAdapter, check_sizes, choose_files, not_found
+from loramux.app.registry.store.staging import Draft
 from loramux.lora.files import SIDE_FOLDER, list_folder
 
 MAX_SOURCE = 4096

@@ -8,11 +8,11 @@ from typing import Literal, TypeVar
 
 from loramux.app.common.errors import Problem
 from loramux.app.engine.client import EngineClient
-from loramux.app.packer.client import Packer
-from loramux.app.registry.host_tier import Copy, HostTier, Parts
-from loramux.app.registry.records import Content, Entry
+from loramux.app.registry.cache.host_tier import Copy, HostTier, Parts
+from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.scope import Owners
-from loramux.app.registry.store import Damage, Store
+from loramux.app.registry.store.records import Content, Entry
+from loramux.app.registry.store.store import Damage, Store
 from loramux.lora.extents import aligned
 
 Tier = Literal["device", "host"]

@@ -15,8 +15,8 @@ import torch
 from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import map_arena
 from loramux.app.common.messages import EngineSettings, Failure
-from loramux.app.packer.inspector import Inspector
-from loramux.app.packer.protocol import Forget, Inspect, Job, Measure, Part, Reply, Summary, frame
+from loramux.app.registry.packer.inspector import Inspector
+from loramux.app.registry.packer.protocol import Forget, Inspect, Job, Measure, Part, Reply, Summary, frame
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
 from loramux.lora.adapter import Adapter, AdapterRejected

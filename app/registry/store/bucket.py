@@ -8,11 +8,11 @@ from pathlib import Path
 from obstore.exceptions import AlreadyExistsError, PreconditionError
 from platformdirs import user_cache_path
 
+from loramux.app.common.buckets import BUCKET_ERRORS, connect, describe, download, parse_bucket_url
 from loramux.app.common.errors import Problem
-from loramux.app.registry.buckets import BUCKET_ERRORS, connect, describe, download, parse_bucket_url
-from loramux.app.registry.hashes import Altered
-from loramux.app.registry.records import File
-from loramux.app.registry.staging import Draft, Staging
+from loramux.app.registry.store.hashes import Altered
+from loramux.app.registry.store.records import File
+from loramux.app.registry.store.staging import Draft, Staging
 
 PART = 8 << 20
 LISTED = 1000  # keys in one of S3's replies

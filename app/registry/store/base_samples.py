@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from loramux.app.registry.base_identity import StoredTensor, reading_base, stored_tensors
+from loramux.app.registry.store.base_identity import StoredTensor, reading_base, stored_tensors
 from loramux.base_model.config import read_config
 from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD
 

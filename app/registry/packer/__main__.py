@@ -8,7 +8,7 @@ from queue import SimpleQueue
 import msgspec
 
 from loramux.app.common.messages import EngineSettings
-from loramux.app.packer.protocol import LENGTH_BYTES, Job
+from loramux.app.registry.packer.protocol import LENGTH_BYTES, Job
 
 
 def receive(jobs: SimpleQueue[Job]) -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     jobs: SimpleQueue[Job] = SimpleQueue()
     threading.Thread(target=receive, args=(jobs,), daemon=True).start()
     try:
-        from loramux.app.packer.worker import work  # seconds of imports, during which stdin is watched already
+        from loramux.app.registry.packer.worker import work  # seconds of imports, during which stdin is watched already
 
         work(msgspec.json.decode(settings, type=EngineSettings), base_name, int(arena_fd), jobs, replies)
     except BaseException:

@@ -6,7 +6,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from loramux.app.registry.records import File
+from loramux.app.registry.store.records import File
 
 BLOCK = 4 << 20  # part of the store's format
 HASHERS = 4

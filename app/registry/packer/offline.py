@@ -14,10 +14,10 @@ from huggingface_hub.utils import httpx
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import read_file
 from loramux.app.common.hardware import choose_dtype
-from loramux.app.packer.inspector import Inspector
-from loramux.app.packer.protocol import Summary
-from loramux.app.registry.hub import fetch_from_hub
-from loramux.app.registry.staging import Draft
+from loramux.app.registry.packer.inspector import Inspector
+from loramux.app.registry.packer.protocol import Summary
+from loramux.app.registry.sources.hub import fetch_from_hub
+from loramux.app.registry.store.staging import Draft
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.download import fetch_model

@@ -17,7 +17,7 @@ import msgspec
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.recent import Recent
-from loramux.app.registry.limits import MAX_TEXT_FILE
+from loramux.app.registry.sources.limits import MAX_TEXT_FILE
 from loramux.app.tokenizer import templates
 from loramux.app.tokenizer.codec import Codec
 from loramux.app.tokenizer.codecs import Codecs, digest_contents

@@ -13,8 +13,8 @@ from huggingface_hub import HfApi, errors
 from huggingface_hub.utils import httpx  # the client that the hub uses, whose errors are not those of ours
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.limits import NoAdapter, check_sizes, choose_files, not_found
-from loramux.app.registry.staging import Draft
+from loramux.app.registry.sources.limits import NoAdapter, check_sizes, choose_files, not_found
+from loramux.app.registry.store.staging import Draft
 
 _SOURCE = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/[0-9]+|[^/]+))?((?:/[^/\\]+)*)/?", re.ASCII)
 TIMEOUT = 30

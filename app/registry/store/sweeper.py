@@ -14,8 +14,8 @@ from contextlib import asynccontextmanager
 
 import structlog
 
-from loramux.app.registry.ids import decode_id, encode_id
-from loramux.app.registry.store import Damage, Store
+from loramux.app.registry.store.ids import decode_id, encode_id
+from loramux.app.registry.store.store import Damage, Store
 
 log = structlog.get_logger()
 

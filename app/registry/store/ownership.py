@@ -7,9 +7,9 @@ from typing import Any, get_args
 import msgspec
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.base_samples import Form, Samples, first_difference
-from loramux.app.registry.objects import Objects
-from loramux.app.registry.records import FORMAT, MARKER, Base, Marker, seal, unseal
+from loramux.app.registry.store.base_samples import Form, Samples, first_difference
+from loramux.app.registry.store.objects import Objects
+from loramux.app.registry.store.records import FORMAT, MARKER, Base, Marker, seal, unseal
 
 SAMPLE_KEYS = {form: f"base.{form}.json" for form in get_args(Form)}
 

@@ -4,13 +4,13 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from loramux.app.registry.base_samples import Samples
-from loramux.app.registry.ids import decode_id
-from loramux.app.registry.ownership import SAMPLE_KEYS
-from loramux.app.registry.records import Entry, size_of, unseal
-from loramux.app.registry.retention import RETENTION, Retention
-from loramux.app.registry.store import Damage, Store, entry_key
-from loramux.app.registry.sweeper import ATTEMPT
+from loramux.app.registry.store.base_samples import Samples
+from loramux.app.registry.store.ids import decode_id
+from loramux.app.registry.store.ownership import SAMPLE_KEYS
+from loramux.app.registry.store.records import Entry, size_of, unseal
+from loramux.app.registry.store.retention import RETENTION, Retention
+from loramux.app.registry.store.store import Damage, Store, entry_key
+from loramux.app.registry.store.sweeper import ATTEMPT
 
 
 @dataclass

@@ -6,14 +6,14 @@ import msgspec
 from msgspec.structs import replace
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.check import Finding, Report
-from loramux.app.registry.ids import encode_id
-from loramux.app.registry.objects import Objects
-from loramux.app.registry.ownership import SAMPLE_KEYS
-from loramux.app.registry.records import MARKER, Entry, Marker, size_of
-from loramux.app.registry.retention import RETENTION
-from loramux.app.registry.store import PARALLEL_READS, Damage, Store, entry_key, witness_key
-from loramux.app.registry.sweeper import hold_files
+from loramux.app.registry.store.check import Finding, Report
+from loramux.app.registry.store.ids import encode_id
+from loramux.app.registry.store.objects import Objects
+from loramux.app.registry.store.ownership import SAMPLE_KEYS
+from loramux.app.registry.store.records import MARKER, Entry, Marker, size_of
+from loramux.app.registry.store.retention import RETENTION
+from loramux.app.registry.store.store import PARALLEL_READS, Damage, Store, entry_key, witness_key
+from loramux.app.registry.store.sweeper import hold_files
 
 HOLD = 600.0  # seconds for which an id's files are first held. That is doubled for as long as it proves too short
 PARALLEL_IDS = 4

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from loramux.app.packer.protocol import Summary
-from loramux.app.packer.text_changes import TextChanges, TextComparer
+from loramux.app.registry.packer.protocol import Summary
+from loramux.app.registry.packer.text_changes import TextChanges, TextComparer
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.sites import EMBEDDING, HEAD, Site
 from loramux.base_model.vision.shape import TOWER

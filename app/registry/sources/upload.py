@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 from multipart import MultipartError, MultipartSegment, PushMultipartParser
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.limits import check_sizes, choose_files, too_large
-from loramux.app.registry.staging import Draft
+from loramux.app.registry.sources.limits import check_sizes, choose_files, too_large
+from loramux.app.registry.store.staging import Draft
 
 MAX_FILES = 256
 FRAMING = 1 << 20  # what boundaries and headers may add to the files

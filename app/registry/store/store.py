@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.recent import Recent
-from loramux.app.registry.hashes import Altered, describe_bytes
-from loramux.app.registry.ids import decode_id, encode_id
-from loramux.app.registry.objects import Objects
-from loramux.app.registry.records import MARKER, Entry, Kept, decode_entry, seal, size_of
-from loramux.app.registry.staging import Draft
+from loramux.app.registry.store.hashes import Altered, describe_bytes
+from loramux.app.registry.store.ids import decode_id, encode_id
+from loramux.app.registry.store.objects import Objects
+from loramux.app.registry.store.records import MARKER, Entry, Kept, decode_entry, seal, size_of
+from loramux.app.registry.store.staging import Draft
 
 log = structlog.get_logger()
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from loramux.app.common.errors import Problem
 from loramux.app.common.free_memory import free_memory
 from loramux.app.common.messages import HostAdapter
-from loramux.app.packer.client import Packer
+from loramux.app.registry.packer.client import Packer
 from loramux.lora.extents import Extents, aligned
 
 Parts = list[tuple[Path, float]]

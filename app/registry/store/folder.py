@@ -11,9 +11,9 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from loramux.app.registry.hashes import BLOCK, Altered, describe_bytes, describe_file
-from loramux.app.registry.records import MARKER, File
-from loramux.app.registry.staging import Draft, Staging, disk_errors
+from loramux.app.registry.store.hashes import BLOCK, Altered, describe_bytes, describe_file
+from loramux.app.registry.store.records import MARKER, File
+from loramux.app.registry.store.staging import Draft, Staging, disk_errors
 
 T = TypeVar("T")
 LISTED = 1024

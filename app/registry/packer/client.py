@@ -12,7 +12,18 @@ import msgspec
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import EngineSettings, Failure
-from loramux.app.packer.protocol import LENGTH_BYTES, Forget, Inspect, Job, Measure, Pack, Part, Reply, Summary, frame
+from loramux.app.registry.packer.protocol import (
+    LENGTH_BYTES,
+    Forget,
+    Inspect,
+    Job,
+    Measure,
+    Pack,
+    Part,
+    Reply,
+    Summary,
+    frame,
+)
 
 STOPPED = Failure(
     503,
@@ -97,7 +108,7 @@ class Packer:
                 raise Problem(503, "not_ready", "The server is shutting down. Send the request to another replica.")
             if self._worker is None or self._worker.reading.done():
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-m", "loramux.app.packer", *self._arguments),
+                    *(sys.executable, "-P", "-m", "loramux.app.registry.packer", *self._arguments),
                     stdin=PIPE,  # closes when this process ends, however it does, and the worker follows
                     stdout=PIPE,
                     pass_fds=(self._arena_fd,),

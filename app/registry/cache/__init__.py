@@ -1,0 +1,1 @@
+"""Adapters in memory: the host tier, pins, and the fleet's map of who has which."""

@@ -1,0 +1,1 @@
+"""The durable store of adapters' versions, in a folder or a bucket."""
