@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
+from loramux.app.api.serving.image_files import decode_image, open_image
 from loramux.app.common.messages import PlacedImage
 from loramux.app.common.settings import Settings
-from loramux.app.image_files import decode_image, open_image
 from tests.engines import Harness
 from tests.experts import edit_weights
 from tests.hybrids import TARGETS, hybrid_config, remember

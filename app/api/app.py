@@ -6,23 +6,23 @@ from litestar import Litestar, Router
 from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 
-from loramux.app.api.access import ADMIN, Access
-from loramux.app.api.admin import admin_router
-from loramux.app.api.journal import Journal
-from loramux.app.api.monitoring import monitoring_router
-from loramux.app.api.problems import answer_error
-from loramux.app.api.protocols import protocol_routers
-from loramux.app.api.schema import openapi_config
-from loramux.app.api.service import Service
-from loramux.app.api.visit import current_visit
+from loramux.app.api.auth.access import ADMIN, Access
+from loramux.app.api.http.access_log import AccessLog
+from loramux.app.api.http.context import current_context
+from loramux.app.api.http.errors import answer_error
+from loramux.app.api.http.schema import openapi_config
+from loramux.app.api.metrics.routes import monitoring_router
+from loramux.app.api.protocols.admin import admin_router
+from loramux.app.api.protocols.routes import protocol_routers
+from loramux.app.api.serving.service import Service
 from loramux.app.console.routes import console_routes
 
 
-def create_app(service: Service) -> Journal:
+def create_app(service: Service) -> AccessLog:
     keys = Access(service.settings)
 
     async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
-        access, visit = handler.opt.get("access"), current_visit.get()
+        access, visit = handler.opt.get("access"), current_context.get()
         connection.scope["state"]["caller"] = visit.caller = caller = keys.identify(connection, access)
         visit.uses_model = access is None and connection.scope.get("method") == "POST"
         keys.check(caller, access)
@@ -42,4 +42,4 @@ def create_app(service: Service) -> Journal:
         request_max_body_size=None,  # each route bounds its own
         logging_config=None,
     )
-    return Journal(app, service)
+    return AccessLog(app, service)

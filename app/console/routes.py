@@ -6,7 +6,7 @@ from pathlib import Path
 from litestar import Response, get
 from litestar.handlers import HTTPRouteHandler
 
-from loramux.app.api.access import OPEN
+from loramux.app.api.auth.access import OPEN
 from loramux.app.common.errors import Problem
 from loramux.lora.files import CONFIG, PICKLE, SAFETENSORS, SIDE_FILE
 

@@ -9,11 +9,11 @@ import msgspec
 import structlog
 from litestar.connection import ASGIConnection
 
-from loramux.app.api.access import Access
-from loramux.app.api.body import client_timeout
-from loramux.app.api.buffers import Buffers
-from loramux.app.api.problems import details, headers_of
-from loramux.app.api.service import SHUTTING_DOWN
+from loramux.app.api.auth.access import Access
+from loramux.app.api.http.body import client_timeout
+from loramux.app.api.http.buffers import Buffers
+from loramux.app.api.http.errors import details, headers_of
+from loramux.app.api.serving.service import SHUTTING_DOWN
 from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import as_problem

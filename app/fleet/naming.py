@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from loramux.app.api.openai.models import adapter_of
+from loramux.app.api.protocols.openai.models import adapter_of
 from loramux.app.common.errors import Problem
 from loramux.app.registry.store.ids import parse_reference
 from loramux.base_model.utf8 import decode_utf8

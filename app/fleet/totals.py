@@ -7,7 +7,7 @@ import msgspec
 from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from loramux.app.api.monitoring import render
+from loramux.app.api.metrics.routes import render
 from loramux.app.common.log_relay import relay
 
 NOT_SUMMED: dict[str, Callable[..., Any]] = {"max_context": min, "vocab_size": min, "store_reachable": all}

@@ -9,7 +9,7 @@ import structlog
 import uvloop
 
 from loramux.app.api.app import create_app
-from loramux.app.api.service import SHUTTING_DOWN, Service
+from loramux.app.api.serving.service import SHUTTING_DOWN, Service
 from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient

@@ -17,14 +17,14 @@ from transformers import Qwen2VLImageProcessorPil
 from transformers.image_utils import load_image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from loramux.app.api.buffers import Buffers
-from loramux.app.api.callers import caller_of
-from loramux.app.api.images import Images
-from loramux.app.api.visit import Visit, current_visit
+from loramux.app.api.auth.callers import caller_of
+from loramux.app.api.http.buffers import Buffers
+from loramux.app.api.http.context import RequestContext, current_context
+from loramux.app.api.serving.image_files import decode_image, open_image, token_grid
+from loramux.app.api.serving.images import Images
 from loramux.app.common.errors import Problem
 from loramux.app.common.keys import Key
 from loramux.app.common.messages import ForgetPixels, Pixels, Sight
-from loramux.app.image_files import decode_image, open_image, token_grid
 from tests.images import LIMITS, data_url, picture, saved
 
 SIGHT = Sight(0, 8, 128, 4096, Image.Resampling.BICUBIC)
@@ -129,7 +129,9 @@ def test_files_that_are_laid_out_to_be_slow(monkeypatch):
         open_image("", data_url(jpeg[:-2] + scan * 600 + jpeg[-2:]), SIGHT, LIMITS)
 
     looks = itertools.count()  # each takes a millisecond
-    monkeypatch.setattr("loramux.app.image_files.time", SimpleNamespace(thread_time=lambda: next(looks) / 1000))
+    monkeypatch.setattr(
+        "loramux.app.api.serving.image_files.time", SimpleNamespace(thread_time=lambda: next(looks) / 1000)
+    )
     read(data_url(jpeg)), read(data_url(png))
     chunks = (bytes(4) + b"aBCd" + struct.pack(">I", zlib.crc32(b"aBCd"))) * 300
     for content in (png[:33] + chunks + png[33:], png[:-12] + chunks + png[-12:], jpeg[:2] + b"\xff" * 300 + jpeg[2:]):
@@ -162,7 +164,7 @@ def test_the_engine_has_one_copy_of_an_image_for_as_long_as_a_request_shows_it(m
     good, cut = (open_image("", data_url(content), SIGHT, LIMITS) for content in (FILES["PNG"], FILES["PNG"][:200]))
 
     async def requests():
-        current_visit.set(Visit("", buffers, caller=caller_of("", Key(key="k"))))
+        current_context.set(RequestContext("", buffers, caller=caller_of("", Key(key="k"))))
         with ExitStack() as first:
             await images.show({0: good, 100: good}, "", first)
             assert buffers.bodies == 2 * good.tokens * 8 * 8 * 3

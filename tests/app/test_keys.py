@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from loramux.app.api.access import Access
-from loramux.app.api.callers import caller_of
+from loramux.app.api.auth.access import Access
+from loramux.app.api.auth.callers import caller_of
 from loramux.app.common.errors import Problem
 from loramux.app.common.keys import KeysRejected, read_keys
 from loramux.app.registry.scope import Scope

@@ -1,6 +1,6 @@
 """Feeds a parser of turns, and adds up what it gives."""
 
-from loramux.app.api.assistant.formats import Tool
+from loramux.app.api.tool_parsers.formats import Tool
 
 TOOLS = {"f": Tool("f", parameters={"properties": {"s": {"type": "string"}, "v": {}}})}
 

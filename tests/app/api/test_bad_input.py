@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizers import decoders
 
-from loramux.app.api.body import json_shape
-from loramux.app.api.native import GenerateBody
-from loramux.app.api.sglang import SamplingParams, SGLangBody
+from loramux.app.api.http.body import json_shape
+from loramux.app.api.protocols.native import GenerateBody
+from loramux.app.api.protocols.sglang.generate import SamplingParams, SGLangBody
 from tests.app.api.conftest import API_KEY
 from tests.serving import scrape, wait_until
 from tests.tiny import VOCAB, make_adapter, make_model, make_tokenizer

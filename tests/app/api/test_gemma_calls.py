@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from loramux.app.api.answers import Answer
-from loramux.app.api.assistant.formats import GEMMA, QUOTE, Tool
-from loramux.app.api.assistant.gemma_grammar import GemmaGrammar
-from loramux.app.api.assistant.gemma_parser import GemmaParser
-from loramux.app.api.assistant.grammar import Calls
+from loramux.app.api.protocols.response_format import Answer
+from loramux.app.api.tool_parsers.formats import GEMMA, QUOTE, Tool
+from loramux.app.api.tool_parsers.gemma_grammar import GemmaGrammar
+from loramux.app.api.tool_parsers.gemma_parser import GemmaParser
+from loramux.app.api.tool_parsers.grammar import Calls
 from loramux.app.common.errors import Problem
 from tests.tiny import EOS, make_tokenizer
 

@@ -7,7 +7,7 @@ import jsonschema
 import openai
 import pytest
 
-from loramux.app.api.assistant.harmony import HarmonyParser
+from loramux.app.api.tool_parsers.harmony import HarmonyParser
 from loramux.app.tokenizer.harmony import CHANNEL, CONSTRAIN, END, ENDINGS, MARKS, MESSAGE, START
 from tests.app.api.actors import ASKED, OSLO, PARAMETERS, WEATHER, ask, make_actor, parts, prompt_of, results_of
 from tests.app.api.parsing import TOOLS, parse_with

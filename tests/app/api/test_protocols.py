@@ -9,9 +9,10 @@ import jsonschema
 import msgspec
 import pytest
 
-from loramux.app.api import conversation, sglang_routes, tokens
-from loramux.app.api.openai import chat, completions, embeddings
-from loramux.app.api.tgi import bodies
+from loramux.app.api.protocols import conversation, tokenize
+from loramux.app.api.protocols.openai import chat, completions, embeddings
+from loramux.app.api.protocols.sglang import routes
+from loramux.app.api.protocols.tgi import bodies
 from tests.app.api.test_bad_input import ODD_VALUES
 
 MESSAGE = {"role": "user", "content": "x"}
@@ -22,9 +23,9 @@ PLACES = [  # a route, a struct, and a body in which fields of that struct are a
     ("/v1/completions", completions.CompletionBody, lambda odd: {"prompt": "x", "max_tokens": 2, "logprobs": 1} | odd),
     ("/v1/embeddings", embeddings.EmbeddingBody, lambda odd: {"input": "x"} | odd),
     ("/", bodies.Parameters, lambda odd: {"inputs": "x" * 508, "parameters": {"details": True} | odd}),
-    ("/encode", sglang_routes.EncodeBody, lambda odd: {"text": "x"} | odd),
-    ("/tokenize", tokens.TokenizeBody, lambda odd: {"prompt": "x"} | odd),
-    ("/detokenize", tokens.DetokenizeBody, lambda odd: {"tokens": [5]} | odd),
+    ("/encode", routes.EncodeBody, lambda odd: {"text": "x"} | odd),
+    ("/tokenize", tokenize.TokenizeBody, lambda odd: {"prompt": "x"} | odd),
+    ("/detokenize", tokenize.DetokenizeBody, lambda odd: {"tokens": [5]} | odd),
 ]
 
 

@@ -7,16 +7,26 @@ from types import SimpleNamespace
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from loramux.app.api.answers import Answer
-from loramux.app.api.assistant import formats
-from loramux.app.api.assistant.formats import GEMMA, LLAMA, MISTRAL, MISTRAL_ARGS, QUOTE, QWEN, QWEN_XML, Thinking, Tool
-from loramux.app.api.assistant.gemma_grammar import GemmaGrammar
-from loramux.app.api.assistant.gemma_parser import GemmaParser
-from loramux.app.api.assistant.grammar import Calls, TurnGrammar
-from loramux.app.api.assistant.parameters import parameters_of
-from loramux.app.api.assistant.parser import TurnParser
-from loramux.app.api.assistant.xml_grammar import XMLGrammar
-from loramux.app.api.assistant.xml_parser import XMLParser
+from loramux.app.api.protocols.response_format import Answer
+from loramux.app.api.tool_parsers import formats
+from loramux.app.api.tool_parsers.formats import (
+    GEMMA,
+    LLAMA,
+    MISTRAL,
+    MISTRAL_ARGS,
+    QUOTE,
+    QWEN,
+    QWEN_XML,
+    Thinking,
+    Tool,
+)
+from loramux.app.api.tool_parsers.gemma_grammar import GemmaGrammar
+from loramux.app.api.tool_parsers.gemma_parser import GemmaParser
+from loramux.app.api.tool_parsers.grammar import Calls, TurnGrammar
+from loramux.app.api.tool_parsers.parameters import parameters_of
+from loramux.app.api.tool_parsers.parser import TurnParser
+from loramux.app.api.tool_parsers.xml_grammar import XMLGrammar
+from loramux.app.api.tool_parsers.xml_parser import XMLParser
 from loramux.app.common.errors import Problem
 from tests.app.api.actors import BEGIN, CALL, CALLED, END, SEP
 from tests.app.api.parsing import TOOLS, parse_with

@@ -1,8 +1,8 @@
-from loramux.app.api import usage as usage_module
-from loramux.app.api.callers import Caller
-from loramux.app.api.request import GenerationRequest, Options
-from loramux.app.api.usage import Usage
-from loramux.app.api.visit import Visit
+from loramux.app.api.auth.callers import Caller
+from loramux.app.api.http.context import RequestContext
+from loramux.app.api.metrics import usage as usage_module
+from loramux.app.api.metrics.usage import Usage
+from loramux.app.api.serving.request import GenerationRequest, Options
 
 
 def test_an_idle_adapter_gives_its_label_to_a_new_one(monkeypatch):
@@ -11,7 +11,7 @@ def test_an_idle_adapter_gives_its_label_to_a_new_one(monkeypatch):
     def counts_after(ids):
         for id in ids:
             request = GenerationRequest(input="x", adapters=[(id, 1.0)], options=Options())
-            usage.open.add(visit := Visit("id", None, caller=caller, uses_model=True, requests=[request]))
+            usage.open.add(visit := RequestContext("id", None, caller=caller, uses_model=True, requests=[request]))
             usage.end(visit, "/generate")
         [family] = [family for family in usage.registry.collect() if family.name == "loramux_requests"]
         return {sample.labels["adapter"]: sample.value for sample in family.samples}

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from loramux.app.api.choice import Choice, Prompt
-from loramux.app.api.native import alternatives
-from loramux.app.api.request import GenerationRequest, Options
-from loramux.app.api.spelling import token_bytes
+from loramux.app.api.protocols.native import alternatives
+from loramux.app.api.protocols.spelling import token_bytes
+from loramux.app.api.serving.choice import Choice, Prompt
+from loramux.app.api.serving.request import GenerationRequest, Options
 from loramux.app.common.messages import Grammar, Logprob, Output
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.tokenizer.codec import Chat, Codec

@@ -1,0 +1,80 @@
+"""Who may call a route. One guard covers the whole app, so a new route needs a key unless it says otherwise."""
+
+import hashlib
+import ipaddress
+import os
+from typing import Any
+from urllib.parse import urlsplit
+
+from litestar.connection import ASGIConnection
+
+from loramux.app.api.auth.callers import Caller, caller_of
+from loramux.app.common.errors import Problem
+from loramux.app.common.keys import has_admin
+from loramux.app.common.settings import Settings
+
+OPEN = {"access": "open"}  # values for a route's or a router's `opt`
+ADMIN = {"access": "admin"}
+METRICS = {"access": "metrics"}
+OPERATOR, NOBODY = Caller("admin", "admin"), Caller("", prefixes=())
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self._gateway_metrics, self._has_admin = settings.gateway_metrics, has_admin(settings.keys)
+        self._callers = {hashed(os.fsencode(key.key)): caller_of(name, key) for name, key in settings.keys.items()}
+
+    def identify(self, connection: ASGIConnection[Any, Any, Any, Any], access: str | None) -> Caller:
+        headers = connection.headers
+        if not self._has_admin:
+            refuse_foreign(headers.get("host", "localhost"), headers.get("origin"))
+        if access == "open":
+            return NOBODY
+        if not self._callers:
+            return OPERATOR
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        if not given and access == "metrics" and self._gateway_metrics:
+            return NOBODY
+        if not (given and (found := self._callers.get(hashed(given)))):
+            cause = "The key is not one of this server's." if given else "This route needs a key."
+            raise Problem(401, "unauthorized", f"{cause} Send it in the header `Authorization: Bearer KEY`.")
+        return found
+
+    def check(self, caller: Caller, access: str | None) -> None:
+        remedy = "Send an admin key." if self._has_admin else "Start the server with --admin-key, and send that."
+        if caller.role == "metrics":
+            if access != "metrics":
+                raise Problem(403, "forbidden", "This key can only read /metrics. Send another.")
+        elif access == "admin" and not caller.admin:
+            raise Problem(403, "forbidden", f"This key can only generate. {remedy}")
+        elif access == "metrics" and not (caller is NOBODY or (caller.admin and caller.sees_all)):
+            detail = "/metrics needs the operator's admin key, or a metrics key. GET /status has this key's counts."
+            raise Problem(403, "forbidden", detail)
+
+
+def hashed(key: bytes) -> bytes:
+    """Looking up a hash takes a time that tells nothing of any key."""
+    return hashlib.sha256(key).digest()
+
+
+def refuse_foreign(host: str, origin: str | None) -> None:
+    """Without a key, keep out web pages: they can reach loopback, directly or by pointing their own name at it."""
+    remedy = "Use localhost, or start the server with --admin-key."
+    port = loopback_port(f"http://{host}")
+    if port is None:
+        raise Problem(403, "foreign_host", f"A server with no admin key refuses the Host {host[:100]!r}. {remedy}")
+    if origin is not None and loopback_port(origin) != port:
+        raise Problem(
+            403, "foreign_origin", f"A server with no admin key refuses the Origin {origin[:100]!r}. {remedy}"
+        )
+
+
+def loopback_port(url: str) -> int | None:
+    """The URL's port, if it names this machine."""
+    try:
+        parts = urlsplit(url)
+        local = parts.hostname == "localhost" or ipaddress.ip_address(parts.hostname or "").is_loopback
+        return (parts.port or 80) if local else None
+    except ValueError:
+        return None

@@ -1,0 +1,49 @@
+"""What is known of the HTTP request in hand, for its line in the log and its share of the metrics."""
+
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from loramux.app.api.auth.callers import Caller
+from loramux.app.api.http.buffers import Buffers
+from loramux.app.api.serving.choice import Choice
+from loramux.app.api.serving.generation import Generation
+from loramux.app.api.serving.request import GenerationRequest
+
+Tokens = tuple[int, int, int, int]  # of the prompt, of those the cached, generated, and of those the accepted
+
+
+@dataclass(eq=False, slots=True)
+class RequestContext:
+    id: str
+    buffers: Buffers
+    started: float = field(default_factory=time.monotonic)
+    caller: Caller | None = None
+    uses_model: bool = False  # its route generates, embeds or tokenizes
+    body_bytes: int = 0  # those that count against --max-buffered-bytes until it ends
+    containers: int = 0  # JSON's arrays and objects, in the body and in its strings that hold JSON
+    requests: list[GenerationRequest] = field(default_factory=list)
+    generation: Generation | None = None
+    generated: float = 0.0  # when the engine ended it; a slow client reads on
+    counted: dict[Choice, Tokens] = field(default_factory=dict)  # those that the metrics hold already
+    changed: str | None = None  # the adapter that it registers, pins or deletes
+    refusal: str | None = None  # the code of the error that it was answered with
+    status: int = 0
+
+    def hold(self, size: int) -> None:
+        assert self.caller
+        self.buffers.take(self.caller, size)
+        self.body_bytes += size
+
+    def release(self) -> None:
+        if self.caller:
+            self.buffers.give(self.caller, self.body_bytes)
+
+    @property
+    def outcome(self) -> str:
+        """A stream can fail after its status has gone out."""
+        problem = self.generation and self.generation.problem
+        return self.refusal or (problem.code if problem else "ok")
+
+
+current_context: ContextVar[RequestContext] = ContextVar("visit")

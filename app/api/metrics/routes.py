@@ -1,0 +1,133 @@
+"""The routes that tell how a replica is: probes, /status and /metrics."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from litestar import Request, Response, Router, get, route
+from msgspec import Struct
+from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
+
+from loramux.app.api.auth.access import METRICS, NOBODY, OPEN
+from loramux.app.api.auth.callers import caller
+from loramux.app.api.metrics.gauges import gateway_metrics, replica_metrics
+from loramux.app.api.serving.service import Service
+
+EXPOSITION = "text/plain; version=0.0.4"
+
+
+class OwnStatus(Struct):
+    """For a key that is limited to prefixes. The counts are of its own requests."""
+
+    model: str
+    max_context: int
+    vocab_size: int
+    replica: str
+    store_reachable: bool
+    admin: bool
+    prefixes: tuple[str, ...]
+    sequences: int
+    requests: int
+    prompt_tokens: int
+    generated_tokens: int
+
+
+class Status(OwnStatus):
+    """For a key that sees every adapter. The counts are the replica's."""
+
+    waiting: int
+    running: int
+    pages: int
+    used_pages: int
+    device_adapters: int
+    device_adapter_bytes: int
+    device_adapter_budget: int
+    host_adapters: int
+    host_adapter_bytes: int
+    host_adapter_budget: int
+    preemptions: int
+    steps: int
+    stale_reads: int
+
+
+@dataclass
+class Collected:
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def monitoring_router(service: Service) -> Router:
+    engine, registry, usage = service.engine, service.registry, service.usage
+    rendering = asyncio.Lock()
+
+    @route("/health", http_method=["GET", "HEAD"], opt=OPEN)
+    async def health() -> dict[str, str]:
+        """200 while the engine is loading or working, 503 once it is dead or stuck."""
+        service.check_alive()
+        return {"status": "alive"}
+
+    @route("/ready", http_method=["GET", "HEAD"], opt=OPEN)
+    async def ready() -> dict[str, str]:
+        """200 while requests are served."""
+        service.check_ready()
+        return {"status": "ready"}
+
+    @get("/status")
+    async def status(request: Request[Any, Any, Any]) -> Status | OwnStatus:
+        """The model, and how busy this replica is."""
+        asking = caller(request)
+        usage.catch_up()
+        counted = list(usage.totals.values()) if asking.sees_all else [usage.totals[asking]]
+        own: dict[str, Any] = {
+            "model": service.settings.served_model_name,
+            "max_context": service.max_context,
+            "vocab_size": service.codecs.base.model_vocab_size,
+            "replica": registry.replica,
+            "store_reachable": registry.store_reachable,
+            "admin": asking.admin,
+            "prefixes": asking.prefixes,
+            "requests": sum(totals.requests for totals in counted),
+            "prompt_tokens": sum(totals.prompt_tokens for totals in counted),
+            "generated_tokens": sum(totals.generated_tokens for totals in counted),
+        }
+        if not asking.sees_all:
+            return OwnStatus(**own, sequences=service.admission.quota(asking).sequences)
+        load, host = engine.load, registry.residents.host
+        return Status(
+            **own,
+            sequences=service.admission.sequences,
+            waiting=load.waiting,
+            running=load.running,
+            pages=engine.pages,
+            used_pages=load.used_pages,
+            device_adapters=len(engine.on_device),
+            device_adapter_bytes=load.adapter_bytes,
+            device_adapter_budget=registry.residents.device_budget or 0,
+            host_adapters=len(host.copies),
+            host_adapter_bytes=host.extents.used,
+            host_adapter_budget=host.extents.size,
+            preemptions=load.preemptions,
+            steps=load.steps,
+            stale_reads=registry.store.stale_reads,
+        )
+
+    @get("/metrics", opt=METRICS, media_type="text/plain")
+    async def metrics(request: Request[Any, Any, Any]) -> Response[str]:
+        """Prometheus metrics. With --gateway-metrics and no key, only the gauges that a gateway routes by."""
+        if caller(request) is NOBODY:
+            return Response(render(gateway_metrics(service)), media_type=EXPOSITION)
+        async with rendering:  # thousands of samples take too long for the event loop
+            usage.catch_up()
+            state = [*gateway_metrics(service), *replica_metrics(service), *PROCESS_COLLECTOR.collect()]
+            text = await asyncio.to_thread(render, chain(state, usage.registry.collect()))
+        return Response(text, media_type=EXPOSITION)
+
+    return Router("/", route_handlers=[health, ready, status, metrics])
+
+
+def render(families: Iterable[Metric]) -> str:
+    return generate_latest(Collected(families)).decode()

@@ -1,0 +1,125 @@
+"""Requests, tokens and latencies by key and adapter.
+
+Nothing here runs for a token. Tokens are read off the open requests when someone asks, and off each as it ends.
+"""
+
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+
+from loramux.app.api.auth.callers import Caller
+from loramux.app.api.http.context import RequestContext
+from loramux.app.api.serving.request import GenerationRequest
+
+BASE, MIX, UNKNOWN, OTHER = "(base)", "(mix)", "(unknown)", "(other)"  # no id has a bracket
+IDLE = 600.0  # seconds until an adapter may lose its label to another; several scrapes have seen its last values
+FIRST_TOKEN = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60  # the histograms' buckets, in seconds
+BETWEEN_TOKENS = 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 1
+WHOLE = 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
+Labels = tuple[str, str]
+
+
+@dataclass
+class Totals:
+    requests: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+
+
+class Usage:
+    def __init__(self, max_labels: int, is_registered: Callable[[str], bool]) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self.open: set[RequestContext] = set()
+        self.totals: defaultdict[Caller, Totals] = defaultdict(Totals)
+        self._max_labels, self._is_registered = max_labels, is_registered
+        self._labelled: OrderedDict[Labels, float] = OrderedDict()  # when each was last used, oldest first
+
+        def counter(name: str, help: str, *labels: str) -> Counter:
+            return Counter(name, help, labels, "loramux", registry=self.registry)
+
+        def histogram(name: str, help: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(name, help, by, "loramux", registry=self.registry, buckets=buckets)
+
+        by = "caller", "adapter"
+        self._replies = counter("http_requests", "Requests that have ended, on any route.", "route", "status")
+        self._requests = counter("requests", "Requests to generate, embed or tokenize that have ended.", *by, "outcome")
+        self._tokens = (
+            counter("prompt_tokens", "Tokens of prompts, once for each sequence.", *by),
+            counter("cached_tokens", "Those prompt tokens that the prefix cache held.", *by),
+            counter("generated_tokens", "New tokens.", *by),
+            counter("accepted_tokens", "Those new tokens that right guesses gained.", *by),
+        )
+        self._latencies = (
+            histogram("first_token_seconds", "Until the first token.", FIRST_TOKEN),
+            histogram("token_seconds", "A request's mean between tokens.", BETWEEN_TOKENS),
+            histogram("request_seconds", "Until a request has succeeded.", WHOLE),
+        )
+
+    def catch_up(self) -> None:
+        for visit in self.open:
+            self._count_tokens(visit)
+
+    def end(self, visit: RequestContext, route: str) -> None:
+        self.open.remove(visit)
+        self._replies.labels(route, visit.status).inc()
+        caller, generation = visit.caller, visit.generation
+        if not (caller and visit.uses_model):
+            return
+        self._count_tokens(visit)
+        self.totals[caller].requests += 1
+        names = {self._name(caller, request) for request in visit.requests} or {UNKNOWN}
+        labels = self._labels(caller, names.pop() if len(names) == 1 else MIX)
+        self._requests.labels(*labels, visit.outcome).inc()
+        if not (generation and generation.first_output):
+            return
+        now, (first, between, whole) = time.monotonic(), self._latencies
+        first.labels(*labels).observe(generation.first_output - visit.started)
+        if visit.outcome == "ok":
+            whole.labels(*labels).observe(now - visit.started)
+            if (gaps := max(len(choice.ids) for choice in generation.choices) - 1) > 0:
+                between.labels(*labels).observe(((visit.generated or now) - generation.first_output) / gaps)
+
+    def _count_tokens(self, visit: RequestContext) -> None:
+        if not (visit.caller and visit.generation):
+            return
+        totals = self.totals[visit.caller]
+        for choice in visit.generation.choices:
+            if not (choice.ids or choice.finish):
+                continue
+            before = visit.counted.get(choice, (0, 0, 0, 0))
+            cached = max(choice.cached_tokens, before[1])
+            now = len(choice.prompt.input_ids), cached, len(choice.ids), choice.accepted_tokens
+            if now == before:
+                continue
+            visit.counted[choice] = now
+            totals.prompt_tokens += now[0] - before[0]
+            totals.generated_tokens += now[2] - before[2]
+            labels = self._labels(visit.caller, self._name(visit.caller, choice.prompt.request))
+            for counter, new, old in zip(self._tokens, now, before, strict=True):
+                counter.labels(*labels).inc(new - old)
+
+    def _name(self, caller: Caller, request: GenerationRequest) -> str:
+        """Only an id that is registered becomes a label, so that callers cannot make labels up."""
+        if len(request.adapters) != 1:
+            return MIX if request.adapters else BASE
+        id = request.adapters[0][0].partition("@")[0]
+        return id if caller.sees(id) and self._is_registered(id) else UNKNOWN
+
+    def _labels(self, caller: Caller, name: str) -> Labels:
+        labels, now = (caller.name, name), time.monotonic()
+        if name in (BASE, MIX, UNKNOWN):
+            return labels
+        if labels not in self._labelled and len(self._labelled) >= self._max_labels:
+            oldest = next(iter(self._labelled), None)
+            if oldest is None or now - self._labelled[oldest] < IDLE:
+                return caller.name, OTHER
+            del self._labelled[oldest]
+            for metric in self._requests, *self._tokens, *self._latencies:
+                metric.remove_by_labels({"caller": oldest[0], "adapter": oldest[1]})
+        self._labelled[labels] = now
+        self._labelled.move_to_end(labels)
+        return labels

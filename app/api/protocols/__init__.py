@@ -1,0 +1,1 @@
+"""Each protocol's routes, and its translation to the internal request and back."""

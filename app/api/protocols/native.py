@@ -1,0 +1,139 @@
+"""loramux's own POST /generate."""
+
+from typing import Annotated, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from loramux.app.api.http.errors import details
+from loramux.app.api.http.reply import DONE
+from loramux.app.api.protocols.conversation import Messages, image_urls, template_messages
+from loramux.app.api.protocols.spelling import token_text
+from loramux.app.api.protocols.translation import encode, likeliest
+from loramux.app.api.serving.choice import Choice, Prompt
+from loramux.app.api.serving.generation import Generation
+from loramux.app.api.serving.request import Chat, GenerationRequest, Options, invalid
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Logprob
+from loramux.app.common.settings import Settings
+
+
+class WeightedAdapter(Struct, forbid_unknown_fields=True):
+    id: str
+    weight: Annotated[float, Meta(ge=-100, le=100)] = 1.0
+
+
+class GenerateBody(Options, kw_only=True):
+    """Give exactly one of `prompt`, `messages` and `input_ids`."""
+
+    prompt: str | None = None
+    messages: Messages | None = None
+    input_ids: list[int] | None = None
+    adapter_id: str | None = None
+    adapters: Annotated[list[WeightedAdapter], Meta(min_length=1)] | None = None
+    stream: bool | None = None
+
+
+class AdapterVersion(Struct):
+    id: str
+    version: int
+
+
+class MixedVersion(AdapterVersion):
+    weight: float
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    accepted_tokens: int
+
+
+class Alternative(Struct):
+    id: int
+    text: str
+    logprob: float
+
+
+class GenerateReply(Struct, kw_only=True, gc=False):
+    """A whole reply, or one event of a stream."""
+
+    id: str
+    index: int | UnsetType = UNSET
+    text: str
+    output_ids: list[int]
+    output_logprobs: list[float] | UnsetType = UNSET
+    top_logprobs: list[list[Alternative]] | UnsetType = UNSET
+    prompt_logprobs: list[float | None] | UnsetType = UNSET
+    prompt_top_logprobs: list[list[Alternative] | None] | UnsetType = UNSET
+    finish_reason: Literal["stop", "length"] | UnsetType = UNSET
+    adapter: AdapterVersion | UnsetType | None = UNSET
+    adapters: list[MixedVersion] | UnsetType = UNSET
+    usage: Usage | UnsetType = UNSET
+
+
+def translate(body: GenerateBody, settings: Settings) -> GenerationRequest:
+    messages = body.messages
+    chat = Chat(template_messages(messages, settings), images=image_urls(messages)) if messages else None
+    inputs = [given for given in (body.prompt, chat, body.input_ids) if given is not None]
+    if len(inputs) != 1:
+        raise invalid(f"Give exactly one of `prompt`, `messages` and `input_ids`. This request has {len(inputs)}.")
+    adapters = [(adapter.id, adapter.weight) for adapter in body.adapters or []]
+    if body.adapter_id is not None:
+        if adapters:
+            raise invalid("Give `adapter_id` or `adapters`, not both.")
+        adapters = [(body.adapter_id, 1.0)]
+    return GenerationRequest(input=inputs[0], adapters=adapters, options=body)
+
+
+class NativeWriter:
+    def __init__(self, generation: Generation, body: GenerateBody) -> None:
+        self._generation = generation
+        self._mixed = body.adapters is not None
+        self._many = len(generation.choices) > 1
+        self._read = [(0, 0)] * len(generation.choices)  # ids and pieces
+
+    def events(self, choice: Choice) -> list[bytes]:
+        return [encode(self._news(choice))]
+
+    def ending(self) -> list[bytes]:
+        return [DONE]
+
+    def whole(self) -> bytes:
+        replies = [self._news(choice) for choice in self._generation.choices]
+        return encode(replies if self._many else replies[0])
+
+    def error(self, problem: Problem) -> bytes:
+        return encode({"id": self._generation.id, "error": details(problem)})
+
+    def _news(self, choice: Choice) -> GenerateReply:
+        ids, pieces = self._read[choice.index]
+        self._read[choice.index] = len(choice.ids), len(choice.pieces)
+        reply = GenerateReply(id=self._generation.id, text="".join(choice.pieces[pieces:]), output_ids=choice.ids[ids:])
+        prompt, sampling = choice.prompt, choice.prompt.sampling
+        if self._many:
+            reply.index = choice.index
+        if sampling.logprobs:
+            reply.output_logprobs = [score.logprob for score in choice.scores[ids:]]
+            if sampling.top_logprobs:
+                reply.top_logprobs = [alternatives(score, prompt) for score in choice.scores[ids:]]
+        if sampling.prompt_logprobs and not ids:
+            once, scores = self._generation.shared.once, prompt.scores
+            reply.prompt_logprobs = once(prompt, "logprobs", lambda: [None, *(score.logprob for score in scores)])
+            if sampling.top_logprobs:
+                reply.prompt_top_logprobs = once(
+                    prompt, "top", lambda: [None, *(alternatives(score, prompt) for score in scores)]
+                )
+        if choice.finish:
+            reply.finish_reason = choice.finish
+            reply.usage = Usage(len(prompt.input_ids), len(choice.ids), choice.cached_tokens, choice.accepted_tokens)
+            reply.adapter = AdapterVersion(*prompt.versions[0]) if len(prompt.versions) == 1 else None
+            if self._mixed:
+                weights = (weight for _, weight in prompt.request.adapters)
+                reply.adapters = [MixedVersion(*v, weight) for v, weight in zip(prompt.versions, weights, strict=True)]
+        return reply
+
+
+def alternatives(score: Logprob, prompt: Prompt) -> list[Alternative]:
+    top = likeliest(score, prompt.sampling.top_logprobs)
+    return [Alternative(id, token_text(prompt.codec, id), logprob) for id, logprob in top]

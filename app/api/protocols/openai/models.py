@@ -1,0 +1,99 @@
+"""Model names: the base's, an adapter's id, or both with a colon between."""
+
+import time
+from typing import Literal
+
+from msgspec import Struct
+
+from loramux.app.api.auth.callers import Caller
+from loramux.app.api.protocols.translation import Ignored
+from loramux.app.api.serving.request import invalid
+from loramux.app.api.serving.service import Service
+from loramux.app.common.errors import Problem
+from loramux.app.registry.views import AdapterRecord
+
+STARTED = int(time.time())
+PAGE = 1000
+PLACEHOLDERS = ("tgi", "dummy")  # TGI reads no `model`, so its users send the first, and huggingface_hub the second
+
+
+class Named(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A body that names a model."""
+
+    model: str | None = None
+    lora_path: str | None = None  # SGLang's other way to name an adapter
+    user: Ignored = None
+    adapter_source: Ignored = None  # LoRAX's two
+    api_token: Ignored = None
+
+    def adapters(self, base: str) -> list[tuple[str, float]]:
+        named = adapter_of(self.model, base)
+        if self.lora_path is not None:
+            if named not in (None, self.lora_path):
+                raise invalid(
+                    f"`model` and `lora_path` name different adapters. Beside `lora_path`, send {base!r} or no `model`."
+                )
+            named = self.lora_path
+        return [] if named is None else [(named, 1.0)]
+
+
+def adapter_of(model: str | None, base: str) -> str | None:
+    return model.removeprefix(f"{base}:") if model and model != base else None
+
+
+async def drop_placeholder(body: Named, service: Service, caller: Caller) -> None:
+    """It means the base model, unless an adapter has that id."""
+    if body.model in PLACEHOLDERS:
+        try:
+            await service.adapters(caller).describe(body.model)
+        except Problem as problem:
+            if problem.status != 404:
+                raise
+            body.model = None
+
+
+class ModelCard(Struct, kw_only=True):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "loramux"
+    root: str
+    parent: str | None
+    max_model_len: int
+    version: int | None
+
+
+class ModelList(Struct, kw_only=True):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
+
+
+def card(service: Service, record: AdapterRecord | None) -> ModelCard:
+    """An adapter's `root` is its ID@VERSION. Its source is not for every key to see."""
+    base, context = service.settings.served_model_name, service.max_context
+    if record is None:
+        return ModelCard(id=base, created=STARTED, root=base, parent=None, max_model_len=context, version=None)
+    return ModelCard(
+        id=record.id if adapter_of(record.id, base) == record.id else f"{base}:{record.id}",
+        created=int(record.created.timestamp()),
+        root=f"{record.id}@{record.version}",
+        parent=base,
+        max_model_len=context,
+        version=record.version,
+    )
+
+
+async def list_models(service: Service, caller: Caller) -> ModelList:
+    """The base comes first, since tools that are given no model take the first."""
+    cards = [card(service, None)]
+    cursor: str | None = ""
+    while cursor is not None:
+        page = await service.adapters(caller).page(cursor=cursor, limit=PAGE)
+        cards += [card(service, record) for record in page.adapters]
+        cursor = page.next
+    return ModelList(data=cards)
+
+
+async def show_model(service: Service, caller: Caller, model: str) -> ModelCard:
+    reference = adapter_of(model, service.settings.served_model_name)
+    return card(service, None if reference is None else await service.adapters(caller).describe(reference))

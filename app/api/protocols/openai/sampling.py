@@ -1,0 +1,148 @@
+"""The fields that chat and completions share."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from loramux.app.api.protocols.openai.models import Named
+from loramux.app.api.protocols.response_format import Answer, ResponseFormat, Schema
+from loramux.app.api.protocols.translation import Ignored, Salt, Unsupported, json_object, refuse_unsupported
+from loramux.app.api.serving import request as fields
+from loramux.app.api.serving.limits import check_grammar
+from loramux.app.api.serving.request import Options, invalid
+from loramux.app.common.settings import Settings
+
+Alternatives = Annotated[list[str], Meta(min_length=1)]
+
+
+class StreamOptions(Struct, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: Ignored = None
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    json: Schema | None = None
+    regex: str | None = None
+    choice: Alternatives | None = None
+    json_object: bool | None = None
+    grammar: Unsupported = None
+    structural_tag: Unsupported = None
+    whitespace_pattern: Unsupported = None
+    disable_any_whitespace: Unsupported = False
+    disable_additional_properties: Unsupported = False
+
+
+class Sampled(Named, kw_only=True):
+    max_tokens: fields.Count | None = None
+    temperature: fields.Temperature | None = None
+    top_p: fields.MinP | None = None  # 0 is greedy
+    presence_penalty: fields.Penalty | None = None
+    frequency_penalty: fields.Penalty | None = None
+    logit_bias: dict[int, fields.Bias] | None = None
+    seed: int | None = None
+    n: fields.Choices | None = None
+    stop: fields.Stop | list[fields.Stop] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+
+    # vLLM's, SGLang's and LoRAX's
+    min_tokens: fields.Count | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: fields.MinP | None = None
+    repetition_penalty: fields.RepetitionPenalty | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    ignore_eos_token: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    no_stop_trim: bool | None = None
+    prompt_logprobs: fields.Count | None = None
+    logprobs_mode: Literal["raw", "processed"] | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    cache_salt: Salt | None = None
+    extra_key: Salt | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Alternatives | None = None
+    json_schema: Schema | None = None
+    regex: str | None = None
+
+    request_id: Ignored = None
+    rid: Ignored = None
+    priority: Ignored = None
+    routing_key: Ignored = None
+    stream_interval: Ignored = None
+    spaces_between_special_tokens: Ignored = None  # without effect on fast tokenizers, in those servers too
+    use_beam_search: Unsupported = False
+    length_penalty: Unsupported = 1
+    allowed_token_ids: Unsupported = None
+    bad_words: Unsupported = None
+    guided_grammar: Unsupported = None
+    ebnf: Unsupported = None
+    stop_regex: Unsupported = None
+
+    def options(self, max_tokens: int | None, top_logprobs: int | None) -> Options:
+        """`top_logprobs` is None for no logprobs at all."""
+        refuse_unsupported(self)
+        return Options(
+            max_new_tokens=max_tokens,
+            min_new_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            n=self.n,
+            ignore_eos=self.ignore_eos or self.ignore_eos_token,
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            skip_special_tokens=self.skip_special_tokens,
+            logprobs=top_logprobs is not None,
+            prompt_logprobs=self.prompt_logprobs is not None,
+            top_logprobs=max(top_logprobs or 0, self.prompt_logprobs or 0),
+            logprobs_mode=self.logprobs_mode,
+            cache_salt=repr((self.cache_salt, self.extra_key)) if self.extra_key else self.cache_salt,
+        )
+
+    def answer(self, settings: Settings) -> Answer:
+        """The constraint on the output, in whichever server's spelling."""
+        outputs = self.structured_outputs or StructuredOutputs()
+        refuse_unsupported(outputs, "structured_outputs.")
+        schemas = {
+            "structured_outputs.json": outputs.json,
+            "structured_outputs.json_object": {"type": "object"} if outputs.json_object else None,
+            "guided_json": self.guided_json,
+            "json_schema": self.json_schema,
+        }
+        patterns = {
+            "structured_outputs.regex": outputs.regex,
+            "structured_outputs.choice": one_of(outputs.choice, settings),
+            "guided_regex": self.guided_regex,
+            "guided_choice": one_of(self.guided_choice, settings),
+            "regex": self.regex,
+        }
+        found = {name: Answer(json_object(s, name, settings)) for name, s in schemas.items() if s is not None}
+        found |= {name: Answer(regex=pattern) for name, pattern in patterns.items() if pattern is not None}
+        if self.response_format and (answer := self.response_format.answer("response_format", settings)):
+            found["response_format"] = answer
+        if len(found) > 1:
+            raise invalid(f"`{'` and `'.join(found)}` each constrain the output. Give one of them.")
+        return next(iter(found.values()), Answer())
+
+
+ESCAPES = {ord(char): f"\\{char}" for char in "\\.+*?()|[]{}^$"}
+
+
+def one_of(choices: list[str] | None, settings: Settings) -> str | None:
+    if choices is None:
+        return None
+    check_grammar(sum(map(len, choices)) + len(choices) - 1, settings)
+    return "|".join(choice.translate(ESCAPES) for choice in choices)

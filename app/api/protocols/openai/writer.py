@@ -1,0 +1,146 @@
+"""What the replies of chat and completions share: the envelope, the usage, and how far each choice has been sent."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType
+
+from loramux.app.api.http.reply import DONE
+from loramux.app.api.protocols.native import AdapterVersion
+from loramux.app.api.protocols.openai.errors import error_body
+from loramux.app.api.protocols.openai.sampling import Sampled, StreamOptions
+from loramux.app.api.protocols.spelling import token_name
+from loramux.app.api.protocols.translation import encode, likeliest, stop_text
+from loramux.app.api.serving.choice import Choice, Prompt
+from loramux.app.api.serving.generation import Generation
+from loramux.app.common.errors import Problem
+
+IMPOSSIBLE = -9999.0  # JSON has no infinity
+
+
+class PromptDetails(Struct):
+    cached_tokens: int
+
+
+class TokenUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+    accepted_tokens: int
+
+
+class RankedLogprob(Struct, gc=False):
+    logprob: float
+    rank: int | None  # null for a prompt's token that is not among the likeliest
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedLogprob] | None]  # by token id
+
+
+class Envelope(Struct, kw_only=True, gc=False):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str  # ID@VERSION, or the base's name
+    adapter: AdapterVersion | None
+    usage: TokenUsage | UnsetType | None = UNSET
+
+
+class News(Struct, gc=False):
+    """What has been added to a choice since it was last read."""
+
+    first: bool
+    start: int  # of its tokens
+    text: str
+
+
+def usage_of(choices: list[Choice]) -> TokenUsage:
+    """A prompt counts once, however many choices it has."""
+    firsts = {id(choice.prompt): choice for choice in reversed(choices)}.values()
+    prompt = sum(len(choice.prompt.input_ids) for choice in firsts)
+    completion = sum(len(choice.ids) for choice in choices)
+    details = PromptDetails(sum(choice.cached_tokens for choice in firsts))
+    return TokenUsage(prompt, completion, prompt + completion, details, sum(each.accepted_tokens for each in choices))
+
+
+def adapter_version(prompt: Prompt) -> AdapterVersion | None:
+    return AdapterVersion(*prompt.versions[0]) if prompt.versions else None
+
+
+class OpenAIWriter(ABC):
+    def __init__(self, generation: Generation, body: Sampled, base: str, id_prefix: str) -> None:
+        self._generation = generation
+        self._sampled = body
+        self._options = body.stream_options or StreamOptions()
+        self._read: dict[Choice, tuple[int, int]] = {}  # ids and pieces
+        adapter = adapter_version(generation.choices[0].prompt)
+        self._envelope: dict[str, Any] = {
+            "id": f"{id_prefix}-{generation.id}",
+            "created": int(time.time()),
+            "model": body.model or base,
+            "system_fingerprint": f"{adapter.id}@{adapter.version}" if adapter else base,
+            "adapter": adapter,
+        }
+
+    @abstractmethod
+    def _chunks(self, choice: Choice) -> Sequence[Envelope]: ...
+
+    @abstractmethod
+    def _empty_chunk(self) -> Envelope: ...
+
+    @abstractmethod
+    def _reply(self) -> Envelope: ...
+
+    def events(self, choice: Choice) -> list[bytes]:
+        chunks = self._chunks(choice)
+        if self._options.include_usage:
+            for chunk in chunks:
+                chunk.usage = usage_of([choice]) if self._options.continuous_usage_stats else None
+        return list(map(encode, chunks))
+
+    def ending(self) -> list[bytes]:
+        if self._generation.problem or not self._options.include_usage:
+            return [DONE]
+        chunk = self._empty_chunk()
+        chunk.usage = usage_of(self._generation.choices)
+        return [encode(chunk), DONE]
+
+    def whole(self) -> bytes:
+        reply = self._reply()
+        reply.usage = usage_of(self._generation.choices)
+        return encode(reply)
+
+    def error(self, problem: Problem) -> bytes:
+        return encode(error_body(problem))
+
+    def _news(self, choice: Choice) -> News:
+        first = choice not in self._read
+        ids, pieces = self._read.get(choice, (0, 0))
+        self._read[choice] = len(choice.ids), len(choice.pieces)
+        text = "".join(choice.pieces[pieces:])
+        if choice.finish and (self._sampled.include_stop_str_in_output or self._sampled.no_stop_trim):
+            text += stop_text(choice)
+        return News(first, ids, text)
+
+    def _name(self, choice: Choice, id: int) -> str:
+        return f"token_id:{id}" if self._sampled.return_tokens_as_token_ids else token_name(choice.prompt.codec, id)
+
+    def _stop_reason(self, choice: Choice) -> str | int | None:
+        return None if choice.matched in choice.prompt.codec.eos_ids else choice.matched
+
+    def _prompt_logprobs(self, choice: Choice) -> PromptLogprobs | UnsetType:
+        if self._sampled.prompt_logprobs is None:
+            return UNSET
+        return self._generation.shared.once(choice.prompt, "prompt_logprobs", lambda: self._ranked(choice))
+
+    def _ranked(self, choice: Choice) -> PromptLogprobs:
+        entries: PromptLogprobs = [None]
+        for token, score in zip(choice.prompt.input_ids[1:], choice.prompt_scores, strict=True):
+            ranks = {id: rank for rank, (id, _) in enumerate(score.top, 1)}
+            pairs = (token, max(score.logprob, IMPOSSIBLE)), *likeliest(score, self._sampled.prompt_logprobs)
+            entries.append({str(id): RankedLogprob(p, ranks.get(id), self._name(choice, id)) for id, p in pairs})
+        return entries

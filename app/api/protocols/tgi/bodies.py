@@ -1,0 +1,140 @@
+"""The requests, which are `inputs` and `parameters`."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from loramux.app.api.protocols.response_format import Answer, ResponseFormat
+from loramux.app.api.protocols.translation import (
+    UNTIL_FULL,
+    Ignored,
+    Unsupported,
+    not_supported,
+    refuse_unsupported,
+    truncated,
+)
+from loramux.app.api.serving import request as fields
+from loramux.app.api.serving.limits import check_echo
+from loramux.app.api.serving.pooling import Pooling
+from loramux.app.api.serving.request import GenerationRequest, Options, invalid
+from loramux.app.common.settings import Settings
+
+OWN_FIELDS = {"inputs", "parameters"}
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Inputs = Annotated[str, Meta(min_length=1)]
+
+
+class AdapterParameters(Struct, forbid_unknown_fields=True):
+    adapter_id: str | None = None
+    adapter_source: Ignored = None  # an id is looked up in the store, and then under --adapter-fallback
+    api_token: Ignored = None
+    merged_adapters: Unsupported = None
+
+    def adapters(self, base: str) -> list[tuple[str, float]]:
+        if self.merged_adapters is not None:
+            raise not_supported(
+                "`merged_adapters` is not supported: LoRAX merges the A and the B matrices apart, which no mix here "
+                "does. For the weighted sum of the updates, send `prompt` and `adapters` to POST /generate. For "
+                "another merge, make it with PEFT's `add_weighted_adapter` and register the result."
+            )
+        id = self.adapter_id
+        return [(id, 1.0)] if id and id not in (base, "__base_model__") else []
+
+
+class Parameters(AdapterParameters):
+    max_new_tokens: Positive | None = None
+    do_sample: bool | None = None
+    temperature: fields.Temperature | None = None
+    top_k: fields.Count | None = None
+    top_p: fields.TopP | None = None
+    repetition_penalty: fields.RepetitionPenalty | None = None
+    seed: fields.Seed | None = None
+    best_of: Positive | None = None
+    stop: list[fields.Stop] | None = None
+    ignore_eos_token: bool | None = None
+    truncate: Positive | None = None
+    return_full_text: bool | None = None
+    details: bool | None = None
+    decoder_input_details: bool | None = None
+    top_n_tokens: fields.Count | None = None  # TGI's
+    grammar: ResponseFormat | None = None
+    return_k_alternatives: fields.Count | None = None  # LoRAX's
+    response_format: ResponseFormat | None = None
+    frequency_penalty: Unsupported = 0
+    presence_penalty: Unsupported = 0
+    apply_chat_template: Unsupported = False
+    typical_p: Unsupported = 1
+    watermark: Unsupported = False
+
+    @property
+    def temperature_used(self) -> float:
+        """Decoding is greedy unless something asks for sampling."""
+        samples = self.do_sample or self.temperature not in (None, 1) or self.top_k or self.top_p not in (None, 1)
+        return fields.first(self.temperature, None, 1.0) if samples else 0.0
+
+    def answer(self, settings: Settings) -> Answer:
+        if self.grammar and self.response_format:
+            raise invalid("Give `grammar` or `response_format`, not both.")
+        format = self.grammar or self.response_format
+        return format.answer("grammar" if self.grammar else "response_format", settings) if format else Answer()
+
+
+class TGIBody(Struct, forbid_unknown_fields=True):
+    inputs: Inputs
+    parameters: Parameters | None = None
+    stream: bool | None = None
+
+
+class EmbedBody(Struct, forbid_unknown_fields=True):
+    inputs: Inputs
+    parameters: AdapterParameters | None = None
+    stream: Unsupported = False
+
+
+def translate(body: TGIBody, stream: bool, settings: Settings) -> GenerationRequest:
+    given = body.parameters or Parameters()
+    adapters = given.adapters(settings.served_model_name)
+    if given.frequency_penalty or given.presence_penalty:
+        raise not_supported(
+            "`frequency_penalty` and `presence_penalty` are not supported here: TGI and LoRAX count the prompt too, "
+            "and divide frequencies by the length. Remove them, or use /v1/completions for OpenAI's meaning."
+        )
+    refuse_unsupported(given, "parameters.")
+    several = (given.best_of or 1) > 1
+    if stream and (several or given.decoder_input_details):
+        raise invalid("A stream takes neither `best_of` nor `decoder_input_details`. Ask for the whole reply.")
+    if several and not given.temperature_used:
+        raise invalid("`best_of` needs sampling. Set `do_sample`.")
+    if given.return_full_text:
+        check_echo(body.inputs, given.best_of, settings)
+    answer = given.answer(settings)
+    scored = bool(stream or several or given.details or given.decoder_input_details)
+    options = Options(
+        max_new_tokens=given.max_new_tokens,
+        temperature=given.temperature_used,
+        top_k=given.top_k,
+        top_p=given.top_p,
+        repetition_penalty=given.repetition_penalty,
+        seed=given.seed,
+        n=given.best_of,
+        ignore_eos=given.ignore_eos_token,
+        stop=given.stop,
+        json_schema=answer.json_schema,
+        regex=answer.regex,
+        logprobs=scored,
+        prompt_logprobs=given.decoder_input_details,
+        top_logprobs=max(given.top_n_tokens or 0, given.return_k_alternatives or 0) if scored else None,
+    )
+    return GenerationRequest(
+        input=truncated(body.inputs, given.truncate, "last", True, 0) if given.truncate else body.inputs,
+        adapters=adapters,
+        options=options,
+        default_new_tokens=UNTIL_FULL,
+        model_defaults=False,
+    )
+
+
+def translate_embed(body: EmbedBody, settings: Settings) -> GenerationRequest:
+    refuse_unsupported(body)
+    adapters = (body.parameters or AdapterParameters()).adapters(settings.served_model_name)
+    return GenerationRequest(input=body.inputs, adapters=adapters, options=Options(), pooling=Pooling())

@@ -1,0 +1,165 @@
+"""/tokenize and /detokenize, with the tokenizer of the model that is named, in vLLM's, SGLang's and TGI's shapes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from functools import partial
+from typing import Any, cast
+
+from litestar import Router, post
+from msgspec import Raw, Struct
+
+from loramux.app.api.auth.callers import Caller, caller
+from loramux.app.api.http.body import AnyRequest, decode_json, read_body, read_json
+from loramux.app.api.http.errors import answer_as, errors_as
+from loramux.app.api.http.schema import documented
+from loramux.app.api.protocols.conversation import Messages
+from loramux.app.api.protocols.openai.chat import Templated
+from loramux.app.api.protocols.openai.errors import error_body, openai_codes
+from loramux.app.api.protocols.openai.models import Named
+from loramux.app.api.protocols.spelling import token_text
+from loramux.app.api.protocols.tgi import errors as tgi
+from loramux.app.api.protocols.tgi.bodies import Parameters, TGIBody
+from loramux.app.api.protocols.translation import batch, refuse_unsupported
+from loramux.app.api.serving.request import GenerationRequest, Options, check_ids, invalid
+from loramux.app.api.serving.service import Service
+from loramux.app.common.errors import Problem
+from loramux.app.tokenizer.codec import Chat, Codec
+
+CONTEXTS = 4  # callers count tokens to learn by how much a text is too long, so the limit is this many contexts
+
+
+class TokenizeBody(Templated, kw_only=True):
+    """Give exactly one of `prompt` and `messages`. Fields about sampling have no effect."""
+
+    prompt: str | list[str] | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class Tokenized(Struct):
+    """For a list of prompts, `count` and `tokens` have an item for each."""
+
+    count: int | list[int]
+    max_model_len: int
+    tokens: list[int | list[int]]
+    token_strs: list[str | list[str]] | None
+
+
+class TGITokenizeBody(TGIBody):
+    add_special_tokens: bool | None = None
+
+
+class PlacedToken(Struct, gc=False):
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class DetokenizeBody(Named, kw_only=True):
+    tokens: list[int | list[int]]
+    skip_special_tokens: bool | None = None
+
+
+class Detokenized(Struct):
+    """Unless the request says, `prompt` keeps special tokens, as in vLLM, and `text` does not, as in SGLang."""
+
+    prompt: str | list[str]
+    text: str | list[str]
+
+
+def check_size(count: int, limit: int) -> None:
+    if count > limit:
+        detail = f"The input has more than {limit:,} tokens, which is {CONTEXTS} contexts. Send it in parts."
+        raise Problem(422, "prompt_too_long", detail)
+
+
+def tokenize(inputs: list[str], special: bool, codec: Codec, limit: int) -> list[list[int]]:
+    rows, total = [], 0
+    for input in inputs:
+        rows.append(codec.encode(input, limit, special))
+        total += len(rows[-1])
+        check_size(total, limit)
+    return rows
+
+
+def token_names(rows: list[list[int]], codec: Codec) -> list[list[str | None]]:
+    return [list(map(codec.tokenizer.id_to_token, row)) for row in rows]
+
+
+def place(text: str, special: bool, codec: Codec, limit: int) -> list[PlacedToken]:
+    tokenize([text], special, codec, limit)  # refuses a huge text without reading all of it
+    encoding = codec.tokenize(text, special, details=True)
+    return [
+        PlacedToken(id, token_text(codec, id), *span) for id, span in zip(encoding.ids, encoding.offsets, strict=True)
+    ]
+
+
+def detokenize(rows: list[list[int]], skip: bool | None, codec: Codec, limit: int) -> tuple[list[str], list[str]]:
+    check_size(sum(map(len, rows)), limit)
+    for row in rows:
+        check_ids(row, "`tokens`", max(codec.model_vocab_size, codec.tokenizer.get_vocab_size()))
+    return codec.tokenizer.decode_batch(rows, skip is True), codec.tokenizer.decode_batch(rows, skip is not False)
+
+
+def tokens_router(service: Service) -> Router:
+    settings, base = service.settings, service.settings.served_model_name
+
+    @asynccontextmanager
+    async def admitted(who: Caller, adapters: list[tuple[str, float]]) -> AsyncIterator[tuple[Codec, int]]:
+        """The codec, and the most tokens. It counts as a request against the queue and the caller's limits."""
+        with service.admission.admit(who, [GenerationRequest(input=[], adapters=adapters, options=Options())]):
+            with ExitStack() as held:
+                _, codec = await service.hold(adapters, who, held)
+            yield codec, CONTEXTS * service.max_context
+
+    async def tokenize_as_tgi(request: AnyRequest, content: bytes) -> list[PlacedToken]:
+        answer_as(request, tgi.error_body)
+        with tgi.tgi_statuses():
+            body = decode_json(content, TGITokenizeBody)
+            async with admitted(caller(request), (body.parameters or Parameters()).adapters(base)) as (codec, limit):
+                return await codec.run(partial(place, body.inputs, body.add_special_tokens is not False, codec, limit))
+
+    shapes = documented([TokenizeBody, TGITokenizeBody], errors=[tgi.TGIError])
+
+    @post(["/tokenize", "/v1/tokenize"], status_code=200, opt=shapes)
+    async def tokenize_route(request: AnyRequest) -> Tokenized | list[PlacedToken]:
+        """The ids that a prompt or a chat would be given. A body with `inputs` gets TGI's reply."""
+        content = await read_body(request, settings)
+        if "inputs" in decode_json(content, dict[str, Raw]):
+            return await tokenize_as_tgi(request, content)
+        body = decode_json(content, TokenizeBody)
+        refuse_unsupported(body)
+        if (body.prompt is None) == (body.messages is None):
+            raise invalid("Give exactly one of `prompt` and `messages`.")
+        if body.messages and body.add_special_tokens:
+            raise invalid("A chat's template writes its own special tokens. Remove `add_special_tokens`.")
+        prompt: Any = body.prompt
+        input: Any = body.chat(body.messages, settings) if body.messages else batch(prompt, "prompt", settings)
+        rows: Any
+        with openai_codes():
+            async with admitted(caller(request), body.adapters(base)) as (codec, limit):
+                if isinstance(input, Chat):
+                    rows = [(await service.chats.encode(input, codec, limit)).ids]
+                    check_size(len(rows[0]), limit)
+                else:
+                    rows = await codec.run(partial(tokenize, input, body.add_special_tokens is not False, codec, limit))
+                names: Any = await asyncio.to_thread(token_names, rows, codec) if body.return_token_strs else None
+        if isinstance(body.prompt, list):
+            return Tokenized(list(map(len, rows)), service.max_context, rows, names)
+        return Tokenized(len(rows[0]), service.max_context, rows[0], names and names[0])
+
+    @post(["/detokenize", "/v1/detokenize"], status_code=200, opt=documented([DetokenizeBody]))
+    async def detokenize_route(request: AnyRequest) -> Detokenized:
+        """The text of a list of ids, or of each of several."""
+        body = await read_json(request, DetokenizeBody, settings)
+        rows: Any = batch(cast("Any", body.tokens), "tokens", settings) if body.tokens else [[]]
+        with openai_codes():
+            async with admitted(caller(request), body.adapters(base)) as (codec, limit):
+                prompts, texts = await asyncio.to_thread(detokenize, rows, body.skip_special_tokens, codec, limit)
+        listed = body.tokens and isinstance(body.tokens[0], list)
+        return Detokenized(prompts, texts) if listed else Detokenized(prompts[0], texts[0])
+
+    return Router("/", route_handlers=[tokenize_route, detokenize_route], opt=errors_as(error_body))

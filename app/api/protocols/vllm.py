@@ -1,0 +1,63 @@
+"""vLLM's routes for loading adapters."""
+
+from litestar import MediaType, Router, post
+from msgspec import Struct
+
+from loramux.app.api.auth.access import ADMIN
+from loramux.app.api.auth.callers import caller
+from loramux.app.api.http.body import AnyRequest, read_json
+from loramux.app.api.http.errors import errors_as
+from loramux.app.api.http.schema import documented
+from loramux.app.api.protocols.translation import Ignored
+from loramux.app.api.serving.service import Service
+from loramux.app.common.errors import Problem
+
+TYPES = {400: "InvalidUserInput", 404: "NotFoundError"}
+
+
+class VLLMLoadBody(Struct, forbid_unknown_fields=True):
+    lora_name: str
+    lora_path: str
+    load_inplace: Ignored = None  # it always is
+    is_3d_lora_weight: Ignored = None  # the files say
+
+
+class VLLMUnloadBody(Struct, forbid_unknown_fields=True):
+    lora_name: str
+    lora_int_id: Ignored = None
+    lora_path: Ignored = None  # callers often send the body that they loaded with
+
+
+class VLLMErrorInfo(Struct):
+    message: str
+    type: str
+    param: None
+    code: int
+
+
+class VLLMError(Struct):
+    error: VLLMErrorInfo
+
+
+def error_body(problem: Problem) -> VLLMError:
+    return VLLMError(VLLMErrorInfo(problem.detail, TYPES.get(problem.status, problem.code), None, problem.status))
+
+
+def vllm_router(service: Service) -> Router:
+    """Callers look for vLLM's own words in the replies."""
+
+    @post("/load_lora_adapter", status_code=200, media_type=MediaType.TEXT, opt=documented([VLLMLoadBody]))
+    async def vllm_load(request: AnyRequest) -> str:
+        """vLLM's way to register an adapter. Loading a name again makes its next version."""
+        body = await read_json(request, VLLMLoadBody, service.settings)
+        record = await service.adapters(caller(request)).load(body.lora_name, body.lora_path)
+        return f"Success: LoRA adapter '{record.id}' added successfully."
+
+    @post("/unload_lora_adapter", status_code=200, media_type=MediaType.TEXT, opt=documented([VLLMUnloadBody]))
+    async def vllm_unload(request: AnyRequest) -> str:
+        """vLLM's way to stop serving an adapter. Versions that came by PUT stay in the store."""
+        body = await read_json(request, VLLMUnloadBody, service.settings)
+        await service.adapters(caller(request)).unload(body.lora_name)
+        return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
+
+    return Router("/v1", route_handlers=[vllm_load, vllm_unload], opt=ADMIN | errors_as(error_body))

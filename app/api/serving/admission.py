@@ -1,0 +1,78 @@
+"""Whether there is room for a request, and the count of those that were let in."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from loramux.app.api.auth.callers import Caller
+from loramux.app.api.auth.quota import Quota, Ticket
+from loramux.app.api.http.context import current_context
+from loramux.app.api.serving.request import GenerationRequest
+from loramux.app.common.errors import Problem
+from loramux.app.common.settings import Settings
+from loramux.app.engine.client import EngineClient
+
+PLACE = 64  # sequences of one request that count as one against --max-queue. A choice that waits costs little
+
+
+class Admission:
+    def __init__(self, settings: Settings, engine: EngineClient) -> None:
+        self._settings, self._engine = settings, engine
+        self.sequences = 0  # admitted, and not yet ended by the engine
+        self.quota = cache(Quota)
+        self._places: Counter[str] = Counter()  # of open requests, by tenant
+        self._all_places = 0
+
+    @property
+    def waiting(self) -> int:
+        return max(0, self.sequences - self._engine.load.running)
+
+    @contextmanager
+    def admit(self, caller: Caller, requests: list[GenerationRequest]) -> Iterator[Ticket]:
+        visit, quota = current_context.get(), self.quota(caller)
+        visit.requests = requests
+        count = sum(request.sequences for request in requests)
+        self._check_room(caller.tenant)
+        quota.tokens.check()
+        quota.enter(ticket := Ticket(visit, count))
+        self.sequences += count
+        self._add_places(caller.tenant, places := -(-count // PLACE))
+        try:
+            yield ticket
+        finally:
+            self.sequences -= ticket.unended
+            self._add_places(caller.tenant, -places)
+            visit.generated = time.monotonic()
+            asyncio.get_running_loop().call_soon(quota.leave, ticket)  # once its last token has been folded in
+
+    def end_sequence(self, ticket: Ticket) -> None:
+        ticket.unended -= 1
+        self.sequences -= 1
+
+    @contextmanager
+    def admit_change(self, caller: Caller) -> Iterator[None]:
+        """A change to an adapter counts as a request and a sequence of its key, and takes no place in the queue."""
+        quota = self.quota(caller)
+        quota.enter(ticket := Ticket(current_context.get(), 1))
+        try:
+            yield
+        finally:
+            quota.leave(ticket)
+
+    def _check_room(self, tenant: str) -> None:
+        """A full queue still takes a tenant that has less than an equal share of it, up to twice the limit."""
+        limit, queued = self._settings.max_queue, self._all_places * self.waiting // max(self.sequences, 1)
+        within_share = self._places[tenant] * len(self._places) < limit
+        if queued >= (2 * limit if within_share else limit):
+            raise Problem(
+                429, "queue_full", f"The queue is full, at {limit} requests (--max-queue). Try again shortly."
+            )
+
+    def _add_places(self, tenant: str, places: int) -> None:
+        self._all_places += places
+        self._places[tenant] += places
+        if not self._places[tenant]:
+            del self._places[tenant]

@@ -1,0 +1,122 @@
+"""A prompt that is ready for the engine, and one choice of its reply: its tokens, text and scores."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loramux.app.api.serving.request import Chat, GenerationRequest
+from loramux.app.common.messages import Grammar, HostAdapter, Logprob, Output, PlacedImage
+from loramux.app.common.sampling_params import SamplingParams
+from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.detokenizer import Detokenizer, StopStrings
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A request that is ready for the engine: tokenized and checked, with its adapters' versions fixed."""
+
+    request: GenerationRequest
+    input_ids: list[int]
+    sampling: SamplingParams
+    codec: Codec
+    vocab_size: int
+    versions: list[tuple[str, int]]  # one for each of the request's adapters
+    adapter: HostAdapter | None
+    adapter_start: int
+    cache_salt: str
+    grammar: Grammar | None = None
+    images: list[PlacedImage] = field(default_factory=list)
+    scores: list[Logprob] = field(default_factory=list)  # of its tokens, filled in before any choice's first output
+
+    @property
+    def stops(self) -> list[str]:
+        """The model's stop strings are like its EOS ids: they yield to `ignore_eos`, and cut no grammar short."""
+        options = self.request.options
+        return [*options.stops, *(() if options.ignore_eos or self.grammar else self.codec.defaults.stop_strings)]
+
+
+class Choice:
+    """One sequence. Its lists only grow, so a reader needs only to remember how far it has read."""
+
+    def __init__(self, index: int, prompt: Prompt) -> None:
+        self.index = index
+        self.prompt = prompt
+        self.ids: list[int] = []
+        self.pieces: list[str] = []  # of the text
+        self.scores: list[Logprob] = []
+        self.prompt_scores = prompt.scores  # one list for all the prompt's choices
+        self.embedding: NDArray[np.float32] | None = None
+        self.cached_tokens = 0
+        self.accepted_tokens = 0  # right guesses, each of which added a token to its step
+        self.finish: Literal["stop", "length"] | None = None
+        self.matched: str | int | None = None  # the string or token that stopped it
+        self._stops = StopStrings(stops) if (stops := prompt.stops) else None
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        """Made for the first token, so that thousands of waiting choices cost little."""
+        prompt = self.prompt
+        options, codec = prompt.request.options, prompt.codec
+        skipped = set() if options.skip_special_tokens is False else codec.special_ids
+        if prompt.request.kept_tokens:
+            skipped = skipped - set(map(codec.tokenizer.token_to_id, prompt.request.kept_tokens()))
+        # A chat's reply is a text of its own, but a regex has counted the space that such a text may lose.
+        chat, regex = prompt.request.input, prompt.grammar and prompt.grammar.kind == "regex"
+        alone = isinstance(chat, Chat) and not (chat.continue_final_message or regex)
+        return Detokenizer(codec.tokenizer, skipped, () if alone else prompt.input_ids)
+
+    def take(self, output: Output) -> None:
+        if output.cached_tokens:
+            self.cached_tokens = output.cached_tokens
+        if output.embedding:
+            self.embedding = np.frombuffer(output.embedding, np.float32)  # as pooled, until `finished` shapes it
+        stop_token, before = output.finish == "stop", len(self.ids)
+        for token in output.tokens[:-1] if stop_token else output.tokens:
+            self.ids.append(token)
+            if self._stops and token in self._detokenizer.skipped:
+                self._add_skipped(token, self._stops)
+            else:
+                self._add_text(self._detokenizer.push(token))
+            if self.finish:
+                break
+        else:
+            if stop_token:
+                self.matched = output.tokens[-1]
+                self.ids.append(self.matched)
+            if output.finish:
+                self._end("stop" if stop_token else "length")
+        if len(output.tokens) > 1:
+            self.accepted_tokens += len(self.ids) - before - 1
+        if output.scores:
+            self.scores += output.scores[: len(self.ids) - len(self.scores)]
+
+    @property
+    def matched_text(self) -> str:
+        """The stop string that ended it, less the special tokens that the text skips."""
+        return self._stops.matched_text if self._stops else ""
+
+    def _add_text(self, piece: str, hidden: bool = False) -> None:
+        if self._stops:
+            # The model's own minimum holds back only the stop tokens, as in transformers.
+            armed = len(self.ids) >= (self.prompt.request.options.min_new_tokens or 0)
+            piece = self._stops.push(piece, armed, hidden)
+            if self._stops.matched:
+                self.finish, self.matched = "stop", self._stops.matched
+        self.pieces.append(piece)
+
+    def _add_skipped(self, token: int, stops: StopStrings) -> None:
+        """Stop strings see a special token that the text leaves out."""
+        if unfinished := self._detokenizer.flush():  # bytes that come before it, and make no character so far
+            self.pieces.append(stops.push(unfinished, armed=False, hidden=True))
+        self._add_text(self.prompt.codec.token_text(token), hidden=True)
+        if unfinished and (stops.matched or stops.held):
+            self.pieces.append(self._detokenizer.drain())
+
+    def _end(self, finish: Literal["stop", "length"]) -> None:
+        self._add_text(self._detokenizer.flush())
+        if self._stops:
+            self.pieces.append(self._stops.flush())
+        self.finish = self.finish or finish

@@ -1,0 +1,117 @@
+"""Requests while they run. The engine's outputs are folded in as they come, whatever the pace of the client."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from copy import copy
+from itertools import islice
+
+import structlog
+
+from loramux.app.api.protocols.shared_json import SharedJson
+from loramux.app.api.serving.choice import Choice, Prompt
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import EngineRequest, Output
+from loramux.app.engine.client import EngineClient, as_problem
+
+log = structlog.get_logger()
+
+
+class Generation:
+    """The choices of one HTTP request. It takes over `held`, and closes that once the engine has ended them all."""
+
+    def __init__(
+        self, prompts: list[Prompt], tenant: str, engine: EngineClient, held: ExitStack, on_end: Callable[[], None]
+    ) -> None:
+        """`on_end` is called for each choice that the engine ends."""
+        self.id = uuid.uuid4().hex
+        self.prompts = prompts
+        each = (prompt for prompt in prompts for _ in range(prompt.request.sequences))
+        self.choices = [Choice(index, prompt) for index, prompt in enumerate(each)]
+        self.unfinished = len(self.choices)
+        self.shared = SharedJson()
+        self.problem: Problem | None = None
+        self.first_output = 0.0  # when it came, by time.monotonic
+        self._engine, self._on_end = engine, on_end
+        self._changed: dict[Choice, None] = {}  # an ordered set
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._in_engine = set(islice(engine.ids, len(self.choices)))
+        self._first_id = id = min(self._in_engine)
+        self._held = held.pop_all()
+        for prompt in prompts:
+            engine.submit(_submit(prompt, id, self._first_id, tenant), self._receive)
+            id += prompt.request.sequences
+
+    async def changes(self) -> dict[Choice, None]:
+        """Wait for the choices that have moved since the last call. Raises the Problem that ended the request."""
+        if not self._changed and not self.problem:
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        if self.problem and not self._changed:
+            raise copy(self.problem)  # a shared one would keep the frames of every request that raised it
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def fail(self, problem: Problem) -> None:
+        """Cancel whatever still runs. Without effect on a request that has ended."""
+        if self.unfinished and not self.problem:
+            self.problem = problem
+            for id in sorted(self._in_engine, reverse=True):  # those that wait first, or they would take the seats
+                self._engine.cancel(id)
+            self._wake()
+
+    def _receive(self, output: Output) -> None:
+        choice = self.choices[output.id - self._first_id]
+        if output.prompt_scores is not None:
+            choice.prompt.scores.extend(output.prompt_scores)
+            return
+        if output.finish:
+            self._in_engine.remove(output.id)
+            self._on_end()
+            if not self._in_engine:
+                self._held.close()
+        if choice.finish or self.problem:
+            return  # the engine ran on until it saw the Cancel
+        if output.failure:
+            self.fail(as_problem(output.failure))
+            return
+        if not self.first_output:
+            self.first_output = time.monotonic()
+        try:
+            choice.take(output)
+        except BaseException:  # an adapter's tokenizer can panic, and the rest of this step's outputs must go out
+            log.exception("Decoding failed", adapters=choice.prompt.versions)
+            self.fail(Problem(500, "internal_error", "The tokenizer failed on the output. The log has the cause."))
+            return
+        if choice.finish:
+            self.unfinished -= 1
+            self._engine.cancel(output.id)
+        self._changed[choice] = None
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+def _submit(prompt: Prompt, id: int, group: int, tenant: str) -> EngineRequest:
+    pooling = prompt.request.pooling
+    return EngineRequest(
+        id=id,
+        n=prompt.request.sequences,
+        group=group,
+        tenant=tenant,
+        input_ids=prompt.input_ids,
+        sampling=prompt.sampling,
+        vocab_size=prompt.vocab_size,
+        adapter=prompt.adapter,
+        adapter_start=prompt.adapter_start,
+        cache_salt=prompt.cache_salt,
+        grammar=prompt.grammar,
+        images=prompt.images,
+        pooling=pooling.method if pooling else None,
+        pooling_start=pooling.start if pooling else 0,
+    )

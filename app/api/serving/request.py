@@ -1,0 +1,185 @@
+"""The internal request, which every protocol is translated to, and its translation for the engine."""
+
+import random
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from loramux.app.api.serving.pooling import Pooling
+from loramux.app.common.errors import Problem
+from loramux.app.common.sampling_params import SamplingParams
+from loramux.app.common.settings import Settings
+from loramux.app.tokenizer.codec import Chat as Chat
+from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.generation_config import GenerationDefaults
+
+T = TypeVar("T")
+
+DEFAULT_NEW_TOKENS = 256
+GREEDY_BELOW = 1e-5  # logits divided by less can overflow
+
+# Protocols declare their fields with these, so that an error names the field as the caller spelt it.
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Choices = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Temperature = Annotated[float, Meta(ge=0, le=1000)]
+TopP = Annotated[float, Meta(gt=0, le=1)]
+MinP = Annotated[float, Meta(ge=0, le=1)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+Seed = Annotated[int, Meta(ge=0)]
+Stop = Annotated[str, Meta(min_length=1, max_length=1024)]  # matching costs its length for each character
+
+
+class Options(Struct, kw_only=True, forbid_unknown_fields=True):
+    """How to generate. None is the model's default."""
+
+    max_new_tokens: Count | None = None
+    min_new_tokens: Count | None = None
+    temperature: Temperature | None = None
+    top_k: Count | None = None
+    top_p: TopP | None = None
+    min_p: MinP | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: dict[int, Bias] | None = None
+    seed: Seed | None = None
+    n: Choices | None = None
+    ignore_eos: bool | None = None
+    stop: Stop | list[Stop] | None = None
+    stop_token_ids: list[int] | None = None
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    skip_special_tokens: bool | None = None
+    logprobs: bool | None = None
+    prompt_logprobs: bool | None = None
+    top_logprobs: Count | None = None
+    logprobs_mode: Literal["raw", "processed"] | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+class GenerationRequest(Struct, kw_only=True):
+    input: str | list[int] | Chat | Callable[[Codec, int], list[int]]  # a function also gets the context's length
+    adapters: list[tuple[str, float]]  # ID or ID@VERSION, and weight. None of them is the base model
+    options: Options
+    default_new_tokens: int = DEFAULT_NEW_TOKENS  # if neither the caller nor the model says; cut to fit the context
+    add_special_tokens: bool = True  # to a text; a chat's template writes its own
+    model_defaults: bool = True  # the model's sampling defaults fill in the options. Its constraints always hold
+    samples_by_default: bool = False  # even if the model does not say `do_sample`
+    kept_tokens: Callable[[], tuple[str, ...]] | None = None  # special ones that a parser needs. Asked after `grammar`
+    # In llguidance's Lark. A function gets the codec of the version that will run, and the prompt's ids.
+    grammar: str | Callable[[Codec, list[int]], str | None] | None = None
+    pooling: Pooling | None = None  # asks for an embedding in place of tokens
+
+    @property
+    def sequences(self) -> int:
+        return self.options.n or 1
+
+    def defaults(self, codec: Codec) -> GenerationDefaults:
+        return codec.defaults if self.model_defaults else GenerationDefaults()
+
+
+def invalid(detail: str) -> Problem:
+    return Problem(400, "invalid_request", detail)
+
+
+def check_ids(ids: list[int], what: str, vocab_size: int) -> None:
+    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+        wrong = next(id for id in ids if not 0 <= id < vocab_size)
+        raise invalid(f"{what} has the token id {wrong}, and this model's ids run from 0 to {vocab_size - 1}.")
+
+
+def fit_context(request: GenerationRequest, prompt_tokens: int, codec: Codec, max_context: int) -> int:
+    """The most tokens to generate."""
+    if not prompt_tokens:
+        raise invalid("The prompt has no tokens. Send at least one.")
+    asked, room = 0 if request.pooling else request.options.max_new_tokens, max_context - prompt_tokens
+    needed = asked if asked is not None else request.options.min_new_tokens or 1
+    if needed > room:
+        field = "max_new_tokens" if asked is not None else "min_new_tokens"
+        # LiteLLM and LangChain know an overflow by these words.
+        detail = f"The prompt is too long: this model's maximum context length is {max_context} tokens"
+        if room >= 0:  # a longer prompt is not tokenized to its end
+            detail += f", so the prompt's {prompt_tokens} leave room for {room} new ones, not {needed}"
+        remedy = f"Shorten the prompt, or lower `{field}`." if room > 0 else "Shorten the prompt."
+        raise Problem(422, "prompt_too_long", f"{detail}. {remedy}")
+    if asked is not None:
+        return asked
+    return max(needed, min(room, _default_length(request, prompt_tokens, codec)))
+
+
+def _default_length(request: GenerationRequest, prompt_tokens: int, codec: Codec) -> int:
+    defaults = request.defaults(codec)
+    if defaults.max_new_tokens:
+        return defaults.max_new_tokens
+    length = max(request.default_new_tokens, _least_length(request, prompt_tokens, codec))
+    left = (defaults.max_length or 0) - prompt_tokens
+    return min(length, left) if left > 0 else length
+
+
+def _least_length(request: GenerationRequest, prompt_tokens: int, codec: Codec) -> int:
+    model = max(codec.defaults.min_new_tokens, codec.defaults.min_length - prompt_tokens)
+    return first(request.options.min_new_tokens, None, model)
+
+
+def resolve_sampling(
+    request: GenerationRequest,
+    prompt_tokens: int,
+    max_new_tokens: int,
+    codec: Codec,
+    vocab_size: int,
+    settings: Settings,
+) -> SamplingParams:
+    options, defaults = request.options, request.defaults(codec)
+    if (asked := options.min_new_tokens or 0) > max_new_tokens:
+        raise invalid(f"`min_new_tokens` ({asked}) is above `max_new_tokens` ({max_new_tokens}). Lower it.")
+    min_new_tokens = min(_least_length(request, prompt_tokens, codec), max_new_tokens)
+    logit_bias = options.logit_bias or {}
+    check_ids(list(logit_bias), "`logit_bias`", vocab_size)
+    check_ids(options.stop_token_ids or [], "`stop_token_ids`", vocab_size)
+    stop_ids = set(options.stop_token_ids or [])
+    if not options.ignore_eos:
+        stop_ids.update(id for id in codec.eos_ids if 0 <= id < vocab_size)
+    if min_new_tokens and len(stop_ids) == vocab_size:
+        raise invalid("`stop_token_ids` leaves no token to reach `min_new_tokens` with. Name fewer.")
+    samples = defaults.do_sample or request.samples_by_default
+    temperature = first(options.temperature, defaults.temperature if samples else 0.0, 1.0)
+    top_k = first(options.top_k, defaults.top_k, 0)
+    top_logprobs = min(options.top_logprobs or 0, vocab_size)
+    return SamplingParams(
+        max_new_tokens=max_new_tokens,
+        min_new_tokens=min_new_tokens,
+        temperature=temperature if temperature >= GREEDY_BELOW else 0.0,
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        top_p=max(first(options.top_p, defaults.top_p, 1.0), 1e-9),  # still above zero in float32
+        min_p=first(options.min_p, defaults.min_p, 0.0),
+        repetition_penalty=first(options.repetition_penalty, defaults.repetition_penalty, 1.0),
+        presence_penalty=options.presence_penalty or 0.0,
+        frequency_penalty=options.frequency_penalty or 0.0,
+        logit_bias=logit_bias,
+        rules=codec.defaults.rules if max_new_tokens else b"",
+        seed=random.getrandbits(63) if options.seed is None else options.seed % 2**63,
+        stop_token_ids=sorted(stop_ids),
+        logprobs=bool(options.logprobs or top_logprobs),
+        prompt_logprobs=bool(options.prompt_logprobs),
+        top_logprobs=top_logprobs,
+        processed_logprobs=(options.logprobs_mode or settings.logprobs_mode) == "processed",
+    )
+
+
+def first(given: T | None, model: T | None, otherwise: T) -> T:
+    return given if given is not None else model if model is not None else otherwise
+
+
+def last_match(ids: list[int], pattern: list[int]) -> int | None:
+    """Where the last occurrence of `pattern` starts."""
+    for start in range(len(ids) - len(pattern), -1, -1):
+        if ids[start] == pattern[0] and ids[start : start + len(pattern)] == pattern:
+            return start
+    return None

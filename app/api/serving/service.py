@@ -1,0 +1,99 @@
+"""From an internal request to a running generation: admission, adapter versions, tokens."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from loramux.app.api.auth.callers import Caller
+from loramux.app.api.http.buffers import Buffers
+from loramux.app.api.metrics.usage import Usage
+from loramux.app.api.serving.adapters import Adapters
+from loramux.app.api.serving.admission import Admission
+from loramux.app.api.serving.chats import Chats
+from loramux.app.api.serving.choice import Prompt
+from loramux.app.api.serving.generation import Generation
+from loramux.app.api.serving.images import Images
+from loramux.app.api.serving.limits import check_limits, check_prompt_logprobs
+from loramux.app.api.serving.prompts import Prompts
+from loramux.app.api.serving.request import GenerationRequest
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Failure, Grammar
+from loramux.app.common.settings import Settings
+from loramux.app.engine.client import EngineClient, as_problem
+from loramux.app.registry.registry import Lease, Registry
+from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.codecs import Codecs
+from loramux.app.tokenizer.sandbox import Sandbox
+
+SHUTTING_DOWN = Failure(503, "shutting_down", "The server is shutting down. Send the request again.")
+
+
+class Service:
+    def __init__(self, settings: Settings, engine: EngineClient, registry: Registry, codecs: Codecs) -> None:
+        self.settings = settings
+        self.engine = engine
+        self.registry = registry
+        self.codecs = codecs
+        self.max_context = 0  # known once started
+        self.stopping = False  # open requests finish, and no others start
+        self.buffers = Buffers(settings)
+        self.images = Images(settings, engine)
+        self.chats = Chats(self.images)
+        self._prompts = Prompts(settings, codecs.base, self.chats, self.images)
+        # One for each key, so that none waits for another's templates and tokenizers.
+        self._sandboxes: defaultdict[Caller, Sandbox] = defaultdict(lambda: Sandbox(settings.engine.max_queue_wait))
+        self.admission = Admission(settings, engine)
+        self.usage = Usage(settings.max_adapter_labels, registry.has_seen)
+
+    async def start(self) -> None:
+        await self.registry.start()
+        ready = await self.engine.ready()
+        self.max_context, self.images.sight = ready.max_context, ready.sight
+
+    def check_alive(self) -> None:
+        if self.engine.failure:
+            raise as_problem(self.engine.failure)
+
+    def check_ready(self) -> None:
+        self.check_alive()
+        if self.stopping:
+            raise as_problem(SHUTTING_DOWN)
+        if not self.max_context:
+            raise Problem(503, "not_ready", "The model is still loading. Try again once GET /ready answers 200.")
+
+    def adapters(self, caller: Caller) -> Adapters:
+        return Adapters(self.registry, self.admission, caller)
+
+    async def generate(self, requests: list[GenerationRequest], caller: Caller) -> Generation:
+        """Start all the requests, or none."""
+        check_limits(requests, self.settings)
+        with ExitStack() as held:
+            ticket = held.enter_context(self.admission.admit(caller, requests))
+            versions: dict[tuple[tuple[str, float], ...], tuple[Lease | None, Codec]] = {}
+            prompts: list[Prompt] = []
+            grammars: dict[Grammar | None, Grammar | None] = {}  # one copy of each
+            for request in requests:
+                if prompts:
+                    await asyncio.sleep(0)  # streams go on between a batch's prompts
+                if (named := tuple(request.adapters)) not in versions:  # once, or a batch could straddle an update
+                    versions[named] = await self.hold(request.adapters, caller, held)
+                prompt = await self._prompts.prepare(
+                    request, *versions[named], caller, len(requests), held, self.max_context
+                )
+                prompts.append(replace(prompt, grammar=grammars.setdefault(prompt.grammar, prompt.grammar)))
+            check_prompt_logprobs(prompts)
+            on_end = partial(self.admission.end_sequence, ticket)
+            return ticket.follow(Generation(prompts, caller.tenant, self.engine, held, on_end))
+
+    async def hold(
+        self, adapters: list[tuple[str, float]], caller: Caller, held: ExitStack
+    ) -> tuple[Lease | None, Codec]:
+        """The adapters' current versions, until `held` closes, and the codec that goes with them."""
+        if not adapters:
+            return None, self.codecs.base
+        lease = await self.adapters(caller).lease(adapters)
+        held.callback(lease.release)
+        key, files = (lease.text.key, lease.text.files) if lease.text else ("", {})
+        return lease, await self.codecs.of_adapter(key, files, lease.has_template, self._sandboxes[caller])
