@@ -11,7 +11,7 @@ from loramux.app.api.http.reply import reply
 from loramux.app.api.http.schema import documented
 from loramux.app.api.protocols import native
 from loramux.app.api.protocols.openai.routes import openai_router
-from loramux.app.api.protocols.sglang import generate
+from loramux.app.api.protocols.sglang import generate as sglang
 from loramux.app.api.protocols.sglang.routes import sglang_routers
 from loramux.app.api.protocols.tgi import bodies as tgi_bodies
 from loramux.app.api.protocols.tgi import errors as tgi_errors
@@ -22,16 +22,16 @@ from loramux.app.api.protocols.vllm import vllm_router
 from loramux.app.api.serving.service import Service
 
 SHAPES = documented(
-    takes=[native.GenerateBody, generate.SGLangBody, tgi_bodies.TGIBody],
+    takes=[native.GenerateBody, sglang.SGLangBody, tgi_bodies.TGIBody],
     gives=[
         native.GenerateReply,
         list[native.GenerateReply],
-        generate.SGLangReply,
-        list[generate.SGLangReply],
+        sglang.SGLangReply,
+        list[sglang.SGLangReply],
         TGIReply,
     ],
     streams=True,
-    errors=[generate.SGLangError, tgi_errors.TGIError],
+    errors=[sglang.SGLangError, tgi_errors.TGIError],
 )
 
 
@@ -44,13 +44,11 @@ def protocol_routers(service: Service) -> list[Router]:
         content = await read_body(request, settings)
         names = decode_json(content, dict[str, Raw]).keys()
         if names.isdisjoint(("prompt", "messages")):
-            if not names.isdisjoint(generate.OWN_FIELDS):
-                answer_as(request, generate.error_body)
-                theirs = generate.read_generate(content)
-                generation = await service.generate(generate.translate(theirs, settings), caller(request))
-                return await reply(
-                    generation, generate.SGLangWriter(generation, theirs), theirs.stream, request.receive
-                )
+            if not names.isdisjoint(sglang.OWN_FIELDS):
+                answer_as(request, sglang.error_body)
+                theirs = sglang.read_generate(content)
+                generation = await service.generate(sglang.translate(theirs, settings), caller(request))
+                return await reply(generation, sglang.SGLangWriter(generation, theirs), theirs.stream, request.receive)
             if not names.isdisjoint(tgi_bodies.OWN_FIELDS):
                 answer_as(request, tgi_errors.error_body)
                 return await tgi_routes.generate(service, request, content)
