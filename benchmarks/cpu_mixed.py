@@ -19,8 +19,8 @@ from peft import LoraConfig, get_peft_model
 
 from loramux.app.common.messages import EngineSettings
 from loramux.base_model.download import fetch_model
-from tests.engines import Harness
-from tests.tiny import PROJECTIONS, load_oracle
+from tests.support.engine.harness import Harness
+from tests.support.models.tiny import PROJECTIONS, load_oracle
 
 
 def make_peft(model_folder, names):

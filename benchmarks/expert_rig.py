@@ -21,7 +21,7 @@ from loramux.lora.adapter import Adapter, Pair, SiteUpdate
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.torch_backend import TorchLoraOps
 from loramux.lora.backends.triton_backend import TritonBackend
-from tests.support.arena import place, segments_of
+from tests.support.kernels.arena import place, segments_of
 
 FORMS = ["16 bits", "fp8", "block fp8", "int8"]
 FORMS += [f"packed {code}" for code in ("int4", "int8", "fp8", "fp4", "mxfp4")]

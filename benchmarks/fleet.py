@@ -16,11 +16,20 @@ import psutil
 
 from benchmarks import http_side
 from loramux.app.cli.loadgen.client import Client
-from tests.app.registry.rig import variant
-from tests.fleets import HOLDS_A_THIRD, by_replica, drive, register_many, replicas_of, serve_fleet, url_of, zipf
-from tests.services import redis_server, s3_server
-from tests.serving import serve
-from tests.tiny import make_adapter, make_model
+from tests.support.models.tiny import make_adapter, make_model
+from tests.support.server.fleets import (
+    HOLDS_A_THIRD,
+    by_replica,
+    drive,
+    register_many,
+    replicas_of,
+    serve_fleet,
+    url_of,
+    zipf,
+)
+from tests.support.server.registry_rig import variant
+from tests.support.server.services import redis_server, s3_server
+from tests.support.server.serving import serve
 
 SAMPLES = 7
 WITH_TOKEN_SOURCE = """

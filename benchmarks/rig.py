@@ -24,7 +24,7 @@ from loramux.lora.adapter import Adapter, Pair, SiteUpdate
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.triton_backend import TritonBackend
 from loramux.lora.packed import pack, packed_size, read_layout
-from tests.support.arena import segments_of
+from tests.support.kernels.arena import segments_of
 
 DTYPE = torch.bfloat16
 

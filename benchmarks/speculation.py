@@ -18,7 +18,7 @@ from pathlib import Path
 from loramux.app.cli.demo import MODEL
 from loramux.app.cli.demo_training import train_on
 from loramux.base_model.download import fetch_model
-from tests.serving import scrape, serve
+from tests.support.server.serving import scrape, serve
 
 COUNTED = "steps", "generated_tokens", "guessed_tokens", "accepted_tokens"
 TRAINED = [

@@ -21,8 +21,8 @@ import torch
 
 from loramux.app.common.messages import EngineSettings
 from loramux.lora.adapter import Adapter
-from tests.engines import Harness
-from tests.tiny import VOCAB, make_model
+from tests.support.engine.harness import Harness
+from tests.support.models.tiny import VOCAB, make_model
 
 ADAPTERS, STEPS = 64, 600
 

@@ -23,7 +23,7 @@ from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.store.folder import Folder
 from loramux.app.registry.store.records import MARKER, Entry
 from loramux.app.registry.store.store import Store
-from tests.tiny import make_adapter, make_model
+from tests.support.models.tiny import make_adapter, make_model
 
 PAGE = 100
 

@@ -20,8 +20,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.serving import Server, serve
-from tests.tiny import make_adapter, make_model
+from tests.support.models.tiny import make_adapter, make_model
+from tests.support.server.serving import Server, serve
 
 FEW, FILLERS = 10, 4
 ROOM = 80 << 10  # bytes for each adapter, whose rank is padded to 8

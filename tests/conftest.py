@@ -10,6 +10,6 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    from tests.tiny import make_model
+    from tests.support.models.tiny import make_model
 
     return make_model(tmp_path_factory.mktemp("model"))

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from loramux.base_model.shards import INDEX
-from tests.checkpoints import FORMATS
+from tests.support.models.checkpoints import FORMATS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -1,7 +1,7 @@
 from loramux.app.common import free_memory
 from loramux.app.common.messages import EngineSettings
 from loramux.app.registry.cache.host_tier import default_budget
-from tests.engines import Harness
+from tests.support.engine.harness import Harness
 
 
 def test_default_budgets_follow_a_containers_limit(model_folder, monkeypatch, tmp_path):

@@ -25,7 +25,7 @@ from loramux.app.api.serving.images import Images
 from loramux.app.common.errors import Problem
 from loramux.app.common.keys import Key
 from loramux.app.common.messages import ForgetPixels, Pixels, Sight
-from tests.images import LIMITS, data_url, picture, saved
+from tests.support.models.images import LIMITS, data_url, picture, saved
 
 SIGHT = Sight(0, 8, 128, 4096, Image.Resampling.BICUBIC)
 PHOTO, OTHER = picture(90, 37), picture(90, 37, 1)

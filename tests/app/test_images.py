@@ -16,15 +16,26 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
 from loramux.lora.saved import open_adapter
-from tests.adapters import read_adapter
-from tests.base_model.test_families import SCORED, TOLERANCE, error
-from tests.engines import Harness
-from tests.experts import edit_weights
-from tests.hybrids import TARGETS
-from tests.images import IMAGE, IN_TOWER, KINDS, VISION, SeeingHarness, Whole, data_url, make_seeing, picture, saved
-from tests.kinds import INVOCATION, misscaled
-from tests.parity import preempt_youngest
-from tests.serving import ADMIN_KEY, serve, wait_until
+from tests.support.adapters.kinds import INVOCATION, misscaled
+from tests.support.adapters.reading import read_adapter
+from tests.support.engine.harness import Harness
+from tests.support.engine.parity import preempt_youngest
+from tests.support.engine.scored_runs import SCORED, TOLERANCE, error
+from tests.support.models.experts import edit_weights
+from tests.support.models.hybrids import TARGETS
+from tests.support.models.images import (
+    IMAGE,
+    IN_TOWER,
+    KINDS,
+    VISION,
+    SeeingHarness,
+    Whole,
+    data_url,
+    make_seeing,
+    picture,
+    saved,
+)
+from tests.support.server.serving import ADMIN_KEY, serve, wait_until
 
 ALORA = Whole({"target_modules": TARGETS, "alora_invocation_tokens": INVOCATION})
 MIX = {"plain": 0.5, "tower only": -1.5}

@@ -5,30 +5,16 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
-import psutil
 import pytest
 
-from tests.serving import ADMIN_KEY, serve, wait_until
-from tests.tiny import make_tokenizer
-
-LONG = {"prompt": "x", "n": 4, "max_new_tokens": 500, "ignore_eos": True}
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def children(server):
-    return psutil.Process(server.process.pid).children(recursive=True)
+from tests.support.models.tiny import make_tokenizer
+from tests.support.server.processes import LONG, children, fail_to_start, gone
+from tests.support.server.serving import ADMIN_KEY, serve, wait_until
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("dies", "killed"), ("sticks", "--engine-timeout")])
@@ -114,20 +100,6 @@ def test_a_second_ctrl_c_ends_every_request_cleanly(model_folder):
         assert "shutting_down" in last and done == "data: [DONE]"
         assert (server.process.wait(15), stalled.recv(99)) == (0, b"")
         assert "Traceback" not in server.log()
-
-
-def fail_to_start(*arguments, meanwhile=lambda stderr: None, **env):
-    command = [sys.executable, "-m", "loramux", "serve", "--port", "0", *map(str, arguments)]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "COLUMNS": "300"} | env
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
-        try:
-            meanwhile(process.stderr)
-            _, stderr = process.communicate(timeout=300)
-        finally:
-            process.kill()
-    assert process.returncode != 0
-    assert "Traceback" not in stderr
-    return stderr
 
 
 @pytest.mark.parametrize(

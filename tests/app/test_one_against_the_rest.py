@@ -9,8 +9,8 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.serving import engine_paused, scrape, serve, wait_until
-from tests.tiny import load_oracle, make_adapter, make_model, oracle_logprobs
+from tests.support.models.tiny import load_oracle, make_adapter, make_model, oracle_logprobs
+from tests.support.server.serving import engine_paused, scrape, serve, wait_until
 
 SEATS, WAIT, MIB = 4, 3, 1 << 20
 OTHER = {"Authorization": "Bearer the-other-tenants-key"}

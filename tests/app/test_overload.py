@@ -14,9 +14,9 @@ import pytest
 
 from loramux.app.server.connections import SPARE_CONNECTIONS
 from loramux.app.server.launch import OPEN_FILES
-from tests.overload import BODY, KINDS, STALLS, client, memory, request
-from tests.serving import engine_paused, scrape, serve, wait_until
-from tests.tiny import make_adapter
+from tests.support.models.tiny import make_adapter
+from tests.support.server.overload import BODY, KINDS, STALLS, client, memory, request
+from tests.support.server.serving import engine_paused, scrape, serve, wait_until
 
 RUNNING, QUEUE, MIB = 8, 10, 1 << 20
 TENANT_KEY = "the-tenants-key"

@@ -9,10 +9,10 @@ import signal
 import psutil
 import pytest
 
-from tests.app.test_lifetime import LONG, children, fail_to_start, gone
-from tests.experts import EVERYTHING, make_mixture
-from tests.serving import serve, wait_until
-from tests.tiny import load_oracle, make_adapter, oracle_logprobs
+from tests.support.models.experts import EVERYTHING, make_mixture
+from tests.support.models.tiny import load_oracle, make_adapter, oracle_logprobs
+from tests.support.server.processes import LONG, children, fail_to_start, gone
+from tests.support.server.serving import serve, wait_until
 
 ON_REQUEST = pytest.mark.ranks
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from loramux.app.common.log_relay import BACKLOG
-from tests.serving import scrape, serve, wait_until
+from tests.support.server.serving import scrape, serve, wait_until
 
 LOST = "loramux_log_lines_lost_total"
 LARGE = 1 << 20

@@ -9,7 +9,7 @@ import torch
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.support.gpu import check_shapes
 from loramux.base_model.config import ModelRejected, read_config
-from tests.published import check_maps, each
+from tests.support.models.published import check_maps, each
 
 
 def yarn(mscale):

@@ -15,7 +15,9 @@ from loramux.base_model.experts import load_mixture
 from loramux.base_model.families import FAMILIES
 from loramux.base_model.ranks.checkpoint import RankCheckpoint
 from loramux.base_model.ranks.split import Split
-from tests.checkpoints import (
+from tests.support.adapters.kinds import Kind, misscaled
+from tests.support.engine.scored_runs import SCORED, TOLERANCE, error, generate, start
+from tests.support.models.checkpoints import (
     FORMATS,
     GPTQ,
     WHOLE_BLOCKS,
@@ -27,7 +29,7 @@ from tests.checkpoints import (
     schemes,
     write_quantized,
 )
-from tests.experts import (
+from tests.support.models.experts import (
     EVERYTHING,
     EVERYTHING_APART,
     ROUTERS,
@@ -38,11 +40,9 @@ from tests.experts import (
     reverse,
     stacked,
 )
-from tests.kinds import Kind, misscaled
-from tests.quantized import round_activations, round_rows, round_rows_int8
-from tests.support.model_files import edit_config
-from tests.support.scored_runs import SCORED, TOLERANCE, error, generate, start
-from tests.tiny import load_oracle
+from tests.support.models.model_files import edit_config
+from tests.support.models.quantized import round_activations, round_rows, round_rows_int8
+from tests.support.models.tiny import load_oracle
 
 
 def kinds(experts):

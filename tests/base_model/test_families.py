@@ -10,13 +10,23 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.families import FAMILIES
 from loramux.lora.adapter import AdapterRejected
-from tests.adapters import read_adapter
-from tests.families import GEMMA, KINDS, MODELS, SHORT, family_config, longrope, make_family, rope, write_model
-from tests.kinds import Kind, misscaled
-from tests.serving import serve
-from tests.support.model_files import edit_config
-from tests.support.scored_runs import PROMPT, SCORED, TOLERANCE, error, generate, start
-from tests.tiny import load_oracle, make_adapter, oracle_logprobs
+from tests.support.adapters.kinds import Kind, misscaled
+from tests.support.adapters.reading import read_adapter
+from tests.support.engine.scored_runs import PROMPT, SCORED, TOLERANCE, error, generate, start
+from tests.support.models.families import (
+    GEMMA,
+    KINDS,
+    MODELS,
+    SHORT,
+    family_config,
+    longrope,
+    make_family,
+    rope,
+    write_model,
+)
+from tests.support.models.model_files import edit_config
+from tests.support.models.tiny import load_oracle, make_adapter, oracle_logprobs
+from tests.support.server.serving import serve
 
 
 @pytest.mark.parametrize(

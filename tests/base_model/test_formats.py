@@ -15,12 +15,12 @@ from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
 from loramux.kernels.operands import Input
 from loramux.lora.adapter import AdapterRejected
-from tests.adapters import read_adapter
-from tests.checkpoints import FORMATS, GPTQ, WHOLE_BLOCKS, scheme, schemes, write_quantized
-from tests.quantized import round_rows_int8, write_dequantized
-from tests.support.model_files import configured, edit_config, edit_tensors
-from tests.support.quantized_parity import assert_matches_peft
-from tests.tiny import make_adapter, make_model
+from tests.support.adapters.reading import read_adapter
+from tests.support.engine.quantized_parity import assert_matches_peft
+from tests.support.models.checkpoints import FORMATS, GPTQ, WHOLE_BLOCKS, scheme, schemes, write_quantized
+from tests.support.models.model_files import configured, edit_config, edit_tensors
+from tests.support.models.quantized import round_rows_int8, write_dequantized
+from tests.support.models.tiny import make_adapter, make_model
 
 Q = "model.layers.0.self_attn.q_proj"
 

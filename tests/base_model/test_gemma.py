@@ -9,14 +9,14 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.ranks.split import Split
 from loramux.lora.adapter import AdapterRejected
-from tests.adapters import read_adapter
-from tests.experts import edit_weights
-from tests.gemma import KINDS, LAYOUTS, ON_EXPERTS, text_config, write_gemma
-from tests.kinds import Kind, edit_tensors, misscaled
-from tests.parity import preempt_youngest
-from tests.support.model_files import edit_config
-from tests.support.scored_runs import PROMPT, SCORED, TOLERANCE, error, start
-from tests.tiny import load_oracle, make_adapter
+from tests.support.adapters.kinds import Kind, edit_tensors, misscaled
+from tests.support.adapters.reading import read_adapter
+from tests.support.engine.parity import preempt_youngest
+from tests.support.engine.scored_runs import PROMPT, SCORED, TOLERANCE, error, start
+from tests.support.models.experts import edit_weights
+from tests.support.models.gemma import KINDS, LAYOUTS, ON_EXPERTS, text_config, write_gemma
+from tests.support.models.model_files import edit_config
+from tests.support.models.tiny import load_oracle, make_adapter
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -3,7 +3,7 @@
 import pytest
 
 from loramux.base_model.config import ModelRejected
-from tests.published import check_maps, each
+from tests.support.models.published import check_maps, each
 
 NORMS = ["input", "post_attention", "pre_feedforward", "post_feedforward"]
 

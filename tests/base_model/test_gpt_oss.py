@@ -7,13 +7,13 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.ranks.split import Split
 from loramux.lora.adapter import AdapterRejected
-from tests.adapters import read_adapter
-from tests.experts import ATTENTION, EVERYTHING, STACKS, reverse, stacked
-from tests.gpt_oss import SMALL, make_gpt_oss, to_mxfp4
-from tests.kinds import Kind, edit_config, misscaled
-from tests.parity import run_waves
-from tests.published import check_maps, each
-from tests.support.scored_runs import SCORED, TOLERANCE, error, start
+from tests.support.adapters.kinds import Kind, edit_config, misscaled
+from tests.support.adapters.reading import read_adapter
+from tests.support.engine.parity import run_waves
+from tests.support.engine.scored_runs import SCORED, TOLERANCE, error, start
+from tests.support.models.experts import ATTENTION, EVERYTHING, STACKS, reverse, stacked
+from tests.support.models.gpt_oss import SMALL, make_gpt_oss, to_mxfp4
+from tests.support.models.published import check_maps, each
 
 KINDS = {
     "everything": EVERYTHING,

@@ -9,16 +9,16 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.ranks.split import Split
 from loramux.lora.adapter import AdapterRejected
-from tests.adapters import read_adapter
-from tests.checkpoints import FORMATS, write_quantized
-from tests.experts import PROJECTIONS, Apart, edit_weights
-from tests.kinds import INVOCATION, Kind, misscaled
-from tests.latent import ATTENTION, KINDS, MODELS, make_latent
-from tests.parity import run_waves
-from tests.serving import serve
-from tests.support.model_files import edit_config
-from tests.support.scored_runs import PROMPT, SCORED, TOLERANCE, error, start
-from tests.tiny import load_oracle, oracle_logprobs
+from tests.support.adapters.kinds import INVOCATION, Kind, misscaled
+from tests.support.adapters.reading import read_adapter
+from tests.support.engine.parity import run_waves
+from tests.support.engine.scored_runs import PROMPT, SCORED, TOLERANCE, error, start
+from tests.support.models.checkpoints import FORMATS, write_quantized
+from tests.support.models.experts import PROJECTIONS, Apart, edit_weights
+from tests.support.models.latent import ATTENTION, KINDS, MODELS, make_latent
+from tests.support.models.model_files import edit_config
+from tests.support.models.tiny import load_oracle, oracle_logprobs
+from tests.support.server.serving import serve
 
 ABSORBED = Kind({"target_modules": ["kv_b_proj"], "r": 5})
 ALL_LINEAR = Kind({"target_modules": "all-linear", "use_rslora": True, "lora_alpha": 4})

@@ -16,11 +16,11 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.download import fetch_model
-from tests.engines import Harness
-from tests.kinds import KINDS, misscaled
-from tests.quantized import base_projections, round_activations, write_dequantized
-from tests.support.model_files import configured, edit_config, edit_tensors
-from tests.tiny import load_oracle, make_adapter, make_model, oracle_logprobs
+from tests.support.adapters.kinds import KINDS, misscaled
+from tests.support.engine.harness import Harness
+from tests.support.models.model_files import configured, edit_config, edit_tensors
+from tests.support.models.quantized import base_projections, round_activations, write_dequantized
+from tests.support.models.tiny import load_oracle, make_adapter, make_model, oracle_logprobs
 
 PROMPT = list(range(5, 45))
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}

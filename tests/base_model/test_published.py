@@ -7,9 +7,9 @@ from transformers import AutoTokenizer
 
 from loramux.app.common.messages import EngineSettings
 from loramux.base_model.download import fetch_model
-from tests.engines import Harness
-from tests.experts import ROUTERS, STACKS
-from tests.tiny import load_oracle, make_adapter, oracle_logprobs
+from tests.support.engine.harness import Harness
+from tests.support.models.experts import ROUTERS, STACKS
+from tests.support.models.tiny import load_oracle, make_adapter, oracle_logprobs
 
 
 @pytest.mark.published

@@ -23,11 +23,11 @@ from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.download import fetch_model
 from loramux.base_model.sites import of_expert
-from tests.engines import Harness
-from tests.experts import make_mixture
-from tests.quantized import round_blocks, round_rows, round_rows_int8
-from tests.support.quantized_parity import assert_matches_peft
-from tests.tiny import make_model
+from tests.support.engine.harness import Harness
+from tests.support.engine.quantized_parity import assert_matches_peft
+from tests.support.models.experts import make_mixture
+from tests.support.models.quantized import round_blocks, round_rows, round_rows_int8
+from tests.support.models.tiny import make_model
 
 pytestmark = pytest.mark.quantizers
 CASES = {

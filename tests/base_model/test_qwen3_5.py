@@ -12,16 +12,26 @@ from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.config import ModelRejected, read_config
 from loramux.base_model.weights import WeightOnly
 from loramux.lora.adapter import AdapterRejected
-from tests.adapters import read_adapter
-from tests.checkpoints import FORMATS
-from tests.experts import edit_weights
-from tests.hybrids import FULL, KINDS, LINEAR, SPARSE_KINDS, TARGETS, Rounded, hybrid_config, make_hybrid, remember
-from tests.images import make_seeing
-from tests.kinds import Kind, edit_tensors, misscaled
-from tests.serving import serve
-from tests.support.model_files import edit_config
-from tests.support.scored_runs import SCORED, TOLERANCE, error, start
-from tests.tiny import load_oracle, make_adapter, make_tokenizer, oracle_logprobs, perturb
+from tests.support.adapters.kinds import Kind, edit_tensors, misscaled
+from tests.support.adapters.reading import read_adapter
+from tests.support.engine.scored_runs import SCORED, TOLERANCE, error, start
+from tests.support.models.checkpoints import FORMATS
+from tests.support.models.experts import edit_weights
+from tests.support.models.hybrids import (
+    FULL,
+    KINDS,
+    LINEAR,
+    SPARSE_KINDS,
+    TARGETS,
+    Rounded,
+    hybrid_config,
+    make_hybrid,
+    remember,
+)
+from tests.support.models.images import make_seeing
+from tests.support.models.model_files import edit_config
+from tests.support.models.tiny import load_oracle, make_adapter, make_tokenizer, oracle_logprobs, perturb
+from tests.support.server.serving import serve
 
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 

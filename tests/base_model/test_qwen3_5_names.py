@@ -4,7 +4,7 @@ tensors stand for all."""
 import pytest
 import torch
 
-from tests.published import check_maps, each
+from tests.support.models.published import check_maps, each
 
 TEXT = {
     "attention_bias": False, "attention_dropout": 0.0, "attn_output_gate": True, "dtype": "bfloat16",

@@ -14,8 +14,8 @@ from loramux.base_model.ranks.decoder import RankDecoder
 from loramux.base_model.ranks.split import Split
 from loramux.base_model.weights import WeightOnly
 from loramux.kernels.gemm.packing import pack, pack_fp4, packed_gemm
-from tests.checkpoints import FORMATS, write_quantized
-from tests.experts import make_mixture
+from tests.support.models.checkpoints import FORMATS, write_quantized
+from tests.support.models.experts import make_mixture
 
 MIXTURE = {"heads": 8, "experts": Experts(6, 2, 20, (0, 1))}
 

@@ -8,8 +8,8 @@ import httpx
 import pytest
 import yaml
 
-from tests.deploy.manifests import build, objects
-from tests.services import Service, free_ports, program
+from tests.support.server.manifests import build, objects
+from tests.support.server.services import Service, free_ports, program
 
 pytestmark = pytest.mark.kubernetes
 

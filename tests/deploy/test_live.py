@@ -9,9 +9,10 @@ import pytest
 import yaml
 from promql_parser import AggregateExpr, MatchOp, MatrixSelector, VectorSelector
 
-from tests.deploy.manifests import ROOT, container, objects
-from tests.services import redis_server
-from tests.serving import scrape, serve
+from tests.support.paths import ROOT
+from tests.support.server.manifests import container, objects
+from tests.support.server.services import redis_server
+from tests.support.server.serving import scrape, serve
 
 MONITORING = ROOT / "deploy/monitoring"
 DASHBOARD = json.loads((MONITORING / "grafana/dashboards/loramux.json").read_text())

@@ -10,7 +10,8 @@ import yaml
 from obstore.store import S3Store
 
 from loramux.app.cli.main import app
-from tests.deploy.manifests import ROOT, build, container, objects, pods
+from tests.support.paths import ROOT
+from tests.support.server.manifests import build, container, objects, pods
 
 OLDEST = "1.30"  # the first in which preStop can sleep
 CUSTOM = {"InferencePool", "HTTPRoute"}  # test_api_server.py has their schemas

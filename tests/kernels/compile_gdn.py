@@ -7,7 +7,7 @@ from loramux.kernels.gdn.operands import GDNShape, GDNTensors
 from loramux.kernels.gdn.triton_backend import TritonGDN
 from loramux.kernels.lora import sgmv
 from loramux.kernels.tuning.lora import tiling_for
-from tests.hybrids import delta_step
+from tests.support.models.hybrids import delta_step
 
 
 def launch_gdn(dtype):

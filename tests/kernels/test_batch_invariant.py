@@ -31,11 +31,11 @@ from loramux.kernels.lora.sgmv import expand, shrink
 from loramux.kernels.tuning.lora import invariant_tilings
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.triton_backend import TritonBackend
-from tests.numerics import DEVICE, DTYPE, assert_near, normal
-from tests.support.arena import place, segments_of
-from tests.support.interpreter import tensor_core_sums  # noqa: F401
-from tests.support.lora_layers import few, random_adapter
-from tests.support.random_weights import random_blocks, random_weight
+from tests.support.kernels.arena import place, segments_of
+from tests.support.kernels.interpreter import tensor_core_sums  # noqa: F401
+from tests.support.kernels.lora_layers import few, random_adapter
+from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near, normal
+from tests.support.kernels.random_weights import random_blocks, random_weight
 
 pytestmark = pytest.mark.usefixtures("tensor_core_sums")
 ON_GPU = DEVICE.type == "cuda"

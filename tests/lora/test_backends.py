@@ -18,9 +18,9 @@ from loramux.kernels.tuning.lora import lora_tilings
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.torch_backend import TorchBackend
 from loramux.lora.backends.triton_backend import TritonBackend
-from tests.numerics import DEVICE, DTYPE, assert_near, normal
-from tests.support.arena import place, segments_of
-from tests.support.lora_layers import few, random_adapter
+from tests.support.kernels.arena import place, segments_of
+from tests.support.kernels.lora_layers import few, random_adapter
+from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near, normal
 
 HEADS, KV_HEADS, HEAD_DIM, HIDDEN, WIDE = 2, 1, 64, 80, 144
 CAPACITY = Capacity(tokens=128, segments=8, rank=200)

@@ -12,11 +12,11 @@ from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
 from loramux.lora.packed import packed_size
 from loramux.lora.saved import open_adapter
-from tests.adapters import read_adapter
-from tests.experts import ATTENTION, EVERYTHING, EVERYTHING_APART, STACKS, make_mixture, reverse, stacked
-from tests.kinds import Kind, edit_config, edit_tensors, misscaled
-from tests.support.scored_runs import SCORED, TOLERANCE, error, start
-from tests.tiny import load_oracle
+from tests.support.adapters.kinds import Kind, edit_config, edit_tensors, misscaled
+from tests.support.adapters.reading import read_adapter
+from tests.support.engine.scored_runs import SCORED, TOLERANCE, error, start
+from tests.support.models.experts import ATTENTION, EVERYTHING, EVERYTHING_APART, STACKS, make_mixture, reverse, stacked
+from tests.support.models.tiny import load_oracle
 
 BLOCK = "base_model.model.model.layers.0.block_sparse_moe"
 

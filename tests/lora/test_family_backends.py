@@ -8,12 +8,12 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
-from tests import gemma, hybrids
-from tests.adapters import read_adapter
-from tests.families import KINDS, make_family
-from tests.numerics import DEVICE, DTYPE, assert_near
-from tests.support.arena import place, segments_of
-from tests.support.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
+from tests.support.adapters.reading import read_adapter
+from tests.support.kernels.arena import place, segments_of
+from tests.support.kernels.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
+from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near
+from tests.support.models import gemma, hybrids
+from tests.support.models.families import KINDS, make_family
 
 MIX = [(1, "dora"), (1, None), (2, "norms"), (1, "some norms")]
 

@@ -10,11 +10,11 @@ from loramux.base_model.sites import HEAD
 from loramux.lora import ends
 from loramux.lora.base_rows import base_rows
 from loramux.lora.packed import packed_size
-from tests.adapters import read_adapter
-from tests.kinds import KINDS, TRAINED, kinds_for, misscaled
-from tests.support.scored_runs import TOLERANCE
-from tests.support.top_logprobs import SCORING, error, start
-from tests.tiny import VOCAB, load_oracle, make_model, oracle_logprobs
+from tests.support.adapters.kinds import KINDS, TRAINED, kinds_for, misscaled
+from tests.support.adapters.reading import read_adapter
+from tests.support.engine.scored_runs import TOLERANCE
+from tests.support.engine.top_logprobs import SCORING, error, start
+from tests.support.models.tiny import VOCAB, load_oracle, make_model, oracle_logprobs
 
 BASES = {"untied": {}, "tied": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}}
 CASES = [(base, name) for base in BASES for name, kind in KINDS.items() if not kind.needs or kind.needs in BASES[base]]

@@ -7,10 +7,10 @@ from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
 from loramux.lora.saved import open_adapter
-from tests.kinds import KINDS
-from tests.support.scored_runs import TOLERANCE
-from tests.support.top_logprobs import SCORING, error, start
-from tests.tiny import load_oracle, oracle_logprobs
+from tests.support.adapters.kinds import KINDS
+from tests.support.engine.scored_runs import TOLERANCE
+from tests.support.engine.top_logprobs import SCORING, error, start
+from tests.support.models.tiny import load_oracle, oracle_logprobs
 
 MIXES = [
     {"rank_7": 0.5},

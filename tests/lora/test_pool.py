@@ -8,7 +8,7 @@ import torch
 from loramux.app.engine.runner.host_memory import page_lock
 from loramux.lora import pool as pool_module
 from loramux.lora.extents import aligned
-from tests.pools import Shelf
+from tests.support.engine.pools import Shelf
 
 CUDA = torch.cuda.is_available()
 

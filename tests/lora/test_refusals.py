@@ -15,9 +15,9 @@ from loramux.lora.adapter import AdapterRejected
 from loramux.lora.config import HARMLESS, VARIANTS, AdapterConfig
 from loramux.lora.files import adapter_files
 from loramux.lora.saved import open_adapter
-from tests.adapters import read_adapter
-from tests.kinds import INVOCATION, KINDS, WEIGHTS, Kind, edit_config, edit_tensors
-from tests.tiny import load_oracle, make_adapter, make_model
+from tests.support.adapters.kinds import INVOCATION, KINDS, WEIGHTS, Kind, edit_config, edit_tensors
+from tests.support.adapters.reading import read_adapter
+from tests.support.models.tiny import load_oracle, make_adapter, make_model
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"

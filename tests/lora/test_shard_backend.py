@@ -11,12 +11,12 @@ from loramux.base_model.ranks.split import Split
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
 from loramux.lora.shards import cut_adapter, shard_sites
-from tests.adapters import read_adapter
-from tests.experts import EVERYTHING, make_mixture
-from tests.families import KINDS, make_family
-from tests.numerics import DEVICE, DTYPE, assert_near
-from tests.support.arena import place, segments_of
-from tests.support.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
+from tests.support.adapters.reading import read_adapter
+from tests.support.kernels.arena import place, segments_of
+from tests.support.kernels.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
+from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near
+from tests.support.models.experts import EVERYTHING, make_mixture
+from tests.support.models.families import KINDS, make_family
 
 pytestmark = [pytest.mark.usefixtures("few_thread_blocks"), *[pytest.mark.ranks] * (DEVICE.type == "cpu")]
 MIX = [(2, "a"), (1, None), (2, "b")]

@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 from loramux.app.cli.main import app
 from loramux.app.common.messages import EngineSettings
 from loramux.base_model.download import fetch_model
-from tests.engines import Harness
-from tests.support.scored_runs import TOLERANCE
-from tests.support.top_logprobs import SCORING, error
-from tests.tiny import PROJECTIONS, load_oracle, oracle_logprobs
+from tests.support.engine.harness import Harness
+from tests.support.engine.scored_runs import TOLERANCE
+from tests.support.engine.top_logprobs import SCORING, error
+from tests.support.models.tiny import PROJECTIONS, load_oracle, oracle_logprobs
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANKS = (1, 7, 16, 64)

@@ -13,9 +13,9 @@ from loramux.lora import ends
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.files import adapter_files
 from loramux.lora.packed import pack, packed_size
-from tests.adapters import read_adapter
-from tests.kinds import KINDS, WEIGHTS, Kind, edit_config, edit_tensors
-from tests.tiny import make_model
+from tests.support.adapters.kinds import KINDS, WEIGHTS, Kind, edit_config, edit_tensors
+from tests.support.adapters.reading import read_adapter
+from tests.support.models.tiny import make_model
 
 CONFIG = "adapter_config.json"
 KIND = Kind(

@@ -11,9 +11,9 @@ import sentencepiece
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
-from tests.app.api.conftest import key_of
-from tests.templates import NAMED, assert_each_template_is_used, chat_ids, expected_ids, save_templates
-from tests.tiny import TEMPLATE, make_tokenizer
+from tests.support.models.templates import NAMED, assert_each_template_is_used, chat_ids, expected_ids, save_templates
+from tests.support.models.tiny import TEMPLATE, make_tokenizer
+from tests.support.server.shared import key_of
 
 
 @pytest.fixture

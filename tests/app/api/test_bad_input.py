@@ -11,9 +11,10 @@ from tokenizers import decoders
 from loramux.app.api.http.body import json_shape
 from loramux.app.api.protocols.native import GenerateBody
 from loramux.app.api.protocols.sglang.generate import SamplingParams, SGLangBody
-from tests.app.api.conftest import API_KEY
-from tests.serving import scrape, wait_until
-from tests.tiny import VOCAB, make_adapter, make_model, make_tokenizer
+from tests.support.models.tiny import VOCAB, make_adapter, make_model, make_tokenizer
+from tests.support.server.odd_values import ODD_VALUES
+from tests.support.server.serving import scrape, wait_until
+from tests.support.server.shared import API_KEY
 
 X = {"prompt": "x"}
 REFUSALS = [
@@ -63,28 +64,6 @@ REFUSALS = [
         (X | {field: -3}, 400, "invalid_request", field)
         for field in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens", "n", "seed")
     ),
-]
-ODD_VALUES = [
-    None,
-    True,
-    0,
-    -1,
-    1,
-    2,
-    1e-300,
-    0.5,
-    1000,
-    2**31,
-    2**63,
-    10**30,
-    "",
-    "a",
-    "\0",
-    [],
-    [0],
-    [[1]],
-    ["a"],
-    {},
 ]
 
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling
 
-from tests.sentences import TEXTS, encoded, save_sentence_model
-from tests.serving import serve
-from tests.templates import NAMED, assert_each_template_is_used, chat_ids, save_templates
+from tests.support.adapters.sentences import TEXTS, encoded, save_sentence_model
+from tests.support.models.templates import NAMED, assert_each_template_is_used, chat_ids, save_templates
+from tests.support.server.serving import serve
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from loramux.app.cli import bench as command
 from loramux.app.cli.loadgen.driver import Percentiles, drive, percentiles
 from loramux.app.cli.loadgen.workload import Workload
 from loramux.app.cli.main import app
-from tests.serving import ADMIN_KEY
+from tests.support.server.serving import ADMIN_KEY
 
 
 def bench(server, *arguments):

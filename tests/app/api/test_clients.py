@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.app.api.conftest import API_KEY
+from tests.support.server.shared import API_KEY
 
 pytestmark = pytest.mark.clients
 

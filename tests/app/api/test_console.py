@@ -17,11 +17,11 @@ from peft import LoraConfig, get_peft_model
 from playwright.sync_api import expect
 
 from loramux.app.registry.store.ids import encode_id
-from tests.app.api.actors import ACTORS, make_actor
-from tests.app.api.conftest import API_KEY, key_of
-from tests.browser import add_column, chromium, give_key, run, start, tab
-from tests.serving import ADMIN_KEY, engine_paused, wait_until
-from tests.tiny import EOS, load_oracle
+from tests.support.adapters.actors import ACTORS, make_actor
+from tests.support.models.tiny import EOS, load_oracle
+from tests.support.server.browser import add_column, chromium, give_key, run, start, tab
+from tests.support.server.serving import ADMIN_KEY, engine_paused, wait_until
+from tests.support.server.shared import API_KEY, key_of
 
 LONG_WINDED = "The"  # the base model fills its context after this
 API_WORDS = re.compile(r"`|If-Match|/admin/|\b(GET|PUT|DELETE)\b")

@@ -7,7 +7,7 @@ import re
 import jsonschema
 import pytest
 
-from tests.tiny import VOCAB
+from tests.support.models.tiny import VOCAB
 
 LEAVES = [
     {"type": "boolean"},

@@ -8,7 +8,7 @@ import shutil
 from loramux.app.cli import demo_training
 from loramux.app.cli.demo import show_answers
 from loramux.app.cli.demo_data import STYLES
-from tests.serving import ADMIN_KEY
+from tests.support.server.serving import ADMIN_KEY
 
 
 def test_it_trains_and_prints_commands_that_work(server, world, tmp_path, capsys, monkeypatch):

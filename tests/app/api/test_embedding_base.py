@@ -7,9 +7,9 @@ from transformers import AutoModel
 
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
-from tests.families import make_family
-from tests.serving import serve
-from tests.tiny import PROJECTIONS, make_tokenizer, perturb
+from tests.support.models.families import make_family
+from tests.support.models.tiny import PROJECTIONS, make_tokenizer, perturb
+from tests.support.server.serving import serve
 
 
 def save_bare(root, **overrides):

@@ -15,7 +15,7 @@ from loramux.app.api.tool_parsers.gemma_grammar import GemmaGrammar
 from loramux.app.api.tool_parsers.gemma_parser import GemmaParser
 from loramux.app.api.tool_parsers.grammar import Calls
 from loramux.app.common.errors import Problem
-from tests.tiny import EOS, make_tokenizer
+from tests.support.models.tiny import EOS, make_tokenizer
 
 TREE = {"type": "object", "properties": {"children": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}}
 SCHEMA = {

@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.app.api.conftest import INVOCATION, SECOND_EOS, key_of
-from tests.serving import wait_until
-from tests.tiny import BOS, EOS, VOCAB, load_oracle, oracle_logprobs
+from tests.support.models.tiny import BOS, EOS, VOCAB, load_oracle, oracle_logprobs
+from tests.support.server.serving import wait_until
+from tests.support.server.shared import INVOCATION, SECOND_EOS, key_of
 
 PROMPT = "Grüße, 世界"
 FREE = {"ignore_eos": True}

@@ -11,9 +11,9 @@ from transformers import GenerationConfig
 
 from loramux.app.tokenizer.codecs import Codecs
 from loramux.app.tokenizer.generation_config import CONSTRAINTS, UNSUPPORTED, SamplingDefaults, read_generation_config
-from tests.app.api.routes import PROMPT, on_every_route
-from tests.serving import serve
-from tests.tiny import EOS, make_tokenizer
+from tests.support.models.tiny import EOS, make_tokenizer
+from tests.support.server.routes import PROMPT, on_every_route
+from tests.support.server.serving import serve
 
 TOKENS = 14
 TOKENIZER = make_tokenizer()

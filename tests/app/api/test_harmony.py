@@ -9,8 +9,18 @@ import pytest
 
 from loramux.app.api.tool_parsers.harmony import HarmonyParser
 from loramux.app.tokenizer.harmony import CHANNEL, CONSTRAIN, END, ENDINGS, MARKS, MESSAGE, START
-from tests.app.api.actors import ASKED, OSLO, PARAMETERS, WEATHER, ask, make_actor, parts, prompt_of, results_of
-from tests.app.api.parsing import TOOLS, parse_with
+from tests.support.adapters.actors import (
+    ASKED,
+    OSLO,
+    PARAMETERS,
+    WEATHER,
+    ask,
+    make_actor,
+    parts,
+    prompt_of,
+    results_of,
+)
+from tests.support.server.parsing import TOOLS, parse_with
 
 OPEN, NEXT = f"{START}assistant", f"{END}{START}assistant"
 THOUGHT, FINAL = f"{CHANNEL}analysis{MESSAGE}Hm.{NEXT}", f"{CHANNEL}final{MESSAGE}"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.tiny import oracle_logprobs
+from tests.support.models.tiny import oracle_logprobs
 
 IDS = [0, 50, 60]
 

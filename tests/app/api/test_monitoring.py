@@ -3,8 +3,8 @@ import re
 import httpx
 import pytest
 
-from tests.app.api.conftest import API_KEY
-from tests.serving import scrape, wait_until
+from tests.support.server.serving import scrape, wait_until
+from tests.support.server.shared import API_KEY
 
 
 def line_of(server, reply):

@@ -7,8 +7,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from tests.serving import wait_until
-from tests.tiny import EOS, oracle_logprobs
+from tests.support.models.tiny import EOS, oracle_logprobs
+from tests.support.server.serving import wait_until
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 GREEDY = {"temperature": 0, "max_tokens": 20}

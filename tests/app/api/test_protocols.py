@@ -13,7 +13,7 @@ from loramux.app.api.protocols import conversation, tokenize
 from loramux.app.api.protocols.openai import chat, completions, embeddings
 from loramux.app.api.protocols.sglang import routes
 from loramux.app.api.protocols.tgi import bodies
-from tests.app.api.test_bad_input import ODD_VALUES
+from tests.support.server.odd_values import ODD_VALUES
 
 MESSAGE = {"role": "user", "content": "x"}
 CHAT = {"messages": [MESSAGE], "max_tokens": 2}

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from loramux.app.tokenizer.harmony import ENDINGS, MARKS
-from tests.app.api.actors import BEGIN, CALL, CALLED, END, SEP, ask, make_actor, parts, prompt_ids, results_of
+from tests.support.adapters.actors import BEGIN, CALL, CALLED, END, SEP, ask, make_actor, parts, prompt_ids, results_of
 
 ARGUMENTS = {"gate": "12", "bags": 2}
 TEXT = json.dumps(ARGUMENTS)

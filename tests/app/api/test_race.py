@@ -15,8 +15,8 @@ from loramux.app.cli.loadgen import protocols
 from loramux.app.cli.loadgen.client import Client
 from loramux.app.cli.loadgen.workload import Request, Workload
 from loramux.app.common.errors import Problem
-from tests.serving import ADMIN_KEY
-from tests.tiny import TINY, load_oracle
+from tests.support.models.tiny import TINY, load_oracle
+from tests.support.server.serving import ADMIN_KEY
 
 SMALL = {"clients": 2, "requests": 4, "prompt": 8, "output": 4, "long_prompt": 60, "turn_tokens": 4}
 

@@ -2,14 +2,14 @@
 
 import re
 import runpy
-from pathlib import Path
 from statistics import fmean
 
 import pytest
 
-from tests.serving import ADMIN_KEY
+from tests.support.paths import ROOT
+from tests.support.server.serving import ADMIN_KEY
 
-EXAMPLE = Path(__file__).parents[3] / "examples" / "rl_loop.py"
+EXAMPLE = ROOT / "examples" / "rl_loop.py"
 ID = "rl/digits"
 
 

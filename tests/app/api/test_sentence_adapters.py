@@ -17,7 +17,7 @@ from sentence_transformers.sentence_transformer.modules import (
     Pooling,
 )
 
-from tests.sentences import TEXTS, encoded, save_sentence_model
+from tests.support.adapters.sentences import TEXTS, encoded, save_sentence_model
 
 PROMPTS = {"prompts": {"query": "Ask: ", "passage": "Read: "}, "default_prompt_name": "query"}
 STRUCTURED = "{% for m in messages %}[{{ m.role }}]{{ m.content[0]['text'] }}</s>{% endfor %}"

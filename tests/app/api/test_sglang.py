@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.tiny import EOS, oracle_logprobs
+from tests.support.models.tiny import EOS, oracle_logprobs
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 20}
 

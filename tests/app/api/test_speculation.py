@@ -4,8 +4,8 @@ import openai
 import pytest
 from huggingface_hub import InferenceClient
 
-from tests.serving import ADMIN_KEY, scrape, serve
-from tests.speculation import LETTERS
+from tests.support.engine.speculation import LETTERS
+from tests.support.server.serving import ADMIN_KEY, scrape, serve
 
 REGEX = "(ab c){12}xyz"
 ASKED = {"prompt": "ab cab c", "adapter_id": "a", "max_new_tokens": 60, "logprobs": True}

@@ -1,4 +1,4 @@
-"""What one key can learn of, or take from, another's. The keys are in conftest.py."""
+"""What one key can learn of, or take from, another's. The keys are in tests/support/server/shared.py."""
 
 import json
 import shutil
@@ -6,8 +6,8 @@ import shutil
 import httpx
 import pytest
 
-from tests.app.api.conftest import KEYS, key_of
-from tests.serving import engine_paused, wait_until
+from tests.support.server.serving import engine_paused, wait_until
+from tests.support.server.shared import KEYS, key_of
 
 SHORT = {"prompt": "x", "max_new_tokens": 1}
 

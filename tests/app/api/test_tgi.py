@@ -8,8 +8,8 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import UnknownError, ValidationError
 
-from tests.app.api.conftest import API_KEY, SECOND_EOS
-from tests.tiny import EOS, oracle_logprobs
+from tests.support.models.tiny import EOS, oracle_logprobs
+from tests.support.server.shared import API_KEY, SECOND_EOS
 
 SCHEMA = {
     "properties": {"ok": {"type": "boolean"}},

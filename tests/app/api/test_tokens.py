@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.app.api.conftest import key_of
-from tests.tiny import BOS, VOCAB
+from tests.support.models.tiny import BOS, VOCAB
+from tests.support.server.shared import key_of
 
 
 def post(server, path, **body):

@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import get_json_schema, render_jinja_template
 
-from tests.app.api.actors import (
+from tests.support.adapters.actors import (
     ACTORS,
     ASKED,
     CLOCK,
@@ -25,7 +25,7 @@ from tests.app.api.actors import (
     prompt_of,
     results_of,
 )
-from tests.tiny import EOS
+from tests.support.models.tiny import EOS
 
 RECITED = {  # reasoning, content and calls
     "llama": (None, None, [OSLO]),

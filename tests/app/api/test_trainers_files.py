@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from tests.kinds import edit_config, edit_tensors
-from tests.tiny import PROJECTIONS, load_oracle, make_adapter, oracle_logprobs
+from tests.support.adapters.kinds import edit_config, edit_tensors
+from tests.support.models.tiny import PROJECTIONS, load_oracle, make_adapter, oracle_logprobs
 
 IDS = [0, 50, 60, 70, 80]
 NOTES = {

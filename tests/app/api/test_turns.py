@@ -28,9 +28,9 @@ from loramux.app.api.tool_parsers.parser import TurnParser
 from loramux.app.api.tool_parsers.xml_grammar import XMLGrammar
 from loramux.app.api.tool_parsers.xml_parser import XMLParser
 from loramux.app.common.errors import Problem
-from tests.app.api.actors import BEGIN, CALL, CALLED, END, SEP
-from tests.app.api.parsing import TOOLS, parse_with
-from tests.tiny import EOS, make_tokenizer
+from tests.support.adapters.actors import BEGIN, CALL, CALLED, END, SEP
+from tests.support.models.tiny import EOS, make_tokenizer
+from tests.support.server.parsing import TOOLS, parse_with
 
 FORMATS = [*formats.SIGNS, formats.TAUGHT]
 THINK = Thinking("<think>", "</think>")

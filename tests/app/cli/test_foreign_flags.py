@@ -1,13 +1,13 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import typer
 
 from loramux.app.cli.foreign_flags import BY_FLAG
 from loramux.app.cli.main import app
+from tests.support.paths import ROOT
 
 FLAG = r"--[a-z][a-z0-9-]+"
 SERVE = typer.main.get_command(app).commands["serve"]
@@ -15,7 +15,7 @@ OURS = {name for parameter in SERVE.params for name in parameter.opts}
 
 
 def test_each_flag_of_the_table_is_answered_as_its_row_says():
-    page = (Path(__file__).parents[3] / "docs/moving.md").read_text()
+    page = (ROOT / "docs/moving.md").read_text()
     rows = [line.strip("|").rpartition("|") for line in page.split("## Flags")[1].split("\n## ")[0].splitlines()]
     table = {flag: ours for theirs, _, ours in rows for flag in re.findall(FLAG, theirs) if flag not in OURS}
     assert table.keys() == BY_FLAG.keys()

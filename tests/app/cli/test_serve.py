@@ -1,5 +1,4 @@
 import inspect
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -11,6 +10,7 @@ from loramux.app.cli.main import app
 from loramux.app.cli.serve import serve
 from loramux.app.common.messages import EngineSettings
 from loramux.app.common.settings import Settings
+from tests.support.paths import ROOT
 
 FLAGS = {name: flag.default for name, flag in inspect.signature(serve).parameters.items() if name != "context"}
 
@@ -23,7 +23,7 @@ def test_every_setting_has_a_flag_with_its_default():
 
 
 def test_every_flag_is_documented():
-    page = (Path(__file__).parents[3] / "docs/deploy.md").read_text()
+    page = (ROOT / "docs/deploy.md").read_text()
     assert [name for name in FLAGS if name != "model" and f"`--{name.replace('_', '-')}" not in page] == []
 
 

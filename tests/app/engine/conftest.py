@@ -1,8 +1,8 @@
 import pytest
 
 from loramux.app.common.messages import EngineSettings
-from tests.engines import Harness
-from tests.tiny import make_adapter
+from tests.support.engine.harness import Harness
+from tests.support.models.tiny import make_adapter
 
 
 @pytest.fixture(scope="module")

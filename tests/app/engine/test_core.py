@@ -9,8 +9,8 @@ from loramux.app.common.messages import Cancel, EngineSettings
 from loramux.app.engine.span import PAGE_SIZE
 from loramux.lora import pool
 from loramux.lora.extents import aligned
-from tests.engines import Harness
-from tests.tiny import VOCAB, load_oracle, make_adapter, oracle_logprobs
+from tests.support.engine.harness import Harness
+from tests.support.models.tiny import VOCAB, load_oracle, make_adapter, oracle_logprobs
 
 RANKS = {"r1": 1, "r7": 7, "r16": 16, "r64": 64}
 NAMES = [None, *RANKS]

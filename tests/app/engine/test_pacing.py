@@ -6,7 +6,7 @@ import pytest
 
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine import core, pacing
-from tests.engines import Harness
+from tests.support.engine.harness import Harness
 
 STEP = 0.008
 

@@ -15,8 +15,8 @@ import openai
 import psutil
 import pytest
 
-from tests.app.registry.rig import variant
-from tests.fleets import (
+from tests.support.models.tiny import load_oracle, make_adapter, make_model, make_tokenizer, oracle_logprobs
+from tests.support.server.fleets import (
     HOLDS_A_THIRD,
     by_replica,
     confined,
@@ -29,9 +29,9 @@ from tests.fleets import (
     url_of,
     zipf,
 )
-from tests.services import redis_server
-from tests.serving import ADMIN_KEY, wait_until
-from tests.tiny import load_oracle, make_adapter, make_model, make_tokenizer, oracle_logprobs
+from tests.support.server.registry_rig import variant
+from tests.support.server.services import redis_server
+from tests.support.server.serving import ADMIN_KEY, wait_until
 
 pytestmark = pytest.mark.fleet
 

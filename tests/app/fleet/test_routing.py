@@ -19,9 +19,9 @@ from loramux.app.fleet.policy import Policy
 from loramux.app.fleet.start import check_fleet, confine
 from loramux.app.registry.cache.residency import replica_key
 from loramux.app.server.launch import CannotStart
-from tests.app.registry.rig import until
-from tests.fleets import zipf
-from tests.services import redis_server
+from tests.support.server.fleets import zipf
+from tests.support.server.registry_rig import until
+from tests.support.server.services import redis_server
 
 IDS = [f"adapter-{number}" for number in range(96)]
 IDLE = {"a": 0, "b": 0, "c": 0}

@@ -5,9 +5,9 @@ import os
 
 import psutil
 
-from tests.fleets import by_replica, engine_of, replicas_of, serve_fleet
-from tests.serving import wait_until
-from tests.tiny import make_adapter
+from tests.support.models.tiny import make_adapter
+from tests.support.server.fleets import by_replica, engine_of, replicas_of, serve_fleet
+from tests.support.server.serving import wait_until
 
 LATE_AGENTS = """
 import os, sys, time

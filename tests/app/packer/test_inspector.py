@@ -17,10 +17,10 @@ from loramux.lora.adapter import AdapterRejected
 from loramux.lora.packed import packed_size
 from loramux.lora.reader import compared_modules
 from loramux.lora.saved import open_adapter
-from tests.adapters import read_adapter
-from tests.images import make_seeing
-from tests.kinds import INVOCATION, KINDS, edit_config, edit_tensors
-from tests.tiny import EOS, VOCAB, load_oracle, make_model
+from tests.support.adapters.kinds import INVOCATION, KINDS, edit_config, edit_tensors
+from tests.support.adapters.reading import read_adapter
+from tests.support.models.images import make_seeing
+from tests.support.models.tiny import EOS, VOCAB, load_oracle, make_model
 
 TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 

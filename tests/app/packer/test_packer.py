@@ -17,8 +17,8 @@ from loramux.app.common.messages import EngineSettings
 from loramux.app.registry.packer.client import Packer
 from loramux.base_model.checkpoint import Checkpoint
 from loramux.lora.packed import pack, packed_size
-from tests.adapters import read_adapter
-from tests.kinds import KINDS, edit_tensors
+from tests.support.adapters.kinds import KINDS, edit_tensors
+from tests.support.adapters.reading import read_adapter
 
 EXTENT = 1 << 20
 

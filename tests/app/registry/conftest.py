@@ -9,10 +9,10 @@ from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings, Failure
 from loramux.app.engine.client import EngineClient
 from loramux.app.registry.packer.client import Packer
-from tests.app.registry.rig import ARENA, KEEP, PROMPT, TENANT_KEY, Replicas, Rig, variant
-from tests.services import redis_server, s3_server, without_cloud_settings
-from tests.serving import serve
-from tests.tiny import load_oracle, make_adapter, oracle_logprobs
+from tests.support.models.tiny import load_oracle, make_adapter, oracle_logprobs
+from tests.support.server.registry_rig import ARENA, KEEP, PROMPT, TENANT_KEY, Replicas, Rig, variant
+from tests.support.server.services import redis_server, s3_server, without_cloud_settings
+from tests.support.server.serving import serve
 
 
 @pytest.fixture(scope="session")

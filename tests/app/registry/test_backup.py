@@ -11,7 +11,7 @@ from loramux.app.registry.store.objects import open_objects
 from loramux.app.registry.store.ownership import read_marker
 from loramux.app.registry.store.store import Store
 from loramux.app.registry.store.sweeper import sweep
-from tests.app.registry.rig import refused, stored_folders, sweep_all
+from tests.support.server.registry_rig import refused, stored_folders, sweep_all
 
 pytestmark = pytest.mark.anyio
 

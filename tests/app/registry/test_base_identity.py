@@ -10,8 +10,8 @@ from transformers import AutoConfig
 
 from loramux.app.registry.store.base_identity import identify_base
 from loramux.app.registry.store.base_samples import first_difference, sample_base
-from tests.checkpoints import FORMATS, write_quantized
-from tests.tiny import load_oracle, make_model
+from tests.support.models.checkpoints import FORMATS, write_quantized
+from tests.support.models.tiny import load_oracle, make_model
 
 TUNED = "model.layers.1.self_attn.v_proj.weight"
 EMBEDDING = torch.randn(100, 8, generator=torch.Generator().manual_seed(0))

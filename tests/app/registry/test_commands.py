@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 from loramux.app.cli.importer import find_adapters
 from loramux.app.cli.main import app
 from loramux.app.registry.store.ids import encode_id
-from tests.services import free_ports
-from tests.serving import ADMIN_KEY
+from tests.support.server.services import free_ports
+from tests.support.server.serving import ADMIN_KEY
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -14,7 +13,8 @@ from structlog.testing import capture_logs
 from loramux.app.registry.store import bucket as bucket_module
 from loramux.app.registry.store import store as store_module
 from loramux.app.registry.store.sweeper import sweep
-from tests.app.registry.rig import Relay, refused, stored_folders, sweep_all, tree, until
+from tests.support.paths import ROOT
+from tests.support.server.registry_rig import Relay, refused, stored_folders, sweep_all, tree, until
 
 pytestmark = pytest.mark.anyio
 
@@ -23,9 +23,7 @@ async def interrupt(rig, mode, stores, adapters, wrapper=()):
     summary = msgspec.json.encode(await rig.packer.inspect(adapters[0]))
     command = [*wrapper, sys.executable, "-m", "tests.app.registry.interrupted", mode, stores]
     command += [rig.settings.model_folder, summary, *adapters[:2]]
-    done = await asyncio.to_thread(
-        subprocess.run, command, cwd=Path(__file__).parents[3], capture_output=True, text=True
-    )
+    done = await asyncio.to_thread(subprocess.run, command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
 

@@ -6,9 +6,9 @@ import zlib
 import pytest
 from msgspec.structs import replace
 
-from tests.app.registry.handmade import CONFIG, PAIR, TEMPLATE, safetensors, write
-from tests.app.registry.rig import PROMPT, refused, stored_folders, sweep_all, tree
-from tests.tiny import load_oracle, oracle_logprobs
+from tests.support.adapters.handmade import CONFIG, PAIR, TEMPLATE, safetensors, write
+from tests.support.models.tiny import load_oracle, oracle_logprobs
+from tests.support.server.registry_rig import PROMPT, refused, stored_folders, sweep_all, tree
 
 pytestmark = pytest.mark.anyio
 

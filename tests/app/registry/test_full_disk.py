@@ -7,8 +7,8 @@ from itertools import count
 
 import pytest
 
-from tests.app.registry.rig import TENANT_KEY, ask, upload
-from tests.serving import serve, wait_until
+from tests.support.server.registry_rig import TENANT_KEY, ask, upload
+from tests.support.server.serving import serve, wait_until
 
 PRIVATE = "unshare", "--user", "--map-root-user", "--mount"
 

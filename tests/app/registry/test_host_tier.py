@@ -10,8 +10,8 @@ from loramux.app.common.errors import Problem
 from loramux.app.registry.cache import host_tier
 from loramux.app.registry.cache.host_tier import HostTier
 from loramux.lora.extents import ALIGNMENT, aligned
-from tests.app.registry.rig import refused, until
-from tests.tiny import make_adapter
+from tests.support.models.tiny import make_adapter
+from tests.support.server.registry_rig import refused, until
 
 pytestmark = pytest.mark.anyio
 

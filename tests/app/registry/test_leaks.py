@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from loramux.app.common.errors import Problem
-from tests.app.registry.rig import refused, sweep_all, tree, until
-from tests.tiny import make_adapter
+from tests.support.models.tiny import make_adapter
+from tests.support.server.registry_rig import refused, sweep_all, tree, until
 
 pytestmark = pytest.mark.anyio
 ROUNDS, WARM_UP, WORKERS = 10_000, 400, 8

@@ -8,9 +8,9 @@ import pytest
 
 from loramux.app.registry.store.hashes import BLOCK
 from loramux.app.registry.store.ids import encode_id
-from tests.app.registry.rig import KEEP, PROMPT, TENANT_KEY, ask, command, unique, upload, versions
-from tests.serving import wait_until
-from tests.tiny import load_oracle, make_adapter, oracle_logprobs
+from tests.support.models.tiny import load_oracle, make_adapter, oracle_logprobs
+from tests.support.server.registry_rig import KEEP, PROMPT, TENANT_KEY, ask, command, unique, upload, versions
+from tests.support.server.serving import wait_until
 
 WEIGHTS = "adapter_model.safetensors"
 

@@ -6,8 +6,8 @@ from glob import glob
 
 import pytest
 
-from tests.app.registry.rig import PROMPT, variant
-from tests.serving import ADMIN_KEY, wait_until
+from tests.support.server.registry_rig import PROMPT, variant
+from tests.support.server.serving import ADMIN_KEY, wait_until
 
 SWAPS = 1000
 

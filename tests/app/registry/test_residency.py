@@ -6,8 +6,8 @@ import pytest
 import redis
 
 from loramux.app.registry.cache import residency
-from tests.app.registry.rig import until
-from tests.services import redis_server
+from tests.support.server.registry_rig import until
+from tests.support.server.services import redis_server
 
 pytestmark = pytest.mark.anyio
 

@@ -19,10 +19,10 @@ import pytest
 from msgspec.structs import replace
 
 from loramux.app.registry.store.base_identity import identify_base
-from tests.app.registry.handmade import CONFIG, PAIR, safetensors, write
-from tests.app.registry.rig import PROMPT, ask, command, refused, versions
-from tests.serving import serve
-from tests.tiny import load_oracle, oracle_logprobs
+from tests.support.adapters.handmade import CONFIG, PAIR, safetensors, write
+from tests.support.models.tiny import load_oracle, oracle_logprobs
+from tests.support.server.registry_rig import PROMPT, ask, command, refused, versions
+from tests.support.server.serving import serve
 
 
 def weights(number):

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from loramux.app.registry.store.staging import Draft
-from tests.app.registry.handmade import write
-from tests.app.registry.rig import refused, stored_folders, sweep_all, tree
+from tests.support.adapters.handmade import write
+from tests.support.server.registry_rig import refused, stored_folders, sweep_all, tree
 
 pytestmark = pytest.mark.anyio
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

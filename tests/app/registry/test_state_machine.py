@@ -12,7 +12,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.registry.store import folder as folder_module
 from loramux.app.registry.store.ids import encode_id
 from loramux.app.registry.store.sweeper import sweep
-from tests.app.registry.rig import stored_folders, sweep_all
+from tests.support.server.registry_rig import stored_folders, sweep_all
 
 pytestmark = pytest.mark.anyio
 KEEP = 3

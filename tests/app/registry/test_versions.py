@@ -18,8 +18,8 @@ from loramux.app.registry.store.hashes import BLOCK, describe_bytes
 from loramux.app.registry.store.ids import decode_id, encode_id
 from loramux.app.registry.store.staging import Staging
 from loramux.app.registry.store.sweeper import sweep
-from tests.app.registry.rig import refused, stored_folders, sweep_all, tree, variant
-from tests.tiny import make_model, make_tokenizer
+from tests.support.models.tiny import make_model, make_tokenizer
+from tests.support.server.registry_rig import refused, stored_folders, sweep_all, tree, variant
 
 pytestmark = pytest.mark.anyio
 

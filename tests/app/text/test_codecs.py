@@ -15,8 +15,8 @@ from loramux.app.common.errors import Problem
 from loramux.app.tokenizer.codec import Chat, Codec
 from loramux.app.tokenizer.codecs import Codecs
 from loramux.app.tokenizer.sandbox import Sandbox
-from tests.templates import NAMED, save_templates
-from tests.tiny import EOS, TEMPLATE, VOCAB, make_tokenizer
+from tests.support.models.templates import NAMED, save_templates
+from tests.support.models.tiny import EOS, TEMPLATE, VOCAB, make_tokenizer
 
 HI = Chat([{"role": "user", "content": "hi"}])
 

@@ -13,7 +13,7 @@ from loramux.app.common.messages import Grammar, Logprob, Output
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.tokenizer.codec import Chat, Codec
 from loramux.app.tokenizer.detokenizer import Detokenizer, StopStrings
-from tests.tiny import make_tokenizer
+from tests.support.models.tiny import make_tokenizer
 
 TEXT = "naïve 日本語 🙂🙂 é  two  spaces\n"
 

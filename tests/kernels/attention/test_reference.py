@@ -9,8 +9,8 @@ import torch
 
 from loramux.kernels.attention import reference
 from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
-from tests.serving import serve
-from tests.tiny import make_model
+from tests.support.models.tiny import make_model
+from tests.support.server.serving import serve
 
 
 @pytest.mark.parametrize("seed", range(20))

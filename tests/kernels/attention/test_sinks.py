@@ -8,7 +8,7 @@ import torch
 
 from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
 from loramux.kernels.attention.reference import TorchAttention
-from tests.numerics import DEVICE, DTYPE, assert_near, normal
+from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near, normal
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 from loramux.kernels.attention.sinks import apply_sinks

@@ -8,7 +8,7 @@ pytest.importorskip("triton", reason="Triton has no build for this platform")
 from loramux.kernels.operands import HeadLayout, Input, Norm, OutputNorm, QkvTarget
 from loramux.kernels.ops import Kernels, triton_kernels
 from loramux.kernels.platform import Platform
-from tests.numerics import DEVICE, DTYPE, assert_near, dequantize, normal
+from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near, dequantize, normal
 
 TOKENS = 3
 OURS, REFERENCE = triton_kernels(), Kernels()

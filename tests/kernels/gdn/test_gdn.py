@@ -8,8 +8,8 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import causal_conv1d_fn, torch
 
 from loramux.kernels.gdn.operands import GDNShape, GDNTensors
 from loramux.kernels.gdn.reference import TorchGDN
-from tests.hybrids import delta_step
-from tests.numerics import DEVICE, assert_near, normal
+from tests.support.kernels.numerics import DEVICE, assert_near, normal
+from tests.support.models.hybrids import delta_step
 
 SHAPE = GDNShape(16, 32, 128, 128, 4) if DEVICE.type == "cuda" else GDNShape(1, 2, 16, 16, 4)
 STEP = [  # new tokens, then the slots to read, write and fork, and the tokens before the fork

@@ -9,7 +9,7 @@ from loramux.kernels.gemm.reference import fp8_gemm
 from loramux.kernels.gemm.rescale import rescale
 from loramux.kernels.operands import Input
 from loramux.kernels.tuning.fp8_gemm import Fp8Launch, fp8_choices
-from tests.numerics import DEVICE, DTYPE, assert_near, normal
+from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near, normal
 
 
 def check_gemm(tokens, outputs, inputs, multiply):

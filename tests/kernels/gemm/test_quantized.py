@@ -7,8 +7,8 @@ import torch
 
 from loramux.kernels.gemm import packing, reference
 from loramux.kernels.operands import Input
-from tests.numerics import DEVICE, DTYPE, assert_near, normal
-from tests.support.random_weights import random_blocks, random_weight
+from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near, normal
+from tests.support.kernels.random_weights import random_blocks, random_weight
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 from loramux.kernels.gemm import weight_only

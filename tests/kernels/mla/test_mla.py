@@ -22,9 +22,9 @@ from loramux.lora.adapter import Adapter, Pair, SiteUpdate
 from loramux.lora.backends.backend import Capacity, Segment
 from loramux.lora.backends.torch_backend import TorchBackend
 from loramux.lora.backends.triton_backend import TritonBackend
-from tests.numerics import DEVICE, DTYPE, assert_near, normal
-from tests.support.arena import place, segments_of
-from tests.support.lora_layers import few_thread_blocks  # noqa: F401
+from tests.support.kernels.arena import place, segments_of
+from tests.support.kernels.lora_layers import few_thread_blocks  # noqa: F401
+from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near, normal
 
 REAL = DEVICE.type == "cuda"
 LITE = LatentAttention("at", 64, "norm", 16, None, 512, 128, 128, Rotary(64, {}), True, 1.0, False)

@@ -13,10 +13,10 @@ from loramux.kernels.moe.operands import Experts, Routing
 from loramux.kernels.operands import Input
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
-from tests.adapters import read_adapter
-from tests.experts import EVERYTHING_APART, Apart, make_mixture
-from tests.numerics import DEVICE, DTYPE, FP8_ROUNDING, ROUNDING, assert_near, normal
-from tests.support.interpreter import tensor_core_sums  # noqa: F401
+from tests.support.adapters.reading import read_adapter
+from tests.support.kernels.interpreter import tensor_core_sums  # noqa: F401
+from tests.support.kernels.numerics import DEVICE, DTYPE, FP8_ROUNDING, ROUNDING, assert_near, normal
+from tests.support.models.experts import EVERYTHING_APART, Apart, make_mixture
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 from benchmarks.expert_rig import FORMS, ExpertRig, Ranks, Shape, random_stack
@@ -27,8 +27,8 @@ from loramux.kernels.moe.grouped_gemm import grouped_gemm
 from loramux.kernels.moe.routing import partial_logits, route
 from loramux.kernels.moe.sorting import sort_assignments
 from loramux.kernels.tuning import moe
-from tests.support.arena import place, segments_of
-from tests.support.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
+from tests.support.kernels.arena import place, segments_of
+from tests.support.kernels.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("few_thread_blocks")
 SHAPE = Shape(hidden=144, width=48, experts=5, top=2)

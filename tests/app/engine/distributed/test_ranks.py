@@ -10,16 +10,16 @@ from msgspec.structs import replace
 
 from loramux.app.common.messages import Cancel, Drop, EngineSettings, Pin, Unpin
 from loramux.base_model.checkpoint import Checkpoint
-from tests import families
-from tests.adapters import read_adapter
-from tests.checkpoints import FORMATS, WHOLE_BLOCKS, scheme, schemes, write_quantized
-from tests.constraints import grammar
-from tests.engines import Harness, Result
-from tests.experts import EVERYTHING, EVERYTHING_APART, MODELS, Apart, make_mixture
-from tests.kinds import KINDS, Kind
-from tests.ranks import group_of
-from tests.speculation import FEW, guess_at_any_cost, spell
-from tests.tiny import EOS
+from tests.support.adapters.kinds import KINDS, Kind
+from tests.support.adapters.reading import read_adapter
+from tests.support.engine.constraints import grammar
+from tests.support.engine.harness import Harness, Result
+from tests.support.engine.ranks import group_of
+from tests.support.engine.speculation import FEW, guess_at_any_cost, spell
+from tests.support.models import families
+from tests.support.models.checkpoints import FORMATS, WHOLE_BLOCKS, scheme, schemes, write_quantized
+from tests.support.models.experts import EVERYTHING, EVERYTHING_APART, MODELS, Apart, make_mixture
+from tests.support.models.tiny import EOS
 
 TOLERANCE = 1e-4
 ON_REQUEST = pytest.mark.ranks

@@ -11,13 +11,13 @@ from loramux.app.engine.core import EngineCore
 from loramux.app.engine.runner.memory import layer_costs
 from loramux.app.engine.structured_output import client
 from loramux.base_model.config import ModelRejected
-from tests.constraints import grammar, oracle_embedding
-from tests.families import make_family
-from tests.gemma import text_config, write_gemma
-from tests.hybrids import LINEAR, hybrid_config, make_hybrid
-from tests.kinds import KINDS, Kind
-from tests.support.scored_runs import SCORED, TOLERANCE, error, start
-from tests.tiny import load_oracle, make_adapter
+from tests.support.adapters.kinds import KINDS, Kind
+from tests.support.engine.constraints import grammar, oracle_embedding
+from tests.support.engine.scored_runs import SCORED, TOLERANCE, error, start
+from tests.support.models.families import make_family
+from tests.support.models.gemma import text_config, write_gemma
+from tests.support.models.hybrids import LINEAR, hybrid_config, make_hybrid
+from tests.support.models.tiny import load_oracle, make_adapter
 
 MODELS = {
     "windows alone": lambda folder: make_family(folder, "mistral", sliding_window=17),

@@ -8,8 +8,8 @@ from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.kv_cache.budget import LEAST_STATES, Costs, divide
 from loramux.app.engine.span import PAGE_SIZE, pages_for
 from loramux.base_model.config import ModelRejected
-from tests.pools import Shelf
-from tests.scheduling import VOCAB, Simulation, expected_tokens
+from tests.support.engine.pools import Shelf
+from tests.support.engine.scheduling import VOCAB, Simulation, expected_tokens
 
 KINDS = {"window": {"window": 40, "window_pages": 80}, "state": {"states": 24}}
 

@@ -9,17 +9,17 @@ import torch
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.base_model.config import ModelRejected
-from tests.batches import NEIGHBOURS, Batches
-from tests.checkpoints import WHOLE_BLOCKS, write_quantized
-from tests.engines import Harness
-from tests.experts import EVERYTHING, make_mixture
-from tests.gemma import text_config, write_gemma
-from tests.gpt_oss import make_gpt_oss
-from tests.hybrids import make_hybrid
-from tests.kinds import KINDS, Kind
-from tests.latent import make_latent
-from tests.serving import serve
-from tests.tiny import oracle_logprobs
+from tests.support.adapters.kinds import KINDS, Kind
+from tests.support.engine.batches import NEIGHBOURS, Batches
+from tests.support.engine.harness import Harness
+from tests.support.models.checkpoints import WHOLE_BLOCKS, write_quantized
+from tests.support.models.experts import EVERYTHING, make_mixture
+from tests.support.models.gemma import text_config, write_gemma
+from tests.support.models.gpt_oss import make_gpt_oss
+from tests.support.models.hybrids import make_hybrid
+from tests.support.models.latent import make_latent
+from tests.support.models.tiny import oracle_logprobs
+from tests.support.server.serving import serve
 
 SIZES = {"kv_memory": 1 << 18, "adapter_memory": 4 << 20, "max_running": 8, "max_step_tokens": 64}
 SIXTEEN_BITS = {

@@ -8,10 +8,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModel
 
 from loramux.app.common.messages import EngineSettings
-from tests.constraints import oracle_embedding
-from tests.engines import Harness
-from tests.kinds import KINDS, Kind, misscaled
-from tests.tiny import PROJECTIONS, oracle_logprobs, perturb
+from tests.support.adapters.kinds import KINDS, Kind, misscaled
+from tests.support.engine.constraints import oracle_embedding
+from tests.support.engine.harness import Harness
+from tests.support.models.tiny import PROJECTIONS, oracle_logprobs, perturb
 
 CHOSEN = {name: KINDS[name] for name in ("rank_7", "dora", "saved_norms", "added_saved", "alora")} | {None: Kind()}
 PAGE_BYTES = 8192

@@ -8,9 +8,9 @@ from transformers.generation import logits_process as processors
 
 from loramux.app.common.messages import EngineSettings
 from loramux.app.tokenizer.generation_config import read_generation_config
-from tests.engines import Harness
-from tests.speculation import FEW, LETTERS, guess_at_any_cost, spell
-from tests.tiny import load_oracle, make_model, oracle_logprobs
+from tests.support.engine.harness import Harness
+from tests.support.engine.speculation import FEW, LETTERS, guess_at_any_cost, spell
+from tests.support.models.tiny import load_oracle, make_model, oracle_logprobs
 
 CUDA = torch.cuda.is_available()
 NEAR_TIE = 0.25 if CUDA else 1e-3  # in logprob: rounding may put either token first

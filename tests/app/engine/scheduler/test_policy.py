@@ -6,8 +6,8 @@ import pytest
 
 from loramux.app.common.messages import PlacedImage
 from loramux.app.engine.scheduler.encoder_cache import ImageLimits
-from tests.pools import Shelf
-from tests.scheduling import VOCAB, Simulation, expected_tokens
+from tests.support.engine.pools import Shelf
+from tests.support.engine.scheduling import VOCAB, Simulation, expected_tokens
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import pytest
 from loramux.app.common.messages import Pin
 from loramux.app.engine.span import window_reach
 from loramux.lora import pool as pool_module
-from tests.pools import Shelf
-from tests.scheduling import VOCAB, Simulation, expected_tokens
+from tests.support.engine.pools import Shelf
+from tests.support.engine.scheduling import VOCAB, Simulation, expected_tokens
 
 SEEDS = 80
 

@@ -12,10 +12,10 @@ from loramux.app.engine import core
 from loramux.app.engine.spec_decode.ngram_proposer import NgramProposer
 from loramux.app.engine.structured_output import client
 from loramux.base_model.config import ModelRejected
-from tests.constraints import grammar
-from tests.families import GEMMA, KINDS, longrope, make_family
-from tests.speculation import FEW, LETTERS, guess_at_any_cost, spell
-from tests.tiny import EOS, load_oracle, make_adapter, oracle_logprobs
+from tests.support.engine.constraints import grammar
+from tests.support.engine.speculation import FEW, LETTERS, guess_at_any_cost, spell
+from tests.support.models.families import GEMMA, KINDS, longrope, make_family
+from tests.support.models.tiny import EOS, load_oracle, make_adapter, oracle_logprobs
 
 PAGE_BYTES = 8192
 A, B, C = LETTERS

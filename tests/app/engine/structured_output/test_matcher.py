@@ -9,8 +9,8 @@ from loramux.app.common.errors import Problem
 from loramux.app.engine.structured_output import matcher
 from loramux.app.engine.structured_output.matcher import CompiledGrammar, Matcher, load_vocabulary
 from loramux.app.engine.structured_output.protocol import Start
-from tests.constraints import grammar
-from tests.tiny import VOCAB, make_tokenizer
+from tests.support.engine.constraints import grammar
+from tests.support.models.tiny import VOCAB, make_tokenizer
 
 
 def test_a_sequence_is_not_failed_by_the_lexer_states_of_the_others(model_folder, monkeypatch):

@@ -10,8 +10,8 @@ import torch
 from loramux.app.common.messages import Cancel
 from loramux.app.engine import core
 from loramux.app.engine.structured_output import client
-from tests.constraints import allowed, grammar, text_of
-from tests.tiny import EOS, VOCAB, load_oracle, oracle_logprobs
+from tests.support.engine.constraints import allowed, grammar, text_of
+from tests.support.models.tiny import EOS, VOCAB, load_oracle, oracle_logprobs
 
 PAGE_BYTES = 8192
 PATTERNS = [r"[a-f]{20,40}", r"(yes|no|maybe)(, [0-9]{1,3}){6}\.", r'"[ -~]{30}"', r"([A-Z][a-z]+ ){9}"]

@@ -1,0 +1,32 @@
+"""On a GPU, gpt-oss at its real widths, with two layers and fewer experts."""
+
+import pytest
+import torch
+
+from tests.support.engine.parity import attend_as_if_full, check_parity
+from tests.support.models.experts import ATTENTION, ROUTERS, STACKS, Eager, stacked
+from tests.support.models.gpt_oss import make_gpt_oss, to_mxfp4
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICE = "cuda"
+SHAPE = {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8}
+SHAPE |= {"head_dim": 64, "sliding_window": 128, "num_local_experts": 6}
+LENGTH = 300
+# Strong, so that a tenth of the effect stands out of rounding; but not on q, k and the router, where that makes chaos.
+STRONG = {"lora_alpha": 64, "alpha_pattern": {"(q|k)_proj|weight": 8}}
+
+
+class Decoded(Eager):
+    def base(self, model_folder, dtype, device):
+        return super().base(model_folder.with_name("plain"), dtype, device)
+
+
+@pytest.mark.parametrize("form", ["mxfp4", "bfloat16"])
+def test_adapters_and_base_rows_in_one_batch(tmp_path, monkeypatch, form):
+    with torch.device(DEVICE):
+        model = make_gpt_oss(tmp_path / "plain", torch.bfloat16, **SHAPE)
+    if form == "mxfp4":
+        model = to_mxfp4(model, tmp_path / form, DEVICE)
+        attend_as_if_full(monkeypatch)
+    strong = Decoded(stacked(*STACKS, *ROUTERS, target_modules=ATTENTION, **STRONG))
+    check_parity(f"gpt-oss in {form}", model, strong, {}, DEVICE, Decoded, LENGTH)

@@ -1,0 +1,137 @@
+"""An engine in this process, with adapter folders packed into its host memory."""
+
+import itertools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from loramux.app.common.messages import EngineRequest, EngineSettings, Failure, HostAdapter, Logprob
+from loramux.app.common.sampling_params import SamplingParams
+from loramux.app.engine.core import EngineCore
+from loramux.base_model.checkpoint import Checkpoint
+from loramux.lora import ends
+from loramux.lora.extents import aligned
+from loramux.lora.packed import pack, packed_size
+from tests.support.adapters.reading import read_adapter
+
+
+@dataclass
+class Result:
+    """All of one sequence's Outputs, joined."""
+
+    request: EngineRequest
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Logprob] = field(default_factory=list)
+    prompt_scores: list[Logprob] | None = None
+    cached_tokens: int = 0
+    accepted_tokens: int = 0
+    finish: str | None = None
+    failure: Failure | None = None
+    embedding: torch.Tensor | None = None
+
+    @property
+    def ids(self):
+        return self.request.input_ids + self.tokens
+
+    @property
+    def logprobs(self):
+        """Of the last len(logprobs) of `ids`: the prompt's but the first, if asked for, and then the reply's."""
+        return torch.tensor([score.logprob for score in (self.prompt_scores or []) + self.scores])
+
+    def expected(self, oracle_logprobs):
+        """The same from an oracle's [len(ids), vocab], as `tiny.oracle_logprobs(oracle, result.ids)` gives it."""
+        chosen = oracle_logprobs[:-1].gather(1, torch.tensor(self.ids[1:])[:, None])[:, 0]
+        return chosen[len(chosen) - len(self.logprobs) :]
+
+
+class Harness:
+    """harness = Harness(EngineSettings(model_folder=...), {"a": folder})
+    [result] = harness.run([harness.request([0, 5, 6], "a", max_new_tokens=4, logprobs=True)])
+    """
+
+    def __init__(self, settings: EngineSettings, adapters=None, overlap=None, ranks=None):
+        """`adapters` maps names to PEFT folders, or to Adapters that have been read already. See also ranks.py."""
+        checkpoint, dtype = Checkpoint(Path(settings.model_folder), settings.quantize), getattr(torch, settings.dtype)
+        read = {
+            name: read_adapter(Path(each), checkpoint, settings.max_rank) if isinstance(each, str | Path) else each
+            for name, each in (adapters or {}).items()
+        }
+        self.adapters, self.vocab_sizes, offset = {}, {None: checkpoint.config.vocab_size}, 0
+        for name, adapter in read.items():
+            self.adapters[name] = HostAdapter(name, offset, packed_size(adapter, checkpoint.sites, dtype))
+            self.vocab_sizes[name] = ends.vocab_size(adapter.ends, checkpoint.config.vocab_size)
+            offset += aligned(self.adapters[name].size)
+        self.host = torch.zeros(max(offset, 1), dtype=torch.uint8, pin_memory=settings.device == "cuda")
+        if ranks:
+            self.host = ranks.host
+        for name, place in self.adapters.items():
+            pack(read[name], checkpoint.sites, dtype, self.host[place.offset : place.offset + place.size])
+        self.engine = ranks.engine(settings, overlap) if ranks else EngineCore(settings, self.host, overlap)
+        self.results = {}
+        self.load = None
+        self.evicted = []
+        self._ids = itertools.count(1)
+
+    def request(
+        self,
+        input_ids,
+        adapter=None,
+        *,
+        adapter_start=0,
+        cache_salt="",
+        grammar=None,
+        pooling=None,
+        images=(),
+        n=1,
+        tenant="",
+        **sampling,
+    ):
+        return EngineRequest(
+            id=min(itertools.islice(self._ids, n)),
+            n=n,
+            tenant=tenant,
+            input_ids=list(input_ids),
+            sampling=SamplingParams(**{"max_new_tokens": 0 if pooling else 8} | sampling),
+            vocab_size=self.vocab_sizes[adapter],
+            adapter=None if adapter is None else self.adapters[adapter],
+            adapter_start=adapter_start,
+            cache_salt=cache_salt,
+            grammar=grammar,
+            pooling=pooling,
+            images=list(images),
+        )
+
+    def submit(self, request):
+        """Returns its first choice. `results` has them all."""
+        self.results |= {id: Result(request) for id in request.ids}
+        self.engine.handle(request)
+        return self.results[request.id]
+
+    def step(self):
+        report = self.engine.step()
+        self.load = report.load
+        self.evicted += report.evicted
+        for output in report.outputs:
+            result = self.results[output.id]
+            assert result.finish is None, "an Output came after the last"
+            result.tokens += output.tokens
+            result.accepted_tokens += len(output.tokens[1:])
+            result.scores += output.scores or []
+            if output.prompt_scores is not None:
+                for id in result.request.ids:
+                    assert self.results[id].prompt_scores is None, "the prompt's scores came twice"
+                    self.results[id].prompt_scores = output.prompt_scores
+            if output.embedding:
+                result.embedding = torch.frombuffer(bytearray(output.embedding), dtype=torch.float32)
+            if output.finish:
+                result.finish, result.failure = output.finish, output.failure
+                result.cached_tokens = output.cached_tokens
+        return report
+
+    def run(self, requests=()):
+        """Submit all at once, and step until the engine is idle."""
+        results = [self.submit(request) for request in requests]
+        while self.engine.busy:
+            self.step()
+        return results

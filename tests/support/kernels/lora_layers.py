@@ -1,0 +1,74 @@
+"""Random adapters, and whole layers run with a LoRA backend, to compare one backend with another."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from loramux.base_model.state import Paged
+from loramux.kernels.tuning.lora import tiling_for
+from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from tests.support.kernels.numerics import DEVICE, normal
+
+TOKENS = 5
+
+
+def random_adapter(sites, rank, rng, general):
+    """A plain one has every pair. A general one lacks some, and has ranks that differ, gains, biases and norms."""
+
+    def maybe(value):
+        return value if general and rng.random() < 0.6 else None
+
+    def pair(site, width):
+        r = rng.choice([0, rank, rank, rank // 2 + 1]) if general else rank
+        if r:
+            return Pair(normal(r, site.inputs) * site.inputs**-0.5, normal(width, r) * r**-0.5, rng.uniform(0.5, 2))
+
+    return Adapter(
+        {
+            site.index: SiteUpdate(
+                tuple(pair(site, width) for width in site.widths),
+                gain=maybe(1 + normal(site.outputs).float() / 4),
+                bias=maybe(normal(site.outputs).float()),
+                norm=maybe(normal(site.norm_size)) if site.norm or site.output_norms else None,
+            )
+            for site in sites
+        }
+    )
+
+
+def few(tiling, grid=4):
+    """The interpreter takes a while for each thread block."""
+    if DEVICE.type == "cuda":
+        return tiling
+    return replace(tiling, launches={name: replace(old, grid=grid) for name, old in tiling.launches.items()})
+
+
+@pytest.fixture
+def few_thread_blocks(monkeypatch):
+    if DEVICE.type == "cpu":
+        from loramux.kernels.moe import fused, lora
+
+        monkeypatch.setattr("loramux.lora.backends.triton_backend.tiling_for", lambda *_: few(tiling_for(1), 2))
+        monkeypatch.setattr(fused, "expert_lora", lambda *args: lora.expert_lora(*args[:-1], replace(args[-1], grid=8)))
+
+
+def echo(reading, inputs, state, out, *rest):
+    """Stands for any reader: attention gets its queries back, and DeltaNet its first and last projections."""
+    inputs, width = inputs.flatten(1), out[0].numel()
+    out.copy_((inputs[:, :width] + inputs[:, -width:]).view_as(out) / 2)
+
+
+def forward(decoder, ops, everyone=None):
+    """The hidden states of TOKENS random rows, and then each layer's cache."""
+    torch.manual_seed(0)
+    places = torch.arange(TOKENS, dtype=torch.int32, device=DEVICE)
+    states = {n: normal(*state.shape(1, 16)) for n, state in decoder.states.items() if isinstance(state, Paged)}
+    batch = decoder.new_batch(places + 3, places, states, 16)
+    batch.ids.copy_(places)
+    batch.embedded.copy_(normal(*batch.embedded.shape))
+    batch = batch._replace(recurrent=dict.fromkeys(decoder.states, (None, None)))
+    if everyone:
+        decoder.forward_data_parallel(batch, ops, everyone, echo)
+    else:
+        decoder.forward(batch, ops, echo)
+    return batch.hidden, *(state.flatten(0, 2) for state in states.values())
