@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from loramux.kernels.attention.metadata import Sequences
+from loramux.kernels.attention.metadata import AttentionMetadata
 
 
 def workspace_bytes(seats: int) -> int:
@@ -32,7 +32,7 @@ class Paged(NamedTuple):
 
 
 class Recurrent(NamedTuple):
-    """Something for each sequence, held in tensors of [slots, *shape]. `Sequences.states` names a step's slots."""
+    """Something for each sequence, held in tensors of [slots, *shape]. `AttentionMetadata.states` names a step's slots."""
 
     tensors: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # the shape and type of each
 
@@ -48,7 +48,7 @@ State = Paged | Recurrent
 class Room:
     """What the engine gives to all readers."""
 
-    pages: Tensor  # the fixed buffer that every step's `Sequences.pages` starts
+    pages: Tensor  # the fixed buffer that every step's `AttentionMetadata.pages` starts
     page_size: int
     tokens: int  # of the largest step
     seats: int  # the most sequences in one
@@ -64,7 +64,7 @@ class Room:
 
 
 class Reader(Protocol):
-    def plan(self, sequences: Sequences, fixed: bool) -> None:
+    def plan(self, metadata: AttentionMetadata, fixed: bool) -> None:
         """With `fixed`, all rows decode, and a CUDA graph of so many rows can replay the calls that follow."""
 
     @property
@@ -85,9 +85,9 @@ class Readers:
         self._readers = {reading: reading.start(in_window if window else room) for reading, window in windows.items()}
         self._windows = list(windows.values())
 
-    def plan(self, sequences: Sequences, in_window: Sequences, fixed: bool = False) -> None:
+    def plan(self, metadata: AttentionMetadata, in_window: AttentionMetadata, fixed: bool = False) -> None:
         for reader, window in zip(self._readers.values(), self._windows, strict=True):
-            reader.plan(in_window if window else sequences, fixed)
+            reader.plan(in_window if window else metadata, fixed)
 
     def __call__(self, reading: Reading, *arguments: Any) -> None:
         self._readers[reading].run(*arguments)

@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from benchmarks.ordered import compile_together, timed
+from benchmarks.batch_invariant import compile_together, timed
 from benchmarks.rig import DTYPE, Timer
 from loramux.kernels.attention.auto_backend import LAUNCHES
 from loramux.kernels.attention.flashinfer_backend import FlashInferAttention
-from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
+from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from loramux.kernels.attention.triton_backend import AttentionLaunch, TritonAttention
 
 LAYERS, PAGES, TOKENS = 3, 11_000, 8192
@@ -62,7 +62,9 @@ def compare(timer, heads, kv_heads, width, cached):
         new, lengths = np.array(step, np.int32).T.copy()
         starts = np.cumsum([0, *-(-lengths // 16)], dtype=np.int32)
         for backend in backends:
-            backend.plan(Sequences(int((new == 1).sum()), new, lengths, starts, pages[: starts[-1]]), fixed=False)
+            backend.plan(
+                AttentionMetadata(int((new == 1).sum()), new, lengths, starts, pages[: starts[-1]]), fixed=False
+            )
         compile_together(*(partial(attend, backend) for backend in backends))
         print(f"| {name} |", *(f"{timed(timer, partial(attend, backend), LAYERS):.1f} |" for backend in backends))
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from loramux.kernels.attention.flashinfer_backend import FlashInferAttention
-from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
+from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from loramux.kernels.attention.triton_backend import NO_WINDOW, AttentionLaunch, TritonAttention
 from loramux.kernels.platform import Platform
 
@@ -60,9 +60,9 @@ class AutoAttention:
         self._chosen: TritonAttention | FlashInferAttention = flashinfer
         self._warm = False
 
-    def plan(self, sequences: Sequences, fixed: bool) -> None:
+    def plan(self, metadata: AttentionMetadata, fixed: bool) -> None:
         """Where all rows decode, only their number decides, so a CUDA graph always has the same kernel."""
-        decoding, new, lengths = sequences[:3]
+        decoding, new, lengths = metadata[:3]
         if decoding < self._least_rows:
             self._chosen = self._flashinfer
         elif decoding == len(new):
@@ -72,7 +72,7 @@ class AutoAttention:
             pairs = new * np.minimum(lengths - new / 2, shape.window or NO_WINDOW)
             hidden = pairs[decoding:].sum() * shape.heads <= pairs[:decoding].sum() * shape.kv_heads * BALANCE
             self._chosen = self._mixed if hidden else self._flashinfer
-        self._chosen.plan(sequences, fixed)
+        self._chosen.plan(metadata, fixed)
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
         if not self._warm:  # no dummy run at the start would compile it. Unplanned, it has no work

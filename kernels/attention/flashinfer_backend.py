@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
+from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from loramux.kernels.attention.sinks import apply_sinks
 from loramux.kernels.platform import Platform
 
@@ -22,7 +22,7 @@ class FlashInferAttention:
     """Paged attention through FlashInfer's batch decode and batch prefill wrappers."""
 
     def __init__(self, shape: AttentionShape, page_size: int, pages: Tensor, workspace: Tensor) -> None:
-        """`pages` is the fixed buffer that every step's `Sequences.pages` starts."""
+        """`pages` is the fixed buffer that every step's `AttentionMetadata.pages` starts."""
         self._shape = shape.heads, shape.kv_heads, shape.width, page_size
         self._options = {
             "q_data_type": shape.dtype,
@@ -43,8 +43,8 @@ class FlashInferAttention:
         self._decode = self._free_decode
         self._decoding = self._tokens = 0
 
-    def plan(self, sequences: Sequences, fixed: bool) -> None:
-        decoding, new, lengths, starts, pages = sequences[:5]
+    def plan(self, metadata: AttentionMetadata, fixed: bool) -> None:
+        decoding, new, lengths, starts, pages = metadata[:5]
         self._decoding, self._tokens = decoding, int(new.sum())
         in_last_page = (lengths - 1) % self._shape[-1] + 1
         if decoding:

@@ -29,7 +29,7 @@ class StateSlots(NamedTuple):
     device: Tensor  # [5, capacity]: the same buffer in every step
 
 
-class Sequences(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """A step's sequences in row order, with their page tables. The first `decoding` have one new token each."""
 
     decoding: int

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
+from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 
 COPIED_VALUES = 1 << 23  # the most of a piece's keys, unless one sequence has more
 MASK_ENTRIES = 1 << 22  # the most of a piece's tokens times its keys
@@ -46,18 +46,18 @@ class TorchAttention:
         self._page_size = page_size
         self._shape = shape
 
-    def plan(self, sequences: Sequences, fixed: bool) -> None:
+    def plan(self, metadata: AttentionMetadata, fixed: bool) -> None:
         """All layers share the indices of the first pieces. Any others are too large to keep."""
-        self._sequences, self._pieces, entries = sequences, list(self._cut(sequences)), 0
+        self._metadata, self._pieces, entries = metadata, list(self._cut(metadata)), 0
         self._kept: list[_Indices] = []
         for piece in self._pieces:
             if (entries := entries + (piece.rows.stop - piece.rows.start) * piece.keys) > MASK_ENTRIES:
                 break
             self._kept.append(self._index(piece))
 
-    def _cut(self, sequences: Sequences) -> Iterator[_AttentionPiece]:
+    def _cut(self, metadata: AttentionMetadata) -> Iterator[_AttentionPiece]:
         """Decoding rows of like length attend together, so that padding at most doubles the work."""
-        shape, lengths, decoding = self._shape, sequences.lengths.tolist(), sequences.decoding
+        shape, lengths, decoding = self._shape, metadata.lengths.tolist(), metadata.decoding
         seen = [min(length, shape.window or length) for length in lengths[:decoding]]
         most, first = min(COPIED_VALUES // (shape.kv_heads * shape.width), MASK_ENTRIES), 0
         while first < decoding:
@@ -67,7 +67,7 @@ class TorchAttention:
             yield _AttentionPiece(slice(first, end), slice(first, end), 0, longest)
             first = end
         row = decoding
-        for member, new in enumerate(sequences.new_tokens[decoding:].tolist(), decoding):
+        for member, new in enumerate(metadata.new_tokens[decoding:].tolist(), decoding):
             end, step = row + new, max(MASK_ENTRIES // lengths[member], 1)
             for start in range(row, end, step):
                 stop = min(start + step, end)
@@ -77,13 +77,13 @@ class TorchAttention:
             row = end
 
     def _index(self, piece: _AttentionPiece) -> _Indices:
-        sequences, (members, rows, later, keys) = self._sequences, piece
-        device, new = sequences.pages.device, (rows.stop - rows.start) // (members.stop - members.start)
-        lengths = torch.tensor(sequences.lengths[members] - later, device=device)[:, None]
-        starts = torch.tensor(sequences.page_starts[members], device=device)[:, None]
+        metadata, (members, rows, later, keys) = self._metadata, piece
+        device, new = metadata.pages.device, (rows.stop - rows.start) // (members.stop - members.start)
+        lengths = torch.tensor(metadata.lengths[members] - later, device=device)[:, None]
+        starts = torch.tensor(metadata.page_starts[members], device=device)[:, None]
         position = (lengths - keys).clamp(min=0) + torch.arange(keys, device=device)
         own = torch.minimum(position, lengths - 1)  # padding repeats a sequence's own last token, never another's
-        slots = sequences.pages[starts + own // self._page_size] * self._page_size + own % self._page_size
+        slots = metadata.pages[starts + own // self._page_size] * self._page_size + own % self._page_size
         query, key = (lengths - new + torch.arange(new, device=device))[:, None, :, None], position[:, None, None]
         return _Indices(rows, slots, (key <= query) & (key > query - (self._shape.window or keys)))
 

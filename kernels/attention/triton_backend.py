@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
+from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from loramux.kernels.pdl import await_inputs, pdl_options
 from loramux.kernels.platform import Platform
 
@@ -62,23 +62,23 @@ class TritonAttention:
         self._staged = torch.zeros(tokens, FIELDS.value, dtype=torch.int32, pin_memory=on_gpu)
         self._buffer = self._work = self._pages = torch.zeros_like(self._staged, device=device)
 
-    def plan(self, sequences: Sequences, fixed: bool) -> None:
+    def plan(self, metadata: AttentionMetadata, fixed: bool) -> None:
         """With `fixed`, a CUDA graph of so many tokens can replay the calls that follow.
 
         This copies from a pinned buffer: the caller waits for that copy before it plans again.
         """
-        new, together = sequences.new_tokens, self._launch.rows // self._group
+        new, together = metadata.new_tokens, self._launch.rows // self._group
         counts = -(-new // together)
         owner = np.repeat(np.arange(len(new)), counts)
         done = (np.arange(len(owner)) - (counts.cumsum() - counts)[owner]) * together
-        first_row, starts = (new.cumsum() - new)[owner] + done, sequences.skipped + sequences.lengths - new
-        first_pages = sequences.page_starts[:-1] - sequences.skipped // self._page_size  # were they all listed
+        first_row, starts = (new.cumsum() - new)[owner] + done, metadata.skipped + metadata.lengths - new
+        first_pages = metadata.page_starts[:-1] - metadata.skipped // self._page_size  # were they all listed
         position, first_page = starts[owner] + done, first_pages[owner]
         items = np.stack([first_row, np.minimum(new[owner] - done, together), position, first_page])
         staged = self._staged[: int(new.sum()) if fixed else len(owner)]
         staged.numpy()[: len(owner)] = items.T[np.argsort(-position)]  # the longest start first
         staged.numpy()[len(owner) :] = 0
-        self._work, self._pages = self._buffer[: len(staged)].copy_(staged, non_blocking=True), sequences.pages
+        self._work, self._pages = self._buffer[: len(staged)].copy_(staged, non_blocking=True), metadata.pages
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
         """As `TorchAttention`, with queries and out contiguous. Rows past the planned ones are left alone."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loramux.kernels.attention.metadata import NO_SLOT, Sequences
+from loramux.kernels.attention.metadata import NO_SLOT, AttentionMetadata
 from loramux.kernels.gdn.operands import CHUNK, LEAST_SQUARE, GDNShape, GDNTensors
 
 
@@ -22,20 +22,20 @@ class TorchGDN:
         self._shape = shape
         self._sequences: list[list[int]] = []
 
-    def plan(self, sequences: Sequences, fixed: bool = False) -> None:
-        assert sequences.states
-        columns = zip(sequences.states.host.T.tolist(), sequences.new_tokens.tolist(), strict=True)
+    def plan(self, metadata: AttentionMetadata, fixed: bool = False) -> None:
+        assert metadata.states
+        columns = zip(metadata.states.host.T.tolist(), metadata.new_tokens.tolist(), strict=True)
         self._sequences = [[*slots, new] for slots, new in columns]
 
-    def run(self, y: Tensor, layer: GDNTensors, out: Tensor) -> None:
+    def run(self, y: Tensor, tensors: GDNTensors, out: Tensor) -> None:
         """y is [tokens, all projections], and out [tokens, heads, width]."""
-        shape, (_, _, windows, memories) = self._shape, layer
+        shape, (_, _, windows, memories) = self._shape, tensors
         b, a = y[:, shape.rates_at :].T.float().chunk(2)
-        rates, log_decays = b.sigmoid(), layer.decay[0, :, None] * functional.softplus(a + layer.decay[1, :, None])
+        rates, log_decays = b.sigmoid(), tensors.decay[0, :, None] * functional.softplus(a + tensors.decay[1, :, None])
         for read, write, fork, fork_tokens, first, new in self._sequences:
             window = torch.zeros_like(windows[0]) if read == NO_SLOT else windows[read]
             inputs = torch.cat([window, y[first : first + new, : shape.channels]])
-            heads = _heads(_convolve(inputs, layer.filters), shape)
+            heads = _heads(_convolve(inputs, tensors.filters), shape)
             memory = torch.empty_like(memories[0]) if write == NO_SLOT else memories[write]
             if read == NO_SLOT:
                 memory.zero_()

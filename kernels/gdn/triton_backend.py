@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from loramux.kernels.attention.metadata import Sequences
+from loramux.kernels.attention.metadata import AttentionMetadata
 from loramux.kernels.gdn.convolution import convolve_kernel
 from loramux.kernels.gdn.operands import CHUNK, GDNShape, GDNTensors
 from loramux.kernels.gdn.rule import advance_kernel, scan_kernel, solve_kernel
@@ -26,26 +26,26 @@ class TritonGDN:
         self._sizes = {"KEY_HEADS": shape.key_heads, "HEADS": shape.heads, "WIDTH": shape.width}
         self._taps = {"TAPS": shape.taps, "BLOCK_TAPS": triton.next_power_of_2(shape.taps - 1)}
 
-    def plan(self, sequences: Sequences, fixed: bool = False) -> None:
-        assert sequences.states
-        self._slots, self._decoding = sequences.states.device.unbind(), sequences.decoding
-        prompts = sequences.new_tokens[self._decoding :].tolist()
+    def plan(self, metadata: AttentionMetadata, fixed: bool = False) -> None:
+        assert metadata.states
+        self._slots, self._decoding = metadata.states.device.unbind(), metadata.decoding
+        prompts = metadata.new_tokens[self._decoding :].tolist()
         self._prompts = len(prompts)
         if prompts:
             listed = [(n, start) for n, new in enumerate(prompts, self._decoding) for start in range(0, new, CHUNK)]
             chunks = torch.tensor(listed, dtype=torch.int32, pin_memory=self._slots[0].is_cuda)
             self._chunks = chunks.to(self._slots[0].device, non_blocking=True)
 
-    def run(self, y: Tensor, layer: GDNTensors, out: Tensor) -> None:
+    def run(self, y: Tensor, tensors: GDNTensors, out: Tensor) -> None:
         """As `TorchGDN`."""
         shape, slots, options = self._shape, self._slots, self._sizes | pdl_options(y.device)
         mixed, convolved = y.new_empty(len(y), shape.channels), shape.channels // shape.width
-        convolution = *slots, y, layer.filters, layer.windows, mixed
+        convolution = *slots, y, tensors.filters, tensors.windows, mixed
         if self._decoding:
             block = min(ADVANCED, shape.width)
             convolve_kernel[self._decoding, convolved](None, *convolution, ROWS=1, num_warps=1, **self._taps, **options)
             advance_kernel[self._decoding, shape.heads, shape.width // block](
-                *slots[:2], y, mixed, layer.decay, layer.memories, out, BLOCK=block, **options
+                *slots[:2], y, mixed, tensors.decay, tensors.memories, out, BLOCK=block, **options
             )
         if self._prompts:
             chunks, block = self._chunks, min(SCANNED, shape.width)
@@ -54,8 +54,10 @@ class TritonGDN:
             convolve_kernel[len(chunks), convolved](
                 chunks, *convolution, ROWS=CHUNK, num_warps=8, **self._taps, **options
             )
-            solve_kernel[len(chunks), shape.heads](chunks, slots[-1], y, mixed, layer.decay, solved, totals, **options)
+            solve_kernel[len(chunks), shape.heads](
+                chunks, slots[-1], y, mixed, tensors.decay, solved, totals, **options
+            )
             scan_kernel[self._prompts, shape.heads, shape.width // block](
-                self._decoding, *slots, mixed, solved, totals, layer.memories, out,
+                self._decoding, *slots, mixed, solved, totals, tensors.memories, out,
                 BLOCK=block, STAGES=SCAN_STAGES, **options,
             )  # fmt: skip

@@ -4,11 +4,12 @@ Each sum takes its inputs in rising order, on one kind of tensor core instructio
 tiles free to follow the step, so long as they have 64 outputs or more: with fewer, a Hopper takes another instruction.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from loramux.kernels.gemm.block_fp8 import quantize_blocks
-from loramux.kernels.gemm.dense import DenseGemm
 from loramux.kernels.gemm.int8 import quantize_int8
 from loramux.kernels.gemm.packing import Packed
 from loramux.kernels.gemm.split_k import GemmTiles
@@ -54,7 +55,7 @@ def gemm(
     return tiled_gemm(x, weight, scales, bias, dtype, tiles, None, enable_fp_fusion=False, **pdl_options(weight.device))
 
 
-def dense(weight: Tensor, bias: Tensor | None) -> DenseGemm:
+def dense(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     return lambda x: gemm(Input(x.contiguous()), weight, None, bias, x.dtype)
 
 

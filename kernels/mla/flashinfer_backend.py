@@ -9,7 +9,7 @@ from flashinfer.mla import BatchMLAPagedAttentionWrapper
 from torch import Tensor
 
 from loramux.kernels.attention.flashinfer_backend import pinned
-from loramux.kernels.attention.metadata import AttentionShape, Sequences
+from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape
 
 
 class FlashInferMLA:
@@ -18,10 +18,10 @@ class FlashInferMLA:
         self._shape, self._page_size = shape, page_size
         self._widths = [rank, shape.width - rank]
 
-    def plan(self, sequences: Sequences, fixed: bool) -> None:
-        shape, rows = self._shape, np.concatenate([[0], sequences.new_tokens.cumsum()]).astype(np.int32)
+    def plan(self, metadata: AttentionMetadata, fixed: bool) -> None:
+        shape, rows = self._shape, np.concatenate([[0], metadata.new_tokens.cumsum()]).astype(np.int32)
         self._wrapper.plan(
-            pinned(rows), pinned(sequences.page_starts), sequences.pages, pinned(sequences.lengths),
+            pinned(rows), pinned(metadata.page_starts), metadata.pages, pinned(metadata.lengths),
             shape.heads, *self._widths, self._page_size,
             causal=True, sm_scale=shape.scale, q_data_type=shape.dtype, kv_data_type=shape.cache_dtype,
         )  # fmt: skip

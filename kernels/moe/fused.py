@@ -33,10 +33,8 @@ def fused_moe(
 ) -> Tensor:  # fmt: skip
     """As `reference.fused_moe`. `lora` names the router's linear layer, which those of gate-up and down follow."""
     (header, arena, _, _, router, _), (*_, routing, weights) = lora, experts
-    top, partials = (
-        routing.top,
-        partial_logits(router_input, experts.router, experts.router_bias, batch_invariant, lora),
-    )
+    top = routing.top
+    partials = partial_logits(router_input, experts.router, experts.router_bias, batch_invariant, lora)
     tiling = tiling or (
         INVARIANT_TILING if batch_invariant else choose_tiling(weights, len(x) * top, Platform.of(x.device).name)
     )
@@ -90,10 +88,8 @@ def moe_activate_kernel(
     assignment, column = tl.program_id(0), tl.arange(0, BLOCK)
     at, inside = assignment.to(tl.int64) * (2 * WIDTH) + column, column < WIDTH
     if header is not None:
-        on_gate, on_up = (
-            has_pair(header, arena, assignment // TOP, linear, 0),
-            has_pair(header, arena, assignment // TOP, linear, 1),
-        )
+        on_gate = has_pair(header, arena, assignment // TOP, linear, 0)
+        on_up = has_pair(header, arena, assignment // TOP, linear, 1)
     await_inputs(PDL)
     gate, up = tl.load(y + at, inside, 0.0).to(tl.float32), tl.load(y + at + WIDTH, inside, 0.0).to(tl.float32)
     if header is not None:

@@ -1,4 +1,4 @@
-"""Launch settings of the MoE kernels: from the table that `benchmarks/experts.py` writes, or else by rule."""
+"""Launch settings of the MoE kernels: from the table that `benchmarks/moe.py` writes, or else by rule."""
 
 from msgspec import Struct
 

@@ -44,12 +44,12 @@ KERNELS = {
 
 @pytest.mark.parametrize("case", KERNELS)
 def test_one_graph_serves_any_routes_and_adapters(case):
-    from benchmarks.expert_rig import ExpertRig, Ranks, Shape
+    from benchmarks.moe_rig import MoERig, Ranks, Shape
 
     forms, shape, tokens = KERNELS[case]
     torch.manual_seed(0)
     ranks, quarter = [Ranks(16, 32, None, 16), Ranks(0, 0, 40, 0), Ranks(9, 0, 0, 5)], tokens // 4
-    rig = ExpertRig(Shape(*shape), forms, ranks, tokens, torch.device(DEVICE, 0), torch.bfloat16)
+    rig = MoERig(Shape(*shape), forms, ranks, tokens, torch.device(DEVICE, 0), torch.bfloat16)
     x, top, fp8 = rig.normal(tokens), rig.shape.top, rig.mixture.experts.weights.down[0].fp8
 
     def check(found, mix):

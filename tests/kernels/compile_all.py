@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from benchmarks.expert_rig import ExpertRig, Ranks, Shape
+from benchmarks.moe_rig import MoERig, Ranks, Shape
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
 from loramux.kernels.attention.sinks import apply_sinks
@@ -27,7 +27,7 @@ from loramux.kernels.lora.prefill_activation import activate_prefill
 from loramux.kernels.lora.sgmv import shrink
 from loramux.kernels.operands import HeadLayout, Input, Norm, OutputNorm, QkvTarget
 from loramux.kernels.platform import Platform
-from loramux.kernels.sampling_cuda import gumbel_argmax
+from loramux.kernels.sampling.cuda import gumbel_argmax
 from loramux.kernels.tuning.fp8_gemm import Fp8Launch, fp8_choices
 from loramux.kernels.tuning.lora import lora_tilings, tiling_for
 from tests.kernels.compile_gdn import launch_gdn
@@ -118,16 +118,14 @@ def launch_experts(fp8):
     """Each kind of code, the smallest and the largest tiles, and each way to route, though not every combination."""
     shape, cpu = Shape(hidden=512, width=272, experts=4, top=2), torch.device("cpu")
     grouped = {"sigmoid": True, "groups": 2, "correction": torch.empty(4)}
-    rig = ExpertRig(
-        shape, ["16 bits", "shuffled", "fp8" if fp8 else "packed fp8"], [Ranks(8, 8, 8, 8)], 160, cpu, DTYPE
-    )
+    rig = MoERig(shape, ["16 bits", "shuffled", "fp8" if fp8 else "packed fp8"], [Ranks(8, 8, 8, 8)], 160, cpu, DTYPE)
     rig.adapted(rig.normal(160), [(160, 0)])()
-    rig = ExpertRig(shape, ["int8", "packed int8", "packed fp4"], [], 1, cpu, DTYPE, **grouped)
+    rig = MoERig(shape, ["int8", "packed int8", "packed fp4"], [], 1, cpu, DTYPE, **grouped)
     rig.base(rig.normal(1))
-    rig = ExpertRig(shape._replace(activation="clamped", biases=True), "packed mxfp4", [], 1, cpu, DTYPE)
+    rig = MoERig(shape._replace(activation="clamped", biases=True), "packed mxfp4", [], 1, cpu, DTYPE)
     rig.base(rig.normal(1))
     for tokens in (1, 160) if fp8 else ():
-        rig = ExpertRig(shape._replace(width=512), "block fp8", [], 1, cpu, DTYPE)
+        rig = MoERig(shape._replace(width=512), "block fp8", [], 1, cpu, DTYPE)
         rig.base(rig.normal(tokens))
 
 

@@ -16,11 +16,10 @@ from torch.nn import functional
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 
-from benchmarks import expert_rig
-from benchmarks.ordered import CANDIDATES
+from benchmarks import moe_rig
+from benchmarks.batch_invariant import CANDIDATES
 from loramux.base_model.sites import Site, Slice
-from loramux.kernels import sampling
-from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
+from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from loramux.kernels.attention.reference import TorchAttention
 from loramux.kernels.attention.triton_backend import TritonAttention
 from loramux.kernels.elementwise.reference import quantize
@@ -28,6 +27,7 @@ from loramux.kernels.gemm import batch_invariant, reference
 from loramux.kernels.gemm.dense import in_blocks
 from loramux.kernels.lora import table
 from loramux.kernels.lora.sgmv import expand, shrink
+from loramux.kernels.sampling import reference as sampling
 from loramux.kernels.tuning.lora import invariant_tilings
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.triton_backend import TritonBackend
@@ -74,7 +74,9 @@ def test_attention_in_any_chunks(case):
         starts, ends = np.array(chunks, np.int32).T
         positions = torch.cat([torch.arange(*chunk) for chunk in chunks])
         firsts = np.maximum(starts + 1 - (window or length), 0) // 16  # the pages before a window are not listed
-        listed = Sequences(0, ends - starts, ends - 16 * firsts, np.append(firsts, 0), pages, skipped=16 * firsts)
+        listed = AttentionMetadata(
+            0, ends - starts, ends - 16 * firsts, np.append(firsts, 0), pages, skipped=16 * firsts
+        )
         attention.plan(listed, fixed)
         out = torch.full_like(queries[positions], torch.nan)
         attention.run(queries[positions], cache, out, view)
@@ -169,8 +171,8 @@ def test_shrink_and_expand_beside_any_neighbours(rank):
 @pytest.mark.parametrize("form", ["fp8", "block fp8", "16 bits", "packed int4"])
 def test_experts_beside_any_neighbours(form):
     torch.manual_seed(0)
-    ranks = {rank: expert_rig.Ranks(rank, rank, rank, rank) for rank in (1, 7, 16, 33)}
-    rig = expert_rig.ExpertRig(expert_rig.Shape(2048, 768, 32, 8), form, ranks.values(), 4096, DEVICE, DTYPE)
+    ranks = {rank: moe_rig.Ranks(rank, rank, rank, rank) for rank in (1, 7, 16, 33)}
+    rig = moe_rig.MoERig(moe_rig.Shape(2048, 768, 32, 8), form, ranks.values(), 4096, DEVICE, DTYPE)
     rig.backend._batch_invariant, own, failed = True, rig.normal(1), []
     for rank in (0, 16, 33):
         found = []
@@ -202,7 +204,7 @@ def test_sampling_among_any_rows_and_spare_columns():
         "top_p": lambda x, p: sampling.keep_top_p(x, p)[:, :width],
     }
     if ON_GPU:
-        from loramux.kernels.sampling_cuda import keep_top_k
+        from loramux.kernels.sampling.cuda import keep_top_k
 
         functions["top_k"] = lambda x, p: keep_top_k(x, (p * 50).int() + 1)[:, :width]
     for name, function in functions.items():

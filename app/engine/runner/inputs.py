@@ -11,7 +11,7 @@ from torch import Tensor
 
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.span import PAGE_SIZE, Span, SpanState, pages_for, window_reach
-from loramux.kernels.attention.metadata import NO_SLOT, Sequences, StateSlots
+from loramux.kernels.attention.metadata import NO_SLOT, AttentionMetadata, StateSlots
 from loramux.lora.backends.backend import Segment
 from loramux.lora.pool import Pool, Resident
 
@@ -19,8 +19,8 @@ Integers = NDArray[np.int32]
 
 
 class InputLayout(NamedTuple):
-    sequences: Sequences
-    in_window: Sequences  # the same without the pages that no window reaches
+    sequences: AttentionMetadata
+    in_window: AttentionMetadata  # the same without the pages that no window reaches
     segments: list[Segment]
     wanted: Tensor  # rows, in the order of the spans as they were given
     ends: list[int]  # the row after each span, in that order
@@ -39,7 +39,9 @@ class _Paging(NamedTuple):
     pages: Integers
     device_pages: Tensor
 
-    def fill(self, pages: "array[int]", starts: Integers, new: Integers, rows: int) -> tuple[Sequences, Integers]:
+    def fill(
+        self, pages: "array[int]", starts: Integers, new: Integers, rows: int
+    ) -> tuple[AttentionMetadata, Integers]:
         """Also gives each token's position. Sequences that `pages` has nothing for are padding, and get page 0."""
         lengths, tokens = starts + new, int(new.sum())
         page_starts = np.zeros(len(starts) + 1, np.int32)
@@ -49,7 +51,9 @@ class _Paging(NamedTuple):
         positions = np.arange(tokens) + np.repeat(starts - (new.cumsum() - new), new)
         page = self.pages[np.repeat(page_starts[:-1], new) + positions // PAGE_SIZE]
         self.slots[:tokens], self.slots[tokens:rows] = page * PAGE_SIZE + positions % PAGE_SIZE, 0
-        return Sequences(int((new == 1).sum()), new, lengths, page_starts, self.device_pages[:listed]), positions
+        return AttentionMetadata(
+            int((new == 1).sum()), new, lengths, page_starts, self.device_pages[:listed]
+        ), positions
 
 
 class InputBuffers:
@@ -120,7 +124,7 @@ class InputBuffers:
             self._device[used].copy_(self._host[used], non_blocking=True)
         return InputLayout(sequences, in_window, segments, self.wanted[: len(wanted)], ends, spans)
 
-    def _fill_window(self, spans: list[Span], starts: Integers, new: Integers, rows: int) -> Sequences:
+    def _fill_window(self, spans: list[Span], starts: Integers, new: Integers, rows: int) -> AttentionMetadata:
         """Attention needs only distances, so to it a sequence begins with the first page that a window reaches."""
         firsts, ends = np.maximum(starts - self._window + 1, 0) // PAGE_SIZE, -(-(starts + new) // PAGE_SIZE)
         pages = array("i")

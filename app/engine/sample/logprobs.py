@@ -7,7 +7,7 @@ from torch import Tensor
 
 from loramux.app.common.messages import Logprob
 from loramux.app.engine.transfer import download
-from loramux.kernels import sampling
+from loramux.kernels.sampling import reference as sampling
 
 IMPOSSIBLE = -9999.0  # stands for -inf, which JSON cannot carry
 

@@ -21,7 +21,7 @@ from loramux.app.common.sampling_params import SamplingParams, TokenRules
 from loramux.app.engine.sample.logprobs import LogprobTensors, compute_logprobs
 from loramux.app.engine.sample.token_rules import ANY, HUGE, Rules, load_rules
 from loramux.app.engine.transfer import download, upload
-from loramux.kernels import sampling
+from loramux.kernels.sampling import reference as sampling
 
 SEAT = np.dtype(
     [
@@ -71,7 +71,7 @@ class Sampler:
         self._device = last_tokens.device
         self._kernels: Any = sampling
         if self._device.type == "cuda":
-            from loramux.kernels import sampling_cuda
+            from loramux.kernels.sampling import cuda as sampling_cuda
 
             self._kernels = sampling_cuda
         self._score = partial(compute_logprobs, deterministic=deterministic)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from loramux.kernels.attention import reference
-from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
+from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from tests.support.models.tiny import make_model
 from tests.support.server.serving import serve
 
@@ -26,7 +26,7 @@ def test_any_pieces_give_the_plain_softmax(seed, monkeypatch):
     pages, queries = torch.randperm(int(starts[-1])).int(), torch.randn(new.sum(), 4, 8)
     cache, found = torch.randn(2, len(pages), 16, 2, 8), torch.full_like(queries, torch.nan)
     attention = reference.TorchAttention(AttentionShape(4, 2, 8, window, 0.3, torch.float32, torch.float32), 16)
-    attention.plan(Sequences(decoding, new, lengths, starts, pages), fixed=False)
+    attention.plan(AttentionMetadata(decoding, new, lengths, starts, pages), fixed=False)
     attention.run(queries, cache, found, CacheView())
     ends = [(n, end) for n, length in enumerate(lengths) for end in range(length - new[n] + 1, length + 1)]
     for query, ours, (n, end) in zip(queries, found, ends, strict=True):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from loramux.kernels.attention.metadata import AttentionShape, CacheView, Sequences
+from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from loramux.kernels.attention.reference import TorchAttention
 from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near, normal
 
@@ -27,6 +27,8 @@ def test_sinks():
     assert_near(out, expected, 2)
 
     attention, five = TorchAttention(AttentionShape(20, 1, 16, None, 1 / 4, DTYPE, DTYPE), 5), np.int32([5])
-    attention.plan(Sequences(0, five, five, np.int32([0, 1]), torch.zeros(1, dtype=torch.int32, device=DEVICE)), False)
+    attention.plan(
+        AttentionMetadata(0, five, five, np.int32([0, 1]), torch.zeros(1, dtype=torch.int32, device=DEVICE)), False
+    )
     attention.run(queries, cache, out.zero_(), CacheView(sinks=sinks))
     assert_near(out, expected, 3)

@@ -9,7 +9,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import causal_conv1d_fn, torch
 from loramux.kernels.gdn.operands import GDNShape, GDNTensors
 from loramux.kernels.gdn.reference import TorchGDN
 from tests.support.kernels.numerics import DEVICE, assert_near, normal
-from tests.support.models.hybrids import delta_step
+from tests.support.models.hybrids import gdn_step
 
 SHAPE = GDNShape(16, 32, 128, 128, 4) if DEVICE.type == "cuda" else GDNShape(1, 2, 16, 16, 4)
 STEP = [  # new tokens, then the slots to read, write and fork, and the tokens before the fork
@@ -32,7 +32,7 @@ def random_layer(shape, slots, dtype):
 
 
 def run(backend, step, y, layer, shape):
-    backend.plan(delta_step(step, y.device))
+    backend.plan(gdn_step(step, y.device))
     out = y.new_ones(len(y), shape.heads, shape.width)
     backend.run(y, layer, out)
     return out

@@ -19,7 +19,7 @@ from tests.support.kernels.numerics import DEVICE, DTYPE, FP8_ROUNDING, ROUNDING
 from tests.support.models.experts import EVERYTHING_APART, Apart, make_mixture
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
-from benchmarks.expert_rig import FORMS, ExpertRig, Ranks, Shape, random_stack
+from benchmarks.moe_rig import FORMS, MoERig, Ranks, Shape, random_stack
 from loramux.kernels.elementwise.quantization import quantize
 from loramux.kernels.lora import tiles
 from loramux.kernels.moe import fused
@@ -38,7 +38,7 @@ RANKS = [Ranks(3, 8, None, 8), Ranks(0, 0, 40, 0), Ranks(9, 0, 0, 5)]
 def make_rig(forms, ranks=(), shape=SHAPE):
     torch.manual_seed(0)
     shape = shape._replace(hidden=256, width=384) if "block fp8" in forms else shape  # it has only whole blocks
-    return ExpertRig(shape, forms, ranks, 32, DEVICE, DTYPE)
+    return MoERig(shape, forms, ranks, 32, DEVICE, DTYPE)
 
 
 def roundings(forms):

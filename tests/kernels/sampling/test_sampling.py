@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from loramux.kernels import sampling
+from loramux.kernels.sampling import reference as sampling
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -9,7 +9,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 @pytest.mark.parametrize("width", [1, 258, 4096, 9001])
 def test_gumbel_argmax_draws_what_its_reference_does(width):
     pytest.importorskip("triton")
-    from loramux.kernels import sampling_cuda
+    from loramux.kernels.sampling import cuda as sampling_cuda
 
     torch.manual_seed(width)
     scores = torch.randn(12, width).mul(2).round()  # with ties

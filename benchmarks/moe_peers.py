@@ -1,4 +1,4 @@
-"""Our routing beside sgl-kernel's, and our grouped GEMMs beside DeepGEMM's: python -m benchmarks.expert_peers.
+"""Our routing beside sgl-kernel's, and our grouped GEMMs beside DeepGEMM's: python -m benchmarks.moe_peers.
 
 Needs a Hopper GPU, and the sgl-deep-gemm package. DeepGEMM is given its rows already rounded, gathered and padded,
 and its result is not scattered back, so its times leave out passes that ours include or do not need.
@@ -8,7 +8,7 @@ import deep_gemm
 import sgl_kernel
 import torch
 
-from benchmarks.expert_rig import SHAPES, ExpertRig
+from benchmarks.moe_rig import SHAPES, MoERig
 from benchmarks.rig import DTYPE, Timer
 from loramux.kernels.elementwise.quantization import quantize
 from loramux.kernels.moe.grouped_gemm import grouped_gemm
@@ -77,7 +77,7 @@ def times(timer, channel, block, tokens):
 
 def main():
     device, timer = torch.device("cuda", 0), Timer()
-    rigs = [ExpertRig(SHAPE, form, [], 1, device, DTYPE) for form in ("fp8", "block fp8")]
+    rigs = [MoERig(SHAPE, form, [], 1, device, DTYPE) for form in ("fp8", "block fp8")]
     print("| Tokens | Route and sort | sgl-kernel | GEMMs, FP8 | Block FP8 | DeepGEMM |\n" + "|---" * 6 + "|")
     with device:
         for tokens in TOKENS:

@@ -84,7 +84,7 @@ def random_stack(form, experts, outputs, inputs, dtype):
     return Stack(packing.pack(code, codes, scales * (2 * size / limit), GROUP, limit // 2), outputs)
 
 
-class ExpertRig:
+class MoERig:
     """A mix is a list of (rows, index into `ranks` or None). `forms` are one for gate-up and down, or one each."""
 
     def __init__(self, shape, forms, ranks, tokens, device, dtype, **routing):

@@ -1,4 +1,4 @@
-"""The sampler's kernels in plain torch. `sampling_cuda` has three of them for the GPU.
+"""Sampling kernels in plain torch: top-k, top-p, log-softmax and the Gumbel draw. `cuda` has three for the GPU.
 
 `scores` are [rows, width] float32, with no NaN, and with 0 as each row's largest. Probabilities are summed as integers,
 so that on any device a row's result depends neither on the other rows nor on how many columns of -inf follow its own.

@@ -1,4 +1,4 @@
-"""The sampler's kernels for the GPU. `sampling` has their references."""
+"""Sampling kernels for the GPU: FlashInfer's top-k and top-p, and a Triton Gumbel draw. See `reference`."""
 
 import torch
 import triton

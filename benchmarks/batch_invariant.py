@@ -1,6 +1,6 @@
 """Candidates for the GEMMs of `--deterministic`, beside the kernels that run without it, on a GPU.
 
-python -m benchmarks.ordered
+python -m benchmarks.batch_invariant
 """
 
 from concurrent.futures import ThreadPoolExecutor

@@ -1,6 +1,6 @@
 """Time a layer's fused experts on a GPU, and tune their tiles for this card.
 
-python -m benchmarks.experts [--shape qwen3-30b] [--form fp8] [--tokens 1 64 576] [--tune]
+python -m benchmarks.moe [--shape qwen3-30b] [--form fp8] [--tokens 1 64 576] [--tune]
 
 Each time is of the whole MoE layer, router included, replayed as a CUDA graph. `--tune` changes one GEMM's settings
 at a time, for each height of tile, and writes the best to kernels/tuning/moe.json. Other entries are kept.
@@ -14,7 +14,7 @@ import torch
 from msgspec.structs import astuple, replace
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.expert_rig import FORMS, SHAPES, ExpertRig, Ranks, Shape
+from benchmarks.moe_rig import FORMS, SHAPES, MoERig, Ranks, Shape
 from benchmarks.rig import DTYPE, Timer, spread
 from loramux.kernels.gemm.packing import Packed
 from loramux.kernels.platform import Platform
@@ -121,7 +121,7 @@ def main():
     args = parser.parse_args()
     shape, device = Shape(*args.sizes) if args.sizes else SHAPES[args.shape], torch.device("cuda", 0)
     ranks = [Ranks(0, args.rank, args.rank, args.rank)] * args.adapters
-    rig, timer = ExpertRig(shape, args.form, ranks, max(args.tokens), device, DTYPE), Timer()
+    rig, timer = MoERig(shape, args.form, ranks, max(args.tokens), device, DTYPE), Timer()
     print(f"{Platform.of(device).name}, {shape}, {args.form}, {args.adapters} adapters of rank {args.rank}")
     for tokens in args.tokens:
         print(measure(timer, rig, tokens, args.tune), flush=True)
