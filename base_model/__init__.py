@@ -1,1 +1,1 @@
-"""The base model: checkpoints, quantized linears, rotary, attention and the decoder."""
+"""The base model: `decoder` runs `layers`, LoRA enters them through `ops`, and `loader` reads the weights."""

@@ -1,25 +1,17 @@
-"""A model's shape, read from its config.json."""
+"""`ModelConfig`, a model's architecture as plain data. `loader.hf_config` reads it from config.json. Needs no torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import msgspec
-from huggingface_hub import constants
-from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError, safe_open
+from loramux.base_model.specs.layers import LayerSpec
+from loramux.base_model.specs.linear import LinearSpec
+from loramux.base_model.specs.vision import VisionSpec
 
-from loramux.base_model.families import FAMILIES, LLAMA, WITH_VISION
-from loramux.base_model.families.family import Experts, Family
-from loramux.base_model.parts import Part, standard_layer
-from loramux.base_model.sites import HEAD, Site
-from loramux.base_model.utf8 import decode_utf8
-from loramux.base_model.vision.shape import SEEING, Vision, describe_vision
+if TYPE_CHECKING:
+    from loramux.kernels.operands import Activation
 
-ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
-FULL, SLIDING = "full_attention", "sliding_attention"
-UNSERVED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 Kind = TypeVar("Kind")
 
 
@@ -27,8 +19,62 @@ class ModelRejected(Exception):
     """The base model cannot be served. The message names the cause and the remedy."""
 
 
+class Scales(NamedTuple):
+    """The constant multipliers of a family, such as Granite's and Gemma's."""
+
+    embedding: float = 1.0
+    attention: float | None = None  # of the scores. None: one over the root of a head's width
+    residual: float = 1.0  # of what attention and the MLP add to the hidden state
+    logits: float = 1.0
+    logit_cap: float | None = None  # logits become cap·tanh(logits / cap)
+
+
+class MoEConfig(NamedTuple):
+    """The sizes and routing of a model's mixture-of-experts (MoE) layers."""
+
+    number: int
+    top: int  # for each token
+    width: int
+    layers: tuple[int, ...]
+    renormalize: bool = True  # this and the next four are as in `kernels.moe.operands.Routing`
+    sigmoid: bool = False  # such a router has a correction bias too
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    shared_width: int = 0  # of a dense MLP beside the experts
+    activation: "Activation" = "silu"
+    group_best: int = 2  # a group's score is the sum of its best so many
+
+
+@dataclass(frozen=True)
+class Family:
+    """How a model family differs from Llama. `models.registry` has one for each `model_type`."""
+
+    qkv_bias: bool | None = None  # None: the config's attention_bias says, and likewise for the next
+    out_bias: bool | None = None
+    head_norms: bool | None = False  # q_norm and k_norm, over each head. None: the config's use_qk_norm says
+    mlp_norm: str = "post_attention_layernorm"  # before the MLP
+    post_norms: tuple[str, str] | None = None  # on the outputs of attention and of the MLP
+    norm_offset: float = 0.0  # added to every norm's stored weight
+    plain_norms: tuple[str, ...] = ()  # but for those whose names end so
+    activation: "Activation" = "silu"
+    partial_rotary: bool = False  # whether it obeys partial_rotary_factor
+    interleaved: bool = False  # RoPE's pairs are neighbours, rather than half the rotated width apart
+    scales: Callable[[Any], Scales] = lambda _: Scales()  # from transformers' config
+    experts: Callable[[Any], MoEConfig] | None = None  # likewise
+    layer: Callable[["ModelConfig", int], tuple[LayerSpec, ...]] | None = None  # where not `llama.standard_layer`
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # that a config may list
+    unused: Callable[["ModelConfig"], tuple[str, ...]] = lambda _: ()  # prefixes of stored tensors that nothing runs
+    fault: Callable[[Any], str | None] = lambda _: None  # why a config cannot be served, with the remedy
+
+    def offset_of(self, norm: str) -> float:
+        return 0.0 if norm.endswith(self.plain_norms) else self.norm_offset
+
+
 @dataclass(frozen=True)
 class ModelConfig:
+    """A base model's sizes and family, and the specs of its layers that follow from them."""
+
     model_type: str
     vocab_size: int
     hidden: int
@@ -45,168 +91,42 @@ class ModelConfig:
     mlp_bias: bool
     dtype: str  # of the tensors that are not quantized
     quantization: dict[str, Any] | None
-    family: Family = LLAMA
+    family: Family
+    describe_layer: Callable[["ModelConfig", int], tuple[LayerSpec, ...]]  # the specs of a decoder layer, by its number
     windows: tuple[int | None, ...] = ()  # for each layer: how many tokens a token sees, itself among them
     window_rope: dict[str, Any] | None = None  # where layers with a window have their own
     embedding_scale: float = 1.0
     attention_scale: float | None = None
     logit_scale: float = 1.0
     logit_cap: float | None = None
-    experts: Experts | None = None
-    vision: Vision | None = None  # a tower that runs
+    experts: MoEConfig | None = None
+    vision: VisionSpec | None = None  # a tower that runs
     draft_layers: int = 0  # stored after the others, for predicting further tokens. They are not used
     headless: bool = False  # saved with no head, so it only gives embeddings. `tied` is then set, to load none
     stated: Any = field(default=None, compare=False, repr=False)  # transformers' config, for a family's own fields
 
     @cached_property
-    def parts(self) -> list[Part]:
-        """Of all layers, in the order that they run."""
-        return [part for layer in range(self.layers) for part in (self.family.layer or standard_layer)(self, layer)]
+    def layer_specs(self) -> list[LayerSpec]:
+        """Of all decoder layers, in the order that they run."""
+        return [layer_spec for layer in range(self.layers) for layer_spec in self.describe_layer(self, layer)]
 
-    def parts_of(self, kind: type[Kind]) -> list[Kind]:
-        return [part for part in self.parts if isinstance(part, kind)]
+    def layer_specs_of(self, kind: type[Kind]) -> list[Kind]:
+        return [layer_spec for layer_spec in self.layer_specs if isinstance(layer_spec, kind)]
 
     @cached_property
-    def sites(self) -> list[Site]:
-        return [replace(site, index=n) for n, site in enumerate(site for part in self.parts for site in part.sites())]
+    def linear_specs(self) -> list[LinearSpec]:
+        """Of all layers, numbered in the order that they run."""
+        return [
+            replace(spec, index=n)
+            for n, spec in enumerate(spec for layer_spec in self.layer_specs for spec in layer_spec.linear_specs())
+        ]
 
     @property
     def rotary_dim(self) -> int:
-        whole = self.rope["rope_type"] == "proportional"  # which turns some pairs of the whole head by no angle
+        whole = self.rope["rope_type"] == "proportional"  # which leaves some pairs of the whole head unrotated
         return self.head_dim if whole else int(self.head_dim * self.rope.get("partial_rotary_factor", 1.0))
 
     @property
     def short_context(self) -> int | None:
-        """With LongRoPE: a sequence that is longer than this turns all of its positions by other angles."""
+        """With LongRoPE: a sequence that is longer than this uses other frequencies at all of its positions."""
         return self.rope["original_max_position_embeddings"] if self.rope["rope_type"] == "longrope" else None
-
-
-def read_config(folder: Path) -> ModelConfig:
-    from transformers import AutoConfig  # slow to import, and not every user of ModelConfig needs it
-
-    path = folder / "config.json"
-    try:
-        stored = msgspec.json.decode(decode_utf8(path.read_bytes()), type=dict[str, Any])
-    except (OSError, ValueError) as error:
-        raise ModelRejected(f"Cannot read {path}: {error}. Name a folder that holds a transformers model.") from error
-    model_type, supported = stored.pop("model_type", None), [*FAMILIES, *WITH_VISION]
-    if model_type not in supported:
-        raise ModelRejected(f"The model type {model_type!r} is not supported. Supported: {', '.join(supported)}.")
-    try:
-        config = _describe(model_type, AutoConfig.for_model(model_type, **stored), stored.get("quantization_config"))
-    except (StrictDataclassError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
-        raise ModelRejected(f"transformers cannot read {path}: {error}") from error
-    return replace(config, tied=True, headless=True) if not config.tied and _saved_without_head(folder) else config
-
-
-def _saved_without_head(folder: Path) -> bool:
-    """As `AutoModel` saves a decoder: its tensors lack `model.`, and no head is beside them."""
-    try:
-        if (index := folder / constants.SAFETENSORS_INDEX_FILE).exists():
-            names = list(msgspec.json.decode(decode_utf8(index.read_bytes()))["weight_map"])
-        else:
-            with safe_open(folder / constants.SAFETENSORS_SINGLE_FILE, "numpy") as file:
-                names = file.keys()
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError):
-        return False  # the weights are not downloaded yet, or are broken, which loading them reports
-    return bool(names) and not any({"model", HEAD}.intersection(name.split(".")) for name in names)
-
-
-def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) -> ModelConfig:
-    family, config = FAMILIES[WITH_VISION.get(model_type, model_type)], whole.get_text_config()
-    if fault := family.fault(config):
-        raise ModelRejected(fault)
-    if family.head_norms is None:
-        family = replace(family, head_norms=config.use_qk_norm)
-    activation = config.hidden_activation if hasattr(type(config), "hidden_activation") else config.hidden_act
-    if activation != family.activation:
-        raise ModelRejected(f"The activation {activation!r} is not supported. Supported: {family.activation}.")
-    scales = family.scales(config)
-    for name in UNSERVED:  # attention that is bidirectional only among an image's tokens leaves text alone
-        if hasattr(type(config), name) and getattr(config, name) not in (None, 0, "vision", scales.logit_cap):
-            raise ModelRejected(f"The model sets {name}, which is not supported. Serve a model that leaves it unset.")
-    rope = _rope(config.rope_parameters.get(FULL, config.rope_parameters), family)
-    window_rope = _rope(config.rope_parameters[SLIDING], family) if SLIDING in config.rope_parameters else None
-    positions, first = config.max_position_embeddings, config.per_layer_config[0]  # later layers' heads may differ
-    if rope["rope_type"] in ("yarn", "longrope"):
-        original = rope["original_max_position_embeddings"]
-        rope["factor"] = rope.get("factor") or positions / original
-        if rope["rope_type"] == "yarn":  # Qwen's model cards add it and leave max_position_embeddings alone
-            positions = max(positions, int(original * rope["factor"]))
-    windows = _windows(config, family.layer_types)
-    if not window_rope:
-        windows = tuple(window if window and window < positions else None for window in windows)
-    # Only norms read the hidden state. So we keep it divided by the residual scale, and no kernel applies that.
-    described = ModelConfig(
-        model_type=model_type,
-        vocab_size=config.vocab_size,
-        hidden=config.hidden_size,
-        intermediate=config.intermediate_size if hasattr(type(config), "intermediate_size") else 0,
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=first.num_key_value_heads,
-        head_dim=getattr(first, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        norm_eps=config.rms_norm_eps / scales.residual**2,
-        max_positions=positions,
-        rope=rope,
-        tied=bool(whole.tie_word_embeddings),
-        attention_bias=getattr(config, "attention_bias", False),
-        mlp_bias=hasattr(type(config), "mlp_bias") and config.mlp_bias,
-        dtype=str(whole.dtype or config.dtype or "float32").removeprefix("torch."),
-        quantization=quantization,
-        family=family,
-        windows=windows,
-        window_rope=window_rope,
-        embedding_scale=scales.embedding / scales.residual,
-        attention_scale=scales.attention,
-        logit_scale=scales.logits,
-        logit_cap=scales.logit_cap,
-        experts=_checked(family.experts(config)) if family.experts else None,
-        draft_layers=config.num_mtp_layers if hasattr(type(config), "num_mtp_layers") else 0,
-        vision=describe_vision(whole) if model_type in SEEING else None,
-        stated=config,
-    )
-    pairs = described.rotary_dim // 2
-    if described.short_context and not len(rope["short_factor"]) == len(rope["long_factor"]) == pairs:
-        raise ModelRejected(f"short_factor and long_factor must each hold {pairs} numbers. Correct config.json.")
-    if not described.parts:  # listing them also finds a family's own faults, while they can still be reported
-        raise ModelRejected("num_hidden_layers is 0. Correct config.json.")
-    return described
-
-
-def _checked(experts: Experts) -> Experts | None:
-    if not experts.layers:
-        return None
-    count, top, groups, top_groups = experts.number, experts.top, experts.groups, experts.top_groups
-    if not 1 <= top_groups <= groups or count % groups or (top_groups < groups and count < 2 * groups):
-        raise ModelRejected(
-            f"{count} experts cannot form {groups} groups of two or more, of which a token uses {top_groups}. "
-            "Correct config.json."
-        )
-    if not 1 <= top <= (choices := count // groups * top_groups):
-        raise ModelRejected(
-            f"num_experts_per_tok is {top}, and a token has {choices} to choose from. Correct config.json."
-        )
-    return experts
-
-
-def _rope(parameters: dict[str, Any], family: Family) -> dict[str, Any]:
-    if (rotary := parameters["rope_type"]) not in ROTARY_TYPES:
-        raise ModelRejected(f"The rotary type {rotary!r} is not supported. Supported: {', '.join(ROTARY_TYPES)}.")
-    if parameters.get("partial_rotary_factor", 1.0) != 1 and not family.partial_rotary and rotary != "proportional":
-        raise ModelRejected("Models of this type rotate whole heads. Remove partial_rotary_factor from config.json.")
-    for name in ("rope_theta", "factor", "original_max_position_embeddings"):
-        if parameters.get(name) is not None and not parameters[name] > 0:
-            raise ModelRejected(f"The rotary {name} is {parameters[name]}. Make it positive in config.json.")
-    return dict(parameters)
-
-
-def _windows(config: Any, served: tuple[str, ...]) -> tuple[int | None, ...]:
-    """Fields that the family's own config class lacks are ones that transformers ignores."""
-    window = config.sliding_window if hasattr(type(config), "sliding_window") else None
-    kinds = getattr(config, "layer_types", None) or [SLIDING] * config.num_hidden_layers
-    if unknown := set(kinds) - set(served):
-        raise ModelRejected(f"The layer type {min(unknown)!r} is not supported. Supported: {', '.join(served)}.")
-    if window is not None and window < 1:
-        raise ModelRejected(f"sliding_window is {window}. Make it positive in config.json, or null for no window.")
-    return tuple(window if kind == SLIDING else None for kind in kinds)

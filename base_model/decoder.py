@@ -6,70 +6,84 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from loramux.base_model.blocks import LOADERS
-from loramux.base_model.blocks.block import Batch, Block, Buffers, Loading, Output, Read, Step
-from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.experts import Mixture, load_mixture
-from loramux.base_model.norms import load_norm
+from loramux.base_model.layers.base import (
+    ActivationBuffers,
+    Attend,
+    ForwardBatch,
+    Layer,
+    LayerOutput,
+    LoadContext,
+    Step,
+)
+from loramux.base_model.layers.kv_cache import LayerState
+from loramux.base_model.layers.registry import LOADERS
+from loramux.base_model.layers.rope import cos_sin_cache
+from loramux.base_model.linear import FusedMoE, Linear
+from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.loader.linear import load_linear
+from loramux.base_model.loader.moe import load_fused_moe
+from loramux.base_model.loader.norms import load_norm
+from loramux.base_model.loader.progress import with_progress
 from loramux.base_model.ops import LayerOps
-from loramux.base_model.progress import with_progress
-from loramux.base_model.projection import Projection, load_projection
-from loramux.base_model.rotary import rotary_table
-from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, Site
-from loramux.base_model.state import State
+from loramux.base_model.specs.linear import EMBEDDING, FINAL_NORM, HEAD, LinearSpec
 from loramux.kernels.ops import select_gemms, select_kernels
 
-READERS = 6
+LOADER_THREADS = 6
 
 
 class Decoder:
+    """A loaded model: its embedding, layers, final norm and LM head. `forward` runs only the layers."""
+
     def __init__(
         self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device,
         fp8_cache: bool = False, batch_invariant: bool = False,
     ) -> None:  # fmt: skip
         """With `batch_invariant`, a GPU's kernels give a row the same result in any batch."""
-        self.config, self.sites, self.batch_invariant = checkpoint.config, checkpoint.sites, batch_invariant
+        self.config, self.linear_specs = checkpoint.config, checkpoint.linear_specs
+        self.batch_invariant = batch_invariant
         self.ops = LayerOps(select_kernels(device))  # of a step with no adapters
         gemms = select_gemms(device, batch_invariant)
         self.norm = load_norm(checkpoint, FINAL_NORM, dtype, device)
-        sites = [site for site in checkpoint.sites if not site.experts]  # those are loaded with their router
+        specs = [spec for spec in checkpoint.linear_specs if not spec.experts]  # those are loaded with their router
 
-        def load(site: Site) -> Projection | Mixture:
-            if site.kind == "router":
-                return load_mixture(checkpoint, site, dtype, device)
-            return load_projection(checkpoint, site, dtype, device, gemms)
+        def load(spec: LinearSpec) -> Linear | FusedMoE:
+            if spec.kind == "router":
+                return load_fused_moe(checkpoint, spec, dtype, device)
+            return load_linear(checkpoint, spec, dtype, device, gemms)
 
-        with ThreadPoolExecutor(READERS) as readers:
+        with ThreadPoolExecutor(LOADER_THREADS) as threads:
             modules = [EMBEDDING] if self.config.tied else [EMBEDDING, HEAD]
-            tables = readers.map(lambda module: checkpoint.table(module, dtype, device), modules)
-            loaded = iter(list(with_progress(readers.map(load, sites), len(sites))))
+            tables = threads.map(lambda module: checkpoint.table(module, dtype, device), modules)
+            loaded = iter(list(with_progress(threads.map(load, specs), len(specs))))
         self.embedding = next(tables)
         self.head = next(tables, self.embedding)
-        self.blocks: list[Block] = []
-        for number, part in enumerate(self.config.parts):
-            own = list(islice(loaded, sum(not site.experts for site in part.sites())))
-            projections = [each for each in own if isinstance(each, Projection)]
-            mixture = next((each for each in own if isinstance(each, Mixture)), None)
-            loading = Loading(checkpoint, dtype, device, fp8_cache, number, projections, mixture)
-            self.blocks.append(LOADERS[type(part)](part, loading))
+        self.layers: list[Layer] = []
+        for number, layer_spec in enumerate(self.config.layer_specs):
+            own = list(islice(loaded, sum(not spec.experts for spec in layer_spec.linear_specs())))
+            linears = [each for each in own if isinstance(each, Linear)]
+            moe = next((each for each in own if isinstance(each, FusedMoE)), None)
+            context = LoadContext(checkpoint, dtype, device, fp8_cache, number, linears, moe)
+            self.layers.append(LOADERS[type(layer_spec)](layer_spec, context))
         checkpoint.check_all_read()
 
     @property
-    def states(self) -> dict[int, State]:
-        """By the number of the block that declares it."""
-        return {number: block.state for number, block in enumerate(self.blocks) if block.state}
+    def states(self) -> dict[int, LayerState]:
+        """By the number of the layer that declares it."""
+        return {number: layer.state for number, layer in enumerate(self.layers) if layer.state}
 
-    def new_batch(self, positions: Tensor, slots: Tensor, states: dict[int, Tensor], context: int) -> Batch:
+    def new_batch(self, positions: Tensor, slots: Tensor, states: dict[int, Tensor], context: int) -> ForwardBatch:
         """For steps of as many tokens as `positions` has, in sequences of up to `context`."""
         embedded, hidden = (self.embedding.new_zeros(len(positions), self.config.hidden) for _ in range(2))
-        rotaries = {block.rotary for block in self.blocks if block.rotary}
-        angles = {each: rotary_table(each.parameters, each.dim, context).to(hidden.device) for each in rotaries}
+        ropes = {layer.rope for layer in self.layers if layer.rope}
+        cos_sin_caches = {each: cos_sin_cache(each.parameters, each.dim, context).to(hidden.device) for each in ropes}
         ids = torch.zeros_like(positions, dtype=torch.int64)
-        return Batch(embedded, hidden, positions, slots, slots, ids, angles, states, Buffers(hidden))
+        return ForwardBatch(
+            embedded, hidden, positions, slots, slots, ids, cos_sin_caches, states, ActivationBuffers(hidden)
+        )
 
-    def forward(self, batch: Batch, ops: LayerOps, read: Read) -> None:
+    def forward(self, batch: ForwardBatch, ops: LayerOps, attend: Attend) -> None:
         """From `batch.embedded` to `batch.hidden`."""
-        step, hidden, last = Step(batch, ops, read), batch.hidden.zero_(), Output(None, batch.embedded)
-        for block in self.blocks:
-            last = block.run(last, step)
+        step, hidden, last = Step(batch, ops, attend), batch.hidden.zero_(), LayerOutput(None, batch.embedded)
+        for layer in self.layers:
+            last = layer.forward(last, step)
         hidden.add_(ops.finish(*last))

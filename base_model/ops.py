@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from loramux.base_model.experts import Mixture
-from loramux.base_model.projection import Projection
-from loramux.base_model.sites import Site
+from loramux.base_model.linear import FusedMoE, Linear
+from loramux.base_model.specs.linear import LinearSpec
 from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.operands import Activation, HeadLayout, Input, OutputNorm, QkvTarget
 from loramux.kernels.ops import Kernels
@@ -21,43 +20,43 @@ class LayerOps:
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
 
-    def input_for(self, x: Tensor, next: Projection) -> Input:
+    def input_for(self, x: Tensor, next: Linear) -> Input:
         """x, in the form that `next` takes."""
         return self.kernels.quantize(x) if next.fp8_input else Input(x)
 
-    def finish(self, prev: Projection | None, y: Tensor) -> Tensor:
+    def finish(self, prev: Linear | None, y: Tensor) -> Tensor:
         """Apply the adapters and `prev`'s output norm to y, in place. The methods below do this on their way."""
         if prev and prev.output_norm:
             self.kernels.normalize_output(y, prev.output_norm)
         return y
 
-    def add_norm(self, prev: Projection | None, y: Tensor, hidden: Tensor, next: Projection) -> Input:
+    def add_norm(self, prev: Linear | None, y: Tensor, hidden: Tensor, next: Linear) -> Input:
         """Add y to the residual stream, in place, and normalize that."""
         assert next.norm
         return self.kernels.add_norm(y, prev.output_norm if prev else None, hidden, next.norm, next.fp8_input)
 
-    def rope(self, prev: Projection, y: Tensor, heads: HeadLayout, to: QkvTarget) -> None:
+    def rope(self, prev: Linear, y: Tensor, heads: HeadLayout, to: QkvTarget) -> None:
         """Rotate the queries and keys, and write the keys and values to the KV cache."""
         self.kernels.rope(y, prev.output_norm, heads, to)
 
-    def activate(self, prev: Projection, y: Tensor, activation: Activation, next: Projection) -> Input:
+    def activate(self, prev: Linear, y: Tensor, activation: Activation, next: Linear) -> Input:
         return self.kernels.activate(y, activation, next.fp8_input)
 
-    def normalize(self, site: Site, x: Tensor, norm: OutputNorm) -> Tensor:
-        """In place, by one of the site's `other_norms`, which an adapter may replace."""
+    def normalize(self, spec: LinearSpec, x: Tensor, norm: OutputNorm) -> Tensor:
+        """In place, by one of the spec's `other_norms`, which an adapter may replace."""
         self.kernels.normalize_output(x, norm)
         return x
 
-    def moe(self, moe: Mixture, x: Tensor, router_input: Tensor) -> Tensor:
+    def moe(self, moe: FusedMoE, x: Tensor, router_input: Tensor) -> Tensor:
         """The routed experts' weighted sum. `router_input` is what one of these methods gave for `moe.router`."""
         return self.kernels.moe(x, router_input, moe.experts)
 
-    def mla_compress(self, prev: Projection, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
+    def mla_compress(self, prev: Linear, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
         """This and the next two are the steps of `kernels.mla.reference`."""
         queries: Tensor = self.kernels.mla.compress(y, mla, to)
         return queries
 
-    def mla_absorb(self, prev: Projection | None, queries: Tensor, mla: MLAWeights, to: QkvTarget) -> None:
+    def mla_absorb(self, prev: Linear | None, queries: Tensor, mla: MLAWeights, to: QkvTarget) -> None:
         self.kernels.mla.absorb(self.finish(prev, queries), mla, to)
 
     def mla_emit(self, attended: Tensor, mla: MLAWeights) -> Tensor:

@@ -18,16 +18,16 @@ def alone(rig, timer, mix, tiling):
     """Microseconds for a layer's four shrinks, and for its four expands, with nothing beside them."""
     plan, tokens = rig.ops(mix, tiling).plan, tokens_of(mix)
     operands = {
-        site.kind: (rig.normal(tokens, site.inputs), rig.normal(tokens, site.outputs)) for site in rig.sites[:4]
+        spec.kind: (rig.normal(tokens, spec.inputs), rig.normal(tokens, spec.outputs)) for spec in rig.linear_specs[:4]
     }
 
     def launch(kernel, name, n):
-        site = rig.sites[n]
-        x, delta = operands[site.kind]
-        arguments = (len(site.slices), x) if kernel is shrink else (site.widths, delta)
-        kernel(plan, n, *arguments, tiling, tiling.launches[f"{name}_{site.kind}"])
+        spec = rig.linear_specs[n]
+        x, delta = operands[spec.kind]
+        arguments = (len(spec.slices), x) if kernel is shrink else (spec.widths, delta)
+        kernel(plan, n, *arguments, tiling, tiling.launches[f"{name}_{spec.kind}"])
 
-    return [4 * timer.microseconds(partial(launch, k, k.__name__), len(rig.sites)) for k in (shrink, expand)]
+    return [4 * timer.microseconds(partial(launch, k, k.__name__), len(rig.linear_specs)) for k in (shrink, expand)]
 
 
 def with_flashinfer(rig, backend, mix, gemms):
@@ -50,7 +50,8 @@ def main():
     rig.forward(MIXES["crowd"], None, gemms)()  # the libraries set themselves up outside a capture
     grouped = FlashInferBackend(rig.decoder, rig.arena)
     a, b = (
-        sum(widths) * 2 for widths in zip(*((s.inputs * len(s.slices), s.outputs) for s in rig.sites[:4]), strict=True)
+        sum(widths) * 2
+        for widths in zip(*((s.inputs * len(s.slices), s.outputs) for s in rig.linear_specs[:4]), strict=True)
     )
     print(f"Microseconds a layer. Bytes: the adapters' A or B at {speed / 1e6:.2f} TB/s, the speed of a large copy.\n")
     print("| Mix | Shrinks | Bytes | Expands | Bytes | Base layer | Triton | FlashInfer |\n" + "|---" * 8 + "|")

@@ -46,23 +46,23 @@ def timed(timer, launch, count=LAYERS):
 
 def time_gemms(rig, timer, default):
     print("FP8 GEMMs in microseconds. Tiles are (tokens, outputs, warps, stages, splits, row bytes).")
-    for site in rig.sites[:4]:
-        weights = rig.weights[site.index :: 4]
+    for spec in rig.linear_specs[:4]:
+        weights = rig.weights[spec.index :: 4]
 
         def multiply(gemm, x, n=0, weights=weights):
             return gemm(x, weights[n].values, weights[n].scales, None, DTYPE)
 
         gemms = {tiles: partial(batch_invariant.gemm, tiles=tiles) for tiles in CANDIDATES}
-        one = reference.quantize(rig.normal(1, site.inputs))
+        one = reference.quantize(rig.normal(1, spec.inputs))
         compile_together(*(partial(multiply, gemm, one) for gemm in gemms.values()))
         for tokens in TOKENS:
-            x = reference.quantize(rig.normal(tokens, site.inputs))
-            chosen, count = batch_invariant.choose_tiles(tokens, site.outputs), LAYERS if tokens <= 1024 else 2
+            x = reference.quantize(rig.normal(tokens, spec.inputs))
+            chosen, count = batch_invariant.choose_tiles(tokens, spec.outputs), LAYERS if tokens <= 1024 else 2
             fitting = [t for t in CANDIDATES if t == chosen or min(tokens / 8, 128) <= t.tokens <= max(tokens, 16)]
             times = {tiles: timed(timer, partial(multiply, gemms[tiles], x), count) for tiles in fitting}
             best = ", ".join(f"{tuple(tiles)} {times[tiles]:.1f}" for tiles in sorted(times, key=times.get)[:3])
             without = timed(timer, partial(multiply, default, x), count)
-            print(f"{site.kind} {tokens}: without {without:.1f}, chosen {times[chosen]:.1f}; {best}")
+            print(f"{spec.kind} {tokens}: without {without:.1f}, chosen {times[chosen]:.1f}; {best}")
 
 
 def time_layers(rig, timer, default):

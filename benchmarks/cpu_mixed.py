@@ -18,7 +18,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from loramux.app.common.messages import EngineSettings
-from loramux.base_model.download import fetch_model
+from loramux.base_model.loader.download import fetch_model
 from tests.support.engine.harness import Harness
 from tests.support.models.tiny import PROJECTIONS, load_oracle
 

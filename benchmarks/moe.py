@@ -41,7 +41,7 @@ def base_time(timer, rig, inputs, tiling=None):
 
 def chosen_bytes(rig, inputs):
     """Of the weights of the experts that a step chooses, on average, without their scales."""
-    weights = [stack.weight for stacks in rig.mixture.experts.weights.gemms for stack in stacks]
+    weights = [stack.weight for stacks in rig.moe.experts.weights.gemms for stack in stacks]
     total = sum((weight.words if isinstance(weight, Packed) else weight).nbytes for weight in weights)
     chosen = sum(len(rig.logits(x).topk(rig.shape.top).indices.unique()) for x in inputs) / len(inputs)
     return total * chosen / rig.shape.experts
@@ -63,7 +63,7 @@ def race_mix(tokens, adapters):
 
 
 def tune(timer, rig, inputs):
-    weights = rig.mixture.experts.weights
+    weights = rig.moe.experts.weights
     best = default = moe.default_tiling(weights, len(inputs[0]) * rig.shape.top)
     least = base_time(timer, rig, inputs, best)
     for rows in [rows for rows in (16, 32, 64, 128) if default.rows // 2 <= rows <= default.rows * 2]:
@@ -89,7 +89,7 @@ def measure(timer, rig, tokens, retune):
 
     def adapted_time(tiling=None):
         if tiling:
-            shape = moe.shape_of(rig.mixture.experts.weights, Platform.of(rig.device).name)
+            shape = moe.shape_of(rig.moe.experts.weights, Platform.of(rig.device).name)
             write_entry(moe.TunedTiling(shape, tokens * rig.shape.top, tiling))
         return time_if_it_fits(timer, [rig.adapted(x, mix) for x in inputs])
 

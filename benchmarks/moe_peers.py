@@ -21,12 +21,12 @@ SHAPE, TOKENS, BLOCK = SHAPES["qwen3-30b"], (64, 576, 8192), 128
 
 
 def tiling_of(rig, tokens):
-    return choose_tiling(rig.mixture.experts.weights, tokens * SHAPE.top, Platform.of(rig.device).name)
+    return choose_tiling(rig.moe.experts.weights, tokens * SHAPE.top, Platform.of(rig.device).name)
 
 
 def our_routing(rig, partials):
     counts = torch.empty(2, dtype=torch.int32)
-    chosen = route(partials, rig.mixture.experts.routing, counts).chosen
+    chosen = route(partials, rig.moe.experts.routing, counts).chosen
     return chosen, sort_assignments(chosen, SHAPE.experts, counts, tiling_of(rig, len(chosen)).rows)[0]
 
 
@@ -41,9 +41,7 @@ def their_routing(logits, height):
 def our_gemms(rig, partials):
     (chosen, tiles), tokens, calls = our_routing(rig, partials), partials.shape[1], []
     tiling, sizes = tiling_of(rig, tokens), [(tokens, SHAPE.hidden), (tokens * SHAPE.top, SHAPE.width)]
-    for stacks, size, launch in zip(
-        rig.mixture.experts.weights.gemms, sizes, (tiling.gate_up, tiling.down), strict=True
-    ):
+    for stacks, size, launch in zip(rig.moe.experts.weights.gemms, sizes, (tiling.gate_up, tiling.down), strict=True):
         x, y = torch.randn(size, dtype=DTYPE), torch.empty(chosen.numel(), stacks[0].outputs, dtype=DTYPE)
         calls.append((quantize(x, stacks[0].span), chosen, stacks, y, tiles, launch))
     return lambda *_: [grouped_gemm(*call) for call in calls]
@@ -52,7 +50,7 @@ def our_gemms(rig, partials):
 def their_gemms(rig, partials):
     counts = our_routing(rig, partials)[0].flatten().bincount(minlength=SHAPE.experts).int()
     height, mean, calls = -(-int(counts.max()) // BLOCK) * BLOCK, int(counts.float().mean().ceil()), []
-    for [stack] in rig.mixture.experts.weights.gemms:
+    for [stack] in rig.moe.experts.weights.gemms:
         weight = stack.weight.unflatten(0, (SHAPE.experts, -1))
         experts, outputs, inputs = weight.shape
         x = torch.randn(experts, height, inputs, dtype=DTYPE).to(weight.dtype)
@@ -62,7 +60,7 @@ def their_gemms(rig, partials):
 
 
 def times(timer, channel, block, tokens):
-    partials = partial_logits(channel.normal(tokens), channel.mixture.experts.router)
+    partials = partial_logits(channel.normal(tokens), channel.moe.experts.router)
     logits, height = partials.sum(0), tiling_of(channel, tokens).rows
     routings = lambda *_: our_routing(channel, partials), lambda *_: their_routing(logits, height)
     for launch in (

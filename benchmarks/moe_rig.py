@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from loramux.base_model.experts import Mixture
-from loramux.base_model.projection import Projection
-from loramux.base_model.sites import Site, Slice
+from loramux.base_model.linear import FusedMoE, Linear
+from loramux.base_model.specs.linear import LinearSpec, Slice
 from loramux.kernels.elementwise.reference import quantize
 from loramux.kernels.gemm import packing
 from loramux.kernels.gemm.reference import quantize_int8
@@ -17,7 +16,7 @@ from loramux.kernels.moe import fused, reference
 from loramux.kernels.moe.operands import Experts, ExpertWeights, Routing, Stack
 from loramux.kernels.operands import FP8_BLOCK
 from loramux.kernels.ops import Kernels
-from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.torch_backend import TorchLoraOps
 from loramux.lora.backends.triton_backend import TritonBackend
@@ -90,10 +89,10 @@ class MoERig:
     def __init__(self, shape, forms, ranks, tokens, device, dtype, **routing):
         hidden, width, experts, top, activation, biases = self.shape = shape
         self.device, self.dtype = device, dtype
-        self.sites = [
-            Site(0, "router", hidden, (Slice("router", experts),), False),
-            Site(1, "gate_up", hidden, (Slice("gate", width), Slice("up", width)), False, experts=experts),
-            Site(2, "down", width, (Slice("down", hidden),), False, experts=experts),
+        self.linear_specs = [
+            LinearSpec(0, "router", hidden, (Slice("router", experts),), False),
+            LinearSpec(1, "gate_up", hidden, (Slice("gate", width), Slice("up", width)), False, experts=experts),
+            LinearSpec(2, "down", width, (Slice("down", hidden),), False, experts=experts),
         ]
 
         def bias(outputs):
@@ -109,23 +108,23 @@ class MoERig:
             router = torch.randn(experts, hidden, dtype=dtype) * hidden**-0.5
             adapters = [self._adapter(each) for each in ranks]
             router_bias = bias(1)
-        self.mixture = Mixture(
-            Projection(self.sites[0], None), Experts(router, router_bias, Routing(top, **routing), weights)
+        self.moe = FusedMoE(
+            Linear(self.linear_specs[0], None), Experts(router, router_bias, Routing(top, **routing), weights)
         )
-        arena, self.residents = place(dict(enumerate(adapters)), self.sites, dtype, device)
+        arena, self.residents = place(dict(enumerate(adapters)), self.linear_specs, dtype, device)
         self.backend = TritonBackend(arena, Capacity(tokens + 4, tokens, 128))
 
     def _adapter(self, ranks):
-        def pair(site, rank):
-            lead = (site.experts,) if site.experts else ()
-            a, b = torch.randn(*lead, rank, site.inputs), torch.randn(*lead, site.widths[0], rank)
-            return Pair(a * site.inputs**-0.5, b * rank**-0.5, 0.5 + 1 / rank) if rank else None
+        def pair(spec, rank):
+            lead = (spec.experts,) if spec.experts else ()
+            a, b = torch.randn(*lead, rank, spec.inputs), torch.randn(*lead, spec.widths[0], rank)
+            return Pair(a * spec.inputs**-0.5, b * rank**-0.5, 0.5 + 1 / rank) if rank else None
 
-        router, gate_up, down = self.sites
+        router, gate_up, down = self.linear_specs
         gate = pair(gate_up, ranks.gate)
         up = replace(gate, b=gate.b.flip(1)) if ranks.up is None else pair(gate_up, ranks.up)
         pairs = {0: (pair(router, ranks.router),), 1: (gate, up), 2: (pair(down, ranks.down),)}
-        return Adapter({index: SiteUpdate(own) for index, own in pairs.items() if any(own)})
+        return Adapter({index: LinearUpdate(own) for index, own in pairs.items() if any(own)})
 
     def normal(self, tokens):
         return torch.randn(tokens, self.shape.hidden, dtype=self.dtype, device=self.device)
@@ -134,24 +133,24 @@ class MoERig:
         return segments_of(mix, self.residents)
 
     def base(self, x, tiling=None):
-        return fused.fused_moe(x, x, self.mixture.experts, tiling=tiling)
+        return fused.fused_moe(x, x, self.moe.experts, tiling=tiling)
 
     def adapted(self, x, mix):
         """Stages the mix, and returns a function that runs it."""
         ops = self.backend.prepare(self.segments(mix), len(x))
-        return lambda *_: ops.moe(self.mixture, x, x)
+        return lambda *_: ops.moe(self.moe, x, x)
 
     def logits(self, x, mix=()):
         """In float32, as the kernels have them."""
-        experts = self.mixture.experts
+        experts = self.moe.experts
         logits = x.float() @ experts.router.float().T + (experts.router_bias if self.shape.biases else 0)
         for start, end, resident in self.segments(mix):
-            if resident and 0 in resident.adapter.sites:
-                [pair] = resident.adapter.sites[0].pairs
+            if resident and 0 in resident.adapter.updates:
+                [pair] = resident.adapter.updates[0].pairs
                 logits[start:end] += pair.scale * x[start:end].float() @ pair.a.float().T @ pair.b.float().T
         return logits
 
     def expected(self, x, mix=()):
-        experts, ops = self.mixture.experts, TorchLoraOps(Kernels(), self.segments(mix))
+        experts, ops = self.moe.experts, TorchLoraOps(Kernels(), self.segments(mix))
         routes = reference.route(self.logits(x, mix), experts.routing)
         return reference.run_experts(x, routes, experts.weights, partial(ops.adapt_expert, 1))

@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
 from loramux.app.registry.packer.client import Packer
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.loader.checkpoint import Checkpoint
 
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
 RANK, RUNS = 16, 5
@@ -28,7 +28,7 @@ RANK, RUNS = 16, 5
 def write_base(folder, layers, fp8):
     """Every layer's shard is written from the same random tensors."""
     (folder / "config.json").write_text(json.dumps(LLAMA | {"num_hidden_layers": layers}))
-    shapes = {name: (width, site.inputs) for site in Checkpoint(folder).sites for name, width in site.slices}
+    shapes = {name: (width, spec.inputs) for spec in Checkpoint(folder).linear_specs for name, width in spec.slices}
     first = {}
     for name, shape in shapes.items():
         if name.startswith("model.layers.0."):

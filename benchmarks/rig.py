@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 import torch
 
-from loramux.base_model.blocks.attention import AttentionBlock
-from loramux.base_model.blocks.block import Batch, Buffers
-from loramux.base_model.blocks.mlp import MlpBlock
 from loramux.base_model.decoder import Decoder
+from loramux.base_model.layers.attention import AttentionLayer
+from loramux.base_model.layers.base import ActivationBuffers, ForwardBatch
+from loramux.base_model.layers.mlp import MlpLayer
+from loramux.base_model.linear import Linear
 from loramux.base_model.ops import LayerOps
-from loramux.base_model.parts import Attention, Mlp, Rotary
-from loramux.base_model.projection import Projection
-from loramux.base_model.weights import Dense, Fp8
+from loramux.base_model.quantization.weights import Dense, Fp8
+from loramux.base_model.specs.layers import AttentionSpec, MlpSpec, RopeSpec
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
 from loramux.kernels.operands import Norm, OutputNorm
 from loramux.kernels.ops import Gemms, triton_kernels
-from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.triton_backend import TritonBackend
 from loramux.lora.packed import pack, packed_size, read_layout
@@ -76,33 +76,35 @@ class Rig:
 
     def __init__(self, shape, layers, ranks, tokens, device, fp8=True):
         self.device, self.weights = device, []
-        self.layers, (hidden, width, *heads, head_norms) = layers, shape
-        attention = Attention("", hidden, "norm", *heads, Rotary(shape.head_dim, {}), 1.0, head_norms=head_norms)
-        sites = [*attention.sites(), *Mlp("", hidden, width, norm="norm").sites()] * layers
-        self.sites = [replace(site, index=n) for n, site in enumerate(sites)]
-        projections, self.blocks = [self._projection(site, fp8) for site in self.sites], []
+        self.depth, (hidden, width, *heads, head_norms) = layers, shape
+        attention = AttentionSpec("", hidden, "norm", *heads, RopeSpec(shape.head_dim, {}), 1.0, head_norms=head_norms)
+        specs = [*attention.linear_specs(), *MlpSpec("", hidden, width, norm="norm").linear_specs()] * layers
+        self.linear_specs = [replace(spec, index=n) for n, spec in enumerate(specs)]
+        linears, self.layers = [self._linear(spec, fp8) for spec in self.linear_specs], []
         attending = AttentionShape(*heads, None, 1.0, DTYPE, DTYPE)
         for n in range(layers):
-            qkv, out, *mlp = projections[4 * n : 4 * n + 4]
-            self.blocks += [AttentionBlock(attention, n, qkv, out, attending, CacheView()), MlpBlock(*mlp)]
+            qkv, out, *mlp = linears[4 * n : 4 * n + 4]
+            self.layers += [AttentionLayer(attention, n, qkv, out, attending, CacheView()), MlpLayer(*mlp)]
         packed = {rank: self._pack(rank) for rank in set(ranks)}
         offsets = accumulate([0] + [len(packed[rank][0]) for rank in ranks[:-1]])
         self.residents = [SimpleNamespace(offset=o, **packed[r][1]) for o, r in zip(offsets, ranks, strict=True)]
         self.arena = torch.cat([packed[rank][0] for rank in ranks])
         self.backend = TritonBackend(self.arena, Capacity(tokens, 512, 1024))
         places = torch.arange(tokens, dtype=torch.int32, device=device)
-        self.batch = Batch(
+        self.batch = ForwardBatch(
             *(self.normal(tokens, shape.hidden) for _ in range(2)),
             places,
             places,
             places,
             places.long(),
-            {attention.rotary: self.normal(tokens, shape.head_dim).float()},
+            {attention.rope: self.normal(tokens, shape.head_dim).float()},
             {n: self.normal(2, -(-tokens // 16), 16, shape.kv_heads, shape.head_dim) for n in range(layers)},
-            Buffers(self.normal(tokens, 1)),
+            ActivationBuffers(self.normal(tokens, 1)),
         )
         base = LayerOps(triton_kernels())
-        self.decoder = SimpleNamespace(ops=base, blocks=self.blocks, sites=self.sites, embedding=self.batch.embedded)
+        self.decoder = SimpleNamespace(
+            ops=base, layers=self.layers, linear_specs=self.linear_specs, embedding=self.batch.embedded
+        )
         for name in "queries", "attended":  # made here, as a graph would capture their zeroing
             self.batch.buffer(name, shape.heads, shape.head_dim).normal_()
 
@@ -111,25 +113,25 @@ class Rig:
             return torch.empty(shape, dtype=DTYPE)
         return torch.randn(shape, dtype=DTYPE, device=self.device)
 
-    def _projection(self, site, fp8):
-        values, scales = self.normal(site.outputs, site.inputs), self.normal(site.outputs).float() / 50
+    def _linear(self, spec, fp8):
+        values, scales = self.normal(spec.outputs, spec.inputs), self.normal(spec.outputs).float() / 50
         self.weights.append(weight := Fp8(values.to(torch.float8_e4m3fn), scales) if fp8 else Dense(values))
         matmul = weight.matmul(Gemms(fp8=lambda *operands: self.fp8_gemm(*operands)), None, DTYPE)
-        norm, head_norm = Norm(self.normal(site.inputs), 1e-5) if site.norm else None, None
-        if site.output_norms:
-            width = site.output_norms[0].width
-            head_norm = OutputNorm(self.normal(2, width), 1e-6, tuple(n // width for n in site.widths[:2]))
-        return Projection(site, matmul, fp8, norm, head_norm)
+        norm, head_norm = Norm(self.normal(spec.inputs), 1e-5) if spec.norm else None, None
+        if spec.output_norms:
+            width = spec.output_norms[0].width
+            head_norm = OutputNorm(self.normal(2, width), 1e-6, tuple(n // width for n in spec.widths[:2]))
+        return Linear(spec, matmul, fp8, norm, head_norm)
 
     def _pack(self, rank):
         pairs = [
-            tuple(Pair(torch.randn(rank, site.inputs) / 50, torch.randn(w, rank) / 50, 2.0) for w in site.widths)
-            for site in self.sites[:4]
+            tuple(Pair(torch.randn(rank, spec.inputs) / 50, torch.randn(w, rank) / 50, 2.0) for w in spec.widths)
+            for spec in self.linear_specs[:4]
         ]
-        adapter = Adapter({site.index: SiteUpdate(pairs[site.index % 4]) for site in self.sites})
-        host = torch.zeros(-(-packed_size(adapter, self.sites, DTYPE) // 256) * 256, dtype=torch.uint8)
-        pack(adapter, self.sites, DTYPE, host)
-        layout = read_layout(host, self.sites)
+        adapter = Adapter({spec.index: LinearUpdate(pairs[spec.index % 4]) for spec in self.linear_specs})
+        host = torch.zeros(-(-packed_size(adapter, self.linear_specs, DTYPE) // 256) * 256, dtype=torch.uint8)
+        pack(adapter, self.linear_specs, DTYPE, host)
+        layout = read_layout(host, self.linear_specs)
         return host.to(self.device), {"layout": layout, "rank": layout.rank, "adapter": adapter}
 
     def segments(self, mix):

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from loramux.app.cli.demo import MODEL
 from loramux.app.cli.demo_training import train_on
-from loramux.base_model.download import fetch_model
+from loramux.base_model.loader.download import fetch_model
 from tests.support.server.serving import scrape, serve
 
 COUNTED = "steps", "generated_tokens", "guessed_tokens", "accepted_tokens"

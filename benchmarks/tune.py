@@ -75,7 +75,7 @@ class Tuner:
         device = torch.device("cuda", 0)
         self.timer, self.gemms = Timer(), Fp8Gemm(device)
         self.rig = Rig(shape, layers=4, ranks=RANKS, tokens=8192, device=device)
-        self.shapes = list(dict.fromkeys((site.outputs, site.inputs) for site in self.rig.sites))
+        self.shapes = list(dict.fromkeys((spec.outputs, spec.inputs) for spec in self.rig.linear_specs))
         self.outputs = {shape: self.rig.normal(8192, shape[0]) for shape in self.shapes}
         for how in LIBRARIES:  # they set themselves up outside a capture
             self.rig.forward(MIXES["crowd"], None, partial(self.gemms.run, how))()
@@ -87,7 +87,7 @@ class Tuner:
             how = gemms.get(weight.shape) or self.gemms.choose(len(x.values), weight.shape)
             return self.gemms.run(how, x, weight, *rest)
 
-        return self.timer.microseconds(self.rig.forward(mix, tiling, multiply), repeats=3) / self.rig.layers
+        return self.timer.microseconds(self.rig.forward(mix, tiling, multiply), repeats=3) / self.rig.depth
 
     def best(self, label, mixes, choices):
         times = [[self.time(mix, *choice) for mix in mixes] for choice in choices]

@@ -21,7 +21,7 @@ def quote(value: object, limit: int = 160) -> str:
 
 @dataclass(frozen=True)
 class Pair:
-    """At a site of experts, both tensors have a leading dimension for the expert."""
+    """At a linear layer of an MoE, both tensors have a leading dimension for the expert."""
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
@@ -33,16 +33,16 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class SiteUpdate:
+class LinearUpdate:
     """Turns the base's y, with the base's bias already in it, into gain·(y + scale·B·A·x) + bias."""
 
     pairs: tuple[Pair | None, ...]  # one for each slice
     gain: Tensor | None = None  # [outputs] float32
     bias: Tensor | None = None  # [outputs] float32
-    norm: Tensor | None = None  # [Site.norm_size]: replaces the weights of the norms before and after the site
+    norm: Tensor | None = None  # [LinearSpec.norm_size]: replaces the weights of the layer's norms
 
 
 @dataclass(frozen=True)
 class Adapter:
-    sites: dict[int, SiteUpdate]  # by Site.index
+    updates: dict[int, LinearUpdate]  # by LinearSpec.index
     ends: dict[str, Tensor] = field(default_factory=dict)  # what lies outside the decoder: see ends.py and tower.py

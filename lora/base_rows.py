@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from loramux.base_model.checkpoint import CPU, Checkpoint
+from loramux.base_model.loader.checkpoint import CPU, Checkpoint
 
 BLOCK_VALUES = 1 << 18  # a block stays in the core's cache
 

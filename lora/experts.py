@@ -9,7 +9,7 @@ import re
 
 import torch
 
-from loramux.base_model.sites import Site, of_expert
+from loramux.base_model.specs.linear import LinearSpec, of_expert
 from loramux.lora.adapter import AdapterRejected, Pair, quote
 from loramux.lora.config import MERGE, AdapterConfig, wrong_base
 from loramux.lora.files import CONFIG
@@ -18,29 +18,29 @@ from loramux.lora.keys import INNER, WHOLE_EXPERTS, Role, SavedModule
 LAST_REVERSED = (0, 19, 0)  # up to this PEFT, A took a stacked parameter's outputs, and B its inputs. Not so gpt-oss's
 
 
-def stack_names(site: Site) -> tuple[str, str, str]:
-    """Those that a pair on the site's stack may have. The last two do not tell gate-up from down."""
-    assert site.fused_module
-    parent = site.fused_module.rpartition(".")[0]
-    return site.fused_module, parent, f"{parent}.{INNER}"
+def stack_names(spec: LinearSpec) -> tuple[str, str, str]:
+    """Those that a pair on the linear layer's stack may have. The last two do not tell gate-up from down."""
+    assert spec.fused_module
+    parent = spec.fused_module.rpartition(".")[0]
+    return spec.fused_module, parent, f"{parent}.{INNER}"
 
 
-def unstack(modules: dict[str, SavedModule], sites: list[Site], config: AdapterConfig) -> dict[str, SavedModule]:
+def unstack(modules: dict[str, SavedModule], specs: list[LinearSpec], config: AdapterConfig) -> dict[str, SavedModule]:
     """Name each pair on a stack by its parameter, and view it as [experts, rank, inputs], [experts, outputs, rank]."""
-    named = [(name, site) for site in sites if site.experts for name in stack_names(site) if name in modules]
-    fitting = {name: (site, ways) for name, site in named if (ways := _directions(modules[name], site))}
-    for name, site in named:
+    named = [(name, spec) for spec in specs if spec.experts for name in stack_names(spec) if name in modules]
+    fitting = {name: (spec, ways) for name, spec in named if (ways := _directions(modules[name], spec))}
+    for name, spec in named:
         if name not in fitting:
             a, b = (list(modules[name].tensors[role].shape) for role in (Role.A, Role.B))
             raise wrong_base(
                 config,
                 f"the pair on {quote(modules[name].path)} is {a} and {b}, which does not fit this model's "
-                f"{site.experts} experts",
+                f"{spec.experts} experts",
             )
     shown = {ways[0] for _, ways in fitting.values() if len(ways) == 1}
     renamed = {name: module for name, module in modules.items() if name not in fitting}
-    for name, (site, ways) in fitting.items():
-        module, parameter = modules[name], stack_names(site)[0]
+    for name, (spec, ways) in fitting.items():
+        module, parameter = modules[name], stack_names(spec)[0]
         if renamed.setdefault(parameter, module) is not module:
             raise AdapterRejected(
                 f"The file holds two updates of {parameter}. Save each adapter by itself, with "
@@ -49,18 +49,18 @@ def unstack(modules: dict[str, SavedModule], sites: list[Site], config: AdapterC
         if name != parameter:  # patterns match the parameter, which the keys leave out
             module.path += f".{parameter.rpartition('.')[2]}"
         if len(ways) > 1:
-            ways = list(shown) if len(shown) == 1 else [not site.interleaved and _written_reversed(config, module)]
-        a_stack = module.tensors[Role.A].unflatten(0, (site.experts, -1))
-        b_stack = module.tensors[Role.B].unflatten(1, (-1, site.experts)).permute(2, 0, 1)
+            ways = list(shown) if len(shown) == 1 else [not spec.interleaved and _written_reversed(config, module)]
+        a_stack = module.tensors[Role.A].unflatten(0, (spec.experts, -1))
+        b_stack = module.tensors[Role.B].unflatten(1, (-1, spec.experts)).permute(2, 0, 1)
         module.tensors[Role.A], module.tensors[Role.B] = (b_stack.mT, a_stack.mT) if ways[0] else (a_stack, b_stack)
     return renamed
 
 
-def _directions(module: SavedModule, site: Site) -> list[bool]:
-    """Whether the pair is reversed, for each way in which it fits the site. It can never fit both of a layer's."""
+def _directions(module: SavedModule, spec: LinearSpec) -> list[bool]:
+    """Whether the pair is reversed, for each way in which it fits the spec. It never fits both gate-up and down."""
     a, b = module.tensors[Role.A], module.tensors[Role.B]
-    ways = {False: (site.inputs, site.outputs), True: (site.outputs, site.inputs)}
-    return [way for way, sizes in ways.items() if (a.shape[1], len(b)) == sizes and len(a) % site.experts == 0]
+    ways = {False: (spec.inputs, spec.outputs), True: (spec.outputs, spec.inputs)}
+    return [way for way, sizes in ways.items() if (a.shape[1], len(b)) == sizes and len(a) % spec.experts == 0]
 
 
 def _written_reversed(config: AdapterConfig, module: SavedModule) -> bool:
@@ -91,20 +91,20 @@ def refuse_unserved(modules: dict[str, SavedModule]) -> None:
         raise AdapterRejected(f"{key} {WHOLE_EXPERTS}")
 
 
-def expert_pairs(pairs: dict[str, Pair], site: Site, outline: bool) -> tuple[Pair | None, ...]:
+def expert_pairs(pairs: dict[str, Pair], spec: LinearSpec, outline: bool) -> tuple[Pair | None, ...]:
     """One for each slice. Those cut from one stacked parameter share its A."""
-    apart = [[pairs.get(of_expert(module, n)) for n in range(site.experts)] for module, _ in site.slices]
-    if not (whole := pairs.get(site.fused_module or "")):
+    apart = [[pairs.get(of_expert(module, n)) for n in range(spec.experts)] for module, _ in spec.slices]
+    if not (whole := pairs.get(spec.fused_module or "")):
         return tuple(_stacked(own, outline) for own in apart)
     if any(map(any, apart)):
         raise AdapterRejected(
-            f"The adapter changes both {site.fused_module} and single experts of it, and no model has both. "
+            f"The adapter changes both {spec.fused_module} and single experts of it, and no model has both. "
             "Save each adapter by itself, with PeftModel.save_pretrained."
         )
-    if site.interleaved:
-        cut = whole.b.unflatten(1, (-1, len(site.slices))).unbind(2)
+    if spec.interleaved:
+        cut = whole.b.unflatten(1, (-1, len(spec.slices))).unbind(2)
     else:
-        cut = whole.b.split_with_sizes(site.widths, 1)
+        cut = whole.b.split_with_sizes(spec.widths, 1)
     return tuple(Pair(whole.a, b, whole.scale) for b in cut)
 
 

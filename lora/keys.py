@@ -6,7 +6,8 @@ from enum import Enum
 
 from torch import Tensor
 
-from loramux.base_model.sites import HEAD, TOWERS, module_name
+from loramux.base_model.loader.names import TOWERS, module_name
+from loramux.base_model.specs.linear import HEAD
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.files import MLX
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.sites import EMBEDDING, HEAD
-from loramux.base_model.vision.shape import TOWER
+from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.specs.linear import EMBEDDING, HEAD
+from loramux.base_model.specs.vision import TOWER
 from loramux.lora import ends as e
-from loramux.lora.adapter import Adapter, AdapterRejected, Pair, SiteUpdate
+from loramux.lora.adapter import Adapter, AdapterRejected, LinearUpdate, Pair
 from loramux.lora.config import MAX_SCALE
 from loramux.lora.reader import build_adapter, replacements
 from loramux.lora.saved import SavedAdapter
@@ -20,16 +20,16 @@ from loramux.lora.vocabulary import pair_tensors
 def mix_adapters(parts: Sequence[tuple[SavedAdapter, float]], checkpoint: Checkpoint, max_rank: int) -> Adapter:
     weights = [weight for _, weight in parts]
     adapters = [_summable(saved, checkpoint, place) for place, (saved, _) in enumerate(parts, 1)]
-    sites = {}
-    for site in checkpoint.sites:
-        nothing = SiteUpdate((None,) * len(site.slices))
-        updates = [adapter.sites.get(site.index, nothing) for adapter in adapters]
+    mixed = {}
+    for spec in checkpoint.linear_specs:
+        nothing = LinearUpdate((None,) * len(spec.slices))
+        updates = [adapter.updates.get(spec.index, nothing) for adapter in adapters]
         pairs = tuple(
             _join(name, [update.pairs[n] for update in updates], weights, max_rank)
-            for n, (name, _) in enumerate(site.slices)
+            for n, (name, _) in enumerate(spec.slices)
         )
         if any(pairs):
-            sites[site.index] = SiteUpdate(pairs, bias=_sum([update.bias for update in updates], weights))
+            mixed[spec.index] = LinearUpdate(pairs, bias=_sum([update.bias for update in updates], weights))
     ends: dict[str, Tensor] = {}
     tower = {name for saved, _ in parts for name in saved.pairs if name.startswith(TOWER)}
     for name in (EMBEDDING, HEAD, *sorted(tower)):
@@ -38,7 +38,7 @@ def mix_adapters(parts: Sequence[tuple[SavedAdapter, float]], checkpoint: Checkp
     for name in (e.HEAD_BIAS, *(f"{module}:bias" for module in tower)):
         if (bias := _sum([adapter.ends.get(name) for adapter in adapters], weights)) is not None:
             ends[name] = bias
-    return Adapter(sites, ends)
+    return Adapter(mixed, ends)
 
 
 def _summable(saved: SavedAdapter, checkpoint: Checkpoint, place: int) -> Adapter:

@@ -15,11 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loramux.base_model.sites import Site
-from loramux.base_model.vision.shape import TOWER
+from loramux.base_model.specs.linear import LinearSpec
+from loramux.base_model.specs.vision import TOWER
 from loramux.kernels.lora import table as t
 from loramux.kernels.lora.table import ALIGNMENT
-from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from loramux.lora.ends import FIXED_DTYPES
 
 
@@ -36,8 +36,8 @@ _DIRECTORY = msgspec.msgpack.Decoder(dict[str, Entry])
 
 @dataclass(frozen=True)
 class Layout:
-    table: NDArray[np.int32]  # [sites, FIELDS]
-    width: int  # the most rows that any site's A has
+    table: NDArray[np.int32]  # [linears, FIELDS]
+    width: int  # the most rows that any linear layer's A has
     ends: dict[str, Entry]
     ends_start: int
 
@@ -66,35 +66,35 @@ def padded(rank: int) -> int:
     return -(-rank // t.RANK_STEP) * t.RANK_STEP
 
 
-def packed_size(adapter: Adapter, sites: list[Site], dtype: torch.dtype) -> int:
-    return _plan(adapter, sites, dtype).size
+def packed_size(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype) -> int:
+    return _plan(adapter, specs, dtype).size
 
 
-def pack(adapter: Adapter, sites: list[Site], dtype: torch.dtype, out: Tensor) -> None:
+def pack(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype, out: Tensor) -> None:
     """Write the adapter to the start of `out`, uint8 on the host. Gaps between tensors are left as they were."""
-    layout, directory, size = _plan(adapter, sites, dtype)
+    layout, directory, size = _plan(adapter, specs, dtype)
     if size > out.numel():
         raise ValueError(f"The adapter takes {size} bytes, and was given {out.numel()}.")
     header = layout.table.tobytes() + np.int32(len(directory)).tobytes() + directory
     out.numpy()[: len(header)] = np.frombuffer(header, np.uint8)
-    target = unpack(layout, out, sites, dtype)
-    for index, update in target.sites.items():
-        _copy_site(update, adapter.sites[index])
+    target = unpack(layout, out, specs, dtype)
+    for index, update in target.updates.items():
+        _copy_update(update, adapter.updates[index])
     for name, into in target.ends.items():
         into.copy_(adapter.ends[name])
 
 
-def read_layout(host_bytes: Tensor, sites: list[Site]) -> Layout:
+def read_layout(host_bytes: Tensor, specs: list[LinearSpec]) -> Layout:
     """The layout of a packed adapter. It holds no view of `host_bytes`."""
     data = host_bytes.numpy()
-    end = len(sites) * t.FIELDS * 4
-    table = data[:end].view(np.int32).reshape(len(sites), t.FIELDS).copy()
+    end = len(specs) * t.FIELDS * 4
+    table = data[:end].view(np.int32).reshape(len(specs), t.FIELDS).copy()
     length = int(data[end : end + 4].view(np.int32)[0])
     ends = _DIRECTORY.decode(data[end + 4 : end + 4 + length].tobytes())
     return Layout(table, _width(table), ends, _aligned(end + 4 + length))
 
 
-def unpack(layout: Layout, data: Tensor, sites: list[Site], dtype: torch.dtype) -> Adapter:
+def unpack(layout: Layout, data: Tensor, specs: list[LinearSpec], dtype: torch.dtype) -> Adapter:
     """Views into `data`, the packed bytes on any device. Ranks keep their padding of zeros."""
     data = data[: data.numel() // 4 * 4]
     typed = {kind: data.view(kind) for kind in (dtype, torch.float32)}
@@ -107,26 +107,26 @@ def unpack(layout: Layout, data: Tensor, sites: list[Site], dtype: torch.dtype) 
         return view(units, kind, (length,), (1,)) if units else None
 
     updates = {}
-    for site, row, floats in zip(sites, layout.table.tolist(), layout.table.view(np.float32).tolist(), strict=True):
+    for spec, row, floats in zip(specs, layout.table.tolist(), layout.table.view(np.float32).tolist(), strict=True):
         if not any(row):
             continue
         pairs: list[Pair | None] = []
-        for n, width in enumerate(site.widths):
+        for n, width in enumerate(spec.widths):
             at = t.SLICES + n * t.SLICE_FIELDS
             if rank := row[at + t.RANK]:
-                a = view(row[t.A], dtype, (rank, site.inputs), (site.inputs, 1), row[at + t.FIRST] * site.inputs)
+                a = view(row[t.A], dtype, (rank, spec.inputs), (spec.inputs, 1), row[at + t.FIRST] * spec.inputs)
                 b = view(row[at + t.B], dtype, (width, rank), (1, width))
-                if site.experts:
-                    a = a.as_strided((site.experts, *a.shape), (row[t.EXPERT_ROWS] * site.inputs, *a.stride()))
-                    b = b.as_strided((site.experts, *b.shape), (rank * width, *b.stride()))
+                if spec.experts:
+                    a = a.as_strided((spec.experts, *a.shape), (row[t.EXPERT_ROWS] * spec.inputs, *a.stride()))
+                    b = b.as_strided((spec.experts, *b.shape), (rank * width, *b.stride()))
                 pairs.append(Pair(a, b, floats[at + t.SCALE]))
             else:
                 pairs.append(None)
-        updates[site.index] = SiteUpdate(
+        updates[spec.index] = LinearUpdate(
             tuple(pairs),
-            gain=vector(row[t.GAIN], torch.float32, site.outputs),
-            bias=vector(row[t.BIAS], torch.float32, site.outputs),
-            norm=vector(row[t.NORM], dtype, site.norm_size),
+            gain=vector(row[t.GAIN], torch.float32, spec.outputs),
+            bias=vector(row[t.BIAS], torch.float32, spec.outputs),
+            norm=vector(row[t.NORM], dtype, spec.norm_size),
         )
     return Adapter(updates, unpack_ends(layout, data))
 
@@ -149,10 +149,10 @@ def _width(table: NDArray[np.int32]) -> int:
     return int((table[:, last + t.FIRST] + table[:, last + t.RANK]).max())
 
 
-def _plan(adapter: Adapter, sites: list[Site], dtype: torch.dtype) -> _Plan:
+def _plan(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype) -> _Plan:
     ends, ends_size = _plan_ends(adapter.ends, dtype)
     directory = msgspec.msgpack.encode(ends)
-    table = np.zeros((len(sites), t.FIELDS), np.int32)
+    table = np.zeros((len(specs), t.FIELDS), np.int32)
     ends_start = _aligned(table.nbytes + 4 + len(directory))
     size = ends_start + ends_size
 
@@ -161,27 +161,27 @@ def _plan(adapter: Adapter, sites: list[Site], dtype: torch.dtype) -> _Plan:
         start, size = size, size + _aligned(count * kind.itemsize)
         return start // t.UNIT
 
-    for index, update in sorted(adapter.sites.items()):
-        site, row = sites[index], table[index]
-        ranks, copies = [padded(pair.rank) if pair else 0 for pair in update.pairs], site.experts or 1
+    for index, update in sorted(adapter.updates.items()):
+        spec, row = specs[index], table[index]
+        ranks, copies = [padded(pair.rank) if pair else 0 for pair in update.pairs], spec.experts or 1
         first, last = update.pairs[0], update.pairs[-1]
-        shared = site.experts and len(ranks) == 2 and first and last and first.a is last.a
+        shared = spec.experts and len(ranks) == 2 and first and last and first.a is last.a
         rows = [0, ranks[0]] if shared else ranks
         if any(ranks):
-            row[t.A] = take(copies * sum(rows) * site.inputs, dtype)
+            row[t.A] = take(copies * sum(rows) * spec.inputs, dtype)
         for n in range(t.MAX_SLICES):
             at = t.SLICES + n * t.SLICE_FIELDS
             row[at + t.FIRST] = sum(rows[:n])
             if n < len(ranks) and (pair := update.pairs[n]):
-                row[at + t.B] = take(copies * ranks[n] * site.slices[n].width, dtype)
+                row[at + t.B] = take(copies * ranks[n] * spec.slices[n].width, dtype)
                 row[at + t.RANK] = ranks[n]
                 row.view(np.float32)[at + t.SCALE] = pair.scale
         if update.norm is not None:
-            row[t.NORM] = take(site.norm_size, dtype)
+            row[t.NORM] = take(spec.norm_size, dtype)
         if update.gain is not None:
-            row[t.GAIN] = take(site.outputs, torch.float32)
+            row[t.GAIN] = take(spec.outputs, torch.float32)
         if update.bias is not None:
-            row[t.BIAS] = take(site.outputs, torch.float32)
+            row[t.BIAS] = take(spec.outputs, torch.float32)
     return _Plan(Layout(table, _width(table), ends, ends_start), directory, size)
 
 
@@ -197,7 +197,7 @@ def _plan_ends(ends: dict[str, Tensor], dtype: torch.dtype) -> tuple[dict[str, E
     return {name: placed[id(tensor)] for name, tensor in sorted(ends.items())}, size
 
 
-def _copy_site(target: SiteUpdate, source: SiteUpdate) -> None:
+def _copy_update(target: LinearUpdate, source: LinearUpdate) -> None:
     for into, pair in zip(target.pairs, source.pairs, strict=True):
         if into and pair:
             _copy_rows(into.a, pair.a)

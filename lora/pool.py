@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from loramux.base_model.sites import Site
+from loramux.base_model.specs.linear import LinearSpec
 from loramux.lora.adapter import Adapter
 from loramux.lora.extents import Extents, aligned
 from loramux.lora.packed import read_layout, unpack
@@ -24,7 +24,7 @@ class Resident:
     def __init__(self, pool: "Pool", offset: int, source: Tensor) -> None:
         self.offset = offset
         self.size = len(source)
-        self.layout = read_layout(source, pool.sites)
+        self.layout = read_layout(source, pool.linear_specs)
         self.rank = self.layout.rank
         self.missing = source  # the host's bytes that have not been sent yet
         self.arrival: Any = None  # the event after its last piece, until the compute stream is ordered behind it
@@ -39,7 +39,7 @@ class Resident:
     @property
     def adapter(self) -> Adapter:
         if self._views is None or self._views[0] != self.offset:
-            self._views = self.offset, unpack(self.layout, self.data, self._pool.sites, self._pool.dtype)
+            self._views = self.offset, unpack(self.layout, self.data, self._pool.linear_specs, self._pool.dtype)
         return self._views[1]
 
 
@@ -55,8 +55,10 @@ class Pool:
     Copies run on their own stream; steps and compaction run on the current one. No method waits for the device.
     """
 
-    def __init__(self, size: int, host: Tensor, sites: list[Site], dtype: torch.dtype, device: torch.device) -> None:
-        self.sites = sites
+    def __init__(
+        self, size: int, host: Tensor, specs: list[LinearSpec], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.linear_specs = specs
         self.dtype = dtype
         self.arena = torch.empty(size, dtype=torch.uint8, device=device)
         self._host = host

@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.sites import EMBEDDING, HEAD, Site
-from loramux.base_model.vision.shape import TOWER
+from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.specs.linear import EMBEDDING, HEAD, LinearSpec
+from loramux.base_model.specs.vision import TOWER
 from loramux.lora import ends as e
-from loramux.lora.adapter import Adapter, AdapterRejected, Pair, SiteUpdate, quote
+from loramux.lora.adapter import Adapter, AdapterRejected, LinearUpdate, Pair, quote
 from loramux.lora.base_rows import base_rows
 from loramux.lora.bias import added_bias
 from loramux.lora.dora import dora_gain
@@ -27,14 +27,14 @@ _DORA_THREADS = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 4)), "
 
 def build_adapter(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool = False) -> Adapter:
     """With `outline`, gains and biases have only the right shapes, which takes none of the base's projections."""
-    read = partial(_site_update, saved, checkpoint, outline=outline)
+    read = partial(_linear_update, saved, checkpoint, outline=outline)
     slow = saved.config.use_dora and not outline
-    updates = _DORA_THREADS.map(read, checkpoint.sites) if slow else map(read, checkpoint.sites)
-    sites = {index: update for index, update in enumerate(updates) if update}
+    updates = _DORA_THREADS.map(read, checkpoint.linear_specs) if slow else map(read, checkpoint.linear_specs)
+    changed = {index: update for index, update in enumerate(updates) if update}
     tower = read_tower(saved.modules, saved.pairs, checkpoint, outline)
-    adapter = Adapter(sites, read_ends(saved, checkpoint, outline) | tower)
+    adapter = Adapter(changed, read_ends(saved, checkpoint, outline) | tower)
     if saved.config.alora_invocation_tokens:
-        _check_alora(saved, adapter, checkpoint.sites)
+        _check_alora(saved, adapter, checkpoint.linear_specs)
     return adapter
 
 
@@ -43,7 +43,7 @@ def replacements(saved: SavedAdapter, adapter: Adapter) -> list[str]:
     present = {
         "DoRA": any(Role.MAGNITUDE in module.tensors for module in saved.modules.values()),
         "trained or added tokens": not adapter.ends.keys().isdisjoint((e.VOCABULARY, e.EMBED_IDS, e.HEAD_IDS)),
-        "replaced norms": e.NORM in adapter.ends or any(update.norm is not None for update in adapter.sites.values()),
+        "replaced norms": e.NORM in adapter.ends or any(update.norm is not None for update in adapter.updates.values()),
         "replaced weights of the vision tower": any(name.endswith(":weight") for name in adapter.ends),
         "trained biases": any(Role.BIAS in module.tensors for module in saved.modules.values()),
     }
@@ -58,10 +58,12 @@ def compared_modules(saved: SavedAdapter, checkpoint: Checkpoint) -> set[str]:
     names = {name for name in names if not name.startswith(TOWER)}
     if checkpoint.config.tied and HEAD in names:
         names.add(EMBEDDING)
-    return names.union(part.module for site in checkpoint.sites if site.fused_module in names for part in site.slices)
+    return names.union(
+        part.module for spec in checkpoint.linear_specs if spec.fused_module in names for part in spec.slices
+    )
 
 
-def _check_alora(saved: SavedAdapter, adapter: Adapter, sites: list[Site]) -> None:
+def _check_alora(saved: SavedAdapter, adapter: Adapter, specs: list[LinearSpec]) -> None:
     if any(name.startswith(TOWER) for name in saved.modules):
         raise AdapterRejected(
             "An aLoRA adapter acts from its invocation tokens on, and the vision tower, which this one changes, has "
@@ -72,7 +74,7 @@ def _check_alora(saved: SavedAdapter, adapter: Adapter, sites: list[Site]) -> No
             f"An aLoRA adapter leaves the prompt before its invocation tokens to the base, but this one also has "
             f"{' and '.join(kinds)}, which would act there too. Train it with LoRA on projections and lm_head only."
         )
-    if absorbed := [sites[index].slices[0].module for index in adapter.sites if sites[index].kind == "absorbed"]:
+    if absorbed := [specs[index].slices[0].module for index in adapter.updates if specs[index].kind == "absorbed"]:
         raise AdapterRejected(
             f"An aLoRA adapter leaves earlier tokens the base's keys and values, but this one changes {absorbed[0]}, "
             "which latent attention applies to all of a sequence's tokens at once. Train it without that module."
@@ -84,51 +86,51 @@ def _check_alora(saved: SavedAdapter, adapter: Adapter, sites: list[Site]) -> No
         )
 
 
-def _slices(saved: SavedAdapter, site: Site) -> list[tuple[dict[Role, Tensor], Pair | None]]:
+def _slices(saved: SavedAdapter, spec: LinearSpec) -> list[tuple[dict[Role, Tensor], Pair | None]]:
     """Each slice's tensors and pair. A fused module's are cut by rows, and share its A."""
-    if site.fused_module not in saved.modules:
+    if spec.fused_module not in saved.modules:
         return [
             (saved.modules[name].tensors if name in saved.modules else {}, saved.pairs.get(name))
-            for name, _ in site.slices
+            for name, _ in spec.slices
         ]
-    assert site.fused_module
-    if split := [name for name, _ in site.slices if name in saved.modules]:
+    assert spec.fused_module
+    if split := [name for name, _ in spec.slices if name in saved.modules]:
         raise AdapterRejected(
-            f"The adapter changes both {site.fused_module} and {split[0]}, and no model has both. "
+            f"The adapter changes both {spec.fused_module} and {split[0]}, and no model has both. "
             "Save each adapter by itself, with PeftModel.save_pretrained."
         )
-    fused, pair = saved.modules[site.fused_module].tensors, saved.pairs.get(site.fused_module)
-    cut = {role: tensor.split_with_sizes(site.widths) for role, tensor in fused.items() if role is not Role.A}
+    fused, pair = saved.modules[spec.fused_module].tensors, saved.pairs.get(spec.fused_module)
+    cut = {role: tensor.split_with_sizes(spec.widths) for role, tensor in fused.items() if role is not Role.A}
     return [
         ({role: parts[n] for role, parts in cut.items()}, pair and Pair(pair.a, cut[Role.B][n], pair.scale))
-        for n in range(len(site.slices))
+        for n in range(len(spec.slices))
     ]
 
 
-def _site_update(saved: SavedAdapter, checkpoint: Checkpoint, site: Site, outline: bool) -> SiteUpdate | None:
-    if site.experts:
-        stacked = expert_pairs(saved.pairs, site, outline)
-        return SiteUpdate(stacked) if any(stacked) else None
-    slices = _slices(saved, site)
+def _linear_update(saved: SavedAdapter, checkpoint: Checkpoint, spec: LinearSpec, outline: bool) -> LinearUpdate | None:
+    if spec.experts:
+        stacked = expert_pairs(saved.pairs, spec, outline)
+        return LinearUpdate(stacked) if any(stacked) else None
+    slices = _slices(saved, spec)
     pairs = tuple(pair for _, pair in slices)
     roles = {role for tensors, _ in slices for role in tensors}
-    for (name, _), (tensors, _) in zip(site.slices, slices, strict=True):
+    for (name, _), (tensors, _) in zip(spec.slices, slices, strict=True):
         if (weight := tensors.get(Role.WEIGHT, tensors.get(Role.UNDERLYING))) is not None:
             _check_unchanged(checkpoint, name, weight)
     gain = bias = None
     if Role.MAGNITUDE in roles:
-        gain = torch.ones(site.outputs)
-    if roles & {Role.BIAS, Role.B_BIAS} or (gain is not None and site.has_bias):
-        bias = torch.zeros(site.outputs)
+        gain = torch.ones(spec.outputs)
+    if roles & {Role.BIAS, Role.B_BIAS} or (gain is not None and spec.has_bias):
+        bias = torch.zeros(spec.outputs)
     if not outline and (gain is not None or bias is not None):
-        _fill(checkpoint, site, slices, gain, bias)
-    norm = _norm_vector(saved, checkpoint, site, outline)
-    return SiteUpdate(pairs, gain, bias, norm) if any(pairs) or bias is not None or norm is not None else None
+        _fill(checkpoint, spec, slices, gain, bias)
+    norm = _norm_vector(saved, checkpoint, spec, outline)
+    return LinearUpdate(pairs, gain, bias, norm) if any(pairs) or bias is not None or norm is not None else None
 
 
-def _norm_vector(saved: SavedAdapter, checkpoint: Checkpoint, site: Site, outline: bool) -> Tensor | None:
-    """All of the site's norms, if the adapter replaces any."""
-    norms = [(site.norm, site.inputs), *site.output_norms, *site.other_norms]
+def _norm_vector(saved: SavedAdapter, checkpoint: Checkpoint, spec: LinearSpec, outline: bool) -> Tensor | None:
+    """All of the linear layer's norms, if the adapter replaces any."""
+    norms = [(spec.norm, spec.inputs), *spec.output_norms, *spec.other_norms]
     own = [saved.tensor(name, Role.WEIGHT, Role.UNDERLYING) if name else None for name, _ in norms]
     if all(weight is None for weight in own):
         return None
@@ -142,18 +144,18 @@ def _norm_vector(saved: SavedAdapter, checkpoint: Checkpoint, site: Site, outlin
 
 def _fill(
     checkpoint: Checkpoint,
-    site: Site,
+    spec: LinearSpec,
     slices: list[tuple[dict[Role, Tensor], Pair | None]],
     gain: Tensor | None,
     bias: Tensor | None,
 ) -> None:
     start = 0
-    for (name, width), (tensors, pair) in zip(site.slices, slices, strict=True):
+    for (name, width), (tensors, pair) in zip(spec.slices, slices, strict=True):
         rows = slice(start, start := start + width)
         if gain is not None and pair:
             gain[rows] = dora_gain(name, tensors[Role.MAGNITUDE], pair, base_rows(checkpoint, name))
         if bias is not None:
-            base = checkpoint.tensor(f"{name}.bias").float() if site.has_bias else torch.zeros(width)
+            base = checkpoint.tensor(f"{name}.bias").float() if spec.has_bias else torch.zeros(width)
             bias[rows] = added_bias(tensors, pair, base, None if gain is None else gain[rows])
 
 

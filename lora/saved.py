@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelConfig
-from loramux.base_model.families import WITH_VISION
-from loramux.base_model.sites import EMBEDDING, HEAD
+from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.models.registry import WITH_VISION
+from loramux.base_model.specs.linear import EMBEDDING, HEAD
 from loramux.lora import layer_embedding
 from loramux.lora.adapter import AdapterRejected, Pair, quote
 from loramux.lora.config import AdapterConfig, read_adapter_config
@@ -74,7 +74,7 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
         expected |= {name: shapes for name, shapes in tower_shapes(vision).items() if name in modules}
     sizes = check_fit(modules, expected, config, checkpoint.config)
     check_complete(modules, config, expected)
-    modules = unstack(modules, checkpoint.sites, config)
+    modules = unstack(modules, checkpoint.linear_specs, config)
     tokens = _token_indices(modules, config, checkpoint.config.tied)
     vocabularies = {size["vocabulary"] for size in sizes.values() if "vocabulary" in size}
     vocab_size = _vocab_size(vocabularies, tokens, checkpoint.config.vocab_size)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelConfig
-from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD, Site, of_expert
-from loramux.base_model.vision.shape import POSITIONS
+from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.specs.linear import EMBEDDING, FINAL_NORM, HEAD, LinearSpec, of_expert
+from loramux.base_model.specs.vision import POSITIONS
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.config import AdapterConfig, wrong_base
 from loramux.lora.experts import stack_names
@@ -37,16 +37,16 @@ def expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
     linears = {HEAD: _Linear("vocabulary", hidden, False)}
     norms = {FINAL_NORM: hidden}
     experts: dict[str, Shapes] = {}
-    for site in checkpoint.sites:
-        if site.experts:
-            experts |= _expert_shapes(site)
+    for spec in checkpoint.linear_specs:
+        if spec.experts:
+            experts |= _expert_shapes(spec)
             continue
-        linears |= {part.module: _Linear(part.width, site.inputs, site.has_bias) for part in site.slices}
-        if site.fused_module:
-            linears[site.fused_module] = _Linear(site.outputs, site.inputs, site.has_bias)
-        if site.norm:
-            norms[site.norm] = site.inputs
-        norms |= dict(site.output_norms + site.other_norms)
+        linears |= {part.module: _Linear(part.width, spec.inputs, spec.has_bias) for part in spec.slices}
+        if spec.fused_module:
+            linears[spec.fused_module] = _Linear(spec.outputs, spec.inputs, spec.has_bias)
+        if spec.norm:
+            norms[spec.norm] = spec.inputs
+        norms |= dict(spec.output_norms + spec.other_norms)
     shapes: dict[str, Shapes] = {name: {Role.WEIGHT: (size,), Role.UNDERLYING: (size,)} for name, size in norms.items()}
     for name, (outputs, inputs, has_bias) in linears.items():
         shapes[name] = {Role.A: ("rank", inputs), Role.B: (outputs, "rank")}
@@ -59,12 +59,12 @@ def expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
     return shapes | experts
 
 
-def _expert_shapes(site: Site) -> dict[str, Shapes]:
+def _expert_shapes(spec: LinearSpec) -> dict[str, Shapes]:
     stacked: Shapes = {Role.A: ("rank", "inputs"), Role.B: ("outputs", "rank")}  # `unstack` checks these sizes
-    shapes = dict.fromkeys(stack_names(site), stacked)
-    for module, width in site.slices:
-        single: Shapes = {Role.A: ("rank", site.inputs), Role.B: (width, "rank")}
-        shapes |= {of_expert(module, expert): single for expert in range(site.experts)}
+    shapes = dict.fromkeys(stack_names(spec), stacked)
+    for module, width in spec.slices:
+        single: Shapes = {Role.A: ("rank", spec.inputs), Role.B: (width, "rank")}
+        shapes |= {of_expert(module, expert): single for expert in range(spec.experts)}
     return shapes
 
 

@@ -5,11 +5,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import torch
 from torch import Tensor
 
-from loramux.base_model.ranks.split import Shard
+from loramux.base_model.distributed.parallel_config import Shard
 from loramux.lora.extents import aligned
 from loramux.lora.packed import pack, packed_size
 from loramux.lora.pool import Pool, Resident
-from loramux.lora.shards import cut_adapter, shard_sites
+from loramux.lora.shards import cut_adapter, shard_specs
 
 PAUSE = 0.0002  # seconds for which `advance` leaves the interpreter to the thread, as its callers spin
 
@@ -18,7 +18,7 @@ class ShardPool(Pool):
     """Sizes are those of rank 0's parts."""
 
     def __init__(self, size: int, host: Tensor, shard: Shard, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(size, host, shard_sites(shard), dtype, device)
+        super().__init__(size, host, shard_specs(shard), dtype, device)
         self.cutter = ThreadPoolExecutor(1, "cutter")
         self._shard = shard
         self._wholes = host
@@ -32,7 +32,7 @@ class ShardPool(Pool):
 
     def measure(self, offset: int) -> int:
         """The bytes of this rank's part of the adapter at that offset in the host arena."""
-        return packed_size(cut_adapter(self._wholes[offset:], self._shard, self.dtype), self.sites, self.dtype)
+        return packed_size(cut_adapter(self._wholes[offset:], self._shard, self.dtype), self.linear_specs, self.dtype)
 
     def hold(self, key: str, offset: int, size: int) -> None:
         if key in self._idle:
@@ -70,6 +70,8 @@ class ShardPool(Pool):
 
     def _cut(self, offset: int) -> Tensor:
         part = cut_adapter(self._wholes[offset:], self._shard, self.dtype)
-        out = torch.empty(packed_size(part, self.sites, self.dtype), dtype=torch.uint8, pin_memory=self.arena.is_cuda)
-        pack(part, self.sites, self.dtype, out)
+        out = torch.empty(
+            packed_size(part, self.linear_specs, self.dtype), dtype=torch.uint8, pin_memory=self.arena.is_cuda
+        )
+        pack(part, self.linear_specs, self.dtype, out)
         return out

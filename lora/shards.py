@@ -3,32 +3,33 @@
 import torch
 from torch import Tensor
 
-from loramux.base_model.ranks.split import Cut, Shard
-from loramux.base_model.sites import Site
-from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from loramux.base_model.distributed.parallel_config import Cut, Shard
+from loramux.base_model.specs.linear import LinearSpec
+from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from loramux.lora.packed import read_layout, unpack
 
 
-def shard_sites(shard: Shard) -> list[Site]:
+def shard_specs(shard: Shard) -> list[LinearSpec]:
     """Those by which the part is packed."""
-    return [*shard.sites, *shard.tails.values()]
+    return [*shard.linear_specs, *shard.tails.values()]
 
 
 def cut_adapter(packed: Tensor, shard: Shard, dtype: torch.dtype) -> Adapter:
     """Mostly views of `packed`, the host's bytes from the whole adapter's start on. Rank 0's part is the largest."""
-    layout = read_layout(packed, shard.whole_sites)
-    whole, sites = unpack(layout, packed, shard.whole_sites, dtype), {}
-    for index, update in whole.sites.items():
+    layout = read_layout(packed, shard.whole_specs)
+    whole, updates = unpack(layout, packed, shard.whole_specs, dtype), {}
+    for index, update in whole.updates.items():
         cut, norm = shard.cuts[index], update.norm
         if norm is not None and (tail := shard.tails.get(index)):
-            after = norm[shard.whole_sites[index].inputs :]
-            sites[tail.index], norm = SiteUpdate((None,), norm=torch.cat([after.new_zeros(tail.inputs), after])), None
-        widths = shard.whole_sites[index].widths
+            after = norm[shard.whole_specs[index].inputs :]
+            updates[tail.index] = LinearUpdate((None,), norm=torch.cat([after.new_zeros(tail.inputs), after]))
+            norm = None
+        widths = shard.whole_specs[index].widths
         bias = None if cut.summed and shard.rank else _cut_vector(update.bias, widths, cut)
-        sites[index] = SiteUpdate(_cut_pairs(update.pairs, cut), _cut_vector(update.gain, widths, cut), bias, norm)
+        updates[index] = LinearUpdate(_cut_pairs(update.pairs, cut), _cut_vector(update.gain, widths, cut), bias, norm)
     placed = {entry: whole.ends[name] for name, entry in layout.ends.items()}  # a tied table stays one tensor
     names = [name for name in layout.ends if shard.rank == 0 or name.startswith("embed.")]
-    return Adapter(sites, {name: placed[layout.ends[name]] for name in names})
+    return Adapter(updates, {name: placed[layout.ends[name]] for name in names})
 
 
 def _cut_pairs(pairs: tuple[Pair | None, ...], cut: Cut) -> tuple[Pair | None, ...]:

@@ -1,4 +1,4 @@
-"""An adapter's changes to the vision tower. They travel in `Adapter.ends`, as MODULE:FIELD of a `Change`."""
+"""An adapter's changes to the vision tower. They travel in `Adapter.ends`, as MODULE:FIELD of a `ModuleUpdate`."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.vision.shape import PATCHES, POSITIONS, TOWER, Vision
-from loramux.base_model.vision.tower import Change, Changes
+from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.specs.vision import PATCHES, POSITIONS, TOWER, VisionSpec
+from loramux.base_model.vision.tower import ModuleUpdate, ModuleUpdates
 from loramux.base_model.vision.weights import TowerWeights
 from loramux.lora.adapter import Pair
 from loramux.lora.bias import added_bias
@@ -18,9 +18,9 @@ from loramux.lora.keys import Role, SavedModule, Shapes
 WHOLE = Role.WEIGHT, Role.UNDERLYING
 
 
-def tower_shapes(vision: Vision) -> dict[str, Shapes]:
+def tower_shapes(vision: VisionSpec) -> dict[str, Shapes]:
     shapes: dict[str, Shapes] = {name: dict.fromkeys((*WHOLE, Role.BIAS), (vision.hidden,)) for name in vision.norms}
-    for name, (outputs, inputs) in vision.products.items():
+    for name, (outputs, inputs) in vision.linears.items():
         shapes[name] = {Role.A: ("rank", inputs), Role.B: (outputs, "rank")}
         shapes[name] |= dict.fromkeys(WHOLE, (outputs, inputs))
         shapes[name] |= dict.fromkeys((Role.BIAS, Role.B_BIAS, Role.MAGNITUDE), (outputs,))
@@ -30,7 +30,7 @@ def tower_shapes(vision: Vision) -> dict[str, Shapes]:
 
 
 def flatten_convolution(modules: Mapping[str, SavedModule]) -> None:
-    """Give the tensors of the patches' convolution the shapes of the product that it is."""
+    """Give the tensors of the patches' convolution the shapes of the GEMM that it is."""
     tensors = modules[PATCHES].tensors if PATCHES in modules else {}
     for role, tensor in tensors.items():
         if tensor.ndim == 5:
@@ -47,8 +47,8 @@ def read_tower(
     base = TowerWeights(checkpoint.folder, checkpoint.config)
     ends: dict[str, Tensor] = {}
     for name in names:
-        change = _change(name, modules[name].tensors, pairs.get(name), None if outline or not base.present else base)
-        ends |= _entries(name, change)
+        update = _update(name, modules[name].tensors, pairs.get(name), None if outline or not base.present else base)
+        ends |= _entries(name, update)
     return ends
 
 
@@ -56,33 +56,33 @@ def tower_pair(name: str, pair: Pair) -> dict[str, Tensor]:
     return _entries(name, _low_rank(pair))
 
 
-def tower_changes(ends: Mapping[str, Tensor]) -> Changes:
+def tower_updates(ends: Mapping[str, Tensor]) -> ModuleUpdates:
     fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in ends.items():
         if name.startswith(TOWER):
             module, _, field = name.partition(":")
             fields[module][field] = tensor
-    return {module: Change(**own) for module, own in fields.items()}
+    return {module: ModuleUpdate(**own) for module, own in fields.items()}
 
 
-def _entries(name: str, change: Change) -> dict[str, Tensor]:
-    return {f"{name}:{field}": tensor for field, tensor in change._asdict().items() if tensor is not None}
+def _entries(name: str, update: ModuleUpdate) -> dict[str, Tensor]:
+    return {f"{name}:{field}": tensor for field, tensor in update._asdict().items() if tensor is not None}
 
 
-def _low_rank(pair: Pair | None) -> Change:
-    return Change(a=pair.a, b=pair.b, scale=torch.tensor([pair.scale])) if pair else Change()
+def _low_rank(pair: Pair | None) -> ModuleUpdate:
+    return ModuleUpdate(a=pair.a, b=pair.b, scale=torch.tensor([pair.scale])) if pair else ModuleUpdate()
 
 
-def _change(name: str, tensors: dict[Role, Tensor], pair: Pair | None, base: TowerWeights | None) -> Change:
+def _update(name: str, tensors: dict[Role, Tensor], pair: Pair | None, base: TowerWeights | None) -> ModuleUpdate:
     weight = tensors.get(Role.WEIGHT, tensors.get(Role.UNDERLYING))
-    change = _low_rank(pair)._replace(weight=weight)
+    update = _low_rank(pair)._replace(weight=weight)
     vectors = [tensors[role] for role in (Role.MAGNITUDE, Role.BIAS, Role.B_BIAS) if role in tensors]
     if not vectors:
-        return change
+        return update
     gain, bias = torch.ones(len(vectors[0])), torch.zeros(len(vectors[0]))
     if base:
         if pair and Role.MAGNITUDE in tensors:
             rows = base.weight(name) if weight is None else weight.float()
             gain = dora_gain(name, tensors[Role.MAGNITUDE], pair, [rows])
         bias = added_bias(tensors, pair, base.bias(name), gain)
-    return change._replace(gain=gain if Role.MAGNITUDE in tensors else None, bias=bias)
+    return update._replace(gain=gain if Role.MAGNITUDE in tensors else None, bias=bias)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD
+from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.specs.linear import EMBEDDING, FINAL_NORM, HEAD
 from loramux.lora import ends as e
 from loramux.lora.adapter import AdapterRejected, Pair
 from loramux.lora.base_rows import base_rows

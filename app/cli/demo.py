@@ -36,7 +36,7 @@ def demo(
     """
     from loramux.app.server.launch import CannotStart, keep_torch_out, take_port
     from loramux.base_model.config import ModelRejected
-    from loramux.base_model.download import fetch_model
+    from loramux.base_model.loader.download import fetch_model
 
     keep_torch_out()
     try:

@@ -153,7 +153,7 @@ def serve(
     from loramux.app.fleet.start import check_fleet, launch_fleet
     from loramux.app.server.launch import CannotStart, keep_torch_out, launch, take_port
     from loramux.base_model.config import ModelRejected
-    from loramux.base_model.download import fetch_model
+    from loramux.base_model.loader.download import fetch_model
 
     keep_torch_out()
     flags["adapters"] = tuple(map(parse_adapter, flags.pop("adapter") or []))

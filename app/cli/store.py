@@ -75,7 +75,7 @@ def adopt(
 
 def _model_folder(model: str, revision: str | None) -> Path:
     from loramux.base_model.config import ModelRejected
-    from loramux.base_model.download import fetch_model
+    from loramux.base_model.loader.download import fetch_model
 
     try:
         return fetch_model(model, revision)

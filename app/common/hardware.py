@@ -11,7 +11,7 @@ from typing import Any
 from loramux.app.common.files import read_file
 from loramux.app.common.messages import Device, DType
 from loramux.app.server.launch import CannotStart
-from loramux.base_model.families import OVERFLOW_FLOAT16, WITH_VISION
+from loramux.base_model.models.registry import OVERFLOW_FLOAT16, WITH_VISION
 
 CUDA_MODULES = {"flashinfer": "flashinfer-python", "sgl_kernel": "sglang-kernel", "triton": "triton"}
 

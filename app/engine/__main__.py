@@ -44,7 +44,8 @@ def main(settings_json: str, commands_address: str, events_address: str, arena_f
     try:
         # These take seconds, during which the parent may end, and they can fail.
         from loramux.app.engine.distributed.workers import Workers, check_ranks
-        from loramux.base_model.config import ModelRejected, read_config
+        from loramux.base_model.config import ModelRejected
+        from loramux.base_model.loader.hf_config import read_config
 
         explained = (ModelRejected,)
         settings = msgspec.json.decode(settings_json, type=EngineSettings)

@@ -54,7 +54,7 @@ async def turn_away(send: Any) -> None:
 def main(member: Member) -> None:
     keep_torch_out()
     from loramux.base_model.config import ModelRejected
-    from loramux.base_model.download import fetch_model
+    from loramux.base_model.loader.download import fetch_model
 
     order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
     exit_with_parent(status=1)  # at once, since its replacement will need the device's memory

@@ -15,14 +15,14 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from loramux.base_model.config import ModelRejected
-from loramux.base_model.vision.shape import CHANNELS, MERGER, PATCHES, POSITIONS
+from loramux.base_model.specs.vision import CHANNELS, MERGER, PATCHES, POSITIONS
 from loramux.base_model.vision.weights import TowerWeights
 
 EPS = 1e-6
 GELUS = {"gelu_pytorch_tanh": "tanh", "gelu": "none"}
 
 
-class Change(NamedTuple):
+class ModuleUpdate(NamedTuple):
     """What an adapter does to a module: its y, base bias included, becomes gain·(y + scale·B·A·x) + bias."""
 
     weight: Tensor | None = None  # in place of the base's
@@ -41,12 +41,14 @@ class Change(NamedTuple):
             y.add_(self.bias)
 
 
-Changes = Mapping[str, Change]  # by module
+ModuleUpdates = Mapping[str, ModuleUpdate]  # by module
 
 
 class Image(NamedTuple):
+    """One image's pixels, and the adapter that encodes it."""
+
     values: Tensor  # [height, width, CHANNELS], normalized, in whole tokens
-    changes: Changes
+    updates: ModuleUpdates
 
 
 class _Run(NamedTuple):
@@ -54,10 +56,12 @@ class _Run(NamedTuple):
 
     start: int  # in patches, from the start of its part
     end: int
-    changes: Changes
+    updates: ModuleUpdates
 
 
 class Tower:
+    """The vision encoder (ViT) and its patch merger, with each image's own adapter."""
+
     def __init__(self, weights: TowerWeights, dtype: torch.dtype, device: torch.device) -> None:
         self.vision = vision = weights.vision
         if vision.activation not in GELUS:
@@ -70,7 +74,7 @@ class Tower:
 
     def working_memory(self, kept: int, largest: int, part: int, rank: int) -> int:
         """An upper estimate of the bytes in 16 bits, with `kept` tokens under way. Attention stores no scores."""
-        vision, inputs = self.vision, self.vision.products[PATCHES][1]
+        vision, inputs = self.vision, self.vision.linears[PATCHES][1]
         under_way = kept * (8 * vision.hidden + inputs + 8 * vision.hidden // vision.heads)
         starting = largest * (8 * vision.hidden + 4 * inputs)  # pixels and learned positions in float32
         running = part * (16 * vision.hidden + 4 * vision.intermediate + 2 * rank)
@@ -88,53 +92,53 @@ class Tower:
     def encode(self, images: Sequence[Image], out: Tensor, part_tokens: int) -> Iterator[float]:
         """Fill out [tokens, outputs] with each image's tokens, row by row. Does not wait for the device.
 
-        It pauses after each part, and yields about how many operations that took. No Change is held over a pause.
+        It pauses after each part, and yields about how many operations that took. No update is held over a pause.
         """
         vision, per_token = self.vision, self.vision.merge**2
         grids = [(len(image.values) // vision.patch, image.values.shape[1] // vision.patch) for image in images]
         extents = [slice(*ends) for ends in pairwise([0, *accumulate(rows * columns for rows, columns in grids)])]
         total, size = extents[-1].stop, part_tokens * per_token
         parts = [_part(slice(at, min(at + size, total)), images, extents) for at in range(0, total, size)]
-        products = part_tokens * self.layer_flops(0) / 2  # half of a layer's. The first and last products are like them
+        gemms = part_tokens * self.layer_flops(0) / 2  # half of a layer's. The first and last GEMMs are like them
         attention = part_tokens * (self.layer_flops(total // per_token) - self.layer_flops(0))
 
         patches = torch.cat([self._patches(image.values) for image in images])
         x = patches.new_empty(total, vision.hidden)
         for rows, runs in parts:
             x[rows] = self._module(PATCHES, patches[rows], runs)
-            yield products
+            yield gemms
         del patches
         for rows, image, grid in zip(extents, images, grids, strict=True):
-            x[rows].add_(self._learned_positions(grid, image.changes.get(POSITIONS, Change())))
+            x[rows].add_(self._learned_positions(grid, image.updates.get(POSITIONS, ModuleUpdate())))
         angles = torch.cat([self._angles(*grid) for grid in grids])[:, None]
         cos, sin = angles.cos(), angles.sin()
         qkv = x.new_empty(total, 3, vision.heads, vision.hidden // vision.heads)
         for at in vision.blocks:
             for rows, runs in parts:
                 self._project(at, x[rows], runs, cos[rows], sin[rows], qkv[rows])
-                yield products
+                yield gemms
             for rows, runs in parts:
                 x[rows].add_(self._module(f"{at}.attn.proj", _attend(qkv, rows, extents), runs))
                 x[rows].add_(
                     self._mlp(f"{at}.mlp", self._module(f"{at}.norm2", x[rows], runs), GELUS[vision.activation], runs)
                 )
-                yield attention + products
+                yield attention + gemms
         for (rows, runs), own in zip(parts, out.split(part_tokens), strict=True):
             own.copy_(self._mlp(MERGER, self._module(f"{MERGER}.norm", x[rows], runs).view(len(own), -1), "none", runs))
-            yield products
+            yield gemms
 
     def _project(self, at: str, x: Tensor, runs: list[_Run], cos: Tensor, sin: Tensor, qkv: Tensor) -> None:
         """Fill qkv [patches, 3, heads, head size]."""
         qkv.flatten(1).copy_(self._module(f"{at}.attn.qkv", self._module(f"{at}.norm1", x, runs), runs))
-        _rotate(qkv[:, 0], cos, sin)
-        _rotate(qkv[:, 1], cos, sin)
+        _rope(qkv[:, 0], cos, sin)
+        _rope(qkv[:, 1], cos, sin)
 
     def _mlp(self, at: str, x: Tensor, gelu: str, runs: list[_Run]) -> Tensor:
         y = functional.gelu(self._module(f"{at}.linear_fc1", x, runs), approximate=gelu)
         return self._module(f"{at}.linear_fc2", y, runs)
 
     def _module(self, name: str, x: Tensor, runs: list[_Run]) -> Tensor:
-        """A product or a norm, with each row's adapter."""
+        """A GEMM or a norm, with each row's adapter."""
 
         def run(x: Tensor, weight: Tensor) -> Tensor:
             if weight.ndim == 1:
@@ -142,12 +146,12 @@ class Tower:
             return functional.linear(x, weight, self._biases[name])
 
         y, patches_a_row = run(x, self._weights[name]), runs[-1].end // len(x)
-        for start, end, changes in runs:
-            if change := changes.get(name):
+        for start, end, updates in runs:
+            if update := updates.get(name):
                 rows = slice(start // patches_a_row, end // patches_a_row)
-                if change.weight is not None:
-                    y[rows] = run(x[rows], change.weight)
-                change.apply(x[rows], y[rows])
+                if update.weight is not None:
+                    y[rows] = run(x[rows], update.weight)
+                update.apply(x[rows], y[rows])
         return y
 
     def _by_token(self, grid: Tensor) -> Tensor:
@@ -161,18 +165,18 @@ class Tower:
         patches = self._by_token(grid).reshape(-1, CHANNELS, 1, side * side)
         return patches.expand(-1, -1, self.vision.frames, -1).flatten(1)
 
-    def _learned_positions(self, grid: tuple[int, int], change: Change) -> Tensor:
+    def _learned_positions(self, grid: tuple[int, int], update: ModuleUpdate) -> Tensor:
         """The square of learned positions, stretched over the image."""
-        table = (self._weights[POSITIONS] if change.weight is None else change.weight).float()
-        if change.a is not None and change.b is not None and change.scale is not None:
-            table = table + change.scale * (change.b.float() @ change.a.float()).T
+        table = (self._weights[POSITIONS] if update.weight is None else update.weight).float()
+        if update.a is not None and update.b is not None and update.scale is not None:
+            table = table + update.scale * (update.b.float() @ update.a.float()).T
         side = math.isqrt(len(table))
         square = table[: side * side].view(1, side, side, -1).permute(0, 3, 1, 2)
         stretched = functional.interpolate(square, grid, mode="bilinear", align_corners=True)
         return self._by_token(stretched[0].permute(1, 2, 0))
 
     def _angles(self, rows: int, columns: int) -> Tensor:
-        """[patches, pairs]: half of a head's pairs turn by the row, and half by the column."""
+        """[patches, pairs]: half of a head's pairs rotate by the row, and half by the column."""
         down, across = (torch.arange(n, device=self._frequencies.device) for n in (rows, columns))
         places = self._by_token(torch.stack(torch.meshgrid(down, across, indexing="ij"), 2))
         return (places[:, :, None] * self._frequencies).flatten(1)
@@ -187,9 +191,9 @@ def _part(rows: slice, images: Sequence[Image], extents: list[slice]) -> tuple[s
     runs: list[_Run] = []
     for image, extent in zip(images, extents, strict=True):
         if own := _overlap(rows, extent):
-            joins = runs and runs[-1].changes is image.changes
+            joins = runs and runs[-1].updates is image.updates
             start = runs.pop().start if joins else own.start - rows.start
-            runs.append(_Run(start, own.stop - rows.start, image.changes))
+            runs.append(_Run(start, own.stop - rows.start, image.updates))
     return rows, runs
 
 
@@ -205,7 +209,7 @@ def _attend(qkv: Tensor, rows: slice, extents: list[slice]) -> Tensor:
     return torch.cat([heads[0].transpose(0, 1) for heads in each]).flatten(1)
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> None:
+def _rope(heads: Tensor, cos: Tensor, sin: Tensor) -> None:
     """In place, computed in float32."""
     first, second = heads.chunk(2, dim=2)
     turned = (first * cos).addcmul_(second, sin, value=-1)

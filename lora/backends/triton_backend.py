@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from loramux.base_model.experts import Mixture
+from loramux.base_model.linear import FusedMoE, Linear
 from loramux.base_model.ops import LayerOps
-from loramux.base_model.projection import Projection
-from loramux.base_model.sites import Site
+from loramux.base_model.specs.linear import LinearSpec
 from loramux.kernels.elementwise.activation import activate_into
 from loramux.kernels.elementwise.norm import add_norm, finish
 from loramux.kernels.elementwise.quantization import new_input
@@ -56,71 +55,71 @@ class TritonLoraOps(LayerOps):
         self._late_rows = late_rows
         self._pending: _Pending | None = None
 
-    def _start(self, next: Projection, x: Tensor) -> None:
+    def _start(self, next: Linear, x: Tensor) -> None:
         """Launch the shrink and the expand of x."""
-        site, tiling = next.site, self._tiling
-        if site.kind == "router":  # whose own kernel has them
+        spec, tiling = next.spec, self._tiling
+        if spec.kind == "router":  # whose own kernel has them
             return
-        self._pending = _Pending(x, delta := x.new_empty(len(x), site.outputs))
-        counted = tiles.EXPANDED if site.kind == "gate_up" and self._late_rows is not None else tiles.TILES
+        self._pending = _Pending(x, delta := x.new_empty(len(x), spec.outputs))
+        counted = tiles.EXPANDED if spec.kind == "gate_up" and self._late_rows is not None else tiles.TILES
         with fork(self._streams.dense):
-            shrink(self.plan, site.index, len(site.slices), x, tiling, tiling.launches[f"shrink_{site.kind}"])
-            expand(self.plan, site.index, site.widths, delta, tiling, tiling.launches[f"expand_{site.kind}"], counted)
+            shrink(self.plan, spec.index, len(spec.slices), x, tiling, tiling.launches[f"shrink_{spec.kind}"])
+            expand(self.plan, spec.index, spec.widths, delta, tiling, tiling.launches[f"expand_{spec.kind}"], counted)
 
-    def _epilogue(self, prev: Projection | None, y: Tensor, next: Projection | None = None) -> Epilogue:
+    def _epilogue(self, prev: Linear | None, y: Tensor, next: Linear | None = None) -> Epilogue:
         """Wait for `prev`'s delta."""
         delta = y  # stands in where there is none
         if prev and self._pending:
             delta = self._pending.delta
             rejoin(self._streams.dense)
         header, _, arena, shrunk = self.plan
-        return Epilogue(header, arena, shrunk, delta, *(each.site.index if each else -1 for each in (prev, next)))
+        return Epilogue(header, arena, shrunk, delta, *(each.spec.index if each else -1 for each in (prev, next)))
 
-    def _owners(self, site: int) -> Epilogue:
-        """For a kernel that reads the adapters' tensors at a site, and no delta."""
-        return Epilogue(self.plan.header, self.plan.arena, None, None, site, -1)
+    def _owners(self, linear: int) -> Epilogue:
+        """For a kernel that reads the adapters' tensors at a linear layer, and no delta."""
+        return Epilogue(self.plan.header, self.plan.arena, None, None, linear, -1)
 
-    def input_for(self, x: Tensor, next: Projection) -> Input:
+    def input_for(self, x: Tensor, next: Linear) -> Input:
         self._start(next, x)
         return super().input_for(x, next)
 
-    def finish(self, prev: Projection | None, y: Tensor) -> Tensor:
+    def finish(self, prev: Linear | None, y: Tensor) -> Tensor:
         if prev:
             finish(y, prev.output_norm, self._epilogue(prev, y))
             self._pending = None
         return y
 
-    def add_norm(self, prev: Projection | None, y: Tensor, hidden: Tensor, next: Projection) -> Input:
+    def add_norm(self, prev: Linear | None, y: Tensor, hidden: Tensor, next: Linear) -> Input:
         assert next.norm
         unquantized, epilogue = torch.empty_like(y) if next.fp8_input else None, self._epilogue(prev, y, next)
         out = add_norm(y, prev.output_norm if prev else None, hidden, next.norm, next.fp8_input, epilogue, unquantized)
         self._start(next, out.values if unquantized is None else unquantized)
         return out
 
-    def rope(self, prev: Projection, y: Tensor, heads: HeadLayout, to: QkvTarget) -> None:
+    def rope(self, prev: Linear, y: Tensor, heads: HeadLayout, to: QkvTarget) -> None:
         rope(y, prev.output_norm, heads, to, self._epilogue(prev, y))
 
-    def activate(self, prev: Projection, y: Tensor, activation: Activation, next: Projection) -> Input:
-        out, epilogue = new_input(y, next.site.inputs, next.fp8_input), self._epilogue(prev, y)
+    def activate(self, prev: Linear, y: Tensor, activation: Activation, next: Linear) -> Input:
+        out, epilogue = new_input(y, next.spec.inputs, next.fp8_input), self._epilogue(prev, y)
         x = torch.empty_like(out.values, dtype=y.dtype) if next.fp8_input else out.values
         if self._late_rows is not None:
-            activate_prefill(self.plan, prev.site.index, y, activation, x, self._tiling)
+            activate_prefill(self.plan, prev.spec.index, y, activation, x, self._tiling)
         activate_into(y, activation, out, epilogue, x if next.fp8_input else None, self._late_rows)
         self._start(next, x)
         return out
 
-    def normalize(self, site: Site, x: Tensor, norm: OutputNorm) -> Tensor:
-        finish(x, norm, self._owners(site.index))
+    def normalize(self, spec: LinearSpec, x: Tensor, norm: OutputNorm) -> Tensor:
+        finish(x, norm, self._owners(spec.index))
         return x
 
-    def moe(self, moe: Mixture, x: Tensor, router_input: Tensor) -> Tensor:
-        lora, invariant = self._owners(moe.router.site.index), self._tiling.batch_invariant
+    def moe(self, moe: FusedMoE, x: Tensor, router_input: Tensor) -> Tensor:
+        lora, invariant = self._owners(moe.router.spec.index), self._tiling.batch_invariant
         return fused_moe(x, router_input, moe.experts, lora, self._streams.experts, batch_invariant=invariant)
 
-    def mla_compress(self, prev: Projection, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
+    def mla_compress(self, prev: Linear, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
         return fused.compress(y, mla, to, self._epilogue(prev, y))
 
-    def mla_absorb(self, prev: Projection | None, queries: Tensor, mla: MLAWeights, to: QkvTarget) -> None:
+    def mla_absorb(self, prev: Linear | None, queries: Tensor, mla: MLAWeights, to: QkvTarget) -> None:
         fused.absorb(self.finish(prev, queries), mla, to, self._owners(mla.linear))
 
     def mla_emit(self, attended: Tensor, mla: MLAWeights) -> Tensor:

@@ -11,7 +11,7 @@ from tests.support.adapters.kinds import misscaled
 from tests.support.engine.batches import NEIGHBOURS, Batches
 from tests.support.engine.harness import Harness
 from tests.support.engine.wide_llama import KV_BYTES_A_TOKEN, RANKS, errors, rms
-from tests.support.models.experts import EVERYTHING, make_mixture
+from tests.support.models.experts import EVERYTHING, make_moe
 from tests.support.models.families import GEMMA, KINDS, make_family
 from tests.support.models.gpu_shapes import DENSE_SHAPE, WINDOW
 
@@ -49,7 +49,7 @@ def test_other_layers(tmp_path, case):
         if case == "experts in FP8":
             shape = DENSE_SHAPE | {"moe_intermediate_size": 768, "head_dim": 128}
             model, settings = (
-                make_mixture(tmp_path / "model", "qwen3_moe", torch.bfloat16, **shape),
+                make_moe(tmp_path / "model", "qwen3_moe", torch.bfloat16, **shape),
                 {"quantize": "fp8"},
             )
             kinds = {"everything": EVERYTHING}

@@ -18,7 +18,7 @@ from tests.support.models.experts import (
     Apart,
     Eager,
     edit_weights,
-    make_mixture,
+    make_moe,
     stacked,
 )
 from tests.support.models.gpu_shapes import MOE_SHAPE, MOE_WIDTHS, QWEN_MODEL, STRONG_MOE
@@ -50,7 +50,7 @@ def test_one_graph_serves_any_routes_and_adapters(case):
     torch.manual_seed(0)
     ranks, quarter = [Ranks(16, 32, None, 16), Ranks(0, 0, 40, 0), Ranks(9, 0, 0, 5)], tokens // 4
     rig = MoERig(Shape(*shape), forms, ranks, tokens, torch.device(DEVICE, 0), torch.bfloat16)
-    x, top, fp8 = rig.normal(tokens), rig.shape.top, rig.mixture.experts.weights.down[0].fp8
+    x, top, fp8 = rig.normal(tokens), rig.shape.top, rig.moe.experts.weights.down[0].fp8
 
     def check(found, mix):
         best = rig.logits(x, mix).topk(top + 1).values
@@ -92,7 +92,7 @@ def test_adapters_and_base_rows_in_one_batch(tmp_path, case):
     """Our error against float32 PEFT is at most twice that of PEFT in bfloat16."""
     (family, overrides), fp8, form = FAMILIES[case], case.endswith("fp8"), FORMS.get(case.partition("-")[2])
     with torch.device(DEVICE):
-        model = plain = make_mixture(tmp_path / "model", family, torch.bfloat16, **MOE_SHAPE | overrides)
+        model = plain = make_moe(tmp_path / "model", family, torch.bfloat16, **MOE_SHAPE | overrides)
     kind = Eager(stacked(*STACKS, *ROUTERS, target_modules=ATTENTION, **STRONG_MOE))
     if fp8 or form:  # only an oracle with a module for each expert can round their inputs
         kind = Apart(stacked(*ROUTERS, target_modules=ATTENTION + PROJECTIONS, **STRONG_MOE))

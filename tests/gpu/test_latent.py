@@ -6,7 +6,7 @@ import torch
 from tests.support.engine.parity import check_parity
 from tests.support.models.checkpoints import FORMATS, WHOLE_BLOCKS, Format, write_quantized
 from tests.support.models.experts import PROJECTIONS, Apart
-from tests.support.models.latent import ATTENTION, KINDS, make_latent
+from tests.support.models.latent import ATTENTION, KINDS, make_mla
 from tests.support.models.quantized import round_activations
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -31,7 +31,7 @@ OTHERS = {name: Apart(KINDS[name].config) for name in ("dora", "lora_bias")}
 def test_adapters_and_base_rows_in_one_batch(tmp_path, case):
     name, overrides, form = CASES[case]
     with torch.device(DEVICE):
-        served = plain = make_latent(tmp_path / "model", name, torch.bfloat16, **SHAPE | overrides)
+        served = plain = make_mla(tmp_path / "model", name, torch.bfloat16, **SHAPE | overrides)
     if form:
         served, plain = write_quantized(plain, tmp_path, form, device=DEVICE)
 

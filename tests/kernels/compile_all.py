@@ -82,8 +82,10 @@ def launch_families(rig, fp8):
     """Qwen3's and Gemma's norms and GELU, Phi-3's narrow heads, GLM's pairs, gates, and an FP8 cache."""
     batch, y, ops = rig.batch, rig.normal(4, 48 * 128), rig.ops([(4, 0)], lora_tilings()[-1])
     head_norm, row_norm = OutputNorm(rig.normal(2, 128), 1e-6, (32, 8), start=4096), OutputNorm(y[:1], 1e-6, start=4096)
-    to = QkvTarget(*batch.angles.values(), batch.positions, batch.slots, rig.normal(4, 32, 128), batch.states[0])
-    for epilogue in NO_LORA, ops._epilogue(rig.blocks[0].qkv, y):
+    to = QkvTarget(
+        *batch.cos_sin_caches.values(), batch.positions, batch.slots, rig.normal(4, 32, 128), batch.states[0]
+    )
+    for epilogue in NO_LORA, ops._epilogue(rig.layers[0].qkv, y):
         finish(y, head_norm, epilogue)
         add_norm(y, row_norm, y, Norm(y[0], 1e-6), fp8, epilogue)
         rope(y, head_norm._replace(bare=8), HeadLayout(128), to, epilogue)

@@ -14,8 +14,8 @@ def launch_mla(rig):
     norm, matrices = Norm(rig.normal(1536), 1e-6), (rig.normal(heads, 512, 128), rig.normal(heads, 128, 512))
     steps = (4, None, NO_LORA), (4, None, adapted), (300, None, adapted), (1100, norm, adapted)
     for tokens, query_norm, epilogue in steps:
-        latent, y = MLAWeights(2, query_norm, norm, *matrices, True), rig.normal(tokens, heads * 192)
+        mla, y = MLAWeights(2, query_norm, norm, *matrices, True), rig.normal(tokens, heads * 192)
         to = QkvTarget(rig.normal(4, 64).float(), batch.positions, batch.slots, y, y)
-        kernels.compress(rig.normal(tokens, (1536 if query_norm else heads * 192) + 576), latent, to, epilogue)
-        kernels.absorb(y, latent, to, epilogue)
-        kernels.emit(rig.normal(tokens, heads, 512), latent, epilogue)
+        kernels.compress(rig.normal(tokens, (1536 if query_norm else heads * 192) + 576), mla, to, epilogue)
+        kernels.absorb(y, mla, to, epilogue)
+        kernels.emit(rig.normal(tokens, heads, 512), mla, epilogue)

@@ -18,7 +18,7 @@ pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 from benchmarks import moe_rig
 from benchmarks.batch_invariant import CANDIDATES
-from loramux.base_model.sites import Site, Slice
+from loramux.base_model.specs.linear import LinearSpec, Slice
 from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from loramux.kernels.attention.reference import TorchAttention
 from loramux.kernels.attention.triton_backend import TritonAttention
@@ -144,23 +144,24 @@ def mixes(rank, rng, most):
 @pytest.mark.parametrize("rank", [7, 16, 33] if ON_GPU else [16])
 def test_shrink_and_expand_beside_any_neighbours(rank):
     slices = (Slice("", 1024),) * 3 if ON_GPU else (Slice("", 64),)
-    site = Site(0, "qkv", 4096 if ON_GPU else 320, slices, False)
+    spec = LinearSpec(0, "qkv", 4096 if ON_GPU else 320, slices, False)
     torch.manual_seed(0)
     rng = random.Random(rank)
-    adapters = {each: random_adapter([site], each, rng, general=False) for each in (1, 7, 16, 33)}
-    (arena, residents), own = place(adapters, [site], DTYPE, DEVICE), normal(site.inputs)
+    adapters = {each: random_adapter([spec], each, rng, general=False) for each in (1, 7, 16, 33)}
+    (arena, residents), own = place(adapters, [spec], DTYPE, DEVICE), normal(spec.inputs)
     backend, sums, deltas = TritonBackend(arena, Capacity(4096, 8, 40), batch_invariant=True), [], []
     for step, (mix, at) in enumerate(mixes(rank, rng, [2, 5, 9, 30, 100, 500] * 3 if ON_GPU else [2, 3])):
         runs, tiling = segments_of(mix, residents), few(invariant_tilings()[step % len(invariant_tilings())])
-        row, x, delta = runs[at].end - 1, normal(runs[-1].end, site.inputs), normal(runs[-1].end, site.outputs)
+        row, x, delta = runs[at].end - 1, normal(runs[-1].end, spec.inputs), normal(runs[-1].end, spec.outputs)
         x[row], plan = own, backend.prepare(runs, len(x), tiling).plan
         plan.shrunk.zero_()
-        shrink(plan, 0, len(site.slices), x, tiling, tiling.launches["shrink_qkv"])
-        expand(plan, 0, site.widths, delta, tiling, tiling.launches["expand_qkv"])
+        shrink(plan, 0, len(spec.slices), x, tiling, tiling.launches["shrink_qkv"])
+        expand(plan, 0, spec.widths, delta, tiling, tiling.launches["expand_qkv"])
         sums.append(plan.shrunk[row * table.MAX_SLICES * int(plan.header[1]) :][:rank].clone())
         deltas.append(delta[row])
     expected = [
-        pair.scale * pair.b.float() @ (pair.a.float() @ own.float()) for pair in residents[rank].adapter.sites[0].pairs
+        pair.scale * pair.b.float() @ (pair.a.float() @ own.float())
+        for pair in residents[rank].adapter.updates[0].pairs
     ]
     assert_near(deltas[0][None], torch.cat(expected).to(DTYPE)[None], roundings=2)
     assert [n for n, each in enumerate(sums) if not each.equal(sums[0])] == [], "shrink"

@@ -9,9 +9,9 @@ import torch
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
+from loramux.base_model.linear import Linear
 from loramux.base_model.ops import LayerOps
-from loramux.base_model.parts import Attention, Mlp, Rotary
-from loramux.base_model.projection import Projection
+from loramux.base_model.specs.layers import AttentionSpec, MlpSpec, RopeSpec
 from loramux.kernels.operands import HeadLayout, Norm, OutputNorm, QkvTarget
 from loramux.kernels.ops import Kernels
 from loramux.kernels.tuning.lora import lora_tilings
@@ -33,31 +33,34 @@ MIXES = {  # (rows, rank), with rank 0 for the base
 }
 
 
-def sites_of(gemma):
+def specs_of(gemma):
     """Gemma has norms on its heads and on the outputs of attention and the MLP."""
     after = "norm" if gemma else None
-    attention = Attention("", HIDDEN, "norm", HEADS, KV_HEADS, HEAD_DIM, Rotary(HEAD_DIM, {}), 1.0)
-    parts = replace(attention, head_norms=gemma, post_norm=after), Mlp("", HIDDEN, WIDE, False, "norm", after)
-    return [replace(site, index=n) for n, site in enumerate(site for part in parts for site in part.sites())]
+    attention = AttentionSpec("", HIDDEN, "norm", HEADS, KV_HEADS, HEAD_DIM, RopeSpec(HEAD_DIM, {}), 1.0)
+    parts = replace(attention, head_norms=gemma, post_norm=after), MlpSpec("", HIDDEN, WIDE, False, "norm", after)
+    return [
+        replace(spec, index=n)
+        for n, spec in enumerate(spec for layer_spec in parts for spec in layer_spec.linear_specs())
+    ]
 
 
-def linear(site, fp8):
+def linear(spec, fp8):
     output_norm = None
-    if norms := site.output_norms:
-        groups = tuple(width // norms[0].width for width in site.widths[: len(norms)])
-        output_norm = OutputNorm(normal(len(norms), norms[0].width), 1e-5, groups, start=site.inputs)
-    return Projection(site, None, fp8, Norm(normal(HIDDEN), 1e-5) if site.norm else None, output_norm)
+    if norms := spec.output_norms:
+        groups = tuple(width // norms[0].width for width in spec.widths[: len(norms)])
+        output_norm = OutputNorm(normal(len(norms), norms[0].width), 1e-5, groups, start=spec.inputs)
+    return Linear(spec, None, fp8, Norm(normal(HIDDEN), 1e-5) if spec.norm else None, output_norm)
 
 
 def run_layer(ops, tokens, fp8, gemma):
     """Every operation once. The GEMMs are stood in for by the same random numbers each time."""
     torch.manual_seed(1)
-    qkv, out, gate_up, down = (linear(site, fp8) for site in sites_of(gemma))
+    qkv, out, gate_up, down = (linear(spec, fp8) for spec in specs_of(gemma))
     hidden, order = normal(tokens, HIDDEN), torch.randperm(96, device=DEVICE)[:tokens].int()
     queries, cache = hidden.new_zeros(tokens, HEADS, HEAD_DIM), hidden.new_zeros(2, 6, 16, KV_HEADS, HEAD_DIM)
     to = QkvTarget(normal(96, HEAD_DIM).float(), order.flip(0), order, queries, cache)
     results = [ops.add_norm(None, normal(tokens, HIDDEN), hidden, qkv)]
-    ops.rope(qkv, normal(tokens, qkv.site.outputs), HeadLayout(HEAD_DIM), to)
+    ops.rope(qkv, normal(tokens, qkv.spec.outputs), HeadLayout(HEAD_DIM), to)
     results.append(ops.input_for(normal(tokens, HEADS * HEAD_DIM), out))
     results.append(ops.add_norm(out, normal(tokens, HIDDEN), hidden, gate_up))
     results.append(ops.activate(gate_up, normal(tokens, 2 * WIDE), "gelu_pytorch_tanh" if gemma else "silu", down))
@@ -66,9 +69,9 @@ def run_layer(ops, tokens, fp8, gemma):
 
 def compare(prepare, mix, general, fp8, gemma=False):
     torch.manual_seed(0)
-    rng, sites = random.Random(mix), sites_of(gemma)
-    adapters = {rank: random_adapter(sites, rank, rng, general) for _, rank in MIXES[mix] if rank}
-    arena, residents = place(adapters, sites, DTYPE, DEVICE)
+    rng, specs = random.Random(mix), specs_of(gemma)
+    adapters = {rank: random_adapter(specs, rank, rng, general) for _, rank in MIXES[mix] if rank}
+    arena, residents = place(adapters, specs, DTYPE, DEVICE)
     segments = segments_of(MIXES[mix], residents)
     tokens = segments[-1].end
     found = run_layer(prepare(arena, segments, tokens), tokens, fp8, gemma)
@@ -105,5 +108,5 @@ def test_triton(mix, size, general, gemma):
 def test_flashinfer(mix, general):
     from loramux.lora.backends.flashinfer_backend import FlashInferBackend
 
-    decoder = SimpleNamespace(ops=LayerOps(Kernels()), embedding=normal(1), sites=sites_of(False))
+    decoder = SimpleNamespace(ops=LayerOps(Kernels()), embedding=normal(1), linear_specs=specs_of(False))
     compare(lambda arena, *step: FlashInferBackend(decoder, arena).prepare(*step), mix, general, fp8=False)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from loramux.app.registry.packer.inspector import Inspector
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
 from loramux.lora.packed import packed_size
@@ -15,14 +15,14 @@ from loramux.lora.saved import open_adapter
 from tests.support.adapters.kinds import Kind, edit_config, edit_tensors, misscaled
 from tests.support.adapters.reading import read_adapter
 from tests.support.engine.scored_runs import SCORED, TOLERANCE, error, start
-from tests.support.models.experts import ATTENTION, EVERYTHING, EVERYTHING_APART, STACKS, make_mixture, reverse, stacked
+from tests.support.models.experts import ATTENTION, EVERYTHING, EVERYTHING_APART, STACKS, make_moe, reverse, stacked
 from tests.support.models.tiny import load_oracle
 
 BLOCK = "base_model.model.model.layers.0.block_sparse_moe"
 
 
 def written(root, family):
-    model = make_mixture(root / "model", family)
+    model = make_moe(root / "model", family)
     return model, EVERYTHING.write(model, root / "stacked"), EVERYTHING_APART.write(model, root / "apart", 1)
 
 
@@ -85,7 +85,7 @@ def test_the_summary_has_one_experts_rank_and_the_packed_size(mixtral):
     summaries = [Inspector(checkpoint, str(model), torch.float32, 8).inspect(folder) for folder in (whole, apart)]
     for summary, folder, rank in zip(summaries, (whole, apart), (8, 4), strict=True):
         assert (summary.rank, summary.kinds) == (rank, ["LoRA", "on experts", "on the router"])
-        assert summary.bytes == packed_size(read_adapter(folder, checkpoint), checkpoint.sites, torch.float32)
+        assert summary.bytes == packed_size(read_adapter(folder, checkpoint), checkpoint.linear_specs, torch.float32)
     layers, experts, rank, hidden = 2, 5, 8, 64  # gate and up share a stacked A, and ranks are padded
     assert summaries[1].bytes - summaries[0].bytes == layers * experts * rank * hidden * 4
 

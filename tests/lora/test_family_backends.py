@@ -4,8 +4,8 @@ import pytest
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
-from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
 from tests.support.adapters.reading import read_adapter
@@ -33,7 +33,7 @@ def test_a_layer(tmp_path, family):
         kinds = KINDS
     checkpoint = Checkpoint(model)
     adapters = {name: read_adapter(kinds[name].write(model, tmp_path / name), checkpoint) for _, name in MIX if name}
-    arena, residents = place(adapters, checkpoint.sites, DTYPE, DEVICE)
+    arena, residents = place(adapters, checkpoint.linear_specs, DTYPE, DEVICE)
     decoder, segments = Decoder(checkpoint, DTYPE, DEVICE), segments_of(MIX, residents)
     backends = (select_backend(name, decoder, arena, Capacity(16, 8, 16)) for name in ("triton", "torch"))
     found, expected = (forward(decoder, backend.prepare(segments, TOKENS)) for backend in backends)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.sites import HEAD
+from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.specs.linear import HEAD
 from loramux.lora import ends
 from loramux.lora.base_rows import base_rows
 from loramux.lora.packed import packed_size
@@ -96,7 +96,7 @@ def test_saved_tables_cost_only_the_rows_that_changed(batches):
     assert read["head"].ends.keys() == {ends.HEAD_A, ends.HEAD_B, ends.HEAD_SCALE}
     assert read["tokens"].ends[ends.HEAD_IDS].tolist() == sorted(TRAINED)
     assert read["added_untrained"].ends[ends.EMBED_IDS].tolist() == [VOCAB, VOCAB + 1, VOCAB + 2]
-    plain, tied = (packed_size(read[name], checkpoint.sites, torch.float32) for name in ("plain", "saved_tied"))
+    plain, tied = (packed_size(read[name], checkpoint.linear_specs, torch.float32) for name in ("plain", "saved_tied"))
     assert 1 < (tied - plain) / checkpoint.weight(HEAD).nbytes < 1.1  # one table serves both ends
 
 
@@ -104,7 +104,7 @@ def test_saved_tables_cost_only_the_rows_that_changed(batches):
 def test_the_bases_rows_in_blocks_are_its_weights(model_folder, monkeypatch, quantize):
     monkeypatch.setattr("loramux.lora.base_rows.BLOCK_VALUES", 1000)
     checkpoint = Checkpoint(model_folder, quantize)
-    for name in [HEAD, *(name for site in checkpoint.sites for name, _ in site.slices)]:
+    for name in [HEAD, *(name for spec in checkpoint.linear_specs for name, _ in spec.slices)]:
         assert torch.cat(list(base_rows(checkpoint, name))).equal(checkpoint.weight(name))
 
 
@@ -115,11 +115,11 @@ def test_dora_normalizes_the_quantized_weights(batches, name):
     adapter = read_adapter(batch.folders[name], checkpoint)
     unquantized = read_adapter(batch.folders[name], Checkpoint(batch.model))
     oracle = KINDS[name].oracle(batch.model, batch.folders[name])
-    for site in checkpoint.sites:
-        names = [site.fused_module] if KINDS[name].fused and site.fused_module else [n for n, _ in site.slices]
+    for spec in checkpoint.linear_specs:
+        names = [spec.fused_module] if KINDS[name].fused and spec.fused_module else [n for n, _ in spec.slices]
         layers = [oracle.model.get_submodule(n) for n in names]
-        weight = torch.cat([checkpoint.weight(n) for n, _ in site.slices])
+        weight = torch.cat([checkpoint.weight(n) for n, _ in spec.slices])
         weight += torch.cat([layer.get_delta_weight("default") for layer in layers])
         magnitude = torch.cat([layer.lora_magnitude_vector["default"].weight for layer in layers])
-        torch.testing.assert_close(adapter.sites[site.index].gain, magnitude / weight.norm(dim=1))
-        assert not torch.allclose(adapter.sites[site.index].gain, unquantized.sites[site.index].gain, rtol=1e-3)
+        torch.testing.assert_close(adapter.updates[spec.index].gain, magnitude / weight.norm(dim=1))
+        assert not torch.allclose(adapter.updates[spec.index].gain, unquantized.updates[spec.index].gain, rtol=1e-3)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
 from loramux.lora.saved import open_adapter
@@ -69,11 +69,11 @@ def test_kinds_that_cannot_be_summed(mix, name, cause):
 
 
 def test_limits(mix):
-    assert len(mix({"rank_7": 1, "only_k": 1}, max_rank=15).sites[0].pairs[1].a) == 15
+    assert len(mix({"rank_7": 1, "only_k": 1}, max_rank=15).updates[0].pairs[1].a) == 15
     with pytest.raises(AdapterRejected, match=r"add up to 15 on .*k_proj"):
         mix({"rank_7": 1, "only_k": 1}, max_rank=14)
     for weight in (1e30, float("nan")):
         with pytest.raises(AdapterRejected, match="smaller weight"):
             mix({"rank_7": weight})
-    pair = mix({"rank_7": 1e7, "only_k": 1}).sites[0].pairs[1]
+    pair = mix({"rank_7": 1e7, "only_k": 1}).updates[0].pairs[1]
     assert pair.a.to(torch.float16).isfinite().all()

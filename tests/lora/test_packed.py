@@ -3,31 +3,31 @@ import random
 import pytest
 import torch
 
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.kernels.lora import table as t
 from loramux.lora import ends
-from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from loramux.lora.packed import ALIGNMENT, pack, packed_size, read_layout, unpack
 
 
-def random_adapter(sites, rng):
+def random_adapter(specs, rng):
     def maybe(*shape):
         return torch.randn(shape) if rng.random() < 0.5 else None
 
-    def pair(site, width):
+    def pair(spec, width):
         rank = rng.choice([0, 1, 7, 8, 33])
         return (
-            Pair(torch.randn(rank, site.inputs), torch.randn(width, rank), rng.choice([0, -0.5, 3])) if rank else None
+            Pair(torch.randn(rank, spec.inputs), torch.randn(width, rank), rng.choice([0, -0.5, 3])) if rank else None
         )
 
     updates = {
-        site.index: SiteUpdate(
-            tuple(pair(site, width) for width in site.widths),
-            gain=maybe(site.outputs),
-            bias=torch.randn(site.outputs),
-            norm=maybe(site.inputs),
+        spec.index: LinearUpdate(
+            tuple(pair(spec, width) for width in spec.widths),
+            gain=maybe(spec.outputs),
+            bias=torch.randn(spec.outputs),
+            norm=maybe(spec.inputs),
         )
-        for site in rng.sample(sites, rng.randrange(len(sites)))
+        for spec in rng.sample(specs, rng.randrange(len(specs)))
     }
     own = {ends.VOCABULARY: torch.empty(261, 0), ends.HEAD_IDS: torch.arange(3), ends.HEAD_ROWS: torch.randn(3, 64)}
     return Adapter(updates, rng.choice([{}, own]))
@@ -35,23 +35,23 @@ def random_adapter(sites, rng):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_what_is_packed_over_old_bytes_comes_back_with_no_trace_of_them(model_folder, dtype):
-    sites, rng = Checkpoint(model_folder).sites, random.Random(0)
+    specs, rng = Checkpoint(model_folder).linear_specs, random.Random(0)
     for _ in range(15):
-        adapter = random_adapter(sites, rng)
-        size = packed_size(adapter, sites, dtype)
+        adapter = random_adapter(specs, rng)
+        size = packed_size(adapter, specs, dtype)
         arena = torch.full((size + 512,), 0xFF, dtype=torch.uint8)  # NaN in every dtype
         data = arena[256 : 256 + size]
-        pack(adapter, sites, dtype, data)
+        pack(adapter, specs, dtype, data)
         assert (arena[:256] == 0xFF).all() and (arena[-256:] == 0xFF).all()
-        layout = read_layout(data, sites)
+        layout = read_layout(data, specs)
         assert not (layout.table[:, : t.SLICES] * t.UNIT % ALIGNMENT).any()
-        back = unpack(layout, data, sites, dtype)
-        assert back.sites.keys() == adapter.sites.keys() and layout.has_ends == bool(adapter.ends)
-        assert layout.width == max((sum(len(p.a) for p in u.pairs if p) for u in back.sites.values()), default=0)
+        back = unpack(layout, data, specs, dtype)
+        assert back.updates.keys() == adapter.updates.keys() and layout.has_ends == bool(adapter.ends)
+        assert layout.width == max((sum(len(p.a) for p in u.pairs if p) for u in back.updates.values()), default=0)
         for name, tensor in adapter.ends.items():
             assert back.ends[name].equal(tensor.to(dtype) if tensor.is_floating_point() else tensor)
-        for index, update in adapter.sites.items():
-            got = back.sites[index]
+        for index, update in adapter.updates.items():
+            got = back.updates[index]
             for mine, theirs in zip(got.pairs, update.pairs, strict=True):
                 assert (mine and mine.scale) == (theirs and theirs.scale)
                 if theirs:

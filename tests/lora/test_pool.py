@@ -97,7 +97,7 @@ def test_views_follow_an_adapter_that_moves(shelf):
     pool.release(a.key)
     load(pool, d)
     assert pool[b.key].offset != before[0]
-    assert torch.equal(pool[b.key].adapter.sites[0].pairs[0].a.cpu(), shelf.pairs[1].a)
+    assert torch.equal(pool[b.key].adapter.updates[0].pairs[0].a.cpu(), shelf.pairs[1].a)
 
 
 def test_a_small_adapter_overtakes_a_large_one_that_can_be_abandoned(shelf, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.config import HARMLESS, VARIANTS, AdapterConfig
 from loramux.lora.files import adapter_files
@@ -162,7 +162,7 @@ def test_the_cure_for_pissa_works(model_folder, checkpoint, tmp_path):
     layer.lora_B["default"].weight.data += 0.1
     trained = layer.weight + layer.get_delta_weight("default")
     model.save_pretrained(tmp_path / "converted", path_initial_model_for_weight_conversion=tmp_path / "initial")
-    pair = read_adapter(tmp_path / "converted", checkpoint).sites[0].pairs[0]
+    pair = read_adapter(tmp_path / "converted", checkpoint).updates[0].pairs[0]
     served = checkpoint.weight("model.layers.0.self_attn.q_proj") + pair.scale * pair.b @ pair.a
     torch.testing.assert_close(served, trained)
 

@@ -4,18 +4,18 @@ import pytest
 from torch import distributed
 
 from loramux.app.engine.distributed.tensor_parallel import LOOPBACK
-from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.ranks.checkpoint import RankCheckpoint
-from loramux.base_model.ranks.decoder import AllRows, RankDecoder
-from loramux.base_model.ranks.split import Split
+from loramux.base_model.distributed.checkpoint import ShardedCheckpoint
+from loramux.base_model.distributed.decoder import AllRows, TensorParallelDecoder
+from loramux.base_model.distributed.parallel_config import ParallelConfig
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
-from loramux.lora.shards import cut_adapter, shard_sites
+from loramux.lora.shards import cut_adapter, shard_specs
 from tests.support.adapters.reading import read_adapter
 from tests.support.kernels.arena import place, segments_of
 from tests.support.kernels.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
 from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near
-from tests.support.models.experts import EVERYTHING, make_mixture
+from tests.support.models.experts import EVERYTHING, make_moe
 from tests.support.models.families import KINDS, make_family
 
 pytestmark = [pytest.mark.usefixtures("few_thread_blocks"), *[pytest.mark.ranks] * (DEVICE.type == "cpu")]
@@ -37,21 +37,26 @@ def load(folder, family, split):
     if family == "glm4_moe":
         if DEVICE.type == "cuda":
             pytest.skip("in bfloat16, the torch backend rounds the router's logits")
-        model = make_mixture(folder / "model", family, num_hidden_layers=1, first_k_dense_replace=0, **GLM)
+        model = make_moe(folder / "model", family, num_hidden_layers=1, first_k_dense_replace=0, **GLM)
         kinds = {"a": EVERYTHING, "b": KINDS["norms"]}
     else:
         model = make_family(folder / "model", family, head_dim=16, intermediate_size=96, num_hidden_layers=1)
         kinds = {"a": KINDS["dora"], "b": KINDS["norms"]}
-    whole, own = Checkpoint(model), RankCheckpoint(model, None, split, 1)
+    whole, own = Checkpoint(model), ShardedCheckpoint(model, None, split, 1)
     adapters = {name: read_adapter(kind.write(model, folder / name), whole) for name, kind in kinds.items()}
-    arena, wholes = place(adapters, whole.sites, DTYPE, DEVICE)
+    arena, wholes = place(adapters, whole.linear_specs, DTYPE, DEVICE)
     parts = {name: cut_adapter(arena.cpu()[each.offset :], own.shard, DTYPE) for name, each in wholes.items()}
-    return RankDecoder(own, DTYPE, DEVICE, False), *place(parts, shard_sites(own.shard), DTYPE, DEVICE)
+    return TensorParallelDecoder(own, DTYPE, DEVICE, False), *place(parts, shard_specs(own.shard), DTYPE, DEVICE)
 
 
 @pytest.mark.parametrize(
     ("family", "split"),
-    [("llama", Split(2)), ("glm4", Split(2)), ("glm4_moe", Split(2)), ("glm4_moe", Split(2, whole_experts=True))],
+    [
+        ("llama", ParallelConfig(2)),
+        ("glm4", ParallelConfig(2)),
+        ("glm4_moe", ParallelConfig(2)),
+        ("glm4_moe", ParallelConfig(2, whole_experts=True)),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about rows that nothing writes
 def test_a_layer(tmp_path, family, split):
@@ -66,7 +71,7 @@ def test_a_layer(tmp_path, family, split):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_attention_on_own_rows_and_experts_on_everyones(tmp_path):
-    decoder, arena, residents = load(tmp_path, "glm4_moe", Split(2, whole_experts=True, whole_attention=True))
+    decoder, arena, residents = load(tmp_path, "glm4_moe", ParallelConfig(2, whole_experts=True, whole_attention=True))
 
     def hidden(name):
         own, everyones = (select_backend(name, decoder, arena, Capacity(16, 8, 16)) for _ in range(2))

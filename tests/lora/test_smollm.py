@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from loramux.app.cli.main import app
 from loramux.app.common.messages import EngineSettings
-from loramux.base_model.download import fetch_model
+from loramux.base_model.loader.download import fetch_model
 from tests.support.engine.harness import Harness
 from tests.support.engine.scored_runs import TOLERANCE
 from tests.support.engine.top_logprobs import SCORING, error

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora import ends
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.files import adapter_files
@@ -48,8 +48,8 @@ def folder(clean, tmp_path):
 
 def packed(folder, checkpoint):
     adapter = read_adapter(folder, checkpoint)
-    out = torch.zeros(packed_size(adapter, checkpoint.sites, torch.float32), dtype=torch.uint8)
-    pack(adapter, checkpoint.sites, torch.float32, out)
+    out = torch.zeros(packed_size(adapter, checkpoint.linear_specs, torch.float32), dtype=torch.uint8)
+    pack(adapter, checkpoint.linear_specs, torch.float32, out)
     return out.numpy().tobytes()
 
 

@@ -16,7 +16,8 @@ import structlog
 from loramux.app.common.logs import configure_logging
 from loramux.app.engine.distributed.workers import GRACE
 from loramux.app.server.launch import keep_torch_out
-from loramux.base_model.config import ModelRejected, read_config
+from loramux.base_model.config import ModelRejected
+from loramux.base_model.loader.hf_config import read_config
 
 
 def listen(driver: Connection, orders: SimpleQueue[Any], folder: str) -> None:

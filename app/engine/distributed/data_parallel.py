@@ -13,8 +13,8 @@ from loramux.app.engine.runner.inputs import InputBuffers, InputLayout, acts
 from loramux.app.engine.runner.model_runner import Forward
 from loramux.app.engine.span import Span, dummy_span
 from loramux.app.engine.transfer import upload
-from loramux.base_model.checkpoint import CPU
-from loramux.base_model.ranks.decoder import AllRows
+from loramux.base_model.distributed.decoder import AllRows
+from loramux.base_model.loader.checkpoint import CPU
 from loramux.lora.backends.backend import Capacity, LoraBackend, Segment
 from loramux.lora.backends.select import select_backend
 from loramux.lora.shard_pool import ShardPool
@@ -51,9 +51,9 @@ class DataParallelRunner(TensorParallelRunner):
         for adapted in (False, True) if self.backend.capturable else (False,):
             for shape in [*graphs.shapes(adapted), BatchShape(longest, False, adapted)]:
                 if shape.whole:
-                    graphs.capture(shape, self._dummy_run(shape, captured=True), self._readers)
+                    graphs.capture(shape, self._dummy_run(shape, captured=True), self._attention)
                 elif shape.rows <= longest:
-                    self._dummy_run(shape, captured=False)(self._readers)
+                    self._dummy_run(shape, captured=False)(self._attention)
 
     def _stage(self, spans: list[Span], shape: BatchShape, captured: bool) -> tuple[InputLayout, Forward]:
         """For a rehearsal, in which all ranks have the same spans."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.span import Span
-from loramux.base_model.ranks.split import Split
+from loramux.base_model.distributed.parallel_config import ParallelConfig
 
 GPU_UNIT = 16  # the kernels take widths that are multiples of this
 
@@ -36,6 +36,6 @@ class Execute(NamedTuple):
 Order = LoadModel | Hold | Release | Evict | Execute
 
 
-def split_of(settings: EngineSettings) -> Split:
+def split_of(settings: EngineSettings) -> ParallelConfig:
     unit = GPU_UNIT if settings.device == "cuda" else 1
-    return Split(settings.tensor_parallel, unit, settings.expert_parallel, settings.data_parallel_attention)
+    return ParallelConfig(settings.tensor_parallel, unit, settings.expert_parallel, settings.data_parallel_attention)

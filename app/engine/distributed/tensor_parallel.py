@@ -14,10 +14,10 @@ from loramux.app.engine.distributed.orders import split_of
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.app.engine.span import Span
-from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.ranks.checkpoint import RankCheckpoint
-from loramux.base_model.ranks.decoder import RankDecoder
-from loramux.base_model.ranks.split import Shard
+from loramux.base_model.distributed.checkpoint import ShardedCheckpoint
+from loramux.base_model.distributed.decoder import TensorParallelDecoder
+from loramux.base_model.distributed.parallel_config import Shard
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.shard_pool import ShardPool
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
@@ -41,7 +41,7 @@ def join_ranks(settings: EngineSettings, rank: int, folder: str) -> None:
 
 
 class TensorParallelRunner(ModelRunner):
-    decoder: RankDecoder
+    decoder: TensorParallelDecoder
     pool: ShardPool
 
     def __init__(self, settings: EngineSettings, host: Tensor, make_pool: MakePool = ShardPool) -> None:
@@ -50,11 +50,11 @@ class TensorParallelRunner(ModelRunner):
 
     def _open(self, settings: EngineSettings) -> Checkpoint:
         folder, rank = Path(settings.model_folder), distributed.get_rank()
-        self._checkpoint = RankCheckpoint(folder, settings.quantize, split_of(settings), rank)
+        self._checkpoint = ShardedCheckpoint(folder, settings.quantize, split_of(settings), rank)
         return self._checkpoint
 
-    def _load(self, checkpoint: Checkpoint, fp8_cache: bool) -> RankDecoder:
-        return RankDecoder(self._checkpoint, self.dtype, self.device, fp8_cache)
+    def _load(self, checkpoint: Checkpoint, fp8_cache: bool) -> TensorParallelDecoder:
+        return TensorParallelDecoder(self._checkpoint, self.dtype, self.device, fp8_cache)
 
     def _budget(self, settings: EngineSettings) -> Budget:
         """The least of any rank's, once all have loaded their weights and NCCL has taken its buffers."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loramux.base_model.blocks.block import Read
+from loramux.base_model.layers.base import Attend
 
 FULL_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1025, 64)]
 PIECEWISE_SIZES = [16, 32, *range(64, 1024, 64), *range(1024, 2049, 128)]
@@ -47,7 +47,7 @@ class CudaGraphs:
         shape = BatchShape(sizes[at], decoding, adapted) if at < len(sizes) else None
         return shape if shape in self._pieces else None
 
-    def capture(self, shape: BatchShape, forward: Callable[[Read], None], read: Read) -> None:
+    def capture(self, shape: BatchShape, forward: Callable[[Attend], None], read: Attend) -> None:
         pieces: list[_GraphPiece] = []
         graph = torch.cuda.CUDAGraph()
 
@@ -67,7 +67,7 @@ class CudaGraphs:
         torch.cuda.current_stream().wait_stream(self._stream)
         self._pieces[shape] = [*pieces, _GraphPiece(graph, ())]
 
-    def replay(self, shape: BatchShape, read: Read) -> None:
+    def replay(self, shape: BatchShape, read: Attend) -> None:
         for graph, then in self._pieces[shape]:
             graph.replay()
             if then:

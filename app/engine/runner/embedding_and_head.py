@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from loramux.app.engine.transfer import upload
-from loramux.base_model.blocks.block import Batch
 from loramux.base_model.decoder import Decoder
+from loramux.base_model.layers.base import ForwardBatch
 from loramux.kernels.gemm.dense import in_blocks
 from loramux.lora import ends
 from loramux.lora.backends.backend import Segment
@@ -24,7 +24,7 @@ class EmbeddingAndHead:
         self._decoder, self._head, self._pool = decoder, head, pool
         self._config, self._device = decoder.config, decoder.embedding.device
 
-    def embed(self, ids: Tensor, segments: list[Segment], batch: Batch) -> None:
+    def embed(self, ids: Tensor, segments: list[Segment], batch: ForwardBatch) -> None:
         """Fill the batch's `embedded` and `ids`."""
         table, out = self._decoder.embedding, batch.embedded
         torch.index_select(table, 0, torch.clamp(ids, max=len(table) - 1, out=batch.ids), out=out)

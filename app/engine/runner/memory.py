@@ -11,7 +11,8 @@ from loramux.app.engine.kv_cache.budget import Budget, Costs, divide
 from loramux.app.engine.span import PAGE_SIZE, window_reach
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
-from loramux.base_model.state import Paged, Recurrent, workspace_bytes
+from loramux.base_model.layers.attention_backend import workspace_bytes
+from loramux.base_model.layers.kv_cache import PagedState, RecurrentState
 from loramux.kernels.attention.reference import working_bytes
 from loramux.kernels.lora.table import MAX_SLICES
 
@@ -37,12 +38,12 @@ def plan_memory(settings: EngineSettings, decoder: Decoder, for_images: int = 0)
 
 def layer_costs(decoder: Decoder, context: int) -> Costs:
     """Windows get pages of their own only where a sequence can outgrow them."""
-    paged = [each for each in decoder.states.values() if isinstance(each, Paged)]
+    paged = [each for each in decoder.states.values() if isinstance(each, PagedState)]
     window = max((each.window or 0 for each in paged), default=0)
     if window_reach(window) * PAGE_SIZE >= context:
         window = 0
     in_window = sum(each.page_bytes(PAGE_SIZE) for each in paged if window and each.window)
-    state = sum(each.slot_bytes for each in decoder.states.values() if isinstance(each, Recurrent))
+    state = sum(each.slot_bytes for each in decoder.states.values() if isinstance(each, RecurrentState))
     return Costs(sum(each.page_bytes(PAGE_SIZE) for each in paged) - in_window, window, in_window, state)
 
 
@@ -53,7 +54,7 @@ def _divide_cpu(
     share = int(free_memory() * CPU_SHARE / ranks / settings.sharers) // MIB * MIB
     adapters, kv = settings.adapter_memory or share, settings.kv_memory or min(share, useful_kv)
     longest = min(context, kv // (costs.page or costs.window_page) * PAGE_SIZE)
-    widest = max(math.prod(each.token) for each in decoder.states.values() if isinstance(each, Paged))
+    widest = max(math.prod(each.token) for each in decoder.states.values() if isinstance(each, PagedState))
     attention = working_bytes(longest, widest)
     if ranks * (adapters + kv + attention) > (total := psutil.virtual_memory().total):
         raise ModelRejected(
@@ -82,9 +83,9 @@ def _divide_gpu(settings: EngineSettings, decoder: Decoder, useful_kv: int, for_
 def _working_memory(settings: EngineSettings, decoder: Decoder) -> int:
     """An upper estimate: activations twice, for the graphs and for larger steps; the adapters' scratch; sampling."""
     config = decoder.config
-    widest = max(2 * config.intermediate, *(site.outputs for site in decoder.sites))
+    widest = max(2 * config.intermediate, *(spec.outputs for spec in decoder.linear_specs))
     activations = 2 * (4 * widest + 24 * config.hidden)
-    angles = sum(each.dim for each in {block.rotary for block in decoder.blocks} if each)
+    angles = sum(each.dim for each in {layer.rope for layer in decoder.layers} if each)
     if experts := config.experts:  # each visit's two products with their deltas, and each token's logits and places
         activations += 2 * (experts.top * (12 * experts.width + 6 * config.hidden) + 16 * experts.number)
         activations += 16 * experts.shared_width

@@ -18,11 +18,12 @@ from loramux.app.engine.runner.memory import plan_memory
 from loramux.app.engine.runner.multimodal import load_multimodal_runner
 from loramux.app.engine.span import PAGE_SIZE, Span, dummy_span
 from loramux.app.engine.support import check_support
-from loramux.base_model.blocks.block import Batch, Read
-from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
+from loramux.base_model.layers.attention_backend import AttentionBackends, AttentionResources
+from loramux.base_model.layers.base import Attend, ForwardBatch
+from loramux.base_model.layers.kv_cache import RecurrentState
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.ops import LayerOps
-from loramux.base_model.state import Readers, Recurrent, Room
 from loramux.kernels.gemm.dense import head_gemm
 from loramux.lora import ends
 from loramux.lora.backends.backend import Capacity
@@ -30,7 +31,7 @@ from loramux.lora.backends.select import select_backend
 from loramux.lora.pool import Pool
 
 log = structlog.get_logger()
-Forward = Callable[[Read], None]  # runs the decoder on the step that is staged
+Forward = Callable[[Attend], None]  # runs the decoder on the step that is staged
 
 
 class ModelRunner:
@@ -70,9 +71,9 @@ class ModelRunner:
         self.backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
         self._graphs: CudaGraphs | None = None
         started = time.perf_counter()
-        readings = ((each, block.window) for block in self.decoder.blocks for each in block.readings)
-        room = Room(self._buffers.pages, PAGE_SIZE, tokens, seats, self._ordered)
-        self._readers = Readers(readings, room, self._buffers.window_pages)
+        backend_specs = ((each, layer.window) for layer in self.decoder.layers for each in layer.backend_specs)
+        room = AttentionResources(self._buffers.pages, PAGE_SIZE, tokens, seats, self._ordered)
+        self._attention = AttentionBackends(backend_specs, room, self._buffers.window_pages)
         if self.device.type == "cuda":
             self._staged = torch.cuda.Event()
             self._graphs = CudaGraphs(min(seats, tokens), tokens)
@@ -90,9 +91,9 @@ class ModelRunner:
         return plan_memory(settings, self.decoder, self.multimodal.working_memory if self.multimodal else 0)
 
     def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> Pool:
-        return Pool(size, host, checkpoint.sites, self.dtype, self.device)
+        return Pool(size, host, checkpoint.linear_specs, self.dtype, self.device)
 
-    def _allocate(self, tokens: int) -> Batch:
+    def _allocate(self, tokens: int) -> ForwardBatch:
         like = self.decoder.embedding
         # A CPU's pages take memory only once they are used, and its attention reads no slot that was not written.
         new = like.new_zeros if like.is_cuda else like.new_empty
@@ -100,7 +101,7 @@ class ModelRunner:
         paged: dict[int, Tensor] = {}
         recurrent: dict[int, tuple[Tensor, ...]] = {}
         for number, state in self.decoder.states.items():
-            if isinstance(state, Recurrent):
+            if isinstance(state, RecurrentState):
                 recurrent[number] = tuple(new((budget.states, *shape), dtype=dtype) for shape, dtype in state.tensors)
             else:
                 pages = budget.window_pages if state.window and budget.window else budget.pages
@@ -112,8 +113,8 @@ class ModelRunner:
     def _capture(self, graphs: CudaGraphs, most_tokens: int) -> None:
         for adapted in [True] if self._ordered else [False, True] if self.backend.capturable else [False]:
             for shape in graphs.shapes(adapted):
-                graphs.capture(shape, self._dummy_run(shape, captured=True), self._readers)
-            self._dummy_run(BatchShape(most_tokens, False, adapted), captured=False)(self._readers)
+                graphs.capture(shape, self._dummy_run(shape, captured=True), self._attention)
+            self._dummy_run(BatchShape(most_tokens, False, adapted), captured=False)(self._attention)
 
     def _dummy_run(self, shape: BatchShape, captured: bool) -> Forward:
         """Stage a step of that shape that touches only page 0, and return its forward pass."""
@@ -130,7 +131,7 @@ class ModelRunner:
         if self._graphs:
             self._staged.synchronize()  # host-device sync, with the last step's copies out of the pinned buffers
         layout = self._buffers.fill(spans, shape.rows, shape.whole, self.pool)
-        self._readers.plan(layout.sequences, layout.in_window, fixed=shape.whole)
+        self._attention.plan(layout.sequences, layout.in_window, fixed=shape.whole)
         ops = self.backend.prepare(layout.segments, shape.rows) if shape.adapted else self.decoder.ops
         if self._graphs:
             self._staged.record()
@@ -152,9 +153,9 @@ class ModelRunner:
         if self.multimodal and self.multimodal.seated:
             self.multimodal.show(zip(layout.ends, layout.spans, strict=True), batch, self.pool)
         if self._graphs and captured:
-            self._graphs.replay(captured, self._readers)
+            self._graphs.replay(captured, self._attention)
         else:
-            forward(self._readers)
+            forward(self._attention)
         return batch.hidden.index_select(0, layout.wanted)
 
     def normed(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:

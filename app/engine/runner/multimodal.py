@@ -22,14 +22,14 @@ from loramux.app.common.messages import EngineSettings, ForgetPixels, Pixels, Pl
 from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageLimits, ImageWork, image_key
 from loramux.app.engine.span import Span
 from loramux.app.engine.transfer import upload
-from loramux.base_model.blocks.block import Batch
 from loramux.base_model.config import ModelConfig, ModelRejected
-from loramux.base_model.vision.shape import CHANNELS
-from loramux.base_model.vision.tower import Change, Changes, Image, Tower
+from loramux.base_model.layers.base import ForwardBatch
+from loramux.base_model.specs.vision import CHANNELS
+from loramux.base_model.vision.tower import Image, ModuleUpdate, ModuleUpdates, Tower
 from loramux.base_model.vision.weights import TowerWeights
 from loramux.lora.packed import unpack_ends
 from loramux.lora.pool import Pool
-from loramux.lora.tower import tower_changes
+from loramux.lora.tower import tower_updates
 
 log = structlog.get_logger()
 # The tower's work in a step, for whole images and again for a large one's piece.
@@ -42,7 +42,7 @@ class _UnderWay(NamedTuple):
     """A large image, between two of its pieces."""
 
     parts: Iterator[float]
-    changes: dict[str, Change]  # renewed for each piece, as the pool may move its adapter
+    changes: dict[str, ModuleUpdate]  # renewed for each piece, as the pool may move its adapter
     encoded: Tensor
 
 
@@ -99,12 +99,12 @@ class MultimodalRunner:
             self._encode_whole(sorted(work.whole, key=lambda view: view.adapter or ""), pool)
         return work.piece if work.piece and self._encode_piece(work.piece, pool) else None
 
-    def show(self, spans: Iterable[tuple[int, Span]], batch: Batch, pool: Pool) -> None:
+    def show(self, spans: Iterable[tuple[int, Span]], batch: ForwardBatch, pool: Pool) -> None:
         """After the embedding. Each span comes with the row at which it ends."""
         shifts: NDArray[np.int32] | None = None
         shown: dict[ImageKey, list[_Rows]] = defaultdict(list)
         places: list[NDArray[np.int64]] = []
-        spare = min(map(len, batch.angles.values())) - len(batch.embedded)
+        spare = min(map(len, batch.cos_sin_caches.values())) - len(batch.embedded)
         for end_row, span in spans:
             if not (images := self.seated.get(span.request_slot)):
                 continue
@@ -131,10 +131,10 @@ class MultimodalRunner:
                 for row, tokens in rows:
                     batch.embedded[row : row + len(tokens)] = self._encoded[view][tokens.start : tokens.stop]
 
-    def _turn(self, places: NDArray[np.int64], batch: Batch, spare: int) -> None:
+    def _turn(self, places: NDArray[np.int64], batch: ForwardBatch, spare: int) -> None:
         """places [tokens, 3]. The rotary pairs take the three in turn, while each one's section lasts."""
         sections = np.array(self._tower.vision.sections)
-        for table in batch.angles.values():
+        for table in batch.cos_sin_caches.values():
             pair = np.arange(table.shape[1]) % (table.shape[1] // 2)  # cosines, then sines
             axis = np.where(pair // 3 < sections[pair % 3], pair % 3, 0)
             index = upload(places, self._device).index_select(1, upload(axis, self._device))
@@ -150,7 +150,7 @@ class MultimodalRunner:
 
     def _encode_piece(self, view: ImageKey, pool: Pool) -> bool:
         if view not in self._under_way:
-            changes: dict[str, Change] = {}
+            changes: dict[str, ModuleUpdate] = {}
             image, encoded = Image(self._normalized(self._array(view)), changes), self._room(view.tokens)
             part = min(max(int(self._step_flops / self._tower.layer_flops(view.tokens)), 1), MOST_PART_TOKENS)
             self._under_way[view] = _UnderWay(self._tower.encode([image], encoded, part), changes, encoded)
@@ -174,8 +174,8 @@ class MultimodalRunner:
         return values.sub_(self._mean).div_(self._deviation).to(self._dtype)
 
 
-def _changes(pool: Pool, key: str | None) -> Changes:
-    return {} if key is None else tower_changes(unpack_ends(pool[key].layout, pool[key].data))
+def _changes(pool: Pool, key: str | None) -> ModuleUpdates:
+    return {} if key is None else tower_updates(unpack_ends(pool[key].layout, pool[key].data))
 
 
 def load_multimodal_runner(

@@ -5,9 +5,9 @@ from loramux.app.engine.span import PAGE_SIZE
 from loramux.app.engine.support.batch_invariance import check_batch_invariant
 from loramux.app.engine.support.gpu import check_card, check_shapes
 from loramux.base_model.config import ModelConfig, ModelRejected
-from loramux.base_model.families.deepseek import LatentAttention
-from loramux.base_model.families.qwen3_5 import DeltaNet
-from loramux.base_model.parts import Attention
+from loramux.base_model.models.deepseek import MLASpec
+from loramux.base_model.models.qwen3_5 import GDNSpec
+from loramux.base_model.specs.layers import AttentionSpec
 
 
 def check_support(settings: EngineSettings, config: ModelConfig) -> None:
@@ -40,11 +40,11 @@ def _check_context(settings: EngineSettings, config: ModelConfig) -> None:
 
 
 def _check_state(settings: EngineSettings, config: ModelConfig) -> None:
-    if not config.parts_of(Attention) and not config.parts_of(LatentAttention):
+    if not config.layer_specs_of(AttentionSpec) and not config.layer_specs_of(MLASpec):
         raise ModelRejected("The model has no attention layer. Recurrent layers are served only beside at least one.")
-    if settings.speculate and config.parts_of(DeltaNet):
+    if settings.speculate and config.layer_specs_of(GDNSpec):
         raise ModelRejected(
             "--speculate cannot take back a wrong guess from this model's recurrent state. Serve it without the flag."
         )
-    if settings.kv_dtype == "fp8" and config.parts_of(LatentAttention):
+    if settings.kv_dtype == "fp8" and config.layer_specs_of(MLASpec):
         raise ModelRejected("Latent attention keeps its cache in the model's dtype. Serve it without --kv-dtype fp8.")

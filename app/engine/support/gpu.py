@@ -3,15 +3,15 @@
 import torch
 
 from loramux.app.common.messages import EngineSettings
-from loramux.base_model.cache import GPU_HEAD_WIDTHS
 from loramux.base_model.config import ModelConfig, ModelRejected
-from loramux.base_model.families.deepseek import LatentAttention
-from loramux.base_model.families.qwen3_5 import DeltaNet
-from loramux.base_model.parts import Attention
+from loramux.base_model.layers.kv_cache import GPU_HEAD_WIDTHS
+from loramux.base_model.models.deepseek import MLASpec
+from loramux.base_model.models.qwen3_5 import GDNSpec
+from loramux.base_model.specs.layers import AttentionSpec
 from loramux.kernels.platform import Platform
 
 WIDEST_FP8_HEAD = 256  # that FlashInfer attends to before Blackwell
-WIDTHS = (16, 32, 64, 128)  # of the heads of DeltaNet and of latent attention
+WIDTHS = (16, 32, 64, 128)  # of the heads of GDN and of latent attention
 CACHED = 512, 64  # the widths of the latent and of the rotated key that FlashInfer's kernel is written for
 TILE = 128  # of latent attention's heads times tokens
 MOST_TILES = 16384 - 256  # that FlashInfer's plan has room for, which it does not check, less the splits of long ones
@@ -34,15 +34,15 @@ def check_card(settings: EngineSettings) -> None:
 def check_shapes(settings: EngineSettings, config: ModelConfig) -> None:
     if settings.lora_backend == "flashinfer" and config.experts:
         raise ModelRejected("--lora-backend flashinfer serves dense models, and this one has experts. Use triton.")
-    for delta in config.parts_of(DeltaNet):
+    for delta in config.layer_specs_of(GDNSpec):
         _check_delta_net(settings, delta)
-    for latent in config.parts_of(LatentAttention):
+    for latent in config.layer_specs_of(MLASpec):
         _check_latent(settings, latent)
     if config.experts and config.experts.width % 16:
         raise ModelRejected(
             f"On a GPU, widths must be multiples of 16. The experts are {config.experts.width} wide. Use --device cpu."
         )
-    heads = {part.head_dim for part in config.parts_of(Attention)} or {config.head_dim}
+    heads = {part.head_dim for part in config.layer_specs_of(AttentionSpec)} or {config.head_dim}
     if settings.kv_dtype == "fp8" and max(heads) > WIDEST_FP8_HEAD:
         raise ModelRejected(
             f"On a GPU, an FP8 cache takes heads up to {WIDEST_FP8_HEAD} wide, and this model has some of "
@@ -58,7 +58,7 @@ def check_shapes(settings: EngineSettings, config: ModelConfig) -> None:
 
 def _check_step(settings: EngineSettings, config: ModelConfig) -> None:
     visited = config.experts.top * config.experts.width if config.experts else 0
-    widest = max(visited, *(max(site.inputs, site.outputs) for site in config.sites))
+    widest = max(visited, *(max(spec.inputs, spec.outputs) for spec in config.linear_specs))
     if settings.max_step_tokens * widest > MOST_VALUES:
         raise ModelRejected(
             f"On a GPU, a step of this model holds at most {MOST_VALUES // widest} tokens, as its widest activation "
@@ -66,7 +66,7 @@ def _check_step(settings: EngineSettings, config: ModelConfig) -> None:
         )
 
 
-def _check_delta_net(settings: EngineSettings, part: DeltaNet) -> None:
+def _check_delta_net(settings: EngineSettings, part: GDNSpec) -> None:
     if settings.lora_backend == "flashinfer":
         raise ModelRejected("--lora-backend flashinfer does not serve DeltaNet layers. Use triton.")
     if part.key_width != part.width or part.width not in WIDTHS:
@@ -76,11 +76,11 @@ def _check_delta_net(settings: EngineSettings, part: DeltaNet) -> None:
         )
 
 
-def _check_latent(settings: EngineSettings, part: LatentAttention) -> None:
-    if (part.rank, part.rotary.dim) != CACHED or TILE % part.heads:
+def _check_latent(settings: EngineSettings, part: MLASpec) -> None:
+    if (part.rank, part.rope.dim) != CACHED or TILE % part.heads:
         raise ModelRejected(
             f"On a GPU, latent attention needs a kv_lora_rank of {CACHED[0]}, a qk_rope_head_dim of {CACHED[1]} and a "
-            f"number of heads that divides {TILE}. They are {part.rank}, {part.rotary.dim} and {part.heads}. "
+            f"number of heads that divides {TILE}. They are {part.rank}, {part.rope.dim} and {part.heads}. "
             "Use --device cpu."
         )
     if part.key_width not in WIDTHS or part.value_width not in WIDTHS or (part.query_rank or 0) % 16:

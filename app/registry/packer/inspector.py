@@ -8,9 +8,9 @@ import torch
 
 from loramux.app.registry.packer.protocol import Summary
 from loramux.app.registry.packer.text_changes import TextChanges, TextComparer
-from loramux.base_model.checkpoint import Checkpoint
-from loramux.base_model.sites import EMBEDDING, HEAD, Site
-from loramux.base_model.vision.shape import TOWER
+from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.specs.linear import EMBEDDING, HEAD, LinearSpec
+from loramux.base_model.specs.vision import TOWER
 from loramux.lora import ends as e
 from loramux.lora.adapter import Adapter, quote
 from loramux.lora.keys import Role
@@ -50,14 +50,14 @@ class Inspector:
         return Summary(
             rank=saved.rank,
             modules=_changed_modules(saved, adapter),
-            bytes=packed_size(adapter, self._checkpoint.sites, self._dtype),
+            bytes=packed_size(adapter, self._checkpoint.linear_specs, self._dtype),
             trained_on=trained_on,
             warnings=warnings,
             vocab_size=saved.vocab_size,
             invocation_tokens=saved.config.alora_invocation_tokens or None,
             text_files=text.files,
             has_template=text.has_template,
-            kinds=_kinds(saved, adapter, self._checkpoint.sites),
+            kinds=_kinds(saved, adapter, self._checkpoint.linear_specs),
         )
 
     def _base_warnings(self, trained_on: str | None) -> list[str]:
@@ -117,9 +117,9 @@ def _changed_modules(saved: SavedAdapter, adapter: Adapter) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in names})
 
 
-def _kinds(saved: SavedAdapter, adapter: Adapter, sites: Sequence[Site]) -> list[str]:
+def _kinds(saved: SavedAdapter, adapter: Adapter, specs: Sequence[LinearSpec]) -> list[str]:
     config = saved.config
-    routers = {site.slices[0].module for site in sites if site.kind == "router"}
+    routers = {spec.slices[0].module for spec in specs if spec.kind == "router"}
     present = {
         "LoRA": saved.pairs and not (config.use_rslora or config.use_dora or config.alora_invocation_tokens),
         "rsLoRA": config.use_rslora,

@@ -18,11 +18,11 @@ from loramux.app.registry.packer.inspector import Inspector
 from loramux.app.registry.packer.protocol import Summary
 from loramux.app.registry.sources.hub import fetch_from_hub
 from loramux.app.registry.store.staging import Draft
-from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
-from loramux.base_model.download import fetch_model
-from loramux.base_model.shards import INDEX
-from loramux.base_model.sites import decoder_name
+from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.loader.download import fetch_model
+from loramux.base_model.loader.names import decoder_name
+from loramux.base_model.loader.tensor_files import INDEX
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.reader import compared_modules
 from loramux.lora.saved import open_adapter

@@ -17,8 +17,8 @@ from loramux.app.common.host_arena import map_arena
 from loramux.app.common.messages import EngineSettings, Failure
 from loramux.app.registry.packer.inspector import Inspector
 from loramux.app.registry.packer.protocol import Forget, Inspect, Job, Measure, Part, Reply, Summary, frame
-from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.config import ModelRejected
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import Adapter, AdapterRejected
 from loramux.lora.mix import mix_adapters
 from loramux.lora.packed import pack, packed_size
@@ -64,13 +64,13 @@ class Worker:
         if isinstance(job, Forget):
             self._kept.pop(job.folder, None)
             return None
-        sites = self._checkpoint.sites
+        specs = self._checkpoint.linear_specs
         if isinstance(job, Measure):
-            return packed_size(self._read(job.parts, outline=True), sites, self._dtype)
+            return packed_size(self._read(job.parts, outline=True), specs, self._dtype)
         adapter, extent = self._read(job.parts, outline=False), self._arena[job.offset : job.offset + job.size]
         if job.size > TOUCH_BYTES:  # faulting in fresh pages costs thrice the copy, and threads can share it
             list(self._touchers.map(lambda part: part[:: mmap.PAGESIZE].zero_(), extent.split(TOUCH_BYTES)))
-        pack(adapter, sites, self._dtype, extent)
+        pack(adapter, specs, self._dtype, extent)
         return None
 
     def _open(self, folder: bytes) -> SavedAdapter:

@@ -18,8 +18,10 @@ from platformdirs import user_data_path
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import read_file
 from loramux.app.registry.store.records import Base
-from loramux.base_model.config import ModelRejected, read_config
-from loramux.base_model.sites import EMBEDDING, decoder_name
+from loramux.base_model.config import ModelRejected
+from loramux.base_model.loader.hf_config import read_config
+from loramux.base_model.loader.names import decoder_name
+from loramux.base_model.specs.linear import EMBEDDING
 
 ROWS = 64
 MAX_HEADER = 100_000_000  # safetensors' own limit

@@ -12,8 +12,8 @@ import numpy as np
 from msgspec import Struct
 
 from loramux.app.registry.store.base_identity import StoredTensor, reading_base, stored_tensors
-from loramux.base_model.config import read_config
-from loramux.base_model.sites import EMBEDDING, FINAL_NORM, HEAD
+from loramux.base_model.loader.hf_config import read_config
+from loramux.base_model.specs.linear import EMBEDDING, FINAL_NORM, HEAD
 
 Form = Literal["float", "fp8", "quantized"]
 VALUES = 1024

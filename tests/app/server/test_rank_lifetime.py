@@ -9,7 +9,7 @@ import signal
 import psutil
 import pytest
 
-from tests.support.models.experts import EVERYTHING, make_mixture
+from tests.support.models.experts import EVERYTHING, make_moe
 from tests.support.models.tiny import load_oracle, make_adapter, oracle_logprobs
 from tests.support.server.processes import LONG, children, fail_to_start, gone
 from tests.support.server.serving import serve, wait_until
@@ -79,7 +79,7 @@ def test_sigterm_ends_every_rank_and_leaves_no_files(model_folder, tmp_path_fact
 
 @ON_REQUEST
 def test_three_ranks_serve_a_mixture_whose_heads_they_do_not_divide(tmp_path):
-    model = make_mixture(tmp_path / "model", "granitemoe")
+    model = make_moe(tmp_path / "model", "granitemoe")
     adapter, ids = EVERYTHING.write(model, tmp_path / "adapter"), [0, 40, 50, 60]
     with serve(model, "--tensor-parallel", 3, "--expert-parallel", "--data-parallel-attention") as server:
         server.add("a", adapter)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.kernels.moe import reference
 from loramux.kernels.moe.operands import Experts, Routing
 from loramux.kernels.operands import Input
@@ -16,7 +16,7 @@ from loramux.lora.backends.select import select_backend
 from tests.support.adapters.reading import read_adapter
 from tests.support.kernels.interpreter import tensor_core_sums  # noqa: F401
 from tests.support.kernels.numerics import DEVICE, DTYPE, FP8_ROUNDING, ROUNDING, assert_near, normal
-from tests.support.models.experts import EVERYTHING_APART, Apart, make_mixture
+from tests.support.models.experts import EVERYTHING_APART, Apart, make_moe
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 from benchmarks.moe_rig import FORMS, MoERig, Ranks, Shape, random_stack
@@ -76,10 +76,10 @@ def test_routing(experts, routing):
 @pytest.mark.usefixtures("tensor_core_sums")
 def test_the_router_adds_each_rows_adapter_in_float32_and_alike_beside_any_others():
     rig = make_rig("16 bits", [Ranks(rank, 0, 0, 0) for rank in (3, 70, 24, 0)])
-    x, mixture, own = rig.normal(21), rig.mixture, []
+    x, layer, own = rig.normal(21), rig.moe, []
     for mix in [(1, 0), (2, 1), (1, None), (1, 3), (13, 0), (3, 2)], [(18, None), (3, 2)], [(17, 0), (1, 1), (3, 2)]:
-        router = rig.backend.prepare(rig.segments(mix), len(x))._owners(mixture.router.site.index)
-        found = partial_logits(x, mixture.experts.router, None, True, router).sum(0)
+        router = rig.backend.prepare(rig.segments(mix), len(x))._owners(layer.router.spec.index)
+        found = partial_logits(x, layer.experts.router, None, True, router).sum(0)
         torch.testing.assert_close(found, rig.logits(x, mix), rtol=0, atol=2e-4)
         own.append(found[-3:])
     assert all(each.equal(own[0]) for each in own)
@@ -143,8 +143,8 @@ def test_biases_and_other_activations(form, activation):
 def test_experts_that_are_elsewhere_add_nothing():
     """The rig's five are the middle ones of nine."""
     rig = make_rig(["shuffled"] * 2)
-    x, router, weights = rig.normal(4), normal(9, SHAPE.hidden) / 8, rig.mixture.experts.weights
-    routing = rig.mixture.experts.routing._replace(held=range(2, 7))
+    x, router, weights = rig.normal(4), normal(9, SHAPE.hidden) / 8, rig.moe.experts.weights
+    routing = rig.moe.experts.routing._replace(held=range(2, 7))
     routes = reference.route(x.float() @ router.float().T, routing)
     assert 0 < (routes.chosen == 5).sum() < routes.chosen.numel()
     found = fused.fused_moe(x, x, Experts(router, None, routing, weights))
@@ -153,8 +153,8 @@ def test_experts_that_are_elsewhere_add_nothing():
 
 def test_every_token_on_one_expert():
     rig = make_rig("16 bits", shape=SHAPE._replace(top=1))
-    x = rig.normal(19) / 4 + rig.mixture.experts.router[3] * 8
-    assert ((x @ rig.mixture.experts.router.T).argmax(1) == 3).all()
+    x = rig.normal(19) / 4 + rig.moe.experts.router[3] * 8
+    assert ((x @ rig.moe.experts.router.T).argmax(1) == 3).all()
     assert_near(rig.base(x), rig.expected(x), 3)
 
 
@@ -176,14 +176,14 @@ def test_adapters_and_base_rows_in_one_step(form, mix):
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the torch backend's bfloat16 logits may choose other experts")
 def test_a_whole_layer_with_shared_experts_against_the_torch_backend(tmp_path):
     sizes = {"moe_intermediate_size": 16, "n_routed_experts": 4, "n_group": 2, "num_experts_per_tok": 2}
-    model = make_mixture(tmp_path / "model", "glm4_moe", num_hidden_layers=1, first_k_dense_replace=0, **sizes)
+    model = make_moe(tmp_path / "model", "glm4_moe", num_hidden_layers=1, first_k_dense_replace=0, **sizes)
     checkpoint = Checkpoint(model)
     dora = Apart({"target_modules": ["o_proj", "shared_experts.down_proj"], "use_dora": True})
     kinds = {"all": EVERYTHING_APART, "dora": dora}
     adapters = {name: read_adapter(kind.write(model, tmp_path / name), checkpoint) for name, kind in kinds.items()}
     gain, bias = torch.tensor([1.5, 0.5, -1, 1]), torch.tensor([0.5, 0, 0, -0.5])
-    adapters["dora"].sites[2] = dataclasses.replace(adapters["all"].sites[2], gain=gain, bias=bias)  # the router
-    arena, residents = place(adapters, checkpoint.sites, DTYPE, DEVICE)
+    adapters["dora"].updates[2] = dataclasses.replace(adapters["all"].updates[2], gain=gain, bias=bias)  # the router
+    arena, residents = place(adapters, checkpoint.linear_specs, DTYPE, DEVICE)
     decoder, segments = Decoder(checkpoint, DTYPE, DEVICE), segments_of([(2, "all"), (1, None), (2, "dora")], residents)
     backends = (select_backend(name, decoder, arena, Capacity(16, 8, 16)) for name in ("triton", "torch"))
     found, expected = (forward(decoder, backend.prepare(segments, TOKENS)) for backend in backends)
@@ -191,10 +191,10 @@ def test_a_whole_layer_with_shared_experts_against_the_torch_backend(tmp_path):
 
 
 def test_a_table_serves_only_its_own_card_and_shape(monkeypatch):
-    weights = make_rig("fp8").mixture.experts.weights
+    weights = make_rig("fp8").moe.experts.weights
     default = moe.default_tiling(weights, 8)
     own = replace(default, rows=64)
     monkeypatch.setattr(moe, "tuned", lambda: [moe.TunedTiling(moe.shape_of(weights, "card"), 8, own)])
     assert moe.choose_tiling(weights, 2, "card") == moe.choose_tiling(weights, 32, "card") == own
     assert moe.choose_tiling(weights, 33, "card") == moe.choose_tiling(weights, 8, "other") == default
-    assert moe.choose_tiling(make_rig("int8").mixture.experts.weights, 8, "card") == default
+    assert moe.choose_tiling(make_rig("int8").moe.experts.weights, 8, "card") == default

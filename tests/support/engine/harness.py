@@ -9,7 +9,7 @@ import torch
 from loramux.app.common.messages import EngineRequest, EngineSettings, Failure, HostAdapter, Logprob
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.engine.core import EngineCore
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora import ends
 from loramux.lora.extents import aligned
 from loramux.lora.packed import pack, packed_size
@@ -59,14 +59,14 @@ class Harness:
         }
         self.adapters, self.vocab_sizes, offset = {}, {None: checkpoint.config.vocab_size}, 0
         for name, adapter in read.items():
-            self.adapters[name] = HostAdapter(name, offset, packed_size(adapter, checkpoint.sites, dtype))
+            self.adapters[name] = HostAdapter(name, offset, packed_size(adapter, checkpoint.linear_specs, dtype))
             self.vocab_sizes[name] = ends.vocab_size(adapter.ends, checkpoint.config.vocab_size)
             offset += aligned(self.adapters[name].size)
         self.host = torch.zeros(max(offset, 1), dtype=torch.uint8, pin_memory=settings.device == "cuda")
         if ranks:
             self.host = ranks.host
         for name, place in self.adapters.items():
-            pack(read[name], checkpoint.sites, dtype, self.host[place.offset : place.offset + place.size])
+            pack(read[name], checkpoint.linear_specs, dtype, self.host[place.offset : place.offset + place.size])
         self.engine = ranks.engine(settings, overlap) if ranks else EngineCore(settings, self.host, overlap)
         self.results = {}
         self.load = None

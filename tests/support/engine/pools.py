@@ -3,8 +3,8 @@
 import torch
 
 from loramux.app.common.messages import HostAdapter
-from loramux.base_model.sites import Site, Slice
-from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from loramux.base_model.specs.linear import LinearSpec, Slice
+from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from loramux.lora.extents import aligned
 from loramux.lora.packed import pack, packed_size
 from loramux.lora.pool import Pool
@@ -15,18 +15,18 @@ class Shelf:
 
     def __init__(self, ranks, width=32, device="cpu"):
         self.device = torch.device(device)
-        self.sites = [Site(0, "out", width, (Slice("proj", width),), False)]
+        self.linear_specs = [LinearSpec(0, "out", width, (Slice("proj", width),), False)]
         torch.manual_seed(0)
         self.pairs = [Pair(torch.randn(rank, width), torch.randn(width, rank), 1.0) for rank in ranks]
-        contents = [Adapter({0: SiteUpdate((pair,))}) for pair in self.pairs]
+        contents = [Adapter({0: LinearUpdate((pair,))}) for pair in self.pairs]
         self.adapters, offset = [], 0
         for content in contents:
-            size = packed_size(content, self.sites, torch.float32)
+            size = packed_size(content, self.linear_specs, torch.float32)
             self.adapters.append(HostAdapter(str(len(self.adapters)), offset, size))
             offset += aligned(size)
         self.host = torch.zeros(offset, dtype=torch.uint8)
         for content, adapter in zip(contents, self.adapters, strict=True):
-            pack(content, self.sites, torch.float32, self.bytes(adapter))
+            pack(content, self.linear_specs, torch.float32, self.bytes(adapter))
 
     def bytes(self, adapter):
         return self.host[adapter.offset : adapter.offset + adapter.size]
@@ -35,4 +35,4 @@ class Shelf:
         return sum(aligned(self.adapters[index].size) for index in indices)
 
     def pool(self, size):
-        return Pool(size, self.host, self.sites, torch.float32, self.device)
+        return Pool(size, self.host, self.linear_specs, torch.float32, self.device)

@@ -11,17 +11,17 @@ from loramux.lora.extents import aligned
 from loramux.lora.packed import pack, packed_size, read_layout, unpack
 
 
-def place(adapters, sites, dtype, device):
+def place(adapters, specs, dtype, device):
     """An arena that holds a dict of adapters between NaNs, so that a stray read shows, and each one's place."""
-    sizes = [aligned(packed_size(adapter, sites, dtype)) + ALIGNMENT for adapter in adapters.values()]
+    sizes = [aligned(packed_size(adapter, specs, dtype)) + ALIGNMENT for adapter in adapters.values()]
     *offsets, size = accumulate([ALIGNMENT, *sizes])
     host, residents = torch.full((size,), 255, dtype=torch.uint8), {}
     for adapter, offset in zip(adapters.values(), offsets, strict=True):
-        pack(adapter, sites, dtype, host[offset:])
+        pack(adapter, specs, dtype, host[offset:])
     arena = host.to(device)
     for name, offset in zip(adapters, offsets, strict=True):
-        layout = read_layout(host[offset:], sites)
-        views = unpack(layout, arena[offset:], sites, dtype)
+        layout = read_layout(host[offset:], specs)
+        views = unpack(layout, arena[offset:], specs, dtype)
         residents[name] = SimpleNamespace(offset=offset, layout=layout, rank=layout.rank, adapter=views)
     return arena, residents
 

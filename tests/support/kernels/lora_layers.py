@@ -4,34 +4,34 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from loramux.base_model.state import Paged
+from loramux.base_model.layers.kv_cache import PagedState
 from loramux.kernels.tuning.lora import tiling_for
-from loramux.lora.adapter import Adapter, Pair, SiteUpdate
+from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from tests.support.kernels.numerics import DEVICE, normal
 
 TOKENS = 5
 
 
-def random_adapter(sites, rank, rng, general):
+def random_adapter(specs, rank, rng, general):
     """A plain one has every pair. A general one lacks some, and has ranks that differ, gains, biases and norms."""
 
     def maybe(value):
         return value if general and rng.random() < 0.6 else None
 
-    def pair(site, width):
+    def pair(spec, width):
         r = rng.choice([0, rank, rank, rank // 2 + 1]) if general else rank
         if r:
-            return Pair(normal(r, site.inputs) * site.inputs**-0.5, normal(width, r) * r**-0.5, rng.uniform(0.5, 2))
+            return Pair(normal(r, spec.inputs) * spec.inputs**-0.5, normal(width, r) * r**-0.5, rng.uniform(0.5, 2))
 
     return Adapter(
         {
-            site.index: SiteUpdate(
-                tuple(pair(site, width) for width in site.widths),
-                gain=maybe(1 + normal(site.outputs).float() / 4),
-                bias=maybe(normal(site.outputs).float()),
-                norm=maybe(normal(site.norm_size)) if site.norm or site.output_norms else None,
+            spec.index: LinearUpdate(
+                tuple(pair(spec, width) for width in spec.widths),
+                gain=maybe(1 + normal(spec.outputs).float() / 4),
+                bias=maybe(normal(spec.outputs).float()),
+                norm=maybe(normal(spec.norm_size)) if spec.norm or spec.output_norms else None,
             )
-            for site in sites
+            for spec in specs
         }
     )
 
@@ -52,7 +52,7 @@ def few_thread_blocks(monkeypatch):
         monkeypatch.setattr(fused, "expert_lora", lambda *args: lora.expert_lora(*args[:-1], replace(args[-1], grid=8)))
 
 
-def echo(reading, inputs, state, out, *rest):
+def echo(backend_spec, inputs, state, out, *rest):
     """Stands for any reader: attention gets its queries back, and DeltaNet its first and last projections."""
     inputs, width = inputs.flatten(1), out[0].numel()
     out.copy_((inputs[:, :width] + inputs[:, -width:]).view_as(out) / 2)
@@ -62,7 +62,7 @@ def forward(decoder, ops, everyone=None):
     """The hidden states of TOKENS random rows, and then each layer's cache."""
     torch.manual_seed(0)
     places = torch.arange(TOKENS, dtype=torch.int32, device=DEVICE)
-    states = {n: normal(*state.shape(1, 16)) for n, state in decoder.states.items() if isinstance(state, Paged)}
+    states = {n: normal(*state.shape(1, 16)) for n, state in decoder.states.items() if isinstance(state, PagedState)}
     batch = decoder.new_batch(places + 3, places, states, 16)
     batch.ids.copy_(places)
     batch.embedded.copy_(normal(*batch.embedded.shape))

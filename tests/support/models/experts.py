@@ -29,7 +29,7 @@ def edit_weights(folder, edit):
     return folder
 
 
-def make_mixture(folder, family, dtype=torch.float32, **overrides):
+def make_moe(folder, family, dtype=torch.float32, **overrides):
     def fill_router(tensors):
         for key, tensor in tensors.items():
             if ".mlp.gate." in key:

@@ -29,7 +29,7 @@ KINDS = {
 }
 
 
-def make_latent(folder, name, dtype=torch.float32, **overrides):
+def make_mla(folder, name, dtype=torch.float32, **overrides):
     def fill_correction(tensors):
         return {key: torch.randn_like(x) * 0.1 if "correction" in key else x for key, x in tensors.items()}
 

@@ -8,9 +8,9 @@ import json
 
 import torch
 
-from loramux.base_model.checkpoint import CPU, Checkpoint
 from loramux.base_model.decoder import Decoder
-from loramux.base_model.shards import Shards
+from loramux.base_model.loader.checkpoint import CPU, Checkpoint
+from loramux.base_model.loader.tensor_files import TensorFiles
 
 ROWS = 8  # that are converted of each weight. Its whole shape is checked
 
@@ -19,7 +19,7 @@ def each(prefix, numbers, tensors):
     return {prefix.format(n) + name: shape for n in numbers for name, shape in tensors.items()}
 
 
-class _Listed(Shards):
+class _Listed(TensorFiles):
     """One file, whose tensors are all ones and take no memory."""
 
     def __init__(self, folder, tensors):
@@ -40,7 +40,7 @@ class _Outline(Checkpoint):
 
     def __init__(self, folder, tensors):
         super().__init__(folder)
-        self._shards = _Listed(folder, tensors)
+        self._files = _Listed(folder, tensors)
 
     def blocks(self, module, device, values=None):
         return self._blocks(module, slice(0, min(ROWS, self._shapes[module][0])), device, values)

@@ -5,8 +5,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModel
 
-from loramux.base_model.checkpoint import Checkpoint
 from loramux.base_model.decoder import Decoder
+from loramux.base_model.loader.checkpoint import Checkpoint
 from tests.support.models.families import make_family
 from tests.support.models.tiny import PROJECTIONS, make_tokenizer, perturb
 from tests.support.server.serving import serve

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, Qwen2VLImageProcessorPil, Qwen3VLProcess
 
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.runner import multimodal
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
 from loramux.lora.saved import open_adapter

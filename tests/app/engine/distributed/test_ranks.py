@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from loramux.app.common.messages import Cancel, Drop, EngineSettings, Pin, Unpin
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.loader.checkpoint import Checkpoint
 from tests.support.adapters.kinds import KINDS, Kind
 from tests.support.adapters.reading import read_adapter
 from tests.support.engine.constraints import grammar
@@ -18,7 +18,7 @@ from tests.support.engine.ranks import group_of
 from tests.support.engine.speculation import FEW, guess_at_any_cost, spell
 from tests.support.models import families
 from tests.support.models.checkpoints import FORMATS, WHOLE_BLOCKS, scheme, schemes, write_quantized
-from tests.support.models.experts import EVERYTHING, EVERYTHING_APART, MODELS, Apart, make_mixture
+from tests.support.models.experts import EVERYTHING, EVERYTHING_APART, MODELS, Apart, make_moe
 from tests.support.models.tiny import EOS
 
 TOLERANCE = 1e-4
@@ -62,7 +62,7 @@ def base(tmp_path_factory):
     def written(family):
         root = tmp_path_factory.mktemp(family)
         if family in MODELS:
-            model = make_mixture(root / "model", family, **SIZES | MIXTURES[family])
+            model = make_moe(root / "model", family, **SIZES | MIXTURES[family])
         else:
             model = families.make_family(root / "model", family, **DENSE[family] | SIZES)
         return model, {name: kind.write(model, root / name) for name, kind in kinds_of(family).items()}
@@ -140,7 +140,7 @@ def test_rounding_activations_by_parts_is_as_near_to_the_exact_model(group, base
 def test_attention_and_experts_in_whole_blocks_of_fp8_round_as_one_rank_does(group, tmp_path, split):
     """An activation within float32's error of a tie can round either way, and spoils its sequence."""
     sizes = SIZES | {"hidden_size": 256, "moe_intermediate_size": 1024, "num_experts": 4, "mlp_only_layers": []}
-    source = make_mixture(tmp_path / "model", "qwen3_moe", **sizes | {"head_dim": 128, "num_hidden_layers": 1})
+    source = make_moe(tmp_path / "model", "qwen3_moe", **sizes | {"head_dim": 128, "num_hidden_layers": 1})
     model, plain = write_quantized(source, tmp_path, WHOLE_BLOCKS)
     adapters = {"a": read_adapter(EVERYTHING_APART.write(plain, tmp_path / "a"), Checkpoint(model))}
     settings = EngineSettings(model_folder=str(model), adapter_memory=8 << 20, kv_memory=4 << 20, max_running=16)

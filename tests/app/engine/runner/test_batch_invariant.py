@@ -13,17 +13,17 @@ from tests.support.adapters.kinds import KINDS, Kind
 from tests.support.engine.batches import NEIGHBOURS, Batches
 from tests.support.engine.harness import Harness
 from tests.support.models.checkpoints import WHOLE_BLOCKS, write_quantized
-from tests.support.models.experts import EVERYTHING, make_mixture
+from tests.support.models.experts import EVERYTHING, make_moe
 from tests.support.models.gemma import text_config, write_gemma
 from tests.support.models.gpt_oss import make_gpt_oss
 from tests.support.models.hybrids import make_hybrid
-from tests.support.models.latent import make_latent
+from tests.support.models.latent import make_mla
 from tests.support.models.tiny import oracle_logprobs
 from tests.support.server.serving import serve
 
 SIZES = {"kv_memory": 1 << 18, "adapter_memory": 4 << 20, "max_running": 8, "max_step_tokens": 64}
 SIXTEEN_BITS = {
-    "mixtral": lambda folder: make_mixture(folder, "mixtral"),
+    "mixtral": lambda folder: make_moe(folder, "mixtral"),
     "gemma 4": lambda folder: write_gemma(folder, text_config("26B-A4B", hidden_size_per_layer_input=16)),
     "gpt-oss": make_gpt_oss,
 }
@@ -70,7 +70,7 @@ def test_experts_windows_and_sinks_in_16_bits(tmp_path, family):
 
 def test_experts_in_block_fp8(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 256, "num_experts": 4}
-    source = make_mixture(tmp_path / "model", "qwen3_moe", **sizes, num_hidden_layers=1, mlp_only_layers=[])
+    source = make_moe(tmp_path / "model", "qwen3_moe", **sizes, num_hidden_layers=1, mlp_only_layers=[])
     (model, plain), kinds = write_quantized(source, tmp_path, WHOLE_BLOCKS), {"a": EVERYTHING}
     harness = start(model, {"a": EVERYTHING.write(plain, tmp_path / "a")}, deterministic=True)
     assert Batches(harness, plain, kinds, 24).differences(1, sizes=[1]) == []
@@ -111,7 +111,7 @@ def test_a_mode_whose_order_is_not_fixed_is_refused(model_folder, settings, reas
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (partial(make_latent, name="lite"), "LatentAttention layers"),
+        (partial(make_mla, name="lite"), "MLA layers"),
         (make_hybrid, "Delta.* layers"),
     ],
 )

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from loramux.app.cli.main import app
 from loramux.app.registry.packer.inspector import Inspector, model_family
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.packed import packed_size
 from loramux.lora.reader import compared_modules
@@ -55,7 +55,7 @@ def folder(plain, tmp_path):
 def test_summaries_need_only_the_weights_that_the_adapter_copied(tmp_path, name, expected):
     model = make_model(tmp_path / "model", tie_word_embeddings=True, attention_bias=True)
     folder, checkpoint = KINDS[name].write(model, tmp_path / name), Checkpoint(model)
-    size = packed_size(read_adapter(folder, checkpoint), checkpoint.sites, torch.bfloat16)
+    size = packed_size(read_adapter(folder, checkpoint), checkpoint.linear_specs, torch.bfloat16)
     needed = compared_modules(open_adapter(folder, checkpoint, 1024), checkpoint)
     kept = {f"{module}.weight": checkpoint.weight(module).clone() for module in needed}
     assert len(kept) == (2 if name in ("alora", "head", "added_dora") else 0)
@@ -72,7 +72,7 @@ def test_a_tower_adapter_is_summarized_without_the_bases_weights(tmp_path):
     config = LoraConfig(target_modules=["qkv", "in_proj_z"], modules_to_save=["merger"], use_dora=True)
     get_peft_model(AutoModelForImageTextToText.from_pretrained(model), config).save_pretrained(folder)
     checkpoint = Checkpoint(model)
-    size = packed_size(read_adapter(folder, checkpoint), checkpoint.sites, torch.bfloat16)
+    size = packed_size(read_adapter(folder, checkpoint), checkpoint.linear_specs, torch.bfloat16)
     (model / "model.safetensors").unlink()
     summary = Inspector(Checkpoint(model), "base", torch.bfloat16, 1024).inspect(folder)
     assert summary.kinds == ["on the vision tower", "DoRA", "replaced weights of the vision tower", "trained biases"]

@@ -15,7 +15,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
 from loramux.app.registry.packer.client import Packer
-from loramux.base_model.checkpoint import Checkpoint
+from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.packed import pack, packed_size
 from tests.support.adapters.kinds import KINDS, edit_tensors
 from tests.support.adapters.reading import read_adapter
@@ -59,8 +59,8 @@ def test_jobs_side_by_side_write_what_the_reader_gives(model_folder, folders, ri
 
     for folder, written in zip(folders.values(), run(load_all()), strict=True):
         adapter = read_adapter(folder, checkpoint)
-        expected = torch.zeros(packed_size(adapter, checkpoint.sites, torch.float16), dtype=torch.uint8)
-        pack(adapter, checkpoint.sites, torch.float16, expected)
+        expected = torch.zeros(packed_size(adapter, checkpoint.linear_specs, torch.float16), dtype=torch.uint8)
+        pack(adapter, checkpoint.linear_specs, torch.float16, expected)
         assert written == expected.numpy().tobytes()
 
 

@@ -1,1 +1,0 @@
-"""How checkpoints store quantized weights."""

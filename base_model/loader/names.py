@@ -1,0 +1,34 @@
+"""Maps the tensor names of checkpoints and adapters to ours. Needs no torch."""
+
+import re
+
+TOWERS = re.compile(  # the parts of a multimodal model that text never passes through
+    r"(?:model\.)?(?:visual|(?:vision|audio)_tower|multi_modal_projector|embed_(?:vision|audio)|vision_embedder)\."
+)
+_TEXT_MODEL = re.compile(r"^(?:language_model\.model\.|model\.language_model\.)")
+_UNPREFIXED = re.compile(r"^(?=layers\.|embed_tokens|norm\.|per_layer_)")  # as `AutoModel` saves an embedding model
+_EXPERT_NAMES = {  # Mixtral's and Granite's
+    re.compile(r"\.block_sparse_moe\."): ".mlp.",
+    re.compile(r"(?<=\d\.)w1\b"): "gate_proj",
+    re.compile(r"(?<=\d\.)w3\b"): "up_proj",
+    re.compile(r"(?<=\d\.)w2\b"): "down_proj",
+    re.compile(r"\.mlp\.router(?:\.layer)?\b"): ".mlp.gate",
+    re.compile(r"\.mlp\.input_linear\b"): ".mlp.experts.gate_up_proj",
+    re.compile(r"\.mlp\.output_linear\b"): ".mlp.experts.down_proj",
+}
+# transformers 5 holds a stack as a bare parameter, and what goes with it as others beside that.
+_BARE_STACK = re.compile(r"(\.experts\.(?:gate_up|down)_proj)(?:_(bias|blocks|scales)$|(?!\.))")
+
+
+def decoder_name(stored: str) -> str:
+    """Our name for a stored tensor. A checkpoint with a vision tower nests them deeper."""
+    name = module_name(_UNPREFIXED.sub("model.", _TEXT_MODEL.sub("model.", stored).removeprefix("language_model.")))
+    return _BARE_STACK.sub(lambda found: f"{found[1]}.{found[2] or 'weight'}", name)
+
+
+def module_name(stored: str) -> str:
+    """With the parts of a mixture of experts named as in Qwen's checkpoints."""
+    if ".block_sparse_moe." in stored:
+        for pattern, name in _EXPERT_NAMES.items():
+            stored = pattern.sub(name, stored)
+    return stored

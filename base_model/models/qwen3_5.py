@@ -1,0 +1,108 @@
+"""Qwen3.5 and its successors: hybrids of Gated DeltaNet (GDN) layers and attention with an output gate."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from loramux.base_model.config import Family, ModelConfig, MoEConfig
+from loramux.base_model.models.llama import standard_attention, standard_mlp
+from loramux.base_model.specs.layers import AttentionSpec, LayerSpec, MlpSpec, MoESpec
+from loramux.base_model.specs.linear import UNNUMBERED, LinearSpec, Slice
+
+LINEAR = "linear_attention"
+GDN_NORM = "linear_attn.norm"
+
+
+@dataclass(frozen=True)
+class GDNSpec:
+    """Gated DeltaNet, a linear attention with a recurrent state in place of a KV cache."""
+
+    at: str
+    hidden: int
+    norm: str
+    key_heads: int
+    heads: int  # of values
+    key_width: int
+    width: int
+    taps: int  # of the convolution
+
+    def linear_specs(self) -> list[LinearSpec]:
+        at, values = self.at, self.heads * self.width
+        widths = {"qkv": 2 * self.key_heads * self.key_width + values, "z": values, "b": self.heads, "a": self.heads}
+        slices = tuple(Slice(f"{at}.in_proj_{name}", width) for name, width in widths.items())
+        norm = Slice(f"{at}.norm", self.width)
+        return [
+            LinearSpec(
+                UNNUMBERED, "qkv", self.hidden, slices, False, self.norm, other_norms=(norm,), unquantized=slices[2:]
+            ),
+            LinearSpec(UNNUMBERED, "out", values, (Slice(f"{at}.out_proj", self.hidden),), False),
+        ]
+
+
+@dataclass(frozen=True)
+class GatedAttentionSpec(AttentionSpec):
+    """Attention with an output gate. In q_proj's output, each head's query is followed by its gates."""
+
+    def linear_specs(self) -> list[LinearSpec]:
+        qkv, out = super().linear_specs()
+        q, *others = qkv.slices
+        return [replace(qkv, slices=(q._replace(width=2 * q.width), *others), gated=True), out]
+
+
+@dataclass(frozen=True)
+class GatedMoESpec:
+    """An MoE whose shared expert is weighed by the sigmoid of one more projection."""
+
+    sparse: MoESpec
+    gate: str
+
+    def linear_specs(self) -> list[LinearSpec]:
+        gate = (Slice(self.gate, 1),)
+        return [
+            *self.sparse.linear_specs(),
+            LinearSpec(UNNUMBERED, "out", self.sparse.each.hidden, gate, False, unquantized=gate),
+        ]
+
+
+def _layer(config: ModelConfig, layer: int) -> tuple[LayerSpec, ...]:
+    at, mlp = f"model.layers.{layer}", standard_mlp(config, layer)
+    linear = config.stated.layer_types[layer] == LINEAR
+    mixer = _gdn(config.stated, at) if linear else GatedAttentionSpec(**vars(standard_attention(config, layer)))
+    if isinstance(mlp, MlpSpec):
+        return mixer, mlp
+    shared = MlpSpec(f"{at}.mlp.shared_expert", config.hidden, config.stated.shared_expert_intermediate_size)
+    return mixer, GatedMoESpec(replace(mlp, shared=shared), f"{at}.mlp.shared_expert_gate")
+
+
+def _sizes(c: Any) -> tuple[int, int, int, int]:
+    return c.linear_num_key_heads, c.linear_num_value_heads, c.linear_key_head_dim, c.linear_value_head_dim
+
+
+def _gdn(c: Any, at: str) -> GDNSpec:
+    return GDNSpec(f"{at}.linear_attn", c.hidden_size, f"{at}.input_layernorm", *_sizes(c), c.linear_conv_kernel_dim)
+
+
+def _fault(c: Any) -> str | None:
+    if min(*_sizes(c), c.linear_conv_kernel_dim - 1) > 0 and c.linear_num_value_heads % c.linear_num_key_heads == 0:
+        return None
+    return (
+        "DeltaNet's sizes must be positive, linear_num_value_heads a multiple of linear_num_key_heads, and "
+        "linear_conv_kernel_dim at least 2. Correct config.json."
+    )
+
+
+def _experts(c: Any) -> MoEConfig:
+    layers, shared = tuple(range(c.num_hidden_layers)), c.shared_expert_intermediate_size
+    return MoEConfig(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, layers, shared_width=shared)
+
+
+QWEN3_5 = Family(
+    head_norms=True,
+    norm_offset=1.0,
+    plain_norms=(GDN_NORM,),
+    partial_rotary=True,
+    layer=_layer,
+    layer_types=("full_attention", LINEAR),
+    unused=lambda _: ("mtp.",),  # the layer that drafts further tokens
+    fault=_fault,
+)
+QWEN3_5_MOE = replace(QWEN3_5, experts=_experts)

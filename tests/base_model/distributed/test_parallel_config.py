@@ -1,0 +1,73 @@
+"""Which numbers of ranks divide a model, and that cutting a weight changes none of its values."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from loramux.base_model.config import ModelRejected, MoEConfig
+from loramux.base_model.distributed.checkpoint import ShardedCheckpoint
+from loramux.base_model.distributed.columns import take_columns
+from loramux.base_model.distributed.decoder import TensorParallelDecoder
+from loramux.base_model.distributed.parallel_config import ParallelConfig
+from loramux.base_model.loader.hf_config import read_config
+from loramux.base_model.quantization.weights import WeightOnly
+from loramux.kernels.gemm.packing import pack, pack_fp4, packed_gemm
+from tests.support.models.checkpoints import FORMATS, write_quantized
+from tests.support.models.experts import make_moe
+
+MIXTURE = {"heads": 8, "experts": MoEConfig(6, 2, 20, (0, 1))}
+
+
+@pytest.mark.parametrize(
+    ("split", "changes", "message"),
+    [
+        (ParallelConfig(3), {}, r"--tensor-parallel 3 does not divide this model's 4 attention heads.*: 1, 2, 4\.$"),
+        (ParallelConfig(4), {"heads": 12, "kv_heads": 3, "intermediate": 96}, r"3 KV heads.*: 1, 3, 6, 12\.$"),
+        (ParallelConfig(4), {"intermediate": 170}, r"MLP width of 170\..*: 1, 2\.$"),
+        (ParallelConfig(2, unit=16), {}, r"MLP width of 176 into multiples of 16.*: 1\.$"),
+        (ParallelConfig(8), MIXTURE, r"experts' width of 20.*: 1, 2, 4\.$"),
+        (ParallelConfig(4, whole_experts=True), MIXTURE, r"6 experts.*: 1, 2\.$"),
+        (ParallelConfig(4, whole_experts=True, whole_attention=True), MIXTURE, r"6 experts.*: 1, 2, 3, 6\.$"),
+        (ParallelConfig(2, whole_attention=True), {}, "--data-parallel-attention .* dense"),
+        (ParallelConfig(1, whole_experts=True), MIXTURE, "--expert-parallel .* Set --tensor-parallel"),
+        (ParallelConfig(2, whole_experts=True), {}, "--expert-parallel .* dense"),
+    ],
+)
+def test_a_size_that_does_not_divide_names_those_that_do(model_folder, split, changes, message):
+    with pytest.raises(ModelRejected, match=message):
+        split.check(replace(read_config(model_folder), **changes))
+
+
+def test_reordered_experts_are_only_held_whole(tmp_path):
+    model = make_moe(tmp_path / "model", "qwen3_moe", moe_intermediate_size=64, num_experts=4)
+    folder, _ = write_quantized(model, tmp_path, FORMATS["gptq_desc_act"])
+
+    def load(split):
+        return TensorParallelDecoder(
+            ShardedCheckpoint(folder, None, split, 1), torch.float32, torch.device("cpu"), False
+        )
+
+    assert load(ParallelConfig(2, whole_experts=True)).layers[1].moe.experts.weights.experts == 2
+    with pytest.raises(ModelRejected, match=r"desc_act.*--expert-parallel"):
+        load(ParallelConfig(2))
+
+
+@pytest.mark.parametrize("code", ["int4", "int8", "fp8", "fp4"])
+def test_the_parts_of_a_packed_weight_hold_its_values(code):
+    for seed in range(25):
+        choose = random.Random(seed).choice
+        torch.manual_seed(seed)
+        ranks, width, group = choose([2, 3, 4]), choose([8, 24, 48, 64, 128]), choose([16, 32, 128, 512])
+        inputs = ranks * width
+        codes = torch.randint(16 if "4" in code else 120, (5, inputs), dtype=torch.uint8)
+        if code == "fp4":
+            weight = pack_fp4(codes, torch.rand(5, -(-inputs // 16)).to(torch.float8_e4m3fn), torch.tensor(0.3))
+        else:
+            scales = torch.randn(5, -(-inputs // group))
+            weight = pack(code, codes, scales, group, torch.randint(16, scales.shape, dtype=torch.uint8))
+            weight = replace(weight, order=choose([None, torch.randperm(inputs).int()]))
+        parts = [take_columns(WeightOnly(weight), slice(n * width, (n + 1) * width)).packed for n in range(ranks)]
+        values = torch.cat([packed_gemm(torch.eye(width), part, None).T for part in parts], 1)
+        assert values.equal(weight.dequantized()), seed
