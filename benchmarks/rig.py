@@ -23,7 +23,7 @@ from loramux.kernels.ops import Gemms, triton_kernels
 from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.triton_backend import TritonBackend
-from loramux.lora.packed import pack, packed_size, read_layout
+from loramux.lora.memory.packed import pack, packed_size, read_layout
 from tests.support.kernels.arena import segments_of
 
 DTYPE = torch.bfloat16

@@ -1,1 +1,1 @@
-"""Adapters as tensors: reading PEFT folders, the device pool and the backends that apply them."""
+"""LoRA adapters: `peft` reads their folders, `memory` packs and holds them, and `backends` applies them."""

@@ -21,7 +21,10 @@ def quote(value: object, limit: int = 160) -> str:
 
 @dataclass(frozen=True)
 class Pair:
-    """At a linear layer of an MoE, both tensors have a leading dimension for the expert."""
+    """LoRA's two low-rank matrices for one module, which add scale·B·A·x to its output.
+
+    At a linear layer of an MoE, both tensors have a leading dimension for the expert.
+    """
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
@@ -34,7 +37,10 @@ class Pair:
 
 @dataclass(frozen=True)
 class LinearUpdate:
-    """Turns the base's y, with the base's bias already in it, into gain·(y + scale·B·A·x) + bias."""
+    """What an adapter does to one linear layer.
+
+    Turns the base's y, with the base's bias already in it, into gain·(y + scale·B·A·x) + bias.
+    """
 
     pairs: tuple[Pair | None, ...]  # one for each slice
     gain: Tensor | None = None  # [outputs] float32
@@ -44,5 +50,7 @@ class LinearUpdate:
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA adapter's tensors, whichever PEFT variant it was saved as."""
+
     updates: dict[int, LinearUpdate]  # by LinearSpec.index
-    ends: dict[str, Tensor] = field(default_factory=dict)  # what lies outside the decoder: see ends.py and tower.py
+    extras: dict[str, Tensor] = field(default_factory=dict)  # of the embedding, the head and the vision tower

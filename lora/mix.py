@@ -8,13 +8,13 @@ from torch import Tensor
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.specs.linear import EMBEDDING, HEAD
 from loramux.base_model.specs.vision import TOWER
-from loramux.lora import ends as e
+from loramux.lora import embedding_head as e
 from loramux.lora.adapter import Adapter, AdapterRejected, LinearUpdate, Pair
-from loramux.lora.config import MAX_SCALE
-from loramux.lora.reader import build_adapter, replacements
-from loramux.lora.saved import SavedAdapter
-from loramux.lora.tower import tower_pair
-from loramux.lora.vocabulary import pair_tensors
+from loramux.lora.peft.config import MAX_SCALE
+from loramux.lora.peft.reader import build_adapter, replacements
+from loramux.lora.peft.saved import SavedAdapter
+from loramux.lora.peft.tower import tower_pair
+from loramux.lora.peft.vocabulary import pair_tensors
 
 
 def mix_adapters(parts: Sequence[tuple[SavedAdapter, float]], checkpoint: Checkpoint, max_rank: int) -> Adapter:
@@ -30,15 +30,15 @@ def mix_adapters(parts: Sequence[tuple[SavedAdapter, float]], checkpoint: Checkp
         )
         if any(pairs):
             mixed[spec.index] = LinearUpdate(pairs, bias=_sum([update.bias for update in updates], weights))
-    ends: dict[str, Tensor] = {}
+    extras: dict[str, Tensor] = {}
     tower = {name for saved, _ in parts for name in saved.pairs if name.startswith(TOWER)}
     for name in (EMBEDDING, HEAD, *sorted(tower)):
         if pair := _join(name, [saved.pairs.get(name) for saved, _ in parts], weights, max_rank):
-            ends |= (tower_pair if name in tower else pair_tensors)(name, pair)
+            extras |= (tower_pair if name in tower else pair_tensors)(name, pair)
     for name in (e.HEAD_BIAS, *(f"{module}:bias" for module in tower)):
-        if (bias := _sum([adapter.ends.get(name) for adapter in adapters], weights)) is not None:
-            ends[name] = bias
-    return Adapter(mixed, ends)
+        if (bias := _sum([adapter.extras.get(name) for adapter in adapters], weights)) is not None:
+            extras[name] = bias
+    return Adapter(mixed, extras)
 
 
 def _summable(saved: SavedAdapter, checkpoint: Checkpoint, place: int) -> Adapter:

@@ -16,7 +16,7 @@ from loramux.app.cli.terminal import plain
 from loramux.app.common.errors import Problem
 from loramux.app.registry.sources.limits import choose_files
 from loramux.app.registry.store.ids import parse_reference
-from loramux.lora.files import list_folder
+from loramux.lora.peft.files import list_folder
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

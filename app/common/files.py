@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from loramux.base_model.utf8 import decode_utf8
-from loramux.lora.files import VOCABULARY, list_folder, side_files
+from loramux.lora.peft.files import VOCABULARY, list_folder, side_files
 
 T = TypeVar("T")
 

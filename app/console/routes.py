@@ -8,7 +8,7 @@ from litestar.handlers import HTTPRouteHandler
 
 from loramux.app.api.auth.access import OPEN
 from loramux.app.common.errors import Problem
-from loramux.lora.files import CONFIG, PICKLE, SAFETENSORS, SIDE_FILE
+from loramux.lora.peft.files import CONFIG, PICKLE, SAFETENSORS, SIDE_FILE
 
 STATIC = Path(__file__).with_name("static")
 MEDIA_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}

@@ -32,7 +32,7 @@ from loramux.app.tokenizer.templates import (
 )
 from loramux.app.tokenizer.tokenizer import TokenizerSettings, Tokens, tokenize
 from loramux.app.tokenizer.tokenizer_files import laid_over, load_tokenizer
-from loramux.lora.files import GENERATION
+from loramux.lora.peft.files import GENERATION
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from loramux.app.common.files import decode_file, read_file, text_of
 from loramux.app.tokenizer.tokenizer import TokenizerSettings
-from loramux.lora.files import TEMPLATES, TOKENIZER_SETTINGS, VOCABULARY
+from loramux.lora.peft.files import TEMPLATES, TOKENIZER_SETTINGS, VOCABULARY
 
 SETTINGS, MODEL_CONFIG = "tokenizer_config.json", "config.json"
 TOKENIZER_FILE = re.compile(f"{VOCABULARY}|{TOKENIZER_SETTINGS}")

@@ -1,9 +1,9 @@
-"""What a LoRA backend is given, and what it gives."""
+"""The interface of a LoRA backend."""
 
 from typing import NamedTuple, Protocol
 
 from loramux.base_model.ops import LayerOps
-from loramux.lora.pool import Resident
+from loramux.lora.memory.pool import Resident
 
 
 class Segment(NamedTuple):
@@ -15,7 +15,7 @@ class Segment(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """The largest step."""
+    """The limits of the largest step, by which a backend sizes its buffers."""
 
     tokens: int
     segments: int
@@ -23,6 +23,8 @@ class Capacity(NamedTuple):
 
 
 class LoraBackend(Protocol):
+    """Runs the LoRA shrink and expand for a batch in which each segment of rows has its own adapter."""
+
     capturable: bool  # whether a CUDA graph of its operations serves every later step of that size
 
     def prepare(self, segments: list[Segment], tokens: int) -> LayerOps:

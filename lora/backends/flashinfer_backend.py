@@ -39,7 +39,7 @@ def _to_device(values: NDArray[np.generic], device: torch.device) -> Tensor:
 
 
 def _plan(present: NDArray[np.bool_], fields: list[Ints | int], device: torch.device) -> _Planned:
-    """`present` is [linear layers, …], and the nine fields of Segments broadcast to it."""
+    """`present` is [linears, …], and the nine fields of Segments broadcast to it."""
     columns = np.stack([np.broadcast_to(field, present.shape)[present] for field in fields])
     starts = [0, *present.reshape(len(present), -1).sum(1).cumsum().tolist()]
     return _Planned(
@@ -48,6 +48,8 @@ def _plan(present: NDArray[np.bool_], fields: list[Ints | int], device: torch.de
 
 
 class FlashInferLoraOps(TorchLoraOps):
+    """The torch backend's operations, with a segmented GEMM for each shrink and each expand."""
+
     def __init__(self, decoder: Decoder, segments: list[Segment], arena: Tensor, gemm: SegmentGemm) -> None:
         super().__init__(decoder.ops.kernels, segments)
         specs, like = decoder.linear_specs, decoder.embedding
@@ -58,7 +60,7 @@ class FlashInferLoraOps(TorchLoraOps):
         self._low = like.new_empty(tokens, width)
         self._delta = like.new_empty(tokens * max(spec.outputs for spec in specs))
 
-        # Every array is [linear layers, segments, slices], or broadcasts to that.
+        # Every array is [linears, segments, slices], or broadcasts to that.
         tables = np.stack([resident.layout.table for *_, resident in adapted], axis=1)
         slices = tables[..., table.SLICES :].reshape(*tables.shape[:2], table.MAX_SLICES, table.SLICE_FIELDS)
         b, rank, first = (slices[..., field].astype(np.int64) for field in (table.B, table.RANK, table.FIRST))
@@ -95,6 +97,8 @@ class FlashInferLoraOps(TorchLoraOps):
 
 
 class FlashInferBackend:
+    """`--lora-backend flashinfer`."""
+
     capturable = False
 
     def __init__(self, decoder: Decoder, arena: Tensor) -> None:

@@ -141,6 +141,8 @@ def _own_norm(norm: Norm, update: LinearUpdate | None) -> Norm:
 
 
 class TorchBackend:
+    """`--lora-backend torch`."""
+
     capturable = False
 
     def __init__(self, kernels: Kernels) -> None:

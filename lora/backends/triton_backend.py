@@ -1,4 +1,4 @@
-"""The Triton backend. Shrink and expand run on a second stream, hidden behind the base GEMM, and write a delta.
+"""The Triton backend. SGMV's shrink and expand run on a second stream, behind the base GEMM, and write a delta.
 
 The kernel that reads the GEMM's output adds that delta, so adapters add no kernel to the main stream.
 """
@@ -46,6 +46,8 @@ class _Pending(NamedTuple):
 
 
 class TritonLoraOps(LayerOps):
+    """One step's operations, each fused with the LoRA epilogue of the GEMM before it."""
+
     def __init__(self, plan: SgmvPlan, tiling: LoraTiling, streams: Streams, late_rows: Tensor | None) -> None:
         """`late_rows` marks those whose gate-up is expanded by the activation, and not beside the GEMM."""
         super().__init__(triton_kernels())
@@ -127,7 +129,7 @@ class TritonLoraOps(LayerOps):
 
 
 class TritonBackend:
-    """Plans each step's tiles on the host, and copies the plan to a fixed place that CUDA graphs read."""
+    """`--lora-backend triton`. It plans a step's tiles on the host, and copies them to where CUDA graphs read."""
 
     capturable = True
 

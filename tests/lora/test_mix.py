@@ -6,7 +6,7 @@ import torch
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
-from loramux.lora.saved import open_adapter
+from loramux.lora.peft.saved import open_adapter
 from tests.support.adapters.kinds import KINDS
 from tests.support.engine.scored_runs import TOLERANCE
 from tests.support.engine.top_logprobs import SCORING, error, start

@@ -17,7 +17,7 @@ from loramux.base_model.distributed.decoder import AllRows
 from loramux.base_model.loader.checkpoint import CPU
 from loramux.lora.backends.backend import Capacity, LoraBackend, Segment
 from loramux.lora.backends.select import select_backend
-from loramux.lora.shard_pool import ShardPool
+from loramux.lora.memory.shard_pool import ShardPool
 
 IDLE = dummy_span(1, wanted=0)  # for a rank with nothing of its own
 

@@ -17,7 +17,7 @@ from loramux.app.engine.distributed.tensor_parallel import TensorParallelRunner
 from loramux.app.engine.distributed.workers import Workers
 from loramux.app.engine.scheduler.scheduler import SchedulerOutput
 from loramux.base_model.distributed.parallel_config import Shard
-from loramux.lora.shard_pool import ShardPool
+from loramux.lora.memory.shard_pool import ShardPool
 
 REMEMBERED_SIZES = 1 << 16
 

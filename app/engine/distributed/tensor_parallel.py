@@ -18,7 +18,7 @@ from loramux.base_model.distributed.checkpoint import ShardedCheckpoint
 from loramux.base_model.distributed.decoder import TensorParallelDecoder
 from loramux.base_model.distributed.parallel_config import Shard
 from loramux.base_model.loader.checkpoint import Checkpoint
-from loramux.lora.shard_pool import ShardPool
+from loramux.lora.memory.shard_pool import ShardPool
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 PATIENCE = timedelta(days=1)  # a rank that ends is seen at once, and one that sticks by --engine-timeout

@@ -13,13 +13,13 @@ from loramux.app.engine.transfer import upload
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.layers.base import ForwardBatch
 from loramux.kernels.gemm.dense import in_blocks
-from loramux.lora import ends
+from loramux.lora import embedding_head
 from loramux.lora.backends.backend import Segment
-from loramux.lora.pool import Pool
+from loramux.lora.memory.pool import AdapterPool
 
 
 class EmbeddingAndHead:
-    def __init__(self, decoder: Decoder, head: Callable[[Tensor], Tensor], pool: Pool) -> None:
+    def __init__(self, decoder: Decoder, head: Callable[[Tensor], Tensor], pool: AdapterPool) -> None:
         """`head` is the product with the decoder's."""
         self._decoder, self._head, self._pool = decoder, head, pool
         self._config, self._device = decoder.config, decoder.embedding.device
@@ -29,8 +29,8 @@ class EmbeddingAndHead:
         table, out = self._decoder.embedding, batch.embedded
         torch.index_select(table, 0, torch.clamp(ids, max=len(table) - 1, out=batch.ids), out=out)
         for start, end, resident in segments:
-            if resident and resident.layout.has_ends:
-                embed = partial(ends.embed, resident.adapter.ends, base_table=table)
+            if resident and resident.layout.changes_embedding_or_head:
+                embed = partial(embedding_head.embed, resident.adapter.extras, base_table=table)
                 out[start:end] = self._by_rows(embed, ids[start:end])
         if self._config.embedding_scale != 1:
             out *= self._config.embedding_scale
@@ -46,15 +46,15 @@ class EmbeddingAndHead:
         """The ends of each adapter that changes any, and its rows."""
         special: dict[str, list[int]] = defaultdict(list)
         for row, key in enumerate(adapters):
-            if key is not None and self._pool[key].layout.has_ends:
+            if key is not None and self._pool[key].layout.changes_embedding_or_head:
                 special[key].append(row)
-        return [(self._pool[key].adapter.ends, upload(np.array(rows), self._device)) for key, rows in special.items()]
+        return [(self._pool[key].adapter.extras, upload(np.array(rows), self._device)) for key, rows in special.items()]
 
     def _final_norm(self, hidden: Tensor, groups: list[tuple[dict[str, Tensor], Tensor]]) -> Tensor:
         (weight, eps), shape = self._decoder.norm, hidden.shape[1:]
         normed = functional.rms_norm(hidden, shape, weight, eps)
         for own, rows in groups:
-            normed[rows] = functional.rms_norm(hidden[rows], shape, ends.final_norm_weight(own, weight), eps)
+            normed[rows] = functional.rms_norm(hidden[rows], shape, embedding_head.final_norm_weight(own, weight), eps)
         return normed
 
     def logits(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
@@ -62,11 +62,11 @@ class EmbeddingAndHead:
         vocab, groups = self._config.vocab_size, self._own_ends(adapters)
         normed = self._final_norm(hidden, groups)
         logits = self._head(normed)
-        width = max([vocab, *(ends.vocab_size(own, vocab) for own, _ in groups)])
+        width = max([vocab, *(embedding_head.vocab_size(own, vocab) for own, _ in groups)])
         if width > vocab:
             logits = functional.pad(logits, (0, width - vocab), value=-torch.inf)
         for own, rows in groups:
-            changed = self._by_rows(partial(ends.head, own), normed[rows], logits[rows, :vocab])
+            changed = self._by_rows(partial(embedding_head.head, own), normed[rows], logits[rows, :vocab])
             logits[rows] = functional.pad(changed, (0, width - changed.shape[1]), value=-torch.inf)
         if cap := self._config.logit_cap:
             absent = logits.isneginf() if groups else None

@@ -13,7 +13,7 @@ from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.span import PAGE_SIZE, Span, SpanState, pages_for, window_reach
 from loramux.kernels.attention.metadata import NO_SLOT, AttentionMetadata, StateSlots
 from loramux.lora.backends.backend import Segment
-from loramux.lora.pool import Pool, Resident
+from loramux.lora.memory.pool import AdapterPool, Resident
 
 Integers = NDArray[np.int32]
 
@@ -84,7 +84,7 @@ class InputBuffers:
         self.known = self._device[: sizes[0] + sizes[1]].view(torch.int64)  # row n's token is known[sources[n]]
         self.last_tokens = self.known[:seats]
 
-    def fill(self, spans: list[Span], rows: int, pad_sequences: bool, pool: Pool) -> InputLayout:
+    def fill(self, spans: list[Span], rows: int, pad_sequences: bool, pool: AdapterPool) -> InputLayout:
         """Lay out decoding spans first, each adapter's together, and pad to so many rows. Padding writes to page 0."""
         order = sorted(range(len(spans)), key=lambda n: (spans[n].length > 1, acts(spans[n]) or ""))
         pages, ends = array("i"), [0] * len(spans)

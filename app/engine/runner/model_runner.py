@@ -25,10 +25,10 @@ from loramux.base_model.layers.kv_cache import RecurrentState
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.ops import LayerOps
 from loramux.kernels.gemm.dense import head_gemm
-from loramux.lora import ends
+from loramux.lora import embedding_head
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
-from loramux.lora.pool import Pool
+from loramux.lora.memory.pool import AdapterPool
 
 log = structlog.get_logger()
 Forward = Callable[[Attend], None]  # runs the decoder on the step that is staged
@@ -51,7 +51,7 @@ class ModelRunner:
             log.info("weights on the device", bytes=torch.cuda.memory_allocated())
         self.budget = budget = self._budget(settings)
         self.max_context = budget.max_context
-        self.max_vocab_size = config.vocab_size + ends.SPARE_COLUMNS
+        self.max_vocab_size = config.vocab_size + embedding_head.SPARE_COLUMNS
         self.pool = self._pool(budget.adapter_bytes, host, checkpoint)
         self._ends = EmbeddingAndHead(self.decoder, head, self.pool)
         log.info(
@@ -90,8 +90,8 @@ class ModelRunner:
     def _budget(self, settings: EngineSettings) -> Budget:
         return plan_memory(settings, self.decoder, self.multimodal.working_memory if self.multimodal else 0)
 
-    def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> Pool:
-        return Pool(size, host, checkpoint.linear_specs, self.dtype, self.device)
+    def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> AdapterPool:
+        return AdapterPool(size, host, checkpoint.linear_specs, self.dtype, self.device)
 
     def _allocate(self, tokens: int) -> ForwardBatch:
         like = self.decoder.embedding

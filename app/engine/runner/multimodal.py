@@ -27,9 +27,9 @@ from loramux.base_model.layers.base import ForwardBatch
 from loramux.base_model.specs.vision import CHANNELS
 from loramux.base_model.vision.tower import Image, ModuleUpdate, ModuleUpdates, Tower
 from loramux.base_model.vision.weights import TowerWeights
-from loramux.lora.packed import unpack_ends
-from loramux.lora.pool import Pool
-from loramux.lora.tower import tower_updates
+from loramux.lora.memory.packed import unpack_extras
+from loramux.lora.memory.pool import AdapterPool
+from loramux.lora.peft.tower import tower_updates
 
 log = structlog.get_logger()
 # The tower's work in a step, for whole images and again for a large one's piece.
@@ -90,7 +90,7 @@ class MultimodalRunner:
         else:
             del self.pixels[command.digest]
 
-    def encode(self, work: ImageWork, pool: Pool) -> ImageKey | None:
+    def encode(self, work: ImageWork, pool: AdapterPool) -> ImageKey | None:
         """Run the tower's part of a step. Returns the image of `work.piece` if that was its last."""
         for view in work.evicted:
             self._encoded.pop(view, None)
@@ -99,7 +99,7 @@ class MultimodalRunner:
             self._encode_whole(sorted(work.whole, key=lambda view: view.adapter or ""), pool)
         return work.piece if work.piece and self._encode_piece(work.piece, pool) else None
 
-    def show(self, spans: Iterable[tuple[int, Span]], batch: ForwardBatch, pool: Pool) -> None:
+    def show(self, spans: Iterable[tuple[int, Span]], batch: ForwardBatch, pool: AdapterPool) -> None:
         """After the embedding. Each span comes with the row at which it ends."""
         shifts: NDArray[np.int32] | None = None
         shown: dict[ImageKey, list[_Rows]] = defaultdict(list)
@@ -140,7 +140,7 @@ class MultimodalRunner:
             index = upload(places, self._device).index_select(1, upload(axis, self._device))
             table[spare : spare + len(places)] = table.gather(0, index)
 
-    def _encode_whole(self, views: list[ImageKey], pool: Pool) -> None:
+    def _encode_whole(self, views: list[ImageKey], pool: AdapterPool) -> None:
         changes = {key: _changes(pool, key) for key in {view.adapter for view in views}}
         images = [Image(self._normalized(self._array(view)), changes[view.adapter]) for view in views]
         sizes = [view.tokens for view in views]
@@ -148,7 +148,7 @@ class MultimodalRunner:
         for view, own in zip(views, encoded.split_with_sizes(sizes), strict=True):
             self._encoded[view] = own.clone()  # a slice would keep the whole pass
 
-    def _encode_piece(self, view: ImageKey, pool: Pool) -> bool:
+    def _encode_piece(self, view: ImageKey, pool: AdapterPool) -> bool:
         if view not in self._under_way:
             changes: dict[str, ModuleUpdate] = {}
             image, encoded = Image(self._normalized(self._array(view)), changes), self._room(view.tokens)
@@ -174,8 +174,8 @@ class MultimodalRunner:
         return values.sub_(self._mean).div_(self._deviation).to(self._dtype)
 
 
-def _changes(pool: Pool, key: str | None) -> ModuleUpdates:
-    return {} if key is None else tower_updates(unpack_ends(pool[key].layout, pool[key].data))
+def _changes(pool: AdapterPool, key: str | None) -> ModuleUpdates:
+    return {} if key is None else tower_updates(unpack_extras(pool[key].layout, pool[key].data))
 
 
 def load_multimodal_runner(

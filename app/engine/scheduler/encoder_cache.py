@@ -11,7 +11,7 @@ from typing import NamedTuple
 from loramux.app.common.messages import PlacedImage
 from loramux.app.engine.prompt import Tenant
 from loramux.app.engine.sequence import Sequence
-from loramux.lora.pool import Pool
+from loramux.lora.memory.pool import AdapterPool
 
 LARGE_IMAGES = 3  # of the largest size, which may be under way or kept at once
 A_TENANT = 2  # images under way, so that there is always room for another's
@@ -41,7 +41,7 @@ class ImageKey(NamedTuple):
         return self.rows * self.columns
 
 
-def image_key(image: PlacedImage, adapter: str | None, pool: Pool) -> ImageKey:
+def image_key(image: PlacedImage, adapter: str | None, pool: AdapterPool) -> ImageKey:
     return ImageKey(
         image.digest, image.rows, image.columns, adapter if adapter and pool[adapter].layout.has_tower else None
     )
@@ -62,7 +62,7 @@ class ImageWork:
 class EncoderCache:
     """A running sequence claims an image until it has passed it. Of the others, the least recently used goes first."""
 
-    def __init__(self, limits: ImageLimits, pool: Pool) -> None:
+    def __init__(self, limits: ImageLimits, pool: AdapterPool) -> None:
         self._limits, self._pool = limits, pool
         self._kept: OrderedDict[ImageKey, None] = OrderedDict()  # encoded, or under way
         self._under_way: OrderedDict[ImageKey, Tenant] = OrderedDict()  # they take turns

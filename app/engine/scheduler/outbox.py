@@ -1,11 +1,11 @@
 """Outputs on their way to the API process."""
 
 from loramux.app.common.messages import Output
-from loramux.lora.pool import Pool
+from loramux.lora.memory.pool import AdapterPool
 
 
 class Outbox:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: AdapterPool) -> None:
         self.outputs: list[Output] = []
         self._last: list[tuple[Output, str | None]] = []
         self._pool = pool

@@ -16,8 +16,8 @@ from loramux.app.engine.prompt import Group, Prompt, Tenant
 from loramux.app.engine.scheduler.outbox import Outbox
 from loramux.app.engine.scheduler.policy import Rounds, Turns
 from loramux.app.engine.sequence import Sequence
-from loramux.lora.extents import aligned
-from loramux.lora.pool import Pool
+from loramux.lora.memory.extents import aligned
+from loramux.lora.memory.pool import AdapterPool
 
 LOOKAHEAD = 32  # blocked lanes that one pass considers, so that a long queue does not slow the steps
 
@@ -37,7 +37,7 @@ class Lane:
 
 
 class FairQueue:
-    def __init__(self, pool: Pool, outbox: Outbox, seats: int, max_wait: float) -> None:
+    def __init__(self, pool: AdapterPool, outbox: Outbox, seats: int, max_wait: float) -> None:
         self._pool = pool
         self._outbox = outbox
         self._seats = seats

@@ -19,7 +19,7 @@ from loramux.app.engine.scheduler.request_queue import FairQueue
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.span import PAGE_SIZE, Span
 from loramux.app.engine.spec_decode.draft_tokens import DraftTokens
-from loramux.lora.pool import Pool
+from loramux.lora.memory.pool import AdapterPool
 
 WORTH_WAITING = 4  # pages: a sequence waits one step for this many that another is computing, and then shares them
 WITHDRAWN = -2  # in place of a token that is to be drawn again
@@ -79,7 +79,7 @@ class Scheduler:
         self,
         settings: EngineSettings,
         budget: Budget,
-        pool: Pool,
+        pool: AdapterPool,
         short_context: int | None = None,
         images: ImageLimits | None = None,
     ) -> None:

@@ -17,7 +17,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.free_memory import free_memory
 from loramux.app.common.messages import HostAdapter
 from loramux.app.registry.packer.client import Packer
-from loramux.lora.extents import Extents, aligned
+from loramux.lora.memory.extents import Extents, aligned
 
 Parts = list[tuple[Path, float]]
 OpenParts = Callable[[], AbstractAsyncContextManager[Parts]]

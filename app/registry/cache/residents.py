@@ -13,7 +13,7 @@ from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.scope import Owners
 from loramux.app.registry.store.records import Content, Entry
 from loramux.app.registry.store.store import Damage, Store
-from loramux.lora.extents import aligned
+from loramux.lora.memory.extents import aligned
 
 Tier = Literal["device", "host"]
 Mix = list[tuple[Entry, float]]

@@ -11,13 +11,13 @@ from loramux.app.registry.packer.text_changes import TextChanges, TextComparer
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.specs.linear import EMBEDDING, HEAD, LinearSpec
 from loramux.base_model.specs.vision import TOWER
-from loramux.lora import ends as e
+from loramux.lora import embedding_head as e
 from loramux.lora.adapter import Adapter, quote
-from loramux.lora.keys import Role
-from loramux.lora.packed import packed_size
-from loramux.lora.patterns import match_patterns
-from loramux.lora.reader import build_adapter, replacements
-from loramux.lora.saved import SORTED_PATTERNS, SavedAdapter, open_adapter
+from loramux.lora.memory.packed import packed_size
+from loramux.lora.peft.keys import Role
+from loramux.lora.peft.patterns import match_patterns
+from loramux.lora.peft.reader import build_adapter, replacements
+from loramux.lora.peft.saved import SORTED_PATTERNS, SavedAdapter, open_adapter
 
 MAX_NAME_LENGTH = 512
 COPY_SUFFIX = re.compile(
@@ -110,7 +110,7 @@ def _order_warnings(saved: SavedAdapter) -> list[str]:
 
 def _changed_modules(saved: SavedAdapter, adapter: Adapter) -> list[str]:
     """A saved matrix of the text model counts only if it differs from the base's."""
-    names = {name for name, ids in ((EMBEDDING, e.EMBED_IDS), (HEAD, e.HEAD_IDS)) if ids in adapter.ends}
+    names = {name for name, ids in ((EMBEDDING, e.EMBED_IDS), (HEAD, e.HEAD_IDS)) if ids in adapter.extras}
     for name, module in saved.modules.items():
         if name in saved.pairs or name.startswith(TOWER) or any(tensor.ndim == 1 for tensor in module.tensors.values()):
             names.add(name)

@@ -24,8 +24,8 @@ from loramux.base_model.loader.download import fetch_model
 from loramux.base_model.loader.names import decoder_name
 from loramux.base_model.loader.tensor_files import INDEX
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.reader import compared_modules
-from loramux.lora.saved import open_adapter
+from loramux.lora.peft.reader import compared_modules
+from loramux.lora.peft.saved import open_adapter
 
 MAX_DOWNLOAD = 8 << 30
 

@@ -26,7 +26,7 @@ from loramux.app.tokenizer.sentence_model import MODULES
 from loramux.app.tokenizer.tokenizer_files import tokenizer_files
 from loramux.base_model.config import ModelRejected
 from loramux.lora.adapter import AdapterRejected, quote
-from loramux.lora.files import (
+from loramux.lora.peft.files import (
     GENERATION,
     IMAGE_PROCESSOR,
     SENTENCE_MODULES,

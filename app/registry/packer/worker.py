@@ -20,10 +20,10 @@ from loramux.app.registry.packer.protocol import Forget, Inspect, Job, Measure, 
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import Adapter, AdapterRejected
+from loramux.lora.memory.packed import pack, packed_size
 from loramux.lora.mix import mix_adapters
-from loramux.lora.packed import pack, packed_size
-from loramux.lora.reader import build_adapter
-from loramux.lora.saved import SavedAdapter, open_adapter
+from loramux.lora.peft.reader import build_adapter
+from loramux.lora.peft.saved import SavedAdapter, open_adapter
 
 THREADS = 32
 TOUCHERS, TOUCH_BYTES = 4, 8 << 20

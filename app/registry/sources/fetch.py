@@ -12,7 +12,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.registry.sources.hub import fetch_from_hub
 from loramux.app.registry.sources.limits import NoAdapter, check_sizes, choose_files, not_found
 from loramux.app.registry.store.staging import Draft
-from loramux.lora.files import SIDE_FOLDER, list_folder
+from loramux.lora.peft.files import SIDE_FOLDER, list_folder
 
 MAX_SOURCE = 4096
 

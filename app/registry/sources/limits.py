@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from loramux.app.common.errors import Problem
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.files import PICKLE, SAFETENSORS, adapter_files
+from loramux.lora.peft.files import PICKLE, SAFETENSORS, adapter_files
 
 MAX_TEXT_FILE = 128 << 20  # configs and tokenizers are read whole
 

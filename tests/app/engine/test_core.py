@@ -7,8 +7,8 @@ import torch
 
 from loramux.app.common.messages import Cancel, EngineSettings
 from loramux.app.engine.span import PAGE_SIZE
-from loramux.lora import pool
-from loramux.lora.extents import aligned
+from loramux.lora.memory import pool
+from loramux.lora.memory.extents import aligned
 from tests.support.engine.harness import Harness
 from tests.support.models.tiny import VOCAB, load_oracle, make_adapter, oracle_logprobs
 

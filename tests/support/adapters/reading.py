@@ -2,8 +2,8 @@
 
 import torch
 
-from loramux.lora.reader import build_adapter
-from loramux.lora.saved import open_adapter
+from loramux.lora.peft.reader import build_adapter
+from loramux.lora.peft.saved import open_adapter
 
 
 def read_adapter(folder, checkpoint, max_rank=1024):

@@ -10,9 +10,9 @@ from loramux.app.common.messages import EngineRequest, EngineSettings, Failure, 
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.engine.core import EngineCore
 from loramux.base_model.loader.checkpoint import Checkpoint
-from loramux.lora import ends
-from loramux.lora.extents import aligned
-from loramux.lora.packed import pack, packed_size
+from loramux.lora import embedding_head
+from loramux.lora.memory.extents import aligned
+from loramux.lora.memory.packed import pack, packed_size
 from tests.support.adapters.reading import read_adapter
 
 
@@ -60,7 +60,7 @@ class Harness:
         self.adapters, self.vocab_sizes, offset = {}, {None: checkpoint.config.vocab_size}, 0
         for name, adapter in read.items():
             self.adapters[name] = HostAdapter(name, offset, packed_size(adapter, checkpoint.linear_specs, dtype))
-            self.vocab_sizes[name] = ends.vocab_size(adapter.ends, checkpoint.config.vocab_size)
+            self.vocab_sizes[name] = embedding_head.vocab_size(adapter.extras, checkpoint.config.vocab_size)
             offset += aligned(self.adapters[name].size)
         self.host = torch.zeros(max(offset, 1), dtype=torch.uint8, pin_memory=settings.device == "cuda")
         if ranks:

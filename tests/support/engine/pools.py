@@ -5,9 +5,9 @@ import torch
 from loramux.app.common.messages import HostAdapter
 from loramux.base_model.specs.linear import LinearSpec, Slice
 from loramux.lora.adapter import Adapter, LinearUpdate, Pair
-from loramux.lora.extents import aligned
-from loramux.lora.packed import pack, packed_size
-from loramux.lora.pool import Pool
+from loramux.lora.memory.extents import aligned
+from loramux.lora.memory.packed import pack, packed_size
+from loramux.lora.memory.pool import AdapterPool
 
 
 class Shelf:
@@ -35,4 +35,4 @@ class Shelf:
         return sum(aligned(self.adapters[index].size) for index in indices)
 
     def pool(self, size):
-        return Pool(size, self.host, self.linear_specs, torch.float32, self.device)
+        return AdapterPool(size, self.host, self.linear_specs, torch.float32, self.device)

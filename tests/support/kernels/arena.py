@@ -7,8 +7,8 @@ import torch
 
 from loramux.kernels.lora.table import ALIGNMENT
 from loramux.lora.backends.backend import Segment
-from loramux.lora.extents import aligned
-from loramux.lora.packed import pack, packed_size, read_layout, unpack
+from loramux.lora.memory.extents import aligned
+from loramux.lora.memory.packed import pack, packed_size, read_layout, unpack
 
 
 def place(adapters, specs, dtype, device):

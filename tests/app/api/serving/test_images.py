@@ -15,7 +15,7 @@ from loramux.app.engine.runner import multimodal
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
-from loramux.lora.saved import open_adapter
+from loramux.lora.peft.saved import open_adapter
 from tests.support.adapters.kinds import INVOCATION, misscaled
 from tests.support.adapters.reading import read_adapter
 from tests.support.engine.harness import Harness

@@ -6,7 +6,7 @@ import pytest
 
 from loramux.app.common.messages import Pin
 from loramux.app.engine.span import window_reach
-from loramux.lora import pool as pool_module
+from loramux.lora.memory import pool as pool_module
 from tests.support.engine.pools import Shelf
 from tests.support.engine.scheduling import VOCAB, Simulation, expected_tokens
 

@@ -9,7 +9,7 @@ import pytest
 from loramux.app.common.errors import Problem
 from loramux.app.registry.cache import host_tier
 from loramux.app.registry.cache.host_tier import HostTier
-from loramux.lora.extents import ALIGNMENT, aligned
+from loramux.lora.memory.extents import ALIGNMENT, aligned
 from tests.support.models.tiny import make_adapter
 from tests.support.server.registry_rig import refused, until
 

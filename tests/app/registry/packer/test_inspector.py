@@ -14,9 +14,9 @@ from loramux.app.cli.main import app
 from loramux.app.registry.packer.inspector import Inspector, model_family
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.packed import packed_size
-from loramux.lora.reader import compared_modules
-from loramux.lora.saved import open_adapter
+from loramux.lora.memory.packed import packed_size
+from loramux.lora.peft.reader import compared_modules
+from loramux.lora.peft.saved import open_adapter
 from tests.support.adapters.kinds import INVOCATION, KINDS, edit_config, edit_tensors
 from tests.support.adapters.reading import read_adapter
 from tests.support.models.images import make_seeing

@@ -16,7 +16,7 @@ from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
 from loramux.app.registry.packer.client import Packer
 from loramux.base_model.loader.checkpoint import Checkpoint
-from loramux.lora.packed import pack, packed_size
+from loramux.lora.memory.packed import pack, packed_size
 from tests.support.adapters.kinds import KINDS, edit_tensors
 from tests.support.adapters.reading import read_adapter
 
@@ -129,5 +129,5 @@ def test_the_worker_ends_with_its_stdin_even_while_it_loads():
 
 
 def test_the_client_does_not_import_torch():
-    code = "import sys, loramux.app.registry.packer.client, loramux.lora.files; sys.exit('torch' in sys.modules)"
+    code = "import sys, loramux.app.registry.packer.client, loramux.lora.peft.files; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

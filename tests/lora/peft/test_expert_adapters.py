@@ -9,9 +9,9 @@ import torch
 from loramux.app.registry.packer.inspector import Inspector
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
+from loramux.lora.memory.packed import packed_size
 from loramux.lora.mix import mix_adapters
-from loramux.lora.packed import packed_size
-from loramux.lora.saved import open_adapter
+from loramux.lora.peft.saved import open_adapter
 from tests.support.adapters.kinds import Kind, edit_config, edit_tensors, misscaled
 from tests.support.adapters.reading import read_adapter
 from tests.support.engine.scored_runs import SCORED, TOLERANCE, error, start

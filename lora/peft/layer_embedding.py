@@ -3,7 +3,7 @@
 from loramux.base_model.config import ModelConfig
 from loramux.base_model.models.gemma4 import LAYER_EMBEDDING, PerLayerEmbeddingSpec
 from loramux.lora.adapter import AdapterRejected, quote
-from loramux.lora.keys import SavedModule
+from loramux.lora.peft.keys import SavedModule
 
 MERGE = "merge the adapter with merge_and_unload() and serve the result as a base model."
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from loramux.lora.extents import ALIGNMENT, Extents, aligned
+from loramux.lora.memory.extents import ALIGNMENT, Extents, aligned
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 from loramux.base_model.loader.checkpoint import Checkpoint
-from loramux.lora import ends
+from loramux.lora import embedding_head
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.files import adapter_files
-from loramux.lora.packed import pack, packed_size
+from loramux.lora.memory.packed import pack, packed_size
+from loramux.lora.peft.files import adapter_files
 from tests.support.adapters.kinds import KINDS, WEIGHTS, Kind, edit_config, edit_tensors
 from tests.support.adapters.reading import read_adapter
 from tests.support.models.tiny import make_model
@@ -137,7 +137,7 @@ def test_a_frozen_table_that_was_held_in_float16_is_the_bases(tmp_path):
     folder, checkpoint = KINDS["head"].write(model, tmp_path / "adapter"), Checkpoint(model)
     edit_tensors(folder, lambda tensors: {key: tensor.half() for key, tensor in tensors.items()})
     assert not checkpoint.weight("lm_head").half().float().equal(checkpoint.weight("lm_head"))
-    assert ends.HEAD_IDS not in read_adapter(folder, checkpoint).ends
+    assert embedding_head.HEAD_IDS not in read_adapter(folder, checkpoint).extras
 
 
 def test_only_the_adapters_own_files_are_copied():

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.distributed.parallel_config import Shard
-from loramux.lora.extents import aligned
-from loramux.lora.packed import pack, packed_size
-from loramux.lora.pool import Pool, Resident
-from loramux.lora.shards import cut_adapter, shard_specs
+from loramux.lora.memory.extents import aligned
+from loramux.lora.memory.packed import pack, packed_size
+from loramux.lora.memory.pool import AdapterPool, Resident
+from loramux.lora.memory.shards import cut_adapter, shard_specs
 
 PAUSE = 0.0002  # seconds for which `advance` leaves the interpreter to the thread, as its callers spin
 
 
-class ShardPool(Pool):
+class ShardPool(AdapterPool):
     """Sizes are those of rank 0's parts."""
 
     def __init__(self, size: int, host: Tensor, shard: Shard, dtype: torch.dtype, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Reads an adapter's changes to the embedding, the final norm and the head into `Adapter.ends`."""
+"""Reads an adapter's changes to the embedding, the final norm and the head into `Adapter.extras`."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,12 @@ from torch import Tensor
 
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.specs.linear import EMBEDDING, FINAL_NORM, HEAD
-from loramux.lora import ends as e
+from loramux.lora import embedding_head as e
 from loramux.lora.adapter import AdapterRejected, Pair
-from loramux.lora.base_rows import base_rows
-from loramux.lora.dora import dora_gain
-from loramux.lora.keys import Role
-from loramux.lora.saved import SavedAdapter
+from loramux.lora.peft.base_rows import base_rows
+from loramux.lora.peft.dora import dora_gain
+from loramux.lora.peft.keys import Role
+from loramux.lora.peft.saved import SavedAdapter
 
 UNDERFLOW = 2.0**-25  # the most that a bfloat16 weight moves when a trainer holds it in float16
 
@@ -24,13 +24,13 @@ class Rows(NamedTuple):
     values: Tensor  # [n, hidden]
 
 
-def read_ends(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool) -> dict[str, Tensor]:
+def read_embedding_and_head(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool) -> dict[str, Tensor]:
     """With `outline`, DoRA's gains have only the right shape."""
-    ends: dict[str, Tensor] = {}
+    extras: dict[str, Tensor] = {}
     if saved.vocab_size != checkpoint.config.vocab_size:
-        ends[e.VOCABULARY] = torch.empty(saved.vocab_size, 0)
+        extras[e.VOCABULARY] = torch.empty(saved.vocab_size, 0)
     if (norm := saved.tensor(FINAL_NORM, Role.WEIGHT, Role.UNDERLYING)) is not None:
-        ends[e.NORM] = norm.float() + checkpoint.config.family.norm_offset
+        extras[e.NORM] = norm.float() + checkpoint.config.family.norm_offset
     rows = {name: _replaced_rows(saved, checkpoint, name) for name in (EMBEDDING, HEAD)}
     if all(map(_equal, rows[EMBEDDING], rows[HEAD])):
         rows[HEAD] = rows[EMBEDDING]  # packed once
@@ -39,21 +39,21 @@ def read_ends(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool) -> dic
         (HEAD, e.HEAD_IDS, e.HEAD_ROWS, e.HEAD_GAIN),
     ):
         if len(rows[name].ids):
-            ends[ids_key], ends[rows_key] = rows[name]
+            extras[ids_key], extras[rows_key] = rows[name]
         if name in saved.pairs:
-            ends |= pair_tensors(name, saved.pairs[name])
+            extras |= pair_tensors(name, saved.pairs[name])
         if (gain := saved.tensor(name, Role.MAGNITUDE)) is not None:
             if not outline:
                 table = _whole_table(checkpoint, name, saved.vocab_size, rows[name])
                 gain = dora_gain(name, gain, saved.pairs[name], [table.T if name == EMBEDDING else table])
-            ends[gain_key] = gain
+            extras[gain_key] = gain
     if (bias := saved.tensor(HEAD, Role.B_BIAS)) is not None:
-        ends[e.HEAD_BIAS] = bias.float() * saved.pairs[HEAD].scale
-    return ends
+        extras[e.HEAD_BIAS] = bias.float() * saved.pairs[HEAD].scale
+    return extras
 
 
 def pair_tensors(name: str, pair: Pair) -> dict[str, Tensor]:
-    """The entries of `Adapter.ends` for a pair on EMBEDDING or HEAD."""
+    """The entries of `Adapter.extras` for a pair on EMBEDDING or HEAD."""
     if name == EMBEDDING:
         return {e.EMBED_A: pair.a.T, e.EMBED_B: pair.b.T.float() * pair.scale}
     return {e.HEAD_A: pair.a, e.HEAD_B: pair.b, e.HEAD_SCALE: torch.tensor([pair.scale])}

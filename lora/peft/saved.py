@@ -10,23 +10,25 @@ from loramux.base_model.config import ModelConfig
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.models.registry import WITH_VISION
 from loramux.base_model.specs.linear import EMBEDDING, HEAD
-from loramux.lora import layer_embedding
 from loramux.lora.adapter import AdapterRejected, Pair, quote
-from loramux.lora.config import AdapterConfig, read_adapter_config
-from loramux.lora.ends import SPARE_COLUMNS
-from loramux.lora.experts import refuse_unserved, unstack
-from loramux.lora.files import adapter_files
-from loramux.lora.keys import Role, SavedModule, group_by_module, in_tower
-from loramux.lora.patterns import match_patterns
-from loramux.lora.shapes import SAME_RUN, check_complete, check_fit, expected_shapes, factors
-from loramux.lora.tensors import largest_value, read_tensors
-from loramux.lora.tower import flatten_convolution, tower_shapes
+from loramux.lora.embedding_head import SPARE_COLUMNS
+from loramux.lora.peft import layer_embedding
+from loramux.lora.peft.config import AdapterConfig, read_adapter_config
+from loramux.lora.peft.experts import refuse_unserved, unstack
+from loramux.lora.peft.files import adapter_files
+from loramux.lora.peft.keys import Role, SavedModule, group_by_module, in_tower
+from loramux.lora.peft.patterns import match_patterns
+from loramux.lora.peft.shapes import SAME_RUN, check_complete, check_fit, expected_shapes, factors
+from loramux.lora.peft.tensors import largest_value, read_tensors
+from loramux.lora.peft.tower import flatten_convolution, tower_shapes
 
 SORTED_PATTERNS = "PEFT before 0.22 sorts a pattern's keys when it saves; put them back in the order of training."
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
+    """A checked PEFT folder, with its tensors still as the file has them."""
+
     config: AdapterConfig
     modules: dict[str, SavedModule]  # by their paths in the base, fused ones included
     pairs: dict[str, Pair]  # likewise. The embedding's maps a one-hot token to its row

@@ -5,9 +5,9 @@ import torch
 
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.kernels.lora import table as t
-from loramux.lora import ends
+from loramux.lora import embedding_head
 from loramux.lora.adapter import Adapter, LinearUpdate, Pair
-from loramux.lora.packed import ALIGNMENT, pack, packed_size, read_layout, unpack
+from loramux.lora.memory.packed import ALIGNMENT, pack, packed_size, read_layout, unpack
 
 
 def random_adapter(specs, rng):
@@ -29,7 +29,11 @@ def random_adapter(specs, rng):
         )
         for spec in rng.sample(specs, rng.randrange(len(specs)))
     }
-    own = {ends.VOCABULARY: torch.empty(261, 0), ends.HEAD_IDS: torch.arange(3), ends.HEAD_ROWS: torch.randn(3, 64)}
+    own = {
+        embedding_head.VOCABULARY: torch.empty(261, 0),
+        embedding_head.HEAD_IDS: torch.arange(3),
+        embedding_head.HEAD_ROWS: torch.randn(3, 64),
+    }
     return Adapter(updates, rng.choice([{}, own]))
 
 
@@ -46,10 +50,12 @@ def test_what_is_packed_over_old_bytes_comes_back_with_no_trace_of_them(model_fo
         layout = read_layout(data, specs)
         assert not (layout.table[:, : t.SLICES] * t.UNIT % ALIGNMENT).any()
         back = unpack(layout, data, specs, dtype)
-        assert back.updates.keys() == adapter.updates.keys() and layout.has_ends == bool(adapter.ends)
+        assert back.updates.keys() == adapter.updates.keys() and layout.changes_embedding_or_head == bool(
+            adapter.extras
+        )
         assert layout.width == max((sum(len(p.a) for p in u.pairs if p) for u in back.updates.values()), default=0)
-        for name, tensor in adapter.ends.items():
-            assert back.ends[name].equal(tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        for name, tensor in adapter.extras.items():
+            assert back.extras[name].equal(tensor.to(dtype) if tensor.is_floating_point() else tensor)
         for index, update in adapter.updates.items():
             got = back.updates[index]
             for mine, theirs in zip(got.pairs, update.pairs, strict=True):

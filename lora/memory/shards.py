@@ -1,4 +1,4 @@
-"""A rank's part of an adapter: B's rows where the base's outputs are divided, and A's columns where its inputs are."""
+"""An adapter's tensor-parallel shard: B's rows in a column-parallel layer, and A's columns in a row-parallel one."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from loramux.base_model.distributed.parallel_config import Cut, Shard
 from loramux.base_model.specs.linear import LinearSpec
 from loramux.lora.adapter import Adapter, LinearUpdate, Pair
-from loramux.lora.packed import read_layout, unpack
+from loramux.lora.memory.packed import read_layout, unpack
 
 
 def shard_specs(shard: Shard) -> list[LinearSpec]:
@@ -27,9 +27,9 @@ def cut_adapter(packed: Tensor, shard: Shard, dtype: torch.dtype) -> Adapter:
         widths = shard.whole_specs[index].widths
         bias = None if cut.summed and shard.rank else _cut_vector(update.bias, widths, cut)
         updates[index] = LinearUpdate(_cut_pairs(update.pairs, cut), _cut_vector(update.gain, widths, cut), bias, norm)
-    placed = {entry: whole.ends[name] for name, entry in layout.ends.items()}  # a tied table stays one tensor
-    names = [name for name in layout.ends if shard.rank == 0 or name.startswith("embed.")]
-    return Adapter(updates, {name: placed[layout.ends[name]] for name in names})
+    placed = {entry: whole.extras[name] for name, entry in layout.extras.items()}  # a tied table stays one tensor
+    names = [name for name in layout.extras if shard.rank == 0 or name.startswith("embed.")]
+    return Adapter(updates, {name: placed[layout.extras[name]] for name in names})
 
 
 def _cut_pairs(pairs: tuple[Pair | None, ...], cut: Cut) -> tuple[Pair | None, ...]:

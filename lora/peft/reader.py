@@ -10,16 +10,16 @@ from torch import Tensor
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.specs.linear import EMBEDDING, HEAD, LinearSpec
 from loramux.base_model.specs.vision import TOWER
-from loramux.lora import ends as e
+from loramux.lora import embedding_head as e
 from loramux.lora.adapter import Adapter, AdapterRejected, LinearUpdate, Pair, quote
-from loramux.lora.base_rows import base_rows
-from loramux.lora.bias import added_bias
-from loramux.lora.dora import dora_gain
-from loramux.lora.experts import expert_pairs
-from loramux.lora.keys import Role
-from loramux.lora.saved import SavedAdapter
-from loramux.lora.tower import read_tower
-from loramux.lora.vocabulary import read_ends
+from loramux.lora.peft.base_rows import base_rows
+from loramux.lora.peft.bias import added_bias
+from loramux.lora.peft.dora import dora_gain
+from loramux.lora.peft.experts import expert_pairs
+from loramux.lora.peft.keys import Role
+from loramux.lora.peft.saved import SavedAdapter
+from loramux.lora.peft.tower import read_tower
+from loramux.lora.peft.vocabulary import read_embedding_and_head
 
 # DoRA reads the whole base. All adapters share these threads, which leave most cores to the API and the engine.
 _DORA_THREADS = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 4)), "dora", torch.init_num_threads)
@@ -32,7 +32,7 @@ def build_adapter(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool = F
     updates = _DORA_THREADS.map(read, checkpoint.linear_specs) if slow else map(read, checkpoint.linear_specs)
     changed = {index: update for index, update in enumerate(updates) if update}
     tower = read_tower(saved.modules, saved.pairs, checkpoint, outline)
-    adapter = Adapter(changed, read_ends(saved, checkpoint, outline) | tower)
+    adapter = Adapter(changed, read_embedding_and_head(saved, checkpoint, outline) | tower)
     if saved.config.alora_invocation_tokens:
         _check_alora(saved, adapter, checkpoint.linear_specs)
     return adapter
@@ -42,9 +42,10 @@ def replacements(saved: SavedAdapter, adapter: Adapter) -> list[str]:
     """The kinds of change that take the place of the base's own values, rather than add to them."""
     present = {
         "DoRA": any(Role.MAGNITUDE in module.tensors for module in saved.modules.values()),
-        "trained or added tokens": not adapter.ends.keys().isdisjoint((e.VOCABULARY, e.EMBED_IDS, e.HEAD_IDS)),
-        "replaced norms": e.NORM in adapter.ends or any(update.norm is not None for update in adapter.updates.values()),
-        "replaced weights of the vision tower": any(name.endswith(":weight") for name in adapter.ends),
+        "trained or added tokens": not adapter.extras.keys().isdisjoint((e.VOCABULARY, e.EMBED_IDS, e.HEAD_IDS)),
+        "replaced norms": e.NORM in adapter.extras
+        or any(update.norm is not None for update in adapter.updates.values()),
+        "replaced weights of the vision tower": any(name.endswith(":weight") for name in adapter.extras),
         "trained biases": any(Role.BIAS in module.tensors for module in saved.modules.values()),
     }
     return [kind for kind, found in present.items() if found]

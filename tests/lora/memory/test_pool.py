@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from loramux.app.engine.runner.host_memory import page_lock
-from loramux.lora import pool as pool_module
-from loramux.lora.extents import aligned
+from loramux.lora.memory import pool as pool_module
+from loramux.lora.memory.extents import aligned
 from tests.support.engine.pools import Shelf
 
 CUDA = torch.cuda.is_available()

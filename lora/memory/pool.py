@@ -9,8 +9,8 @@ from torch import Tensor
 
 from loramux.base_model.specs.linear import LinearSpec
 from loramux.lora.adapter import Adapter
-from loramux.lora.extents import Extents, aligned
-from loramux.lora.packed import read_layout, unpack
+from loramux.lora.memory.extents import Extents, aligned
+from loramux.lora.memory.packed import read_layout, unpack
 
 # Copies go out in pieces of this size (2 ms over PCIe 5), and only while less than that is under way. So a step's
 # own uploads, a small adapter, and a step that waits for a copy are never far behind a large adapter.
@@ -21,7 +21,7 @@ MOVE_CHUNK = 32 << 20  # the most scratch memory that compaction takes
 class Resident:
     """An adapter's extent in the arena."""
 
-    def __init__(self, pool: "Pool", offset: int, source: Tensor) -> None:
+    def __init__(self, pool: "AdapterPool", offset: int, source: Tensor) -> None:
         self.offset = offset
         self.size = len(source)
         self.layout = read_layout(source, pool.linear_specs)
@@ -49,7 +49,7 @@ class Piece(NamedTuple):
     done: Any  # an event
 
 
-class Pool:
+class AdapterPool:
     """Adapters that are held stay. The others remain as a cache, and the least recently used go first.
 
     Copies run on their own stream; steps and compaction run on the current one. No method waits for the device.

@@ -7,9 +7,9 @@ import torch
 
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.specs.linear import HEAD
-from loramux.lora import ends
-from loramux.lora.base_rows import base_rows
-from loramux.lora.packed import packed_size
+from loramux.lora import embedding_head
+from loramux.lora.memory.packed import packed_size
+from loramux.lora.peft.base_rows import base_rows
 from tests.support.adapters.kinds import KINDS, TRAINED, kinds_for, misscaled
 from tests.support.adapters.reading import read_adapter
 from tests.support.engine.scored_runs import TOLERANCE
@@ -93,16 +93,16 @@ def test_saved_tables_cost_only_the_rows_that_changed(batches):
     batch = batches["tied"]
     checkpoint = Checkpoint(batch.model)
     read = {name: read_adapter(folder, checkpoint) for name, folder in batch.folders.items()}
-    assert read["head"].ends.keys() == {ends.HEAD_A, ends.HEAD_B, ends.HEAD_SCALE}
-    assert read["tokens"].ends[ends.HEAD_IDS].tolist() == sorted(TRAINED)
-    assert read["added_untrained"].ends[ends.EMBED_IDS].tolist() == [VOCAB, VOCAB + 1, VOCAB + 2]
+    assert read["head"].extras.keys() == {embedding_head.HEAD_A, embedding_head.HEAD_B, embedding_head.HEAD_SCALE}
+    assert read["tokens"].extras[embedding_head.HEAD_IDS].tolist() == sorted(TRAINED)
+    assert read["added_untrained"].extras[embedding_head.EMBED_IDS].tolist() == [VOCAB, VOCAB + 1, VOCAB + 2]
     plain, tied = (packed_size(read[name], checkpoint.linear_specs, torch.float32) for name in ("plain", "saved_tied"))
     assert 1 < (tied - plain) / checkpoint.weight(HEAD).nbytes < 1.1  # one table serves both ends
 
 
 @pytest.mark.parametrize("quantize", [None, "fp8"])
 def test_the_bases_rows_in_blocks_are_its_weights(model_folder, monkeypatch, quantize):
-    monkeypatch.setattr("loramux.lora.base_rows.BLOCK_VALUES", 1000)
+    monkeypatch.setattr("loramux.lora.peft.base_rows.BLOCK_VALUES", 1000)
     checkpoint = Checkpoint(model_folder, quantize)
     for name in [HEAD, *(name for spec in checkpoint.linear_specs for name, _ in spec.slices)]:
         assert torch.cat(list(base_rows(checkpoint, name))).equal(checkpoint.weight(name))

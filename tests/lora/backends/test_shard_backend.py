@@ -10,7 +10,7 @@ from loramux.base_model.distributed.parallel_config import ParallelConfig
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
-from loramux.lora.shards import cut_adapter, shard_specs
+from loramux.lora.memory.shards import cut_adapter, shard_specs
 from tests.support.adapters.reading import read_adapter
 from tests.support.kernels.arena import place, segments_of
 from tests.support.kernels.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401

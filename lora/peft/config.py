@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from loramux.lora.adapter import AdapterRejected, quote
-from loramux.lora.files import CONFIG, MLX, refuse_lfs_pointer
+from loramux.lora.peft.files import CONFIG, MLX, refuse_lfs_pointer
 
 MAX_CONFIG_BYTES = 4 << 20
 MAX_SCALE = 1e9
@@ -20,6 +20,8 @@ Tokens = list[Annotated[int, msgspec.Meta(ge=0, le=1 << 31)]]
 
 
 class AdapterConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The fields of PEFT's `LoraConfig` that change what an adapter computes."""
+
     r: Rank
     lora_alpha: Alpha
     rank_pattern: dict[str, Rank] = {}

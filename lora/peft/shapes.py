@@ -9,10 +9,10 @@ from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.specs.linear import EMBEDDING, FINAL_NORM, HEAD, LinearSpec, of_expert
 from loramux.base_model.specs.vision import POSITIONS
 from loramux.lora.adapter import AdapterRejected, quote
-from loramux.lora.config import AdapterConfig, wrong_base
-from loramux.lora.experts import stack_names
-from loramux.lora.files import CONFIG
-from loramux.lora.keys import Role, SavedModule, Shapes
+from loramux.lora.peft.config import AdapterConfig, wrong_base
+from loramux.lora.peft.experts import stack_names
+from loramux.lora.peft.files import CONFIG
+from loramux.lora.peft.keys import Role, SavedModule, Shapes
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 SAME_RUN = f"{CONFIG} and the weights must come from the same save_pretrained call."
@@ -22,7 +22,7 @@ class _Misfit(Exception):
     """A tensor has no place in the base, or another shape there."""
 
 
-class _Linear(NamedTuple):
+class _LinearShape(NamedTuple):
     outputs: int | str
     inputs: int
     has_bias: bool
@@ -34,16 +34,16 @@ def factors(name: str) -> tuple[Role, Role]:
 
 def expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
     hidden = checkpoint.config.hidden
-    linears = {HEAD: _Linear("vocabulary", hidden, False)}
+    linears = {HEAD: _LinearShape("vocabulary", hidden, False)}
     norms = {FINAL_NORM: hidden}
     experts: dict[str, Shapes] = {}
     for spec in checkpoint.linear_specs:
         if spec.experts:
             experts |= _expert_shapes(spec)
             continue
-        linears |= {part.module: _Linear(part.width, spec.inputs, spec.has_bias) for part in spec.slices}
+        linears |= {part.module: _LinearShape(part.width, spec.inputs, spec.has_bias) for part in spec.slices}
         if spec.fused_module:
-            linears[spec.fused_module] = _Linear(spec.outputs, spec.inputs, spec.has_bias)
+            linears[spec.fused_module] = _LinearShape(spec.outputs, spec.inputs, spec.has_bias)
         if spec.norm:
             norms[spec.norm] = spec.inputs
         norms |= dict(spec.output_norms + spec.other_norms)

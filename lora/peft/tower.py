@@ -1,4 +1,4 @@
-"""An adapter's changes to the vision tower. They travel in `Adapter.ends`, as MODULE:FIELD of a `ModuleUpdate`."""
+"""An adapter's changes to the vision tower. They travel in `Adapter.extras`, as MODULE:FIELD of a `ModuleUpdate`."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -11,9 +11,9 @@ from loramux.base_model.specs.vision import PATCHES, POSITIONS, TOWER, VisionSpe
 from loramux.base_model.vision.tower import ModuleUpdate, ModuleUpdates
 from loramux.base_model.vision.weights import TowerWeights
 from loramux.lora.adapter import Pair
-from loramux.lora.bias import added_bias
-from loramux.lora.dora import dora_gain
-from loramux.lora.keys import Role, SavedModule, Shapes
+from loramux.lora.peft.bias import added_bias
+from loramux.lora.peft.dora import dora_gain
+from loramux.lora.peft.keys import Role, SavedModule, Shapes
 
 WHOLE = Role.WEIGHT, Role.UNDERLYING
 
@@ -45,20 +45,20 @@ def read_tower(
     if not names:
         return {}
     base = TowerWeights(checkpoint.folder, checkpoint.config)
-    ends: dict[str, Tensor] = {}
+    extras: dict[str, Tensor] = {}
     for name in names:
         update = _update(name, modules[name].tensors, pairs.get(name), None if outline or not base.present else base)
-        ends |= _entries(name, update)
-    return ends
+        extras |= _entries(name, update)
+    return extras
 
 
 def tower_pair(name: str, pair: Pair) -> dict[str, Tensor]:
     return _entries(name, _low_rank(pair))
 
 
-def tower_updates(ends: Mapping[str, Tensor]) -> ModuleUpdates:
+def tower_updates(extras: Mapping[str, Tensor]) -> ModuleUpdates:
     fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in ends.items():
+    for name, tensor in extras.items():
         if name.startswith(TOWER):
             module, _, field = name.partition(":")
             fields[module][field] = tensor

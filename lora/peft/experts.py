@@ -1,4 +1,4 @@
-"""Adapters on experts, as pairs whose tensors have a leading dimension for the expert.
+"""Reads LoRA on MoE experts, as pairs whose tensors have a leading dimension for the expert.
 
 They are saved in one of two ways. On transformers 4, each expert's projections are modules with ordinary pairs. With
 `target_parameters`, one pair holds all experts: A is [experts·rank, inputs] with an expert's rows together, and B is
@@ -11,9 +11,9 @@ import torch
 
 from loramux.base_model.specs.linear import LinearSpec, of_expert
 from loramux.lora.adapter import AdapterRejected, Pair, quote
-from loramux.lora.config import MERGE, AdapterConfig, wrong_base
-from loramux.lora.files import CONFIG
-from loramux.lora.keys import INNER, WHOLE_EXPERTS, Role, SavedModule
+from loramux.lora.peft.config import MERGE, AdapterConfig, wrong_base
+from loramux.lora.peft.files import CONFIG
+from loramux.lora.peft.keys import INNER, WHOLE_EXPERTS, Role, SavedModule
 
 LAST_REVERSED = (0, 19, 0)  # up to this PEFT, A took a stacked parameter's outputs, and B its inputs. Not so gpt-oss's
 

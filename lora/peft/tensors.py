@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from loramux.lora.adapter import AdapterRejected, quote
-from loramux.lora.files import PICKLE, SAFETENSORS, refuse_lfs_pointer
+from loramux.lora.peft.files import PICKLE, SAFETENSORS, refuse_lfs_pointer
 
 AGAIN = "Copy or save the adapter again."
 

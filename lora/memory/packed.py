@@ -1,6 +1,6 @@
 """An adapter as one run of bytes, the same on the host and on the device.
 
-First comes the kernels' table (kernels/lora/table.py), then a directory of the tensors in `Adapter.ends`
+First comes the kernels' table (kernels/lora/table.py), then a directory of the tensors in `Adapter.extras`
 (its length as an int32, then msgpack), then every tensor, each aligned to ALIGNMENT.
 """
 
@@ -20,26 +20,28 @@ from loramux.base_model.specs.vision import TOWER
 from loramux.kernels.lora import table as t
 from loramux.kernels.lora.table import ALIGNMENT
 from loramux.lora.adapter import Adapter, LinearUpdate, Pair
-from loramux.lora.ends import FIXED_DTYPES
+from loramux.lora.embedding_head import FIXED_DTYPES
 
 
-class Entry(msgspec.Struct, array_like=True, frozen=True):
-    """Where one tensor of `Adapter.ends` lies."""
+class ExtraEntry(msgspec.Struct, array_like=True, frozen=True):
+    """Where one tensor of `Adapter.extras` lies."""
 
     dtype: str
     shape: tuple[int, ...]
     offset: int  # in bytes from the end of the directory
 
 
-_DIRECTORY = msgspec.msgpack.Decoder(dict[str, Entry])
+_DIRECTORY = msgspec.msgpack.Decoder(dict[str, ExtraEntry])
 
 
 @dataclass(frozen=True)
-class Layout:
+class PackedLayout:
+    """Where a packed adapter's tensors lie, as its header says."""
+
     table: NDArray[np.int32]  # [linears, FIELDS]
     width: int  # the most rows that any linear layer's A has
-    ends: dict[str, Entry]
-    ends_start: int
+    extras: dict[str, ExtraEntry]
+    extras_start: int
 
     @cached_property
     def rank(self) -> int:
@@ -47,17 +49,17 @@ class Layout:
         return int(self.table[:, t.SLICES + t.RANK :: t.SLICE_FIELDS].max())
 
     @cached_property
-    def has_ends(self) -> bool:
+    def changes_embedding_or_head(self) -> bool:
         """Whether it changes the embedding, the final norm or the head."""
-        return not all(name.startswith(TOWER) for name in self.ends)
+        return not all(name.startswith(TOWER) for name in self.extras)
 
     @cached_property
     def has_tower(self) -> bool:
-        return any(name.startswith(TOWER) for name in self.ends)
+        return any(name.startswith(TOWER) for name in self.extras)
 
 
-class _Plan(NamedTuple):
-    layout: Layout
+class _PackingPlan(NamedTuple):
+    layout: PackedLayout
     directory: bytes
     size: int
 
@@ -80,21 +82,21 @@ def pack(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype, out: Ten
     target = unpack(layout, out, specs, dtype)
     for index, update in target.updates.items():
         _copy_update(update, adapter.updates[index])
-    for name, into in target.ends.items():
-        into.copy_(adapter.ends[name])
+    for name, into in target.extras.items():
+        into.copy_(adapter.extras[name])
 
 
-def read_layout(host_bytes: Tensor, specs: list[LinearSpec]) -> Layout:
+def read_layout(host_bytes: Tensor, specs: list[LinearSpec]) -> PackedLayout:
     """The layout of a packed adapter. It holds no view of `host_bytes`."""
     data = host_bytes.numpy()
     end = len(specs) * t.FIELDS * 4
     table = data[:end].view(np.int32).reshape(len(specs), t.FIELDS).copy()
     length = int(data[end : end + 4].view(np.int32)[0])
-    ends = _DIRECTORY.decode(data[end + 4 : end + 4 + length].tobytes())
-    return Layout(table, _width(table), ends, _aligned(end + 4 + length))
+    extras = _DIRECTORY.decode(data[end + 4 : end + 4 + length].tobytes())
+    return PackedLayout(table, _width(table), extras, _aligned(end + 4 + length))
 
 
-def unpack(layout: Layout, data: Tensor, specs: list[LinearSpec], dtype: torch.dtype) -> Adapter:
+def unpack(layout: PackedLayout, data: Tensor, specs: list[LinearSpec], dtype: torch.dtype) -> Adapter:
     """Views into `data`, the packed bytes on any device. Ranks keep their padding of zeros."""
     data = data[: data.numel() // 4 * 4]
     typed = {kind: data.view(kind) for kind in (dtype, torch.float32)}
@@ -128,16 +130,16 @@ def unpack(layout: Layout, data: Tensor, specs: list[LinearSpec], dtype: torch.d
             bias=vector(row[t.BIAS], torch.float32, spec.outputs),
             norm=vector(row[t.NORM], dtype, spec.norm_size),
         )
-    return Adapter(updates, unpack_ends(layout, data))
+    return Adapter(updates, unpack_extras(layout, data))
 
 
-def unpack_ends(layout: Layout, data: Tensor) -> dict[str, Tensor]:
-    ends = {}
-    for name, entry in layout.ends.items():
+def unpack_extras(layout: PackedLayout, data: Tensor) -> dict[str, Tensor]:
+    extras = {}
+    for name, entry in layout.extras.items():
         dtype: torch.dtype = getattr(torch, entry.dtype)
-        start = layout.ends_start + entry.offset
-        ends[name] = data[start : start + math.prod(entry.shape) * dtype.itemsize].view(dtype).view(entry.shape)
-    return ends
+        start = layout.extras_start + entry.offset
+        extras[name] = data[start : start + math.prod(entry.shape) * dtype.itemsize].view(dtype).view(entry.shape)
+    return extras
 
 
 def _aligned(size: int) -> int:
@@ -149,12 +151,12 @@ def _width(table: NDArray[np.int32]) -> int:
     return int((table[:, last + t.FIRST] + table[:, last + t.RANK]).max())
 
 
-def _plan(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype) -> _Plan:
-    ends, ends_size = _plan_ends(adapter.ends, dtype)
-    directory = msgspec.msgpack.encode(ends)
+def _plan(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype) -> _PackingPlan:
+    extras, extras_size = _plan_extras(adapter.extras, dtype)
+    directory = msgspec.msgpack.encode(extras)
     table = np.zeros((len(specs), t.FIELDS), np.int32)
-    ends_start = _aligned(table.nbytes + 4 + len(directory))
-    size = ends_start + ends_size
+    extras_start = _aligned(table.nbytes + 4 + len(directory))
+    size = extras_start + extras_size
 
     def take(count: int, kind: torch.dtype) -> int:
         nonlocal size
@@ -182,19 +184,19 @@ def _plan(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype) -> _Pla
             row[t.GAIN] = take(spec.outputs, torch.float32)
         if update.bias is not None:
             row[t.BIAS] = take(spec.outputs, torch.float32)
-    return _Plan(Layout(table, _width(table), ends, ends_start), directory, size)
+    return _PackingPlan(PackedLayout(table, _width(table), extras, extras_start), directory, size)
 
 
-def _plan_ends(ends: dict[str, Tensor], dtype: torch.dtype) -> tuple[dict[str, Entry], int]:
+def _plan_extras(extras: dict[str, Tensor], dtype: torch.dtype) -> tuple[dict[str, ExtraEntry], int]:
     """A tensor under two names, as a tied embedding and head have, is stored once."""
     size = 0
-    placed: dict[int, Entry] = {}
-    for name, tensor in sorted(ends.items()):
+    placed: dict[int, ExtraEntry] = {}
+    for name, tensor in sorted(extras.items()):
         if id(tensor) not in placed:
             kind = FIXED_DTYPES.get(name.rpartition(":")[2], dtype)
-            placed[id(tensor)] = Entry(str(kind).removeprefix("torch."), tuple(tensor.shape), size)
+            placed[id(tensor)] = ExtraEntry(str(kind).removeprefix("torch."), tuple(tensor.shape), size)
             size += _aligned(tensor.numel() * kind.itemsize)
-    return {name: placed[id(tensor)] for name, tensor in sorted(ends.items())}, size
+    return {name: placed[id(tensor)] for name, tensor in sorted(extras.items())}, size
 
 
 def _copy_update(target: LinearUpdate, source: LinearUpdate) -> None:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from loramux.lora.adapter import Pair
-from loramux.lora.keys import Role
+from loramux.lora.peft.keys import Role
 
 
 def added_bias(tensors: dict[Role, Tensor], pair: Pair | None, base: Tensor, gain: Tensor | None) -> Tensor:

@@ -9,10 +9,12 @@ from torch import Tensor
 from loramux.base_model.loader.names import TOWERS, module_name
 from loramux.base_model.specs.linear import HEAD
 from loramux.lora.adapter import AdapterRejected, quote
-from loramux.lora.files import MLX
+from loramux.lora.peft.files import MLX
 
 
 class Role(Enum):
+    """What a saved tensor is to its module, by PEFT's name for it."""
+
     A = "lora_A.weight"
     B = "lora_B.weight"
     B_BIAS = "lora_B.bias"

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.config import HARMLESS, VARIANTS, AdapterConfig
-from loramux.lora.files import adapter_files
-from loramux.lora.saved import open_adapter
+from loramux.lora.peft.config import HARMLESS, VARIANTS, AdapterConfig
+from loramux.lora.peft.files import adapter_files
+from loramux.lora.peft.saved import open_adapter
 from tests.support.adapters.kinds import INVOCATION, KINDS, WEIGHTS, Kind, edit_config, edit_tensors
 from tests.support.adapters.reading import read_adapter
 from tests.support.models.tiny import load_oracle, make_adapter, make_model
