@@ -16,7 +16,7 @@ pytestmark = pytest.mark.kubernetes
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    definitions = os.environ.get("CRDS") or pytest.fail("Set CRDS to a folder of definitions: see docs/kubernetes.md.")
+    definitions = os.environ.get("CRDS") or pytest.fail("Set CRDS to a folder of definitions: see docs/support.md.")
     data, folder = tmp_path_factory.mktemp("etcd"), tmp_path_factory.mktemp("api-server")
     port, *others = free_ports(3)
     url, (clients, peers) = f"https://127.0.0.1:{port}", (f"http://127.0.0.1:{other}" for other in others)

@@ -1,4 +1,4 @@
-# The server, Redis and a bucket. See docs/kubernetes.md, which also says what has been checked.
+# The server, Redis and a bucket. See docs/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: loramux
