@@ -56,10 +56,10 @@ def add(
             with progress() as bar:
                 record = client.upload(id, Path(source), pin, if_match, bar)
         elif os.path.exists(source):
-            raise Problem(422, "adapter_refused", f"{source!r} is a file. Name the folder that PEFT saved.")
+            raise Problem("adapter_refused", f"{source!r} is a file. Name the folder that PEFT saved.")
         else:
             advice = "For one on the server add --no-upload; for the hub write hf://org/repo."
-            raise Problem(422, "source_not_found", f"{source!r} is not a folder here. {advice}")
+            raise Problem("source_not_found", f"{source!r} is not a folder here. {advice}")
     _announce(record, as_json)
 
 
@@ -131,7 +131,7 @@ def _step_back(record: dict[str, Any]) -> int:
     if earlier := [number for number, version in versions.items() if version["digest"] not in left]:
         return int(earlier[-1])
     detail = f"Adapter {record['id']!r} keeps no earlier version to go back to."
-    raise Problem(404, "version_not_found", f"{detail} To choose one, name it: `loramux adapters show` lists them.")
+    raise Problem("version_not_found", f"{detail} To choose one, name it: `loramux adapters show` lists them.")
 
 
 @adapters_app.command()

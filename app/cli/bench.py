@@ -66,10 +66,10 @@ def bench(
             adapters = [record["id"] for record in page["adapters"]]
             if not adapters:
                 detail = "The server has no adapters. Register some with `loramux adapters add`, or use --mix base."
-                raise Problem(404, "no_adapters", detail)
+                raise Problem("no_adapters", detail)
         if (longest := round(1.5 * prompt_tokens) + round(1.5 * output_tokens)) > status["max_context"]:
             detail = f"Requests of up to {longest} tokens do not fit the context of {status['max_context']}."
-            raise Problem(422, "prompt_too_long", f"{detail} Lower --prompt-tokens or --output-tokens.")
+            raise Problem("prompt_too_long", f"{detail} Lower --prompt-tokens or --output-tokens.")
         vocabulary = range(status["vocab_size"] // 2)  # an adapter resized to its tokenizer lacks the last ids
         workload = Workload(adapters or [None], prompt=prompt_tokens, output=output_tokens, vocabulary=vocabulary)
         streaming = Client(client.http.base_url, key)

@@ -30,7 +30,7 @@ def authorization(key: str | None) -> dict[bytes, bytes]:
     """The header, if there is a key. As on the server, white space around the key is no part of it."""
     token = os.fsencode((key or "").strip())
     if any(byte < 0x20 for byte in token):  # httpx's own refusal would print the key
-        raise Problem(401, "unauthorized", "The key has a line break or a control character in it. Copy it again.")
+        raise Problem("unauthorized", "The key has a line break or a control character in it. Copy it again.")
     return {b"Authorization": b"Bearer " + token} if token else {}
 
 
@@ -58,11 +58,12 @@ def check(response: httpx.Response) -> httpx.Response:
         problem = msgspec.json.decode(response.read())
         code, detail = problem["code"], problem["detail"]
     except (ValueError, KeyError, TypeError):
-        code, detail = "unknown", f"{response.url} answered {response.status_code}: {response.text[:200]}"
+        code = "forbidden" if response.status_code in (401, 403) else "unknown"  # a proxy's page, perhaps
+        detail = f"{response.url} answered {response.status_code}: {response.text[:200]}"
     if code == "unauthorized":
         cause = "refuses this key" if "authorization" in response.request.headers else "needs a key"
         detail = f"The server {cause}. Set LORAMUX_ADMIN_KEY or --admin-key; to generate, --api-key is enough."
-    raise Problem(response.status_code, code, detail)
+    raise Problem(code, detail)
 
 
 def adapter_path(reference: str) -> str:
@@ -80,7 +81,7 @@ class Client:
         try:
             return response.json() if response.content else None
         except ValueError:
-            raise Problem(502, "unknown", f"{response.url} is not a loramux server. Set --url.") from None
+            raise Problem("unknown", f"{response.url} is not a loramux server. Set --url.") from None
 
     def adapters(self, prefix: str = "") -> Iterator[dict[str, Any]]:
         cursor = ""
@@ -106,6 +107,6 @@ class Client:
                     file = bar.open(folder / name, "rb", description=name) if bar else (folder / name).open("rb")
                     files.append(("files", (name, stack.enter_context(file))))
             except OSError as error:
-                raise Problem(422, "source_unreadable", f"Cannot read {folder}: {error}.") from error
+                raise Problem("source_unreadable", f"Cannot read {folder}: {error}.") from error
             fields = {} if pinned is None else {"pinned": str(pinned).lower()}
             return self.call("PUT", adapter_path(id), if_match, files=files, data=fields)

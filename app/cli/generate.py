@@ -76,8 +76,8 @@ def generate(
                         return
                     event = json.loads(data)
                     if error := event.get("error"):
-                        raise Problem(503, "stream_failed", error["detail"])
+                        raise Problem("stream_failed", error["detail"])
                     print(event["text"].encode(encoding, "replace").decode(encoding), end="", flush=True)
         finally:
             print()
-        raise Problem(503, "stream_failed", "The server closed the stream before its end. See its log.")
+        raise Problem("stream_failed", "The server closed the stream before its end. See its log.")

@@ -21,6 +21,9 @@ from loramux.app.registry.store.ids import check_id
 # A folder with one of these was meant as an adapter, so its absence from the server needs a reason.
 SIGNS = re.compile(r"adapter_config\.json|adapter_model.*|adapters\.safetensors")
 
+# After one of these, every other adapter would fail alike.
+FAIL_ALL = {"unauthorized", "forbidden", "foreign_host", "outside_prefixes", "store_unreachable", "store_full"}
+
 
 @dataclass
 class Outcome:
@@ -35,7 +38,7 @@ def _walk_tree(root: str) -> dict[PurePosixPath, list[str]]:
     """The file names of each folder. Links are followed, except into a folder that they lie in."""
 
     def fail(error: OSError) -> None:
-        raise Problem(422, "source_unreadable", f"Cannot list {error.filename}: {error.strerror}.")
+        raise Problem("source_unreadable", f"Cannot list {error.filename}: {error.strerror}.")
 
     found = {}
     for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
@@ -60,7 +63,7 @@ def _walk_bucket(url: str) -> dict[PurePosixPath, list[str]]:
                 if not any(part.startswith(".") for part in folder):
                     found.setdefault(PurePosixPath(*folder), []).append(name)
     except BUCKET_ERRORS as error:
-        raise Problem(503, "source_unreachable", f"Cannot list {url}: {describe(error)}.") from error
+        raise Problem("source_unreachable", f"Cannot list {url}: {describe(error)}.") from error
     return found
 
 
@@ -79,12 +82,12 @@ def find_adapters(root: str, prefix: str) -> list[Outcome]:
             check_id(outcome.id)
             choose_files(folders[folder])
             if not folder.parts and PurePosixPath(name) in adapters:
-                raise Problem(400, "invalid_adapter_id", "A subfolder has the same id. Add this one by another.")
+                raise Problem("invalid_adapter_id", "A subfolder has the same id. Add this one by another.")
         except Problem as problem:
             outcome.status, outcome.reason = "refused", problem.detail
         outcomes.append(outcome)
     if not outcomes:
-        raise Problem(422, "source_not_found", f"No folder under {root} has an adapter_config.json.")
+        raise Problem("source_not_found", f"No folder under {root} has an adapter_config.json.")
     return outcomes
 
 
@@ -95,11 +98,8 @@ def _send(client: Client, outcome: Outcome, upload: bool) -> None:
         else:
             record = client.call("PUT", adapter_path(outcome.id), json={"source": outcome.source})
     except Problem as problem:
-        if problem.status in (401, 403) or problem.code in (
-            "store_unreachable",
-            "store_full",
-        ):  # the rest would fail alike
-            raise Problem(problem.status, problem.code, f"{problem} The same command resumes the import.") from None
+        if problem.code in FAIL_ALL:
+            raise Problem(problem.code, f"{problem} The same command resumes the import.") from None
         outcome.status, outcome.reason = "refused", problem.detail
     else:
         outcome.status = "unchanged" if record["version"] == outcome.version else "imported"

@@ -80,7 +80,7 @@ def _model_folder(model: str, revision: str | None) -> Path:
     try:
         return fetch_model(model, revision)
     except ModelRejected as error:
-        raise Problem(422, "model_refused", str(error)) from error
+        raise Problem("model_refused", str(error)) from error
 
 
 @contextmanager
@@ -98,7 +98,7 @@ def _opened(location: str | None, model: str | None, revision: str | None) -> It
             if not model:
                 raise typer.BadParameter("Give --store, or --model for that base's own store.")
             location = default_store(identify_base(_model_folder(model, revision), model))
-        absent = Problem(404, "store_not_found", f"There is no store at {location}. A server's log names its store.")
+        absent = Problem("store_not_found", f"There is no store at {location}. A server's log names its store.")
         if "://" not in location and not os.path.exists(resolve_folder(location) / MARKER):  # opening would make one
             raise absent
         with closing(open_objects(location)) as objects:

@@ -34,7 +34,6 @@ def parse_bucket_url(url: str) -> BucketPath:
     odd = any(part in ("", ".", "..") or "\\" in part or not part.isprintable() for part in parts)
     if scheme not in SCHEMES or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name) or odd:
         raise Problem(
-            400,
             "invalid_source",
             f"{url!r} is not a place in a bucket. Write s3://, gs:// or az://, the bucket's name, "
             "and a path that has no empty, '.' or '..' part.",

@@ -134,7 +134,8 @@ Command = EngineRequest | Cancel | Pin | Unpin | Drop | Pixels | ForgetPixels
 
 
 class Failure(Struct, array_like=True):
-    status: int
+    """A Problem, as it travels between processes."""
+
     code: str
     detail: str
 

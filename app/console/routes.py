@@ -43,7 +43,7 @@ def console_routes() -> list[HTTPRouteHandler]:
     @get("/console/{name:str}", opt=OPEN, include_in_schema=False)
     async def file(name: str) -> Response[bytes]:
         if name not in files:
-            raise Problem(404, "no_such_route", f"The console has no file {name[:100]!r}. Its page is GET /.")
+            raise Problem("no_such_route", f"The console has no file {name[:100]!r}. Its page is GET /.")
         return Response(files[name], media_type=MEDIA_TYPES[Path(name).suffix], headers=HEADERS)
 
     return [index, file]

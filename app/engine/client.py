@@ -149,7 +149,7 @@ class EngineClient:
         self._folder.cleanup()
 
     def _died(self, cause: str) -> None:
-        self.stop(Failure(503, "engine_failed", cause))
+        self.stop(Failure("engine_failed", cause))
 
     def send(self, command: Command) -> None:
         if self._ready is None or self.failure:
@@ -198,7 +198,7 @@ class EngineClient:
 
 
 def as_problem(failure: Failure) -> Problem:
-    return Problem(failure.status, failure.code, failure.detail)
+    return Problem(failure.code, failure.detail)
 
 
 def describe_exit(who: str, status: int) -> str:

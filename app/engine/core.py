@@ -304,14 +304,14 @@ class EngineCore:
         ids, runner = request.input_ids, self.runner
         if runner.config.headless and not request.pooling:
             detail = "This model was saved without a head, so it only gives embeddings. Use /v1/embeddings."
-            return Failure(400, "not_supported", detail)
+            return Failure("not_supported", detail)
         if not 0 < len(ids) <= runner.max_context - (request.sampling.max_new_tokens > 0):
             detail = f"The prompt has {len(ids)} tokens. With the reply, it must have 1 to {runner.max_context}."
-            return Failure(422, "prompt_too_long" if ids else "empty_prompt", detail)
+            return Failure("prompt_too_long" if ids else "empty_prompt", detail)
         vocab_size = min(request.vocab_size, runner.max_vocab_size if request.adapter else runner.config.vocab_size)
         if min(ids) < 0 or max(ids) >= vocab_size:
-            return Failure(400, "invalid_token", f"Token ids must be from 0 to {vocab_size - 1}.")
+            return Failure("invalid_token", f"Token ids must be from 0 to {vocab_size - 1}.")
         if (vision := runner.config.vision) and not request.images and (vision.token,) * 2 in pairwise(ids):
             detail = "The prompt has an image's tokens, which do not carry the image. Send it in `messages`."
-            return Failure(400, "invalid_request", detail)
+            return Failure("invalid_request", detail)
         return None

@@ -12,7 +12,7 @@ from litestar.connection import ASGIConnection
 from loramux.app.api.auth.access import Access
 from loramux.app.api.http.body import client_timeout
 from loramux.app.api.http.buffers import Buffers
-from loramux.app.api.http.errors import details, headers_of
+from loramux.app.api.http.errors import details, headers_of, status_of
 from loramux.app.api.serving.service import SHUTTING_DOWN
 from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
@@ -50,7 +50,7 @@ class Ingress:
             if not exchange.answered:  # otherwise the connection closes in mid-reply, which every client notices
                 headers = {"Content-Type": "application/problem+json"} | headers_of(problem)
                 encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-                await exchange.answer(problem.status, encoded, msgspec.json.encode(details(problem)))
+                await exchange.answer(status_of(problem), encoded, msgspec.json.encode(details(problem)))
         finally:
             self.open -= 1
 
@@ -61,7 +61,7 @@ class Ingress:
         if self.stopping:
             raise as_problem(SHUTTING_DOWN)
         if not self._replicas.deployed:
-            raise Problem(503, "not_ready", "The replicas are still loading. Try again once GET /ready answers 200.")
+            raise Problem("not_ready", "The replicas are still loading. Try again once GET /ready answers 200.")
         if method == "GET" and path in TOTALS and exchange.whole:
             return await self._total(exchange, path)
         with ExitStack() as held:

@@ -109,7 +109,7 @@ class Exchange:
         if not message.get("more_body"):
             self._read.set()
         if message["type"] != "http.request":
-            raise Problem(400, "client_gone", "The connection closed before the body ended.")
+            raise Problem("client_gone", "The connection closed before the body ended.")
         return bytes(message["body"])
 
     async def _stream(self) -> AsyncIterator[bytes]:
@@ -125,4 +125,4 @@ class Exchange:
 
 
 def lost() -> Problem:
-    return Problem(503, "replica_lost", "The replica that had this request has ended. Send the request again.")
+    return Problem("replica_lost", "The replica that had this request has ended. Send the request again.")

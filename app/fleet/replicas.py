@@ -120,4 +120,4 @@ def quieten_ray() -> None:
 
 
 def no_replica() -> Problem:
-    return Problem(503, "no_replica", "No replica is serving. The server's log has the cause. Try again shortly.")
+    return Problem("no_replica", "No replica is serving. The server's log has the cause. Try again shortly.")

@@ -25,12 +25,12 @@ class Change:
     def check(self, head: Entry) -> None:
         if self.create_only and head.kept:
             detail = f"Adapter {self.id!r} exists already, at version {head.version}. Choose another id, or replace it."
-            raise Problem(412, "adapter_exists", detail)
+            raise Problem("adapter_exists", detail)
         if self.if_match is None or (head.kept and ("*" in self.if_match or str(head.version) in self.if_match)):
             return
         state = f"is at version {head.version}" if head.kept else "is not registered"
         detail = f"Adapter {self.id!r} {state}, which If-Match does not name. Read it again, and decide anew."
-        raise Problem(412, "version_mismatch", detail)
+        raise Problem("version_mismatch", detail)
 
 
 def unknown_adapter(head: Entry) -> Problem:
@@ -40,7 +40,7 @@ def unknown_adapter(head: Entry) -> Problem:
             f"Adapter {head.id!r} was unloaded, and keeps {spell_versions(head.kept)}. "
             f'PUT {{"version": {head.kept[-1]}}} to /admin/adapters/{head.id} serves it again.'
         )
-    return Problem(404, "adapter_not_found", detail)
+    return Problem("adapter_not_found", detail)
 
 
 def spell_versions(versions: Sequence[int]) -> str:

@@ -94,7 +94,6 @@ class Charge:
             await account.count(self._began)  # something may have been deleted elsewhere
         if account.total + more() > (limit := self._limit(account)):
             raise Problem(
-                413,
                 "quota_exceeded",
                 f"This key's adapters take {account.total:,} bytes of the store, and this one would put them over its "
                 f"quota of {limit:,}. Delete some, or ask the operator to raise the key's `max_store_bytes`.",

@@ -126,7 +126,7 @@ class Registry:
         except Damage as damage:  # which is no reason to serve none of the others
             log.warning("Cannot register an adapter", id=id, cause=damage.detail)
         except Problem as problem:
-            raise Problem(problem.status, problem.code, f"--adapter {id}={source}: {problem}") from problem
+            raise Problem(problem.code, f"--adapter {id}={source}: {problem}") from problem
         else:
             if after.version != before.version:
                 log.info("Registered an adapter", id=id, version=after.version)
@@ -261,7 +261,7 @@ class Registry:
         texts = {key: entry for entry, _ in mix if (key := text_key(entry))}
         if len(texts) > 1 or any(content.invocation_tokens != contents[0].invocation_tokens for content in contents):
             detail = "These adapters have different tokenizers, templates or invocation tokens. Use them apart."
-            raise Problem(422, "adapters_do_not_mix", detail)
+            raise Problem("adapters_do_not_mix", detail)
         text = await self._texts.get(*texts.values()) if texts else None
         copy = await self.residents.hold(mix)
         return Lease(
@@ -279,7 +279,7 @@ class Registry:
         head = await self.store.head_or_last_seen(id) if scope.sees(id) else Entry(id=id)
         if not head.version and id == self._settings.served_model_name:
             detail = f"{id!r} is the base model's name, not an adapter's. For the base model, name no adapter."
-            raise Problem(404, "adapter_not_found", detail)
+            raise Problem("adapter_not_found", detail)
         if not head.version and version is None and self._settings.adapter_fallback and scope.sees(id):
             if id not in self._fallbacks:
                 self._fallbacks[id] = self._spawn(self._fall_back(id, self._settings.adapter_fallback, scope))
@@ -298,9 +298,9 @@ class Registry:
             return await self.store.version(head, version)
         kept = f"It keeps {spell_versions(head.kept)}."
         if version > head.version:
-            raise Problem(404, "version_not_found", f"Adapter {head.id!r} has no version {version}. {kept}")
+            raise Problem("version_not_found", f"Adapter {head.id!r} has no version {version}. {kept}")
         detail = f"Version {version} of {head.id!r} was deleted or unloaded, or is older than --keep-versions keeps."
-        raise Problem(410, "version_retired", f"{detail} {kept}")
+        raise Problem("version_retired", f"{detail} {kept}")
 
     async def _fall_back(self, id: str, prefix: str, scope: Scope) -> Entry:
         settings = self._settings
@@ -323,7 +323,7 @@ class Registry:
 
     async def _register(self, change: Change, source: str, fill: Callable[[Draft], Awaitable[None]]) -> Outcome:
         if check_id(change.id) == self._settings.served_model_name:
-            raise Problem(400, "invalid_adapter_id", f"{change.id!r} is the base model's name. Choose another id.")
+            raise Problem("invalid_adapter_id", f"{change.id!r} is the base model's name. Choose another id.")
         return await self._finish(self._writer.register(change, source, fill))
 
     def _tier(self, entry: Entry) -> Tier | None:

@@ -38,7 +38,7 @@ class Scope:
     def check_pin(self, pinned: bool | None) -> None:
         if pinned and not self.pin:
             detail = "This key may not pin, as that takes memory from all. Leave out `pinned`, or ask the operator."
-            raise Problem(403, "forbidden", detail)
+            raise Problem("forbidden", detail)
 
 
 EVERYTHING = Scope()

@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 
 def _contended(id: str) -> Problem:
-    return Problem(503, "write_contention", f"Other replicas keep changing {id!r}. Repeat the request.")
+    return Problem("write_contention", f"Other replicas keep changing {id!r}. Repeat the request.")
 
 
 def _with_pin(head: Entry, pinned: bool | None) -> Entry:
@@ -214,7 +214,7 @@ class Writer:
                 copy = await self._residents.hold([(state, 1.0)])
         except Problem as problem:
             if problem.code.startswith("host_memory"):
-                raise Problem(409, "no_room_to_pin", problem.detail) from problem
+                raise Problem("no_room_to_pin", problem.detail) from problem
             raise
         assert copy
         try:

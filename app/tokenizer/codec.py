@@ -53,7 +53,7 @@ class Chat(Struct):
 
 def temporary_files_failed(error: OSError) -> Problem:
     detail = f"The server cannot use its temporary files: {error.strerror}. Retry later, or make room in its TMPDIR."
-    return Problem(503, "temporary_files_failed", detail)
+    return Problem("temporary_files_failed", detail)
 
 
 class AdapterText(NamedTuple):
@@ -192,7 +192,6 @@ class Codec:
         """What transformers' `apply_chat_template` would render. The text has its own BOS."""
         if not self.chat_template:
             raise Problem(
-                400,
                 "no_chat_template",
                 "This model has no chat template. Send `prompt`, or start the server with --chat-template.",
             )
@@ -200,7 +199,7 @@ class Codec:
         template = choose_template(self.chat_template, bool(chat.tools), variables.pop("chat_template", None))
         if reserved := RESERVED.intersection(variables):
             detail = f"`{min(reserved)}` is not a variable that a request may give the chat template. Remove it."
-            raise Problem(400, "invalid_request", detail)
+            raise Problem("invalid_request", detail)
         if harmony.is_harmony(template):
             chat = replace(chat, messages=harmony.arranged(chat.messages), tools=harmony.described(chat.tools or []))
         return {

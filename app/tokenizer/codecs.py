@@ -59,7 +59,6 @@ class Codecs:
             if not isinstance(error, ValueError):
                 raise
             raise Problem(
-                422,
                 "adapter_refused",
                 f"The adapter's own text files are unusable: {error}. Save them again or remove them, and register it "
                 "again.",

@@ -38,7 +38,7 @@ class Limits(NamedTuple):
     detail: str  # of the error
 
     def exceeded(self) -> Problem:
-        return Problem(422, f"{self.program}_too_costly", self.detail)
+        return Problem(f"{self.program}_too_costly", self.detail)
 
 
 class Sandbox:
@@ -57,7 +57,7 @@ class Sandbox:
         def in_turn() -> T:
             if time.monotonic() - asked > self._max_wait:
                 detail = f"This key's adapters' templates and tokenizers were busy for {self._max_wait:g} s"
-                raise Problem(429, "queue_timeout", f"{detail} (--max-queue-wait). Try again shortly.")
+                raise Problem("queue_timeout", f"{detail} (--max-queue-wait). Try again shortly.")
             return function()
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, in_turn)
@@ -77,7 +77,7 @@ class Sandbox:
                 if -process.returncode in (OVERRUN, NO_MEMORY):
                     raise limits.exceeded() from None
                 detail = f"The process that runs adapters' {limits.program}s stopped. It is started again"
-                raise Problem(503, f"{limits.program}_process_failed", f"{detail}: repeat the request.") from None
+                raise Problem(f"{limits.program}_process_failed", f"{detail}: repeat the request.") from None
             if psutil.Process(process.pid).memory_info().rss > LARGEST:
                 self._stop()
         if isinstance(reply, Exception):

@@ -78,10 +78,10 @@ def choose_template(templates: Templates, tools: bool, name: object = None) -> s
         name = "tool_use" if tools and "tool_use" in named else "default"
         if name not in named:
             detail = f"This model has no default chat template. Name one of {sorted(named)!r:.300} as `chat_template`"
-            raise Problem(400, "no_chat_template", f"{detail} in `chat_template_kwargs`.")
+            raise Problem("no_chat_template", f"{detail} in `chat_template_kwargs`.")
     if not isinstance(name, str) or name not in named:
         detail = f"`chat_template` may only name one of this model's templates: {sorted(named)!r:.300}."
-        raise Problem(400, "invalid_request", detail)
+        raise Problem("invalid_request", detail)
     return named[name]
 
 
@@ -94,7 +94,7 @@ def render(job: Job) -> str:
         raise
     except Exception as error:  # a template is a program, and fails in any way on messages it does not expect
         cause = str(error)[:300].encode(errors="replace").decode()
-        raise Problem(400, "invalid_messages", f"The chat template refuses these messages: {cause}") from None
+        raise Problem("invalid_messages", f"The chat template refuses these messages: {cause}") from None
     return text
 
 

@@ -54,8 +54,8 @@ def tokenize_with_kept(digest: bytes, text: str, special_tokens: bool, details: 
         raise
     except BaseException as error:  # a panic in Rust is no Exception
         detail = f"The adapter's own tokenizer fails on this text: {str(error)[:300]}. Change the text or the adapter."
-        raise Problem(422, "tokenizer_failed", detail) from None
+        raise Problem("tokenizer_failed", detail) from None
     if len(tokens.ids) > TOKENS_PER_CHARACTER * len(text) + 4096:
         detail = f"The adapter's own tokenizer makes over {TOKENS_PER_CHARACTER} tokens of a character. Replace it."
-        raise Problem(422, "tokenizer_too_costly", detail)
+        raise Problem("tokenizer_too_costly", detail)
     return tokens

@@ -38,19 +38,19 @@ class Access:
             return NOBODY
         if not (given and (found := self._callers.get(hashed(given)))):
             cause = "The key is not one of this server's." if given else "This route needs a key."
-            raise Problem(401, "unauthorized", f"{cause} Send it in the header `Authorization: Bearer KEY`.")
+            raise Problem("unauthorized", f"{cause} Send it in the header `Authorization: Bearer KEY`.")
         return found
 
     def check(self, caller: Caller, access: str | None) -> None:
         remedy = "Send an admin key." if self._has_admin else "Start the server with --admin-key, and send that."
         if caller.role == "metrics":
             if access != "metrics":
-                raise Problem(403, "forbidden", "This key can only read /metrics. Send another.")
+                raise Problem("forbidden", "This key can only read /metrics. Send another.")
         elif access == "admin" and not caller.admin:
-            raise Problem(403, "forbidden", f"This key can only generate. {remedy}")
+            raise Problem("forbidden", f"This key can only generate. {remedy}")
         elif access == "metrics" and not (caller is NOBODY or (caller.admin and caller.sees_all)):
             detail = "/metrics needs the operator's admin key, or a metrics key. GET /status has this key's counts."
-            raise Problem(403, "forbidden", detail)
+            raise Problem("forbidden", detail)
 
 
 def hashed(key: bytes) -> bytes:
@@ -63,11 +63,9 @@ def refuse_foreign(host: str, origin: str | None) -> None:
     remedy = "Use localhost, or start the server with --admin-key."
     port = loopback_port(f"http://{host}")
     if port is None:
-        raise Problem(403, "foreign_host", f"A server with no admin key refuses the Host {host[:100]!r}. {remedy}")
+        raise Problem("foreign_host", f"A server with no admin key refuses the Host {host[:100]!r}. {remedy}")
     if origin is not None and loopback_port(origin) != port:
-        raise Problem(
-            403, "foreign_origin", f"A server with no admin key refuses the Origin {origin[:100]!r}. {remedy}"
-        )
+        raise Problem("foreign_origin", f"A server with no admin key refuses the Origin {origin[:100]!r}. {remedy}")
 
 
 def loopback_port(url: str) -> int | None:

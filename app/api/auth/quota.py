@@ -8,6 +8,16 @@ from loramux.app.api.http.context import RequestContext
 from loramux.app.api.serving.generation import Generation
 from loramux.app.common.errors import Problem
 
+# A prompt is not charged if one of these ends it before its first token.
+SERVER_FAULTS = {
+    "queue_timeout",
+    "no_adapter_room",
+    "grammar_process_failed",
+    "engine_failed",
+    "shutting_down",
+    "internal_error",
+}
+
 
 class Ticket:
     """A request's place, from its admission until the engine has ended it."""
@@ -32,7 +42,7 @@ class Ticket:
         generation = self._visit.generation
         if generation is None:
             return 0
-        refused = generation.problem and generation.problem.status >= 429
+        refused = generation.problem and generation.problem.code in SERVER_FAULTS
         charged = [choice for choice in generation.choices if choice.ids or not refused]
         return sum(len(choice.prompt.input_ids) + len(choice.ids) for choice in charged)
 
@@ -49,7 +59,7 @@ class Allowance:
         if self._per_minute and self._left < 1:
             wait = math.ceil((1 - self._left) * 60 / self._per_minute)
             detail = f"This key is over its {self._per_minute:,} {self._what} a minute. Try again in {wait} s."
-            raise Problem(429, "rate_limited", detail, retry_after=wait)
+            raise Problem("rate_limited", detail, retry_after=wait)
 
     def spend(self, amount: int) -> None:
         if self._per_minute:
@@ -73,10 +83,10 @@ class Quota:
         if limit := self._max_sequences:
             if ticket.sequences > limit:
                 detail = f"The request has {ticket.sequences} sequences, and this key may run {limit}. Ask for fewer."
-                raise Problem(400, "invalid_request", detail)
+                raise Problem("invalid_request", detail)
             if self.sequences + ticket.sequences > limit:
                 detail = f"This key may run {limit} sequences at once. Try again when one of its requests has ended."
-                raise Problem(429, "too_many_sequences", detail)
+                raise Problem("too_many_sequences", detail)
         self._requests.check()
         self._requests.spend(1)
         self._tickets.add(ticket)

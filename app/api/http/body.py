@@ -38,7 +38,7 @@ async def read_json(request: AnyRequest, type: type[T], settings: Settings) -> T
 async def read_body(request: AnyRequest, settings: Settings) -> bytes:
     """Return a body that is within the limits of size and shape."""
     if CHOOSES_ADAPTER.search(request.scope["query_string"]):
-        raise Problem(400, "invalid_request", "The URL's query is not read. Name the adapter in the JSON body.")
+        raise Problem("invalid_request", "The URL's query is not read. Name the adapter in the JSON body.")
     limit = settings.max_body_bytes
     size, chunks, visit = 0, [], current_context.get()
     declared = int(request.headers.get("content-length", 0))
@@ -46,7 +46,7 @@ async def read_body(request: AnyRequest, settings: Settings) -> bytes:
         while max(size, declared) <= limit:
             message = await request.receive()
             if message["type"] != "http.request":
-                raise Problem(400, "client_gone", "The connection closed before the body ended.")
+                raise Problem("client_gone", "The connection closed before the body ended.")
             size += len(message["body"])
             if size <= limit:
                 visit.hold(len(message["body"]))
@@ -55,12 +55,12 @@ async def read_body(request: AnyRequest, settings: Settings) -> bytes:
                 break
     if max(size, declared) > limit:
         raise Problem(
-            413, "body_too_large", f"The body is larger than {limit:,} bytes. Send less, or raise --max-body-bytes."
+            "body_too_large", f"The body is larger than {limit:,} bytes. Send less, or raise --max-body-bytes."
         )
     try:
         body = decode_utf8(b"".join(chunks)).encode()
     except UnicodeDecodeError:
-        raise Problem(400, "malformed_json", "The body is not UTF-8. Send JSON in that encoding.") from None
+        raise Problem("malformed_json", "The body is not UTF-8. Send JSON in that encoding.") from None
     if count_openers(body) > settings.max_json_depth:
         await asyncio.to_thread(check_shape, body, "The JSON", settings)
     return body
@@ -73,7 +73,7 @@ async def client_timeout(settings: Settings, what: str) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         detail = f"{what} did not arrive within {settings.client_timeout:g} s (--client-timeout). Send it again."
-        raise Problem(408, "client_timeout", detail) from None
+        raise Problem("client_timeout", detail) from None
 
 
 def check_shape(json: bytes, what: str, settings: Settings) -> None:
@@ -81,15 +81,11 @@ def check_shape(json: bytes, what: str, settings: Settings) -> None:
     deepest, openers = settings.max_json_depth, count_openers(json)
     depth, containers = json_shape(json) if openers > deepest else (openers, openers)
     if depth > deepest:
-        raise Problem(
-            400, "json_too_deep", f"{what} nests more than {deepest} deep. Flatten it, or raise --max-json-depth."
-        )
+        raise Problem("json_too_deep", f"{what} nests more than {deepest} deep. Flatten it, or raise --max-json-depth.")
     visit = current_context.get()
     visit.containers += containers
     if visit.containers > MAX_CONTAINERS:
-        raise Problem(
-            413, "body_too_large", f"The body has more than {MAX_CONTAINERS:,} arrays and objects. Send fewer."
-        )
+        raise Problem("body_too_large", f"The body has more than {MAX_CONTAINERS:,} arrays and objects. Send fewer.")
 
 
 def count_openers(json: bytes) -> int:
@@ -109,9 +105,9 @@ def decode_json(body: bytes, type: type[T]) -> T:
     try:
         return msgspec.json.decode(body, type=type)
     except msgspec.ValidationError as error:
-        raise Problem(400, "invalid_request", f"{shorten(str(error))}. GET /schema lists the fields.") from None
+        raise Problem("invalid_request", f"{shorten(str(error))}. GET /schema lists the fields.") from None
     except msgspec.DecodeError as error:
-        raise Problem(400, "malformed_json", describe_malformed(body, str(error))) from None
+        raise Problem("malformed_json", describe_malformed(body, str(error))) from None
 
 
 def describe_malformed(body: bytes, reason: str) -> str:

@@ -23,7 +23,7 @@ class Buffers:
     def take(self, caller: Caller, size: int) -> None:
         if self._of[caller] + size > self.most(caller) or self.bodies + self.unsent + size > self._limit:
             detail = "Open requests and unread replies fill their memory (--max-buffered-bytes). Try again shortly."
-            raise Problem(429, "server_busy", detail)
+            raise Problem("server_busy", detail)
         self.bodies += size
         self._of[caller] += size
 

@@ -23,7 +23,7 @@ EVENT_STREAM = [
     (b"x-accel-buffering", b"no"),  # nginx would hold the events back
 ]
 DONE = b"[DONE]"
-GONE = Problem(400, "client_gone", "The client closed the connection.")
+GONE = Problem("client_gone", "The client closed the connection.")
 
 
 class Writer(Protocol):

@@ -35,14 +35,14 @@ def _if_match(request: AnyRequest) -> set[str] | None:
     values = request.headers.getall("if-match", [])
     tags = [_TAG.fullmatch(tag.strip()) for tag in ",".join(values).split(",")]
     if values and not all(tags):
-        raise Problem(400, "invalid_if_match", 'If-Match takes versions in quotes, as in "3", or *.')
+        raise Problem("invalid_if_match", 'If-Match takes versions in quotes, as in "3", or *.')
     return {tag[1] or tag[0] for tag in tags if tag} if values else None
 
 
 def _create_only(request: AnyRequest) -> bool:
     values = request.headers.getall("if-none-match", [])
     if any(value.strip() != "*" for value in values):
-        raise Problem(400, "invalid_if_match", "If-None-Match takes only *, which refuses an id that is registered.")
+        raise Problem("invalid_if_match", "If-None-Match takes only *, which refuses an id that is registered.")
     return bool(values)
 
 
@@ -56,7 +56,7 @@ async def _body(request: AnyRequest, settings: Settings) -> AsyncIterator[bytes]
                 return
             yield chunk
     except InternalServerException as error:  # how Litestar reports that the client has gone
-        raise Problem(400, "invalid_upload", "The connection closed during the upload. Repeat it.") from error
+        raise Problem("invalid_upload", "The connection closed during the upload. Repeat it.") from error
 
 
 def admin_router(service: Service) -> Router:
@@ -78,12 +78,12 @@ def admin_router(service: Service) -> Router:
             case PutAdapter(source=str(source), version=None, pinned=pinned):
                 return await adapters.put(id, source, pinned, if_match, create_only)
             case _ if create_only:
-                raise Problem(400, "invalid_request", "If-None-Match is for a new id. Give `source`, or upload files.")
+                raise Problem("invalid_request", "If-None-Match is for a new id. Give `source`, or upload files.")
             case PutAdapter(source=None, version=int(version), pinned=pinned):
                 return await adapters.roll_back(id, version, pinned, if_match), False
             case PutAdapter(source=None, version=None, pinned=bool(pinned)):
                 return await adapters.set_pinned(id, pinned, if_match), False
-        raise Problem(400, "invalid_request", "Give either `source` or `version`, or only `pinned`, or upload files.")
+        raise Problem("invalid_request", "Give either `source` or `version`, or only `pinned`, or upload files.")
 
     @put("/{id:path}", request_max_body_size=None, opt=documented(takes=[PutAdapter], uploads=True))
     async def put_adapter(request: AnyRequest, id: str) -> Response[AdapterRecord]:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from loramux.app.api.http.body import shorten
+from loramux.app.api.http.errors import status_of
 from loramux.app.api.protocols.translation import Ignored, Unsupported, json_object, refuse_unsupported
 from loramux.app.api.serving.request import invalid
 from loramux.app.api.tool_parsers.formats import Tool
@@ -126,7 +127,7 @@ def template_call(call: EarlierCall, path: str, settings: Settings) -> dict[str,
     try:
         arguments = json_object(sent, f"{path}.tool_calls[].function.arguments", settings)
     except Problem as problem:
-        if problem.status != 400:
+        if status_of(problem) != 400:
             raise
         arguments = {"invalid_json": sent}  # a model can write anything, and `max_tokens` can cut it short
     text = sent if isinstance(sent, str) else json.dumps(sent, ensure_ascii=False)

@@ -73,7 +73,7 @@ class Detokenized(Struct):
 def check_size(count: int, limit: int) -> None:
     if count > limit:
         detail = f"The input has more than {limit:,} tokens, which is {CONTEXTS} contexts. Send it in parts."
-        raise Problem(422, "prompt_too_long", detail)
+        raise Problem("prompt_too_long", detail)
 
 
 def tokenize(inputs: list[str], special: bool, codec: Codec, limit: int) -> list[list[int]]:

@@ -44,7 +44,7 @@ def refuse_unsupported(body: Struct, path: str = "") -> None:
 
 
 def not_supported(detail: str) -> Problem:
-    return Problem(400, "not_supported", detail)
+    return Problem("not_supported", detail)
 
 
 def batch(given: Prompts, field: str, settings: Settings) -> list[str | list[int]]:

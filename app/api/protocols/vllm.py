@@ -6,7 +6,7 @@ from msgspec import Struct
 from loramux.app.api.auth.access import ADMIN
 from loramux.app.api.auth.callers import caller
 from loramux.app.api.http.body import AnyRequest, read_json
-from loramux.app.api.http.errors import errors_as
+from loramux.app.api.http.errors import errors_as, status_of
 from loramux.app.api.http.schema import documented
 from loramux.app.api.protocols.translation import Ignored
 from loramux.app.api.serving.service import Service
@@ -40,7 +40,8 @@ class VLLMError(Struct):
 
 
 def error_body(problem: Problem) -> VLLMError:
-    return VLLMError(VLLMErrorInfo(problem.detail, TYPES.get(problem.status, problem.code), None, problem.status))
+    status = status_of(problem)
+    return VLLMError(VLLMErrorInfo(problem.detail, TYPES.get(status, problem.code), None, status))
 
 
 def vllm_router(service: Service) -> Router:

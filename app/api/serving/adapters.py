@@ -94,7 +94,7 @@ class Adapters:
                 yield
             elif creates:
                 detail = f"This key can register only ids that start with one of {list(caller.prefixes)}. Name one."
-                raise Problem(403, "outside_prefixes", detail)
+                raise Problem("outside_prefixes", detail)
             else:
                 Change(id, if_match=if_match).check(Entry(id=id))
                 raise unknown_adapter(Entry(id=id))
@@ -109,7 +109,7 @@ class Adapters:
                 raise
             log.warning("The store failed a request", cause=problem.detail)
             detail = "The server's store has failed. Try again, or give the operator this reply's X-Request-Id."
-            raise Problem(problem.status, problem.code, detail) from None
+            raise Problem(problem.code, detail) from None
 
     def _shown(self, record: Record) -> Record:
         """Where an adapter is in memory tells of the replicas, and of how much others use them."""

@@ -67,9 +67,7 @@ class Admission:
         limit, queued = self._settings.max_queue, self._all_places * self.waiting // max(self.sequences, 1)
         within_share = self._places[tenant] * len(self._places) < limit
         if queued >= (2 * limit if within_share else limit):
-            raise Problem(
-                429, "queue_full", f"The queue is full, at {limit} requests (--max-queue). Try again shortly."
-            )
+            raise Problem("queue_full", f"The queue is full, at {limit} requests (--max-queue). Try again shortly.")
 
     def _add_places(self, tenant: str, places: int) -> None:
         self._all_places += places

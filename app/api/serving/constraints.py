@@ -34,7 +34,7 @@ async def resolve_grammar(
     eos_ids = tuple(sorted(id for id in codec.eos_ids if 0 <= id < vocab_size and codec.tokenizer.id_to_token(id)))
     if not eos_ids:
         detail = "This model has no EOS token to end constrained output with. Name one in generation_config.json."
-        raise Problem(400, "not_supported", detail)
+        raise Problem("not_supported", detail)
     return Grammar(kind, text, await codec.tokenizer_file(), eos_ids)
 
 

@@ -67,7 +67,7 @@ def _sentence_model(codec: Codec, asked: Pooling) -> SentenceModel | None:
         return codec.sentence_model
     if asked.method is None:
         detail = f"The base's sentence-transformers modules cannot be run: {codec.sentence_model}."
-        raise Problem(400, "not_supported", f"{detail} Give `pooling` on /v1/embeddings to do without them.")
+        raise Problem("not_supported", f"{detail} Give `pooling` on /v1/embeddings to do without them.")
     return None
 
 

@@ -84,7 +84,7 @@ class Generation:
             choice.take(output)
         except BaseException:  # an adapter's tokenizer can panic, and the rest of this step's outputs must go out
             log.exception("Decoding failed", adapters=choice.prompt.versions)
-            self.fail(Problem(500, "internal_error", "The tokenizer failed on the output. The log has the cause."))
+            self.fail(Problem("internal_error", "The tokenizer failed on the output. The log has the cause."))
             return
         if choice.finish:
             self.unfinished -= 1

@@ -94,7 +94,7 @@ def _read_url(path: str, url: str, limit: int) -> bytes:
     digits = url[start.end() :].encode().translate(URL_SAFE, b" \t\r\n").rstrip(b"=")
     if (size := len(digits) * 3 // 4) > limit:
         detail = f"The image in `{path}` has {size:,} bytes, and the limit is {limit:,}."
-        raise Problem(413, "image_too_large", f"{detail} Compress it, or raise --max-image-bytes.")
+        raise Problem("image_too_large", f"{detail} Compress it, or raise --max-image-bytes.")
     try:
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except binascii.Error as error:
@@ -131,9 +131,9 @@ def _opened(path: str, content: bytes) -> Iterator[Image.Image]:
 
 
 def _invalid(path: str, detail: str) -> Problem:
-    return Problem(400, "invalid_image", f"The image in `{path}` {detail}")
+    return Problem("invalid_image", f"The image in `{path}` {detail}")
 
 
 def _too_many_pixels(path: str, found: str) -> Problem:
     detail = f"The image in `{path}` has {found}. Scale it down, or raise --max-image-pixels."
-    return Problem(413, "image_too_large", detail)
+    return Problem("image_too_large", detail)

@@ -43,7 +43,7 @@ class Images:
 
     def check(self, chat: Chat) -> None:
         if chat.images and not self.sight:
-            raise Problem(400, "images_not_supported", NO_IMAGES)
+            raise Problem("images_not_supported", NO_IMAGES)
         check_limit(len(chat.images), "images", self._settings.engine, "max_images")
 
     def place(self, chat: Chat, ids: list[int], codec: Codec, limit: int) -> ModelInput:
@@ -97,12 +97,12 @@ def _check_places(chat: Chat, places: int, token: str) -> None:
     count = len(chat.images)
     if places > count or token.encode() in msgspec.json.encode([chat.messages, chat.tools, chat.template_kwargs]):
         detail = f"The text holds {token}, which marks an image's place. Remove it: the chat template writes those."
-        raise Problem(400, "invalid_messages", detail)
+        raise Problem("invalid_messages", detail)
     if places < count:
         detail = (
             f"The chat template writes {token} for {places} of the {count} images. Use one that writes it for each."
         )
-        raise Problem(400, "invalid_messages", detail)
+        raise Problem("invalid_messages", detail)
 
 
 def _hold_memory(size: int) -> None:
@@ -111,5 +111,5 @@ def _hold_memory(size: int) -> None:
     assert visit.caller
     if size > (room := visit.buffers.most(visit.caller) - visit.body_bytes):
         detail = f"Decoded, the images take {size:,} bytes, and the request has room for {room:,}."
-        raise Problem(413, "image_too_large", f"{detail} Send fewer or smaller ones, or raise --max-buffered-bytes.")
+        raise Problem("image_too_large", f"{detail} Send fewer or smaller ones, or raise --max-buffered-bytes.")
     visit.hold(size)

@@ -32,6 +32,6 @@ def shape_embedding(pooled: Vector, pooling: Pooling) -> Vector:
         for layer in pooling.layers:
             vector = layer(vector)
     if not np.isfinite(vector).all():
-        raise Problem(422, "no_valid_embedding", "The adapter's modules overflow on this input. Check their weights.")
+        raise Problem("no_valid_embedding", "The adapter's modules overflow on this input. Check their weights.")
     vector = vector[: pooling.dimensions]
     return (normalize(vector) if pooling.normalize else vector)[: pooling.truncate_dim]

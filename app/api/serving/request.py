@@ -86,7 +86,7 @@ class GenerationRequest(Struct, kw_only=True):
 
 
 def invalid(detail: str) -> Problem:
-    return Problem(400, "invalid_request", detail)
+    return Problem("invalid_request", detail)
 
 
 def check_ids(ids: list[int], what: str, vocab_size: int) -> None:
@@ -108,7 +108,7 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, codec: Codec, ma
         if room >= 0:  # a longer prompt is not tokenized to its end
             detail += f", so the prompt's {prompt_tokens} leave room for {room} new ones, not {needed}"
         remedy = f"Shorten the prompt, or lower `{field}`." if room > 0 else "Shorten the prompt."
-        raise Problem(422, "prompt_too_long", f"{detail}. {remedy}")
+        raise Problem("prompt_too_long", f"{detail}. {remedy}")
     if asked is not None:
         return asked
     return max(needed, min(room, _default_length(request, prompt_tokens, codec)))

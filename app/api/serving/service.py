@@ -27,7 +27,7 @@ from loramux.app.tokenizer.codec import Codec
 from loramux.app.tokenizer.codecs import Codecs
 from loramux.app.tokenizer.sandbox import Sandbox
 
-SHUTTING_DOWN = Failure(503, "shutting_down", "The server is shutting down. Send the request again.")
+SHUTTING_DOWN = Failure("shutting_down", "The server is shutting down. Send the request again.")
 
 
 class Service:
@@ -61,7 +61,7 @@ class Service:
         if self.stopping:
             raise as_problem(SHUTTING_DOWN)
         if not self.max_context:
-            raise Problem(503, "not_ready", "The model is still loading. Try again once GET /ready answers 200.")
+            raise Problem("not_ready", "The model is still loading. Try again once GET /ready answers 200.")
 
     def adapters(self, caller: Caller) -> Adapters:
         return Adapters(self.registry, self.admission, caller)

@@ -95,11 +95,11 @@ class Client:
         try:
             ending = msgspec.json.decode(exchange.last_event or exchange.rest, type=Ending)
         except msgspec.DecodeError as error:
-            raise Problem(502, "failed", f"The end of a reply cannot be read: {error}.") from error
+            raise Problem("failed", f"The end of a reply cannot be read: {error}.") from error
         if failure := ending.error:
-            raise Problem(502, "failed", f"A stream failed: {failure.get('detail') or failure.get('message')}")
+            raise Problem("failed", f"A stream failed: {failure.get('detail') or failure.get('message')}")
         if (tokens := (ending.usage or ending.meta_info or Usage()).completion_tokens) != request.output:
-            raise Problem(502, "failed", f"A request for {request.output} tokens got {tokens}.")
+            raise Problem("failed", f"A request for {request.output} tokens got {tokens}.")
         return Reply(request, exchange.arrivals, exchange.events)
 
     async def call(self, method: str, route: str, body: object = None) -> bytes:
@@ -114,14 +114,14 @@ class Client:
                 lambda: Exchange(sent, on_event), url.host, url.port or (443 if self._tls else 80), ssl=self._tls
             )
         except OSError as error:
-            raise Problem(502, "unreachable", f"Cannot connect to {url}: {error}. See the server's log.") from error
+            raise Problem("unreachable", f"Cannot connect to {url}: {error}. See the server's log.") from error
         try:
             transport.write(b"%b%bContent-Length: %d\r\n\r\n%b" % (line, self._headers, len(content), content))
             status = await exchange.ended
         finally:
             transport.close()
         if status is None:
-            raise Problem(502, "closed", "The server closed a stream before its end.")
+            raise Problem("closed", "The server closed a stream before its end.")
         if status >= 300:
             raise refusal(status, exchange.rest)
         return exchange
@@ -132,4 +132,4 @@ def refusal(status: int, body: bytes) -> Problem:
         detail = msgspec.json.decode(body)["detail"]
     except (ValueError, KeyError, TypeError):  # another protocol's error, or a proxy's page
         detail = body[:300].decode(errors="replace")
-    return Problem(status, "refused", f"The server answered {status}: {detail}")
+    return Problem("refused", f"The server answered {status}: {detail}")

@@ -128,7 +128,7 @@ class FairQueue:
                 f"Pinning this adapter takes {lane.size:,} bytes of device memory, and {self._unpinned_bytes:,} of "
                 f"{self._pool.capacity:,} are not pinned. Unpin another adapter, or raise --adapter-memory."
             )
-            failure = Failure(409, "no_room_to_pin", detail)
+            failure = Failure("no_room_to_pin", detail)
             self._outbox.add_last(Output(command.id, finish="error", failure=failure), None)
         else:
             self._set_pin(lane, command.adapter)
@@ -157,7 +157,7 @@ class FairQueue:
                 if starved
                 else "in the queue, because the server is overloaded. Retry later, or add a replica."
             )
-            self._fail(group.waiting, Failure(429, "queue_timeout", detail))
+            self._fail(group.waiting, Failure("queue_timeout", detail))
         for lane, deadline in list(self._pins.values()):
             if lane in self._held:
                 if not self._pool.reading(self._held[lane]):
@@ -167,7 +167,7 @@ class FairQueue:
                     f"Running requests kept the device memory that this adapter needs for {self._max_wait:g} s. "
                     "Retry later, or raise --adapter-memory."
                 )
-                self._answer_pins(lane, "error", Failure(409, "no_room_to_pin", detail))
+                self._answer_pins(lane, "error", Failure("no_room_to_pin", detail))
                 self._set_pin(lane, None)
                 self._settle(lane)
 
@@ -241,12 +241,12 @@ class FairQueue:
         needs = f"The adapter needs {lane.size:,} bytes of device memory"
         if lane.size > self._pool.capacity:
             detail = f"{needs}, and adapters have {self._pool.capacity:,}. Raise --adapter-memory."
-            failure = Failure(422, "adapter_too_large", detail)
+            failure = Failure("adapter_too_large/device", detail)
         else:
             detail = (
                 f"{needs}, and pinned adapters leave {self._unpinned_bytes:,}. Unpin one, or raise --adapter-memory."
             )
-            failure = Failure(503, "no_adapter_room", detail)
+            failure = Failure("no_adapter_room", detail)
         self._fail(self._turns.requests(lane.key), failure)
 
     def _fail(self, requests: Iterable[Prompt], failure: Failure) -> None:

@@ -24,19 +24,16 @@ from loramux.lora.memory.pool import AdapterPool
 WORTH_WAITING = 4  # pages: a sequence waits one step for this many that another is computing, and then shares them
 WITHDRAWN = -2  # in place of a token that is to be drawn again
 NO_TOKEN = Failure(
-    422,
     "no_valid_token",
     "No token can be chosen: the logits are not numbers, or min_new_tokens, the grammar and generation_config.json "
     "together rule out all of them. If the adapter overflows float16, serve it with --dtype bfloat16.",
 )
 NO_SCORES = Failure(
-    422,
     "no_valid_token",
     "The prompt cannot be scored: the logits are not numbers. "
     "If the adapter overflows float16, serve it with --dtype bfloat16.",
 )
 NO_EMBEDDING = Failure(
-    422,
     "no_valid_embedding",
     "The hidden states are not numbers. If the adapter overflows float16, serve it with --dtype bfloat16.",
 )

@@ -11,7 +11,7 @@ from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.structured_output.client import GrammarProcess
 from loramux.app.engine.structured_output.protocol import Advance, Compile, End, Forget, Orders, Start
 
-LOST = Failure(503, "grammar_process_failed", "The process that runs grammars has ended. Send the request again.")
+LOST = Failure("grammar_process_failed", "The process that runs grammars has ended. Send the request again.")
 
 
 class StructuredOutputManager:
@@ -41,7 +41,7 @@ class StructuredOutputManager:
             self.worker = self.worker or GrammarProcess()
         except OSError as error:
             detail = f"The process that runs grammars cannot start: {error.strerror}. Retry later."
-            self._failed.update((each.id, Failure(503, "grammar_process_failed", detail)) for each in guided)
+            self._failed.update((each.id, Failure("grammar_process_failed", detail)) for each in guided)
             return
         orders: Orders = []
         for sequence in guided:
@@ -111,7 +111,7 @@ class StructuredOutputManager:
         while self._awaited and self._awaited[id := next(iter(self._awaited))] < limit:
             del self._awaited[id]
             detail = f"The request waited {self._max_wait:g} s for its grammar. Retry later, or simplify the grammar."
-            self._scheduler.cancel(id, Failure(429, "queue_timeout", detail))
+            self._scheduler.cancel(id, Failure("queue_timeout", detail))
 
     def _check_alive(self, worker: GrammarProcess) -> None:
         if worker.process.poll() is not None:

@@ -20,12 +20,12 @@ def load_vocabulary(tokenizer_file: str, eos_ids: tuple[int, ...]) -> LLTokenize
         return LLTokenizer(tokenizer_file, eos_token=list(eos_ids))
     except ValueError as error:
         detail = f"Grammars do not work with this model's tokenizer: {_brief(str(error))}. Send none."
-        raise Problem(400, "not_supported", detail) from None
+        raise Problem("not_supported", detail) from None
 
 
 def lark_regex(pattern: str) -> str:
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
-        raise Problem(400, "invalid_grammar", "The regex ends in a lone backslash. Double it, or remove it.")
+        raise Problem("invalid_grammar", "The regex ends in a lone backslash. Double it, or remove it.")
     return f"/{regex_to_lark(pattern)}/" if pattern else '""'
 
 
@@ -64,7 +64,7 @@ class CompiledGrammar:
 
 
 def _unusable(grammar: Grammar, cause: str) -> Problem:
-    return Problem(400, "invalid_grammar", f"The {grammar.name} cannot be used: {cause}. Correct or simplify it.")
+    return Problem("invalid_grammar", f"The {grammar.name} cannot be used: {cause}. Correct or simplify it.")
 
 
 class Matcher:
@@ -133,4 +133,4 @@ class Matcher:
         if not self._count:
             return _unusable(self._compiled.grammar, cause)
         name = self._compiled.grammar.name
-        return Problem(422, "grammar_failed", f"The {name} failed after {self._count} tokens: {cause}. Simplify it.")
+        return Problem("grammar_failed", f"The {name} failed after {self._count} tokens: {cause}. Simplify it.")

@@ -56,7 +56,7 @@ class TrialProcess:
             cause = "is too deep or too large to compile"
         else:
             raise _our_fault("has stalled or ended")
-        raise Problem(400, "invalid_grammar", f"The {name} {cause}. Simplify it.")
+        raise Problem("invalid_grammar", f"The {name} {cause}. Simplify it.")
 
     def close(self) -> int:
         self.process.kill()
@@ -107,9 +107,7 @@ class Trials:
 
 
 def _our_fault(what: str) -> Problem:
-    return Problem(
-        503, "grammar_process_failed", f"The process that tries new grammars {what}. Send the request again."
-    )
+    return Problem("grammar_process_failed", f"The process that tries new grammars {what}. Send the request again.")
 
 
 def _serve(pipe: Connection) -> None:

@@ -17,7 +17,7 @@ from loramux.app.engine.structured_output.trial import KEPT_VOCABULARIES, Trials
 COMPILING_THREADS = 4
 A_TENANT = COMPILING_THREADS - 1  # grammars that it may compile at once, so that a thread is left for the others
 MASKING_THREADS = 8
-CRASHED = Failure(500, "internal_error", "The grammar could not be run. The server's log has the cause.")
+CRASHED = Failure("internal_error", "The grammar could not be run. The server's log has the cause.")
 
 
 @dataclass(slots=True)
@@ -86,7 +86,7 @@ class Worker:
         try:
             self._send(Answer(id, sequence.masks(tokens, guesses)))
         except Problem as problem:
-            self._send(Answer(id, failure=Failure(problem.status, problem.code, problem.detail)))
+            self._send(Answer(id, failure=Failure(problem.code, problem.detail)))
         except BaseException:
             traceback.print_exc()
             self._send(Answer(id, failure=CRASHED))

@@ -173,7 +173,6 @@ class HostTier:
                 yield
         except TimeoutError:
             raise Problem(
-                429,
                 "host_memory_busy",
                 f"The adapter waited {self._max_wait:g} s for room in host memory, which adapters in use fill. "
                 "Try again, or raise --host-adapter-memory.",
@@ -208,7 +207,7 @@ class HostTier:
                     f"Pinned adapters leave no room in host memory for this one's {waiter.copy.size:,} bytes. "
                     "Unpin some, or raise --host-adapter-memory."
                 )
-                waiter.turn.set_exception(Problem(503, "host_memory_pinned", detail))
+                waiter.turn.set_exception(Problem("host_memory_pinned", detail))
             else:
                 if waiter.insists and not self._draining:  # chosen once, or the choice could move for ever
                     self._draining = {copy.key for copy in way}

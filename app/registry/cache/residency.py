@@ -41,7 +41,7 @@ def connect(url: str) -> Redis:
     try:
         return Redis.from_url(url, retry=Retry(NoBackoff(), 0), decode_responses=True)
     except ValueError as error:
-        raise Problem(400, "invalid_redis_url", f"--redis-url cannot be used: {error}") from error
+        raise Problem("invalid_redis_url", f"--redis-url cannot be used: {error}") from error
 
 
 def replica_key(store_uid: str, replica: str) -> str:

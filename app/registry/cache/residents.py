@@ -49,7 +49,7 @@ class Residents:
         for budget, flag in (self.host.extents.size, "--host-adapter-memory"), (self.device_budget, "--adapter-memory"):
             if budget is not None and aligned(size) > budget:
                 detail = f"The adapter needs {aligned(size):,} bytes of memory, and {flag} is {budget:,}. Raise {flag}."
-                raise Problem(422, "adapter_exceeds_memory", detail)
+                raise Problem("adapter_exceeds_memory", detail)
 
     async def hold(self, mix: Mix) -> Copy:
         """The packed sum of these versions, read from the store if need be. Release it through `host`."""

@@ -26,7 +26,6 @@ from loramux.app.registry.packer.protocol import (
 )
 
 STOPPED = Failure(
-    503,
     "packer_stopped",
     "The process that reads adapters stopped, perhaps for lack of memory. It is started again: repeat the request.",
 )
@@ -105,7 +104,7 @@ class Packer:
     async def _running(self) -> _Worker:
         async with self._starting:
             if self._closed:
-                raise Problem(503, "not_ready", "The server is shutting down. Send the request to another replica.")
+                raise Problem("not_ready", "The server is shutting down. Send the request to another replica.")
             if self._worker is None or self._worker.reading.done():
                 process = await asyncio.create_subprocess_exec(
                     *(sys.executable, "-P", "-m", "loramux.app.registry.packer", *self._arguments),
@@ -127,7 +126,7 @@ class Packer:
                 await asyncio.shield(waiter)
             raise
         if reply.failure:
-            raise Problem(reply.failure.status, reply.failure.code, reply.failure.detail)
+            raise Problem(reply.failure.code, reply.failure.detail)
         return reply.result
 
 

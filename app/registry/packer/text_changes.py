@@ -93,7 +93,7 @@ class TextComparer:
                 "Save them again, or remove them to use the base's."
             ) from error
         except Problem as problem:
-            if problem.status != 422:
+            if problem.code not in ("tokenizer_failed", "tokenizer_too_costly", "template_too_costly"):
                 raise
             raise AdapterRejected(problem.detail) from problem
 

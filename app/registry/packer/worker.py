@@ -43,14 +43,14 @@ class Worker:
         try:
             return Reply(job.id, self._do(job))
         except Problem as problem:
-            failure = Failure(problem.status, problem.code, problem.detail)
+            failure = Failure(problem.code, problem.detail)
         except AdapterRejected as error:
-            failure = Failure(422, "adapter_refused", str(error))
+            failure = Failure("adapter_refused", str(error))
         except ModelRejected as error:
-            failure = Failure(503, "base_unreadable", f"This adapter needs the base model's files. {error}")
+            failure = Failure("base_unreadable", f"This adapter needs the base model's files. {error}")
         except Exception as error:
             traceback.print_exc()
-            failure = Failure(500, "internal_error", f"Reading the adapter failed with {error!r}. See the log.")
+            failure = Failure("internal_error", f"Reading the adapter failed with {error!r}. See the log.")
         failure.detail = failure.detail.encode(errors="backslashreplace").decode()  # a path need not be UTF-8
         return Reply(job.id, failure=failure)
 
@@ -89,7 +89,7 @@ class Worker:
         try:
             return mix_adapters(opened, self._checkpoint, self._max_rank)
         except AdapterRejected as error:  # each of them is served by itself
-            raise Problem(422, "adapters_do_not_mix", str(error)) from error
+            raise Problem("adapters_do_not_mix", str(error)) from error
 
 
 def work(settings: EngineSettings, base_name: str, arena_fd: int, jobs: SimpleQueue[Job], replies: BinaryIO) -> None:

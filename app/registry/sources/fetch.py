@@ -39,7 +39,7 @@ class Sources:
     async def fetch(self, source: str, draft: Draft) -> None:
         if not source or len(source) > MAX_SOURCE or "\0" in source:
             detail = f"A source is a folder, hf://org/repo or a bucket's URL, of 1 to {MAX_SOURCE} characters."
-            raise Problem(400, "invalid_source", detail)
+            raise Problem("invalid_source", detail)
         if source.startswith("hf://"):
             if self._confined and not f"{source}/".startswith(self._on_hub):
                 raise self._outside(source)
@@ -54,7 +54,7 @@ class Sources:
         if self._confined:
             reader, remedy = "key", "ask the operator to add the place to the key's `roots`"
         detail = f"{source!r} is outside the places that this {reader} may read, once links are resolved."
-        return Problem(422, "source_outside_roots", f"{detail} Upload the adapter's files, or {remedy}.")
+        return Problem("source_outside_roots", f"{detail} Upload the adapter's files, or {remedy}.")
 
     async def _from_bucket(self, path: BucketPath, draft: Draft) -> None:
         inside = (root.bucket == path.bucket and path.parts[: len(root.parts)] == root.parts for root in self._buckets)
@@ -63,7 +63,7 @@ class Sources:
 
         def failed(error: BaseException) -> Problem:
             detail = f"Cannot read {str(path)!r}: {describe(error)}. Check the bucket and the server's credentials."
-            return Problem(503, "source_unreachable", detail)
+            return Problem("source_unreachable", detail)
 
         async def chunks(name: str) -> AsyncIterator[bytes]:
             left = sizes[name]
@@ -119,7 +119,7 @@ class Sources:
             if folder is None:
                 raise not_found(source)
             if not folder.is_dir():
-                raise NoAdapter(422, "adapter_refused", f"{source!r} is a file. Name the folder that PEFT saved.")
+                raise NoAdapter("adapter_refused", f"{source!r} is a file. Name the folder that PEFT saved.")
             for name in filter(SIDE_FOLDER.fullmatch, os.listdir(folder)):  # before a link to elsewhere is listed
                 if not self._root_of(Path(os.path.realpath(folder / name))):
                     raise self._outside(f"{source}/{name}")
@@ -128,10 +128,10 @@ class Sources:
                 opened.callback(os.close, descriptor)
                 files[name] = descriptor, os.fstat(descriptor)
                 if not stat.S_ISREG(files[name][1].st_mode):
-                    raise Problem(422, "adapter_refused", f"{name} in {source!r} is not a plain file. Replace it.")
+                    raise Problem("adapter_refused", f"{name} in {source!r} is not a plain file. Replace it.")
         except (OSError, UnicodeError) as error:
             detail = f"Cannot read {source!r}: {error}. Check the path, its links and the server's permissions."
-            raise Problem(422, "source_unreadable", detail) from error
+            raise Problem("source_unreadable", detail) from error
         return files
 
     def _root_of(self, path: Path) -> Path | None:
@@ -157,4 +157,4 @@ def _walk(root: Path, parts: Iterable[str]) -> int:
 
 
 def _changed(file: str) -> Problem:
-    return Problem(409, "source_changed", f"{file!r} changed while it was copied. Repeat once it is saved.")
+    return Problem("source_changed", f"{file!r} changed while it was copied. Repeat once it is saved.")

@@ -29,7 +29,7 @@ async def _run(call: Callable[[], T]) -> T:
 async def fetch_from_hub(source: str, draft: Draft, max_bytes: int) -> None:
     match = _SOURCE.fullmatch(source)
     if not match or {".", ".."} & set(unquote(source).replace("@", "/").split("/")):
-        raise NoAdapter(400, "invalid_source", f"{source!r} is not of the form hf://org/repo[@revision][/subfolder].")
+        raise NoAdapter("invalid_source", f"{source!r} is not of the form hf://org/repo[@revision][/subfolder].")
     repo, revision = match[1], match[2] and unquote(match[2])
     inside = match[3][1:] + "/" if match[3] else ""
     api = HfApi()
@@ -48,11 +48,11 @@ async def fetch_from_hub(source: str, draft: Draft, max_bytes: int) -> None:
         await asyncio.to_thread(shutil.rmtree, scratch)
     except errors.GatedRepoError as error:
         detail = f"{source!r} is gated. Accept its terms on the hub, and give the server that account's HF_TOKEN."
-        raise Problem(422, "source_unreadable", detail) from error
+        raise Problem("source_unreadable", detail) from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
         detail = f"The hub has no {source!r}. Check the name and the revision; if it is private, set HF_TOKEN."
-        raise NoAdapter(422, "source_not_found", detail) from error
+        raise NoAdapter("source_not_found", detail) from error
     except (httpx.HTTPError, OSError, ValueError) as error:
         refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (400, 401, 403, 404)
         detail = f"Cannot fetch {source!r}: {' '.join(str(error).split())[:500]}. Check the network and HF_TOKEN."
-        raise Problem(*((422, "source_unreadable") if refused else (503, "source_unreachable")), detail) from error
+        raise Problem("source_unreadable" if refused else "source_unreachable", detail) from error

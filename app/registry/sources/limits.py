@@ -21,12 +21,11 @@ def choose_files(names: Iterable[str]) -> list[str]:
     try:
         return adapter_files(names)
     except AdapterRejected as error:
-        raise NoAdapter(422, "adapter_refused", str(error)) from error
+        raise NoAdapter("adapter_refused", str(error)) from error
 
 
 def too_large(max_bytes: int) -> Problem:
     return Problem(
-        413,
         "adapter_too_large",
         f"The adapter's files are over the limit of {max_bytes:,} bytes. Raise --max-adapter-bytes.",
     )
@@ -38,8 +37,8 @@ def check_sizes(sizes: dict[str, int], max_bytes: int) -> None:
     for name, size in sizes.items():
         if size > MAX_TEXT_FILE and not is_weights(name):
             detail = f"{name} has {size:,} bytes, and a file other than weights may have {MAX_TEXT_FILE:,}. Remove it."
-            raise Problem(413, "adapter_too_large", detail)
+            raise Problem("adapter_too_large", detail)
 
 
 def not_found(source: str) -> Problem:
-    return NoAdapter(422, "source_not_found", f"The server finds nothing at {source!r}. Check it, or upload the files.")
+    return NoAdapter("source_not_found", f"The server finds nothing at {source!r}. Check it, or upload the files.")

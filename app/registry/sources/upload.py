@@ -14,7 +14,7 @@ FRAMING = 1 << 20  # what boundaries and headers may add to the files
 
 
 def _malformed(detail: str) -> Problem:
-    return Problem(400, "invalid_upload", detail)
+    return Problem("invalid_upload", detail)
 
 
 async def receive_upload(body: AsyncIterable[bytes], boundary: str, draft: Draft, max_bytes: int) -> bool | None:
@@ -39,7 +39,7 @@ async def receive_upload(body: AsyncIterable[bytes], boundary: str, draft: Draft
         elif (path := _check_name(part.filename)) in saved:
             raise _malformed(f"{part.filename!r} was sent twice. Send one adapter's files.")
         elif len(saved) == MAX_FILES:
-            raise Problem(413, "adapter_too_large", f"An upload may have {MAX_FILES} files. Send only the adapter's.")
+            raise Problem("adapter_too_large", f"An upload may have {MAX_FILES} files. Send only the adapter's.")
         else:
             saved[path] = str(len(saved))
             await draft.write(saved[path], content())

@@ -23,7 +23,7 @@ async def back_up(store: Store, marker: Marker, target: Objects) -> Report:
     """What is damaged in the store is reported, and is damaged in the copy too."""
     unfinished = msgspec.json.encode(replace(marker, unfinished=True))
     if await target.folders("ids", "") or not await target.create(MARKER, unfinished):
-        raise Problem(409, "store_exists", f"{target.location} holds a store or a backup already. Name a new place.")
+        raise Problem("store_exists", f"{target.location} holds a store or a backup already. Name a new place.")
     report = Report()
     copiers = asyncio.Semaphore(PARALLEL_IDS)
 

@@ -58,10 +58,10 @@ def reading_base(folder: Path) -> Iterator[None]:
     try:
         yield
     except ModelRejected as error:
-        raise Problem(422, "model_refused", str(error)) from error
+        raise Problem("model_refused", str(error)) from error
     except (OSError, ValueError, KeyError) as error:
         detail = f"Cannot read the model in {folder}: {error}. Name a whole folder that transformers saved."
-        raise Problem(422, "model_refused", detail) from error
+        raise Problem("model_refused", detail) from error
 
 
 def identify_base(folder: Path, name: str) -> Base:

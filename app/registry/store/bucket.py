@@ -36,7 +36,6 @@ class Bucket:
             yield
         except BUCKET_ERRORS as error:
             raise Problem(
-                503,
                 "store_unreachable",
                 f"Cannot use the store at {self.location}: {describe(error)}. "
                 "Check the bucket, its endpoint and the credentials, and repeat.",

@@ -16,9 +16,8 @@ def check_id(id: str) -> str:
     if len(id) > MAX_ID or not _ID.fullmatch(id):
         if _ID.fullmatch(bare := id.partition("@")[0]) and len(bare) <= MAX_ID:
             detail = f"This applies to a whole adapter, and takes no @VERSION. Name {bare!r} alone."
-            raise Problem(400, "invalid_adapter_id", detail)
+            raise Problem("invalid_adapter_id", detail)
         raise Problem(
-            400,
             "invalid_adapter_id",
             f"{id[: 2 * MAX_ID]!r} is not an adapter id. An id is up to {MAX_ID} characters: parts of letters, "
             "digits, '.', '_', ':' and '-', each starting with a letter or digit, joined by '/'.",
@@ -31,9 +30,7 @@ def parse_reference(reference: str) -> tuple[str, int | None]:
     id, at, version = reference.partition("@")
     check_id(id)
     if at and not _VERSION.fullmatch(version):
-        raise Problem(
-            400, "invalid_adapter_id", f"{version[:40]!r} is not a version of {id!r}. Versions count up from 1."
-        )
+        raise Problem("invalid_adapter_id", f"{version[:40]!r} is not a version of {id!r}. Versions count up from 1.")
     return id, int(version) if at else None
 
 

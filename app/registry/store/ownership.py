@@ -22,13 +22,13 @@ async def read_marker(objects: Objects) -> Marker | None:
         found = msgspec.json.decode(data, type=dict[str, Any]).get("format")
         if isinstance(found, int) and found != FORMAT:
             detail = f"The store at {place} has format {found}, and this loramux reads {FORMAT}. Upgrade loramux."
-            raise Problem(409, "store_format", detail)
+            raise Problem("store_format", detail)
         marker = msgspec.json.decode(data, type=Marker)
     except ValueError as error:
         detail = f"{place}/{MARKER} is not a loramux store's ({error}). Name another --store."
-        raise Problem(409, "store_format", detail) from error
+        raise Problem("store_format", detail) from error
     if marker.unfinished:
-        raise Problem(409, "store_format", f"{place} is a backup that was not finished. Name another --store.")
+        raise Problem("store_format", f"{place} is a backup that was not finished. Name another --store.")
     return marker
 
 
@@ -42,7 +42,7 @@ async def claim_store(objects: Objects, base: Base, samples: Samples) -> str:
         elif await objects.create(MARKER, mine):
             await objects.remove(MARKER)
             detail = f"The server of {objects.location} ignores put-if-absent, so it could lose versions. Upgrade it."
-            raise Problem(409, "store_unfit", detail)
+            raise Problem("store_unfit", detail)
     if marker.base.fingerprint != base.fingerprint:
         raise _of_another(objects, base, repr(marker.base.name), "its shape or its embedding")
     while samples.form not in await _compare_samples(objects, base, samples, repr(marker.base.name)):
@@ -68,7 +68,7 @@ async def _compare_samples(objects: Objects, base: Base, samples: Samples, owner
             known = unseal(data, Samples)
         except ValueError as error:
             remedy = f"If {base.name!r} is its base, `{_adopt_command(objects, base)}` writes it again."
-            raise Problem(409, "store_format", f"{objects.location}/{key} is damaged: {error}. {remedy}") from error
+            raise Problem("store_format", f"{objects.location}/{key} is damaged: {error}. {remedy}") from error
         if tensor := first_difference(known, samples):
             raise _of_another(objects, base, owner, tensor)
         seen.add(form)
@@ -81,7 +81,6 @@ def _adopt_command(objects: Objects, base: Base) -> str:
 
 def _of_another(objects: Objects, base: Base, owner: str, difference: str) -> Problem:
     return Problem(
-        409,
         "store_of_another_base",
         f"The store at {objects.location} holds adapters for another base model: {owner}, from which {base.name!r} "
         f"differs in {difference}. Serve that model, or name another --store. To serve these adapters on this model, "

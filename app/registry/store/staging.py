@@ -32,8 +32,8 @@ def disk_errors(place: Path) -> Iterator[None]:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             detail = f"No room is left in {place} ({error.strerror}). Free some, and repeat."
-            raise Problem(503, "store_full", detail) from error
-        raise Problem(503, "store_unreachable", f"Cannot use {place}: {error}. Repair it, and repeat.") from error
+            raise Problem("store_full", detail) from error
+        raise Problem("store_unreachable", f"Cannot use {place}: {error}. Repair it, and repeat.") from error
 
 
 class Draft:
@@ -172,7 +172,7 @@ class Staging:
     def check_room(self, size: int) -> None:
         if self.free_bytes() < size:
             detail = f"The disk of {self._root.parent} is nearly full. Delete adapters or free some room, and repeat."
-            raise Problem(503, "store_full", detail)
+            raise Problem("store_full", detail)
 
     @asynccontextmanager
     async def draft(self) -> AsyncIterator[Draft]:

@@ -35,7 +35,7 @@ class Damage(Problem):
     def __init__(self, location: str, id: str, cause: str, entry: int = 0, folder: str | None = None) -> None:
         remedy = "register the same files again" if folder else "delete the adapter and register it again"
         detail = f"Adapter {id!r} is damaged in the store at {location}: {cause}."
-        super().__init__(503, "store_damaged", f"{detail} Restore that from a backup, or {remedy}.")
+        super().__init__("store_damaged", f"{detail} Restore that from a backup, or {remedy}.")
         self.id, self.cause = id, cause
         self.entry = entry  # its number, if it is an entry of the log that cannot be read
         self.folder = folder  # if it is a version's files
@@ -144,7 +144,7 @@ class Store:
                     return await self.head(id)
             except TimeoutError:
                 detail = f"The store at {self.objects.location} does not answer. Check it, and repeat."
-                problem = Problem(503, "store_unreachable", detail)
+                problem = Problem("store_unreachable", detail)
             except Problem as error:
                 if error.code != "store_unreachable":
                     raise
@@ -159,7 +159,7 @@ class Store:
         if latest > seen.number:
             self._unread.keep(id, latest)
             detail = f"Adapter {id!r} has changed, and this replica cannot reach the store at {self.objects.location}."
-            raise Problem(503, "store_unreachable", f"{detail} Ask another replica, or check the store.")
+            raise Problem("store_unreachable", f"{detail} Ask another replica, or check the store.")
         self.stale_reads += 1
         return seen
 

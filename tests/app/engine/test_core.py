@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from loramux.app.api.http.errors import STATUS
 from loramux.app.common.messages import Cancel, EngineSettings
 from loramux.app.engine.span import PAGE_SIZE
 from loramux.lora.memory import pool
@@ -205,6 +206,6 @@ def test_bad_and_cancelled_requests_harm_no_others(start, check):
         harness.step()
     harness.engine.handle(Cancel(cancelled.request.id))
     good += harness.run([harness.request(prompt(3 + n, n), logprobs=True) for n in range(6)])  # in their pages
-    assert [result.failure.status for result in bad] == [422, 400, 400, 422, 422, 422]
+    assert [STATUS[result.failure.code] for result in bad] == [422, 400, 400, 422, 422, 422]
     assert cancelled.finish == "cancelled"
     check(good)

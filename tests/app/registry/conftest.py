@@ -47,7 +47,7 @@ async def rig(anyio_backend, model_folder, tmp_path_factory):
         await asyncio.gather(packer.start(), engine.ready())
         yield Rig(settings, engine, packer, tmp_path_factory.getbasetemp())
     finally:
-        engine.stop(Failure(503, "stopped", "The tests are over."))
+        engine.stop(Failure("stopped", "The tests are over."))
         await running
         await packer.close()
         engine.close()

@@ -21,6 +21,7 @@ from unittest.mock import AsyncMock, Mock, patch
 
 import msgspec
 
+from loramux.app.api.http.errors import status_of
 from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
@@ -95,7 +96,7 @@ async def run(mode, step, stores, model, summary, old, new):
     try:
         await registry.put("a", new, pinned=True)
     except Problem as problem:
-        assert (problem.status, problem.code) == (503, "store_full"), problem
+        assert (status_of(problem), problem.code) == (503, "store_full"), problem
         return REFUSED
     return ACKNOWLEDGED if reached() else UNBROKEN
 

@@ -8,6 +8,7 @@ from copy import deepcopy
 
 import pytest
 
+from loramux.app.api.http.errors import status_of
 from loramux.app.common.errors import Problem
 from loramux.app.registry.store import folder as folder_module
 from loramux.app.registry.store.ids import encode_id
@@ -69,7 +70,7 @@ async def run(registry, adapters, id, action, value, if_match):
             return (await registry.set_pinned(id, value, if_match)).version
         return await (registry.unload(id) if action == "unload" else registry.delete(id, if_match))
     except Problem as problem:
-        return DAMAGED if problem.code == DAMAGED else problem.status
+        return DAMAGED if problem.code == DAMAGED else status_of(problem)
 
 
 @pytest.fixture
@@ -100,7 +101,7 @@ async def test_every_history_is_one_that_a_single_writer_could_have_made(digests
         try:
             detail = await registry.describe(id)
         except Problem as problem:
-            assert problem.status == 404
+            assert status_of(problem) == 404
             return [version for item in (await registry.page()).unloaded if item.id == id for version in item.versions]
         return {version.version: version.digest for version in detail.versions}, detail.pinned
 
@@ -175,7 +176,7 @@ async def test_no_damage_gives_a_wrong_reply(rig, restart, store, adapters, scor
         try:
             return await rig.score(registry, reference)
         except Problem as problem:
-            return DAMAGED if problem.code == DAMAGED else problem.status
+            return DAMAGED if problem.code == DAMAGED else status_of(problem)
 
     for _ in range(50 if "://" in store else 300):
         id, n, chance = rng.choice(["a", "a", "b", "whole"]), rng.randrange(2), rng.random()

@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
+from loramux.app.api.http.errors import status_of
 from loramux.app.common.errors import Problem
 from loramux.app.registry.store import folder as folder_module
 from loramux.app.registry.store.base_identity import default_store, identify_base
@@ -75,7 +76,7 @@ async def test_of_writers_that_name_one_version_exactly_one_wins(rig, store, ada
         await one.put("a", str(adapters[0]))
         puts = [r.put("a", str(adapters[n + 1]), if_match={"1"}) for n, r in enumerate((one, two, one))]
         results = await asyncio.gather(*puts, return_exceptions=True)
-        assert sorted(r.status if isinstance(r, Problem) else r[0].version for r in results) == [2, 412, 412]
+        assert sorted(status_of(r) if isinstance(r, Problem) else r[0].version for r in results) == [2, 412, 412]
         with refused(412, "version_mismatch", "version 2"):
             await two.delete("a", if_match={"1"})
         await sweep_all(one)

@@ -11,6 +11,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer
 
+from loramux.app.api.http.errors import status_of
 from loramux.app.common.errors import Problem
 from loramux.app.tokenizer.codec import Chat, Codec
 from loramux.app.tokenizer.codecs import Codecs
@@ -49,13 +50,13 @@ def test_a_template_that_refuses_or_is_missing_gives_a_400(model_folder):
     ]:
         with pytest.raises(Problem, match=named) as caught:
             rendered(Codec(model_folder, template))
-        assert (caught.value.status, caught.value.code) == (400, code)
+        assert (status_of(caught.value), caught.value.code) == (400, code)
 
 
 def test_a_chat_that_has_waited_too_long_is_not_rendered():
     with pytest.raises(Problem, match="--max-queue-wait") as caught:
         asyncio.run(Sandbox(max_wait=0).run(list))
-    assert caught.value.status == 429
+    assert status_of(caught.value) == 429
 
 
 def test_a_chats_options_reach_the_template(model_folder):
@@ -76,7 +77,7 @@ def test_template_variables_cannot_replace_the_template_or_its_input(model_folde
     for name in ("chat_template", "tokenize", "messages", "tools", "return_assistant_tokens_mask", "self"):
         with pytest.raises(Problem, match=f"`{name}`") as caught:
             rendered(codec, Chat(HI.messages, template_kwargs={name: "{{ 1 }}"}))
-        assert caught.value.status == 400
+        assert status_of(caught.value) == 400
 
 
 def test_an_adapters_template_comes_before_the_flags_and_the_bases(model_folder, sandbox):
@@ -148,7 +149,7 @@ def test_a_failure_of_the_servers_disk_is_a_503_and_is_not_kept(model_folder, tm
         for attempt in (codecs.of_adapter("key", files, True, sandbox), codecs.base.tokenizer_file()):
             with pytest.raises(Problem, match="TMPDIR") as caught:
                 await attempt
-            assert caught.value.status == 503
+            assert status_of(caught.value) == 503
         (tmp_path / "missing").mkdir()
         return await codecs.of_adapter("key", files, True, sandbox)
 

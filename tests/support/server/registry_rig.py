@@ -13,6 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from typer.testing import CliRunner
 
+from loramux.app.api.http.errors import status_of
 from loramux.app.cli.main import app
 from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import create_arena
@@ -82,7 +83,7 @@ def variant(adapter, folder, number):
 def refused(status, code, naming=""):
     with pytest.raises(Problem) as caught:
         yield
-    assert (caught.value.status, caught.value.code) == (status, code), caught.value.detail
+    assert (status_of(caught.value), caught.value.code) == (status, code), caught.value.detail
     assert naming in caught.value.detail
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from msgspec import Struct
 
+from loramux.app.api.http.errors import status_of
 from loramux.app.common.errors import Problem
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -26,7 +27,7 @@ def error_body(problem: Problem) -> OpenAIError:
     message = problem.detail
     for ours, theirs in RENAMED.items():
         message = message.replace(ours, theirs)
-    type = TYPES.get(problem.status, "invalid_request_error" if problem.status < 500 else "server_error")
+    type = TYPES.get(status_of(problem), "invalid_request_error" if status_of(problem) < 500 else "server_error")
     return OpenAIError(OpenAIErrorInfo(message, type, None, problem.code))
 
 
@@ -37,8 +38,8 @@ def openai_codes() -> Iterator[None]:
         yield
     except Problem as problem:
         if problem.code == "prompt_too_long":
-            raise Problem(400, "context_length_exceeded", problem.detail) from None
+            raise Problem("context_length_exceeded", problem.detail) from None
         if problem.code in ("adapter_not_found", "version_not_found", "invalid_adapter_id"):
             detail = f"{problem.detail} `model` takes a name from GET /v1/models."
-            raise Problem(404, "model_not_found", detail) from None
+            raise Problem("model_not_found", detail) from None
         raise

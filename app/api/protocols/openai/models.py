@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from loramux.app.api.auth.callers import Caller
+from loramux.app.api.http.errors import status_of
 from loramux.app.api.protocols.translation import Ignored
 from loramux.app.api.serving.request import invalid
 from loramux.app.api.serving.service import Service
@@ -47,7 +48,7 @@ async def drop_placeholder(body: Named, service: Service, caller: Caller) -> Non
         try:
             await service.adapters(caller).describe(body.model)
         except Problem as problem:
-            if problem.status != 404:
+            if status_of(problem) != 404:
                 raise
             body.model = None
 

@@ -7,6 +7,7 @@ from msgspec import Meta, Raw, Struct
 from msgspec.structs import asdict
 
 from loramux.app.api.http.body import decode_json
+from loramux.app.api.http.errors import status_of
 from loramux.app.api.http.reply import DONE
 from loramux.app.api.protocols.shared_json import SharedJson
 from loramux.app.api.protocols.translation import (
@@ -297,4 +298,4 @@ class SGLangError(Struct):
 
 
 def error_body(problem: Problem) -> SGLangError:
-    return SGLangError(SGLangErrorInfo(problem.detail, problem.code, problem.status))
+    return SGLangError(SGLangErrorInfo(problem.detail, problem.code, status_of(problem)))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from msgspec import Struct
 
+from loramux.app.api.http.errors import FixedStatus, status_of
 from loramux.app.common.errors import Problem
 
 TYPES = {
@@ -24,7 +25,7 @@ class TGIError(Struct):
 
 def error_body(problem: Problem) -> TGIError:
     """Clients choose their exception by the type, or by the status if they do not know it."""
-    return TGIError(problem.detail, TYPES.get(problem.status, problem.code))
+    return TGIError(problem.detail, TYPES.get(status_of(problem), problem.code))
 
 
 @contextmanager
@@ -32,6 +33,6 @@ def tgi_statuses() -> Iterator[None]:
     try:
         yield
     except Problem as problem:
-        if problem.status == 400 and problem.code != "malformed_json":
-            raise Problem(422, problem.code, problem.detail) from None
+        if status_of(problem) == 400 and problem.code != "malformed_json":
+            raise FixedStatus(422, problem.code, problem.detail) from None
         raise

@@ -20,6 +20,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from loramux.app.api.auth.callers import caller_of
 from loramux.app.api.http.buffers import Buffers
 from loramux.app.api.http.context import RequestContext, current_context
+from loramux.app.api.http.errors import status_of
 from loramux.app.api.serving.image_files import decode_image, open_image, token_grid
 from loramux.app.api.serving.images import Images
 from loramux.app.common.errors import Problem
@@ -119,7 +120,7 @@ def test_limits_come_before_any_decoding(monkeypatch, url, status, cause):
     monkeypatch.delattr(ImageFile.ImageFile, "load")
     with pytest.raises(Problem) as refused:
         open_image("here", url, SIGHT, replace(LIMITS, max_image_bytes=20_000))
-    assert refused.value.status == status and cause in refused.value.detail and "`here`" in refused.value.detail
+    assert status_of(refused.value) == status and cause in refused.value.detail and "`here`" in refused.value.detail
 
 
 def test_files_that_are_laid_out_to_be_slow(monkeypatch):
@@ -151,7 +152,7 @@ def test_damaged_files_are_read_or_refused():
         try:
             pixels, rows, columns = read(data_url(content), limits)
         except Problem as problem:
-            assert problem.status in (400, 413)
+            assert status_of(problem) in (400, 413)
         else:
             assert len(pixels.values) == rows * columns * 8 * 8 * 3
 

@@ -72,7 +72,7 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed, monkey
             continue
         expected, output = expected_tokens(request), sim.ended[id]
         if output.finish == "error":
-            assert output.failure.code in ("queue_timeout", "adapter_too_large", "no_adapter_room")
+            assert output.failure.code in ("queue_timeout", "adapter_too_large/device", "no_adapter_room")
             assert not sim.tokens[id]
         elif output.finish == "cancelled":
             assert sim.tokens[id] == expected[: len(sim.tokens[id])]
@@ -151,13 +151,14 @@ def test_waiting_too_long_is_an_error_that_names_the_cause(shelf):
     queued, blocked, pin = sim.submit(None), sim.submit(1), sim.pin(2)
     sim.drain()
     assert sim.ended[running].finish == "length"
-    assert sim.ended[queued].failure.status == 429 and "overloaded" in sim.ended[queued].failure.detail
-    assert sim.ended[pin].failure.status == 409
+    assert sim.ended[queued].failure.code == "queue_timeout" and "overloaded" in sim.ended[queued].failure.detail
+    assert sim.ended[pin].failure.code == "no_room_to_pin"
     assert sim.ended[blocked].failure.code == "no_adapter_room"  # the pin had asked for all of it
     sim.submit(0, max_new_tokens=30)
     blocked = sim.submit(1)
     sim.drain()
-    assert sim.ended[blocked].failure.status == 429 and "--adapter-memory" in sim.ended[blocked].failure.detail
+    assert sim.ended[blocked].failure.code == "queue_timeout"
+    assert "--adapter-memory" in sim.ended[blocked].failure.detail
 
 
 def test_pins_hold_their_room_and_dropped_adapters_go_once_unused(shelf):
@@ -167,7 +168,8 @@ def test_pins_hold_their_room_and_dropped_adapters_go_once_unused(shelf):
     sim.scheduler.queue.drop("0"), sim.scheduler.queue.drop("3")
     sim.drain()
     assert sim.ended[pinned].finish == "stop"
-    assert [sim.ended[id].failure.status for id in (no_room, too_large, crowded_out)] == [409, 422, 503]
+    codes = [sim.ended[id].failure.code for id in (no_room, too_large, crowded_out)]
+    assert codes == ["no_room_to_pin", "adapter_too_large/device", "no_adapter_room"]
     assert [sim.ended[id].finish for id in served] == ["length"] * 3
     assert sim.pool.take_changes() == (["0"], [])
     sim.scheduler.queue.unpin("0")

@@ -103,7 +103,7 @@ def test_the_batch_goes_on_while_the_grammars_stall_and_after_they_crash(start, 
     run_until(lambda: lost.tokens)
     process.kill()
     harness.run()
-    assert (lost.failure.status, lost.failure.code) == (503, "grammar_process_failed")
+    assert lost.failure.code == "grammar_process_failed"
     later = submit("[a-z]{99}")
     harness.run()
     check([running, compiling, free, spared, later])
@@ -113,7 +113,7 @@ def test_a_request_does_not_wait_for_its_grammar_forever(start, model_folder, mo
     harness = start(max_queue_wait=0.05)
     monkeypatch.setattr(client.GrammarProcess, "receive", lambda *_: [])
     [result] = harness.run([harness.request([5], grammar=grammar(model_folder, "a+"))])
-    assert (result.failure.status, result.failure.code) == (429, "queue_timeout")
+    assert result.failure.code == "queue_timeout"
 
 
 def test_a_grammar_process_that_cannot_start_fails_only_its_request(start, model_folder, monkeypatch):

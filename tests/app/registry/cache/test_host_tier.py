@@ -6,6 +6,7 @@ from contextlib import nullcontext, suppress
 
 import pytest
 
+from loramux.app.api.http.errors import status_of
 from loramux.app.common.errors import Problem
 from loramux.app.registry.cache import host_tier
 from loramux.app.registry.cache.host_tier import HostTier
@@ -33,7 +34,7 @@ class Tier(HostTier):
             await asyncio.sleep(0)
             self.cells[cell] = key
         if key[0] == "x":
-            raise Problem(422, "adapter_refused", key)
+            raise Problem("adapter_refused", key)
 
     def get(self, key):
         return self.hold(key, lambda: nullcontext(key))
@@ -200,7 +201,7 @@ async def test_a_pin_that_the_device_refuses_changes_nothing(rig, model_folder, 
         await registry.put("a", halves[0], pinned=True)
         with pytest.raises(Problem, match="--adapter-memory") as caught:
             await registry.put("b", halves[1], pinned=True)
-        assert caught.value.status == 409
+        assert status_of(caught.value) == 409
         assert [record.id for record in (await registry.page()).adapters] == ["a"]
         assert len(registry.residents.host.copies) == 1
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from loramux.app.api.http.errors import status_of
 from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
@@ -77,7 +78,7 @@ def test_refusals_are_problems_and_leave_no_file_open(folders, rig, tmp_path):
         with pytest.raises(Problem, match=cause) as raised:
             run(job)
         code = "adapters_do_not_mix" if cause == "DoRA" else "adapter_refused"
-        assert (raised.value.status, raised.value.code) == (422, code)
+        assert (status_of(raised.value), raised.value.code) == (422, code)
     if sys.platform == "linux":
         held = [each.path for each in worker_of(packer).memory_maps() + worker_of(packer).open_files()]
         assert not [path for path in held if "adapter_model" in path]
@@ -117,7 +118,7 @@ def test_a_worker_that_dies_fails_its_jobs_and_is_replaced(folders, rig):
         worker.kill()
         with pytest.raises(Problem) as raised:
             await job
-        assert raised.value.status == 503
+        assert status_of(raised.value) == 503
         assert (await packer.inspect(folders["plain"])).rank == 8
 
     run(scenario())
