@@ -16,7 +16,7 @@ from loramux.app.engine.client import EngineClient
 from loramux.app.registry.registry import Registry
 from loramux.app.server.http_server import LAST_WORDS, Server, listen, local_url
 from loramux.app.server.launch import OnReady, Wrap
-from loramux.app.tokenizer.codecs import Codecs
+from loramux.app.tokenizer.group import TokenizerGroup
 
 log = structlog.get_logger()
 
@@ -31,14 +31,14 @@ def run_server(
 ) -> str | None:
     """Returns why it failed, or None if it was asked to stop."""
     try:
-        codecs = Codecs(Path(settings.engine.model_folder), settings.chat_template)
+        tokenizers = TokenizerGroup(Path(settings.engine.model_folder), settings.chat_template)
     except ValueError as error:
         return f"Cannot serve {settings.model}: {error}. Name a folder that transformers saved, with its tokenizer."
 
     async def main() -> str | None:
         registry = Registry(settings, arena, engine)
         try:
-            return await serve(Service(settings, engine, registry, codecs), listener, on_ready, wrap)
+            return await serve(Service(settings, engine, registry, tokenizers), listener, on_ready, wrap)
         finally:
             await registry.close()
 

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from loramux.app.common.files import decode_file, read_file, text_of
-from loramux.app.tokenizer.tokenizer import TokenizerSettings
+from loramux.app.tokenizer.encoding import TokenizerSettings
 from loramux.lora.peft.files import TEMPLATES, TOKENIZER_SETTINGS, VOCABULARY
 
 SETTINGS, MODEL_CONFIG = "tokenizer_config.json", "config.json"

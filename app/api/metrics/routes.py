@@ -85,7 +85,7 @@ def monitoring_router(service: Service) -> Router:
         own: dict[str, Any] = {
             "model": service.settings.served_model_name,
             "max_context": service.max_context,
-            "vocab_size": service.codecs.base.model_vocab_size,
+            "vocab_size": service.tokenizers.base.model_vocab_size,
             "replica": registry.replica,
             "store_reachable": registry.store_reachable,
             "admin": asking.admin,

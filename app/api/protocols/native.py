@@ -136,4 +136,4 @@ class NativeWriter:
 
 def alternatives(score: Logprob, prompt: Prompt) -> list[Alternative]:
     top = likeliest(score, prompt.sampling.top_logprobs)
-    return [Alternative(id, token_text(prompt.codec, id), logprob) for id, logprob in top]
+    return [Alternative(id, token_text(prompt.tokenizer, id), logprob) for id, logprob in top]

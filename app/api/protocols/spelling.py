@@ -3,8 +3,8 @@
 import re
 from weakref import WeakKeyDictionary
 
-from loramux.app.tokenizer.codec import Codec
 from loramux.app.tokenizer.detokenizer import INCOMPLETE
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 # Byte-level BPE writes printable Latin-1 bytes as themselves, and the others as the characters from 256 on.
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -12,33 +12,33 @@ OTHERS = [byte for byte in range(256) if byte not in PRINTABLE]
 BYTES = {chr(byte): byte for byte in PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(OTHERS)}
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
-_known: WeakKeyDictionary[Codec, dict[int, bytes]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[ModelTokenizer, dict[int, bytes]] = WeakKeyDictionary()
 
 
-def token_bytes(codec: Codec, id: int) -> bytes:
-    known = _known.setdefault(codec, {})
+def token_bytes(tokenizer: ModelTokenizer, id: int) -> bytes:
+    known = _known.setdefault(tokenizer, {})
     if id not in known:
-        known[id] = _spell(codec, id)
+        known[id] = _spell(tokenizer, id)
     return known[id]
 
 
-def _spell(codec: Codec, id: int) -> bytes:
-    piece, alone = codec.tokenizer.id_to_token(id) or "", codec.token_text(id)
+def _spell(tokenizer: ModelTokenizer, id: int) -> bytes:
+    piece, alone = tokenizer.backend.id_to_token(id) or "", tokenizer.token_text(id)
     if fallback := BYTE_FALLBACK.fullmatch(piece):
         return bytes.fromhex(fallback[1])
     if INCOMPLETE in alone and all(char in BYTES for char in piece):
         return bytes(BYTES[char] for char in piece)
-    twice: str = codec.tokenizer.decode([id, id], False)  # only the first loses its space
+    twice: str = tokenizer.backend.decode([id, id], False)  # only the first loses its space
     return twice[len(alone) :].encode()
 
 
-def token_text(codec: Codec, id: int) -> str:
-    return token_bytes(codec, id).decode(errors="replace")
+def token_text(tokenizer: ModelTokenizer, id: int) -> str:
+    return token_bytes(tokenizer, id).decode(errors="replace")
 
 
-def token_name(codec: Codec, id: int) -> str:
+def token_name(tokenizer: ModelTokenizer, id: int) -> str:
     """Its text, or OpenAI's notation for bytes that are none."""
-    spelt = token_bytes(codec, id)
+    spelt = token_bytes(tokenizer, id)
     try:
         return spelt.decode()
     except UnicodeDecodeError:

@@ -24,7 +24,7 @@ from loramux.app.api.protocols.translation import batch, refuse_unsupported
 from loramux.app.api.serving.request import GenerationRequest, Options, check_ids, invalid
 from loramux.app.api.serving.service import Service
 from loramux.app.common.errors import Problem
-from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
 
 CONTEXTS = 4  # callers count tokens to learn by how much a text is too long, so the limit is this many contexts
 
@@ -76,51 +76,59 @@ def check_size(count: int, limit: int) -> None:
         raise Problem("prompt_too_long", detail)
 
 
-def tokenize(inputs: list[str], special: bool, codec: Codec, limit: int) -> list[list[int]]:
+def tokenize(inputs: list[str], special: bool, tokenizer: ModelTokenizer, limit: int) -> list[list[int]]:
     rows, total = [], 0
     for input in inputs:
-        rows.append(codec.encode(input, limit, special))
+        rows.append(tokenizer.encode(input, limit, special))
         total += len(rows[-1])
         check_size(total, limit)
     return rows
 
 
-def token_names(rows: list[list[int]], codec: Codec) -> list[list[str | None]]:
-    return [list(map(codec.tokenizer.id_to_token, row)) for row in rows]
+def token_names(rows: list[list[int]], tokenizer: ModelTokenizer) -> list[list[str | None]]:
+    return [list(map(tokenizer.backend.id_to_token, row)) for row in rows]
 
 
-def place(text: str, special: bool, codec: Codec, limit: int) -> list[PlacedToken]:
-    tokenize([text], special, codec, limit)  # refuses a huge text without reading all of it
-    encoding = codec.tokenize(text, special, details=True)
+def place(text: str, special: bool, tokenizer: ModelTokenizer, limit: int) -> list[PlacedToken]:
+    tokenize([text], special, tokenizer, limit)  # refuses a huge text without reading all of it
+    encoding = tokenizer.tokenize(text, special, details=True)
     return [
-        PlacedToken(id, token_text(codec, id), *span) for id, span in zip(encoding.ids, encoding.offsets, strict=True)
+        PlacedToken(id, token_text(tokenizer, id), *span)
+        for id, span in zip(encoding.ids, encoding.offsets, strict=True)
     ]
 
 
-def detokenize(rows: list[list[int]], skip: bool | None, codec: Codec, limit: int) -> tuple[list[str], list[str]]:
+def detokenize(
+    rows: list[list[int]], skip: bool | None, tokenizer: ModelTokenizer, limit: int
+) -> tuple[list[str], list[str]]:
     check_size(sum(map(len, rows)), limit)
     for row in rows:
-        check_ids(row, "`tokens`", max(codec.model_vocab_size, codec.tokenizer.get_vocab_size()))
-    return codec.tokenizer.decode_batch(rows, skip is True), codec.tokenizer.decode_batch(rows, skip is not False)
+        check_ids(row, "`tokens`", max(tokenizer.model_vocab_size, tokenizer.backend.get_vocab_size()))
+    return tokenizer.backend.decode_batch(rows, skip is True), tokenizer.backend.decode_batch(rows, skip is not False)
 
 
 def tokens_router(service: Service) -> Router:
     settings, base = service.settings, service.settings.served_model_name
 
     @asynccontextmanager
-    async def admitted(who: Caller, adapters: list[tuple[str, float]]) -> AsyncIterator[tuple[Codec, int]]:
-        """The codec, and the most tokens. It counts as a request against the queue and the caller's limits."""
+    async def admitted(who: Caller, adapters: list[tuple[str, float]]) -> AsyncIterator[tuple[ModelTokenizer, int]]:
+        """The tokenizer, and the most tokens. It counts as a request against the queue and the caller's limits."""
         with service.admission.admit(who, [GenerationRequest(input=[], adapters=adapters, options=Options())]):
             with ExitStack() as held:
-                _, codec = await service.hold(adapters, who, held)
-            yield codec, CONTEXTS * service.max_context
+                _, tokenizer = await service.hold(adapters, who, held)
+            yield tokenizer, CONTEXTS * service.max_context
 
     async def tokenize_as_tgi(request: AnyRequest, content: bytes) -> list[PlacedToken]:
         answer_as(request, tgi.error_body)
         with tgi.tgi_statuses():
             body = decode_json(content, TGITokenizeBody)
-            async with admitted(caller(request), (body.parameters or Parameters()).adapters(base)) as (codec, limit):
-                return await codec.run(partial(place, body.inputs, body.add_special_tokens is not False, codec, limit))
+            async with admitted(caller(request), (body.parameters or Parameters()).adapters(base)) as (
+                tokenizer,
+                limit,
+            ):
+                return await tokenizer.run(
+                    partial(place, body.inputs, body.add_special_tokens is not False, tokenizer, limit)
+                )
 
     shapes = documented([TokenizeBody, TGITokenizeBody], errors=[tgi.TGIError])
 
@@ -140,13 +148,15 @@ def tokens_router(service: Service) -> Router:
         input: Any = body.chat(body.messages, settings) if body.messages else batch(prompt, "prompt", settings)
         rows: Any
         with openai_codes():
-            async with admitted(caller(request), body.adapters(base)) as (codec, limit):
+            async with admitted(caller(request), body.adapters(base)) as (tokenizer, limit):
                 if isinstance(input, Chat):
-                    rows = [(await service.chats.encode(input, codec, limit)).ids]
+                    rows = [(await service.chats.encode(input, tokenizer, limit)).ids]
                     check_size(len(rows[0]), limit)
                 else:
-                    rows = await codec.run(partial(tokenize, input, body.add_special_tokens is not False, codec, limit))
-                names: Any = await asyncio.to_thread(token_names, rows, codec) if body.return_token_strs else None
+                    rows = await tokenizer.run(
+                        partial(tokenize, input, body.add_special_tokens is not False, tokenizer, limit)
+                    )
+                names: Any = await asyncio.to_thread(token_names, rows, tokenizer) if body.return_token_strs else None
         if isinstance(body.prompt, list):
             return Tokenized(list(map(len, rows)), service.max_context, rows, names)
         return Tokenized(len(rows[0]), service.max_context, rows[0], names and names[0])
@@ -157,8 +167,8 @@ def tokens_router(service: Service) -> Router:
         body = await read_json(request, DetokenizeBody, settings)
         rows: Any = batch(cast("Any", body.tokens), "tokens", settings) if body.tokens else [[]]
         with openai_codes():
-            async with admitted(caller(request), body.adapters(base)) as (codec, limit):
-                prompts, texts = await asyncio.to_thread(detokenize, rows, body.skip_special_tokens, codec, limit)
+            async with admitted(caller(request), body.adapters(base)) as (tokenizer, limit):
+                prompts, texts = await asyncio.to_thread(detokenize, rows, body.skip_special_tokens, tokenizer, limit)
         listed = body.tokens and isinstance(body.tokens[0], list)
         return Detokenized(prompts, texts) if listed else Detokenized(prompts[0], texts[0])
 

@@ -16,7 +16,7 @@ from loramux.app.api.serving.request import invalid
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import Logprob
 from loramux.app.common.settings import Settings
-from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ def json_object(given: str | dict[str, Any], field: str, settings: Settings) -> 
 
 def truncated(
     prompt: str | list[int], count: int, keep: Literal["first", "last"], special_tokens: bool, reserved: int
-) -> Callable[[Codec, int], list[int]]:
+) -> Callable[[ModelTokenizer, int], list[int]]:
     """An input of `count` tokens at most, or for -1 as many as leave room for `reserved` new ones.
 
     The tokens that the tokenizer adds to a text, such as BOS, are among them. The cost follows `count`.
@@ -92,14 +92,14 @@ def truncated(
     def cut(ids: list[int], size: int) -> list[int]:
         return ids[:size] if keep == "first" else ids[max(0, len(ids) - size) :]
 
-    def tokenize(codec: Codec, max_context: int) -> list[int]:
+    def tokenize(tokenizer: ModelTokenizer, max_context: int) -> list[int]:
         size = min(count, max_context + 1) if count > 0 else max(1, max_context - reserved)
         if isinstance(prompt, list):
             return cut(prompt, size)
         length = LONGEST_TOKEN * size + 4096
         while True:
             part = prompt[:length] if keep == "first" else prompt[-length:]
-            encoding = codec.tokenize(part, special_tokens, details=True)
+            encoding = tokenizer.tokenize(part, special_tokens, details=True)
             if len(part) == len(prompt) or len(encoding.ids) > size + 256:  # the cut changes the word that it splits
                 break
             length *= 2
@@ -117,8 +117,8 @@ def stop_text(choice: Choice) -> str:
     matched, prompt = choice.matched, choice.prompt
     if not isinstance(matched, int):
         return choice.matched_text
-    skipped = matched in prompt.codec.special_ids and prompt.request.options.skip_special_tokens is not False
-    return "" if skipped else token_text(prompt.codec, matched)
+    skipped = matched in prompt.tokenizer.special_ids and prompt.request.options.skip_special_tokens is not False
+    return "" if skipped else token_text(prompt.tokenizer, matched)
 
 
 def floats(choice: Choice) -> list[float]:

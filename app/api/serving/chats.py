@@ -2,19 +2,19 @@
 
 from loramux.app.api.serving.images import Images, ModelInput
 from loramux.app.api.tool_parsers.history import fitted
-from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
 
 
 class Chats:
     def __init__(self, images: Images) -> None:
         self._images = images
 
-    async def encode(self, chat: Chat, codec: Codec, limit: int) -> ModelInput:
-        """As with `Codec.encode`, more ids than `limit` may be only a start."""
+    async def encode(self, chat: Chat, tokenizer: ModelTokenizer, limit: int) -> ModelInput:
+        """As with `ModelTokenizer.encode`, more ids than `limit` may be only a start."""
         self._images.check(chat)
 
         def encode() -> ModelInput:
-            text = codec.render(fitted(chat, codec))
-            return self._images.place(chat, codec.encode(text, limit, special_tokens=False), codec, limit)
+            text = tokenizer.render(fitted(chat, tokenizer))
+            return self._images.place(chat, tokenizer.encode(text, limit, special_tokens=False), tokenizer, limit)
 
-        return await codec.run(encode, renders=True)
+        return await tokenizer.run(encode, renders=True)

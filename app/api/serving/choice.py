@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from loramux.app.api.serving.request import Chat, GenerationRequest
 from loramux.app.common.messages import Grammar, HostAdapter, Logprob, Output, PlacedImage
 from loramux.app.common.sampling_params import SamplingParams
-from loramux.app.tokenizer.codec import Codec
 from loramux.app.tokenizer.detokenizer import Detokenizer, StopStrings
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Prompt:
     request: GenerationRequest
     input_ids: list[int]
     sampling: SamplingParams
-    codec: Codec
+    tokenizer: ModelTokenizer
     vocab_size: int
     versions: list[tuple[str, int]]  # one for each of the request's adapters
     adapter: HostAdapter | None
@@ -35,7 +35,7 @@ class Prompt:
     def stops(self) -> list[str]:
         """The model's stop strings are like its EOS ids: they yield to `ignore_eos`, and cut no grammar short."""
         options = self.request.options
-        return [*options.stops, *(() if options.ignore_eos or self.grammar else self.codec.defaults.stop_strings)]
+        return [*options.stops, *(() if options.ignore_eos or self.grammar else self.tokenizer.defaults.stop_strings)]
 
 
 class Choice:
@@ -59,14 +59,14 @@ class Choice:
     def _detokenizer(self) -> Detokenizer:
         """Made for the first token, so that thousands of waiting choices cost little."""
         prompt = self.prompt
-        options, codec = prompt.request.options, prompt.codec
-        skipped = set() if options.skip_special_tokens is False else codec.special_ids
+        options, tokenizer = prompt.request.options, prompt.tokenizer
+        skipped = set() if options.skip_special_tokens is False else tokenizer.special_ids
         if prompt.request.kept_tokens:
-            skipped = skipped - set(map(codec.tokenizer.token_to_id, prompt.request.kept_tokens()))
+            skipped = skipped - set(map(tokenizer.backend.token_to_id, prompt.request.kept_tokens()))
         # A chat's reply is a text of its own, but a regex has counted the space that such a text may lose.
         chat, regex = prompt.request.input, prompt.grammar and prompt.grammar.kind == "regex"
         alone = isinstance(chat, Chat) and not (chat.continue_final_message or regex)
-        return Detokenizer(codec.tokenizer, skipped, () if alone else prompt.input_ids)
+        return Detokenizer(tokenizer.backend, skipped, () if alone else prompt.input_ids)
 
     def take(self, output: Output) -> None:
         if output.cached_tokens:
@@ -111,7 +111,7 @@ class Choice:
         """Stop strings see a special token that the text leaves out."""
         if unfinished := self._detokenizer.flush():  # bytes that come before it, and make no character so far
             self.pieces.append(stops.push(unfinished, armed=False, hidden=True))
-        self._add_text(self.prompt.codec.token_text(token), hidden=True)
+        self._add_text(self.prompt.tokenizer.token_text(token), hidden=True)
         if unfinished and (stops.matched or stops.held):
             self.pieces.append(self._detokenizer.drain())
 

@@ -14,18 +14,18 @@ from loramux.app.api.protocols.translation import truncated
 from loramux.app.api.serving.pooling import Pooling
 from loramux.app.api.serving.request import invalid
 from loramux.app.common.errors import Problem
-from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
 from loramux.app.tokenizer.sentence_model import SentenceModel
 
 FILLERS = "0", "1 2 3 4"  # what a template writes after both is what it writes after any text
 
 
 def prepare_embedding(
-    input: str | list[int], asked: Pooling, special_tokens: bool, codec: Codec, max_context: int
+    input: str | list[int], asked: Pooling, special_tokens: bool, tokenizer: ModelTokenizer, max_context: int
 ) -> tuple[list[int], Pooling]:
     """This blocks. Token ids are taken as they are, with no prompt or template."""
-    model = _sentence_model(codec, asked)
-    width = model.width if model else codec.model_hidden_size
+    model = _sentence_model(tokenizer, asked)
+    width = model.width if model else tokenizer.model_hidden_size
     if asked.dimensions is not None and not 0 < asked.dimensions <= width:
         raise invalid(
             f"`dimensions` is {asked.dimensions}, and this model's embeddings have {width}. Give 1 to {width}."
@@ -33,28 +33,30 @@ def prepare_embedding(
     prompt = _prompt(model, asked.prompt_name)
     count, side = asked.max_tokens, asked.truncation_side
     if model and isinstance(input, str):
-        saved = model.max_length or codec.settings.max_length
+        saved = model.max_length or tokenizer.settings.max_length
         count = min(saved, max_context if count == -1 else saved if count is None else count)
-        side = side or codec.settings.truncation_side
+        side = side or tokenizer.settings.truncation_side
 
     def tokenize(text: str | list[int], special: bool) -> list[int]:
         if count is None:
-            return text if isinstance(text, list) else codec.encode(text, max_context, special)
+            return text if isinstance(text, list) else tokenizer.encode(text, max_context, special)
         keep: Literal["first", "last"] = "last" if side == "left" else "first"
-        return truncated(text, count, keep, special, 0)(codec, max_context)
+        return truncated(text, count, keep, special, 0)(tokenizer, max_context)
 
     start = 0
     if isinstance(input, list):
         ids = tokenize(input, special_tokens)
     elif model and model.message_format:
-        ids = tokenize(_as_chat(input, prompt, model, codec), False)
+        ids = tokenize(_as_chat(input, prompt, model, tokenizer), False)
         if len(ids) == count:  # it was cut, and still ends as the template ends
-            ending = _ending(lambda text: codec.encode(_as_chat(text, prompt, model, codec), max_context, False))
+            ending = _ending(
+                lambda text: tokenizer.encode(_as_chat(text, prompt, model, tokenizer), max_context, False)
+            )
             ids = (ids[: max(0, len(ids) - len(ending))] + ending)[-len(ids) :]
     else:
         ids = tokenize(prompt + input, special_tokens)
         if model and prompt and not model.include_prompt and (own := tokenize(prompt, special_tokens)):
-            start = len(own) - (own[-1] in codec.settings.special_token_ids)
+            start = len(own) - (own[-1] in tokenizer.settings.special_token_ids)
             if start >= len(ids):
                 raise invalid("The text adds no token to the model's prompt, which its pooling leaves out. Send more.")
     if model is None:
@@ -62,11 +64,11 @@ def prepare_embedding(
     return ids, _with_defaults(asked, model, start, len(ids))
 
 
-def _sentence_model(codec: Codec, asked: Pooling) -> SentenceModel | None:
-    if not isinstance(codec.sentence_model, ValueError):
-        return codec.sentence_model
+def _sentence_model(tokenizer: ModelTokenizer, asked: Pooling) -> SentenceModel | None:
+    if not isinstance(tokenizer.sentence_model, ValueError):
+        return tokenizer.sentence_model
     if asked.method is None:
-        detail = f"The base's sentence-transformers modules cannot be run: {codec.sentence_model}."
+        detail = f"The base's sentence-transformers modules cannot be run: {tokenizer.sentence_model}."
         raise Problem("not_supported", f"{detail} Give `pooling` on /v1/embeddings to do without them.")
     return None
 
@@ -80,13 +82,13 @@ def _prompt(model: SentenceModel | None, name: str | None) -> str:
     return model.prompts[name]
 
 
-def _as_chat(text: str, prompt: str, model: SentenceModel, codec: Codec) -> str:
+def _as_chat(text: str, prompt: str, model: SentenceModel, tokenizer: ModelTokenizer) -> str:
     def message(role: str, content: str) -> dict[str, Any]:
         flat = model.message_format == "flat"
         return {"role": role, "content": content if flat else [{"type": "text", "text": content}]}
 
     messages = [message("system", prompt)] * bool(prompt) + [message("user", text)]
-    return codec.render(Chat(messages, add_generation_prompt=model.add_generation_prompt))
+    return tokenizer.render(Chat(messages, add_generation_prompt=model.add_generation_prompt))
 
 
 def _ending(chat_ids: Callable[[str], list[int]]) -> list[int]:

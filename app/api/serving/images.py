@@ -17,7 +17,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.messages import ForgetPixels, Pixels, PlacedImage, Sight
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
-from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
 
 DECODERS = min(4, os.cpu_count() or 1)  # each holds a few copies of one image, at its full size
 NO_IMAGES = (
@@ -46,16 +46,16 @@ class Images:
             raise Problem("images_not_supported", NO_IMAGES)
         check_limit(len(chat.images), "images", self._settings.engine, "max_images")
 
-    def place(self, chat: Chat, ids: list[int], codec: Codec, limit: int) -> ModelInput:
+    def place(self, chat: Chat, ids: list[int], tokenizer: ModelTokenizer, limit: int) -> ModelInput:
         """Widen each image's one token among the ids to as many as it takes. For a thread."""
         if not (chat.images and (sight := self.sight)):
             return ModelInput(ids)
-        if codec.image_scaling:
-            sight = codec.image_scaling.within(sight)
+        if tokenizer.image_scaling:
+            sight = tokenizer.image_scaling.within(sight)
         files = [open_image(path, url, sight, self._settings) for path, url in chat.images.items()]
         if len(ids) > limit:
             return ModelInput(ids)
-        _check_places(chat, ids.count(sight.token), codec.token_text(sight.token))
+        _check_places(chat, ids.count(sight.token), tokenizer.token_text(sight.token))
         encoded, done = ModelInput([]), 0
         for file in files:
             place = ids.index(sight.token, done)

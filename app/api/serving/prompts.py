@@ -21,31 +21,31 @@ from loramux.app.api.serving.request import (
 )
 from loramux.app.common.settings import Settings
 from loramux.app.registry.registry import Lease
-from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 INLINE_CHARACTERS = 512  # tokenizing up to this many costs about as much as a trip to a thread
 
 
 class Prompts:
-    def __init__(self, settings: Settings, base: Codec, chats: Chats, images: Images) -> None:
+    def __init__(self, settings: Settings, base: ModelTokenizer, chats: Chats, images: Images) -> None:
         self._settings, self._base, self._chats, self._images = settings, base, chats, images
 
     async def prepare(
         self,
         request: GenerationRequest,
         lease: Lease | None,
-        codec: Codec,
+        tokenizer: ModelTokenizer,
         caller: Caller,
         prompts: int,
         held: ExitStack,
         max_context: int,
     ) -> Prompt:
         if request.pooling:
-            request = await _for_embedding(request, codec, max_context)
+            request = await _for_embedding(request, tokenizer, max_context)
         base_vocab = self._base.model_vocab_size
-        encoded = await self._tokenize(request, codec, max_context)
+        encoded = await self._tokenize(request, tokenizer, max_context)
         ids = encoded.ids
-        max_new_tokens = fit_context(request, len(ids), codec, max_context)
+        max_new_tokens = fit_context(request, len(ids), tokenizer, max_context)
 
         adapter, start, vocab_size = None, 0, base_vocab
         if lease:
@@ -55,33 +55,33 @@ class Prompts:
                 adapter, start, vocab_size = lease.adapter, match, lease.vocab_size
         check_ids(ids, "The prompt", vocab_size)
         check_ids(ids[:start], "The prompt before the adapter's invocation", base_vocab)
-        sampling = resolve_sampling(request, len(ids), max_new_tokens, codec, vocab_size, self._settings)
-        grammar = await resolve_grammar(request, ids, codec, vocab_size, prompts, self._settings)
+        sampling = resolve_sampling(request, len(ids), max_new_tokens, tokenizer, vocab_size, self._settings)
+        grammar = await resolve_grammar(request, ids, tokenizer, vocab_size, prompts, self._settings)
         versions, salt = lease.versions if lease else [], caller.cache_salt(request.options.cache_salt)
         placed = await self._images.show(encoded.images, salt, held)
-        return Prompt(request, ids, sampling, codec, vocab_size, versions, adapter, start, salt, grammar, placed)
+        return Prompt(request, ids, sampling, tokenizer, vocab_size, versions, adapter, start, salt, grammar, placed)
 
-    async def _tokenize(self, request: GenerationRequest, codec: Codec, max_context: int) -> ModelInput:
+    async def _tokenize(self, request: GenerationRequest, tokenizer: ModelTokenizer, max_context: int) -> ModelInput:
         input = request.input
         if callable(input):
-            return ModelInput(await codec.run(partial(input, codec, max_context)))
+            return ModelInput(await tokenizer.run(partial(input, tokenizer, max_context)))
         if isinstance(input, list):
             return ModelInput(input)
         if isinstance(input, Chat):
-            return await self._chats.encode(input, codec, max_context)
-        encode = partial(codec.encode, input, max_context, request.add_special_tokens)
-        return ModelInput(encode() if _is_quick(input, codec) else await codec.run(encode))
+            return await self._chats.encode(input, tokenizer, max_context)
+        encode = partial(tokenizer.encode, input, max_context, request.add_special_tokens)
+        return ModelInput(encode() if _is_quick(input, tokenizer) else await tokenizer.run(encode))
 
 
-async def _for_embedding(request: GenerationRequest, codec: Codec, max_context: int) -> GenerationRequest:
+async def _for_embedding(request: GenerationRequest, tokenizer: ModelTokenizer, max_context: int) -> GenerationRequest:
     """The same request, as token ids and with all of its pooling given."""
     input = request.input
     assert request.pooling and isinstance(input, str | list)
-    prepare = partial(prepare_embedding, input, request.pooling, request.add_special_tokens, codec, max_context)
-    quick = _is_quick(input, codec) and not codec.sentence_model
-    ids, pooling = prepare() if quick else await codec.run(prepare, renders=bool(codec.sentence_model))
+    prepare = partial(prepare_embedding, input, request.pooling, request.add_special_tokens, tokenizer, max_context)
+    quick = _is_quick(input, tokenizer) and not tokenizer.sentence_model
+    ids, pooling = prepare() if quick else await tokenizer.run(prepare, renders=bool(tokenizer.sentence_model))
     return replace(request, input=ids, pooling=pooling)
 
 
-def _is_quick(input: str | list[int], codec: Codec) -> bool:
-    return isinstance(input, list) or (len(input) <= INLINE_CHARACTERS and not codec.has_own_tokenizer)
+def _is_quick(input: str | list[int], tokenizer: ModelTokenizer) -> bool:
+    return isinstance(input, list) or (len(input) <= INLINE_CHARACTERS and not tokenizer.has_own_tokenizer)

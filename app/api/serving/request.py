@@ -10,9 +10,9 @@ from loramux.app.api.serving.pooling import Pooling
 from loramux.app.common.errors import Problem
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.common.settings import Settings
-from loramux.app.tokenizer.codec import Chat as Chat
-from loramux.app.tokenizer.codec import Codec
 from loramux.app.tokenizer.generation_config import GenerationDefaults
+from loramux.app.tokenizer.model_tokenizer import Chat as Chat
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class GenerationRequest(Struct, kw_only=True):
-    input: str | list[int] | Chat | Callable[[Codec, int], list[int]]  # a function also gets the context's length
+    input: str | list[int] | Chat | Callable[[ModelTokenizer, int], list[int]]  # given the context length
     adapters: list[tuple[str, float]]  # ID or ID@VERSION, and weight. None of them is the base model
     options: Options
     default_new_tokens: int = DEFAULT_NEW_TOKENS  # if neither the caller nor the model says; cut to fit the context
@@ -73,16 +73,16 @@ class GenerationRequest(Struct, kw_only=True):
     model_defaults: bool = True  # the model's sampling defaults fill in the options. Its constraints always hold
     samples_by_default: bool = False  # even if the model does not say `do_sample`
     kept_tokens: Callable[[], tuple[str, ...]] | None = None  # special ones that a parser needs. Asked after `grammar`
-    # In llguidance's Lark. A function gets the codec of the version that will run, and the prompt's ids.
-    grammar: str | Callable[[Codec, list[int]], str | None] | None = None
+    # In llguidance's Lark. A function gets the tokenizer of the version that will run, and the prompt's ids.
+    grammar: str | Callable[[ModelTokenizer, list[int]], str | None] | None = None
     pooling: Pooling | None = None  # asks for an embedding in place of tokens
 
     @property
     def sequences(self) -> int:
         return self.options.n or 1
 
-    def defaults(self, codec: Codec) -> GenerationDefaults:
-        return codec.defaults if self.model_defaults else GenerationDefaults()
+    def defaults(self, tokenizer: ModelTokenizer) -> GenerationDefaults:
+        return tokenizer.defaults if self.model_defaults else GenerationDefaults()
 
 
 def invalid(detail: str) -> Problem:
@@ -95,7 +95,7 @@ def check_ids(ids: list[int], what: str, vocab_size: int) -> None:
         raise invalid(f"{what} has the token id {wrong}, and this model's ids run from 0 to {vocab_size - 1}.")
 
 
-def fit_context(request: GenerationRequest, prompt_tokens: int, codec: Codec, max_context: int) -> int:
+def fit_context(request: GenerationRequest, prompt_tokens: int, tokenizer: ModelTokenizer, max_context: int) -> int:
     """The most tokens to generate."""
     if not prompt_tokens:
         raise invalid("The prompt has no tokens. Send at least one.")
@@ -111,20 +111,20 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, codec: Codec, ma
         raise Problem("prompt_too_long", f"{detail}. {remedy}")
     if asked is not None:
         return asked
-    return max(needed, min(room, _default_length(request, prompt_tokens, codec)))
+    return max(needed, min(room, _default_length(request, prompt_tokens, tokenizer)))
 
 
-def _default_length(request: GenerationRequest, prompt_tokens: int, codec: Codec) -> int:
-    defaults = request.defaults(codec)
+def _default_length(request: GenerationRequest, prompt_tokens: int, tokenizer: ModelTokenizer) -> int:
+    defaults = request.defaults(tokenizer)
     if defaults.max_new_tokens:
         return defaults.max_new_tokens
-    length = max(request.default_new_tokens, _least_length(request, prompt_tokens, codec))
+    length = max(request.default_new_tokens, _least_length(request, prompt_tokens, tokenizer))
     left = (defaults.max_length or 0) - prompt_tokens
     return min(length, left) if left > 0 else length
 
 
-def _least_length(request: GenerationRequest, prompt_tokens: int, codec: Codec) -> int:
-    model = max(codec.defaults.min_new_tokens, codec.defaults.min_length - prompt_tokens)
+def _least_length(request: GenerationRequest, prompt_tokens: int, tokenizer: ModelTokenizer) -> int:
+    model = max(tokenizer.defaults.min_new_tokens, tokenizer.defaults.min_length - prompt_tokens)
     return first(request.options.min_new_tokens, None, model)
 
 
@@ -132,20 +132,20 @@ def resolve_sampling(
     request: GenerationRequest,
     prompt_tokens: int,
     max_new_tokens: int,
-    codec: Codec,
+    tokenizer: ModelTokenizer,
     vocab_size: int,
     settings: Settings,
 ) -> SamplingParams:
-    options, defaults = request.options, request.defaults(codec)
+    options, defaults = request.options, request.defaults(tokenizer)
     if (asked := options.min_new_tokens or 0) > max_new_tokens:
         raise invalid(f"`min_new_tokens` ({asked}) is above `max_new_tokens` ({max_new_tokens}). Lower it.")
-    min_new_tokens = min(_least_length(request, prompt_tokens, codec), max_new_tokens)
+    min_new_tokens = min(_least_length(request, prompt_tokens, tokenizer), max_new_tokens)
     logit_bias = options.logit_bias or {}
     check_ids(list(logit_bias), "`logit_bias`", vocab_size)
     check_ids(options.stop_token_ids or [], "`stop_token_ids`", vocab_size)
     stop_ids = set(options.stop_token_ids or [])
     if not options.ignore_eos:
-        stop_ids.update(id for id in codec.eos_ids if 0 <= id < vocab_size)
+        stop_ids.update(id for id in tokenizer.eos_ids if 0 <= id < vocab_size)
     if min_new_tokens and len(stop_ids) == vocab_size:
         raise invalid("`stop_token_ids` leaves no token to reach `min_new_tokens` with. Name fewer.")
     samples = defaults.do_sample or request.samples_by_default
@@ -163,7 +163,7 @@ def resolve_sampling(
         presence_penalty=options.presence_penalty or 0.0,
         frequency_penalty=options.frequency_penalty or 0.0,
         logit_bias=logit_bias,
-        rules=codec.defaults.rules if max_new_tokens else b"",
+        rules=tokenizer.defaults.rules if max_new_tokens else b"",
         seed=random.getrandbits(63) if options.seed is None else options.seed % 2**63,
         stop_token_ids=sorted(stop_ids),
         logprobs=bool(options.logprobs or top_logprobs),

@@ -23,25 +23,27 @@ from loramux.app.common.messages import Failure, Grammar
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient, as_problem
 from loramux.app.registry.registry import Lease, Registry
-from loramux.app.tokenizer.codec import Codec
-from loramux.app.tokenizer.codecs import Codecs
+from loramux.app.tokenizer.group import TokenizerGroup
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 from loramux.app.tokenizer.sandbox import Sandbox
 
 SHUTTING_DOWN = Failure("shutting_down", "The server is shutting down. Send the request again.")
 
 
 class Service:
-    def __init__(self, settings: Settings, engine: EngineClient, registry: Registry, codecs: Codecs) -> None:
+    def __init__(
+        self, settings: Settings, engine: EngineClient, registry: Registry, tokenizers: TokenizerGroup
+    ) -> None:
         self.settings = settings
         self.engine = engine
         self.registry = registry
-        self.codecs = codecs
+        self.tokenizers = tokenizers
         self.max_context = 0  # known once started
         self.stopping = False  # open requests finish, and no others start
         self.buffers = Buffers(settings)
         self.images = Images(settings, engine)
         self.chats = Chats(self.images)
-        self._prompts = Prompts(settings, codecs.base, self.chats, self.images)
+        self._prompts = Prompts(settings, tokenizers.base, self.chats, self.images)
         # One for each key, so that none waits for another's templates and tokenizers.
         self._sandboxes: defaultdict[Caller, Sandbox] = defaultdict(lambda: Sandbox(settings.engine.max_queue_wait))
         self.admission = Admission(settings, engine)
@@ -71,7 +73,7 @@ class Service:
         check_limits(requests, self.settings)
         with ExitStack() as held:
             ticket = held.enter_context(self.admission.admit(caller, requests))
-            versions: dict[tuple[tuple[str, float], ...], tuple[Lease | None, Codec]] = {}
+            versions: dict[tuple[tuple[str, float], ...], tuple[Lease | None, ModelTokenizer]] = {}
             prompts: list[Prompt] = []
             grammars: dict[Grammar | None, Grammar | None] = {}  # one copy of each
             for request in requests:
@@ -89,11 +91,11 @@ class Service:
 
     async def hold(
         self, adapters: list[tuple[str, float]], caller: Caller, held: ExitStack
-    ) -> tuple[Lease | None, Codec]:
-        """The adapters' current versions, until `held` closes, and the codec that goes with them."""
+    ) -> tuple[Lease | None, ModelTokenizer]:
+        """The adapters' current versions, until `held` closes, and the tokenizer that goes with them."""
         if not adapters:
-            return None, self.codecs.base
+            return None, self.tokenizers.base
         lease = await self.adapters(caller).lease(adapters)
         held.callback(lease.release)
         key, files = (lease.text.key, lease.text.files) if lease.text else ("", {})
-        return lease, await self.codecs.of_adapter(key, files, lease.has_template, self._sandboxes[caller])
+        return lease, await self.tokenizers.of_adapter(key, files, lease.has_template, self._sandboxes[caller])

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from loramux.app.common.errors import Problem
-from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
 from loramux.app.tokenizer.turns import Message
 
 PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}, "required": ["x"]}
@@ -39,21 +39,21 @@ class Capabilities:
     user_after_result: bool = True
 
 
-_probed: WeakKeyDictionary[Codec, dict[tuple[str | None, bool], Capabilities]] = WeakKeyDictionary()
+_probed: WeakKeyDictionary[ModelTokenizer, dict[tuple[str | None, bool], Capabilities]] = WeakKeyDictionary()
 
 
-def capabilities(codec: Codec, chat: Chat) -> Capabilities:
+def capabilities(tokenizer: ModelTokenizer, chat: Chat) -> Capabilities:
     """Those of the template that renders this chat. Blocks the first time."""
-    known, key = _probed.setdefault(codec, {}), (chat.template_kwargs.get("chat_template"), bool(chat.tools))
+    known, key = _probed.setdefault(tokenizer, {}), (chat.template_kwargs.get("chat_template"), bool(chat.tools))
     if key not in known:
-        known[key] = Probe(codec, *key).run()
+        known[key] = Probe(tokenizer, *key).run()
     return known[key]
 
 
 class Probe:
-    def __init__(self, codec: Codec, name: str | None, has_tools: bool) -> None:
+    def __init__(self, tokenizer: ModelTokenizer, name: str | None, has_tools: bool) -> None:
         """`name` and `has_tools` pick among named templates."""
-        self._codec, self._name, self._has_tools = codec, name, has_tools
+        self._tokenizer, self._name, self._has_tools = tokenizer, name, has_tools
 
     def run(self) -> Capabilities:
         can = Capabilities()
@@ -111,7 +111,9 @@ class Probe:
     def _text(self, messages: list[Message], tools: list[dict[str, Any]] = TOOLS) -> str:
         """Empty if the template refuses."""
         try:
-            return self._codec.render(Chat(messages, tools if self._has_tools else None, {"chat_template": self._name}))
+            return self._tokenizer.render(
+                Chat(messages, tools if self._has_tools else None, {"chat_template": self._name})
+            )
         except Problem as problem:
             if problem.code != "invalid_messages":
                 raise

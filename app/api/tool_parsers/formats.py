@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
 from loramux.app.tokenizer.templates import choose_template
 
 
@@ -104,10 +104,10 @@ def call_marks(format: CallFormat) -> tuple[str, ...]:
     return tuple(filter(None, (format.opener, format.closer, *INNER_MARKS.get(format.body, ()))))
 
 
-def template_of(codec: Codec, chat: Chat) -> str:
+def template_of(tokenizer: ModelTokenizer, chat: Chat) -> str:
     """The one that renders this chat, of the several that a model can have."""
     name = chat.template_kwargs.get("chat_template")
-    return choose_template(codec.chat_template, bool(chat.tools), name) if codec.chat_template else ""
+    return choose_template(tokenizer.chat_template, bool(chat.tools), name) if tokenizer.chat_template else ""
 
 
 def call_format(template: str) -> CallFormat | None:
@@ -116,11 +116,11 @@ def call_format(template: str) -> CallFormat | None:
     return next(known, None if "tools" in template else TAUGHT)
 
 
-def thinking(template: str, codec: Codec, prompt_ids: list[int]) -> Thinking | None:
+def thinking(template: str, tokenizer: ModelTokenizer, prompt_ids: list[int]) -> Thinking | None:
     """None if the model does not reason, or if the prompt has closed its reasoning to turn that off."""
     for each in THINKING:
         if each.opener in template or each.closer in template:
-            end = codec.tokenizer.decode(prompt_ids[-16:], False).rstrip()
+            end = tokenizer.backend.decode(prompt_ids[-16:], False).rstrip()
             opened = end.endswith(f"{each.opener}{each.label}".rstrip())
             return None if end.endswith(each.closer) else replace(each, opened=opened)
     return None

@@ -20,7 +20,7 @@ from loramux.app.api.tool_parsers.formats import (
 )
 from loramux.app.common.settings import Settings
 from loramux.app.engine.structured_output.matcher import lark_regex
-from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 TEXT = "/(?s:.*)/"
@@ -38,8 +38,8 @@ def quoted(text: str) -> str:
 
 
 class TurnGrammar:
-    def __init__(self, codec: Codec, settings: Settings) -> None:
-        self._mark = codec.lark_literal
+    def __init__(self, tokenizer: ModelTokenizer, settings: Settings) -> None:
+        self._mark = tokenizer.lark_literal
         self._settings = settings
         self._rules: list[str] = []
         self._size = 0

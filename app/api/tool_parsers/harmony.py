@@ -14,8 +14,8 @@ from loramux.app.api.tool_parsers.formats import CallFormat, Thinking, Tool
 from loramux.app.api.tool_parsers.grammar import TEXT, Calls, TurnGrammar, quoted
 from loramux.app.api.tool_parsers.parser import TurnParser
 from loramux.app.api.tool_parsers.scanner import SPACE, Sink, Waits
-from loramux.app.tokenizer.codec import Codec
 from loramux.app.tokenizer.harmony import CHANNEL, CONSTRAIN, END, ENDINGS, MESSAGE, START
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 EFFORTS = ("low", "medium", "high")
 ROLE, FUNCTIONS = "assistant", "functions."
@@ -24,13 +24,13 @@ ANALYSIS = f"{CHANNEL}analysis"
 LONGEST_HEADER = 64  # tokens
 
 
-def open_header(codec: Codec, prompt_ids: list[int]) -> str:
+def open_header(tokenizer: ModelTokenizer, prompt_ids: list[int]) -> str:
     """What the prompt has of the header of the message that the model goes on with. Empty if that message has ended."""
-    start, *ends = map(codec.tokenizer.token_to_id, (START, END, *ENDINGS))
+    start, *ends = map(tokenizer.backend.token_to_id, (START, END, *ENDINGS))
     at = next((n for n in reversed(range(len(prompt_ids))) if prompt_ids[n] == start or prompt_ids[n] in ends), None)
     if at is None or prompt_ids[at] != start:
         return ""
-    return "".join(codec.tokenizer.decode(prompt_ids[at : at + LONGEST_HEADER], False).partition(MESSAGE)[:2])
+    return "".join(tokenizer.backend.decode(prompt_ids[at : at + LONGEST_HEADER], False).partition(MESSAGE)[:2])
 
 
 class HarmonyParser(TurnParser):

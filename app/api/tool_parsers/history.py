@@ -11,18 +11,18 @@ from loramux.app.api.tool_parsers.capabilities import Capabilities, capabilities
 from loramux.app.api.tool_parsers.formats import PLAIN, CallFormat, call_format, template_of
 from loramux.app.api.tool_parsers.writing import written_calls, written_result, written_tools
 from loramux.app.tokenizer import harmony
-from loramux.app.tokenizer.codec import Chat, Codec
+from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
 from loramux.app.tokenizer.turns import Message, call_by_call, turns
 
 
-def fitted(chat: Chat, codec: Codec) -> Chat:
+def fitted(chat: Chat, tokenizer: ModelTokenizer) -> Chat:
     """May render the template, and so block."""
     if not (chat.tools or any(map(_needs_care, chat.messages))):
         return chat
-    template = template_of(codec, chat)
-    if harmony.is_harmony(template):  # which the codec arranges
+    template = template_of(tokenizer, chat)
+    if harmony.is_harmony(template):  # which the tokenizer arranges
         return replace(chat, messages=[_with_calls(message, as_text=False) for message in chat.messages])
-    can, format = capabilities(codec, chat), call_format(template) or PLAIN
+    can, format = capabilities(tokenizer, chat), call_format(template) or PLAIN
     return _with_tools(replace(chat, messages=_history(chat.messages, can, format)), can, format)
 
 

@@ -8,14 +8,14 @@ from loramux.app.api.tool_parsers.formats import CallFormat, Tags, Tool
 from loramux.app.api.tool_parsers.grammar import TurnGrammar, quoted
 from loramux.app.api.tool_parsers.parameters import Parameters
 from loramux.app.common.settings import Settings
-from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 LOCAL, MOVED = '"$ref": "#', '"$ref": "#/$defs/tool'
 
 
 class XMLGrammar(TurnGrammar):
-    def __init__(self, codec: Codec, settings: Settings, parameters: dict[str, Parameters]) -> None:
-        super().__init__(codec, settings)
+    def __init__(self, tokenizer: ModelTokenizer, settings: Settings, parameters: dict[str, Parameters]) -> None:
+        super().__init__(tokenizer, settings)
         self._parameters = parameters
 
     def _call(self, tool: Tool, format: CallFormat) -> str:

@@ -19,8 +19,8 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.recent import Recent
 from loramux.app.registry.sources.limits import MAX_TEXT_FILE
 from loramux.app.tokenizer import templates
-from loramux.app.tokenizer.codec import Codec
-from loramux.app.tokenizer.codecs import Codecs, digest_contents
+from loramux.app.tokenizer.group import TokenizerGroup, digest_contents
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 from loramux.app.tokenizer.sandbox import Sandbox
 from loramux.app.tokenizer.sentence_model import MODULES
 from loramux.app.tokenizer.tokenizer_files import tokenizer_files
@@ -78,9 +78,9 @@ class TextComparer:
             self._idle.put(sandbox)
 
     @cached_property
-    def _codecs(self) -> Codecs:
+    def _tokenizers(self) -> TokenizerGroup:
         try:
-            return Codecs(self._folder, None)
+            return TokenizerGroup(self._folder, None)
         except ValueError as error:
             raise ModelRejected(f"The base's text files are unusable: {error}. Download the model again.") from error
 
@@ -98,35 +98,37 @@ class TextComparer:
             raise AdapterRejected(problem.detail) from problem
 
     def _compare(self, files: dict[str, bytes], sandbox: Sandbox) -> TextChanges:
-        base = self._codecs.base
+        base = self._tokenizers.base
         template = templates.read_templates(files, base.saved_template)
         _check_templates(files, template, base, sandbox)
-        tokenizer = tokenizer_files(files)
-        copied = all(_is_copy(self._folder / name, content) for name, content in tokenizer.items())
-        if copied and "tokenizer.json" in tokenizer and "tokenizer_config.json" in tokenizer:  # so no need to load it
-            own = self._codecs.load({name: files[name] for name in files.keys() - tokenizer.keys()}, sandbox)
+        own_files = tokenizer_files(files)
+        copied = all(_is_copy(self._folder / name, content) for name, content in own_files.items())
+        if copied and "tokenizer.json" in own_files and "tokenizer_config.json" in own_files:  # so no need to load it
+            own = self._tokenizers.load({name: files[name] for name in files.keys() - own_files.keys()}, sandbox)
         else:
-            own = self._codecs.load(files, sandbox)
+            own = self._tokenizers.load(files, sandbox)
         own.defaults.check()
 
         kept: set[str] = set()
         if template is not None and template != base.saved_template:
-            kept |= _matching(TEMPLATES, files) | (set() if templates.jinja_files(files) else set(tokenizer))
+            kept |= _matching(TEMPLATES, files) | (set() if templates.jinja_files(files) else set(own_files))
         if _tokenizes_differently(own, base, by_length=MODULES in files):
-            kept |= {*tokenizer, *_matching(TEMPLATES, files), GENERATION}
+            kept |= {*own_files, *_matching(TEMPLATES, files), GENERATION}
         if own.eos_ids != base.eos_ids or _sampling(own) != _sampling(base):
             kept.add(GENERATION)
         if own.image_scaling:
             kept |= _matching(IMAGE_PROCESSOR, files)
         if MODULES in files:
             kept |= _matching(SENTENCE_MODULES, files)
-        tokens = own.tokenizer.get_vocab_size() if own.has_own_tokenizer else None
+        tokens = own.backend.get_vocab_size() if own.has_own_tokenizer else None
         stored = {name: files[name] for name in files if name in kept}
         has_template = template is not None and templates.read_templates(stored, base.saved_template) is None
         return TextChanges(list(stored), tokens, has_template)
 
 
-def _check_templates(files: dict[str, bytes], own: templates.Templates | None, base: Codec, sandbox: Sandbox) -> None:
+def _check_templates(
+    files: dict[str, bytes], own: templates.Templates | None, base: ModelTokenizer, sandbox: Sandbox
+) -> None:
     named = templates.by_name(own)
     for name, template in named.items():
         if not template.strip():
@@ -135,7 +137,7 @@ def _check_templates(files: dict[str, bytes], own: templates.Templates | None, b
         sandbox.call(templates.LIMITS, templates.check_syntax, named)
 
 
-def _tokenizes_differently(own: Codec, base: Codec, by_length: bool) -> bool:
+def _tokenizes_differently(own: ModelTokenizer, base: ModelTokenizer, by_length: bool) -> bool:
     """A special token counts if a template may be given it. Only sentence-transformers cuts texts `by_length`."""
     ours, theirs = own.settings, base.settings
     text = "".join([*templates.by_name(own.chat_template).values(), "bos_token eos_token"])  # two for --chat-template
@@ -147,8 +149,8 @@ def _tokenizes_differently(own: Codec, base: Codec, by_length: bool) -> bool:
     )
 
 
-def _sampling(codec: Codec) -> object:
-    return msgspec.structs.replace(codec.defaults, eos_token_id=None)
+def _sampling(tokenizer: ModelTokenizer) -> object:
+    return msgspec.structs.replace(tokenizer.defaults, eos_token_id=None)
 
 
 def _matching(pattern: str, files: dict[str, bytes]) -> set[str]:

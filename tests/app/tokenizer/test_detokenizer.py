@@ -11,8 +11,8 @@ from loramux.app.api.serving.choice import Choice, Prompt
 from loramux.app.api.serving.request import GenerationRequest, Options
 from loramux.app.common.messages import Grammar, Logprob, Output
 from loramux.app.common.sampling_params import SamplingParams
-from loramux.app.tokenizer.codec import Chat, Codec
 from loramux.app.tokenizer.detokenizer import Detokenizer, StopStrings
+from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
 from tests.support.models.tiny import make_tokenizer
 
 TEXT = "naïve 日本語 🙂🙂 é  two  spaces\n"
@@ -110,38 +110,39 @@ def test_stop_strings_match_a_search_of_the_whole_text(seed):
 
 
 def test_stops_see_special_tokens_among_broken_characters(model_folder):
-    codec, rng = Codec(model_folder), random.Random(0)
-    tokenizer = codec.tokenizer
-    alphabet = [0, *tokenizer.encode("aé", add_special_tokens=False).ids]
+    tokenizer, rng = ModelTokenizer(model_folder), random.Random(0)
+    alphabet = [0, *tokenizer.backend.encode("aé", add_special_tokens=False).ids]
     for _ in range(500):
         ids, stop = rng.choices(alphabet, k=8), rng.choice(["<s>", "a<s>", "aa", "s>"])
         request = GenerationRequest(input=Chat([]), adapters=[], options=Options(stop=stop))
-        choice = Choice(0, Prompt(request, [0], SamplingParams(max_new_tokens=8), codec, 258, [], None, 0, ""))
+        choice = Choice(0, Prompt(request, [0], SamplingParams(max_new_tokens=8), tokenizer, 258, [], None, 0, ""))
         choice.take(Output(1, ids, "length"))
-        end = next((n for n in range(9) if stop in tokenizer.decode(ids[:n], False)), 8)
+        end = next((n for n in range(9) if stop in tokenizer.backend.decode(ids[:n], False)), 8)
         assert choice.ids == ids[:end]
-        assert "".join(choice.pieces) + choice.matched_text == tokenizer.decode(choice.ids, True)
+        assert "".join(choice.pieces) + choice.matched_text == tokenizer.backend.decode(choice.ids, True)
 
 
 @pytest.mark.parametrize(("grammar", "text"), [(None, "the"), (Grammar("regex", ".{4}", "", (1,)), " the")])
 def test_a_reply_keeps_its_first_space_if_a_regex_has_counted_it(model_folder, grammar, text):
-    codec, request = Codec(model_folder), GenerationRequest(input=Chat([]), adapters=[], options=Options())
-    codec.tokenizer = sentencepiece()
-    x, the = map(codec.tokenizer.token_to_id, ["x", "▁the"])
-    choice = Choice(0, Prompt(request, [0, x], SamplingParams(max_new_tokens=2), codec, 264, [], None, 0, "", grammar))
+    tokenizer, request = ModelTokenizer(model_folder), GenerationRequest(input=Chat([]), adapters=[], options=Options())
+    tokenizer.backend = sentencepiece()
+    x, the = map(tokenizer.backend.token_to_id, ["x", "▁the"])
+    choice = Choice(
+        0, Prompt(request, [0, x], SamplingParams(max_new_tokens=2), tokenizer, 264, [], None, 0, "", grammar)
+    )
     choice.take(Output(1, [the, 1], "stop"))
     assert "".join(choice.pieces) == text
 
 
 def test_a_continued_message_and_a_single_token_keep_their_space(model_folder):
-    codec = Codec(model_folder)
-    codec.tokenizer = sentencepiece()
-    x, the, byte = map(codec.tokenizer.token_to_id, ["x", "▁the", "<0xC3>"])
+    tokenizer = ModelTokenizer(model_folder)
+    tokenizer.backend = sentencepiece()
+    x, the, byte = map(tokenizer.backend.token_to_id, ["x", "▁the", "<0xC3>"])
     request = GenerationRequest(input=Chat([], continue_final_message=True), adapters=[], options=Options())
-    choice = Choice(0, Prompt(request, [0, x], SamplingParams(max_new_tokens=2), codec, 264, [], None, 0, ""))
+    choice = Choice(0, Prompt(request, [0, x], SamplingParams(max_new_tokens=2), tokenizer, 264, [], None, 0, ""))
     choice.take(Output(1, [the, 1], "stop"))
     assert "".join(choice.pieces) == " the"
-    space = codec.tokenizer.token_to_id("▁")
-    assert [token_bytes(codec, id) for id in (the, space, x, byte, 1)] == [b" the", b" ", b"x", b"\xc3", b"</s>"]
+    space = tokenizer.backend.token_to_id("▁")
+    assert [token_bytes(tokenizer, id) for id in (the, space, x, byte, 1)] == [b" the", b" ", b"x", b"\xc3", b"</s>"]
     score, sampling = Logprob(-1, [(the, -1), (x, -math.inf)]), SamplingParams(max_new_tokens=2, top_logprobs=2)
     assert [each.text for each in alternatives(score, replace(choice.prompt, sampling=sampling))] == [" the"]

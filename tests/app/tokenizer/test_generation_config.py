@@ -9,8 +9,8 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from loramux.app.tokenizer.codecs import Codecs
 from loramux.app.tokenizer.generation_config import CONSTRAINTS, UNSUPPORTED, SamplingDefaults, read_generation_config
+from loramux.app.tokenizer.group import TokenizerGroup
 from tests.support.models.tiny import EOS, make_tokenizer
 from tests.support.server.routes import PROMPT, on_every_route
 from tests.support.server.serving import serve
@@ -168,7 +168,7 @@ def test_a_base_with_a_setting_that_is_not_obeyed_is_refused(world, tmp_path, fi
     (model / "generation_config.json").unlink()
     (model / file).write_text(json.dumps(json.loads((model / "config.json").read_text()) | {"num_beams": 4}))
     with pytest.raises(ValueError, match=r"cannot be obeyed.*num_beams"):
-        Codecs(model, None)
+        TokenizerGroup(model, None)
 
 
 def test_a_stored_file_still_opens_with_what_can_be_obeyed():

@@ -32,7 +32,7 @@ from loramux.app.api.tool_parsers.xml_grammar import XMLGrammar
 from loramux.app.api.tool_parsers.xml_parser import XMLParser
 from loramux.app.common.settings import Settings
 from loramux.app.tokenizer import harmony
-from loramux.app.tokenizer.codec import Codec
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 
 class FunctionName(Struct, forbid_unknown_fields=True):
@@ -157,18 +157,18 @@ class Turn:
         parser = GemmaParser if self.format == formats.GEMMA else TurnParser
         return parser(thinking, self.format, tools, parallel) if thinking or tools else None
 
-    def settle(self, codec: Codec, prompt_ids: list[int]) -> str | None:
+    def settle(self, tokenizer: ModelTokenizer, prompt_ids: list[int]) -> str | None:
         """Returns the grammar, if the turn needs one."""
-        calls, template = self.calls, formats.template_of(codec, self.chat)
+        calls, template = self.calls, formats.template_of(tokenizer, self.chat)
         if harmony.is_harmony(template):
             if self.effort not in (None, *EFFORTS):
                 raise not_supported(
                     f"This model always reasons. Set `reasoning_effort` to one of {', '.join(EFFORTS)}."
                 )
-            self.header = open_header(codec, prompt_ids)
-            grammar = HarmonyGrammar(codec, self.settings)
+            self.header = open_header(tokenizer, prompt_ids)
+            grammar = HarmonyGrammar(tokenizer, self.settings)
             return grammar.turn(self.header, self.answer, calls) if self.constrained else None
-        self.thinking = formats.thinking(template, codec, prompt_ids)
+        self.thinking = formats.thinking(template, tokenizer, prompt_ids)
         if self.effort not in (None, "none") and not self.thinking and "reasoning_effort" not in template:
             raise not_supported("This model's chat template has no reasoning for `reasoning_effort` to set. Remove it.")
         if calls:
@@ -189,9 +189,9 @@ class Turn:
         if not self.constrained:
             return None
         if self.format and self.format.tags:
-            writer: TurnGrammar = XMLGrammar(codec, self.settings, self.parameters)
+            writer: TurnGrammar = XMLGrammar(tokenizer, self.settings, self.parameters)
         else:
-            writer = (GemmaGrammar if self.format == formats.GEMMA else TurnGrammar)(codec, self.settings)
+            writer = (GemmaGrammar if self.format == formats.GEMMA else TurnGrammar)(tokenizer, self.settings)
         return writer.build(self.thinking, self.answer, calls, self.format)
 
 

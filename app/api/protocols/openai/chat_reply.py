@@ -152,7 +152,7 @@ class ChatWriter(OpenAIWriter):
         return reply
 
     def _entry(self, choice: Choice, id: int, logprob: float) -> tuple[str, float, list[int]]:
-        return self._name(choice, id), max(logprob, IMPOSSIBLE), list(token_bytes(choice.prompt.codec, id))
+        return self._name(choice, id), max(logprob, IMPOSSIBLE), list(token_bytes(choice.prompt.tokenizer, id))
 
 
 def reply_call(part: CallPart, index: int | UnsetType) -> ReplyCall:

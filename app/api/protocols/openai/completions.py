@@ -96,9 +96,9 @@ class Offsets:
     """Where each token starts in the text. The tokens of one character share its offset."""
 
     def __init__(self, choice: Choice, start: int, continued: list[int]) -> None:
-        codec, options = choice.prompt.codec, choice.prompt.request.options
-        skipped = set() if options.skip_special_tokens is False else codec.special_ids
-        self._detokenizer = Detokenizer(codec.tokenizer, skipped, continued)
+        tokenizer, options = choice.prompt.tokenizer, choice.prompt.request.options
+        skipped = set() if options.skip_special_tokens is False else tokenizer.special_ids
+        self._detokenizer = Detokenizer(tokenizer.backend, skipped, continued)
         self._length = start
 
     def next(self, id: int) -> int:
@@ -169,7 +169,7 @@ class CompletionWriter(OpenAIWriter):
         if isinstance(request.input, str):
             return request.input
         skip = request.options.skip_special_tokens is not False
-        return str(choice.prompt.codec.tokenizer.decode(choice.prompt.input_ids, skip))
+        return str(choice.prompt.tokenizer.backend.decode(choice.prompt.input_ids, skip))
 
     def _add(
         self, logprobs: CompletionLogprobs, choice: Choice, ids: list[int], scores: list[Logprob | None], at: Offsets

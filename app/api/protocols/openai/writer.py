@@ -127,10 +127,10 @@ class OpenAIWriter(ABC):
         return News(first, ids, text)
 
     def _name(self, choice: Choice, id: int) -> str:
-        return f"token_id:{id}" if self._sampled.return_tokens_as_token_ids else token_name(choice.prompt.codec, id)
+        return f"token_id:{id}" if self._sampled.return_tokens_as_token_ids else token_name(choice.prompt.tokenizer, id)
 
     def _stop_reason(self, choice: Choice) -> str | int | None:
-        return None if choice.matched in choice.prompt.codec.eos_ids else choice.matched
+        return None if choice.matched in choice.prompt.tokenizer.eos_ids else choice.matched
 
     def _prompt_logprobs(self, choice: Choice) -> PromptLogprobs | UnsetType:
         if self._sampled.prompt_logprobs is None:

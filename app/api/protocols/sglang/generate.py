@@ -256,7 +256,7 @@ class Transcript:
         return Raw(encode([None, *map(self._alternatives, scores)][: len(ids)]))
 
     def _entry(self, id: int, logprob: float | None) -> tuple[float | None, int, str | None]:
-        return logprob, id, self._choice.prompt.codec.token_text(id) if self._body.return_text_in_logprobs else None
+        return logprob, id, self._choice.prompt.tokenizer.token_text(id) if self._body.return_text_in_logprobs else None
 
     def _alternatives(self, score: Logprob) -> list[tuple[float | None, int, str | None]]:
         return [self._entry(id, logprob) for id, logprob in score.top]

@@ -67,8 +67,8 @@ class Tokens:
 
     def __init__(self, choice: Choice, alternatives: int | None) -> None:
         self._choice, self._alternatives = choice, alternatives
-        self._codec = choice.prompt.codec
-        self._detokenizer = Detokenizer(self._codec.tokenizer, self._codec.special_ids, choice.prompt.input_ids)
+        self._tokenizer = choice.prompt.tokenizer
+        self._detokenizer = Detokenizer(self._tokenizer.backend, self._tokenizer.special_ids, choice.prompt.input_ids)
         self._held: list[GeneratedToken] = []  # from the last one that is not special
         self._read = self._length = 0
 
@@ -81,8 +81,8 @@ class Tokens:
         choice, tokens = self._choice, self._held
         for position in range(self._read, len(choice.ids)):
             id, score = choice.ids[position], choice.scores[position]
-            special = id in self._codec.special_ids or (id == choice.matched and position == len(choice.ids) - 1)
-            text = token_text(self._codec, id) if special else self._detokenizer.push(id)
+            special = id in self._tokenizer.special_ids or (id == choice.matched and position == len(choice.ids) - 1)
+            text = token_text(self._tokenizer, id) if special else self._detokenizer.push(id)
             self._length += 0 if special else len(text)
             alternatives = self.likeliest(score, self._alternatives) if self._alternatives else UNSET
             tokens.append(GeneratedToken(id, text, score.logprob, special, alternative_tokens=alternatives))
@@ -98,7 +98,7 @@ class Tokens:
         return [self.scored(id, logprob) for id, logprob in likeliest(score, count)]
 
     def scored(self, id: int, logprob: float | None) -> ScoredToken:
-        return ScoredToken(id, token_text(self._codec, id), logprob, id in self._codec.special_ids)
+        return ScoredToken(id, token_text(self._tokenizer, id), logprob, id in self._tokenizer.special_ids)
 
 
 class TGIWriter:

@@ -43,8 +43,8 @@ def tokenizer():
 
 
 def matcher_for(tokenizer, tool):
-    codec = SimpleNamespace(lark_literal=lambda mark: f"<[{tokenizer.token_to_id(mark)}]>")
-    grammar = GemmaGrammar(codec, SimpleNamespace(max_grammar_bytes=1 << 20))
+    ours = SimpleNamespace(lark_literal=lambda mark: f"<[{tokenizer.token_to_id(mark)}]>")
+    grammar = GemmaGrammar(ours, SimpleNamespace(max_grammar_bytes=1 << 20))
     lark = grammar.build(None, Answer(), Calls({"f": tool}, required=True, parallel=False), GEMMA)
     return LLMatcher(LLTokenizer(tokenizer.to_str(), eos_token=EOS), LLMatcher.grammar_from_lark(lark), log_level=0)
 

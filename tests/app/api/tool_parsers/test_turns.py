@@ -120,15 +120,15 @@ def test_a_grammar_takes_a_call_as_models_write_it_only_if_it_fits(format, requi
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(list(formats.call_marks(format)), special_tokens=True)
     marks = {mark: f"<[{id}]>" for mark, id in tokenizer.get_added_vocab().items()}
-    codec = SimpleNamespace(lark_literal=lambda mark: marks.get(mark, json.dumps(mark)))
+    ours = SimpleNamespace(lark_literal=lambda mark: marks.get(mark, json.dumps(mark)))
     settings = SimpleNamespace(max_grammar_bytes=1 << 20)
     properties = {"s": {"$ref": "#/$defs/s"}, "v": {"type": "array", "items": {"$ref": "#/$defs/n"}}}
     schema = {"properties": properties, "required": ["s"], "$defs": {"s": {"enum": ["x"]}, "n": {"type": "integer"}}}
     tools = {"f": Tool("f", parameters=schema, strict=True)}
     if format.tags:
-        grammar = XMLGrammar(codec, settings, parameters_of(tools.values()))
+        grammar = XMLGrammar(ours, settings, parameters_of(tools.values()))
     else:
-        grammar = (GemmaGrammar if format == GEMMA else TurnGrammar)(codec, settings)
+        grammar = (GemmaGrammar if format == GEMMA else TurnGrammar)(ours, settings)
     lark = LLMatcher.grammar_from_lark(grammar.build(None, Answer(), Calls(tools, required, True), format))
     fresh = LLMatcher(LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=EOS), lark, log_level=0)
 
@@ -208,5 +208,5 @@ def test_a_schema_that_stands_for_a_vast_one_is_followed_once_or_refused():
 
 @pytest.mark.parametrize(("end", "opened"), [("model\n", False), ("<|channel>thought\n", True), ("<channel|>", None)])
 def test_gemmas_prompt_may_open_or_close_its_reasoning(end, opened):
-    codec = SimpleNamespace(tokenizer=SimpleNamespace(decode=lambda *_: end))
-    assert getattr(formats.thinking("<|channel>", codec, []), "opened", None) == opened
+    ours = SimpleNamespace(backend=SimpleNamespace(decode=lambda *_: end))
+    assert getattr(formats.thinking("<|channel>", ours, []), "opened", None) == opened

@@ -11,7 +11,7 @@ KEPT = 16  # a large vocabulary takes about 100 MB
 TOKENS_PER_CHARACTER = 8  # twice the bytes of the longest
 
 
-class Tokens(NamedTuple):
+class Encoding(NamedTuple):
     """A tokenized text. Only `ids` is filled in, unless details were asked for."""
 
     ids: list[int]
@@ -29,12 +29,12 @@ class TokenizerSettings(NamedTuple):
     truncation_side: Literal["left", "right"]
 
 
-def tokenize(tokenizer: Tokenizer, text: str, special_tokens: bool, details: bool) -> Tokens:
+def tokenize(tokenizer: Tokenizer, text: str, special_tokens: bool, details: bool) -> Encoding:
     """Unlike the library's `encode`, this releases the GIL."""
     if not details:
-        return Tokens(tokenizer.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids, [], [])
+        return Encoding(tokenizer.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids, [], [])
     encoding = tokenizer.encode_batch([text], add_special_tokens=special_tokens)[0]
-    return Tokens(encoding.ids, encoding.special_tokens_mask, encoding.offsets)
+    return Encoding(encoding.ids, encoding.special_tokens_mask, encoding.offsets)
 
 
 _kept: Recent[bytes, Tokenizer] = Recent(KEPT)  # in a sandbox's process, by digest
@@ -44,7 +44,7 @@ def keep_tokenizer(digest: bytes, pipeline: bytes, splits_special_tokens: bool) 
     _kept.keep(digest, Tokenizer.from_buffer(pipeline)).encode_special_tokens = splits_special_tokens
 
 
-def tokenize_with_kept(digest: bytes, text: str, special_tokens: bool, details: bool) -> Tokens | None:
+def tokenize_with_kept(digest: bytes, text: str, special_tokens: bool, details: bool) -> Encoding | None:
     """None if this process does not have that tokenizer."""
     if digest not in _kept:
         return None

@@ -1,4 +1,4 @@
-"""The base model's codec, and those of adapters that bring text files of their own."""
+"""The base model's tokenizer, and those of adapters that bring text files of their own."""
 
 import asyncio
 import hashlib
@@ -11,33 +11,35 @@ import structlog
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.recent import Recent
-from loramux.app.tokenizer.codec import AdapterText, Codec, temporary_files_failed
+from loramux.app.tokenizer.encoding import KEPT, TokenizerSettings
+from loramux.app.tokenizer.model_tokenizer import AdapterText, ModelTokenizer, temporary_files_failed
 from loramux.app.tokenizer.own_tokenizer import BaseTokenizer, OwnTokenizer, load_own_tokenizer
 from loramux.app.tokenizer.sandbox import Sandbox
 from loramux.app.tokenizer.templates import read_templates
-from loramux.app.tokenizer.tokenizer import KEPT, TokenizerSettings
 from loramux.app.tokenizer.tokenizer_files import tokenizer_files
 
 log = structlog.get_logger()
 
-KEPT_CODECS = 32  # adapters with equal files share one, and those with equal tokenizer files share a tokenizer
+KEPT_ADAPTERS = 32  # adapters with equal files share one, and those with equal tokenizer files share a tokenizer
 
 
-class Codecs:
+class TokenizerGroup:
     def __init__(self, model_folder: Path, chat_template: str | None) -> None:
         """Raises ValueError if the base's files cannot be used."""
         try:
-            self.base = Codec(model_folder, chat_template)
+            self.base = ModelTokenizer(model_folder, chat_template)
         except OSError as error:
             raise ValueError(f"its tokenizer cannot be copied to a temporary folder ({error})") from error
         self.base.defaults.check()
         self._folder = model_folder
-        self._own: Recent[tuple[str, bool, Sandbox], asyncio.Task[Codec]] = Recent(KEPT_CODECS)
+        self._own: Recent[tuple[str, bool, Sandbox], asyncio.Task[ModelTokenizer]] = Recent(KEPT_ADAPTERS)
         self._tokenizers: Recent[bytes, tuple[OwnTokenizer | None, TokenizerSettings]] = Recent(KEPT)
         self._lock = threading.Lock()  # for changes to the last
-        self._base_tokenizer = BaseTokenizer.of(self.base.tokenizer)
+        self._base_tokenizer = BaseTokenizer.of(self.base.backend)
 
-    async def of_adapter(self, key: str, files: dict[str, bytes], has_template: bool, sandbox: Sandbox) -> Codec:
+    async def of_adapter(
+        self, key: str, files: dict[str, bytes], has_template: bool, sandbox: Sandbox
+    ) -> ModelTokenizer:
         """Equal keys mean equal files. With `has_template`, the adapter was saved with the base's template."""
         has_template = has_template and self.base.chat_template != self.base.saved_template
         if not files and not has_template:
@@ -46,12 +48,12 @@ class Codecs:
         loading = self._own.get(name) or asyncio.create_task(self._load_or_forget(name, files))
         return await asyncio.shield(self._own.keep(name, loading))
 
-    async def _load_or_forget(self, name: tuple[str, bool, Sandbox], files: dict[str, bytes]) -> Codec:
+    async def _load_or_forget(self, name: tuple[str, bool, Sandbox], files: dict[str, bytes]) -> ModelTokenizer:
         """No failure is kept, even if the requests that waited for it have gone."""
         _, has_template, sandbox = name
         load = partial(self.load, files, sandbox, has_template)
         try:
-            codec = await (sandbox.run(load) if tokenizer_files(files) else asyncio.to_thread(load))
+            own = await (sandbox.run(load) if tokenizer_files(files) else asyncio.to_thread(load))
         except Exception as error:
             self._own.pop(name, None)
             if isinstance(error, OSError):
@@ -63,18 +65,18 @@ class Codecs:
                 f"The adapter's own text files are unusable: {error}. Save them again or remove them, and register it "
                 "again.",
             ) from None
-        if codec.defaults.unsupported:  # registering refuses them, but an earlier release did not
-            log.warning("Generation settings are ignored", settings=codec.defaults.unsupported)
-        return codec
+        if own.defaults.unsupported:  # registering refuses them, but an earlier release did not
+            log.warning("Generation settings are ignored", settings=own.defaults.unsupported)
+        return own
 
-    def load(self, files: dict[str, bytes], sandbox: Sandbox, has_template: bool = False) -> Codec:
+    def load(self, files: dict[str, bytes], sandbox: Sandbox, has_template: bool = False) -> ModelTokenizer:
         """What the files leave out is the base's. Raises ValueError or Problem."""
         base = self.base
         template = read_templates(files, base.saved_template)
         if template is None:
             template = base.saved_template if has_template else base.chat_template
         tokenizer, settings = self._tokenizer(tokenizer_files(files), sandbox)
-        return Codec(self._folder, template, AdapterText(base, files, tokenizer, settings, sandbox))
+        return ModelTokenizer(self._folder, template, AdapterText(base, files, tokenizer, settings, sandbox))
 
     def _tokenizer(self, files: dict[str, bytes], sandbox: Sandbox) -> tuple[OwnTokenizer | None, TokenizerSettings]:
         if not files:

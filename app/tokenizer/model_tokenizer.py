@@ -15,6 +15,7 @@ from transformers import AutoConfig, PreTrainedTokenizerBase
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import ModelTokens, read_file, read_side_files
 from loramux.app.tokenizer import harmony
+from loramux.app.tokenizer.encoding import Encoding, TokenizerSettings, tokenize
 from loramux.app.tokenizer.generation_config import GenerationDefaults, read_generation_config
 from loramux.app.tokenizer.image_processor import read_image_scaling
 from loramux.app.tokenizer.own_tokenizer import OwnTokenizer
@@ -30,7 +31,6 @@ from loramux.app.tokenizer.templates import (
     render,
     render_confined,
 )
-from loramux.app.tokenizer.tokenizer import TokenizerSettings, Tokens, tokenize
 from loramux.app.tokenizer.tokenizer_files import laid_over, load_tokenizer
 from loramux.lora.peft.files import GENERATION
 
@@ -57,16 +57,16 @@ def temporary_files_failed(error: OSError) -> Problem:
 
 
 class AdapterText(NamedTuple):
-    """What an adapter brings to its codec."""
+    """What an adapter brings to its tokenizer."""
 
-    base: "Codec"
+    base: "ModelTokenizer"
     files: dict[str, bytes]
     tokenizer: OwnTokenizer | None  # None if it is the base's
     settings: TokenizerSettings
     sandbox: Sandbox
 
 
-class Codec:
+class ModelTokenizer:
     """Any thread may use it, but what encodes or renders can block, and so goes through `run`."""
 
     def __init__(
@@ -75,19 +75,19 @@ class Codec:
         """`chat_template` replaces the base's. Raises ValueError if the files cannot be used."""
         self._adapter = adapter
         self._own = adapter.tokenizer if adapter else None
-        self.tokenizer: Tokenizer  # names tokens and decodes them. An adapter's own encodes only through `tokenize`
+        self.backend: Tokenizer  # names tokens and decodes them. An adapter's own encodes only through `tokenize`
         self.saved_template: Templates | None  # the one in the base's files
         self.sentence_model: SentenceModel | ValueError | None  # an error if the base's has a part that is not run
         self._model: ModelTokens
         if adapter:
             files, base = adapter.files, adapter.base
             self._model, self.saved_template, self.settings = base._model, base.saved_template, adapter.settings
-            self.tokenizer = self._own.vocabulary if self._own else base.tokenizer
+            self.backend = self._own.vocabulary if self._own else base.backend
         else:
             files, self._model = read_side_files(folder), _read_model(folder)
             self.saved_template = read_templates(files)
             with laid_over(folder, {}) as staged:
-                self.tokenizer, self.settings = load_tokenizer(staged)
+                self.backend, self.settings = load_tokenizer(staged)
         assert self._model.vocab_size and self._model.hidden_size
         self.model_vocab_size, self.model_hidden_size = self._model.vocab_size, self._model.hidden_size
         self.chat_template = self.saved_template if chat_template is None else chat_template
@@ -115,7 +115,7 @@ class Codec:
         if self._own:
             self.special_ids, self._added_ids = self._own.special_ids, self._own.added_ids
         else:
-            added = self.tokenizer.get_added_tokens_decoder()
+            added = self.backend.get_added_tokens_decoder()
             self.special_ids, self._added_ids = {id for id, token in added.items() if token.special}, set(added)
         self._token_texts: dict[int, str] = {}
         self._saved: SavedTokenizer | None = None
@@ -125,7 +125,7 @@ class Codec:
             self.eos_ids.update([ids] if isinstance(ids, int) else ids or [])
         self.harmony = any(map(harmony.is_harmony, by_name(self.chat_template).values()))
         if self.harmony:
-            self.eos_ids.update(id for id in map(self.tokenizer.token_to_id, harmony.ENDINGS) if id is not None)
+            self.eos_ids.update(id for id in map(self.backend.token_to_id, harmony.ENDINGS) if id is not None)
 
     @property
     def has_own_tokenizer(self) -> bool:
@@ -139,11 +139,11 @@ class Codec:
 
     def token_text(self, id: int) -> str:
         if id not in self._token_texts:
-            self._token_texts[id] = self.tokenizer.decode([id], False)
+            self._token_texts[id] = self.backend.decode([id], False)
         return self._token_texts[id]
 
     async def tokenizer_file(self) -> str:
-        """The path of a tokenizer.json that has the added tokens too, and stays as long as this codec."""
+        """The path of a tokenizer.json that has the added tokens too, and stays as long as this tokenizer."""
         if self._adapter and not self._own:
             return await self._adapter.base.tokenizer_file()
         async with self._saving:
@@ -157,19 +157,19 @@ class Codec:
     def _for_grammars(self) -> bytes:
         if self._adapter and self._own:
             return self._own.for_grammars(self._adapter.sandbox)
-        return self.tokenizer.to_str().encode()
+        return self.backend.to_str().encode()
 
     def lark_literal(self, text: str) -> str:
         """`text` in a grammar. To llguidance, an added token that is special or looks like <this> is not text."""
-        id = self.tokenizer.token_to_id(text)
+        id = self.backend.token_to_id(text)
         if id in self.special_ids or (id in self._added_ids and text.startswith("<") and text.endswith(">")):
             return f"<[{id}]>"
         return json.dumps(text, ensure_ascii=False)
 
-    def tokenize(self, text: str, special_tokens: bool = True, details: bool = False) -> Tokens:
+    def tokenize(self, text: str, special_tokens: bool = True, details: bool = False) -> Encoding:
         if self._adapter and self._own:
             return self._own.tokenize(self._adapter.sandbox, text, special_tokens, details)
-        return tokenize(self.tokenizer, text, special_tokens, details)
+        return tokenize(self.backend, text, special_tokens, details)
 
     def encode(self, text: str, limit: int, special_tokens: bool = True) -> list[int]:
         """The text's ids, or only those of its start if these already number more than `limit`.
