@@ -17,13 +17,13 @@ from triton.runtime.errors import OutOfResources
 from benchmarks.moe_rig import FORMS, SHAPES, MoERig, Ranks, Shape
 from benchmarks.rig import DTYPE, Timer, spread
 from loramux.kernels.gemm.packing import Packed
+from loramux.kernels.moe import tuning
 from loramux.kernels.platform import Platform
-from loramux.kernels.tuning import moe
 from loramux.kernels.tuning.tables import save_table
 
 DECODING, PROMPT = 64, 512
 TURNS = 16  # inputs that are used in turn, so that a few tokens do not find their experts in the L2 cache
-LORA_LAUNCHES = [moe.ExpertLoraLaunch(*each) for each in product((128, 256), (1, 2, 4), (3, 4), (264, 528, 1056))]
+LORA_LAUNCHES = [tuning.ExpertLoraLaunch(*each) for each in product((128, 256), (1, 2, 4), (3, 4), (264, 528, 1056))]
 TIED = 1.01  # a setting must be this much faster to replace another
 
 
@@ -51,7 +51,7 @@ def candidates(rows, packed):
     row_bytes = [128] if packed or rows > 32 else [128, 256]  # a packed weight ignores it
     outputs = (64, 128) if rows <= 32 or packed else (128, 256)
     for width, size, stages in product(outputs, row_bytes, (3, 5)):
-        yield moe.GroupedGemmLaunch(
+        yield tuning.GroupedGemmLaunch(
             outputs=width, row_bytes=size, warps=8 if width * rows >= 128 * 128 else 4, stages=stages
         )
 
@@ -64,11 +64,11 @@ def race_mix(tokens, adapters):
 
 def tune(timer, rig, inputs):
     weights = rig.moe.experts.weights
-    best = default = moe.default_tiling(weights, len(inputs[0]) * rig.shape.top)
+    best = default = tuning.default_tiling(weights, len(inputs[0]) * rig.shape.top)
     least = base_time(timer, rig, inputs, best)
     for rows in [rows for rows in (16, 32, 64, 128) if default.rows // 2 <= rows <= default.rows * 2]:
         launches = list(candidates(rows, isinstance(weights.down[0].weight, Packed)))
-        tiling = moe.MoETiling(rows=rows, gate_up=launches[0], down=launches[0])
+        tiling = tuning.MoETiling(rows=rows, gate_up=launches[0], down=launches[0])
         for field in "gate_up", "down":
             times = {each: base_time(timer, rig, inputs, replace(tiling, **{field: each})) for each in launches}
             tiling, time = replace(tiling, **{field: min(times, key=times.get)}), min(times.values())
@@ -79,7 +79,7 @@ def tune(timer, rig, inputs):
 
 
 def write_entry(entry):
-    kept = [old for old in moe.tuned() if (old.shape, old.assignments) != (entry.shape, entry.assignments)]
+    kept = [old for old in tuning.tuned() if (old.shape, old.assignments) != (entry.shape, entry.assignments)]
     save_table("moe", [*kept, entry])
 
 
@@ -89,8 +89,8 @@ def measure(timer, rig, tokens, retune):
 
     def adapted_time(tiling=None):
         if tiling:
-            shape = moe.shape_of(rig.moe.experts.weights, Platform.of(rig.device).name)
-            write_entry(moe.TunedTiling(shape, tokens * rig.shape.top, tiling))
+            shape = tuning.shape_of(rig.moe.experts.weights, Platform.of(rig.device).name)
+            write_entry(tuning.TunedTiling(shape, tokens * rig.shape.top, tiling))
         return time_if_it_fits(timer, [rig.adapted(x, mix) for x in inputs])
 
     best = None

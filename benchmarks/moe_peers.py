@@ -14,8 +14,8 @@ from loramux.kernels.elementwise.quantization import quantize
 from loramux.kernels.moe.grouped_gemm import grouped_gemm
 from loramux.kernels.moe.routing import partial_logits, route
 from loramux.kernels.moe.sorting import sort_assignments
+from loramux.kernels.moe.tuning import choose_tiling
 from loramux.kernels.platform import Platform
-from loramux.kernels.tuning.moe import choose_tiling
 
 SHAPE, TOKENS, BLOCK = SHAPES["qwen3-30b"], (64, 576, 8192), 128
 

@@ -4,14 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loramux.kernels import operands
+from loramux.kernels.activations import activated
 from loramux.kernels.elementwise.quantization import new_input, row_options, store_input
 from loramux.kernels.lora.epilogue import NO_LORA, Epilogue, clear_shrunk, load_finished, open_row
 from loramux.kernels.operands import Activation, Input
 from loramux.kernels.pdl import await_inputs, pdl_options
 
 GATE_COLUMNS = 1024  # for a thread block
-LIMIT, STEEPNESS = tl.constexpr(operands.LIMIT), tl.constexpr(operands.STEEPNESS)
 
 
 def activate(y: Tensor, activation: Activation, fp8: bool) -> Input:
@@ -36,18 +35,6 @@ def gate(x: Tensor, gates: Tensor, silu: bool) -> Tensor:
         **pdl_options(x.device),
     )  # fmt: skip
     return out
-
-
-@triton.jit
-def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
-        x = gate * tl.sigmoid(gate) * up
-    elif ACTIVATION == "clamped":
-        gate = tl.minimum(gate, LIMIT)
-        x = gate * tl.sigmoid(STEEPNESS * gate) * (tl.clamp(up, -LIMIT, LIMIT) + 1)
-    else:  # (1 + tanh(z)) / 2 is sigmoid(2z), and the first constant is twice the root of 2 over pi
-        x = gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
-    return x
 
 
 @triton.jit(do_not_specialize=["linear", "next_linear"])

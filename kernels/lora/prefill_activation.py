@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loramux.kernels.elementwise.activation import activated
+from loramux.kernels.activations import activated
 from loramux.kernels.lora.lookup import BIAS, GAIN, RANK, RANK_STEP, SLICE_FIELDS, SLICES, locate, read_field
 from loramux.kernels.lora.prefill_tiles import MOST_RANKS, PrefillTile, load_low_rank
 from loramux.kernels.lora.sgmv import (

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loramux.kernels.elementwise.activation import activated
+from loramux.kernels.activations import activated
 from loramux.kernels.elementwise.quantization import new_input, row_options, store_input
 from loramux.kernels.lora.epilogue import NO_LORA, Epilogue
 from loramux.kernels.moe.grouped_gemm import grouped_gemm
@@ -18,11 +18,11 @@ from loramux.kernels.moe.lora import expert_lora, has_pair
 from loramux.kernels.moe.operands import Experts, among_held
 from loramux.kernels.moe.routing import partial_logits, route
 from loramux.kernels.moe.sorting import sort_assignments
+from loramux.kernels.moe.tuning import INVARIANT_TILING, MoETiling, choose_tiling
 from loramux.kernels.operands import Input
 from loramux.kernels.pdl import await_inputs, pdl_options
 from loramux.kernels.platform import Platform
 from loramux.kernels.streams import Side, fork, rejoin
-from loramux.kernels.tuning.moe import INVARIANT_TILING, MoETiling, choose_tiling
 
 SUMMED = 512  # columns to a thread block
 

@@ -16,9 +16,9 @@ from loramux.kernels.gemm.packing import Packed
 from loramux.kernels.gemm.weight_only import _dequantize, _layout
 from loramux.kernels.moe.operands import Stack
 from loramux.kernels.moe.sorting import EXPERT, LENGTH, START, TILE_FIELDS, ExpertTiles
+from loramux.kernels.moe.tuning import GroupedGemmLaunch
 from loramux.kernels.operands import Input
 from loramux.kernels.pdl import await_inputs, pdl_options
-from loramux.kernels.tuning.moe import GroupedGemmLaunch
 
 TOGETHER = 8  # tiles whose thread blocks run side by side, so that an expert's long run shares its reads of the weight
 REORDERED = 1024  # inputs to a thread block

@@ -14,7 +14,7 @@ from loramux.kernels.lora import table
 from loramux.kernels.lora.epilogue import HEADER
 from loramux.kernels.lora.lookup import FIRST, RANK, SCALE, SLICE_FIELDS, SLICES, A, B, locate, read_field
 from loramux.kernels.moe.sorting import EXPERT, LENGTH, START, TILE_FIELDS, ExpertTiles
-from loramux.kernels.tuning.moe import ExpertLoraLaunch
+from loramux.kernels.moe.tuning import ExpertLoraLaunch
 
 MOST_PARTS = 4
 FEW_RANKS = tl.constexpr(16)  # at a time. An adapter with more takes twice as many, in blocks of half the width

@@ -22,11 +22,10 @@ pytest.importorskip("triton", reason="Triton has no build for this platform")
 from benchmarks.moe_rig import FORMS, MoERig, Ranks, Shape, random_stack
 from loramux.kernels.elementwise.quantization import quantize
 from loramux.kernels.lora import tiles
-from loramux.kernels.moe import fused
+from loramux.kernels.moe import fused, tuning
 from loramux.kernels.moe.grouped_gemm import grouped_gemm
 from loramux.kernels.moe.routing import partial_logits, route
 from loramux.kernels.moe.sorting import sort_assignments
-from loramux.kernels.tuning import moe
 from tests.support.kernels.arena import place, segments_of
 from tests.support.kernels.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
 
@@ -121,7 +120,7 @@ def test_each_block_has_its_own_scales(height):
         chosen, counts = torch.rand(5, 3).topk(2).indices.int(), torch.zeros(2, dtype=torch.int32)
     rounded, y = quantize(x, 128), normal(10, 256)
     assert_near(Input(rounded.values.view(-1, 128), rounded.scales.flatten()), x.view(-1, 128))
-    launch = moe.GroupedGemmLaunch(
+    launch = tuning.GroupedGemmLaunch(
         outputs=2 * height if height > 16 else 64, row_bytes=128, warps=8 if height == 128 else 4, stages=3
     )
     grouped_gemm(rounded, chosen, (stack,), y, sort_assignments(chosen, 3, counts, height)[0], launch)
@@ -192,9 +191,9 @@ def test_a_whole_layer_with_shared_experts_against_the_torch_backend(tmp_path):
 
 def test_a_table_serves_only_its_own_card_and_shape(monkeypatch):
     weights = make_rig("fp8").moe.experts.weights
-    default = moe.default_tiling(weights, 8)
+    default = tuning.default_tiling(weights, 8)
     own = replace(default, rows=64)
-    monkeypatch.setattr(moe, "tuned", lambda: [moe.TunedTiling(moe.shape_of(weights, "card"), 8, own)])
-    assert moe.choose_tiling(weights, 2, "card") == moe.choose_tiling(weights, 32, "card") == own
-    assert moe.choose_tiling(weights, 33, "card") == moe.choose_tiling(weights, 8, "other") == default
-    assert moe.choose_tiling(make_rig("int8").moe.experts.weights, 8, "card") == default
+    monkeypatch.setattr(tuning, "tuned", lambda: [tuning.TunedTiling(tuning.shape_of(weights, "card"), 8, own)])
+    assert tuning.choose_tiling(weights, 2, "card") == tuning.choose_tiling(weights, 32, "card") == own
+    assert tuning.choose_tiling(weights, 33, "card") == tuning.choose_tiling(weights, 8, "other") == default
+    assert tuning.choose_tiling(make_rig("int8").moe.experts.weights, 8, "card") == default
