@@ -1,1 +1,4 @@
-"""HTTP routes: one module a protocol, all giving the same internal request."""
+"""The HTTP API.
+
+Each part imports only those after it: app, protocols, http, metrics, serving, tool_parsers, auth, limits.
+"""

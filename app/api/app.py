@@ -2,44 +2,39 @@
 
 from typing import Any
 
-from litestar import Litestar, Router
+from litestar import Litestar
 from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 
-from loramux.app.api.auth.access import ADMIN, Access
+from loramux.app.api.auth.access import OPEN, Access
 from loramux.app.api.http.access_log import AccessLog
-from loramux.app.api.http.context import current_context
 from loramux.app.api.http.errors import answer_error
 from loramux.app.api.http.schema import openapi_config
 from loramux.app.api.metrics.routes import monitoring_router
-from loramux.app.api.protocols.admin import admin_router
+from loramux.app.api.metrics.usage import UsageMetrics
 from loramux.app.api.protocols.routes import protocol_routers
+from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.service import Service
 from loramux.app.console.routes import console_routes
 
 
 def create_app(service: Service) -> AccessLog:
-    keys = Access(service.settings)
+    keys, usage = Access(service.settings), UsageMetrics(service.settings.max_adapter_labels, service.registry.has_seen)
 
     async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
-        access, visit = handler.opt.get("access"), current_context.get()
-        connection.scope["state"]["caller"] = visit.caller = caller = keys.identify(connection, access)
-        visit.uses_model = access is None and connection.scope.get("method") == "POST"
+        access, context = handler.opt.get("access"), current_context.get()
+        connection.scope["state"]["caller"] = context.caller = caller = keys.identify(connection, access)
+        context.uses_model = access is None and connection.scope.get("method") == "POST"
         keys.check(caller, access)
         if access not in ("open", "metrics"):
             service.check_ready()
 
     app = Litestar(
-        [
-            monitoring_router(service),
-            Router("/", route_handlers=[admin_router(service)], opt=ADMIN),
-            *protocol_routers(service),
-            *console_routes(),
-        ],
+        [monitoring_router(service, usage), *protocol_routers(service), *console_routes(OPEN)],
         guards=[guard],
         exception_handlers={Exception: answer_error},
         openapi_config=openapi_config(),
         request_max_body_size=None,  # each route bounds its own
         logging_config=None,
     )
-    return AccessLog(app, service)
+    return AccessLog(app, service, usage)

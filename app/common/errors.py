@@ -16,3 +16,11 @@ class Problem(Exception):
 
     def __str__(self) -> str:
         return self.detail
+
+
+def invalid(detail: str) -> Problem:
+    return Problem("invalid_request", detail)
+
+
+def not_supported(detail: str) -> Problem:
+    return Problem("not_supported", detail)

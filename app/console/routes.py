@@ -6,7 +6,6 @@ from pathlib import Path
 from litestar import Response, get
 from litestar.handlers import HTTPRouteHandler
 
-from loramux.app.api.auth.access import OPEN
 from loramux.app.common.errors import Problem
 from loramux.lora.peft.files import CONFIG, PICKLE, SAFETENSORS, SIDE_FILE
 
@@ -29,18 +28,18 @@ HEADERS = {
 }
 
 
-def console_routes() -> list[HTTPRouteHandler]:
+def console_routes(opt: dict[str, str]) -> list[HTTPRouteHandler]:
     """Register these after any Router that has POST /: it brings an OPTIONS handler, and Litestar refuses a second."""
     files = {path.name: path.read_bytes() for path in STATIC.iterdir() if path.suffix in MEDIA_TYPES}
     page = files.pop("index.html")
     names = {"config": CONFIG, "weights": [SAFETENSORS, PICKLE], "side": SIDE_FILE.pattern}
     files["adapter-files.js"] = f"export default {json.dumps(names)};".encode()  # the page uploads only these
 
-    @get("/", opt=OPEN, include_in_schema=False)
+    @get("/", opt=opt, include_in_schema=False)
     async def index() -> Response[bytes]:
         return Response(page, media_type=MEDIA_TYPES[".html"], headers=HEADERS)
 
-    @get("/console/{name:str}", opt=OPEN, include_in_schema=False)
+    @get("/console/{name:str}", opt=opt, include_in_schema=False)
     async def file(name: str) -> Response[bytes]:
         if name not in files:
             raise Problem("no_such_route", f"The console has no file {name[:100]!r}. Its page is GET /.")

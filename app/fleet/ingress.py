@@ -11,8 +11,8 @@ from litestar.connection import ASGIConnection
 
 from loramux.app.api.auth.access import Access
 from loramux.app.api.http.body import client_timeout
-from loramux.app.api.http.buffers import Buffers
 from loramux.app.api.http.errors import details, headers_of, status_of
+from loramux.app.api.serving.buffers import Buffers
 from loramux.app.api.serving.service import SHUTTING_DOWN
 from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings

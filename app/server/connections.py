@@ -8,7 +8,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from loramux.app.api.http.buffers import Buffers
+from loramux.app.api.serving.buffers import Buffers
 from loramux.app.common.settings import Settings
 
 MAX_HEAD = 64 << 10  # bytes of a request's line and headers

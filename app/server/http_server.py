@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import structlog
 import uvicorn
 
-from loramux.app.api.http.buffers import Buffers
+from loramux.app.api.serving.buffers import Buffers
 from loramux.app.common.settings import Settings
 from loramux.app.server.connections import Connection, Connections
 

@@ -1,1 +1,1 @@
-"""Who calls, what a key may do, and how much."""
+"""Who calls, and what a key may do."""

@@ -20,6 +20,8 @@ OPERATOR, NOBODY = Caller("admin", "admin"), Caller("", prefixes=())
 
 
 class Access:
+    """Finds a request's caller by its key, and checks that its role reaches the route."""
+
     def __init__(self, settings: Settings) -> None:
         self._gateway_metrics, self._has_admin = settings.gateway_metrics, has_admin(settings.keys)
         self._callers = {hashed(os.fsencode(key.key)): caller_of(name, key) for name, key in settings.keys.items()}

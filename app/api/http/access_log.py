@@ -10,8 +10,9 @@ from typing import Any
 import structlog
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from loramux.app.api.http.context import RequestContext, current_context
+from loramux.app.api.metrics.usage import UsageMetrics
 from loramux.app.api.serving.choice import Prompt
+from loramux.app.api.serving.context import RequestContext, current_context
 from loramux.app.api.serving.request import Chat
 from loramux.app.api.serving.service import Service
 from loramux.app.registry.store.ids import MAX_ID
@@ -25,49 +26,56 @@ LOGGED_ADAPTERS = 16
 
 
 class AccessLog:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._usage, self._buffers = app, service.usage, service.buffers
+    """ASGI middleware that opens the request context, and logs and counts the request at its end."""
+
+    def __init__(self, app: ASGIApp, service: Service, usage: UsageMetrics) -> None:
+        self._app, self._usage, self._open, self._buffers = app, usage, service.open_requests, service.buffers
         self._detail = service.settings.log_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope["headers"]).get(ID_HEADER, b"")
-        visit = RequestContext(given.decode() if GIVEN_ID.fullmatch(given) else secrets.token_hex(16), self._buffers)
+        context = RequestContext(given.decode() if GIVEN_ID.fullmatch(given) else secrets.token_hex(16), self._buffers)
 
         def sending(message: Any) -> Awaitable[None]:  # no coroutine, as every token passes here
-            if not visit.status:
-                visit.status = message["status"]
-                message["headers"] = [*message["headers"], (ID_HEADER, visit.id.encode())]
+            if not context.status:
+                context.status = message["status"]
+                message["headers"] = [*message["headers"], (ID_HEADER, context.id.encode())]
             return send(message)
 
-        token = current_context.set(visit)
-        self._usage.open.add(visit)
-        with structlog.contextvars.bound_contextvars(request_id=visit.id):
+        token = current_context.set(context)
+        self._open.add(context)
+        with structlog.contextvars.bound_contextvars(request_id=context.id):
             try:
                 await self._app(scope, receive, sending)
             except BaseException as error:
                 if not isinstance(error, asyncio.CancelledError):  # such as a panic in Rust, which uvicorn answers
-                    visit.status, visit.refusal = visit.status or 500, "internal_error"
+                    context.status, context.refusal = context.status or 500, "internal_error"
                 raise
             finally:
                 current_context.reset(token)  # a connection can keep this context for as long as it lives
-                visit.release()
+                context.release()
                 route = scope.get("path_template", "")  # the path itself could hold anything, even a key
-                self._usage.end(visit, route)
-                if self._detail != "none" and (route not in POLLED or visit.status not in (200, 503)):
-                    log.info("Request", method=scope.get("method"), route=route, **self._describe(visit))
+                self._open.remove(context)
+                self._usage.end(context, route)
+                if self._detail != "none" and (route not in POLLED or context.status not in (200, 503)):
+                    log.info("Request", method=scope.get("method"), route=route, **self._describe(context))
 
-    def _describe(self, visit: RequestContext) -> dict[str, Any]:
+    def _describe(self, context: RequestContext) -> dict[str, Any]:
         """The caller's own text goes in lists, whose items both formats escape."""
-        line: dict[str, Any] = {"status": visit.status, "outcome": visit.outcome, "ms": since(visit, time.monotonic())}
-        if visit.caller and visit.caller.name:
-            line["caller"] = visit.caller.name
-        named = [visit.changed] if visit.changed else [id for asked in visit.requests for id, _ in asked.adapters]
-        if generation := visit.generation:
+        line: dict[str, Any] = {
+            "status": context.status,
+            "outcome": context.outcome,
+            "ms": since(context, time.monotonic()),
+        }
+        if context.caller and context.caller.name:
+            line["caller"] = context.caller.name
+        named = [context.changed] if context.changed else [id for asked in context.requests for id, _ in asked.adapters]
+        if generation := context.generation:
             named = [f"{id}@{version}" for prompt in generation.prompts for id, version in prompt.versions]
             line["reply_id"] = generation.id
             if generation.first_output:
-                line["first_token_ms"] = since(visit, generation.first_output)
-            totals = map(sum, zip((0, 0, 0, 0), *visit.counted.values(), strict=True))
+                line["first_token_ms"] = since(context, generation.first_output)
+            totals = map(sum, zip((0, 0, 0, 0), *context.counted.values(), strict=True))
             line["prompt_tokens"], line["cached_tokens"], line["generated_tokens"], _ = totals
             if self._detail == "prompts":
                 line["prompts"] = [as_sent(prompt) for prompt in generation.prompts]
@@ -82,5 +90,5 @@ def as_sent(prompt: Prompt) -> object:
     return input.messages if isinstance(input, Chat) else input if isinstance(input, str) else prompt.input_ids
 
 
-def since(visit: RequestContext, moment: float) -> float:
-    return round(1000 * (moment - visit.started), 1)
+def since(context: RequestContext, moment: float) -> float:
+    return round(1000 * (moment - context.started), 1)

@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 from litestar import Request
 
-from loramux.app.api.http.context import current_context
-from loramux.app.common.errors import Problem
+from loramux.app.api.serving.context import current_context
+from loramux.app.common.errors import Problem, invalid
 from loramux.app.common.settings import Settings
 from loramux.base_model.utf8 import decode_utf8
 
@@ -38,9 +38,9 @@ async def read_json(request: AnyRequest, type: type[T], settings: Settings) -> T
 async def read_body(request: AnyRequest, settings: Settings) -> bytes:
     """Return a body that is within the limits of size and shape."""
     if CHOOSES_ADAPTER.search(request.scope["query_string"]):
-        raise Problem("invalid_request", "The URL's query is not read. Name the adapter in the JSON body.")
+        raise invalid("The URL's query is not read. Name the adapter in the JSON body.")
     limit = settings.max_body_bytes
-    size, chunks, visit = 0, [], current_context.get()
+    size, chunks, context = 0, [], current_context.get()
     declared = int(request.headers.get("content-length", 0))
     async with client_timeout(settings, "The body"):
         while max(size, declared) <= limit:
@@ -49,7 +49,7 @@ async def read_body(request: AnyRequest, settings: Settings) -> bytes:
                 raise Problem("client_gone", "The connection closed before the body ended.")
             size += len(message["body"])
             if size <= limit:
-                visit.hold(len(message["body"]))
+                context.hold(len(message["body"]))
                 chunks.append(message["body"])
             if not message["more_body"]:
                 break
@@ -82,9 +82,9 @@ def check_shape(json: bytes, what: str, settings: Settings) -> None:
     depth, containers = json_shape(json) if openers > deepest else (openers, openers)
     if depth > deepest:
         raise Problem("json_too_deep", f"{what} nests more than {deepest} deep. Flatten it, or raise --max-json-depth.")
-    visit = current_context.get()
-    visit.containers += containers
-    if visit.containers > MAX_CONTAINERS:
+    context = current_context.get()
+    context.containers += containers
+    if context.containers > MAX_CONTAINERS:
         raise Problem("body_too_large", f"The body has more than {MAX_CONTAINERS:,} arrays and objects. Send fewer.")
 
 
@@ -105,7 +105,7 @@ def decode_json(body: bytes, type: type[T]) -> T:
     try:
         return msgspec.json.decode(body, type=type)
     except msgspec.ValidationError as error:
-        raise Problem("invalid_request", f"{shorten(str(error))}. GET /schema lists the fields.") from None
+        raise invalid(f"{shorten(str(error))}. GET /schema lists the fields.") from None
     except msgspec.DecodeError as error:
         raise Problem("malformed_json", describe_malformed(body, str(error))) from None
 

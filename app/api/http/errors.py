@@ -9,7 +9,7 @@ from litestar import Request, Response
 from litestar.exceptions import HTTPException
 from msgspec import Struct
 
-from loramux.app.api.http.context import current_context
+from loramux.app.api.serving.context import current_context
 from loramux.app.common.errors import Problem
 
 log = structlog.get_logger()

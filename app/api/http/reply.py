@@ -5,15 +5,13 @@ and a client that reads slowly gets all that has piled up in one event.
 """
 
 import asyncio
-from collections.abc import Iterable
-from typing import Protocol
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 
+from loramux.app.api.http.writer import ReplyWriter
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
-from loramux.app.api.serving.limits import check_prompt_logprobs
-from loramux.app.api.serving.pooling import shape_embedding
+from loramux.app.api.serving.prompts import check_prompt_logprobs
 from loramux.app.common.errors import Problem
 
 JSON = [(b"content-type", b"application/json")]
@@ -22,35 +20,19 @@ EVENT_STREAM = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # nginx would hold the events back
 ]
-DONE = b"[DONE]"
 GONE = Problem("client_gone", "The client closed the connection.")
 
 
-class Writer(Protocol):
-    """A protocol's side of a reply, as JSON."""
-
-    def events(self, choice: Choice) -> Iterable[bytes]:
-        """What is new in the choice since the last call."""
-
-    def ending(self) -> Iterable[bytes]:
-        """The events after all others."""
-
-    def whole(self) -> bytes:
-        """The finished generation."""
-
-    def error(self, problem: Problem) -> bytes:
-        """The event that ends a stream which has failed."""
-
-
-async def reply(generation: Generation, writer: Writer, stream: bool, receive: Receive) -> ASGIApp:
+async def reply(writer: ReplyWriter, stream: bool, receive: Receive) -> ASGIApp:
     """Raises a Problem that comes before the first event, so that it can still have its own status."""
+    generation = writer.generation
     watcher = asyncio.create_task(cancel_on_disconnect(generation, receive))
     try:
         if stream:
             check_prompt_logprobs(generation.prompts, stream)
         changed = await generation.changes()
-        while generation.unfinished and not stream:
-            await generation.changes()
+        if not stream:
+            await generation.finished()
     except BaseException:
         watcher.cancel()
         generation.fail(GONE)
@@ -59,10 +41,10 @@ async def reply(generation: Generation, writer: Writer, stream: bool, receive: R
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if stream:
-                await send_events(generation, writer, changed, send)
+                await send_events(writer, changed, send)
             else:  # it can have millions of entries
                 body = await asyncio.to_thread(writer.whole) if is_large(generation.choices) else writer.whole()
-                await send_whole(generation.shared.expand(body), send)
+                await send_whole(writer.shared.expand(body), send)
         finally:
             watcher.cancel()
             generation.fail(GONE)
@@ -74,20 +56,10 @@ async def finished(generation: Generation, receive: Receive) -> list[Choice]:
     """For a route that answers once the whole generation has ended."""
     watcher = asyncio.create_task(cancel_on_disconnect(generation, receive))
     try:
-        while generation.unfinished:
-            await generation.changes()
+        return await generation.finished()
     finally:
         watcher.cancel()
         generation.fail(GONE)
-    if generation.prompts[0].request.pooling:
-        await asyncio.to_thread(shape_embeddings, generation.choices)  # an adapter's Dense modules can be large
-    return generation.choices
-
-
-def shape_embeddings(choices: list[Choice]) -> None:
-    for choice in choices:
-        assert choice.embedding is not None and choice.prompt.request.pooling
-        choice.embedding = shape_embedding(choice.embedding, choice.prompt.request.pooling)
 
 
 async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None:
@@ -98,7 +70,7 @@ async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None
 
 def is_large(choices: list[Choice]) -> bool:
     scores = (
-        (len(each.scores) + len(each.prompt_scores)) * (1 + each.prompt.sampling.top_logprobs) for each in choices
+        (len(each.scores) + len(each.prompt.scores)) * (1 + each.prompt.sampling.top_logprobs) for each in choices
     )
     return len(choices) + sum(scores) > 1000
 
@@ -115,8 +87,8 @@ async def send_pieces(pieces: list[bytes], send: Send, more: bool) -> None:
         await send({"type": "http.response.body", "body": piece, "more_body": more or left < 0})
 
 
-async def send_events(generation: Generation, writer: Writer, changed: dict[Choice, None], send: Send) -> None:
-    started = False
+async def send_events(writer: ReplyWriter, changed: dict[Choice, None], send: Send) -> None:
+    generation, started = writer.generation, False
     while True:
         # No await comes between `changes` and these two lines, or a choice could end without its last event.
         body = b"".join([b"data: %b\n\n" % event for choice in changed for event in writer.events(choice)])
@@ -126,11 +98,11 @@ async def send_events(generation: Generation, writer: Writer, changed: dict[Choi
             await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
         if last:
             break
-        await send_pieces(generation.shared.expand(body), send, more=True)
+        await send_pieces(writer.shared.expand(body), send, more=True)
         try:
             changed = await generation.changes()
         except Problem as problem:
             body = b"data: %b\n\n" % writer.error(problem)
             break
     body += b"".join([b"data: %b\n\n" % event for event in writer.ending()])
-    await send_pieces(generation.shared.expand(body), send, more=False)
+    await send_pieces(writer.shared.expand(body), send, more=False)

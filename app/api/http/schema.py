@@ -1,7 +1,7 @@
 """GET /schema. Routes read their own bodies, to bound them, so Litestar has to be told what those are."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, get_type_hints
 
 import msgspec
 from litestar import Request, Router
@@ -14,6 +14,7 @@ from litestar.routes import HTTPRoute
 
 from loramux.app.api.http.errors import ProblemDetails, details
 
+Types = Sequence[Any]
 API_VERSION = "1"
 UPLOAD = {
     "type": "object",
@@ -21,23 +22,11 @@ UPLOAD = {
 }
 
 
-class Documented(NamedTuple):
-    takes: Sequence[Any] = ()
-    gives: Sequence[Any] = ()
-    streams: bool = False
-    errors: Sequence[Any] = ()
-    uploads: bool = False
-
-
 def documented(
-    takes: Sequence[Any] = (),
-    gives: Sequence[Any] = (),
-    streams: bool = False,
-    errors: Sequence[Any] = (),
-    uploads: bool = False,
+    takes: Types = (), gives: Types = (), streams: bool = False, errors: Types = (), uploads: bool = False
 ) -> dict[str, Any]:
     """For a route's `opt`: the types of its bodies, of replies that it writes itself, and of `answer_as` errors."""
-    return {"documented": Documented(takes, gives, streams, errors, uploads)}
+    return {"takes": takes, "gives": gives, "streams": streams, "errors": errors, "uploads": uploads}
 
 
 class CompletedSchema(JsonRenderPlugin):
@@ -54,23 +43,23 @@ class CompletedSchema(JsonRenderPlugin):
 
 
 def complete(operation: dict[str, Any], opt: dict[str, Any], known: dict[str, Any]) -> None:
-    def content(types: Sequence[Any], media_type: str = "application/json") -> dict[str, Any]:
+    def content(types: Types, media_type: str = "application/json") -> dict[str, Any]:
         if not types:
             return {}
         schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
         known.update(components)
         return {media_type: {"schema": {"anyOf": schemas} if len(schemas) > 1 else schemas[0]}}
 
-    route, responses = opt.get("documented", Documented()), operation["responses"]
-    if route.takes:
-        upload = {"multipart/form-data": {"schema": UPLOAD}} if route.uploads else {}
-        operation["requestBody"] = {"required": True, "content": content(route.takes) | upload}
-    if route.gives or route.streams:
-        events: dict[str, Any] = {"text/event-stream": {}} if route.streams else {}
-        responses["200"] = {"description": "The reply.", "content": content(route.gives) | events}
-    if route.uploads:
+    route, responses = documented() | opt, operation["responses"]
+    if route["takes"]:
+        upload = {"multipart/form-data": {"schema": UPLOAD}} if route["uploads"] else {}
+        operation["requestBody"] = {"required": True, "content": content(route["takes"]) | upload}
+    if route["gives"] or route["streams"]:
+        events: dict[str, Any] = {"text/event-stream": {}} if route["streams"] else {}
+        responses["200"] = {"description": "The reply.", "content": content(route["gives"]) | events}
+    if route["uploads"]:
         responses["201"] = responses["200"] | {"description": "The id is new."}
-    errors = [get_type_hints(opt.get("shape", details))["return"], *route.errors]
+    errors = [get_type_hints(opt.get("shape", details))["return"], *route["errors"]]
     problems = [error for error in errors if isinstance(error, type) and issubclass(error, ProblemDetails)]
     others = [error for error in errors if error not in problems]
     responses.pop("400", None)  # Litestar's own shape, which is never sent

@@ -13,6 +13,7 @@ from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
 from loramux.app.api.auth.access import METRICS, NOBODY, OPEN
 from loramux.app.api.auth.callers import caller
 from loramux.app.api.metrics.gauges import gateway_metrics, replica_metrics
+from loramux.app.api.metrics.usage import UsageMetrics
 from loramux.app.api.serving.service import Service
 
 EXPOSITION = "text/plain; version=0.0.4"
@@ -60,8 +61,8 @@ class Collected:
         return self.families
 
 
-def monitoring_router(service: Service) -> Router:
-    engine, registry, usage = service.engine, service.registry, service.usage
+def monitoring_router(service: Service, usage: UsageMetrics) -> Router:
+    engine, registry = service.engine, service.registry
     rendering = asyncio.Lock()
 
     @route("/health", http_method=["GET", "HEAD"], opt=OPEN)
@@ -80,7 +81,7 @@ def monitoring_router(service: Service) -> Router:
     async def status(request: Request[Any, Any, Any]) -> Status | OwnStatus:
         """The model, and how busy this replica is."""
         asking = caller(request)
-        usage.catch_up()
+        usage.catch_up(service.open_requests)
         counted = list(usage.totals.values()) if asking.sees_all else [usage.totals[asking]]
         own: dict[str, Any] = {
             "model": service.settings.served_model_name,
@@ -121,7 +122,7 @@ def monitoring_router(service: Service) -> Router:
         if caller(request) is NOBODY:
             return Response(render(gateway_metrics(service)), media_type=EXPOSITION)
         async with rendering:  # thousands of samples take too long for the event loop
-            usage.catch_up()
+            usage.catch_up(service.open_requests)
             state = [*gateway_metrics(service), *replica_metrics(service), *PROCESS_COLLECTOR.collect()]
             text = await asyncio.to_thread(render, chain(state, usage.registry.collect()))
         return Response(text, media_type=EXPOSITION)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
 from loramux.app.api.auth.callers import Caller
-from loramux.app.api.http.context import RequestContext
+from loramux.app.api.serving.context import RequestContext
 from loramux.app.api.serving.request import GenerationRequest
 
 BASE, MIX, UNKNOWN, OTHER = "(base)", "(mix)", "(unknown)", "(other)"  # no id has a bracket
@@ -29,11 +29,12 @@ class Totals:
     generated_tokens: int = 0
 
 
-class Usage:
+class UsageMetrics:
+    """The Prometheus counters and histograms of requests, with a bounded number of adapter labels."""
+
     def __init__(self, max_labels: int, is_registered: Callable[[str], bool]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        self.open: set[RequestContext] = set()
         self.totals: defaultdict[Caller, Totals] = defaultdict(Totals)
         self._max_labels, self._is_registered = max_labels, is_registered
         self._labelled: OrderedDict[Labels, float] = OrderedDict()  # when each was last used, oldest first
@@ -51,7 +52,7 @@ class Usage:
             counter("prompt_tokens", "Tokens of prompts, once for each sequence.", *by),
             counter("cached_tokens", "Those prompt tokens that the prefix cache held.", *by),
             counter("generated_tokens", "New tokens.", *by),
-            counter("accepted_tokens", "Those new tokens that right guesses gained.", *by),
+            counter("accepted_tokens", "Those new tokens that were accepted draft tokens.", *by),
         )
         self._latencies = (
             histogram("first_token_seconds", "Until the first token.", FIRST_TOKEN),
@@ -59,46 +60,45 @@ class Usage:
             histogram("request_seconds", "Until a request has succeeded.", WHOLE),
         )
 
-    def catch_up(self) -> None:
-        for visit in self.open:
-            self._count_tokens(visit)
+    def catch_up(self, open_requests: set[RequestContext]) -> None:
+        for context in open_requests:
+            self._count_tokens(context)
 
-    def end(self, visit: RequestContext, route: str) -> None:
-        self.open.remove(visit)
-        self._replies.labels(route, visit.status).inc()
-        caller, generation = visit.caller, visit.generation
-        if not (caller and visit.uses_model):
+    def end(self, context: RequestContext, route: str) -> None:
+        self._replies.labels(route, context.status).inc()
+        caller, generation = context.caller, context.generation
+        if not (caller and context.uses_model):
             return
-        self._count_tokens(visit)
+        self._count_tokens(context)
         self.totals[caller].requests += 1
-        names = {self._name(caller, request) for request in visit.requests} or {UNKNOWN}
+        names = {self._name(caller, request) for request in context.requests} or {UNKNOWN}
         labels = self._labels(caller, names.pop() if len(names) == 1 else MIX)
-        self._requests.labels(*labels, visit.outcome).inc()
+        self._requests.labels(*labels, context.outcome).inc()
         if not (generation and generation.first_output):
             return
         now, (first, between, whole) = time.monotonic(), self._latencies
-        first.labels(*labels).observe(generation.first_output - visit.started)
-        if visit.outcome == "ok":
-            whole.labels(*labels).observe(now - visit.started)
+        first.labels(*labels).observe(generation.first_output - context.started)
+        if context.outcome == "ok":
+            whole.labels(*labels).observe(now - context.started)
             if (gaps := max(len(choice.ids) for choice in generation.choices) - 1) > 0:
-                between.labels(*labels).observe(((visit.generated or now) - generation.first_output) / gaps)
+                between.labels(*labels).observe(((context.generated or now) - generation.first_output) / gaps)
 
-    def _count_tokens(self, visit: RequestContext) -> None:
-        if not (visit.caller and visit.generation):
+    def _count_tokens(self, context: RequestContext) -> None:
+        if not (context.caller and context.generation):
             return
-        totals = self.totals[visit.caller]
-        for choice in visit.generation.choices:
+        totals = self.totals[context.caller]
+        for choice in context.generation.choices:
             if not (choice.ids or choice.finish):
                 continue
-            before = visit.counted.get(choice, (0, 0, 0, 0))
+            before = context.counted.get(choice, (0, 0, 0, 0))
             cached = max(choice.cached_tokens, before[1])
             now = len(choice.prompt.input_ids), cached, len(choice.ids), choice.accepted_tokens
             if now == before:
                 continue
-            visit.counted[choice] = now
+            context.counted[choice] = now
             totals.prompt_tokens += now[0] - before[0]
             totals.generated_tokens += now[2] - before[2]
-            labels = self._labels(visit.caller, self._name(visit.caller, choice.prompt.request))
+            labels = self._labels(context.caller, self._name(context.caller, choice.prompt.request))
             for counter, new, old in zip(self._tokens, now, before, strict=True):
                 counter.labels(*labels).inc(new - old)
 

@@ -9,11 +9,12 @@ from litestar.exceptions import InternalServerException
 from litestar.params import Parameter
 from msgspec import Meta, Struct
 
+from loramux.app.api.auth.access import ADMIN
 from loramux.app.api.auth.callers import caller
 from loramux.app.api.http.body import AnyRequest, client_timeout, path_after, read_json
 from loramux.app.api.http.schema import documented
 from loramux.app.api.serving.service import Service
-from loramux.app.common.errors import Problem
+from loramux.app.common.errors import Problem, invalid
 from loramux.app.common.settings import Settings
 from loramux.app.registry.sources.limits import too_large
 from loramux.app.registry.sources.upload import FRAMING
@@ -63,11 +64,8 @@ def admin_router(service: Service) -> Router:
     settings = service.settings
 
     async def change(request: AnyRequest) -> tuple[AdapterRecord, bool]:
-        id, if_match, adapters = (
-            path_after(request, "/adapters/"),
-            _if_match(request),
-            service.adapters(caller(request)),
-        )
+        id, if_match = path_after(request, "/adapters/"), _if_match(request)
+        adapters = service.adapters(caller(request))
         (media_type, options), create_only = request.content_type, _create_only(request)
         if media_type.lower() == "multipart/form-data":
             if (request.content_length or 0) > settings.max_adapter_bytes + FRAMING:
@@ -78,12 +76,12 @@ def admin_router(service: Service) -> Router:
             case PutAdapter(source=str(source), version=None, pinned=pinned):
                 return await adapters.put(id, source, pinned, if_match, create_only)
             case _ if create_only:
-                raise Problem("invalid_request", "If-None-Match is for a new id. Give `source`, or upload files.")
+                raise invalid("If-None-Match is for a new id. Give `source`, or upload files.")
             case PutAdapter(source=None, version=int(version), pinned=pinned):
                 return await adapters.roll_back(id, version, pinned, if_match), False
             case PutAdapter(source=None, version=None, pinned=bool(pinned)):
                 return await adapters.set_pinned(id, pinned, if_match), False
-        raise Problem("invalid_request", "Give either `source` or `version`, or only `pinned`, or upload files.")
+        raise invalid("Give either `source` or `version`, or only `pinned`, or upload files.")
 
     @put("/{id:path}", request_max_body_size=None, opt=documented(takes=[PutAdapter], uploads=True))
     async def put_adapter(request: AnyRequest, id: str) -> Response[AdapterRecord]:
@@ -112,4 +110,6 @@ def admin_router(service: Service) -> Router:
         """Delete every version. Running requests finish."""
         await service.adapters(caller(request)).delete(path_after(request, "/adapters/"), _if_match(request))
 
-    return Router("/admin/adapters", route_handlers=[put_adapter, list_adapters, get_adapter, delete_adapter])
+    return Router(
+        "/admin/adapters", route_handlers=[put_adapter, list_adapters, get_adapter, delete_adapter], opt=ADMIN
+    )

@@ -5,14 +5,13 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from loramux.app.api.http.errors import details
-from loramux.app.api.http.reply import DONE
-from loramux.app.api.protocols.conversation import Messages, image_urls, template_messages
-from loramux.app.api.protocols.spelling import token_text
-from loramux.app.api.protocols.translation import encode, likeliest
+from loramux.app.api.http.writer import ReplyWriter, encode
+from loramux.app.api.protocols.shared.conversation import Messages, image_urls, template_messages
+from loramux.app.api.protocols.shared.tokens import likeliest, token_text
 from loramux.app.api.serving.choice import Choice, Prompt
 from loramux.app.api.serving.generation import Generation
-from loramux.app.api.serving.request import Chat, GenerationRequest, Options, invalid
-from loramux.app.common.errors import Problem
+from loramux.app.api.serving.request import Chat, GenerationRequest, Options
+from loramux.app.common.errors import Problem, invalid
 from loramux.app.common.messages import Logprob
 from loramux.app.common.settings import Settings
 
@@ -86,39 +85,34 @@ def translate(body: GenerateBody, settings: Settings) -> GenerationRequest:
     return GenerationRequest(input=inputs[0], adapters=adapters, options=body)
 
 
-class NativeWriter:
+class NativeWriter(ReplyWriter):
     def __init__(self, generation: Generation, body: GenerateBody) -> None:
-        self._generation = generation
+        super().__init__(generation)
         self._mixed = body.adapters is not None
         self._many = len(generation.choices) > 1
-        self._read = [(0, 0)] * len(generation.choices)  # ids and pieces
 
     def events(self, choice: Choice) -> list[bytes]:
         return [encode(self._news(choice))]
 
-    def ending(self) -> list[bytes]:
-        return [DONE]
-
     def whole(self) -> bytes:
-        replies = [self._news(choice) for choice in self._generation.choices]
+        replies = [self._news(choice) for choice in self.generation.choices]
         return encode(replies if self._many else replies[0])
 
     def error(self, problem: Problem) -> bytes:
-        return encode({"id": self._generation.id, "error": details(problem)})
+        return encode({"id": self.generation.id, "error": details(problem)})
 
     def _news(self, choice: Choice) -> GenerateReply:
-        ids, pieces = self._read[choice.index]
-        self._read[choice.index] = len(choice.ids), len(choice.pieces)
-        reply = GenerateReply(id=self._generation.id, text="".join(choice.pieces[pieces:]), output_ids=choice.ids[ids:])
+        start, text = choice.read()
+        reply = GenerateReply(id=self.generation.id, text=text, output_ids=choice.ids[start:])
         prompt, sampling = choice.prompt, choice.prompt.sampling
         if self._many:
             reply.index = choice.index
         if sampling.logprobs:
-            reply.output_logprobs = [score.logprob for score in choice.scores[ids:]]
+            reply.output_logprobs = [score.logprob for score in choice.scores[start:]]
             if sampling.top_logprobs:
-                reply.top_logprobs = [alternatives(score, prompt) for score in choice.scores[ids:]]
-        if sampling.prompt_logprobs and not ids:
-            once, scores = self._generation.shared.once, prompt.scores
+                reply.top_logprobs = [alternatives(score, prompt) for score in choice.scores[start:]]
+        if sampling.prompt_logprobs and not start:
+            once, scores = self.shared.once, prompt.scores
             reply.prompt_logprobs = once(prompt, "logprobs", lambda: [None, *(score.logprob for score in scores)])
             if sampling.top_logprobs:
                 reply.prompt_top_logprobs = once(

@@ -9,10 +9,13 @@ from loramux.app.api.http.body import AnyRequest, decode_json, read_body
 from loramux.app.api.http.errors import answer_as
 from loramux.app.api.http.reply import reply
 from loramux.app.api.http.schema import documented
-from loramux.app.api.protocols import native
+from loramux.app.api.protocols.admin import admin_router
+from loramux.app.api.protocols.native import GenerateBody, GenerateReply, NativeWriter, translate
 from loramux.app.api.protocols.openai.routes import openai_router
-from loramux.app.api.protocols.sglang import generate as sglang
-from loramux.app.api.protocols.sglang.routes import sglang_routers
+from loramux.app.api.protocols.sglang import bodies as sglang_bodies
+from loramux.app.api.protocols.sglang import errors as sglang_errors
+from loramux.app.api.protocols.sglang import routes as sglang_routes
+from loramux.app.api.protocols.sglang.writer import SGLangReply
 from loramux.app.api.protocols.tgi import bodies as tgi_bodies
 from loramux.app.api.protocols.tgi import errors as tgi_errors
 from loramux.app.api.protocols.tgi import routes as tgi_routes
@@ -22,45 +25,36 @@ from loramux.app.api.protocols.vllm import vllm_router
 from loramux.app.api.serving.service import Service
 
 SHAPES = documented(
-    takes=[native.GenerateBody, sglang.SGLangBody, tgi_bodies.TGIBody],
-    gives=[
-        native.GenerateReply,
-        list[native.GenerateReply],
-        sglang.SGLangReply,
-        list[sglang.SGLangReply],
-        TGIReply,
-    ],
+    takes=[GenerateBody, sglang_bodies.SGLangBody, tgi_bodies.TGIBody],
+    gives=[GenerateReply, list[GenerateReply], SGLangReply, list[SGLangReply], TGIReply],
     streams=True,
-    errors=[sglang.SGLangError, tgi_errors.TGIError],
+    errors=[sglang_errors.SGLangError, tgi_errors.TGIError],
 )
 
 
 def protocol_routers(service: Service) -> list[Router]:
-    settings = service.settings
-
     @post("/generate", status_code=200, opt=SHAPES)
     async def generate(request: AnyRequest) -> ASGIApp:
         """Generate with the base model, an adapter or a mix. A body with SGLang's or TGI's fields gets their reply."""
-        content = await read_body(request, settings)
+        content = await read_body(request, service.settings)
         names = decode_json(content, dict[str, Raw]).keys()
         if names.isdisjoint(("prompt", "messages")):
-            if not names.isdisjoint(sglang.OWN_FIELDS):
-                answer_as(request, sglang.error_body)
-                theirs = sglang.read_generate(content)
-                generation = await service.generate(sglang.translate(theirs, settings), caller(request))
-                return await reply(generation, sglang.SGLangWriter(generation, theirs), theirs.stream, request.receive)
+            if not names.isdisjoint(sglang_bodies.OWN_FIELDS):
+                answer_as(request, sglang_errors.error_body)
+                return await sglang_routes.generate(service, request, content)
             if not names.isdisjoint(tgi_bodies.OWN_FIELDS):
                 answer_as(request, tgi_errors.error_body)
                 return await tgi_routes.generate(service, request, content)
-        body = decode_json(content, native.GenerateBody)
-        generation = await service.generate([native.translate(body, settings)], caller(request))
-        return await reply(generation, native.NativeWriter(generation, body), bool(body.stream), request.receive)
+        body = decode_json(content, GenerateBody)
+        generation = await service.generate([translate(body, service.settings)], caller(request))
+        return await reply(NativeWriter(generation, body), bool(body.stream), request.receive)
 
     return [
+        admin_router(service),
         Router("/", route_handlers=[generate]),
         openai_router(service),
         vllm_router(service),
-        *sglang_routers(service),
+        *sglang_routes.sglang_routers(service),
         tgi_routes.tgi_router(service),
         tokens_router(service),
     ]

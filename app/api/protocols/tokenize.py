@@ -13,17 +13,18 @@ from loramux.app.api.auth.callers import Caller, caller
 from loramux.app.api.http.body import AnyRequest, decode_json, read_body, read_json
 from loramux.app.api.http.errors import answer_as, errors_as
 from loramux.app.api.http.schema import documented
-from loramux.app.api.protocols.conversation import Messages
+from loramux.app.api.limits import check_ids
 from loramux.app.api.protocols.openai.chat import Templated
 from loramux.app.api.protocols.openai.errors import error_body, openai_codes
 from loramux.app.api.protocols.openai.models import Named
-from loramux.app.api.protocols.spelling import token_text
+from loramux.app.api.protocols.shared.conversation import Messages
+from loramux.app.api.protocols.shared.fields import batch, refuse_unsupported
+from loramux.app.api.protocols.shared.tokens import token_text
 from loramux.app.api.protocols.tgi import errors as tgi
 from loramux.app.api.protocols.tgi.bodies import Parameters, TGIBody
-from loramux.app.api.protocols.translation import batch, refuse_unsupported
-from loramux.app.api.serving.request import GenerationRequest, Options, check_ids, invalid
+from loramux.app.api.serving.request import GenerationRequest, Options
 from loramux.app.api.serving.service import Service
-from loramux.app.common.errors import Problem
+from loramux.app.common.errors import Problem, invalid
 from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
 
 CONTEXTS = 4  # callers count tokens to learn by how much a text is too long, so the limit is this many contexts
@@ -150,7 +151,7 @@ def tokens_router(service: Service) -> Router:
         with openai_codes():
             async with admitted(caller(request), body.adapters(base)) as (tokenizer, limit):
                 if isinstance(input, Chat):
-                    rows = [(await service.chats.encode(input, tokenizer, limit)).ids]
+                    rows = [(await service.prompts.encode_chat(input, tokenizer, limit)).ids]
                     check_size(len(rows[0]), limit)
                 else:
                     rows = await tokenizer.run(

@@ -8,7 +8,7 @@ from loramux.app.api.auth.callers import caller
 from loramux.app.api.http.body import AnyRequest, read_json
 from loramux.app.api.http.errors import errors_as, status_of
 from loramux.app.api.http.schema import documented
-from loramux.app.api.protocols.translation import Ignored
+from loramux.app.api.protocols.shared.fields import Ignored
 from loramux.app.api.serving.service import Service
 from loramux.app.common.errors import Problem
 

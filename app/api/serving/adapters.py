@@ -12,8 +12,8 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from loramux.app.api.auth.callers import Caller
-from loramux.app.api.http.context import current_context
 from loramux.app.api.serving.admission import Admission
+from loramux.app.api.serving.context import current_context
 from loramux.app.common.errors import Problem
 from loramux.app.registry.changes import Change, IfMatch, unknown_adapter
 from loramux.app.registry.registry import Lease, Registry
@@ -26,6 +26,8 @@ Record = TypeVar("Record", bound=AdapterRecord)
 
 
 class Adapters:
+    """One caller's view of the registry."""
+
     def __init__(self, registry: Registry, admission: Admission, caller: Caller) -> None:
         self._registry, self._admission, self._caller = registry, admission, caller
 

@@ -8,17 +8,21 @@ from contextlib import contextmanager
 from functools import cache
 
 from loramux.app.api.auth.callers import Caller
-from loramux.app.api.auth.quota import Quota, Ticket
-from loramux.app.api.http.context import current_context
+from loramux.app.api.limits import check_limit, check_total
+from loramux.app.api.serving.context import current_context
+from loramux.app.api.serving.quota import Quota, Ticket
 from loramux.app.api.serving.request import GenerationRequest
 from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
 
+MAX_NAMED_TOKENS = 2**20  # several vocabularies for one prompt, or 2,048 ids for each of 512
 PLACE = 64  # sequences of one request that count as one against --max-queue. A choice that waits costs little
 
 
 class Admission:
+    """Lets requests in, within --max-queue and their keys' quotas."""
+
     def __init__(self, settings: Settings, engine: EngineClient) -> None:
         self._settings, self._engine = settings, engine
         self.sequences = 0  # admitted, and not yet ended by the engine
@@ -32,12 +36,12 @@ class Admission:
 
     @contextmanager
     def admit(self, caller: Caller, requests: list[GenerationRequest]) -> Iterator[Ticket]:
-        visit, quota = current_context.get(), self.quota(caller)
-        visit.requests = requests
+        context, quota = current_context.get(), self.quota(caller)
+        context.requests = requests
         count = sum(request.sequences for request in requests)
         self._check_room(caller.tenant)
         quota.tokens.check()
-        quota.enter(ticket := Ticket(visit, count))
+        quota.enter(ticket := Ticket(context, count))
         self.sequences += count
         self._add_places(caller.tenant, places := -(-count // PLACE))
         try:
@@ -45,7 +49,7 @@ class Admission:
         finally:
             self.sequences -= ticket.unended
             self._add_places(caller.tenant, -places)
-            visit.generated = time.monotonic()
+            context.generated = time.monotonic()
             asyncio.get_running_loop().call_soon(quota.leave, ticket)  # once its last token has been folded in
 
     def end_sequence(self, ticket: Ticket) -> None:
@@ -74,3 +78,16 @@ class Admission:
         self._places[tenant] += places
         if not self._places[tenant]:
             del self._places[tenant]
+
+
+def check_limits(requests: list[GenerationRequest], settings: Settings) -> None:
+    """All that can be refused before any adapter is loaded or any text is tokenized."""
+    check_limit(sum(request.sequences for request in requests), "choices (`n`)", settings, "max_choices")
+    named = 0
+    for request in requests:
+        options = request.options
+        check_limit(len(request.adapters), "`adapters`", settings, "max_mixed_adapters")
+        check_limit(len(options.stops), "`stop` strings", settings, "max_stop_strings")
+        check_limit(options.top_logprobs or 0, "`top_logprobs`", settings, "max_top_logprobs")
+        named += len(options.logit_bias or ()) + len(options.stop_token_ids or ())
+    check_total(named, "ids in `logit_bias` and `stop_token_ids`", MAX_NAMED_TOKENS)

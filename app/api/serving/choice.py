@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loramux.app.api.serving.request import Chat, GenerationRequest
+from loramux.app.api.tool_parsers.turn import Turn
 from loramux.app.common.messages import Grammar, HostAdapter, Logprob, Output, PlacedImage
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.tokenizer.detokenizer import Detokenizer, StopStrings
@@ -29,6 +30,7 @@ class Prompt:
     cache_salt: str
     grammar: Grammar | None = None
     images: list[PlacedImage] = field(default_factory=list)
+    turn: Turn | None = None
     scores: list[Logprob] = field(default_factory=list)  # of its tokens, filled in before any choice's first output
 
     @property
@@ -37,9 +39,15 @@ class Prompt:
         options = self.request.options
         return [*options.stops, *(() if options.ignore_eos or self.grammar else self.tokenizer.defaults.stop_strings)]
 
+    @property
+    def skipped_ids(self) -> set[int]:
+        """The tokens that the reply's text leaves out."""
+        ids = set() if self.request.options.skip_special_tokens is False else self.tokenizer.special_ids
+        return ids - set(map(self.tokenizer.backend.token_to_id, self.turn.marks)) if self.turn else ids
+
 
 class Choice:
-    """One sequence. Its lists only grow, so a reader needs only to remember how far it has read."""
+    """One sequence of a reply. The engine's outputs are added by `take`, and the reply's writer gets them by `read`."""
 
     def __init__(self, index: int, prompt: Prompt) -> None:
         self.index = index
@@ -47,32 +55,28 @@ class Choice:
         self.ids: list[int] = []
         self.pieces: list[str] = []  # of the text
         self.scores: list[Logprob] = []
-        self.prompt_scores = prompt.scores  # one list for all the prompt's choices
-        self.embedding: NDArray[np.float32] | None = None
+        self.embedding: NDArray[np.float32] = np.empty(0, np.float32)
         self.cached_tokens = 0
-        self.accepted_tokens = 0  # right guesses, each of which added a token to its step
+        self.accepted_tokens = 0  # accepted draft tokens
         self.finish: Literal["stop", "length"] | None = None
         self.matched: str | int | None = None  # the string or token that stopped it
+        self._ids_read = self._pieces_read = 0
         self._stops = StopStrings(stops) if (stops := prompt.stops) else None
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
         """Made for the first token, so that thousands of waiting choices cost little."""
         prompt = self.prompt
-        options, tokenizer = prompt.request.options, prompt.tokenizer
-        skipped = set() if options.skip_special_tokens is False else tokenizer.special_ids
-        if prompt.request.kept_tokens:
-            skipped = skipped - set(map(tokenizer.backend.token_to_id, prompt.request.kept_tokens()))
         # A chat's reply is a text of its own, but a regex has counted the space that such a text may lose.
         chat, regex = prompt.request.input, prompt.grammar and prompt.grammar.kind == "regex"
         alone = isinstance(chat, Chat) and not (chat.continue_final_message or regex)
-        return Detokenizer(tokenizer.backend, skipped, () if alone else prompt.input_ids)
+        return Detokenizer(prompt.tokenizer.backend, prompt.skipped_ids, () if alone else prompt.input_ids)
 
     def take(self, output: Output) -> None:
         if output.cached_tokens:
             self.cached_tokens = output.cached_tokens
         if output.embedding:
-            self.embedding = np.frombuffer(output.embedding, np.float32)  # as pooled, until `finished` shapes it
+            self.embedding = np.frombuffer(output.embedding, np.float32)  # as pooled, until the Generation shapes it
         stop_token, before = output.finish == "stop", len(self.ids)
         for token in output.tokens[:-1] if stop_token else output.tokens:
             self.ids.append(token)
@@ -92,6 +96,12 @@ class Choice:
             self.accepted_tokens += len(self.ids) - before - 1
         if output.scores:
             self.scores += output.scores[: len(self.ids) - len(self.scores)]
+
+    def read(self) -> tuple[int, str]:
+        """What is new since the last call: the position of its first token, and its text."""
+        start, text = self._ids_read, "".join(self.pieces[self._pieces_read :])
+        self._ids_read, self._pieces_read = len(self.ids), len(self.pieces)
+        return start, text
 
     @property
     def matched_text(self) -> str:

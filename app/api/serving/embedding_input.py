@@ -6,14 +6,13 @@ A model that sentence-transformers saved gets what its `encode()` does. Any othe
 import math
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
-from loramux.app.api.protocols.translation import truncated
 from loramux.app.api.serving.pooling import Pooling
-from loramux.app.api.serving.request import invalid
-from loramux.app.common.errors import Problem
+from loramux.app.api.serving.truncation import Truncation
+from loramux.app.common.errors import invalid, not_supported
 from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
 from loramux.app.tokenizer.sentence_model import SentenceModel
 
@@ -40,8 +39,7 @@ def prepare_embedding(
     def tokenize(text: str | list[int], special: bool) -> list[int]:
         if count is None:
             return text if isinstance(text, list) else tokenizer.encode(text, max_context, special)
-        keep: Literal["first", "last"] = "last" if side == "left" else "first"
-        return truncated(text, count, keep, special, 0)(tokenizer, max_context)
+        return Truncation(count, "left" if side == "left" else "right").encode(text, special, tokenizer, max_context)
 
     start = 0
     if isinstance(input, list):
@@ -69,7 +67,7 @@ def _sentence_model(tokenizer: ModelTokenizer, asked: Pooling) -> SentenceModel 
         return tokenizer.sentence_model
     if asked.method is None:
         detail = f"The base's sentence-transformers modules cannot be run: {tokenizer.sentence_model}."
-        raise Problem("not_supported", f"{detail} Give `pooling` on /v1/embeddings to do without them.")
+        raise not_supported(f"{detail} Give `pooling` on /v1/embeddings to do without them.")
     return None
 
 

@@ -10,8 +10,8 @@ from itertools import islice
 
 import structlog
 
-from loramux.app.api.protocols.shared_json import SharedJson
 from loramux.app.api.serving.choice import Choice, Prompt
+from loramux.app.api.serving.pooling import shape_embedding
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import EngineRequest, Output
 from loramux.app.engine.client import EngineClient, as_problem
@@ -31,7 +31,6 @@ class Generation:
         each = (prompt for prompt in prompts for _ in range(prompt.request.sequences))
         self.choices = [Choice(index, prompt) for index, prompt in enumerate(each)]
         self.unfinished = len(self.choices)
-        self.shared = SharedJson()
         self.problem: Problem | None = None
         self.first_output = 0.0  # when it came, by time.monotonic
         self._engine, self._on_end = engine, on_end
@@ -42,7 +41,7 @@ class Generation:
         self._first_id = id = min(self._in_engine)
         self._held = held.pop_all()
         for prompt in prompts:
-            engine.submit(_submit(prompt, id, self._first_id, tenant), self._receive)
+            engine.submit(_engine_request(prompt, id, self._first_id, tenant), self._receive)
             id += prompt.request.sequences
 
     async def changes(self) -> dict[Choice, None]:
@@ -55,11 +54,19 @@ class Generation:
         changed, self._changed = self._changed, {}
         return changed
 
+    async def finished(self) -> list[Choice]:
+        """Wait until all choices have ended."""
+        while self.unfinished:
+            await self.changes()
+        if self.prompts[0].request.pooling:
+            await asyncio.to_thread(self._shape_embeddings)  # an adapter's Dense modules can be large
+        return self.choices
+
     def fail(self, problem: Problem) -> None:
         """Cancel whatever still runs. Without effect on a request that has ended."""
         if self.unfinished and not self.problem:
             self.problem = problem
-            for id in sorted(self._in_engine, reverse=True):  # those that wait first, or they would take the seats
+            for id in sorted(self._in_engine, reverse=True):  # those that wait first, or they would take the slots
                 self._engine.cancel(id)
             self._wake()
 
@@ -92,12 +99,17 @@ class Generation:
         self._changed[choice] = None
         self._wake()
 
+    def _shape_embeddings(self) -> None:
+        for choice in self.choices:
+            if pooling := choice.prompt.request.pooling:
+                choice.embedding = shape_embedding(choice.embedding, pooling)
+
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
 
-def _submit(prompt: Prompt, id: int, group: int, tenant: str) -> EngineRequest:
+def _engine_request(prompt: Prompt, id: int, group: int, tenant: str) -> EngineRequest:
     pooling = prompt.request.pooling
     return EngineRequest(
         id=id,

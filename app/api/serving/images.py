@@ -10,9 +10,9 @@ from contextlib import ExitStack
 import msgspec
 from PIL import Image
 
-from loramux.app.api.http.context import current_context
+from loramux.app.api.limits import check_limit
+from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.image_files import ImageFile, decode_image, open_image
-from loramux.app.api.serving.limits import check_limit
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import ForgetPixels, Pixels, PlacedImage, Sight
 from loramux.app.common.settings import Settings
@@ -32,6 +32,8 @@ class ModelInput(msgspec.Struct):
 
 
 class Images:
+    """Checks and decodes the images of chats, and keeps their pixels in the engine while requests use them."""
+
     def __init__(self, settings: Settings, engine: EngineClient) -> None:
         self.sight: Sight | None = None  # known once started
         self._settings, self._engine = settings, engine
@@ -66,7 +68,7 @@ class Images:
         encoded.ids.extend(ids[done:])
         return encoded
 
-    async def show(self, images: dict[int, ImageFile], salt: str, held: ExitStack) -> list[PlacedImage]:
+    async def send(self, images: dict[int, ImageFile], salt: str, held: ExitStack) -> list[PlacedImage]:
         """Decode them, and leave their pixels with the engine until `held` closes."""
         if not images:
             return []
@@ -107,9 +109,9 @@ def _check_places(chat: Chat, places: int, token: str) -> None:
 
 def _hold_memory(size: int) -> None:
     """A small file can hold many pixels, so those count with the bodies of open requests."""
-    visit = current_context.get()
-    assert visit.caller
-    if size > (room := visit.buffers.most(visit.caller) - visit.body_bytes):
+    context = current_context.get()
+    assert context.caller
+    if size > (room := context.buffers.most(context.caller) - context.body_bytes):
         detail = f"Decoded, the images take {size:,} bytes, and the request has room for {room:,}."
         raise Problem("image_too_large", f"{detail} Send fewer or smaller ones, or raise --max-buffered-bytes.")
-    visit.hold(size)
+    context.hold(size)

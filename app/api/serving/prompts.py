@@ -1,34 +1,36 @@
 """From one internal request to a prompt for the engine: its tokens, sampling parameters, grammar and images."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 
 from msgspec.structs import replace
 
 from loramux.app.api.auth.callers import Caller
-from loramux.app.api.serving.chats import Chats
+from loramux.app.api.limits import check_ids, check_total
 from loramux.app.api.serving.choice import Prompt
 from loramux.app.api.serving.constraints import resolve_grammar
 from loramux.app.api.serving.embedding_input import prepare_embedding
 from loramux.app.api.serving.images import Images, ModelInput
-from loramux.app.api.serving.request import (
-    Chat,
-    GenerationRequest,
-    check_ids,
-    fit_context,
-    last_match,
-    resolve_sampling,
-)
+from loramux.app.api.serving.request import Chat, GenerationRequest
+from loramux.app.api.serving.sampling import fit_context, resolve_sampling
+from loramux.app.api.tool_parsers.grammar import Constraint
+from loramux.app.api.tool_parsers.history import fitted
+from loramux.app.api.tool_parsers.turn import resolve_turn
 from loramux.app.common.settings import Settings
 from loramux.app.registry.registry import Lease
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
+MAX_PROMPT_LOGPROBS = 2**22  # 20 alternatives at each of 128K tokens fit
+MAX_STREAMED_LOGPROBS = 2**18  # of prompts: a stream's events are written on the event loop
 INLINE_CHARACTERS = 512  # tokenizing up to this many costs about as much as a trip to a thread
 
 
 class Prompts:
-    def __init__(self, settings: Settings, base: ModelTokenizer, chats: Chats, images: Images) -> None:
-        self._settings, self._base, self._chats, self._images = settings, base, chats, images
+    """Prepares requests for the engine: it renders, tokenizes and checks them."""
+
+    def __init__(self, settings: Settings, base_vocab: int, images: Images) -> None:
+        self._settings, self._base_vocab, self._images = settings, base_vocab, images
 
     async def prepare(
         self,
@@ -40,44 +42,60 @@ class Prompts:
         held: ExitStack,
         max_context: int,
     ) -> Prompt:
-        if request.pooling:
-            request = await _for_embedding(request, tokenizer, max_context)
-        base_vocab = self._base.model_vocab_size
+        if request.pooling or request.truncation:
+            request = await _as_ids(request, tokenizer, max_context)
         encoded = await self._tokenize(request, tokenizer, max_context)
-        ids = encoded.ids
+        ids, options, settings = encoded.ids, request.options, self._settings
         max_new_tokens = fit_context(request, len(ids), tokenizer, max_context)
 
-        adapter, start, vocab_size = None, 0, base_vocab
+        adapter, start, vocab_size = None, 0, self._base_vocab
         if lease:
             # An aLoRA adapter acts from its last invocation on, and not at all without one.
             match = last_match(ids, lease.invocation_tokens) if lease.invocation_tokens else 0
             if match is not None:
                 adapter, start, vocab_size = lease.adapter, match, lease.vocab_size
         check_ids(ids, "The prompt", vocab_size)
-        check_ids(ids[:start], "The prompt before the adapter's invocation", base_vocab)
-        sampling = resolve_sampling(request, len(ids), max_new_tokens, tokenizer, vocab_size, self._settings)
-        grammar = await resolve_grammar(request, ids, tokenizer, vocab_size, prompts, self._settings)
-        versions, salt = lease.versions if lease else [], caller.cache_salt(request.options.cache_salt)
-        placed = await self._images.show(encoded.images, salt, held)
-        return Prompt(request, ids, sampling, tokenizer, vocab_size, versions, adapter, start, salt, grammar, placed)
+        check_ids(ids[:start], "The prompt before the adapter's invocation", self._base_vocab)
+        sampling = resolve_sampling(request, len(ids), max_new_tokens, tokenizer, vocab_size, settings)
+        turn, answer = None, Constraint(options.json_schema, options.regex)
+        if request.turn and isinstance(request.input, Chat):
+            turn = resolve_turn(request.turn, answer, request.input, ids, tokenizer, settings)
+        grammar = await resolve_grammar(options, turn, tokenizer, vocab_size, prompts, settings)
+        versions, salt = lease.versions if lease else [], caller.cache_salt(options.cache_salt)
+        placed = await self._images.send(encoded.images, salt, held)
+        return Prompt(
+            request, ids, sampling, tokenizer, vocab_size, versions, adapter, start, salt, grammar, placed, turn
+        )
+
+    async def encode_chat(self, chat: Chat, tokenizer: ModelTokenizer, limit: int) -> ModelInput:
+        """As with `ModelTokenizer.encode`, more ids than `limit` may be only a start."""
+        self._images.check(chat)
+
+        def encode() -> ModelInput:
+            text = tokenizer.render(fitted(chat, tokenizer))
+            return self._images.place(chat, tokenizer.encode(text, limit, special_tokens=False), tokenizer, limit)
+
+        return await tokenizer.run(encode, renders=True)
 
     async def _tokenize(self, request: GenerationRequest, tokenizer: ModelTokenizer, max_context: int) -> ModelInput:
         input = request.input
-        if callable(input):
-            return ModelInput(await tokenizer.run(partial(input, tokenizer, max_context)))
         if isinstance(input, list):
             return ModelInput(input)
         if isinstance(input, Chat):
-            return await self._chats.encode(input, tokenizer, max_context)
+            return await self.encode_chat(input, tokenizer, max_context)
         encode = partial(tokenizer.encode, input, max_context, request.add_special_tokens)
         return ModelInput(encode() if _is_quick(input, tokenizer) else await tokenizer.run(encode))
 
 
-async def _for_embedding(request: GenerationRequest, tokenizer: ModelTokenizer, max_context: int) -> GenerationRequest:
-    """The same request, as token ids and with all of its pooling given."""
-    input = request.input
-    assert request.pooling and isinstance(input, str | list)
-    prepare = partial(prepare_embedding, input, request.pooling, request.add_special_tokens, tokenizer, max_context)
+async def _as_ids(request: GenerationRequest, tokenizer: ModelTokenizer, max_context: int) -> GenerationRequest:
+    """The same request, as the token ids that its truncation leaves, or that its pooling takes."""
+    input, special = request.input, request.add_special_tokens
+    assert not isinstance(input, Chat)
+    if request.truncation:
+        encode = partial(request.truncation.encode, input, special, tokenizer, max_context)
+        return replace(request, input=await tokenizer.run(encode))
+    assert request.pooling
+    prepare = partial(prepare_embedding, input, request.pooling, special, tokenizer, max_context)
     quick = _is_quick(input, tokenizer) and not tokenizer.sentence_model
     ids, pooling = prepare() if quick else await tokenizer.run(prepare, renders=bool(tokenizer.sentence_model))
     return replace(request, input=ids, pooling=pooling)
@@ -85,3 +103,18 @@ async def _for_embedding(request: GenerationRequest, tokenizer: ModelTokenizer, 
 
 def _is_quick(input: str | list[int], tokenizer: ModelTokenizer) -> bool:
     return isinstance(input, list) or (len(input) <= INLINE_CHARACTERS and not tokenizer.has_own_tokenizer)
+
+
+def check_prompt_logprobs(prompts: Iterable[Prompt], stream: bool = False) -> None:
+    scored = (prompt for prompt in prompts if prompt.sampling.prompt_logprobs)
+    total = sum(len(each.input_ids) * (1 + each.sampling.top_logprobs) for each in scored)
+    what = "logprobs of prompts and their alternatives" + (" to stream" if stream else "")
+    check_total(total, what, MAX_STREAMED_LOGPROBS if stream else MAX_PROMPT_LOGPROBS)
+
+
+def last_match(ids: list[int], pattern: list[int]) -> int | None:
+    """Where the last occurrence of `pattern` starts."""
+    for start in range(len(ids) - len(pattern), -1, -1):
+        if ids[start] == pattern[0] and ids[start : start + len(pattern)] == pattern:
+            return start
+    return None

@@ -1,23 +1,17 @@
-"""The internal request, which every protocol is translated to, and its translation for the engine."""
+"""The internal request, as plain data. Every protocol is translated to it."""
 
-import random
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from loramux.app.api.serving.pooling import Pooling
-from loramux.app.common.errors import Problem
-from loramux.app.common.sampling_params import SamplingParams
-from loramux.app.common.settings import Settings
+from loramux.app.api.serving.truncation import Truncation
+from loramux.app.api.tool_parsers.turn import TurnSpec
 from loramux.app.tokenizer.generation_config import GenerationDefaults
 from loramux.app.tokenizer.model_tokenizer import Chat as Chat
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
-T = TypeVar("T")
-
 DEFAULT_NEW_TOKENS = 256
-GREEDY_BELOW = 1e-5  # logits divided by less can overflow
 
 # Protocols declare their fields with these, so that an error names the field as the caller spelt it.
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -33,7 +27,11 @@ Stop = Annotated[str, Meta(min_length=1, max_length=1024)]  # matching costs its
 
 
 class Options(Struct, kw_only=True, forbid_unknown_fields=True):
-    """How to generate. None is the model's default."""
+    """How to generate. None is the model's default.
+
+    A sampler option enters here, and `sampling.resolve_sampling` passes it on to the engine. POST /generate then takes
+    it, and so does each of OpenAI's and SGLang's bodies that declares a field of the same name.
+    """
 
     max_new_tokens: Count | None = None
     min_new_tokens: Count | None = None
@@ -65,16 +63,17 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class GenerationRequest(Struct, kw_only=True):
-    input: str | list[int] | Chat | Callable[[ModelTokenizer, int], list[int]]  # given the context length
+    """One prompt, with the adapters that it runs on and how to generate from it or embed it."""
+
+    input: str | list[int] | Chat
     adapters: list[tuple[str, float]]  # ID or ID@VERSION, and weight. None of them is the base model
     options: Options
     default_new_tokens: int = DEFAULT_NEW_TOKENS  # if neither the caller nor the model says; cut to fit the context
     add_special_tokens: bool = True  # to a text; a chat's template writes its own
     model_defaults: bool = True  # the model's sampling defaults fill in the options. Its constraints always hold
     samples_by_default: bool = False  # even if the model does not say `do_sample`
-    kept_tokens: Callable[[], tuple[str, ...]] | None = None  # special ones that a parser needs. Asked after `grammar`
-    # In llguidance's Lark. A function gets the tokenizer of the version that will run, and the prompt's ids.
-    grammar: str | Callable[[ModelTokenizer, list[int]], str | None] | None = None
+    truncation: Truncation | None = None  # of a text or of ids
+    turn: TurnSpec | None = None  # for a chat whose reply is to be split into reasoning, text and tool calls
     pooling: Pooling | None = None  # asks for an embedding in place of tokens
 
     @property
@@ -83,103 +82,3 @@ class GenerationRequest(Struct, kw_only=True):
 
     def defaults(self, tokenizer: ModelTokenizer) -> GenerationDefaults:
         return tokenizer.defaults if self.model_defaults else GenerationDefaults()
-
-
-def invalid(detail: str) -> Problem:
-    return Problem("invalid_request", detail)
-
-
-def check_ids(ids: list[int], what: str, vocab_size: int) -> None:
-    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
-        wrong = next(id for id in ids if not 0 <= id < vocab_size)
-        raise invalid(f"{what} has the token id {wrong}, and this model's ids run from 0 to {vocab_size - 1}.")
-
-
-def fit_context(request: GenerationRequest, prompt_tokens: int, tokenizer: ModelTokenizer, max_context: int) -> int:
-    """The most tokens to generate."""
-    if not prompt_tokens:
-        raise invalid("The prompt has no tokens. Send at least one.")
-    asked, room = 0 if request.pooling else request.options.max_new_tokens, max_context - prompt_tokens
-    needed = asked if asked is not None else request.options.min_new_tokens or 1
-    if needed > room:
-        field = "max_new_tokens" if asked is not None else "min_new_tokens"
-        # LiteLLM and LangChain know an overflow by these words.
-        detail = f"The prompt is too long: this model's maximum context length is {max_context} tokens"
-        if room >= 0:  # a longer prompt is not tokenized to its end
-            detail += f", so the prompt's {prompt_tokens} leave room for {room} new ones, not {needed}"
-        remedy = f"Shorten the prompt, or lower `{field}`." if room > 0 else "Shorten the prompt."
-        raise Problem("prompt_too_long", f"{detail}. {remedy}")
-    if asked is not None:
-        return asked
-    return max(needed, min(room, _default_length(request, prompt_tokens, tokenizer)))
-
-
-def _default_length(request: GenerationRequest, prompt_tokens: int, tokenizer: ModelTokenizer) -> int:
-    defaults = request.defaults(tokenizer)
-    if defaults.max_new_tokens:
-        return defaults.max_new_tokens
-    length = max(request.default_new_tokens, _least_length(request, prompt_tokens, tokenizer))
-    left = (defaults.max_length or 0) - prompt_tokens
-    return min(length, left) if left > 0 else length
-
-
-def _least_length(request: GenerationRequest, prompt_tokens: int, tokenizer: ModelTokenizer) -> int:
-    model = max(tokenizer.defaults.min_new_tokens, tokenizer.defaults.min_length - prompt_tokens)
-    return first(request.options.min_new_tokens, None, model)
-
-
-def resolve_sampling(
-    request: GenerationRequest,
-    prompt_tokens: int,
-    max_new_tokens: int,
-    tokenizer: ModelTokenizer,
-    vocab_size: int,
-    settings: Settings,
-) -> SamplingParams:
-    options, defaults = request.options, request.defaults(tokenizer)
-    if (asked := options.min_new_tokens or 0) > max_new_tokens:
-        raise invalid(f"`min_new_tokens` ({asked}) is above `max_new_tokens` ({max_new_tokens}). Lower it.")
-    min_new_tokens = min(_least_length(request, prompt_tokens, tokenizer), max_new_tokens)
-    logit_bias = options.logit_bias or {}
-    check_ids(list(logit_bias), "`logit_bias`", vocab_size)
-    check_ids(options.stop_token_ids or [], "`stop_token_ids`", vocab_size)
-    stop_ids = set(options.stop_token_ids or [])
-    if not options.ignore_eos:
-        stop_ids.update(id for id in tokenizer.eos_ids if 0 <= id < vocab_size)
-    if min_new_tokens and len(stop_ids) == vocab_size:
-        raise invalid("`stop_token_ids` leaves no token to reach `min_new_tokens` with. Name fewer.")
-    samples = defaults.do_sample or request.samples_by_default
-    temperature = first(options.temperature, defaults.temperature if samples else 0.0, 1.0)
-    top_k = first(options.top_k, defaults.top_k, 0)
-    top_logprobs = min(options.top_logprobs or 0, vocab_size)
-    return SamplingParams(
-        max_new_tokens=max_new_tokens,
-        min_new_tokens=min_new_tokens,
-        temperature=temperature if temperature >= GREEDY_BELOW else 0.0,
-        top_k=top_k if 0 < top_k < vocab_size else 0,
-        top_p=max(first(options.top_p, defaults.top_p, 1.0), 1e-9),  # still above zero in float32
-        min_p=first(options.min_p, defaults.min_p, 0.0),
-        repetition_penalty=first(options.repetition_penalty, defaults.repetition_penalty, 1.0),
-        presence_penalty=options.presence_penalty or 0.0,
-        frequency_penalty=options.frequency_penalty or 0.0,
-        logit_bias=logit_bias,
-        rules=tokenizer.defaults.rules if max_new_tokens else b"",
-        seed=random.getrandbits(63) if options.seed is None else options.seed % 2**63,
-        stop_token_ids=sorted(stop_ids),
-        logprobs=bool(options.logprobs or top_logprobs),
-        prompt_logprobs=bool(options.prompt_logprobs),
-        top_logprobs=top_logprobs,
-        processed_logprobs=(options.logprobs_mode or settings.logprobs_mode) == "processed",
-    )
-
-
-def first(given: T | None, model: T | None, otherwise: T) -> T:
-    return given if given is not None else model if model is not None else otherwise
-
-
-def last_match(ids: list[int], pattern: list[int]) -> int | None:
-    """Where the last occurrence of `pattern` starts."""
-    for start in range(len(ids) - len(pattern), -1, -1):
-        if ids[start] == pattern[0] and ids[start : start + len(pattern)] == pattern:
-            return start
-    return None

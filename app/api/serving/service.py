@@ -7,16 +7,14 @@ from dataclasses import replace
 from functools import partial
 
 from loramux.app.api.auth.callers import Caller
-from loramux.app.api.http.buffers import Buffers
-from loramux.app.api.metrics.usage import Usage
 from loramux.app.api.serving.adapters import Adapters
-from loramux.app.api.serving.admission import Admission
-from loramux.app.api.serving.chats import Chats
+from loramux.app.api.serving.admission import Admission, check_limits
+from loramux.app.api.serving.buffers import Buffers
 from loramux.app.api.serving.choice import Prompt
+from loramux.app.api.serving.context import RequestContext
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.images import Images
-from loramux.app.api.serving.limits import check_limits, check_prompt_logprobs
-from loramux.app.api.serving.prompts import Prompts
+from loramux.app.api.serving.prompts import Prompts, check_prompt_logprobs
 from loramux.app.api.serving.request import GenerationRequest
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import Failure, Grammar
@@ -31,6 +29,8 @@ SHUTTING_DOWN = Failure("shutting_down", "The server is shutting down. Send the 
 
 
 class Service:
+    """What routes call. It admits requests, holds their adapters' versions, and starts them in the engine."""
+
     def __init__(
         self, settings: Settings, engine: EngineClient, registry: Registry, tokenizers: TokenizerGroup
     ) -> None:
@@ -42,12 +42,11 @@ class Service:
         self.stopping = False  # open requests finish, and no others start
         self.buffers = Buffers(settings)
         self.images = Images(settings, engine)
-        self.chats = Chats(self.images)
-        self._prompts = Prompts(settings, tokenizers.base, self.chats, self.images)
+        self.prompts = Prompts(settings, tokenizers.base.model_vocab_size, self.images)
         # One for each key, so that none waits for another's templates and tokenizers.
         self._sandboxes: defaultdict[Caller, Sandbox] = defaultdict(lambda: Sandbox(settings.engine.max_queue_wait))
         self.admission = Admission(settings, engine)
-        self.usage = Usage(settings.max_adapter_labels, registry.has_seen)
+        self.open_requests: set[RequestContext] = set()
 
     async def start(self) -> None:
         await self.registry.start()
@@ -81,13 +80,14 @@ class Service:
                     await asyncio.sleep(0)  # streams go on between a batch's prompts
                 if (named := tuple(request.adapters)) not in versions:  # once, or a batch could straddle an update
                     versions[named] = await self.hold(request.adapters, caller, held)
-                prompt = await self._prompts.prepare(
+                prompt = await self.prompts.prepare(
                     request, *versions[named], caller, len(requests), held, self.max_context
                 )
                 prompts.append(replace(prompt, grammar=grammars.setdefault(prompt.grammar, prompt.grammar)))
             check_prompt_logprobs(prompts)
             on_end = partial(self.admission.end_sequence, ticket)
-            return ticket.follow(Generation(prompts, caller.tenant, self.engine, held, on_end))
+            generation = ticket.context.generation = Generation(prompts, caller.tenant, self.engine, held, on_end)
+            return generation
 
     async def hold(
         self, adapters: list[tuple[str, float]], caller: Caller, held: ExitStack

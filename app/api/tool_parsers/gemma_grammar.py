@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from loramux.app.api.protocols.translation import not_supported
 from loramux.app.api.tool_parsers.formats import QUOTE, CallFormat, Tool
 from loramux.app.api.tool_parsers.grammar import NO_PARAMETERS, Calls, TurnGrammar, quoted
 from loramux.app.api.tool_parsers.parameters import ANNOTATIONS, resolved
+from loramux.app.common.errors import not_supported
 
 ANY_KEY = r'/[^\s:<}"][^:<}]*/'
 LIMITS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}

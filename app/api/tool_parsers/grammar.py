@@ -5,9 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from loramux.app.api.protocols.response_format import Answer
-from loramux.app.api.serving.constraints import JSON_LAYOUT
-from loramux.app.api.serving.limits import check_grammar
+from loramux.app.api.limits import check_grammar
 from loramux.app.api.tool_parsers.formats import (
     ARGS,
     CALL_BEGIN,
@@ -24,13 +22,33 @@ from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 TEXT = "/(?s:.*)/"
+# Without a bound, a model that would rather not go on can write blanks until its tokens run out.
+JSON_LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What the reply's text must match. At most one is set."""
+
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
 
 
 @dataclass(frozen=True)
 class Calls:
+    """The tools that a turn may call."""
+
     tools: dict[str, Tool]
     required: bool
     parallel: bool
+    narrowed: bool = False  # to fewer tools than the prompt shows
+
+    @property
+    def enforced(self) -> bool:
+        return self.required or self.narrowed or any(tool.strict for tool in self.tools.values())
 
 
 def quoted(text: str) -> str:
@@ -38,13 +56,17 @@ def quoted(text: str) -> str:
 
 
 class TurnGrammar:
+    """Builds a turn's grammar in llguidance's Lark, for calls whose arguments are JSON."""
+
     def __init__(self, tokenizer: ModelTokenizer, settings: Settings) -> None:
         self._mark = tokenizer.lark_literal
         self._settings = settings
         self._rules: list[str] = []
         self._size = 0
 
-    def build(self, thinking: Thinking | None, answer: Answer, calls: Calls | None, format: CallFormat | None) -> str:
+    def build(
+        self, thinking: Thinking | None, answer: Constraint, calls: Calls | None, format: CallFormat | None
+    ) -> str:
         if not (calls and format):
             body = self._answer(answer)
         elif calls.required:
@@ -81,7 +103,7 @@ class TurnGrammar:
         literal = self._mark(mark)
         return f"{TEXT} {literal}" if literal.startswith("<[") else self._rule(f"{TEXT} {literal}", "[lazy]")
 
-    def _answer(self, answer: Answer) -> str:
+    def _answer(self, answer: Constraint) -> str:
         if answer.regex is not None:
             return self._rule(lark_regex(answer.regex))
         return self._json(answer.json_schema or {}, strict=True)

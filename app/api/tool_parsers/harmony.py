@@ -8,12 +8,11 @@ The recipient may also stand before the channel. A call ends the turn, so a turn
 
 import re
 
-from loramux.app.api.protocols.response_format import Answer
-from loramux.app.api.protocols.translation import not_supported
 from loramux.app.api.tool_parsers.formats import CallFormat, Thinking, Tool
-from loramux.app.api.tool_parsers.grammar import TEXT, Calls, TurnGrammar, quoted
+from loramux.app.api.tool_parsers.grammar import TEXT, Calls, Constraint, TurnGrammar, quoted
 from loramux.app.api.tool_parsers.parser import TurnParser
 from loramux.app.api.tool_parsers.scanner import SPACE, Sink, Waits
+from loramux.app.common.errors import not_supported
 from loramux.app.tokenizer.harmony import CHANNEL, CONSTRAIN, END, ENDINGS, MESSAGE, START
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
@@ -99,7 +98,7 @@ class HarmonyParser(TurnParser):
 
 
 class HarmonyGrammar(TurnGrammar):
-    def turn(self, header: str, answer: Answer, calls: Calls | None) -> str:
+    def turn(self, header: str, answer: Constraint, calls: Calls | None) -> str:
         """At most one message of reasoning, and then the answer or a call. `header` is `open_header`'s."""
         start, channel, constrain, message, end = map(self._mark, (START, CHANNEL, CONSTRAIN, MESSAGE, END))
         role, json = f"{start} {quoted(ROLE)}", f'(" " {constrain}? "json")?'

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from loramux.app.api.serving.request import invalid
 from loramux.app.api.tool_parsers.formats import Tool
+from loramux.app.common.errors import invalid
 
 TYPES = frozenset({"string", "null", "boolean", "integer", "number", "array", "object"})
 TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -67,7 +67,7 @@ def _list(schema: dict[str, Any], keyword: str) -> list[Any]:
     return found if isinstance(found := schema.get(keyword), list) else []
 
 
-class Parameters:
+class ToolParameters:
     """Those of one tool. Raises a Problem if its schema is too intricate to follow."""
 
     def __init__(self, tool: Tool, steps: int = 0) -> None:
@@ -141,10 +141,10 @@ class Parameters:
         return allowed
 
 
-def parameters_of(tools: Iterable[Tool]) -> dict[str, Parameters]:
+def parameters_of(tools: Iterable[Tool]) -> dict[str, ToolParameters]:
     found, steps = {}, 0
     for tool in tools:
-        found[tool.name] = Parameters(tool, steps)
+        found[tool.name] = ToolParameters(tool, steps)
         steps = found[tool.name].steps
     return found
 

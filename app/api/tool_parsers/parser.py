@@ -62,6 +62,8 @@ class Trimmed:
 
 
 class TurnParser:
+    """The streaming parser of reasoning, and of tool calls whose arguments are JSON."""
+
     def __init__(
         self, thinking: Thinking | None, format: CallFormat | None, tools: dict[str, Tool], parallel: bool = True
     ) -> None:

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from loramux.app.api.protocols.translation import not_supported
 from loramux.app.api.tool_parsers.formats import CallFormat, Tags, Tool
 from loramux.app.api.tool_parsers.grammar import TurnGrammar, quoted
-from loramux.app.api.tool_parsers.parameters import Parameters
+from loramux.app.api.tool_parsers.parameters import ToolParameters
+from loramux.app.common.errors import not_supported
 from loramux.app.common.settings import Settings
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
@@ -14,7 +14,7 @@ LOCAL, MOVED = '"$ref": "#', '"$ref": "#/$defs/tool'
 
 
 class XMLGrammar(TurnGrammar):
-    def __init__(self, tokenizer: ModelTokenizer, settings: Settings, parameters: dict[str, Parameters]) -> None:
+    def __init__(self, tokenizer: ModelTokenizer, settings: Settings, parameters: dict[str, ToolParameters]) -> None:
         super().__init__(tokenizer, settings)
         self._parameters = parameters
 

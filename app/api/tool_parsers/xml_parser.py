@@ -9,7 +9,7 @@ import re
 import msgspec
 
 from loramux.app.api.tool_parsers.formats import CallFormat, Tags, Thinking, Tool
-from loramux.app.api.tool_parsers.parameters import Allowed, Parameters, type_of
+from loramux.app.api.tool_parsers.parameters import Allowed, ToolParameters, type_of
 from loramux.app.api.tool_parsers.parser import NAME, TurnParser, bare_value, json_of
 from loramux.app.api.tool_parsers.scanner import SPACE, Waits
 
@@ -23,7 +23,7 @@ class XMLParser(TurnParser):
         format: CallFormat,
         tools: dict[str, Tool],
         parallel: bool,
-        parameters: dict[str, Parameters],
+        parameters: dict[str, ToolParameters],
     ) -> None:
         super().__init__(thinking, format, tools, parallel)
         self._parameters = parameters

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from loramux.app.api.protocols.native import alternatives
-from loramux.app.api.protocols.spelling import token_bytes
+from loramux.app.api.protocols.shared.tokens import token_bytes
 from loramux.app.api.serving.choice import Choice, Prompt
 from loramux.app.api.serving.request import GenerationRequest, Options
 from loramux.app.common.messages import Grammar, Logprob, Output

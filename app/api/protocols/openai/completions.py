@@ -1,28 +1,16 @@
-"""POST /v1/completions."""
+"""The request of POST /v1/completions."""
 
-from functools import cache
 from typing import Annotated, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, UnsetType
 
 from loramux.app.api.protocols.openai.sampling import Sampled
-from loramux.app.api.protocols.openai.writer import IMPOSSIBLE, Envelope, OpenAIWriter, PromptLogprobs
-from loramux.app.api.protocols.translation import (
-    UNTIL_FULL,
-    Prompts,
-    Unsupported,
-    batch,
-    likeliest,
-    not_supported,
-    truncated,
-)
+from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Prompts, Unsupported, batch
 from loramux.app.api.serving import request as fields
-from loramux.app.api.serving.choice import Choice
-from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import GenerationRequest
-from loramux.app.common.messages import Logprob
+from loramux.app.api.serving.truncation import Truncation
+from loramux.app.common.errors import not_supported
 from loramux.app.common.settings import Settings
-from loramux.app.tokenizer.detokenizer import Detokenizer
 
 DEFAULT_TOKENS = 16
 
@@ -44,147 +32,22 @@ class CompletionBody(Sampled, kw_only=True):
         return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
 
 
-class CompletionLogprobs(Struct):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
-
-
-class CompletionChoice(Struct, kw_only=True, gc=False):
-    index: int
-    text: str
-    logprobs: CompletionLogprobs | None
-    finish_reason: Literal["stop", "length"] | None
-    stop_reason: str | int | None
-    token_ids: list[int] | UnsetType = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET
-    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
-
-
-class Completion(Envelope, kw_only=True):
-    """A whole reply, or one event of a stream."""
-
-    object: Literal["text_completion"] = "text_completion"
-    choices: list[CompletionChoice]
-
-
 def translate(body: CompletionBody, settings: Settings) -> list[GenerationRequest]:
     if body.best_of not in (None, body.n or 1):
         raise not_supported("`best_of` is not supported. Ask for `n` choices with `logprobs`, and pick among them.")
     max_tokens = body.max_tokens if isinstance(body.max_tokens, int) else None
-    options, answer = body.options(max_tokens, body.alternatives), body.answer(settings)
-    options.json_schema, options.regex = answer.json_schema, answer.regex
+    options = body.options(max_tokens, body.alternatives, settings)
     options.prompt_logprobs = options.prompt_logprobs or bool(body.echo and options.logprobs)
-    special, limit = body.add_special_tokens is not False, body.truncate_prompt_tokens
-    keep: Literal["first", "last"] = "first" if body.truncation_side == "right" else "last"
-    reserved = DEFAULT_TOKENS if max_tokens is None else max_tokens
+    limit, reserved = body.truncate_prompt_tokens, DEFAULT_TOKENS if max_tokens is None else max_tokens
     return [
         GenerationRequest(
-            input=prompt if limit is None else truncated(prompt, limit, keep, special, reserved),
+            input=prompt,
+            truncation=None if limit is None else Truncation(limit, body.truncation_side or "left", reserved),
             adapters=body.adapters(settings.served_model_name),
             options=options,
             default_new_tokens=UNTIL_FULL if body.max_tokens is None else DEFAULT_TOKENS,
-            add_special_tokens=special,
+            add_special_tokens=body.add_special_tokens is not False,
             samples_by_default=True,
         )
         for prompt in batch(body.prompt, "prompt", settings)
     ]
-
-
-class Offsets:
-    """Where each token starts in the text. The tokens of one character share its offset."""
-
-    def __init__(self, choice: Choice, start: int, continued: list[int]) -> None:
-        tokenizer, options = choice.prompt.tokenizer, choice.prompt.request.options
-        skipped = set() if options.skip_special_tokens is False else tokenizer.special_ids
-        self._detokenizer = Detokenizer(tokenizer.backend, skipped, continued)
-        self._length = start
-
-    def next(self, id: int) -> int:
-        offset = self._length
-        self._length += len(self._detokenizer.push(id))
-        return offset
-
-
-class CompletionWriter(OpenAIWriter):
-    def __init__(self, generation: Generation, body: CompletionBody, base: str) -> None:
-        super().__init__(generation, body, base, "cmpl")
-        self._body = body
-        self._offsets: dict[Choice, Offsets] = {}
-        self._echoes: dict[int, str] = {}  # by the id() of a prompt
-
-    def _chunks(self, choice: Choice) -> list[Completion]:
-        return [Completion(**self._envelope, choices=[self._choice(choice)])]
-
-    def _empty_chunk(self) -> Completion:
-        return Completion(**self._envelope, choices=[])
-
-    def _reply(self) -> Completion:
-        return Completion(**self._envelope, choices=[self._choice(choice) for choice in self._generation.choices])
-
-    def _choice(self, choice: Choice) -> CompletionChoice:
-        body, news, prompt_ids = self._body, self._news(choice), choice.prompt.input_ids
-        shared, echoes = self._generation.shared, body.echo and news.first
-        if echoes and id(choice.prompt) not in self._echoes:
-            self._echoes[id(choice.prompt)] = self._prompt_text(choice)
-        echoed = self._echoes[id(choice.prompt)] if echoes else ""
-        reply = CompletionChoice(
-            index=choice.index,
-            text=shared.before(choice.prompt, "text", lambda: echoed, news.text) if echoes else news.text,
-            logprobs=None,
-            finish_reason=choice.finish,
-            stop_reason=self._stop_reason(choice),
-        )
-        if body.alternatives is not None:
-            reply.logprobs = CompletionLogprobs([], [], [], [])
-            if news.first:
-                self._offsets[choice] = Offsets(choice, len(echoed), prompt_ids)
-            scores: list[Logprob | None] = [*choice.scores[news.start :]]
-            self._add(reply.logprobs, choice, choice.ids[news.start :], scores, self._offsets[choice])
-            if echoes:
-                self._prepend_prompt(reply.logprobs, choice)
-        if body.return_token_ids:
-            reply.token_ids = choice.ids[news.start :]
-            reply.prompt_token_ids = shared.once(choice.prompt, "ids", lambda: prompt_ids) if news.first else UNSET
-        if news.first:
-            reply.prompt_logprobs = self._prompt_logprobs(choice)
-        return reply
-
-    def _prepend_prompt(self, own: CompletionLogprobs, choice: Choice) -> None:
-        @cache
-        def echo() -> CompletionLogprobs:
-            logprobs = CompletionLogprobs([], [], [], [])
-            self._add(logprobs, choice, choice.prompt.input_ids, [None, *choice.prompt_scores], Offsets(choice, 0, []))
-            return logprobs
-
-        before, prompt = self._generation.shared.before, choice.prompt
-        own.tokens = before(prompt, "tokens", lambda: echo().tokens, own.tokens)
-        own.token_logprobs = before(prompt, "logprobs", lambda: echo().token_logprobs, own.token_logprobs)
-        own.top_logprobs = before(prompt, "top", lambda: echo().top_logprobs, own.top_logprobs)
-        own.text_offset = before(prompt, "offsets", lambda: echo().text_offset, own.text_offset)
-
-    def _prompt_text(self, choice: Choice) -> str:
-        request = choice.prompt.request
-        if isinstance(request.input, str):
-            return request.input
-        skip = request.options.skip_special_tokens is not False
-        return str(choice.prompt.tokenizer.backend.decode(choice.prompt.input_ids, skip))
-
-    def _add(
-        self, logprobs: CompletionLogprobs, choice: Choice, ids: list[int], scores: list[Logprob | None], at: Offsets
-    ) -> None:
-        for token, score in zip(ids, scores, strict=True):
-            logprobs.tokens.append(self._name(choice, token))
-            logprobs.text_offset.append(at.next(token))
-            if score is None:
-                logprobs.token_logprobs.append(None)
-                logprobs.top_logprobs.append(None)
-                continue
-            logprob = max(score.logprob, IMPOSSIBLE)
-            pairs = [*likeliest(score, self._body.alternatives), (token, logprob)]
-            logprobs.token_logprobs.append(logprob)
-            top: dict[str, float] = {}
-            for id, value in pairs:
-                top.setdefault(self._name(choice, id), value)  # of two tokens with one text, the likelier
-            logprobs.top_logprobs.append(top)

@@ -8,15 +8,7 @@ from msgspec import Meta, Struct
 from loramux.app.api.protocols.native import AdapterVersion
 from loramux.app.api.protocols.openai.models import Named
 from loramux.app.api.protocols.openai.writer import adapter_version
-from loramux.app.api.protocols.translation import (
-    Ignored,
-    Prompts,
-    Salt,
-    Unsupported,
-    batch,
-    floats,
-    refuse_unsupported,
-)
+from loramux.app.api.protocols.shared.fields import Ignored, Prompts, Salt, Unsupported, batch, refuse_unsupported
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.pooling import Pooling
 from loramux.app.api.serving.request import GenerationRequest, Options
@@ -85,16 +77,15 @@ def translate(body: EmbeddingBody, settings: Settings) -> list[GenerationRequest
     ]
 
 
-def packed(choice: Choice) -> str:
-    assert choice.embedding is not None
-    return base64.b64encode(choice.embedding.astype("<f4").tobytes()).decode()
+def spelt(choice: Choice, format: str | None) -> list[float] | str:
+    vector = choice.embedding.astype("<f4")
+    return base64.b64encode(vector.tobytes()).decode() if format == "base64" else vector.tolist()
 
 
 def answer(choices: list[Choice], body: EmbeddingBody, base: str) -> EmbeddingList:
     tokens = sum(len(choice.prompt.input_ids) for choice in choices)
-    vector = packed if body.encoding_format == "base64" else floats
     return EmbeddingList(
-        data=[Embedding(index=choice.index, embedding=vector(choice)) for choice in choices],
+        data=[Embedding(index=choice.index, embedding=spelt(choice, body.encoding_format)) for choice in choices],
         model=body.model or base,
         adapter=adapter_version(choices[0].prompt),
         usage=EmbeddingUsage(tokens, tokens),

@@ -7,10 +7,9 @@ from msgspec import Struct
 
 from loramux.app.api.auth.callers import Caller
 from loramux.app.api.http.errors import status_of
-from loramux.app.api.protocols.translation import Ignored
-from loramux.app.api.serving.request import invalid
+from loramux.app.api.protocols.shared.fields import Ignored
 from loramux.app.api.serving.service import Service
-from loramux.app.common.errors import Problem
+from loramux.app.common.errors import Problem, invalid
 from loramux.app.registry.views import AdapterRecord
 
 STARTED = int(time.time())

@@ -9,7 +9,8 @@ from loramux.app.api.http.errors import errors_as
 from loramux.app.api.http.reply import finished, reply
 from loramux.app.api.http.schema import documented
 from loramux.app.api.protocols.openai import chat, completions, embeddings
-from loramux.app.api.protocols.openai.chat_reply import ChatCompletion, ChatWriter
+from loramux.app.api.protocols.openai.chat_writer import ChatCompletion, ChatWriter
+from loramux.app.api.protocols.openai.completions_writer import Completion, CompletionWriter
 from loramux.app.api.protocols.openai.errors import error_body, openai_codes
 from loramux.app.api.protocols.openai.models import ModelCard, ModelList, drop_placeholder, list_models, show_model
 from loramux.app.api.serving.service import Service
@@ -23,24 +24,18 @@ def openai_router(service: Service) -> Router:
         """OpenAI's chat, with tool calls and reasoning. `model` is an adapter's id or the base's name."""
         body = await read_json(request, chat.ChatBody, settings)
         await drop_placeholder(body, service, caller(request))
-        translated, turn = chat.translate(body, settings)
         with openai_codes():
-            generation = await service.generate([translated], caller(request))
-        return await reply(generation, ChatWriter(generation, body, turn, base), bool(body.stream), request.receive)
+            generation = await service.generate([chat.translate(body, settings)], caller(request))
+        return await reply(ChatWriter(generation, body, base), bool(body.stream), request.receive)
 
-    @post(
-        "/completions",
-        status_code=200,
-        opt=documented([completions.CompletionBody], [completions.Completion], streams=True),
-    )
+    @post("/completions", status_code=200, opt=documented([completions.CompletionBody], [Completion], streams=True))
     async def text_completions(request: AnyRequest) -> ASGIApp:
         """OpenAI's completions, of texts or token ids."""
         body = await read_json(request, completions.CompletionBody, settings)
         await drop_placeholder(body, service, caller(request))
         with openai_codes():
             generation = await service.generate(completions.translate(body, settings), caller(request))
-        writer = completions.CompletionWriter(generation, body, base)
-        return await reply(generation, writer, bool(body.stream), request.receive)
+        return await reply(CompletionWriter(generation, body, base), bool(body.stream), request.receive)
 
     @post("/embeddings", status_code=200, opt=documented([embeddings.EmbeddingBody], [embeddings.EmbeddingList]))
     async def embed(request: AnyRequest) -> embeddings.EmbeddingList:

@@ -4,12 +4,21 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from loramux.app.api.limits import check_grammar
 from loramux.app.api.protocols.openai.models import Named
-from loramux.app.api.protocols.response_format import Answer, ResponseFormat, Schema
-from loramux.app.api.protocols.translation import Ignored, Salt, Unsupported, json_object, refuse_unsupported
+from loramux.app.api.protocols.shared.fields import (
+    Ignored,
+    Salt,
+    Unsupported,
+    json_object,
+    options_of,
+    refuse_unsupported,
+)
+from loramux.app.api.protocols.shared.response_format import ResponseFormat, Schema
 from loramux.app.api.serving import request as fields
-from loramux.app.api.serving.limits import check_grammar
-from loramux.app.api.serving.request import Options, invalid
+from loramux.app.api.serving.request import Options
+from loramux.app.api.tool_parsers.grammar import Constraint
+from loramux.app.common.errors import invalid
 from loramux.app.common.settings import Settings
 
 Alternatives = Annotated[list[str], Meta(min_length=1)]
@@ -85,34 +94,24 @@ class Sampled(Named, kw_only=True):
     ebnf: Unsupported = None
     stop_regex: Unsupported = None
 
-    def options(self, max_tokens: int | None, top_logprobs: int | None) -> Options:
+    def options(self, max_tokens: int | None, top_logprobs: int | None, settings: Settings) -> Options:
         """`top_logprobs` is None for no logprobs at all."""
         refuse_unsupported(self)
-        return Options(
+        constraint = self._constraint(settings)
+        return options_of(
+            self,
             max_new_tokens=max_tokens,
             min_new_tokens=self.min_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            logit_bias=self.logit_bias,
-            seed=self.seed,
-            n=self.n,
             ignore_eos=self.ignore_eos or self.ignore_eos_token,
-            stop=self.stop,
-            stop_token_ids=self.stop_token_ids,
-            skip_special_tokens=self.skip_special_tokens,
             logprobs=top_logprobs is not None,
             prompt_logprobs=self.prompt_logprobs is not None,
             top_logprobs=max(top_logprobs or 0, self.prompt_logprobs or 0),
-            logprobs_mode=self.logprobs_mode,
+            json_schema=constraint.json_schema,
+            regex=constraint.regex,
             cache_salt=repr((self.cache_salt, self.extra_key)) if self.extra_key else self.cache_salt,
         )
 
-    def answer(self, settings: Settings) -> Answer:
+    def _constraint(self, settings: Settings) -> Constraint:
         """The constraint on the output, in whichever server's spelling."""
         outputs = self.structured_outputs or StructuredOutputs()
         refuse_unsupported(outputs, "structured_outputs.")
@@ -129,13 +128,13 @@ class Sampled(Named, kw_only=True):
             "guided_choice": one_of(self.guided_choice, settings),
             "regex": self.regex,
         }
-        found = {name: Answer(json_object(s, name, settings)) for name, s in schemas.items() if s is not None}
-        found |= {name: Answer(regex=pattern) for name, pattern in patterns.items() if pattern is not None}
-        if self.response_format and (answer := self.response_format.answer("response_format", settings)):
+        found = {name: Constraint(json_object(s, name, settings)) for name, s in schemas.items() if s is not None}
+        found |= {name: Constraint(regex=pattern) for name, pattern in patterns.items() if pattern is not None}
+        if self.response_format and (answer := self.response_format.constraint("response_format", settings)):
             found["response_format"] = answer
         if len(found) > 1:
             raise invalid(f"`{'` and `'.join(found)}` each constrain the output. Give one of them.")
-        return next(iter(found.values()), Answer())
+        return next(iter(found.values()), Constraint())
 
 
 ESCAPES = {ord(char): f"\\{char}" for char in "\\.+*?()|[]{}^$"}

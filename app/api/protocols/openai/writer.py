@@ -1,18 +1,17 @@
-"""What the replies of chat and completions share: the envelope, the usage, and how far each choice has been sent."""
+"""What the replies of chat and completions share: the envelope, the usage and the logprobs of prompts."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from loramux.app.api.http.reply import DONE
+from loramux.app.api.http.writer import ReplyWriter, encode
 from loramux.app.api.protocols.native import AdapterVersion
 from loramux.app.api.protocols.openai.errors import error_body
 from loramux.app.api.protocols.openai.sampling import Sampled, StreamOptions
-from loramux.app.api.protocols.spelling import token_name
-from loramux.app.api.protocols.translation import encode, likeliest, stop_text
+from loramux.app.api.protocols.shared.tokens import likeliest, stop_text, token_name
 from loramux.app.api.serving.choice import Choice, Prompt
 from loramux.app.api.serving.generation import Generation
 from loramux.app.common.errors import Problem
@@ -50,14 +49,6 @@ class Envelope(Struct, kw_only=True, gc=False):
     usage: TokenUsage | UnsetType | None = UNSET
 
 
-class News(Struct, gc=False):
-    """What has been added to a choice since it was last read."""
-
-    first: bool
-    start: int  # of its tokens
-    text: str
-
-
 def usage_of(choices: list[Choice]) -> TokenUsage:
     """A prompt counts once, however many choices it has."""
     firsts = {id(choice.prompt): choice for choice in reversed(choices)}.values()
@@ -71,12 +62,11 @@ def adapter_version(prompt: Prompt) -> AdapterVersion | None:
     return AdapterVersion(*prompt.versions[0]) if prompt.versions else None
 
 
-class OpenAIWriter(ABC):
+class OpenAIWriter(ReplyWriter):
     def __init__(self, generation: Generation, body: Sampled, base: str, id_prefix: str) -> None:
-        self._generation = generation
+        super().__init__(generation)
         self._sampled = body
         self._options = body.stream_options or StreamOptions()
-        self._read: dict[Choice, tuple[int, int]] = {}  # ids and pieces
         adapter = adapter_version(generation.choices[0].prompt)
         self._envelope: dict[str, Any] = {
             "id": f"{id_prefix}-{generation.id}",
@@ -103,28 +93,25 @@ class OpenAIWriter(ABC):
         return list(map(encode, chunks))
 
     def ending(self) -> list[bytes]:
-        if self._generation.problem or not self._options.include_usage:
-            return [DONE]
+        if self.generation.problem or not self._options.include_usage:
+            return super().ending()
         chunk = self._empty_chunk()
-        chunk.usage = usage_of(self._generation.choices)
-        return [encode(chunk), DONE]
+        chunk.usage = usage_of(self.generation.choices)
+        return [encode(chunk), *super().ending()]
 
     def whole(self) -> bytes:
         reply = self._reply()
-        reply.usage = usage_of(self._generation.choices)
+        reply.usage = usage_of(self.generation.choices)
         return encode(reply)
 
     def error(self, problem: Problem) -> bytes:
         return encode(error_body(problem))
 
-    def _news(self, choice: Choice) -> News:
-        first = choice not in self._read
-        ids, pieces = self._read.get(choice, (0, 0))
-        self._read[choice] = len(choice.ids), len(choice.pieces)
-        text = "".join(choice.pieces[pieces:])
+    def _read(self, choice: Choice) -> tuple[int, str]:
+        start, text = choice.read()
         if choice.finish and (self._sampled.include_stop_str_in_output or self._sampled.no_stop_trim):
             text += stop_text(choice)
-        return News(first, ids, text)
+        return start, text
 
     def _name(self, choice: Choice, id: int) -> str:
         return f"token_id:{id}" if self._sampled.return_tokens_as_token_ids else token_name(choice.prompt.tokenizer, id)
@@ -135,11 +122,11 @@ class OpenAIWriter(ABC):
     def _prompt_logprobs(self, choice: Choice) -> PromptLogprobs | UnsetType:
         if self._sampled.prompt_logprobs is None:
             return UNSET
-        return self._generation.shared.once(choice.prompt, "prompt_logprobs", lambda: self._ranked(choice))
+        return self.shared.once(choice.prompt, "prompt_logprobs", lambda: self._ranked(choice))
 
     def _ranked(self, choice: Choice) -> PromptLogprobs:
         entries: PromptLogprobs = [None]
-        for token, score in zip(choice.prompt.input_ids[1:], choice.prompt_scores, strict=True):
+        for token, score in zip(choice.prompt.input_ids[1:], choice.prompt.scores, strict=True):
             ranks = {id: rank for rank, (id, _) in enumerate(score.top, 1)}
             pairs = (token, max(score.logprob, IMPOSSIBLE)), *likeliest(score, self._sampled.prompt_logprobs)
             entries.append({str(id): RankedLogprob(p, ranks.get(id), self._name(choice, id)) for id, p in pairs})

@@ -3,16 +3,18 @@
 from typing import Annotated
 
 from litestar import Router, get, post
+from litestar.types import ASGIApp
 from msgspec import Meta, Struct
 
 from loramux.app.api.auth.access import ADMIN, OPEN
 from loramux.app.api.auth.callers import caller
 from loramux.app.api.http.body import AnyRequest, read_json
 from loramux.app.api.http.errors import errors_as
-from loramux.app.api.http.reply import finished
+from loramux.app.api.http.reply import finished, reply
 from loramux.app.api.http.schema import documented
-from loramux.app.api.protocols.sglang.generate import SGLangInput, error_body
-from loramux.app.api.protocols.translation import floats
+from loramux.app.api.protocols.sglang.bodies import SGLangInput, read_generate, translate
+from loramux.app.api.protocols.sglang.errors import error_body
+from loramux.app.api.protocols.sglang.writer import SGLangWriter
 from loramux.app.api.serving.adapters import Adapters
 from loramux.app.api.serving.pooling import Pooling
 from loramux.app.api.serving.request import GenerationRequest, Options
@@ -61,6 +63,12 @@ class ModelInfo(Struct):
     is_generation: bool
 
 
+async def generate(service: Service, request: AnyRequest, content: bytes) -> ASGIApp:
+    body = read_generate(content)
+    generation = await service.generate(translate(body, service.settings), caller(request))
+    return await reply(SGLangWriter(generation, body), body.stream, request.receive)
+
+
 def sglang_routers(service: Service) -> list[Router]:
     settings = service.settings
 
@@ -97,7 +105,7 @@ def sglang_routers(service: Service) -> list[Router]:
         ]
         generation = await service.generate(requests, caller(request))
         replies = [
-            Encoded(floats(choice), EncodedInfo(id, len(choice.prompt.input_ids)))
+            Encoded(choice.embedding.tolist(), EncodedInfo(id, len(choice.prompt.input_ids)))
             for choice, id in zip(await finished(generation, request.receive), body.reply_ids(generation), strict=True)
         ]
         return replies if body.batched else replies[0]

@@ -4,19 +4,15 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from loramux.app.api.protocols.response_format import Answer, ResponseFormat
-from loramux.app.api.protocols.translation import (
-    UNTIL_FULL,
-    Ignored,
-    Unsupported,
-    not_supported,
-    refuse_unsupported,
-    truncated,
-)
+from loramux.app.api.limits import check_echo
+from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Ignored, Unsupported, refuse_unsupported
+from loramux.app.api.protocols.shared.response_format import ResponseFormat
 from loramux.app.api.serving import request as fields
-from loramux.app.api.serving.limits import check_echo
 from loramux.app.api.serving.pooling import Pooling
-from loramux.app.api.serving.request import GenerationRequest, Options, invalid
+from loramux.app.api.serving.request import GenerationRequest, Options
+from loramux.app.api.serving.truncation import Truncation
+from loramux.app.api.tool_parsers.grammar import Constraint
+from loramux.app.common.errors import invalid, not_supported
 from loramux.app.common.settings import Settings
 
 OWN_FIELDS = {"inputs", "parameters"}
@@ -70,13 +66,13 @@ class Parameters(AdapterParameters):
     def temperature_used(self) -> float:
         """Decoding is greedy unless something asks for sampling."""
         samples = self.do_sample or self.temperature not in (None, 1) or self.top_k or self.top_p not in (None, 1)
-        return fields.first(self.temperature, None, 1.0) if samples else 0.0
+        return (1.0 if self.temperature is None else self.temperature) if samples else 0.0
 
-    def answer(self, settings: Settings) -> Answer:
+    def constraint(self, settings: Settings) -> Constraint:
         if self.grammar and self.response_format:
             raise invalid("Give `grammar` or `response_format`, not both.")
         format = self.grammar or self.response_format
-        return format.answer("grammar" if self.grammar else "response_format", settings) if format else Answer()
+        return format.constraint("grammar" if self.grammar else "response_format", settings) if format else Constraint()
 
 
 class TGIBody(Struct, forbid_unknown_fields=True):
@@ -107,7 +103,7 @@ def translate(body: TGIBody, stream: bool, settings: Settings) -> GenerationRequ
         raise invalid("`best_of` needs sampling. Set `do_sample`.")
     if given.return_full_text:
         check_echo(body.inputs, given.best_of, settings)
-    answer = given.answer(settings)
+    constraint = given.constraint(settings)
     scored = bool(stream or several or given.details or given.decoder_input_details)
     options = Options(
         max_new_tokens=given.max_new_tokens,
@@ -119,14 +115,15 @@ def translate(body: TGIBody, stream: bool, settings: Settings) -> GenerationRequ
         n=given.best_of,
         ignore_eos=given.ignore_eos_token,
         stop=given.stop,
-        json_schema=answer.json_schema,
-        regex=answer.regex,
+        json_schema=constraint.json_schema,
+        regex=constraint.regex,
         logprobs=scored,
         prompt_logprobs=given.decoder_input_details,
         top_logprobs=max(given.top_n_tokens or 0, given.return_k_alternatives or 0) if scored else None,
     )
     return GenerationRequest(
-        input=truncated(body.inputs, given.truncate, "last", True, 0) if given.truncate else body.inputs,
+        input=body.inputs,
+        truncation=Truncation(given.truncate, "left") if given.truncate else None,
         adapters=adapters,
         options=options,
         default_new_tokens=UNTIL_FULL,

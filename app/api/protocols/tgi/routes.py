@@ -12,7 +12,6 @@ from loramux.app.api.http.schema import documented
 from loramux.app.api.protocols.tgi.bodies import EmbedBody, TGIBody, translate, translate_embed
 from loramux.app.api.protocols.tgi.errors import error_body, tgi_statuses
 from loramux.app.api.protocols.tgi.writer import TGIReply, TGIWriter
-from loramux.app.api.protocols.translation import floats
 from loramux.app.api.serving.service import Service
 
 
@@ -38,7 +37,7 @@ async def generate(
         body = decode_json(content, TGIBody)
         stream = streamed or bool(body.stream)
         generation = await service.generate([translate(body, stream, service.settings)], caller(request))
-        return await reply(generation, TGIWriter(generation, body, listed), stream, request.receive)
+        return await reply(TGIWriter(generation, body, listed), stream, request.receive)
 
 
 def tgi_router(service: Service) -> Router:
@@ -60,7 +59,7 @@ def tgi_router(service: Service) -> Router:
         with tgi_statuses():
             body = await read_json(request, EmbedBody, settings)
             generation = await service.generate([translate_embed(body, settings)], caller(request))
-        return EmbedReply(floats((await finished(generation, request.receive))[0]))
+        return EmbedReply((await finished(generation, request.receive))[0].embedding.tolist())
 
     @get("/info")
     async def info() -> TGIInfo:

@@ -7,10 +7,10 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict
 
-from loramux.app.api.protocols.spelling import token_text
+from loramux.app.api.http.writer import ReplyWriter, encode
+from loramux.app.api.protocols.shared.tokens import likeliest, token_text
 from loramux.app.api.protocols.tgi.bodies import Parameters, TGIBody
 from loramux.app.api.protocols.tgi.errors import error_body
-from loramux.app.api.protocols.translation import encode, likeliest
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.common.errors import Problem
@@ -32,7 +32,7 @@ class GeneratedToken(ScoredToken):
     alternative_tokens: list[ScoredToken] | UnsetType = UNSET
 
 
-class Ending(Struct, kw_only=True):
+class StreamDetails(Struct, kw_only=True):
     finish_reason: FinishReason
     prompt_tokens: int
     input_length: int  # the same, by TGI's name
@@ -41,7 +41,7 @@ class Ending(Struct, kw_only=True):
     seed: int | None
 
 
-class SequenceDetails(Ending, kw_only=True):
+class SequenceDetails(StreamDetails, kw_only=True):
     prefill: list[ScoredToken]
     tokens: list[GeneratedToken]
     top_tokens: list[list[ScoredToken]] | UnsetType = UNSET
@@ -59,10 +59,10 @@ class TGIEvent(Struct, gc=False):
     token: GeneratedToken
     top_tokens: list[ScoredToken] | UnsetType = UNSET
     generated_text: str | None = None
-    details: Ending | None = None
+    details: StreamDetails | None = None
 
 
-class Tokens:
+class ChoiceTokens:
     """A choice's tokens. The texts of those that are not special add up to `text`."""
 
     def __init__(self, choice: Choice, alternatives: int | None) -> None:
@@ -101,13 +101,13 @@ class Tokens:
         return ScoredToken(id, token_text(self._tokenizer, id), logprob, id in self._tokenizer.special_ids)
 
 
-class TGIWriter:
+class TGIWriter(ReplyWriter):
     def __init__(self, generation: Generation, body: TGIBody, listed: bool) -> None:
+        super().__init__(generation)
         self._given = given = body.parameters or Parameters()
         self._prefix = body.inputs if given.return_full_text else ""
         self._listed = listed
-        self._shared = generation.shared
-        self._tokens = {choice: Tokens(choice, given.return_k_alternatives) for choice in generation.choices}
+        self._tokens = {choice: ChoiceTokens(choice, given.return_k_alternatives) for choice in generation.choices}
         self._sent = 0
 
     def events(self, choice: Choice) -> list[bytes]:
@@ -142,12 +142,12 @@ class TGIWriter:
         tokens, count = self._tokens[choice], self._given.top_n_tokens
 
         def prefill() -> list[ScoredToken]:
-            logprobs = [None, *(score.logprob for score in choice.prompt_scores)]
+            logprobs = [None, *(score.logprob for score in choice.prompt.scores)]
             return list(map(tokens.scored, choice.prompt.input_ids, logprobs))
 
         return SequenceDetails(
             **asdict(ending_of(choice)),
-            prefill=self._shared.once(choice.prompt, "prefill", prefill) if self._given.decoder_input_details else [],
+            prefill=self.shared.once(choice.prompt, "prefill", prefill) if self._given.decoder_input_details else [],
             tokens=tokens.news(),
             top_tokens=[tokens.likeliest(score, count) for score in choice.scores] if count else UNSET,
             generated_text=text,
@@ -158,10 +158,10 @@ def mean_logprob(choice: Choice) -> float:
     return fmean(score.logprob for score in choice.scores) if choice.scores else -math.inf
 
 
-def ending_of(choice: Choice) -> Ending:
+def ending_of(choice: Choice) -> StreamDetails:
     sampling, prompt_tokens = choice.prompt.sampling, len(choice.prompt.input_ids)
     stopped: FinishReason = "stop_sequence" if isinstance(choice.matched, str) else "eos_token"
-    return Ending(
+    return StreamDetails(
         finish_reason="length" if choice.finish == "length" else stopped,
         prompt_tokens=prompt_tokens,
         input_length=prompt_tokens,

@@ -10,7 +10,7 @@ from tokenizers import decoders
 
 from loramux.app.api.http.body import json_shape
 from loramux.app.api.protocols.native import GenerateBody
-from loramux.app.api.protocols.sglang.generate import SamplingParams, SGLangBody
+from loramux.app.api.protocols.sglang.bodies import SGLangBody, SGLangSamplingParams
 from tests.support.models.tiny import VOCAB, make_adapter, make_model, make_tokenizer
 from tests.support.server.odd_values import ODD_VALUES
 from tests.support.server.serving import scrape, wait_until
@@ -117,7 +117,7 @@ def test_odd_values_never_give_a_500_or_harm_a_neighbour(server, world):
 
     short = {"max_new_tokens": 2, "temperature": 1}
     bodies = [X | short | odd(GenerateBody) for _ in range(400)]
-    bodies += [{"text": "x", "sampling_params": short | odd(SamplingParams)} for _ in range(200)]
+    bodies += [{"text": "x", "sampling_params": short | odd(SGLangSamplingParams)} for _ in range(200)]
     bodies += [{"text": "x", "sampling_params": short, "return_logprob": True} | odd(SGLangBody) for _ in range(150)]
     with ThreadPoolExecutor(1) as pool:
         neighbour = pool.submit(server.generate, **steady)

@@ -9,9 +9,10 @@ import jsonschema
 import msgspec
 import pytest
 
-from loramux.app.api.protocols import conversation, tokenize
+from loramux.app.api.protocols import tokenize
 from loramux.app.api.protocols.openai import chat, completions, embeddings
 from loramux.app.api.protocols.sglang import routes
+from loramux.app.api.protocols.shared import conversation
 from loramux.app.api.protocols.tgi import bodies
 from tests.support.server.odd_values import ODD_VALUES
 

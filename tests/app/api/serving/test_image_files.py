@@ -18,9 +18,9 @@ from transformers.image_utils import load_image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from loramux.app.api.auth.callers import caller_of
-from loramux.app.api.http.buffers import Buffers
-from loramux.app.api.http.context import RequestContext, current_context
 from loramux.app.api.http.errors import status_of
+from loramux.app.api.serving.buffers import Buffers
+from loramux.app.api.serving.context import RequestContext, current_context
 from loramux.app.api.serving.image_files import decode_image, open_image, token_grid
 from loramux.app.api.serving.images import Images
 from loramux.app.common.errors import Problem
@@ -167,10 +167,10 @@ def test_the_engine_has_one_copy_of_an_image_for_as_long_as_a_request_shows_it(m
     async def requests():
         current_context.set(RequestContext("", buffers, caller=caller_of("", Key(key="k"))))
         with ExitStack() as first:
-            await images.show({0: good, 100: good}, "", first)
+            await images.send({0: good, 100: good}, "", first)
             assert buffers.bodies == 2 * good.tokens * 8 * 8 * 3
             with pytest.raises(Problem, match="damaged"), ExitStack() as second:
-                await images.show({0: good, 100: cut}, "", second)
+                await images.send({0: good, 100: cut}, "", second)
             assert sent == [Pixels]
 
     asyncio.run(requests())

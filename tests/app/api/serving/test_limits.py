@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
+from loramux.app.api.serving.admission import MAX_NAMED_TOKENS
 from loramux.app.api.serving.choice import Prompt
-from loramux.app.api.serving.limits import MAX_NAMED_TOKENS, check_prompt_logprobs
+from loramux.app.api.serving.prompts import check_prompt_logprobs
 from loramux.app.api.serving.request import GenerationRequest, Options
 from loramux.app.common.errors import Problem
 from loramux.app.common.sampling_params import SamplingParams

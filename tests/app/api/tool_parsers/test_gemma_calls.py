@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from loramux.app.api.protocols.response_format import Answer
 from loramux.app.api.tool_parsers.formats import GEMMA, QUOTE, Tool
 from loramux.app.api.tool_parsers.gemma_grammar import GemmaGrammar
 from loramux.app.api.tool_parsers.gemma_parser import GemmaParser
-from loramux.app.api.tool_parsers.grammar import Calls
+from loramux.app.api.tool_parsers.grammar import Calls, Constraint
 from loramux.app.common.errors import Problem
 from tests.support.models.tiny import EOS, make_tokenizer
 
@@ -45,7 +44,7 @@ def tokenizer():
 def matcher_for(tokenizer, tool):
     ours = SimpleNamespace(lark_literal=lambda mark: f"<[{tokenizer.token_to_id(mark)}]>")
     grammar = GemmaGrammar(ours, SimpleNamespace(max_grammar_bytes=1 << 20))
-    lark = grammar.build(None, Answer(), Calls({"f": tool}, required=True, parallel=False), GEMMA)
+    lark = grammar.build(None, Constraint(), Calls({"f": tool}, required=True, parallel=False), GEMMA)
     return LLMatcher(LLTokenizer(tokenizer.to_str(), eos_token=EOS), LLMatcher.grammar_from_lark(lark), log_level=0)
 
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from loramux.app.api.protocols.response_format import Answer
 from loramux.app.api.tool_parsers import formats
 from loramux.app.api.tool_parsers.formats import (
     GEMMA,
@@ -22,7 +21,7 @@ from loramux.app.api.tool_parsers.formats import (
 )
 from loramux.app.api.tool_parsers.gemma_grammar import GemmaGrammar
 from loramux.app.api.tool_parsers.gemma_parser import GemmaParser
-from loramux.app.api.tool_parsers.grammar import Calls, TurnGrammar
+from loramux.app.api.tool_parsers.grammar import Calls, Constraint, TurnGrammar
 from loramux.app.api.tool_parsers.parameters import parameters_of
 from loramux.app.api.tool_parsers.parser import TurnParser
 from loramux.app.api.tool_parsers.xml_grammar import XMLGrammar
@@ -129,7 +128,7 @@ def test_a_grammar_takes_a_call_as_models_write_it_only_if_it_fits(format, requi
         grammar = XMLGrammar(ours, settings, parameters_of(tools.values()))
     else:
         grammar = (GemmaGrammar if format == GEMMA else TurnGrammar)(ours, settings)
-    lark = LLMatcher.grammar_from_lark(grammar.build(None, Answer(), Calls(tools, required, True), format))
+    lark = LLMatcher.grammar_from_lark(grammar.build(None, Constraint(), Calls(tools, required, True), format))
     fresh = LLMatcher(LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=EOS), lark, log_level=0)
 
     def takes(text):

@@ -9,10 +9,9 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from loramux.app.api.http.body import shorten
 from loramux.app.api.http.errors import status_of
-from loramux.app.api.protocols.translation import Ignored, Unsupported, json_object, refuse_unsupported
-from loramux.app.api.serving.request import invalid
+from loramux.app.api.protocols.shared.fields import Ignored, Unsupported, json_object, refuse_unsupported
 from loramux.app.api.tool_parsers.formats import Tool
-from loramux.app.common.errors import Problem
+from loramux.app.common.errors import Problem, invalid
 from loramux.app.common.settings import Settings
 
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")

@@ -6,10 +6,9 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from loramux.app.api.protocols.openai.chat import ChatBody, Turn
-from loramux.app.api.protocols.openai.writer import IMPOSSIBLE, Envelope, News, OpenAIWriter, PromptLogprobs
-from loramux.app.api.protocols.spelling import token_bytes
-from loramux.app.api.protocols.translation import likeliest
+from loramux.app.api.protocols.openai.chat import ChatBody
+from loramux.app.api.protocols.openai.writer import IMPOSSIBLE, Envelope, OpenAIWriter, PromptLogprobs
+from loramux.app.api.protocols.shared.tokens import likeliest, token_bytes
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import Chat
@@ -75,10 +74,12 @@ class ChatCompletion(Envelope, kw_only=True):
 
 
 class ChatWriter(OpenAIWriter):
-    def __init__(self, generation: Generation, body: ChatBody, turn: Turn, base: str) -> None:
+    def __init__(self, generation: Generation, body: ChatBody, base: str) -> None:
         super().__init__(generation, body, base, "chatcmpl")
         self._body = body
         self._prompt_sent = False
+        turn = generation.prompts[0].turn
+        assert turn
         separate = body.separate_reasoning is not False
         self._reasons = turn.reasons and separate and body.include_reasoning is not False
         self._parsers = {choice: turn.parser(separate) for choice in generation.choices}
@@ -87,10 +88,10 @@ class ChatWriter(OpenAIWriter):
         replies = []
         if not self._prompt_sent:  # OpenAI's client fails unless it first meets the choices in order
             opening = ReplyMessage("assistant", "")
-            replies = [ChatChoice(index=each.index, delta=opening) for each in self._generation.choices]
-        news = self._news(choice)
-        content, reasoning, calls = self._parse(choice, news)
-        reply = self._choice(choice, news)
+            replies = [ChatChoice(index=each.index, delta=opening) for each in self.generation.choices]
+        start, text = self._read(choice)
+        content, reasoning, calls = self._parse(choice, start, text)
+        reply = self._choice(choice, start)
         if content or reasoning or calls or choice.finish or reply.logprobs or reply.token_ids:
             reply.delta = ReplyMessage(
                 content=content or UNSET,
@@ -106,16 +107,16 @@ class ChatWriter(OpenAIWriter):
 
     def _reply(self) -> ChatCompletion:
         replies = []
-        for choice in self._generation.choices:
-            news = self._news(choice)
-            content, reasoning, calls = self._parse(choice, news)
+        for choice in self.generation.choices:
+            start, text = self._read(choice)
+            content, reasoning, calls = self._parse(choice, start, text)
             message = ReplyMessage("assistant", content if content or not calls else None)
             if self._reasons:
                 message.reasoning_content = message.reasoning = reasoning or None
             message.tool_calls = [reply_call(call, UNSET) for call in calls] or UNSET
-            replies.append(self._choice(choice, news))
+            replies.append(self._choice(choice, start))
             replies[-1].message = message
-        return self._envelop("chat.completion", replies, self._generation.choices[0])
+        return self._envelop("chat.completion", replies, self.generation.choices[0])
 
     def _envelop(
         self, object: Literal["chat.completion", "chat.completion.chunk"], replies: list[ChatChoice], choice: Choice
@@ -127,16 +128,16 @@ class ChatWriter(OpenAIWriter):
             completion.prompt_logprobs = self._prompt_logprobs(choice)
         return completion
 
-    def _parse(self, choice: Choice, news: News) -> tuple[str, str, list[CallPart]]:
+    def _parse(self, choice: Choice, start: int, text: str) -> tuple[str, str, list[CallPart]]:
         parser = self._parsers[choice]
-        parts = parser.push(news.text, bool(choice.finish)) if parser else Parts(content=[news.text])
+        parts = parser.push(text, bool(choice.finish)) if parser else Parts(content=[text])
         chat = choice.prompt.request.input
-        if news.first and self._body.echo and isinstance(chat, Chat) and chat.messages[-1]["role"] == "assistant":
+        if not start and self._body.echo and isinstance(chat, Chat) and chat.messages[-1]["role"] == "assistant":
             parts.content.insert(0, chat.messages[-1]["content"])
         return "".join(parts.content), "".join(parts.reasoning) if self._reasons else "", parts.calls
 
-    def _choice(self, choice: Choice, news: News) -> ChatChoice:
-        parser, ids = self._parsers[choice], choice.ids[news.start :]
+    def _choice(self, choice: Choice, start: int) -> ChatChoice:
+        parser, ids = self._parsers[choice], choice.ids[start:]
         called = choice.finish == "stop" and parser and parser.calls and not parser.cut_short
         reply = ChatChoice(
             index=choice.index,
@@ -146,7 +147,7 @@ class ChatWriter(OpenAIWriter):
         )
         if self._body.logprobs:
             reply.logprobs = ChatLogprobs([])
-            for token, score in zip(ids, choice.scores[news.start :], strict=True):
+            for token, score in zip(ids, choice.scores[start:], strict=True):
                 top = [TopLogprob(*self._entry(choice, *pair)) for pair in likeliest(score, self._body.top_logprobs)]
                 reply.logprobs.content.append(TokenLogprob(*self._entry(choice, token, score.logprob), top))
         return reply

@@ -1,8 +1,11 @@
 """Single tokens, as logprobs show them. Decoding one alone would lose its leading space or its part of a character."""
 
+import math
 import re
 from weakref import WeakKeyDictionary
 
+from loramux.app.api.serving.choice import Choice
+from loramux.app.common.messages import Logprob
 from loramux.app.tokenizer.detokenizer import INCOMPLETE
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
@@ -43,3 +46,17 @@ def token_name(tokenizer: ModelTokenizer, id: int) -> str:
         return spelt.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
+
+
+def stop_text(choice: Choice) -> str:
+    """What the text leaves out at its end, for callers that want it."""
+    matched, prompt = choice.matched, choice.prompt
+    if not isinstance(matched, int):
+        return choice.matched_text
+    skipped = matched in prompt.tokenizer.special_ids and prompt.request.options.skip_special_tokens is not False
+    return "" if skipped else token_text(prompt.tokenizer, matched)
+
+
+def likeliest(score: Logprob, count: int | None) -> list[tuple[int, float]]:
+    """Processed logprobs can leave fewer possible tokens than were asked for."""
+    return [(id, logprob) for id, logprob in score.top[: count or 0] if logprob > -math.inf]

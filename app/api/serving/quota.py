@@ -4,9 +4,8 @@ import math
 import time
 
 from loramux.app.api.auth.callers import Caller
-from loramux.app.api.http.context import RequestContext
-from loramux.app.api.serving.generation import Generation
-from loramux.app.common.errors import Problem
+from loramux.app.api.serving.context import RequestContext
+from loramux.app.common.errors import Problem, invalid
 
 # A prompt is not charged if one of these ends it before its first token.
 SERVER_FAULTS = {
@@ -22,24 +21,20 @@ SERVER_FAULTS = {
 class Ticket:
     """A request's place, from its admission until the engine has ended it."""
 
-    def __init__(self, visit: RequestContext, count: int) -> None:
-        self._visit, self._count = visit, count
+    def __init__(self, context: RequestContext, count: int) -> None:
+        self.context, self._count = context, count
         self.unended = count  # sequences that the engine has yet to end
-
-    def follow(self, generation: Generation) -> Generation:
-        self._visit.generation = generation
-        return generation
 
     @property
     def sequences(self) -> int:
         """As the client sees it: one that has its reply may send the next before the engine has seen a Cancel."""
-        generation = self._visit.generation
+        generation = self.context.generation
         return self._count if generation is None else 0 if generation.problem else generation.unfinished
 
     @property
     def tokens(self) -> int:
         """A prompt is charged even if the client leaves before its first token, as the engine may have run it."""
-        generation = self._visit.generation
+        generation = self.context.generation
         if generation is None:
             return 0
         refused = generation.problem and generation.problem.code in SERVER_FAULTS
@@ -47,8 +42,8 @@ class Ticket:
         return sum(len(choice.prompt.input_ids) + len(choice.ids) for choice in charged)
 
 
-class Allowance:
-    """Holds up to a minute's worth, and refills steadily. It can be overdrawn."""
+class RateLimit:
+    """A token bucket. It holds up to a minute's worth, refills steadily, and can be overdrawn."""
 
     def __init__(self, what: str, per_minute: int | None) -> None:
         self._what, self._per_minute = what, per_minute or 0
@@ -69,11 +64,13 @@ class Allowance:
 
 
 class Quota:
+    """One key's rate limits, and its open requests."""
+
     def __init__(self, caller: Caller) -> None:
         self._max_sequences = caller.max_sequences
         self._tickets: set[Ticket] = set()
-        self._requests = Allowance("requests", caller.requests_per_minute)
-        self.tokens = Allowance("tokens", caller.tokens_per_minute)
+        self._requests = RateLimit("requests", caller.requests_per_minute)
+        self.tokens = RateLimit("tokens", caller.tokens_per_minute)
 
     @property
     def sequences(self) -> int:
@@ -83,7 +80,7 @@ class Quota:
         if limit := self._max_sequences:
             if ticket.sequences > limit:
                 detail = f"The request has {ticket.sequences} sequences, and this key may run {limit}. Ask for fewer."
-                raise Problem("invalid_request", detail)
+                raise invalid(detail)
             if self.sequences + ticket.sequences > limit:
                 detail = f"This key may run {limit} sequences at once. Try again when one of its requests has ended."
                 raise Problem("too_many_sequences", detail)

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from loramux.app.api.auth.callers import Caller
-from loramux.app.api.http.buffers import Buffers
+from loramux.app.api.serving.buffers import Buffers
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import GenerationRequest
@@ -15,6 +15,8 @@ Tokens = tuple[int, int, int, int]  # of the prompt, of those the cached, genera
 
 @dataclass(eq=False, slots=True)
 class RequestContext:
+    """One HTTP request, from its first byte to its last. `current_context` has it."""
+
     id: str
     buffers: Buffers
     started: float = field(default_factory=time.monotonic)
@@ -46,4 +48,4 @@ class RequestContext:
         return self.refusal or (problem.code if problem else "ok")
 
 
-current_context: ContextVar[RequestContext] = ContextVar("visit")
+current_context: ContextVar[RequestContext] = ContextVar("request_context")

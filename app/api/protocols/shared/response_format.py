@@ -1,26 +1,15 @@
-"""What a reply's text must match, and the `response_format` that OpenAI, TGI and LoRAX each spell differently."""
+"""The `response_format` that OpenAI, TGI and LoRAX each spell differently."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from loramux.app.api.protocols.translation import Ignored, json_object
-from loramux.app.api.serving.request import invalid
+from loramux.app.api.protocols.shared.fields import Ignored, json_object
+from loramux.app.api.tool_parsers.grammar import Constraint
+from loramux.app.common.errors import invalid
 from loramux.app.common.settings import Settings
 
 Schema = dict[str, Any] | str
-
-
-@dataclass(frozen=True)
-class Answer:
-    """At most one is set."""
-
-    json_schema: dict[str, Any] | None = None
-    regex: str | None = None
-
-    def __bool__(self) -> bool:
-        return self.json_schema is not None or self.regex is not None
 
 
 class NamedSchema(Struct, forbid_unknown_fields=True):
@@ -36,11 +25,11 @@ class ResponseFormat(Struct, forbid_unknown_fields=True):
     schema: dict[str, Any] | None = None  # LoRAX's
     value: Schema | None = None  # TGI's, which huggingface_hub sends in place of `json_schema`
 
-    def answer(self, field: str, settings: Settings) -> Answer:
+    def constraint(self, field: str, settings: Settings) -> Constraint:
         wrapped = self.json_schema.schema if self.json_schema else None
         given = [value for value in (wrapped, self.schema, self.value) if value is not None]
         if not given and self.type in ("text", "json_object"):
-            return Answer({"type": "object"} if self.type == "json_object" else None)
+            return Constraint({"type": "object"} if self.type == "json_object" else None)
         if len(given) != 1 or self.type == "text":
             wanted = "no schema" if self.type == "text" else "exactly one of `json_schema`, `schema` and `value`"
             raise invalid(f"`{field}` of type {self.type!r} takes {wanted}.")
@@ -48,10 +37,10 @@ class ResponseFormat(Struct, forbid_unknown_fields=True):
         if self.type == "regex":
             if not isinstance(value, str):
                 raise invalid(f"`{field}` of type 'regex' takes a string as its `value`.")
-            return Answer(regex=value)
+            return Constraint(regex=value)
         schema = json_object(value, f"{field}.value", settings)
         if self.type == "json_schema" and self.value is not None:  # TGI wraps it as OpenAI does
             if not isinstance(schema.get("schema"), dict):
                 raise invalid(f"`{field}.value` of type 'json_schema' takes {{\"schema\": {{…}}}}.")
             schema = schema["schema"]
-        return Answer(schema)
+        return Constraint(schema)

@@ -1,0 +1,36 @@
+"""The interface between a running generation and a protocol's reply."""
+
+from abc import ABC, abstractmethod
+
+import msgspec
+
+from loramux.app.api.http.shared_json import SharedJson
+from loramux.app.api.serving.choice import Choice
+from loramux.app.api.serving.generation import Generation
+from loramux.app.common.errors import Problem
+
+encode = msgspec.json.Encoder().encode
+
+
+class ReplyWriter(ABC):
+    """Writes a generation as one protocol's JSON, whole or as the events of a stream. `reply` sends what it writes."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+        self.shared = SharedJson()
+
+    @abstractmethod
+    def events(self, choice: Choice) -> list[bytes]:
+        """What is new in the choice since the last call."""
+
+    def ending(self) -> list[bytes]:
+        """The events after all others."""
+        return [b"[DONE]"]
+
+    @abstractmethod
+    def whole(self) -> bytes:
+        """The finished generation."""
+
+    @abstractmethod
+    def error(self, problem: Problem) -> bytes:
+        """The event that ends a stream which has failed."""

@@ -1,0 +1,162 @@
+"""The requests of SGLang's /generate and /encode."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from loramux.app.api.http.body import decode_json
+from loramux.app.api.protocols.shared.fields import (
+    UNTIL_FULL,
+    Ignored,
+    Salt,
+    Unsupported,
+    batch,
+    each,
+    json_object,
+    options_of,
+    refuse_unsupported,
+)
+from loramux.app.api.serving import request as fields
+from loramux.app.api.serving.generation import Generation
+from loramux.app.api.serving.request import GenerationRequest, Options
+from loramux.app.common.errors import Problem, invalid
+from loramux.app.common.settings import Settings
+
+DEFAULT_TOKENS = 128
+RequestId = Annotated[str, Meta(max_length=256)]  # every event repeats it
+
+
+class SGLangSamplingParams(Struct, forbid_unknown_fields=True):
+    max_new_tokens: fields.Count | msgspec.UnsetType | None = msgspec.UNSET  # null: until the context is full
+    min_new_tokens: fields.Count | None = None
+    temperature: fields.Temperature | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: fields.TopP | None = None
+    min_p: fields.MinP | None = None
+    repetition_penalty: fields.RepetitionPenalty | None = None
+    presence_penalty: fields.Penalty | None = None
+    frequency_penalty: fields.Penalty | None = None
+    logit_bias: dict[int, fields.Bias] | None = None
+    sampling_seed: int | None = None
+    n: fields.Choices | None = None
+    ignore_eos: bool | None = None
+    stop: fields.Stop | list[fields.Stop] | None = None
+    stop_token_ids: list[int] | None = None
+    skip_special_tokens: bool | None = None
+    no_stop_trim: bool | None = None
+    json_schema: str | None = None
+    regex: str | None = None
+    spaces_between_special_tokens: Ignored = None  # without effect on fast tokenizers, in SGLang too
+    stream_interval: Ignored = None  # each event has all the text so far, however many there are
+    ebnf: Unsupported = None
+    structural_tag: Unsupported = None
+    stop_regex: Unsupported = None
+
+
+class SGLangInput(Struct, forbid_unknown_fields=True):
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    lora_path: str | list[str | None] | None = None
+    rid: RequestId | list[RequestId] | None = None
+    log_metrics: Ignored = None
+    priority: Ignored = None
+    routing_key: Ignored = None
+    routed_dp_rank: Ignored = None
+    data_parallel_rank: Ignored = None
+    session_id: Ignored = None
+    conversation_id: Ignored = None
+    custom_labels: Ignored = None
+    image_data: Unsupported = None
+    video_data: Unsupported = None
+    audio_data: Unsupported = None
+
+    @property
+    def batched(self) -> bool:
+        return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
+
+    def prompts(self, settings: Settings) -> list[tuple[str | list[int], list[tuple[str, float]]]]:
+        """Each with its adapters."""
+        refuse_unsupported(self)
+        if (self.text is None) == (self.input_ids is None):
+            raise invalid("Give exactly one of `text` and `input_ids`.")
+        given: Any = self.input_ids if self.text is None else self.text
+        inputs = batch(given, "input_ids" if self.text is None else "text", settings)
+        if isinstance(self.rid, list) and len(self.rid) != len(inputs):
+            raise invalid(f"`rid` has {len(self.rid)} items for {len(inputs)} prompts. Send one for each.")
+        names: list[str | None] = each(self.lora_path, len(inputs), "lora_path")
+        return [(input, [] if name is None else [(name, 1.0)]) for input, name in zip(inputs, names, strict=True)]
+
+    def reply_ids(self, generation: Generation) -> list[str]:
+        choices = generation.choices
+        if isinstance(self.rid, list) and len(self.rid) == len(choices):
+            return self.rid
+        id = self.rid if isinstance(self.rid, str) else generation.id
+        return [f"{id}_{choice.index}" for choice in choices] if self.batched or len(choices) > 1 else [id]
+
+
+class SGLangBody(SGLangInput):
+    sampling_params: SGLangSamplingParams | list[SGLangSamplingParams] | None = None
+    extra_key: Salt | None = None
+    return_logprob: bool | None = None
+    logprob_start_len: Annotated[int, Meta(ge=-1)] | None = None
+    top_logprobs_num: fields.Count | None = None
+    return_text_in_logprobs: bool = False
+    stream: bool = False
+    token_ids_logprob: Unsupported = None
+    return_hidden_states: Unsupported = False
+    return_routed_experts: Unsupported = False
+    custom_logit_processor: Unsupported = None
+    session_params: Unsupported = None
+
+
+OWN_FIELDS = set(SGLangBody.__struct_fields__) - {"input_ids", "stream"}
+
+
+def read_generate(content: bytes) -> SGLangBody:
+    try:
+        return decode_json(content, SGLangBody)
+    except Problem as problem:
+        if "unknown field" not in problem.detail:
+            raise
+        marker = min(OWN_FIELDS.intersection(decode_json(content, dict[str, Raw])))
+        raise invalid(f"A body with `{marker}` is read as SGLang's. {problem}") from None
+
+
+def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:
+    prompts = body.prompts(settings)
+    given = sampling_params(body, len(prompts))
+    distinct = {id(params): params for params in given}
+    options = {key: translate_options(body, params, settings) for key, params in distinct.items()}
+    return [
+        GenerationRequest(
+            input=input,
+            adapters=adapters,
+            options=options[id(params)],
+            default_new_tokens=UNTIL_FULL if params.max_new_tokens is None else DEFAULT_TOKENS,
+            model_defaults=False,
+            samples_by_default=True,
+        )
+        for (input, adapters), params in zip(prompts, given, strict=True)
+    ]
+
+
+def sampling_params(body: SGLangBody, count: int) -> list[SGLangSamplingParams]:
+    return each(body.sampling_params or SGLangSamplingParams(), count, "sampling_params")
+
+
+def translate_options(body: SGLangBody, params: SGLangSamplingParams, settings: Settings) -> Options:
+    refuse_unsupported(params, "sampling_params.")
+    schema = params.json_schema
+    options = options_of(
+        params,
+        max_new_tokens=None if params.max_new_tokens is msgspec.UNSET else params.max_new_tokens,
+        json_schema=json_object(schema, "sampling_params.json_schema", settings) if schema else None,
+        regex=params.regex or None,
+        seed=params.sampling_seed,
+        cache_salt=body.extra_key,
+    )
+    if body.return_logprob:
+        options.logprobs, options.top_logprobs = True, body.top_logprobs_num
+        options.prompt_logprobs = body.logprob_start_len not in (None, -1)
+    return options

@@ -1,0 +1,129 @@
+"""The reply of SGLang's /generate. Each event of a stream repeats all of the text so far."""
+
+import msgspec
+from msgspec import Raw, Struct
+
+from loramux.app.api.http.shared_json import SharedJson
+from loramux.app.api.http.writer import ReplyWriter, encode
+from loramux.app.api.protocols.sglang.bodies import SGLangBody, sampling_params
+from loramux.app.api.protocols.sglang.errors import error_body
+from loramux.app.api.protocols.shared.tokens import stop_text
+from loramux.app.api.serving.choice import Choice
+from loramux.app.api.serving.generation import Generation
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Logprob
+
+
+class Stopped(Struct, tag="stop"):
+    matched: str | int | None
+
+
+class Length(Struct, tag="length"):
+    length: int
+
+
+class MetaInfo(Struct, omit_defaults=True, gc=False):
+    id: str
+    finish_reason: Stopped | Length | None
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    input_token_logprobs: Raw | None = None
+    output_token_logprobs: Raw | None = None
+    input_top_logprobs: Raw | None = None
+    output_top_logprobs: Raw | None = None
+
+
+class SGLangReply(Struct, kw_only=True):
+    """A whole reply, or one event of a stream."""
+
+    text: str
+    output_ids: list[int]
+    meta_info: MetaInfo
+    index: int | msgspec.UnsetType = msgspec.UNSET
+
+
+class Transcript:
+    """A choice so far, as an SGLangReply. Each event repeats all of it, so each part is encoded only once."""
+
+    def __init__(self, choice: Choice, id: str, body: SGLangBody, keeps_stop: bool, shared: SharedJson) -> None:
+        self._choice = choice
+        self._shared = shared
+        self._body = body
+        self._keeps_stop = keeps_stop
+        self._meta = MetaInfo(id, None, len(choice.prompt.input_ids), 0, 0)
+        # The insides of a string and of lists. A list's items each start with a comma.
+        self._text, self._ids, self._logprobs, self._top = bytearray(), bytearray(), bytearray(), bytearray()
+
+    def render(self, suffix: bytes = b"") -> bytes:
+        choice, meta = self._choice, self._meta
+        start, text = choice.read()
+        self._text += encode(text)[1:-1]
+        for id in choice.ids[start:]:
+            self._ids += b",%d" % id
+        if self._body.return_logprob:
+            self._add_logprobs(start)
+        meta.completion_tokens, meta.cached_tokens = len(choice.ids), choice.cached_tokens
+        if choice.finish:
+            meta.finish_reason = Stopped(choice.matched) if choice.finish == "stop" else Length(len(choice.ids))
+            if self._keeps_stop:
+                self._text += encode(stop_text(choice))[1:-1]
+        parts = b'{"text":"', self._text, b'","output_ids":[', self._ids[1:], b'],"meta_info":', encode(meta), suffix
+        return b"".join((*parts, b"}"))
+
+    def _add_logprobs(self, start: int) -> None:
+        choice, meta, tops = self._choice, self._meta, self._body.top_logprobs_num
+        if meta.input_token_logprobs is None:
+            meta.input_token_logprobs = self._shared.once(choice.prompt, "logprobs", self._input_logprobs)
+            if tops:
+                meta.input_top_logprobs = self._shared.once(choice.prompt, "top", self._input_alternatives)
+        for id, score in zip(choice.ids[start:], choice.scores[start:], strict=True):
+            self._logprobs += b"," + encode(self._entry(id, score.logprob))
+            if tops:
+                self._top += b"," + encode(self._alternatives(score))
+        meta.output_token_logprobs = Raw(b"[" + self._logprobs[1:] + b"]")
+        if tops:
+            meta.output_top_logprobs = Raw(b"[" + self._top[1:] + b"]")
+
+    def _scored_input(self) -> tuple[list[int], list[Logprob]]:
+        prompt = self._choice.prompt
+        first = self._body.logprob_start_len if prompt.sampling.prompt_logprobs else len(prompt.input_ids)
+        return prompt.input_ids[first:], prompt.scores[first:]
+
+    def _input_logprobs(self) -> Raw:
+        ids, scores = self._scored_input()
+        logprobs = [None, *(score.logprob for score in scores)][: len(ids)]  # SGLang never scores the first
+        return Raw(encode(list(map(self._entry, ids, logprobs))))
+
+    def _input_alternatives(self) -> Raw:
+        ids, scores = self._scored_input()
+        return Raw(encode([None, *map(self._alternatives, scores)][: len(ids)]))
+
+    def _entry(self, id: int, logprob: float | None) -> tuple[float | None, int, str | None]:
+        return logprob, id, self._choice.prompt.tokenizer.token_text(id) if self._body.return_text_in_logprobs else None
+
+    def _alternatives(self, score: Logprob) -> list[tuple[float | None, int, str | None]]:
+        return [self._entry(id, logprob) for id, logprob in score.top]
+
+
+class SGLangWriter(ReplyWriter):
+    def __init__(self, generation: Generation, body: SGLangBody) -> None:
+        super().__init__(generation)
+        choices = generation.choices
+        self._many = body.batched or len(choices) > 1
+        params = sampling_params(body, len(generation.prompts))
+        keeps_stop = [bool(own.no_stop_trim) for own in params for _ in range(own.n or 1)]
+        self._transcripts = [
+            Transcript(choice, id, body, keeps_stop[choice.index], self.shared)
+            for choice, id in zip(choices, body.reply_ids(generation), strict=True)
+        ]
+
+    def events(self, choice: Choice) -> list[bytes]:
+        return [self._transcripts[choice.index].render(b',"index":%d' % choice.index if self._many else b"")]
+
+    def whole(self) -> bytes:
+        replies = b",".join(transcript.render() for transcript in self._transcripts)
+        return b"[%b]" % replies if self._many else replies
+
+    def error(self, problem: Problem) -> bytes:
+        return encode(error_body(problem))
