@@ -1,6 +1,6 @@
 """The host's time in a step, outside the model: commands, planning, sampling, results and their encoding.
 
-python -m benchmarks.step_host [--clients 256]
+python -m benchmarks.step_host [--clients 256] [--backlog 0]
 
 The model is tiny and on the CPU, and its own time is taken out. Clients ask as soon as they are answered, for about
 256 tokens after 512, from 64 adapters by Zipf's law. The figures are CPU time, and high for a GPU host: here the
@@ -30,7 +30,9 @@ ADAPTERS, STEPS = 64, 600
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=256)
-    clients = parser.parse_args().clients
+    parser.add_argument("--backlog", type=int, default=0, help="further clients, for which the batch has no room")
+    args = parser.parse_args()
+    clients = args.clients
     torch.set_num_threads(1)
     names = [str(n) for n in range(ADAPTERS)]
     with tempfile.TemporaryDirectory() as folder:
@@ -52,7 +54,7 @@ def main():
 
     engine.runner.run, engine.runner.logits = untimed(engine.runner.run), untimed(engine.runner.logits)
     rng, odds = random.Random(0), [1 / n for n in range(1, ADAPTERS + 1)]
-    times, free = [], clients
+    times, free = [], clients + args.backlog
     gc.freeze()
     for _ in range(STEPS):
         requests = [
@@ -70,7 +72,7 @@ def main():
         free = sum(output.finish is not None for output in report.outputs)
     steady = sorted(times[STEPS // 3 :])
     figures = {"ms_p50": statistics.median(steady), "ms_p99": steady[len(steady) * 99 // 100]}
-    print(json.dumps({"clients": clients} | {name: round(value, 2) for name, value in figures.items()}))
+    print(json.dumps(vars(args) | {name: round(value, 2) for name, value in figures.items()}))
 
 
 if __name__ == "__main__":

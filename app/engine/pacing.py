@@ -1,4 +1,4 @@
-"""When to plan the next step. A request that arrives after that must wait one whole step more."""
+"""When to schedule the next step. A request that arrives after that must wait one whole step more."""
 
 import time
 from collections import deque

@@ -13,7 +13,7 @@ import zmq
 
 from loramux.app.common.messages import Command, EngineSettings, Event, Pixels
 from loramux.app.engine.core import EngineCore
-from loramux.app.engine.distributed.driver import DriverEngine
+from loramux.app.engine.distributed.data_parallel import make_runner
 from loramux.app.engine.distributed.tensor_parallel import join_ranks
 from loramux.app.engine.distributed.workers import Workers
 from loramux.app.engine.runner.host_memory import open_host, page_lock
@@ -29,10 +29,10 @@ def start(settings: EngineSettings, arena_fd: int, workers: Workers | None) -> E
     locking = ThreadPoolExecutor(1).submit(page_lock, host) if on_gpu and not workers else None
     if workers:
         join_ranks(settings, 0, workers.folder)
-    engine = DriverEngine(settings, host, workers) if workers else EngineCore(settings, host)
+    engine = EngineCore(settings, host, runner=make_runner(settings, host, workers) if workers else None)
     if on_gpu:
         started = time.perf_counter()
-        engine.warm()
+        engine.executor.warm()
         log.info("sampler warmed", seconds=round(time.perf_counter() - started, 1))
     if locking:
         locking.result()

@@ -1,4 +1,4 @@
-"""What a prompt's choices have in common inside the engine, and whom they count for when turns are given."""
+"""A prompt, which its choices share inside the engine, and the group and tenant that it counts for."""
 
 from array import array
 from collections import OrderedDict
@@ -15,14 +15,17 @@ from loramux.app.engine.span import PAGE_SIZE
 
 @dataclass(eq=False, slots=True)
 class Tenant:
+    """Whoever sends requests. Tenants share the batch equally."""
+
     name: str
     groups: int = 0  # that have not ended
     running: int = 0  # sequences
+    running_groups: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class Group:
-    """The requests that one HTTP request brought: a single prompt, or a trainer's batch of them."""
+    """The prompts that one HTTP request brought: a single one, or a trainer's batch of them."""
 
     id: int
     tenant: Tenant
@@ -33,35 +36,35 @@ class Group:
 
 
 class Prompt:
-    """One prompt. A choice becomes a Sequence only when it is next to start, so those that wait cost only their ids."""
+    """One request to the engine. A choice becomes a Sequence only when it is next to start: until then it is an id."""
 
-    def __init__(self, submit: EngineRequest, group: Group, max_context: int) -> None:
-        self.id = submit.id
+    def __init__(self, request: EngineRequest, group: Group, max_context: int) -> None:
+        self.id = request.id
         self.group = group
-        self.waiting = OrderedDict.fromkeys(submit.ids)  # its choices that have not started
+        self.waiting = OrderedDict.fromkeys(request.ids)  # its choices that have not started
         self.started = 0  # those that have, and have not ended
         self.prefilled = False  # an earlier step has run its whole prompt
 
-        self.sampling = sampling = submit.sampling
-        self.vocab_size = submit.vocab_size
-        self.adapter = submit.adapter
-        self.key = submit.adapter.key if submit.adapter else None
-        self.adapter_start = submit.adapter_start
-        self.images = submit.images
-        self.pooling = submit.pooling
-        self.pooling_start = submit.pooling_start
-        self.grammar = submit.grammar and group.grammars.setdefault(submit.grammar, submit.grammar)
+        self.sampling = sampling = request.sampling
+        self.vocab_size = request.vocab_size
+        self.adapter = request.adapter
+        self.key = request.adapter.key if request.adapter else None
+        self.adapter_start = request.adapter_start
+        self.images = request.images
+        self.grammar = request.grammar and group.grammars.setdefault(request.grammar, request.grammar)
         self.stops = frozenset(sampling.stop_token_ids).union(self.grammar.eos_ids if self.grammar else ())
-        self.tokens = array("i", submit.input_ids)
+        self.tokens = array("i", request.input_ids)
         self.limit = min(len(self.tokens) + sampling.max_new_tokens, max_context)
+        self.pooled_from = request.pooling_start if request.pooling == "mean" else len(self.tokens) - 1
+        self.pooling = request.pooling is not None
 
         self.scored = 0  # prompt positions whose next token has been scored
-        self.scores: list[Logprob] | None = [] if sampling.prompt_logprobs else None  # None again once they are sent
+        self.logprobs: list[Logprob] | None = [] if sampling.prompt_logprobs else None  # None again once they are sent
 
-        self.root = sha256(b"salt:" + submit.cache_salt.encode()).digest()
-        self._adapter_tag = sha256(f"{self.adapter_start}:{self.key}".encode()).digest() if self.adapter else b""
+        self.root = sha256(b"salt:" + request.cache_salt.encode()).digest()
+        self._adapter_tag = sha256(f"{self.adapter_start}:{self.key}".encode()).digest() if self.key else b""
         self._image_tags: dict[int, bytes] = {}  # by the start of the page that an image starts in
-        for image in submit.images:
+        for image in request.images:
             page = image.start // PAGE_SIZE * PAGE_SIZE
             self._image_tags[page] = self._image_tags.get(page, b"") + b"image at %d:" % image.start + image.digest
 
@@ -71,7 +74,7 @@ class Prompt:
 
     @property
     def prefilling(self) -> bool:
-        """Whether one choice is computing pages or scores that the others can take over if they wait."""
+        """Whether one choice is computing pages or logprobs that the others can take over if they wait."""
         shared = len(self.tokens) > PAGE_SIZE or self.sampling.prompt_logprobs
         return shared and self.started > 0 and not self.prefilled
 

@@ -1,41 +1,40 @@
-"""One choice's state inside the engine."""
+"""A sequence: one choice's state inside the engine. Only the scheduler and its KV cache manager write to it."""
 
 from array import array
 from hashlib import sha256
 
-import numpy as np
-from numpy.typing import NDArray
-
+from loramux.app.engine.pooling import Pooling
 from loramux.app.engine.prompt import Prompt
-from loramux.app.engine.span import NO_STATE
+from loramux.app.engine.span import NO_STATE, Span
 
 
 class Sequence:
-    """Planning runs a step ahead of results, so `length` and `computed` count work that has only been launched."""
+    """One choice of a prompt, from when it is next to start until it ends.
 
-    def __init__(self, request: Prompt, id: int) -> None:
+    Scheduling runs a step ahead of results, so `length` and `computed` count work that has only been launched.
+    """
+
+    def __init__(self, prompt: Prompt, id: int) -> None:
         self.id = id
-        self.request = request
-        self.group = request.group
-        self.sampling = request.sampling_of(id)
-        self.vocab_size = request.vocab_size
-        self.key = request.key
-        self.adapter_start = request.adapter_start
-        self.images = request.images
-        self.stops = request.stops
-        self.guided = request.grammar is not None
+        self.prompt = prompt
+        self.group = prompt.group
+        self.sampling = prompt.sampling_of(id)
+        self.key = prompt.key  # of its adapter
+        self.adapter_start = prompt.adapter_start
+        self.images = prompt.images
+        self.stops = prompt.stops
+        self.limit = prompt.limit
 
-        self.tokens = request.tokens[:]  # those that the host has seen
+        self.tokens = prompt.tokens[:]  # those that the host has seen
         self.prompt_length = len(self.tokens)
         self.length = self.prompt_length  # with the tokens that launched steps will give
-        self.limit = request.limit
         self.computed = 0  # positions that have their KV
         self.decoding = False  # the device holds its next input
-        self.held = False  # it sits out until its grammar's next mask has come
         self.ended = False
         self.long = False
+        self.pooling = Pooling(prompt.pooled_from, self.prompt_length) if prompt.pooling else None
 
-        self.request_slot = -1
+        self.request_slot = -1  # none, unless it is running
         self.dp_rank = 0
         self.pages = array("i")
         self.window_pages = array("i")
@@ -45,28 +44,27 @@ class Sequence:
         self.published = 0  # pages offered to the prefix cache
         self.cached_tokens = 0
 
-        # The embedding is the mean of the positions from `pooled_from` on. Those below `pooled` are in it.
-        self.pooling = request.pooling is not None
-        self.pooled = self.pooled_from = request.pooling_start if request.pooling == "mean" else self.prompt_length - 1
-        self.embedding: NDArray[np.floating] | None = None  # a float64 sum until the last chunk
-
-        self._root, self._page_keys = request.root, request.page_keys[:]
+        self._root, self._page_keys = prompt.root, prompt.page_keys[:]
 
     @property
     def reusable(self) -> int:
         """How many positions may come from the prefix cache: none whose hidden state is still wanted."""
         if self.pooling:
-            return min(self.pooled, self.prompt_length - 1)
-        return self.request.scored if self.request.unscored else len(self.tokens) - 1
+            return min(self.pooling.scheduled, self.prompt_length - 1)
+        return self.prompt.scored if self.prompt.unscored else len(self.tokens) - 1
 
-    def adapters_at(self, positions: range) -> list[str | None]:
-        return [self.key if position >= self.adapter_start else None for position in positions]
+    def span(self, tokens: "array[int] | list[int] | None", start: int, length: int, wanted: int) -> Span:
+        fields = (
+            tokens, start, length, wanted, self.pages, self.window_pages, self.state, self.request_slot,
+            self.key, self.adapter_start, self.long, self.dp_rank, self.images,
+        )  # fmt: skip
+        return tuple.__new__(Span, fields)  # twice as fast as its constructor, for each row of each step
 
     def lengthen(self) -> None:
-        """Take LongRoPE's long angles, with which no page of a short sequence is of use."""
+        """Take LongRoPE's long frequencies, with which no page of a short sequence is of use."""
         self.long, self._root, self._page_keys = True, sha256(b"long:" + self._root).digest(), []
 
     def page_keys(self, count: int) -> list[bytes]:
         """The prefix cache's keys for its first `count` pages."""
-        self.request.extend_keys(self._page_keys, self._root, self.tokens, count)
+        self.prompt.extend_keys(self._page_keys, self._root, self.tokens, count)
         return self._page_keys[:count]

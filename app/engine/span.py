@@ -1,10 +1,11 @@
-"""A step is plain data: what the scheduler hands to the runner."""
+"""A span, the unit of work that the scheduler hands to the runner, and the arithmetic of pages."""
 
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from loramux.app.common.messages import PAGE_SIZE as PAGE_SIZE
+from loramux.app.common.messages import PlacedImage
 
 
 class SpanState(NamedTuple):
@@ -21,37 +22,31 @@ NO_STATE = SpanState()
 
 
 class Span(NamedTuple):
-    """A run of one sequence's tokens. Positions before `start` are in its pages already."""
+    """A run of one sequence's tokens in a step. Positions before `start` are in its pages already."""
 
-    tokens: (
-        Sequence[int] | None
-    )  # None: the one token in `Runner.last_tokens[request_slot]`, which the host has not seen yet
+    tokens: Sequence[int] | None  # None: the one token in `ModelRunner.last_tokens`, which the host has not seen yet
     start: int
     length: int
-    pages: "array[int]"  # of type "i", covering at least start + length positions. Page 0 is never given out
-    request_slot: int  # below `max_running`
-    adapter: str | None  # the key of an adapter that is on the device
-    adapter_start: int  # the first position that the adapter acts on
     wanted: int  # how many of its last rows' hidden states to return
-    long: bool = False  # for LongRoPE: its sequence is past the short context, though `start` may not be
-    window_pages: "array[int]" = array("i")  # as `pages`, but those before the window of `start` are no longer its own
+    pages: "array[int]"  # of type "i", covering at least start + length positions. Page 0 is never given out
+    window_pages: "array[int]"  # as `pages`, but those before the window of `start` are no longer its own
     state: SpanState = NO_STATE
-    dp_rank: int = 0  # with data-parallel attention, the rank whose pages and slots these are
+    request_slot: int = 0  # below `max_running`
+    adapter: str | None = None  # the key of an adapter that is on the device
+    adapter_start: int = 0  # the first position that the adapter acts on
+    long: bool = False  # for LongRoPE: its sequence is past the short context, though `start` may not be
+    dp_rank: int = 0  # with data-parallel attention, the rank whose pages and states these are
+    images: Sequence[PlacedImage] = ()  # all of its sequence's
 
 
 def dummy_span(length: int, wanted: int) -> Span:
     """One that writes only to page 0."""
     pages = array("i", [0] * pages_for(length))
-    return Span([0] * length, 0, length, pages, 0, None, 0, wanted, window_pages=pages)
+    return Span([0] * length, 0, length, wanted, pages, pages)
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
-
-
-def first_in_window(position: int, window: int) -> int:
-    """The first of a sequence's pages that the token at that position reads."""
-    return max(position - window + 1, 0) // PAGE_SIZE
 
 
 def window_reach(window: int) -> int:

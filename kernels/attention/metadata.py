@@ -1,11 +1,15 @@
 """Attention metadata: what every attention backend is told of a step and of a layer."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
+
+if TYPE_CHECKING:  # the scheduler reads FORK_STRIDE, and imports no torch
+    import torch
+    from torch import Tensor
 
 NO_SLOT = -1
 FORK_STRIDE = 64  # tokens: a fork lies a multiple of this into its sequence's rows

@@ -1,30 +1,29 @@
 """A rank's device tier. A thread cuts each adapter's part out of the host arena, and the pool then copies that."""
 
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from loramux.base_model.distributed.parallel_config import Shard
-from loramux.lora.memory.extents import aligned
+from loramux.lora.memory.adapter_cache import CopyProgress, LoadAdapter
 from loramux.lora.memory.packed import pack, packed_size
-from loramux.lora.memory.pool import AdapterPool, Resident
+from loramux.lora.memory.pool import AdapterPool
 from loramux.lora.memory.shards import cut_adapter, shard_specs
 
 PAUSE = 0.0002  # seconds for which `advance` leaves the interpreter to the thread, as its callers spin
 
 
 class ShardPool(AdapterPool):
-    """Sizes are those of rank 0's parts."""
+    """The pool of one rank of several. Every rank's extents have the sizes of rank 0's parts, which are the largest."""
 
     def __init__(self, size: int, host: Tensor, shard: Shard, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(size, host, shard_specs(shard), dtype, device)
         self.cutter = ThreadPoolExecutor(1, "cutter")
         self._shard = shard
-        self._wholes = host
-        self._awaited: dict[str, tuple[int, Future[Tensor]]] = {}  # held, with the room that is kept for each
-        self._cuts: dict[str, Future[Tensor]] = {}  # under way, even if no longer awaited
-        self._staged: list[Resident] = []
+        self._cuts: dict[str, Future[Tensor]] = {}  # under way, even if the adapter has been evicted since
 
     @property
     def copying(self) -> bool:
@@ -32,44 +31,34 @@ class ShardPool(AdapterPool):
 
     def measure(self, offset: int) -> int:
         """The bytes of this rank's part of the adapter at that offset in the host arena."""
-        return packed_size(cut_adapter(self._wholes[offset:], self._shard, self.dtype), self.linear_specs, self.dtype)
-
-    def hold(self, key: str, offset: int, size: int) -> None:
-        if key in self._idle:
-            return super().hold(key, offset, self[key].size)
-        self.room -= aligned(size)
-        self._cuts[key] = cut = self.cutter.submit(self._cut, offset)
-        self._awaited[key] = aligned(size), cut
-
-    def release(self, key: str) -> None:
-        if key not in self._awaited:
-            return super().release(key)
-        self.room += self._awaited.pop(key)[0]
-
-    def ready(self, key: str) -> bool:
-        return key not in self._awaited and super().ready(key)
-
-    def reading(self, key: str) -> bool:
-        return key in self._cuts or super().reading(key)
+        return packed_size(cut_adapter(self._host[offset:], self._shard, self.dtype), self.linear_specs, self.dtype)
 
     def advance(self) -> None:
         if self._cuts:
             wait([next(iter(self._cuts.values()))], PAUSE)
-        while done := [key for key, cut in self._cuts.items() if cut.done()]:
-            cut = self._cuts.pop(key := done[0])
-            if key in self._awaited:
-                self.room += self._awaited.pop(key)[0]
-                self._host = cut.result()
-                super().hold(key, 0, len(self._host))
-                self._host = self._wholes
-                self._staged.append(self[key])
+        for key in [key for key, cut in self._cuts.items() if cut.done()]:
+            cut = self._cuts.pop(key)
+            if key in self._residents:
+                self._send(key, cut.result())
         super().advance()
-        for resident in [each for each in self._staged if each not in self._unsent.values()]:
-            resident.missing = self._wholes[:0]  # even an empty view would keep the part's host memory
-            self._staged.remove(resident)
+
+    def progress(self) -> CopyProgress:
+        progress = super().progress()
+        progress.reading.update(self._cuts)
+        return progress
+
+    def acquire(self, keys: Iterable[str], done: Any) -> None:
+        """They have arrived on rank 0. This rank may be behind, and then waits."""
+        for key in keys:
+            while key in self._cuts or key in self._unsent:
+                self.advance()
+            super().acquire([key], done)
+
+    def _load(self, op: LoadAdapter) -> None:
+        self._cuts[op.key] = self.cutter.submit(self._cut, op.source)
 
     def _cut(self, offset: int) -> Tensor:
-        part = cut_adapter(self._wholes[offset:], self._shard, self.dtype)
+        part = cut_adapter(self._host[offset:], self._shard, self.dtype)
         out = torch.empty(
             packed_size(part, self.linear_specs, self.dtype), dtype=torch.uint8, pin_memory=self.arena.is_cuda
         )

@@ -31,7 +31,7 @@ def world(tmp_path_factory):
     folders = {name: kind.write(model, root / name, seed) for seed, (name, kind) in enumerate(ADAPTERS.items())}
     sizes = {"adapter_memory": 64 << 20, "kv_memory": 64 << 20, "max_running": 16, "max_step_tokens": 128}
     harness = Harness(EngineSettings(model_folder=str(model), device=DEVICE, dtype="bfloat16", **sizes), folders)
-    harness.engine.warm()
+    harness.engine.executor.warm()
     oracles = {
         (name, dtype): Kind().oracle(model, folders[name], dtype, DEVICE) if name else Kind().base(model, dtype, DEVICE)
         for name in NAMES

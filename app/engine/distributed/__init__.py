@@ -1,1 +1,1 @@
-"""An engine of several ranks. Rank 0 leads: it alone schedules, samples and reads a clock. The others follow orders."""
+"""An engine of several ranks. Rank 0, the driver, alone schedules, samples and reads a clock. Workers follow orders."""

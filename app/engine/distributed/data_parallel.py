@@ -1,4 +1,4 @@
-"""A rank's runner for data-parallel attention. It is given the whole step, and attends to the spans that live here."""
+"""The model runner of one rank with data-parallel attention."""
 
 from functools import cached_property, partial
 from itertools import accumulate
@@ -7,32 +7,35 @@ import numpy as np
 from torch import Tensor, distributed
 
 from loramux.app.common.messages import EngineSettings
-from loramux.app.engine.distributed.tensor_parallel import MakePool, TensorParallelRunner
+from loramux.app.engine.distributed.tensor_parallel import TensorParallelRunner
+from loramux.app.engine.distributed.workers import Workers
 from loramux.app.engine.runner.cuda_graphs import BatchShape, CudaGraphs
-from loramux.app.engine.runner.inputs import InputBuffers, InputLayout, acts
+from loramux.app.engine.runner.inputs import InputLayout
 from loramux.app.engine.runner.model_runner import Forward
+from loramux.app.engine.runner.segments import active_adapter, decoder_segments, row_order
 from loramux.app.engine.span import Span, dummy_span
 from loramux.app.engine.transfer import upload
 from loramux.base_model.distributed.decoder import AllRows
-from loramux.base_model.loader.checkpoint import CPU
 from loramux.lora.backends.backend import Capacity, LoraBackend, Segment
 from loramux.lora.backends.select import select_backend
-from loramux.lora.memory.shard_pool import ShardPool
 
 IDLE = dummy_span(1, wanted=0)  # for a rank with nothing of its own
 
 
-def make_runner(settings: EngineSettings, host: Tensor, make_pool: MakePool = ShardPool) -> TensorParallelRunner:
-    return (DataParallelRunner if settings.data_parallel_attention else TensorParallelRunner)(settings, host, make_pool)
+def make_runner(settings: EngineSettings, host: Tensor, workers: Workers | None = None) -> TensorParallelRunner:
+    return (DataParallelRunner if settings.data_parallel_attention else TensorParallelRunner)(settings, host, workers)
 
 
 class DataParallelRunner(TensorParallelRunner):
-    """Only steps that decode have graphs. In those, every rank is padded to the rows of the busiest."""
+    """Is given the whole step, and attends to the spans whose KV is on this rank.
 
-    def __init__(self, settings: EngineSettings, host: Tensor, make_pool: MakePool) -> None:
+    Only steps that decode have graphs. In those, every rank is padded to the rows of the busiest.
+    """
+
+    def __init__(self, settings: EngineSettings, host: Tensor, workers: Workers | None) -> None:
         self._settings = settings
         self._rank, self._ranks = distributed.get_rank(), settings.tensor_parallel
-        super().__init__(settings, host, make_pool)
+        super().__init__(settings, host, workers)
 
     @cached_property
     def _everyones_backend(self) -> LoraBackend:
@@ -41,22 +44,17 @@ class DataParallelRunner(TensorParallelRunner):
         capacity = Capacity(tokens, 2 * (settings.max_running + ranks), settings.max_rank)
         return select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
 
-    @cached_property
-    def _drafts(self) -> InputBuffers:
-        """To learn how each rank lays out its rows."""
-        return InputBuffers(self._settings.max_step_tokens, self._settings.max_running, self.budget, CPU)
-
     def _capture(self, graphs: CudaGraphs, most_tokens: int) -> None:
         longest = max(most_tokens // self._ranks, 1)
         for adapted in (False, True) if self.backend.capturable else (False,):
             for shape in [*graphs.shapes(adapted), BatchShape(longest, False, adapted)]:
-                if shape.whole:
+                if shape.full:
                     graphs.capture(shape, self._dummy_run(shape, captured=True), self._attention)
                 elif shape.rows <= longest:
                     self._dummy_run(shape, captured=False)(self._attention)
 
     def _stage(self, spans: list[Span], shape: BatchShape, captured: bool) -> tuple[InputLayout, Forward]:
-        """For a rehearsal, in which all ranks have the same spans."""
+        """For a dummy run, in which all ranks have the same spans."""
         return self._stage_shares([spans] * self._ranks, shape, captured)
 
     def _stage_shares(self, shares: list[list[Span]], shape: BatchShape, captured: bool) -> tuple[InputLayout, Forward]:
@@ -66,8 +64,7 @@ class DataParallelRunner(TensorParallelRunner):
         if shape.adapted:
             segments: list[Segment] = []
             for share, start, end in zip(shares, starts, starts[1:], strict=False):
-                for first, last, resident in self._drafts.fill(share, end - start, False, self.pool).segments:
-                    segments.append(Segment(start + first, start + last, resident))
+                segments += decoder_segments(sorted(share, key=row_order), self.pool, start)
                 if segments[-1].end < end:
                     segments.append(Segment(segments[-1].end, end, None))
             everyones = self._everyones_backend.prepare(segments, starts[-1])
@@ -77,9 +74,9 @@ class DataParallelRunner(TensorParallelRunner):
         return layout, partial(self.decoder.forward_data_parallel, self._batch.first(shape.rows), own, everyone)
 
     def run(self, spans: list[Span]) -> Tensor:
-        self._share_tokens(spans)
+        self._share_step(spans)
         shares, places, wanted = self._deal(spans)
-        adapted, captured = any(acts(span) for span in spans), None
+        adapted, captured = any(map(active_adapter, spans)), None
         if self._graphs and _tokens(spans) == len(spans):
             captured = self._graphs.fit(max(map(len, shares)), True, adapted)
         shape = captured or BatchShape(_tokens(shares[self._rank]), False, adapted)

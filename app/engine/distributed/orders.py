@@ -1,39 +1,25 @@
 """What the driver tells every worker, in one order for all. Needs no torch."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.span import Span
 from loramux.base_model.distributed.parallel_config import ParallelConfig
+from loramux.lora.memory.adapter_cache import AdapterOp
 
 GPU_UNIT = 16  # the kernels take widths that are multiples of this
 
 
-class LoadModel(NamedTuple):
+class LoadModel(Struct, tag=True):
     settings: EngineSettings
 
 
-class Hold(NamedTuple):
-    """Answered with None, once the worker no longer reads the adapter in the host arena."""
-
-    key: str
-    offset: int
-    size: int
-
-
-class Release(NamedTuple):
-    key: str
-
-
-class Evict(NamedTuple):
-    key: str
-
-
-class Execute(NamedTuple):
+class Execute(Struct, tag=True):
     spans: list[Span]
 
 
-Order = LoadModel | Hold | Release | Evict | Execute
+# A LoadAdapter is answered with None, once the worker no longer reads the adapter in the host arena.
+Order = LoadModel | AdapterOp | Execute
 
 
 def split_of(settings: EngineSettings) -> ParallelConfig:

@@ -1,16 +1,18 @@
-"""A rank's runner. Every rank makes the same calls on its own, in the same order."""
+"""The model runner of one tensor-parallel rank."""
 
 import os
 import sys
-from collections.abc import Callable
+from collections import deque
 from datetime import timedelta
 from pathlib import Path
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor, distributed
 
-from loramux.app.common.messages import EngineSettings
-from loramux.app.engine.distributed.orders import split_of
+from loramux.app.common.messages import EngineSettings, HostAdapter
+from loramux.app.engine.distributed.orders import Execute, LoadModel, split_of
+from loramux.app.engine.distributed.workers import Workers
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.app.engine.span import Span
@@ -18,12 +20,12 @@ from loramux.base_model.distributed.checkpoint import ShardedCheckpoint
 from loramux.base_model.distributed.decoder import TensorParallelDecoder
 from loramux.base_model.distributed.parallel_config import Shard
 from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.lora.memory.adapter_cache import AdapterOp, CopyProgress, LoadAdapter
 from loramux.lora.memory.shard_pool import ShardPool
 
+REMEMBERED_SIZES = 1 << 16
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 PATIENCE = timedelta(days=1)  # a rank that ends is seen at once, and one that sticks by --engine-timeout
-
-MakePool = Callable[[int, Tensor, Shard, torch.dtype, torch.device], ShardPool]
 
 
 def join_ranks(settings: EngineSettings, rank: int, folder: str) -> None:
@@ -40,12 +42,43 @@ def join_ranks(settings: EngineSettings, rank: int, folder: str) -> None:
     )
 
 
+class DriverPool(ShardPool):
+    """The adapter pool of rank 0, which orders the workers to do the same."""
+
+    def __init__(
+        self, workers: Workers, size: int, host: Tensor, shard: Shard, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__(size, host, shard, dtype, device)
+        self._workers = workers
+        self._unanswered: deque[tuple[int, str]] = deque()  # each load's number and key
+
+    def apply(self, ops: list[AdapterOp]) -> None:
+        for op in ops:
+            self._workers.send(op)
+            if isinstance(op, LoadAdapter):
+                self._unanswered.append((self._workers.loads, op.key))
+        super().apply(ops)
+
+    def progress(self) -> CopyProgress:
+        while self._unanswered and self._unanswered[0][0] <= self._workers.answered:
+            self._unanswered.popleft()
+        progress = super().progress()
+        progress.reading.update(key for _, key in self._unanswered)
+        return progress
+
+
 class TensorParallelRunner(ModelRunner):
+    """Runs one rank's shard of the model. Every rank makes the same calls on its own, in the same order."""
+
     decoder: TensorParallelDecoder
     pool: ShardPool
 
-    def __init__(self, settings: EngineSettings, host: Tensor, make_pool: MakePool = ShardPool) -> None:
-        self._make_pool = make_pool
+    def __init__(self, settings: EngineSettings, host: Tensor, workers: Workers | None) -> None:
+        """Only the driver has `workers`."""
+        self._workers = workers
+        self._part_sizes: LRUCache[str, int] = LRUCache(REMEMBERED_SIZES)
+        if workers:
+            workers.send(LoadModel(settings))
         super().__init__(settings, host)
 
     def _open(self, settings: EngineSettings) -> Checkpoint:
@@ -65,13 +98,21 @@ class TensorParallelRunner(ModelRunner):
         return Budget(*least.tolist())
 
     def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> ShardPool:
-        return self._make_pool(size, host, self._checkpoint.shard, self.dtype, self.device)
+        given = size, host, self._checkpoint.shard, self.dtype, self.device
+        return DriverPool(self._workers, *given) if self._workers else ShardPool(*given)
+
+    def own_part(self, adapter: HostAdapter) -> HostAdapter:
+        if adapter.key not in self._part_sizes:
+            self._part_sizes[adapter.key] = self.pool.measure(adapter.offset)
+        return HostAdapter(adapter.key, adapter.offset, self._part_sizes[adapter.key])
 
     def run(self, spans: list[Span]) -> Tensor:
-        self._share_tokens(spans)
+        self._share_step(spans)
         return super().run(spans)
 
-    def _share_tokens(self, spans: list[Span]) -> None:
-        """From device to device, as the driver's host has not seen the tokens that it drew last."""
+    def _share_step(self, spans: list[Span]) -> None:
+        """The last tokens go from device to device, as the driver's host has not seen them."""
+        if self._workers:
+            self._workers.send(Execute(spans))
         if any(span.tokens is None for span in spans):
             distributed.broadcast(self.last_tokens, 0)

@@ -1,4 +1,4 @@
-"""A worker's loop. It holds and runs what it is told to, and decides nothing."""
+"""A worker's loop. It loads and runs what it is told to, and decides nothing."""
 
 import gc
 from collections.abc import Callable
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from loramux.app.engine.distributed.data_parallel import make_runner
-from loramux.app.engine.distributed.orders import Evict, Execute, Hold, LoadModel, Order, Release
+from loramux.app.engine.distributed.orders import Execute, LoadModel, Order
 from loramux.app.engine.distributed.tensor_parallel import TensorParallelRunner
 from loramux.app.engine.span import Span
+from loramux.lora.memory.adapter_cache import LoadAdapter
 
 POLL = 0.001  # seconds between looks at the adapters' copies, while there are some and no orders
 
@@ -30,7 +31,6 @@ def _serve(runner: TensorParallelRunner, orders: SimpleQueue[Order], answer: Cal
     pool = runner.pool
     while True:
         pool.advance()
-        pool.take_changes()  # the driver reports its own
         try:
             order = orders.get(timeout=POLL if pool.copying else None)
         except Empty:
@@ -38,23 +38,16 @@ def _serve(runner: TensorParallelRunner, orders: SimpleQueue[Order], answer: Cal
         match order:
             case Execute(spans):
                 _run(runner, spans)
-            case Hold():
-                pool.hold(*order)
-                pool.cutter.submit(answer)
-            case Release(key):
-                pool.release(key)
-            case Evict(key):
-                pool.evict(key)
             case LoadModel():
                 return order
+            case _:
+                pool.apply([order])
+                if isinstance(order, LoadAdapter):
+                    pool.cutter.submit(answer)
 
 
 def _run(runner: TensorParallelRunner, spans: list[Span]) -> None:
-    pool, keys = runner.pool, {span.adapter for span in spans if span.adapter is not None}
-    for key in keys:
-        while not pool.ready(key):
-            pool.advance()
-    runner.run(spans)
     done = torch.get_device_module(runner.device).Event()
+    runner.pool.acquire({span.adapter for span in spans if span.adapter is not None}, done)
+    runner.run(spans)
     done.record()
-    pool.mark_used(keys, done)

@@ -15,8 +15,9 @@ from multiprocessing.reduction import ForkingPickler
 from loramux.app.common.hardware import count_gpus
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.client import describe_exit
-from loramux.app.engine.distributed.orders import Hold, Order, split_of
+from loramux.app.engine.distributed.orders import Order, split_of
 from loramux.base_model.config import ModelConfig, ModelRejected
+from loramux.lora.memory.adapter_cache import LoadAdapter
 
 COMMAND = (sys.executable, "-P", "-m", "loramux.app.engine.distributed")
 GRACE = 1.0  # seconds that a failing rank waits, in case another's end is the cause and should be told instead
@@ -36,12 +37,12 @@ def check_ranks(settings: EngineSettings, config: ModelConfig) -> None:
 
 
 class Workers:
-    """A worker exits when its connection closes, as it does however the driver ends."""
+    """The processes of all ranks but 0. A worker exits when its connection closes, however the driver ends."""
 
     def __init__(self, settings: EngineSettings, arena_fd: int, on_loss: Callable[[str], None]) -> None:
         """`on_loss` is told why a worker ended. It is called on another thread, as the driver's may wait forever."""
         self.folder = tempfile.mkdtemp(prefix="loramux-")  # where the ranks find each other
-        self.holds = 0  # ordered so far
+        self.loads = 0  # of adapters, ordered so far
         self.processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
         self._answered = [0] * (settings.tensor_parallel - 1)
@@ -64,11 +65,11 @@ class Workers:
 
     @property
     def answered(self) -> int:
-        """How many of the holds every worker has answered."""
+        """How many of the loads every worker has answered."""
         return min(self._answered)
 
     def send(self, order: Order) -> None:
-        self.holds += isinstance(order, Hold)
+        self.loads += isinstance(order, LoadAdapter)
         encoded = ForkingPickler.dumps(order)
         for connection in self._connections:
             connection.send_bytes(encoded)

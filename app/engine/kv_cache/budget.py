@@ -10,12 +10,12 @@ from loramux.base_model.config import ModelRejected
 # The two kinds of pages run out together when sequences have this many windows of tokens, or at least this many tokens.
 TYPICAL_WINDOWS, TYPICAL_TOKENS = 4, 1024
 STATE_SHARE = 0.5  # of the memory, unless the pages have no use for the rest
-STATES_A_SEAT = 3  # at most: its own, and snapshots of its prompt and of its reply
+STATES_A_SEQUENCE = 3  # at most: its own, and snapshots of its prompt and of its reply
 LEAST_STATES = 3  # a sequence with a grammar holds two, and reads a snapshot
 
 
 class Budget(NamedTuple):
-    """Both counts of pages include page 0. A kind that no layer keeps has none."""
+    """How the memory is divided. Both counts of pages include page 0, and a kind that no layer keeps has none."""
 
     adapter_bytes: int
     pages: int
@@ -26,7 +26,7 @@ class Budget(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """Bytes, over all layers."""
+    """The bytes that a page or a state of each kind takes, over all layers."""
 
     page: int
     window: int = 0  # tokens, as in Budget
@@ -42,9 +42,11 @@ class Costs(NamedTuple):
         pages = (pages_for(tokens) + 1) * self.page + (self.window_pages(tokens) + 1) * self.window_page
         return pages + LEAST_STATES * self.state
 
-    def useful(self, seats: int, context: int) -> int:
+    def useful(self, sequences: int, context: int) -> int:
         """With so much, no sequence waits for memory."""
-        return (seats * pages_for(context) + 1) * (self.page + self.window_page) + STATES_A_SEAT * seats * self.state
+        return (sequences * pages_for(context) + 1) * (
+            self.page + self.window_page
+        ) + STATES_A_SEQUENCE * sequences * self.state
 
 
 def divide(settings: EngineSettings, costs: Costs, context: int, adapter_bytes: int, memory: int) -> Budget:
@@ -68,11 +70,11 @@ def divide(settings: EngineSettings, costs: Costs, context: int, adapter_bytes: 
     return Budget(adapter_bytes, pages, context, costs.window, window_pages, states_kept)
 
 
-def _count_states(costs: Costs, seats: int, context: int, needed: int, memory: int) -> int:
+def _count_states(costs: Costs, sequences: int, context: int, needed: int, memory: int) -> int:
     paged = costs._replace(state=0)
-    share = max(int(memory * STATE_SHARE), memory - paged.useful(seats, context))
+    share = max(int(memory * STATE_SHARE), memory - paged.useful(sequences, context))
     room = min(share, memory - paged.least(needed))
-    return max(min(room // costs.state, STATES_A_SEAT * seats), LEAST_STATES)
+    return max(min(room // costs.state, STATES_A_SEQUENCE * sequences), LEAST_STATES)
 
 
 def _count_window_pages(costs: Costs, context: int, needed: int, memory: int) -> int:

@@ -1,4 +1,4 @@
-"""What sequences hold of one device's KV memory, and what its prefix cache can give them."""
+"""The KV cache manager: what sequences hold of one device's KV memory, and what its prefix cache can give them."""
 
 from array import array
 from typing import NamedTuple
@@ -14,27 +14,31 @@ TAIL = 8  # tokens at a prompt's end that its chat's next turn may lack: templat
 
 
 class PrefixHit(NamedTuple):
+    """What the prefix cache has for a sequence."""
+
     keys: list[bytes]  # of the pages that a sequence may take from the cache
     pages: list[int]  # the full pages that it gets
     known: int  # how many are cached. The others lack the window pages or the state that would have to go with them
 
 
 class KVCacheManager:
-    """Every sequence has full pages for all its tokens. Where all layers have windows, these stand for no memory."""
+    """Gives sequences their pages, window pages and recurrent states, and keeps those as a prefix cache.
 
-    def __init__(self, budget: Budget, seats: int) -> None:
-        longest = pages_for(budget.max_context)
-        self.pages = PagePool(budget.pages or budget.window_pages + longest * self._most_sequences(budget, seats))
+    Every sequence has full pages for all its tokens. Where all layers have windows, these stand for no memory.
+    """
+
+    def __init__(self, budget: Budget, max_running: int) -> None:
+        pages = budget.pages
+        if not pages:
+            most_sequences = min(-(-budget.window_pages // pages_for(budget.window)), max_running)
+            pages = budget.window_pages + pages_for(budget.max_context) * most_sequences
+        self.pages = PagePool(pages)
         self.window = SlidingWindowManager(budget.window_pages, budget.window) if budget.window else None
         self.states = RecurrentStateManager(budget.states) if budget.states else None
         self.sequences = 0
-        self._pools = [self.pages] if budget.pages else []
-        self._pools += [each.pool for each in (self.window, self.states) if each]
+        self._others = [each for each in (self.window, self.states) if each]
+        self._pools = ([self.pages] if budget.pages else []) + [each.pool for each in self._others]
         self._filled: list[Sequence] = []
-
-    @staticmethod
-    def _most_sequences(budget: Budget, seats: int) -> int:
-        return min(-(-budget.window_pages // pages_for(budget.window)), seats)
 
     @property
     def total(self) -> int:
@@ -55,9 +59,9 @@ class KVCacheManager:
     def match(self, sequence: Sequence) -> PrefixHit:
         reusable = min(sequence.reusable, _last_mark(sequence)) if self.states else sequence.reusable
         keys = sequence.page_keys(reusable // PAGE_SIZE)
-        pages, parts = self.pages.match(keys), [each for each in (self.window, self.states) if each]
+        pages = self.pages.match(keys)
         count = len(pages)
-        while (fewer := min((each.resumable(keys, count) for each in parts), default=count)) < count:
+        while (fewer := min((each.resumable(keys, count) for each in self._others), default=count)) < count:
             count = fewer
         return PrefixHit(keys, pages[:count], len(pages))
 
@@ -78,9 +82,8 @@ class KVCacheManager:
         sequence.published, sequence.computed = len(cached), len(cached) * PAGE_SIZE
         sequence.marks = [hit.known * PAGE_SIZE] + ([] if sequence.pooling else [_last_mark(sequence)])
         self.sequences += 1
-        for each in (self.window, self.states):
-            if each:
-                each.admit(sequence, hit.keys[: len(cached)])
+        for each in self._others:
+            each.admit(sequence, hit.keys[: len(cached)])
 
     def grow(self, sequence: Sequence) -> bool:
         """Give a decoding sequence its next page. False if there is no room."""
@@ -107,24 +110,23 @@ class KVCacheManager:
             end = self.window.chunk(sequence, end)
         return self.states.chunk(sequence, end) if self.states else end
 
-    def settle(self) -> None:
-        """After each plan: offer what it computes to later plans, and give up what only it needs."""
+    def end_step(self) -> None:
+        """Once a step is scheduled: offer what it computes to later steps, and give up what only it needs."""
         for sequence in self._filled:
             self._publish(sequence)
             if self.window:
                 self.window.trim(sequence)
         self._filled.clear()
         if self.states:
-            self.states.settle()
+            self.states.end_step()
 
     def release(self, sequence: Sequence) -> None:
         self._publish(sequence)
         self.pages.release(reversed(sequence.pages))  # a prefix is of no use without its start, so that goes last
         sequence.pages = array("i")
         self.sequences -= 1
-        for each in (self.window, self.states):
-            if each:
-                each.release(sequence)
+        for each in self._others:
+            each.release(sequence)
 
     def _publish(self, sequence: Sequence) -> None:
         full = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE

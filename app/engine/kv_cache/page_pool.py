@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class PagePool:
-    """A page is free, held by sequences, or idle: kept for its key alone, until the room is needed."""
+    """An allocator of pages. Each is free, held by sequences, or idle: kept for its key, until the room is needed."""
 
     def __init__(self, count: int) -> None:
         self.total = count - 1  # page 0 takes the runner's padding
@@ -54,7 +54,7 @@ class PagePool:
         return page
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offer a held page to later sequences. The steps that fill it must come before any that is planned later."""
+        """Offer a held page to later sequences. The steps that fill it must come before any that is scheduled later."""
         if twin := self._by_key.get(key):
             if twin not in self._idle:
                 return

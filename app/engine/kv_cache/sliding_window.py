@@ -4,11 +4,14 @@ from array import array
 
 from loramux.app.engine.kv_cache.page_pool import PagePool
 from loramux.app.engine.sequence import Sequence
-from loramux.app.engine.span import PAGE_SIZE, first_in_window, pages_for, window_reach
+from loramux.app.engine.span import PAGE_SIZE, pages_for, window_reach
 
 
 class SlidingWindowManager:
-    """They have the keys of the full pages. Of those that are given up, the ones before a mark are kept longest."""
+    """Gives sequences their window pages, which have the keys of the full pages.
+
+    Of those that are given up, the ones before a mark are kept longest.
+    """
 
     def __init__(self, count: int, window: int) -> None:
         self.pool = PagePool(count)
@@ -62,4 +65,5 @@ class SlidingWindowManager:
         return self.pool.match(keys[self._first(len(keys) * PAGE_SIZE) :])
 
     def _first(self, position: int) -> int:
-        return first_in_window(position, self._window)
+        """The first of a sequence's pages that the token at that position reads."""
+        return max(position - self._window + 1, 0) // PAGE_SIZE

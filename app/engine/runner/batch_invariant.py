@@ -1,17 +1,20 @@
-"""`--deterministic` on a CPU, where torch chooses its order of summation, and even its `exp`, by a tensor's shape.
-
-So every token is a step of its own, and every row has the head to itself: no call ever sees a second row.
-"""
+"""The batch-invariant runner, for `--deterministic` on a CPU."""
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from loramux.app.engine.runner.model_runner import ModelRunner
+from loramux.app.engine.runner.segments import HiddenStates
 from loramux.app.engine.span import Span
 
 
 class BatchInvariantRunner(ModelRunner):
+    """Runs every token as a step of its own, and gives every row the head to itself: no call sees a second row.
+
+    On a CPU, torch chooses its order of summation, and even its `exp`, by a tensor's shape.
+    """
+
     def run(self, spans: list[Span]) -> Tensor:
         wanted = []
         for span in spans:
@@ -22,11 +25,11 @@ class BatchInvariantRunner(ModelRunner):
                 )
         return torch.cat(wanted)
 
-    def normed(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
+    def normed(self, hidden: HiddenStates) -> Tensor:
         normed = super().normed
-        return torch.cat([normed(row[None].clone(), [key]) for row, key in zip(hidden, adapters, strict=True)])
+        return torch.cat([normed(hidden.select([row])) for row in range(len(hidden.values))])
 
-    def logits(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
+    def logits(self, hidden: HiddenStates) -> Tensor:
         logits = super().logits
-        rows = [logits(row[None].clone(), [key])[0] for row, key in zip(hidden, adapters, strict=True)]
+        rows = [logits(hidden.select([row]))[0] for row in range(len(hidden.values))]
         return pad_sequence(rows, batch_first=True, padding_value=-torch.inf)

@@ -1,7 +1,8 @@
 """CUDA graphs of the decoder, by size and by whether any row has an adapter.
 
-A step that only decodes is one graph. A step with prompt rows is cut at each reader, such as attention, which runs
-between the pieces. Larger steps run without graphs: the GPU then takes longer than Python to launch them.
+A step that only decodes has a full graph. A step with prompt rows has a piecewise one, cut at each call of an attention
+backend, which runs between the pieces. Larger steps run without graphs: the GPU then takes longer than Python to
+launch them.
 """
 
 from bisect import bisect_left
@@ -17,8 +18,10 @@ PIECEWISE_SIZES = [16, 32, *range(64, 1024, 64), *range(1024, 2049, 128)]
 
 
 class BatchShape(NamedTuple):
+    """What a graph is captured for."""
+
     rows: int
-    whole: bool
+    full: bool  # or else piecewise
     adapted: bool
 
 
@@ -28,6 +31,8 @@ class _GraphPiece(NamedTuple):
 
 
 class CudaGraphs:
+    """The one owner of the graphs: their sizes, their capture and their replay."""
+
     def __init__(self, max_decoding: int, max_tokens: int) -> None:
         self._sizes = {True: _up_to(FULL_SIZES, max_decoding), False: _up_to(PIECEWISE_SIZES, max_tokens)}
         self._pieces: dict[BatchShape, list[_GraphPiece]] = {}
@@ -37,7 +42,7 @@ class CudaGraphs:
     def shapes(self, adapted: bool) -> list[BatchShape]:
         """Largest first, so that the others reuse its memory."""
         return sorted(
-            (BatchShape(rows, whole, adapted) for whole, sizes in self._sizes.items() for rows in sizes), reverse=True
+            (BatchShape(rows, full, adapted) for full, sizes in self._sizes.items() for rows in sizes), reverse=True
         )
 
     def fit(self, tokens: int, decoding: bool, adapted: bool) -> BatchShape | None:
@@ -62,7 +67,7 @@ class CudaGraphs:
         with torch.cuda.stream(self._stream):
             forward(read)  # compiles and loads whatever this size needs
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            forward(read if shape.whole else cut)
+            forward(read if shape.full else cut)
             graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
         self._pieces[shape] = [*pieces, _GraphPiece(graph, ())]

@@ -9,19 +9,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loramux.app.engine.runner.segments import HiddenStates
 from loramux.app.engine.transfer import upload
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.layers.base import ForwardBatch
 from loramux.kernels.gemm.dense import in_blocks
 from loramux.lora import embedding_head
 from loramux.lora.backends.backend import Segment
-from loramux.lora.memory.pool import AdapterPool
+from loramux.lora.memory.pool import Resident
 
 
 class EmbeddingAndHead:
-    def __init__(self, decoder: Decoder, head: Callable[[Tensor], Tensor], pool: AdapterPool) -> None:
-        """`head` is the product with the decoder's."""
-        self._decoder, self._head, self._pool = decoder, head, pool
+    """The layers before and after the decoder, with the adapters' changes to them."""
+
+    def __init__(self, decoder: Decoder, head: Callable[[Tensor], Tensor]) -> None:
+        """`head` is the GEMM with the decoder's head."""
+        self._decoder, self._head = decoder, head
         self._config, self._device = decoder.config, decoder.embedding.device
 
     def embed(self, ids: Tensor, segments: list[Segment], batch: ForwardBatch) -> None:
@@ -38,17 +41,16 @@ class EmbeddingAndHead:
     def _by_rows(self, function: Callable[..., Tensor], *rows: Tensor) -> Tensor:
         return in_blocks(function, *rows) if self._decoder.batch_invariant else function(*rows)
 
-    def normed(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
+    def normed(self, hidden: HiddenStates) -> Tensor:
         """[rows, hidden] after the final norm of each row's adapter."""
-        return self._final_norm(hidden, self._own_ends(adapters))
+        return self._final_norm(hidden.values, self._own_ends(hidden))
 
-    def _own_ends(self, adapters: list[str | None]) -> list[tuple[dict[str, Tensor], Tensor]]:
+    def _own_ends(self, hidden: HiddenStates) -> list[tuple[dict[str, Tensor], Tensor]]:
         """The ends of each adapter that changes any, and its rows."""
-        special: dict[str, list[int]] = defaultdict(list)
-        for row, key in enumerate(adapters):
-            if key is not None and self._pool[key].layout.changes_embedding_or_head:
-                special[key].append(row)
-        return [(self._pool[key].adapter.extras, upload(np.array(rows), self._device)) for key, rows in special.items()]
+        rows: dict[Resident | None, list[int]] = defaultdict(list)
+        for start, end, resident in hidden.segments:
+            rows[resident] += range(start, end)
+        return [(each.adapter.extras, upload(np.array(own), self._device)) for each, own in rows.items() if each]
 
     def _final_norm(self, hidden: Tensor, groups: list[tuple[dict[str, Tensor], Tensor]]) -> Tensor:
         (weight, eps), shape = self._decoder.norm, hidden.shape[1:]
@@ -57,10 +59,10 @@ class EmbeddingAndHead:
             normed[rows] = functional.rms_norm(hidden[rows], shape, embedding_head.final_norm_weight(own, weight), eps)
         return normed
 
-    def logits(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
+    def logits(self, hidden: HiddenStates) -> Tensor:
         """[rows, vocabulary], for each row's adapter. Columns past a row's own vocabulary hold -inf."""
-        vocab, groups = self._config.vocab_size, self._own_ends(adapters)
-        normed = self._final_norm(hidden, groups)
+        vocab, groups = self._config.vocab_size, self._own_ends(hidden)
+        normed = self._final_norm(hidden.values, groups)
         logits = self._head(normed)
         width = max([vocab, *(embedding_head.vocab_size(own, vocab) for own, _ in groups)])
         if width > vocab:

@@ -1,4 +1,4 @@
-"""Turns a step's spans into rows, and carries their integers to the device in one copy."""
+"""The model's inputs: turns a step's spans into rows, and carries their integers to the device in one copy."""
 
 from array import array
 from itertools import chain
@@ -10,26 +10,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.app.engine.kv_cache.budget import Budget
+from loramux.app.engine.runner.segments import decoder_segments, row_order
 from loramux.app.engine.span import PAGE_SIZE, Span, SpanState, pages_for, window_reach
 from loramux.kernels.attention.metadata import NO_SLOT, AttentionMetadata, StateSlots
 from loramux.lora.backends.backend import Segment
-from loramux.lora.memory.pool import AdapterPool, Resident
+from loramux.lora.memory.pool import AdapterPool
 
 Integers = NDArray[np.int32]
 
 
 class InputLayout(NamedTuple):
+    """Where a step's spans lie among the decoder's rows."""
+
     sequences: AttentionMetadata
     in_window: AttentionMetadata  # the same without the pages that no window reaches
     segments: list[Segment]
     wanted: Tensor  # rows, in the order of the spans as they were given
     ends: list[int]  # the row after each span, in that order
     spans: list[Span]
-
-
-def acts(span: Span) -> str | None:
-    """The key of the adapter that acts on any of the span's tokens."""
-    return span.adapter if span.start + span.length > span.adapter_start else None
 
 
 class _Paging(NamedTuple):
@@ -57,18 +55,18 @@ class _Paging(NamedTuple):
 
 
 class InputBuffers:
-    """Fixed device buffers, and their twin in pinned memory. The caller waits for one copy before the next `fill`."""
+    """The inputs' fixed device buffers, and their pinned twin. The caller waits for a copy before the next `fill`."""
 
     def __init__(
-        self, tokens: int, seats: int, budget: Budget, device: torch.device, short_context: int | None = None
+        self, tokens: int, max_running: int, budget: Budget, device: torch.device, short_context: int | None = None
     ) -> None:
         self._short_context, self._window = short_context, budget.window
         tokens = _aligned(tokens)
-        self._seats = seats + seats % 2
-        in_window = [tokens, _aligned(seats * window_reach(budget.window) + tokens)] if budget.window else [0, 0]
-        columns = _aligned(max(seats, -(-tokens // budget.max_context)) + 1) if budget.states else 0
-        pages = seats * pages_for(budget.max_context) + tokens
-        sizes = [2 * self._seats, 2 * tokens, tokens, tokens, tokens, 5 * columns, *in_window, tokens, pages]
+        self._ids_at = max_running + max_running % 2
+        in_window = [tokens, _aligned(max_running * window_reach(budget.window) + tokens)] if budget.window else [0, 0]
+        columns = _aligned(max(max_running, -(-tokens // budget.max_context)) + 1) if budget.states else 0
+        pages = max_running * pages_for(budget.max_context) + tokens
+        sizes = [2 * self._ids_at, 2 * tokens, tokens, tokens, tokens, 5 * columns, *in_window, tokens, pages]
         self._host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = self._host.to(device)  # on a CPU, the same memory
         self._pages_at = sum(sizes[:-1])
@@ -82,14 +80,13 @@ class InputBuffers:
         self.slots, self.pages = parts[8:]
         self.window_slots, self.window_pages = parts[6:8] if budget.window else parts[8:]
         self.known = self._device[: sizes[0] + sizes[1]].view(torch.int64)  # row n's token is known[sources[n]]
-        self.last_tokens = self.known[:seats]
+        self.last_tokens = self.known[:max_running]
 
     def fill(self, spans: list[Span], rows: int, pad_sequences: bool, pool: AdapterPool) -> InputLayout:
-        """Lay out decoding spans first, each adapter's together, and pad to so many rows. Padding writes to page 0."""
-        order = sorted(range(len(spans)), key=lambda n: (spans[n].length > 1, acts(spans[n]) or ""))
-        pages, ends = array("i"), [0] * len(spans)
+        """Lay out the spans in `row_order`, and pad to so many rows. Padding writes to page 0."""
+        order = sorted(range(len(spans)), key=lambda n: row_order(spans[n]))
+        ordered, pages, ends = [spans[n] for n in order], array("i"), [0] * len(spans)
         sources: list[int] = []
-        segments: list[Segment] = []
         for n in order:
             span, row = spans[n], len(sources)
             ends[n] = end = row + span.length
@@ -97,32 +94,30 @@ class InputBuffers:
                 sources.append(span.request_slot)
             else:
                 self._ids[row:end] = span.tokens
-                sources += range(self._seats + row, self._seats + end)
+                sources += range(self._ids_at + row, self._ids_at + end)
             pages += span.pages[: -(-(span.start + span.length) // PAGE_SIZE)]
-            split = min(row + max(span.adapter_start - span.start, 0), end) if span.adapter else end
-            _extend(segments, row, split, None)
-            if span.adapter and split < end:
-                _extend(segments, split, end, pool[span.adapter])
 
         tokens = len(sources)
         padding = rows - tokens if pad_sequences else 0
-        shapes = [(spans[n].start, spans[n].length) for n in order] + [(0, 1)] * padding
+        shapes = [(span.start, span.length) for span in ordered] + [(0, 1)] * padding
         starts, new = np.array(shapes, np.int32).T.copy()
         sequences, positions = self._full.fill(pages, starts, new, rows)
         self._positions[: len(positions)], self._positions[len(positions) : rows] = positions, 0
         if self._states:
-            sequences = sequences._replace(states=_fill_states(self._states, [spans[n] for n in order], starts, new))
-        in_window = self._fill_window([spans[n] for n in order], starts, new, rows) if self._window else sequences
+            sequences = sequences._replace(states=_fill_states(self._states, ordered, starts, new))
+        in_window = self._fill_window(ordered, starts, new, rows) if self._window else sequences
         if short := self._short_context:  # the angles of long sequences follow those of short ones
-            long = [spans[n].long or spans[n].start >= short for n in order]
+            long = [span.long or span.start >= short for span in ordered]
             self._positions[:tokens] += np.repeat(long, new[: len(order)]) * short
         self._sources[:tokens], self._sources[tokens:rows] = sources, 0
         wanted = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.wanted, end)]
         self._wanted[: len(wanted)] = wanted
         if self._device is not self._host:
-            used = slice(2 * self._seats, self._pages_at + int(sequences.page_starts[-1]))
+            used = slice(2 * self._ids_at, self._pages_at + int(sequences.page_starts[-1]))
             self._device[used].copy_(self._host[used], non_blocking=True)
-        return InputLayout(sequences, in_window, segments, self.wanted[: len(wanted)], ends, spans)
+        return InputLayout(
+            sequences, in_window, decoder_segments(ordered, pool), self.wanted[: len(wanted)], ends, spans
+        )
 
     def _fill_window(self, spans: list[Span], starts: Integers, new: Integers, rows: int) -> AttentionMetadata:
         """Attention needs only distances, so to it a sequence begins with the first page that a window reaches."""
@@ -141,7 +136,12 @@ def _fill_states(slots: StateSlots, spans: list[Span], starts: Integers, new: In
     before = np.where(resume, resume, np.where(starts % 2, odd, even) * (starts > 0))
     after = np.where((starts + new) % 2, odd, even)
     host = slots.host[:, : len(starts)]
-    host[:4] = before + NO_SLOT, after + NO_SLOT, fork + NO_SLOT, fork_tokens  # a State counts from 1, with 0 for none
+    host[:4] = (
+        before + NO_SLOT,
+        after + NO_SLOT,
+        fork + NO_SLOT,
+        fork_tokens,
+    )  # a SpanState has 0 for none
     np.cumsum(new, out=slots.host[4, 1 : len(starts) + 1])
     return StateSlots(host.copy(), slots.device)
 
@@ -149,9 +149,3 @@ def _fill_states(slots: StateSlots, spans: list[Span], starts: Integers, new: In
 def _aligned(count: int) -> int:
     """Triton specializes on 16-byte alignment."""
     return -(-count // 4) * 4
-
-
-def _extend(segments: list[Segment], start: int, end: int, resident: Resident | None) -> None:
-    if start < end:
-        joined = segments and segments[-1].resident is resident
-        segments.append(Segment(segments.pop().start if joined else start, end, resident))

@@ -1,4 +1,4 @@
-"""Runs steps on the model: the embedding, the decoder, and then the head as a stage of its own."""
+"""The model runner: the embedding, the decoder, and then the head as a stage of its own."""
 
 import time
 from collections.abc import Callable
@@ -9,13 +9,14 @@ import structlog
 import torch
 from torch import Tensor
 
-from loramux.app.common.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings, HostAdapter
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.runner.cuda_graphs import BatchShape, CudaGraphs
 from loramux.app.engine.runner.embedding_and_head import EmbeddingAndHead
-from loramux.app.engine.runner.inputs import InputBuffers, InputLayout, acts
+from loramux.app.engine.runner.inputs import InputBuffers, InputLayout
 from loramux.app.engine.runner.memory import plan_memory
 from loramux.app.engine.runner.multimodal import load_multimodal_runner
+from loramux.app.engine.runner.segments import HiddenStates, active_adapter
 from loramux.app.engine.span import PAGE_SIZE, Span, dummy_span
 from loramux.app.engine.support import check_support
 from loramux.base_model.decoder import Decoder
@@ -35,6 +36,8 @@ Forward = Callable[[Attend], None]  # runs the decoder on the step that is stage
 
 
 class ModelRunner:
+    """Owns the weights, the KV cache's tensors, the adapter pool, the input buffers and the CUDA graphs."""
+
     def __init__(self, settings: EngineSettings, host: Tensor) -> None:
         started = time.perf_counter()
         checkpoint = self._open(settings)
@@ -42,18 +45,18 @@ class ModelRunner:
         check_support(settings, config)
         self.device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
-        self._ordered = settings.deterministic and settings.device == "cuda"  # a CPU has the LoneRunner for that
+        self._batch_invariant = settings.deterministic and settings.device == "cuda"  # a CPU has its own runner
         self.decoder = self._load(checkpoint, settings.kv_dtype == "fp8")
         self.multimodal = load_multimodal_runner(settings, config, self.dtype, self.device)
         logit_dtype = torch.float32 if settings.float32_head else self.dtype
-        head = head_gemm(self.decoder.head, logit_dtype, self._ordered)
+        head = head_gemm(self.decoder.head, logit_dtype, self._batch_invariant)
         if self.device.type == "cuda":
             log.info("weights on the device", bytes=torch.cuda.memory_allocated())
         self.budget = budget = self._budget(settings)
         self.max_context = budget.max_context
         self.max_vocab_size = config.vocab_size + embedding_head.SPARE_COLUMNS
         self.pool = self._pool(budget.adapter_bytes, host, checkpoint)
-        self._ends = EmbeddingAndHead(self.decoder, head, self.pool)
+        self._embedding_and_head = EmbeddingAndHead(self.decoder, head)
         log.info(
             "weights loaded",
             seconds=round(time.perf_counter() - started, 1),
@@ -62,21 +65,21 @@ class ModelRunner:
             recurrent_states=budget.states,
         )
 
-        tokens, seats = settings.max_step_tokens, settings.max_running
-        self._buffers = InputBuffers(tokens, seats, budget, self.device, config.short_context)
+        tokens, max_running = settings.max_step_tokens, settings.max_running
+        self._buffers = InputBuffers(tokens, max_running, budget, self.device, config.short_context)
         self.last_tokens = self._buffers.last_tokens
         self._batch = self._allocate(tokens)
-        segments = 2 * seats  # a span has rows before its adapter starts, and after
+        segments = 2 * max_running  # a span has rows before its adapter starts, and after
         capacity = Capacity(tokens, segments, settings.max_rank)
         self.backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
         self._graphs: CudaGraphs | None = None
         started = time.perf_counter()
         backend_specs = ((each, layer.window) for layer in self.decoder.layers for each in layer.backend_specs)
-        room = AttentionResources(self._buffers.pages, PAGE_SIZE, tokens, seats, self._ordered)
-        self._attention = AttentionBackends(backend_specs, room, self._buffers.window_pages)
+        resources = AttentionResources(self._buffers.pages, PAGE_SIZE, tokens, max_running, self._batch_invariant)
+        self._attention = AttentionBackends(backend_specs, resources, self._buffers.window_pages)
         if self.device.type == "cuda":
             self._staged = torch.cuda.Event()
-            self._graphs = CudaGraphs(min(seats, tokens), tokens)
+            self._graphs = CudaGraphs(min(max_running, tokens), tokens)
             self._capture(self._graphs, tokens)
             log.info("kernels and graphs built", seconds=round(time.perf_counter() - started, 1))
 
@@ -85,7 +88,7 @@ class ModelRunner:
         return Checkpoint(Path(settings.model_folder), settings.quantize)
 
     def _load(self, checkpoint: Checkpoint, fp8_cache: bool) -> Decoder:
-        return Decoder(checkpoint, self.dtype, self.device, fp8_cache, self._ordered)
+        return Decoder(checkpoint, self.dtype, self.device, fp8_cache, self._batch_invariant)
 
     def _budget(self, settings: EngineSettings) -> Budget:
         return plan_memory(settings, self.decoder, self.multimodal.working_memory if self.multimodal else 0)
@@ -111,14 +114,14 @@ class ModelRunner:
         return batch._replace(window_slots=buffers.window_slots[:tokens], recurrent=recurrent)
 
     def _capture(self, graphs: CudaGraphs, most_tokens: int) -> None:
-        for adapted in [True] if self._ordered else [False, True] if self.backend.capturable else [False]:
+        for adapted in [True] if self._batch_invariant else [False, True] if self.backend.capturable else [False]:
             for shape in graphs.shapes(adapted):
                 graphs.capture(shape, self._dummy_run(shape, captured=True), self._attention)
             self._dummy_run(BatchShape(most_tokens, False, adapted), captured=False)(self._attention)
 
     def _dummy_run(self, shape: BatchShape, captured: bool) -> Forward:
         """Stage a step of that shape that touches only page 0, and return its forward pass."""
-        longest = 1 if shape.whole else self.max_context
+        longest = 1 if shape.full else self.max_context
         lengths = [min(longest, shape.rows - start) for start in range(0, shape.rows, longest)]
         return self._stage([dummy_span(length, wanted=1) for length in lengths], shape, captured)[1]
 
@@ -130,17 +133,21 @@ class ModelRunner:
         """Put all that the step needs to know on the device."""
         if self._graphs:
             self._staged.synchronize()  # host-device sync, with the last step's copies out of the pinned buffers
-        layout = self._buffers.fill(spans, shape.rows, shape.whole, self.pool)
-        self._attention.plan(layout.sequences, layout.in_window, fixed=shape.whole)
+        layout = self._buffers.fill(spans, shape.rows, shape.full, self.pool)
+        self._attention.plan(layout.sequences, layout.in_window, fixed=shape.full)
         ops = self.backend.prepare(layout.segments, shape.rows) if shape.adapted else self.decoder.ops
         if self._graphs:
             self._staged.record()
         return layout, ops
 
+    def own_part(self, adapter: HostAdapter) -> HostAdapter:
+        """With the size that it has in this runner's pool."""
+        return adapter
+
     def run(self, spans: list[Span]) -> Tensor:
         """The hidden states that the spans want, in their order, before the final norm. Does not wait for them."""
         tokens = sum(span.length for span in spans)
-        adapted = self._ordered or any(acts(span) for span in spans)  # so that a base row always meets the same kernels
+        adapted = self._batch_invariant or any(map(active_adapter, spans))  # a base row then keeps its kernels
         captured = self._graphs.fit(tokens, tokens == len(spans), adapted) if self._graphs else None
         shape = captured or BatchShape(tokens, False, adapted)
         layout, forward = self._stage(spans, shape, captured is not None)
@@ -149,8 +156,9 @@ class ModelRunner:
     def _forward(self, layout: InputLayout, forward: Forward, rows: int, captured: BatchShape | None) -> Tensor:
         """Run the step that is staged, and return the hidden states that it wants."""
         batch = self._batch.first(rows)
-        self._ends.embed(self._buffers.known.index_select(0, self._buffers.sources[:rows]), layout.segments, batch)
-        if self.multimodal and self.multimodal.seated:
+        ids = self._buffers.known.index_select(0, self._buffers.sources[:rows])
+        self._embedding_and_head.embed(ids, layout.segments, batch)
+        if self.multimodal:
             self.multimodal.show(zip(layout.ends, layout.spans, strict=True), batch, self.pool)
         if self._graphs and captured:
             self._graphs.replay(captured, self._attention)
@@ -158,8 +166,8 @@ class ModelRunner:
             forward(self._attention)
         return batch.hidden.index_select(0, layout.wanted)
 
-    def normed(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
-        return self._ends.normed(hidden, adapters)
+    def normed(self, hidden: HiddenStates) -> Tensor:
+        return self._embedding_and_head.normed(hidden)
 
-    def logits(self, hidden: Tensor, adapters: list[str | None]) -> Tensor:
-        return self._ends.logits(hidden, adapters)
+    def logits(self, hidden: HiddenStates) -> Tensor:
+        return self._embedding_and_head.logits(hidden)

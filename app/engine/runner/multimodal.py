@@ -1,4 +1,4 @@
-"""Puts images into a step: their rows of the embedding, and their rotary angles.
+"""The multimodal runner, which puts images into a step: their rows of the embedding, and their M-RoPE.
 
 An image's tokens turn by three positions: that of its start, and that plus their row and plus their column. The
 kernels read one row of a table for each token, so those angles are written to spare rows of it, step by step.
@@ -18,8 +18,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loramux.app.common.messages import EngineSettings, ForgetPixels, Pixels, PlacedImage, Sight
-from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageLimits, ImageWork, image_key
+from loramux.app.common.messages import EngineSettings, ForgetPixels, Pixels, Sight
+from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageLimits, ImageWork
 from loramux.app.engine.span import Span
 from loramux.app.engine.transfer import upload
 from loramux.base_model.config import ModelConfig, ModelRejected
@@ -34,7 +34,7 @@ from loramux.lora.peft.tower import tower_updates
 log = structlog.get_logger()
 # The tower's work in a step, for whole images and again for a large one's piece.
 STEP_FLOPS = {"cuda": 2e13, "cpu": 2e10}
-MOST_PART_TOKENS = 4096  # which bounds the memory for a product's result
+MOST_PART_TOKENS = 4096  # which bounds the memory for a GEMM's result
 PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
 
 
@@ -46,7 +46,7 @@ class _UnderWay(NamedTuple):
     encoded: Tensor
 
 
-class _Rows(NamedTuple):
+class _ImageRows(NamedTuple):
     """The step's rows from `row` on are these of an image's tokens."""
 
     row: int
@@ -54,13 +54,14 @@ class _Rows(NamedTuple):
 
 
 class MultimodalRunner:
+    """Runs the vision tower, and keeps its results for as long as the scheduler's `EncoderCache` says."""
+
     def __init__(
         self, tower: Tower, processor: Any, settings: EngineSettings, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.pixels: dict[bytes, memoryview] = {}  # by digest, for as long as the API process says
-        self.seated: dict[int, list[PlacedImage]] = {}  # by request_slot, for the running sequences that have any
         self._tower, self._dtype, self._device = tower, dtype, device
-        self._encoded: dict[ImageKey, Tensor] = {}  # the scheduler's EncoderCache says what these two hold
+        self._encoded: dict[ImageKey, Tensor] = {}
         self._under_way: dict[ImageKey, _UnderWay] = {}
         self._step_flops = STEP_FLOPS[device.type]
 
@@ -102,22 +103,23 @@ class MultimodalRunner:
     def show(self, spans: Iterable[tuple[int, Span]], batch: ForwardBatch, pool: AdapterPool) -> None:
         """After the embedding. Each span comes with the row at which it ends."""
         shifts: NDArray[np.int32] | None = None
-        shown: dict[ImageKey, list[_Rows]] = defaultdict(list)
+        shown: dict[ImageKey, list[_ImageRows]] = defaultdict(list)
         places: list[NDArray[np.int64]] = []
         spare = min(map(len, batch.cos_sin_caches.values())) - len(batch.embedded)
         for end_row, span in spans:
-            if not (images := self.seated.get(span.request_slot)):
+            if not span.images:
                 continue
             if shifts is None:
                 shifts = np.zeros(len(batch.embedded), np.int32)
             end, shift = span.start + span.length, 0
             own = shifts[end_row - span.length : end_row]
-            for image in images:
+            tower = span.adapter if span.adapter and pool[span.adapter].layout.has_tower else None
+            for image in span.images:
                 if image.start >= end:
                     break
                 first, after = max(image.start, span.start), image.start + image.tokens
                 if tokens := range(first - image.start, min(after, end) - image.start):
-                    shown[image_key(image, span.adapter, pool)].append(_Rows(end_row - (end - first), tokens))
+                    shown[ImageKey.of(image, tower)].append(_ImageRows(end_row - (end - first), tokens))
                     down, across = np.divmod(np.array(tokens), image.columns)
                     own[first - span.start :] = spare + sum(map(len, places)) - first
                     places.append(image.start + shift + np.stack([0 * down, down, across], 1))

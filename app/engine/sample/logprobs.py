@@ -13,7 +13,7 @@ IMPOSSIBLE = -9999.0  # stands for -inf, which JSON cannot carry
 
 
 class LogprobTensors(NamedTuple):
-    """Host tensors, to be read once their step has finished."""
+    """The logprobs of some rows, as host tensors to be read once their step has finished."""
 
     chosen: Tensor  # [rows]
     top_values: Tensor  # [rows, most alternatives]
@@ -21,18 +21,18 @@ class LogprobTensors(NamedTuple):
     counts: list[int]  # alternatives that each row asked for
 
     def read(self) -> list[Logprob]:
-        """Tokens that cannot be drawn are no alternatives, so a row may have fewer than it asked for.
+        """Tokens that cannot be sampled are no alternatives, so a row may have fewer than it asked for.
 
         A row whose logits are not numbers has the logprob NaN.
         """
         chosen = self.chosen.nan_to_num(torch.nan, neginf=IMPOSSIBLE).tolist()
-        scores = []
+        logprobs = []
         for logprob, ids, values, count in zip(
             chosen, self.top_ids.tolist(), self.top_values.tolist(), self.counts, strict=True
         ):
             top = [pair for pair in zip(ids[:count], values, strict=False) if pair[1] > -torch.inf]
-            scores.append(Logprob(logprob, top))
-        return scores
+            logprobs.append(Logprob(logprob, top))
+        return logprobs
 
 
 def compute_logprobs(logits: Tensor, tokens: Tensor, counts: list[int], deterministic: bool = False) -> LogprobTensors:

@@ -6,9 +6,9 @@ would follow for each token that the last one may be. The device picks among tho
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
+import cachetools
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ HUGE = 1e30  # settings are clipped to this and its inverse, so that float32 hol
 Changes = NDArray[np.void]
 
 
-class Rules:
+class RuleIndex:
     """TokenRules, indexed for the sampler."""
 
     def __init__(self, rules: TokenRules) -> None:
@@ -66,9 +66,9 @@ class Rules:
         return np.concatenate([changes, self._first]) if length == prompt_length else changes
 
 
-@lru_cache(64)
-def load_rules(encoded: bytes) -> Rules:
-    return Rules(msgspec.msgpack.decode(encoded, type=TokenRules))
+@cachetools.cached(cachetools.LRUCache(64))
+def load_rules(encoded: bytes) -> RuleIndex:
+    return RuleIndex(msgspec.msgpack.decode(encoded, type=TokenRules) if encoded else TokenRules())
 
 
 def _summed(changes: Changes) -> Changes:

@@ -1,24 +1,24 @@
-"""The scheduler's side of the vision tower: which images it encodes in a step, and which results are kept.
+"""The encoder cache, the scheduler's side of the vision tower: which images a step encodes, and which are kept.
 
 Small images are encoded whole, in the step that first needs them. A large one takes a piece of many steps, and its
 sequence sits out until then.
 """
 
 from collections import Counter, OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loramux.app.common.messages import PlacedImage
 from loramux.app.engine.prompt import Tenant
 from loramux.app.engine.sequence import Sequence
-from loramux.lora.memory.pool import AdapterPool
 
 LARGE_IMAGES = 3  # of the largest size, which may be under way or kept at once
 A_TENANT = 2  # images under way, so that there is always room for another's
 
 
 class ImageLimits(NamedTuple):
-    """In tokens."""
+    """What the vision tower may be given, in tokens."""
 
     largest: int = 0
     step: int = 0  # what a step may encode whole
@@ -40,11 +40,9 @@ class ImageKey(NamedTuple):
     def tokens(self) -> int:
         return self.rows * self.columns
 
-
-def image_key(image: PlacedImage, adapter: str | None, pool: AdapterPool) -> ImageKey:
-    return ImageKey(
-        image.digest, image.rows, image.columns, adapter if adapter and pool[adapter].layout.has_tower else None
-    )
+    @staticmethod
+    def of(image: PlacedImage, adapter: str | None) -> "ImageKey":
+        return ImageKey(image.digest, image.rows, image.columns, adapter)
 
 
 @dataclass(slots=True)
@@ -60,10 +58,11 @@ class ImageWork:
 
 
 class EncoderCache:
-    """A running sequence claims an image until it has passed it. Of the others, the least recently used goes first."""
+    """The encoded images. A sequence claims one until it has passed it; unclaimed, the least recently used goes."""
 
-    def __init__(self, limits: ImageLimits, pool: AdapterPool) -> None:
-        self._limits, self._pool = limits, pool
+    def __init__(self, limits: ImageLimits, changes_tower: Mapping[str, bool]) -> None:
+        """`changes_tower` has every adapter that is on the device."""
+        self._limits, self._changes_tower = limits, changes_tower
         self._kept: OrderedDict[ImageKey, None] = OrderedDict()  # encoded, or under way
         self._under_way: OrderedDict[ImageKey, Tenant] = OrderedDict()  # they take turns
         self._claims: dict[Sequence, dict[int, ImageKey]] = {}  # by the position after the image
@@ -76,18 +75,18 @@ class EncoderCache:
             after = image.start + image.tokens
             if after <= sequence.computed or image.start >= end:
                 continue
-            view = image_key(image, sequence.key, self._pool)
-            if view in self._kept or self._begin(view, sequence.group.tenant):
-                self._kept.move_to_end(view)
+            key = ImageKey.of(image, sequence.key if sequence.key and self._changes_tower[sequence.key] else None)
+            if key in self._kept or self._begin(key, sequence.group.tenant):
+                self._kept.move_to_end(key)
                 if after not in (claims := self._claims.setdefault(sequence, {})):
-                    claims[after] = view
-                    self._users[view] += 1
-            if view in self._under_way or view not in self._kept:
+                    claims[after] = key
+                    self._users[key] += 1
+            if key in self._under_way or key not in self._kept:
                 return max(image.start, sequence.computed)
         return end
 
     def take_work(self) -> ImageWork:
-        """At the end of each plan."""
+        """Once the rest of a step is scheduled."""
         work, self._work = self._work, ImageWork()
         if self._under_way:
             work.piece = next(iter(self._under_way))
@@ -97,40 +96,40 @@ class EncoderCache:
                 self._unclaim(claims.pop(after))
         return work
 
-    def finish(self, view: ImageKey) -> None:
+    def finish(self, key: ImageKey) -> None:
         """Its last piece has been launched."""
-        del self._under_way[view]
+        self._under_way.pop(key, None)
 
     def release(self, sequence: Sequence) -> None:
-        for view in self._claims.pop(sequence, {}).values():
-            self._unclaim(view)
+        for key in self._claims.pop(sequence, {}).values():
+            self._unclaim(key)
 
-    def _begin(self, view: ImageKey, tenant: Tenant) -> bool:
-        limits, small = self._limits, view.tokens <= self._limits.step
+    def _begin(self, key: ImageKey, tenant: Tenant) -> bool:
+        limits, small = self._limits, key.tokens <= self._limits.step
         claimed = sum(each.tokens for each in self._users)
-        if claimed and claimed + view.tokens > limits.kept - (0 if small else limits.step):
+        if claimed and claimed + key.tokens > limits.kept - (0 if small else limits.step):
             return False
-        if small and sum(each.tokens for each in self._work.whole) + view.tokens <= limits.step:
-            self._work.whole.append(view)
+        if small and sum(each.tokens for each in self._work.whole) + key.tokens <= limits.step:
+            self._work.whole.append(key)
         elif not small and [*self._under_way.values()].count(tenant) < A_TENANT:
-            self._under_way[view] = tenant
+            self._under_way[key] = tenant
         else:
             return False
-        excess = sum(each.tokens for each in self._kept) + view.tokens - limits.kept
+        excess = sum(each.tokens for each in self._kept) + key.tokens - limits.kept
         for each in [each for each in self._kept if each not in self._users]:
             if excess > 0:
                 self._evict(each)
                 excess -= each.tokens
-        self._kept[view] = None
+        self._kept[key] = None
         return True
 
-    def _unclaim(self, view: ImageKey) -> None:
-        self._users[view] -= 1
-        if not self._users[view]:
-            del self._users[view]
-            if self._under_way.pop(view, None):
-                self._evict(view)
+    def _unclaim(self, key: ImageKey) -> None:
+        self._users[key] -= 1
+        if not self._users[key]:
+            del self._users[key]
+            if self._under_way.pop(key, None):
+                self._evict(key)
 
-    def _evict(self, view: ImageKey) -> None:
-        del self._kept[view]
-        self._work.evicted.append(view)
+    def _evict(self, key: ImageKey) -> None:
+        del self._kept[key]
+        self._work.evicted.append(key)

@@ -1,28 +1,26 @@
 """Outputs on their way to the API process."""
 
-from loramux.app.common.messages import Output
-from loramux.lora.memory.pool import AdapterPool
+from collections.abc import Container
+
+from loramux.app.common.messages import Failure, Output
 
 
 class Outbox:
-    def __init__(self, pool: AdapterPool) -> None:
+    """The outputs that have not been reported yet."""
+
+    def __init__(self) -> None:
         self.outputs: list[Output] = []
-        self._last: list[tuple[Output, str | None]] = []
-        self._pool = pool
+        self.last: list[tuple[Output, str | None]] = []  # those that end something, each with its adapter's key
 
     def __bool__(self) -> bool:
-        return bool(self.outputs or self._last)
+        return bool(self.outputs or self.last)
 
-    def add_last(self, output: Output, adapter: str | None) -> None:
-        """A last Output lets the API reuse the adapter's host memory, so it is kept while a copy reads that."""
-        self._last.append((output, adapter))
+    def abort(self, id: int, failure: Failure | None, adapter: str | None = None) -> None:
+        """End something that has not run. Without a failure, it was cancelled."""
+        self.last.append((Output(id, finish="error" if failure else "cancelled", failure=failure), adapter))
 
-    def take(self) -> list[Output]:
-        outputs, self.outputs = self.outputs, []
-        last, self._last = self._last, []
-        for output, adapter in last:
-            if adapter is not None and self._pool.reading(adapter):
-                self._last.append((output, adapter))
-            else:
-                outputs.append(output)
+    def take(self, reading: Container[str | None]) -> list[Output]:
+        """A last Output lets the API reuse the adapter's host memory, so it is kept while a copy is `reading` that."""
+        outputs = self.outputs + [output for output, adapter in self.last if adapter not in reading]
+        self.outputs, self.last = [], [each for each in self.last if each[1] in reading]
         return outputs

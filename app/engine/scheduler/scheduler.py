@@ -1,353 +1,268 @@
-"""Continuous batching over integers: which tokens each step runs, and in which pages."""
+"""The scheduler: continuous batching with chunked prefill, over integers."""
 
-import math
-from collections import deque
-from collections.abc import Callable, Container, Hashable
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Container, Hashable, Mapping
+from typing import assert_never
 
-import numpy as np
-
-from loramux.app.common.messages import EngineRequest, EngineSettings, Failure, Logprob, Output
+from loramux.app.common.messages import (
+    Cancel,
+    Drop,
+    EngineOutputs,
+    EngineRequest,
+    EngineSettings,
+    Failure,
+    Load,
+    Output,
+    Pin,
+    Unpin,
+)
 from loramux.app.engine.kv_cache.budget import Budget
-from loramux.app.engine.kv_cache.manager import KVCacheManager, PrefixHit
+from loramux.app.engine.kv_cache.manager import KVCacheManager
 from loramux.app.engine.prompt import Tenant
-from loramux.app.engine.scheduler.encoder_cache import EncoderCache, ImageLimits, ImageWork
+from loramux.app.engine.scheduler.batch import RunningBatch
+from loramux.app.engine.scheduler.encoder_cache import EncoderCache, ImageLimits
+from loramux.app.engine.scheduler.interface import (
+    DraftTokens,
+    ImageEncoded,
+    MaskProgress,
+    PromptRows,
+    SchedulerOutput,
+    StepResult,
+    Update,
+)
 from loramux.app.engine.scheduler.outbox import Outbox
 from loramux.app.engine.scheduler.policy import gives_way, priority
-from loramux.app.engine.scheduler.request_queue import FairQueue
+from loramux.app.engine.scheduler.request_queue import RequestQueue
+from loramux.app.engine.scheduler.results import process_result
 from loramux.app.engine.sequence import Sequence
-from loramux.app.engine.span import PAGE_SIZE, Span
-from loramux.app.engine.spec_decode.draft_tokens import DraftTokens
-from loramux.lora.memory.pool import AdapterPool
+from loramux.app.engine.span import PAGE_SIZE
+from loramux.lora.memory.adapter_cache import AdapterCache, AdapterOp, CopyProgress
 
 WORTH_WAITING = 4  # pages: a sequence waits one step for this many that another is computing, and then shares them
-WITHDRAWN = -2  # in place of a token that is to be drawn again
-NO_TOKEN = Failure(
-    "no_valid_token",
-    "No token can be chosen: the logits are not numbers, or min_new_tokens, the grammar and generation_config.json "
-    "together rule out all of them. If the adapter overflows float16, serve it with --dtype bfloat16.",
-)
-NO_SCORES = Failure(
-    "no_valid_token",
-    "The prompt cannot be scored: the logits are not numbers. "
-    "If the adapter overflows float16, serve it with --dtype bfloat16.",
-)
-NO_EMBEDDING = Failure(
-    "no_valid_embedding",
-    "The hidden states are not numbers. If the adapter overflows float16, serve it with --dtype bfloat16.",
-)
-
-
-class PromptRows(NamedTuple):
-    """Hidden rows from `row` on, of the prompt positions in `positions`."""
-
-    sequence: Sequence
-    row: int
-    positions: range
-
-
-@dataclass(slots=True)
-class SchedulerOutput:
-    budget: int  # tokens that the step still has room for
-    spans: list[Span] = field(default_factory=list)
-    images: ImageWork = field(default_factory=ImageWork)
-    started: list[Sequence] = field(default_factory=list)  # those that have just left the queue
-    wanted: int = 0  # hidden rows
-    drawing: list[Sequence] = field(default_factory=list)  # those that get a token
-    rows: list[int] = field(default_factory=list)  # the hidden row of each of those, and then of each guess
-    fresh: list[Sequence] = field(default_factory=list)  # those among them that are new to their seats
-    guesses: dict[int, DraftTokens] = field(default_factory=dict)  # by their sequence's place in `drawing`
-    prompts: list[PromptRows] = field(default_factory=list)  # whose next tokens are to be scored
-    pooled: list[PromptRows] = field(default_factory=list)  # which go into embeddings
-    complete: list[Sequence] = field(default_factory=list)  # those that asked for no tokens, and end with this step
-    prefills: bool = False  # some chunk is longer than one token
-    filling: set[bytes] = field(default_factory=set)  # the keys of the pages that those chunks complete
 
 
 class Scheduler:
-    """A step may be planned while the one before is still running, but no further ahead.
+    """Decides what each step runs. Commands come in through `handle`, and all else through `update`.
 
-    Pages, seats and adapters are given up without waiting for the device: it runs steps in order, so whoever
-    gets them next comes after every step that was launched with them.
+    A step may be scheduled while the one before is still running, but no further ahead.
     """
 
     def __init__(
         self,
         settings: EngineSettings,
         budget: Budget,
-        pool: AdapterPool,
         short_context: int | None = None,
         images: ImageLimits | None = None,
     ) -> None:
-        seats = min(settings.max_running, settings.max_step_tokens)
-        # With data-parallel attention a sequence's KV is all on one rank, its dp_rank. Each has its own prefix cache.
-        kv_caches = settings.tensor_parallel if settings.data_parallel_attention else 1
-        self.kv_caches = [KVCacheManager(budget, seats) for _ in range(kv_caches)]
-        self.outbox = Outbox(pool)
-        self.queue = FairQueue(pool, self.outbox, seats, settings.max_queue_wait)
-        self.encoder_cache = EncoderCache(images or ImageLimits(), pool)
-        self.running: dict[int, Sequence] = {}  # oldest first
-        self.preempted: deque[Sequence] = deque()  # oldest first
-        self.preemptions = 0
-        self._settings = settings
-        self._max_context = budget.max_context
-        self._short_context = short_context
-        self._seats = list(reversed(range(seats)))
-        self._full = False  # the last plan had no request_slot or pages for the sequence whose turn it was
+        self._settings, self._max_context = settings, budget.max_context
+        self._max_running = min(settings.max_running, settings.max_step_tokens)
+        dp_ranks = settings.tensor_parallel if settings.data_parallel_attention else 1
+        self.adapters = AdapterCache(budget.adapter_bytes)
+        self._outbox = Outbox()
+        self._encoder_cache = EncoderCache(images or ImageLimits(), self.adapters.arrived)
+        self.queue = RequestQueue(self.adapters, self._outbox, self._max_running, settings.max_queue_wait)
+        self.batch = RunningBatch(budget, self._max_running, dp_ranks, short_context, self._encoder_cache)
+        self._unmasked: set[int] = set()  # sequences that sit out until their grammar's next mask has come
+        self._accepted: dict[int, list[int]] = {}  # for the next SchedulerOutput
+        self._full = False  # the last step had no request slot or pages for the sequence whose turn it was
+        self._steps = self._draft_tokens = 0
+        self._token_budget = 0  # what the step that is being scheduled still has room for
+        self._filling: set[bytes] = set()  # the keys of the pages that its prompts complete
 
     @property
     def busy(self) -> bool:
-        return bool(self.running or self.preempted or self.queue.busy or self.outbox)
+        return bool(self.batch.running or self.batch.preempted or self.queue.waiting or self.queue.pins or self._outbox)
 
-    @property
-    def used_pages(self) -> int:
-        return sum(dp_rank.used for dp_rank in self.kv_caches)
+    def handle(self, command: EngineRequest | Cancel | Pin | Unpin | Drop, now: float) -> None:
+        match command:
+            case EngineRequest():
+                self.queue.add(command, self._max_context, now)
+            case Cancel():
+                self._abort(command.id, None)
+            case Pin():
+                self.queue.pin(command, now)
+            case Unpin():
+                self.queue.unpin(command.key)
+            case Drop():
+                self.queue.lanes.drop(command.key)
+            case _:
+                assert_never(command)
 
-    def submit(self, request: EngineRequest, now: float) -> None:
-        self.queue.add(request, self._max_context, now)
+    def refuse(self, request: EngineRequest, failure: Failure) -> None:
+        for id in request.ids:
+            self._outbox.abort(id, failure)
 
-    def cancel(self, id: int, failure: Failure | None = None) -> None:
-        sequence = self.running.get(id) or next((each for each in self.preempted if each.id == id), None)
-        if sequence is None:
-            self.queue.cancel(id, failure)
-        else:
-            self._end(sequence, Output(id, failure=failure), "error" if failure else "cancelled")
+    def schedule(self, now: float, drafts: Mapping[int, list[int]]) -> SchedulerOutput:
+        """The next step, which must be launched: a token for each decoding sequence, then prompts, then drafts.
 
-    def withdraw(self, sequence: Sequence) -> None:
-        """Take back its draw in the last plan, once all plans before are accepted.
-
-        When it is no longer `held`, its last token runs again, as a chunk that sets up its request_slot anew.
+        `drafts` has tokens by the ids of sequences. They may be given only when no step is in flight.
         """
-        sequence.computed -= 1
-        sequence.length -= 1
-        sequence.decoding, sequence.held = False, True
-
-    def plan(self, now: float, extend: Callable[[SchedulerOutput], None] | None = None) -> SchedulerOutput:
-        """The next step: a token for each decoding sequence, then prompts in what room is left. It must be launched.
-
-        `extend` may add rows and take pages for them. It comes before the step's own pages are given up to later steps.
-        """
+        output, preemptions = SchedulerOutput(accepted=self._accepted), self.batch.preemptions
+        self._accepted, self._token_budget, self._filling = {}, self._settings.max_step_tokens, set()
         self.queue.grant()
-        plan = SchedulerOutput(self._settings.max_step_tokens)
-        preemptions = self.preemptions
         if self._full:
             self._make_way()
-        served = self._plan_prompts(self._plan_decodes(plan), plan)
-        self._full = preemptions == self.preemptions and not self._admit(plan, {*served})
+        served = self._schedule_prefills(self._schedule_decodes(output), output)
+        self._full = preemptions == self.batch.preemptions and not self._admit(output, {*served})
         if self._full:
-            self.queue.batch_is_full()
-        for sequence in plan.fresh + plan.complete:
-            sequence.request.prefilled = True
-        plan.images = self.encoder_cache.take_work()
-        if extend:
-            extend(plan)
-        for dp_rank in self.kv_caches:
-            dp_rank.settle()
+            self.queue.lanes.batch_is_full()
+        for sequence in output.prefilled + output.complete:
+            sequence.prompt.prefilled = True
+        if drafts:
+            self._schedule_drafts(output, drafts)
+        for kv_cache in self.batch.kv_caches:
+            kv_cache.end_step()
         self.queue.expire(now)
-        return plan
+        output.images, output.adapter_ops = self._encoder_cache.take_work(), self.adapters.take_ops()
+        return output
 
-    def accept(self, plan: SchedulerOutput, drawn: list[int], scores: dict[int, Logprob]) -> None:
-        """Take in a step's results: for each row a token, or -1 if it had no choice, and a score if it wanted one."""
-        for sequence in plan.complete:
-            if not sequence.ended and self._send_scores(sequence):
-                self._complete(sequence)
-        outputs, guesses = self.outbox.outputs, plan.guesses
-        for row, (sequence, token) in enumerate(zip(plan.drawing, drawn, strict=not guesses)):
-            if sequence.ended:
-                continue
-            if token < 0:
-                if token != WITHDRAWN:
-                    self._end(sequence, Output(sequence.id, failure=NO_TOKEN), "error")
-                continue
-            output, tokens = Output(sequence.id, [token]), sequence.tokens
-            if row in scores:
-                output.scores = [scores[row]]
-            if len(tokens) == sequence.prompt_length:
-                if not self._send_scores(sequence):
-                    continue
-                output.cached_tokens = sequence.cached_tokens
-            tokens.append(token)
-            if guesses and row in guesses:
-                token = guesses[row].confirm(output, drawn, scores)
-            if token in sequence.stops:
-                self._end(sequence, output, "stop")
-            elif len(tokens) == sequence.limit:
-                self._end(sequence, output, "length")
-            else:
-                outputs.append(output)
-        self.queue.grant()  # copies into the room that this freed then run beside the next step
+    def prefetch(self) -> list[AdapterOp]:
+        """The next step's `adapter_ops` so far, handed over early so that their copies run beside the current one."""
+        return self.adapters.take_ops()
 
-    def spare_page(self, sequence: Sequence) -> bool:
-        """Add a page for guesses, if no other sequence is about to need it and LongRoPE's angles stay as they are."""
-        dp_rank, end = self.kv_caches[sequence.dp_rank], len(sequence.pages) * PAGE_SIZE
-        return dp_rank.available > dp_rank.sequences and end != self._short_context and dp_rank.grow(sequence)
+    def update(self, update: Update) -> None:
+        match update:
+            case CopyProgress():
+                self.adapters.update(update)
+            case StepResult():
+                for sequence, last in process_result(update, self._outbox.outputs, self._accepted):
+                    self._end(sequence, last)
+                self._steps += 1
+                self.queue.grant()
+            case ImageEncoded():
+                self._encoder_cache.finish(update.key)
+            case MaskProgress():
+                self._update_masks(update)
+            case _:
+                assert_never(update)
 
-    def _send_scores(self, sequence: Sequence) -> bool:
-        """Before a sequence's first Output: its prompt's scores, unless another choice has sent them.
+    def report(self) -> EngineOutputs:
+        """All that has happened since the last call."""
+        batch, adapters = self.batch, self.adapters
+        load = Load(
+            waiting=len(self.queue.waiting) + len(batch.preempted),
+            running=len(batch.running),
+            used_pages=sum(kv_cache.used for kv_cache in batch.kv_caches),
+            adapter_bytes=adapters.used * self._settings.tensor_parallel,
+            preemptions=batch.preemptions,
+            steps=self._steps,
+            guessed=self._draft_tokens,
+        )
+        return EngineOutputs(self._outbox.take(adapters.reading), load, *adapters.take_changes())
 
-        False if they are not numbers, which ends it.
-        """
-        if (scores := sequence.request.scores) is None:
-            return True
-        if any(math.isnan(score.logprob) for score in scores):
-            self._end(sequence, Output(sequence.id, failure=NO_SCORES), "error")
-            return False
-        self.outbox.outputs.append(Output(sequence.id, prompt_scores=scores))
-        sequence.request.scores = None
-        return True
-
-    def _complete(self, sequence: Sequence) -> None:
-        if sequence.embedding is None:
-            self._end(sequence, Output(sequence.id), "length")
-        elif np.isfinite(sequence.embedding).all():
-            self._end(sequence, Output(sequence.id, embedding=sequence.embedding.tobytes()), "length")
-        else:
-            self._end(sequence, Output(sequence.id, failure=NO_EMBEDDING), "error")
-
-    def _plan_decodes(self, plan: SchedulerOutput) -> list[Sequence]:
-        """Returns the running sequences that are part of the way through their prompts."""
-        spans, drawing, unfilled = plan.spans, plan.drawing, []
-        for sequence in list(self.running.values()):
+    def _schedule_decodes(self, output: SchedulerOutput) -> list[Sequence]:
+        """Returns the running sequences that can go on with their prompts."""
+        batch, spans, sampled, prefilling = self.batch, output.spans, output.sampled, []
+        for sequence in list(batch.running.values()):
             if not sequence.decoding:
-                filling = sequence.request_slot >= 0 and sequence.computed < sequence.length
-                if filling and self._make_room(sequence, self.kv_caches[sequence.dp_rank].prepare):
-                    unfilled.append(sequence)
+                unfinished = sequence.request_slot >= 0 and sequence.computed < sequence.length
+                if unfinished and batch.make_room(sequence, KVCacheManager.prepare):
+                    prefilling.append(sequence)
                 continue
             if sequence.length == sequence.limit:  # its last token is on the way
                 continue
-            start, pages = sequence.computed, sequence.pages
-            if start == len(pages) * PAGE_SIZE and not self._grow(sequence):
+            start = sequence.computed
+            if start == len(sequence.pages) * PAGE_SIZE and not batch.grow(sequence):
                 continue
-            span = (
-                None, start, 1, pages, sequence.request_slot, sequence.key, sequence.adapter_start, 1,
-                False, sequence.window_pages, sequence.state, sequence.dp_rank,
-            )  # fmt: skip
-            spans.append(tuple.__new__(Span, span))  # with no Python call for each token
-            drawing.append(sequence)
+            spans.append(sequence.span(None, start, 1, 1))
+            sampled.append(sequence)
             sequence.computed = start + 1
             sequence.length += 1
-        plan.rows = list(range(len(spans)))
-        plan.wanted = len(spans)
-        plan.budget -= len(spans)
-        return unfilled
+        output.sample_rows, output.hidden_rows = list(range(len(spans))), len(spans)
+        self._token_budget -= len(spans)
+        return [each for each in prefilling if each.id not in self._unmasked]
 
-    def _grow(self, sequence: Sequence) -> bool:
-        if sequence.computed == self._short_context:  # LongRoPE's angles change here, so it is computed again
-            self._preempt(sequence)
-            return False
-        return self._make_room(sequence, self.kv_caches[sequence.dp_rank].grow)
-
-    def _make_room(self, sequence: Sequence, take: Callable[[Sequence], bool]) -> bool:
-        """Preempt the youngest sequences of its dp_rank until it can take what it needs. False if that reached it."""
-        while not take(sequence):
-            youngest = next(each for each in reversed(self.running.values()) if each.dp_rank == sequence.dp_rank)
-            self._preempt(youngest)
-            if youngest is sequence:
-                return False
-        return True
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self._vacate(sequence)
-        self.preempted.appendleft(sequence)
-        self.preemptions += 1
-
-    def _plan_prompts(self, unfilled: list[Sequence], plan: SchedulerOutput) -> set[Tenant]:
+    def _schedule_prefills(self, prefilling: list[Sequence], output: SchedulerOutput) -> set[Tenant]:
         """Go on with the prompts that have begun. Returns the tenants that have had their share of the step.
 
         Each gets the same, and one share is left for a tenant that waits.
         """
-        if not (unfilled := [each for each in unfilled if not each.held]):
+        if not (tenants := {each.group.tenant for each in prefilling}):
             return set()
-        tenants = {each.group.tenant for each in unfilled}
         shares = len(tenants) + (not self._full and self._next(tenants) is not None)
-        left = dict.fromkeys(tenants, -(-plan.budget // shares))
-        for sequence in sorted(unfilled, key=lambda each: each.group.tenant.running):
-            if room := min(before := plan.budget, left[sequence.group.tenant]):
-                self._plan_chunk(sequence, plan, room)
-                left[sequence.group.tenant] -= before - plan.budget
+        left = dict.fromkeys(tenants, -(-self._token_budget // shares))
+        for sequence in sorted(prefilling, key=lambda each: each.group.tenant.running):
+            if room := min(self._token_budget, left[sequence.group.tenant]):
+                left[sequence.group.tenant] -= self._schedule_chunk(sequence, output, room)
         return {tenant for tenant in tenants if not left[tenant]}
 
-    def _plan_chunk(self, sequence: Sequence, plan: SchedulerOutput, room: int) -> None:
-        start, request = sequence.computed, sequence.request
-        offered = self.encoder_cache.reach(sequence, min(sequence.length, start + room)) - start
+    def _schedule_chunk(self, sequence: Sequence, output: SchedulerOutput, room: int) -> int:
+        """Add up to `room` tokens of a prompt. Returns what that took of the token budget."""
+        start, prompt, pooling, row = sequence.computed, sequence.prompt, sequence.pooling, output.hidden_rows
+        offered = self._encoder_cache.reach(sequence, min(sequence.length, start + room)) - start
         if not offered:  # it waits for an image
-            return
-        end = self.kv_caches[sequence.dp_rank].chunk(sequence, start + offered)
-        last = end == sequence.length
-        draws = last and sequence.length < sequence.limit
-        wanted = int(draws)
-        if request.unscored and end > request.scored:
-            first = max(start, request.scored)
-            wanted = end - first
-            request.scored = min(end, sequence.prompt_length - 1)
-            plan.prompts.append(PromptRows(sequence, plan.wanted, range(first, request.scored)))
-        elif sequence.pooling and end > sequence.pooled:
-            wanted = end - sequence.pooled
-            plan.pooled.append(PromptRows(sequence, plan.wanted, range(sequence.pooled, end)))
-            sequence.pooled = end
-        tokens, key = sequence.tokens[start:end], sequence.key
-        plan.spans.append(
-            Span(
-                tokens,
-                start,
-                end - start,
-                sequence.pages,
-                sequence.request_slot,
-                key,
-                sequence.adapter_start,
-                wanted,
-                sequence.long,
-                sequence.window_pages,
-                sequence.state,
-                sequence.dp_rank,
-            )
-        )
-        plan.budget -= offered
-        plan.wanted += wanted
-        plan.prefills |= end - start > 1
-        plan.filling.update(sequence.page_keys(end // PAGE_SIZE)[start // PAGE_SIZE :])
+            return 0
+        end = self.batch.kv_caches[sequence.dp_rank].chunk(sequence, start + offered)
+        samples = end == sequence.length < sequence.limit
+        wanted = int(samples)
+        if prompt.unscored and end > prompt.scored:
+            positions = range(max(start, prompt.scored), min(end, sequence.prompt_length - 1))
+            wanted, prompt.scored = end - positions.start, positions.stop
+            output.scored.append(PromptRows(sequence, range(row, row + len(positions)), positions))
+        elif pooling and end > pooling.scheduled:
+            positions = range(pooling.scheduled, end)
+            wanted, pooling.scheduled = len(positions), end
+            output.pooled.append(PromptRows(sequence, range(row, row + wanted), positions))
+        output.spans.append(sequence.span(sequence.tokens[start:end], start, end - start, wanted))
+        output.hidden_rows += wanted
+        self._token_budget -= offered
+        self._filling.update(sequence.page_keys(end // PAGE_SIZE)[start // PAGE_SIZE :])
         sequence.computed = end
-        if draws:
-            plan.drawing.append(sequence)
-            plan.fresh.append(sequence)
-            plan.rows.append(plan.wanted - 1)
+        if samples:
+            output.sampled.append(sequence)
+            output.prefilled.append(sequence)
+            output.sample_rows.append(output.hidden_rows - 1)
             sequence.decoding = True
             sequence.length += 1
-        elif last:
-            plan.complete.append(sequence)
+        elif end == sequence.length:
+            output.complete.append(sequence)
+        return offered
 
-    def _admit(self, plan: SchedulerOutput, skipped: set[Hashable]) -> bool:
+    def _schedule_drafts(self, output: SchedulerOutput, drafts: Mapping[int, list[int]]) -> None:
+        """Each draft token is one more decoding row, as far as the prompts and the free pages leave room."""
+        for row, sequence in enumerate(output.sampled[: len(output.sampled) - len(output.prefilled)]):
+            tokens = drafts.get(sequence.id, [])[: min(self._token_budget, self._max_running - len(output.spans))]
+            while (fit := len(sequence.pages) * PAGE_SIZE - sequence.computed) < len(tokens):
+                if not self.batch.grow_for_drafts(sequence):
+                    del tokens[fit:]
+            if tokens:
+                output.spans += [sequence.span([id], at, 1, 1) for at, id in enumerate(tokens, sequence.computed)]
+                output.drafts[row] = DraftTokens(tokens, len(output.sample_rows))
+                output.sample_rows += range(output.hidden_rows, output.hidden_rows + len(tokens))
+                output.hidden_rows += len(tokens)
+                self._token_budget -= len(tokens)
+                self._draft_tokens += len(tokens)
+
+    def _admit(self, output: SchedulerOutput, skipped: set[Hashable]) -> bool:
         """Start sequences in turn. False if one lacked room. None passes it, so a long prompt cannot starve."""
-        promised = 0  # seats, to the choices that wait for their prompt's first
-        while (plan.budget or not self._seats) and (sequence := self._next(skipped)):
-            request, resumes = sequence.request, sequence.id not in sequence.request.waiting
-            if request.prefilling and not resumes:
-                promised += len(request.waiting)
-                skipped.add(request if promised < len(self._seats) else request.group)
+        batch, promised = self.batch, 0  # request slots, to the choices that wait for their prompt's first
+        while (self._token_budget or not batch.free_slots) and (sequence := self._next(skipped)):
+            prompt, resumes = sequence.prompt, sequence.id not in sequence.prompt.waiting
+            if prompt.prefilling and not resumes:
+                promised += len(prompt.waiting)
+                skipped.add(prompt if promised < len(batch.free_slots) else prompt.group)
                 continue
-            if not self._seats:
+            if not batch.free_slots:
                 return False
-            hit = self._match(sequence)
+            hit = batch.match(sequence)
             ahead = len(hit.pages) + WORTH_WAITING - 1
-            if not resumes and ahead < len(hit.keys) and hit.keys[ahead] in plan.filling:
+            if not resumes and ahead < len(hit.keys) and hit.keys[ahead] in self._filling:
                 skipped.add((sequence.group.tenant, sequence.key))
                 continue
-            if not self._fits(sequence, hit):
+            if not batch.fits(sequence, hit):
                 return False
             if resumes:
-                self.preempted.remove(sequence)
+                batch.preempted.remove(sequence)
             else:
                 self.queue.start(sequence)
                 sequence.cached_tokens = len(hit.pages) * PAGE_SIZE
-                plan.started.append(sequence)
-            self._seat(sequence, hit)
-            self._plan_chunk(sequence, plan, plan.budget)
+                output.started.append(sequence)
+            batch.add(sequence, hit)
+            self._schedule_chunk(sequence, output, self._token_budget)
         return True
 
     def _next(self, skipped: Container[Hashable] = ()) -> Sequence | None:
-        """Whose turn it is. At the same rank, a preempted sequence goes before a new one."""
-        waiting = [each for each in (*self.preempted, self.queue.peek(skipped)) if each]
+        """Whose turn it is. At the same priority, a preempted sequence goes before a new one."""
+        waiting = [each for each in (*self.batch.preempted, self.queue.peek(skipped)) if each]
         return min(
             (each for each in waiting if each.group.tenant not in skipped),
             key=lambda each: priority(each.group),
@@ -356,46 +271,35 @@ class Scheduler:
 
     def _make_way(self) -> None:
         """Preempt those who hold more than their share, until the sequence whose turn it is can start."""
-        if (sequence := self._next()) is None or (sequence.request.prefilling and sequence not in self.preempted):
+        batch, sequence = self.batch, self._next()
+        if sequence is None or (sequence.prompt.prefilling and sequence not in batch.preempted):
             return
-        while other := gives_way(self.running.values(), sequence.group):
-            if self._seats and self._fits(sequence, self._match(sequence)):
+        while other := gives_way(batch.running.values(), sequence.group):
+            if batch.free_slots and batch.fits(sequence, batch.match(sequence)):
                 return
-            self._preempt(other)
+            batch.preempt(other)
 
-    def _match(self, sequence: Sequence) -> PrefixHit:
-        """Choose its dp_rank, and return what the prefix cache there has for it."""
-        if self._short_context and sequence.length > self._short_context and not sequence.long:
-            sequence.lengthen()
-        hits = [dp_rank.match(sequence) for dp_rank in self.kv_caches]
-        sequence.dp_rank = max(range(len(hits)), key=lambda n: self.kv_caches[n].available + len(hits[n].pages))
-        return hits[sequence.dp_rank]
+    def _update_masks(self, masks: MaskProgress) -> None:
+        """A sequence that missed its mask loses that sample. Once the mask is here, its last token runs again."""
+        for id in masks.missed:
+            sequence = self.batch.running[id]
+            sequence.computed -= 1
+            sequence.length -= 1
+            sequence.decoding = False
+            self._unmasked.add(id)
+        self._unmasked.difference_update(masks.arrived)
+        for id, failure in masks.failed:
+            self._abort(id, failure)
 
-    def _fits(self, sequence: Sequence, hit: PrefixHit) -> bool:
-        return self.kv_caches[sequence.dp_rank].fits(sequence, hit)
+    def _abort(self, id: int, failure: Failure | None) -> None:
+        if id in self.queue.waiting:
+            self.queue.remove(id, failure)
+        elif sequence := self.batch.running.get(id) or next((s for s in self.batch.preempted if s.id == id), None):
+            self._end(sequence, Output(id, finish="error" if failure else "cancelled", failure=failure))
 
-    def _seat(self, sequence: Sequence, hit: PrefixHit) -> None:
-        self.kv_caches[sequence.dp_rank].admit(sequence, hit)
-        sequence.request_slot = self._seats.pop()
-        self.running[sequence.id] = sequence
-        sequence.group.running += 1
-        sequence.group.tenant.running += 1
-
-    def _vacate(self, sequence: Sequence) -> None:
-        self.kv_caches[sequence.dp_rank].release(sequence)
-        self.encoder_cache.release(sequence)
-        self._seats.append(sequence.request_slot)
-        del self.running[sequence.id]
-        sequence.group.running -= 1
-        sequence.group.tenant.running -= 1
-        sequence.request_slot, sequence.computed, sequence.decoding = -1, 0, False
-
-    def _end(self, sequence: Sequence, output: Output, finish: Literal["stop", "length", "cancelled", "error"]) -> None:
-        if sequence.request_slot >= 0:
-            self._vacate(sequence)
-        else:
-            self.preempted.remove(sequence)
-        sequence.ended = True
+    def _end(self, sequence: Sequence, last: Output) -> None:
+        self.batch.remove(sequence)
         self.queue.finish(sequence)
-        output.finish, output.cached_tokens = finish, sequence.cached_tokens
-        self.outbox.add_last(output, sequence.key)
+        self._unmasked.discard(sequence.id)
+        sequence.ended, last.cached_tokens = True, sequence.cached_tokens
+        self._outbox.last.append((last, sequence.key))

@@ -1,1 +1,1 @@
-"""--speculate: tokens guessed from a sequence's own text run as further decoding rows of its step."""
+"""Speculative decoding (--speculate): draft tokens run as further decoding rows of their sequence's step."""

@@ -1,9 +1,9 @@
-"""What a sequence will say next, going by where it has said its last few tokens before."""
+"""The n-gram proposer: what a sequence will say next, going by where it has said its last few tokens before."""
 
 from array import array
 from collections.abc import Iterator
 
-# The odds that a guess is right, by the length of the n-gram that it follows, until the sequence has shown its own.
+# The odds that a draft token is right, by the length of the n-gram that it follows, until a sequence shows its own.
 FIRST_ODDS = (0.0, 0.25, 0.5, 0.7, 0.85)
 LONGEST = len(FIRST_ODDS) - 1
 LEARNING = 1 / 8  # how far each outcome moves the odds
@@ -11,15 +11,16 @@ WIDTH = array("i").itemsize
 
 
 class NgramProposer:
-    """It learns from every token, whether or not its guess was run, so a sequence earns its rows at no cost.
+    """Proposes draft tokens for one sequence, each with its odds.
 
+    It learns from every token, whether or not its draft was run, so a sequence earns its rows at no cost.
     There is no index: a search of the tokens' bytes takes about a microsecond for a thousand, and none is needed
-    while the guesses are right.
+    while the draft tokens are right.
     """
 
     def __init__(self, tokens: "array[int]", most: int) -> None:
         """`tokens` is the sequence's own, which grows."""
-        self.most = most  # guesses in a step
+        self.most = most  # draft tokens in a step
         self._tokens = tokens
         self._text = bytearray(tokens[:-1])  # those that have been read
         self._odds = list(FIRST_ODDS)
@@ -27,7 +28,7 @@ class NgramProposer:
         self._source = 0
         self._copied = 0  # where the last long match ended. An edit usually goes on from there
 
-    def read(self) -> None:
+    def _read(self) -> None:
         """Take in the tokens that are new."""
         tokens, odds = self._tokens, self._odds
         for position in range(len(self._text) // WIDTH, len(tokens)):
@@ -45,8 +46,9 @@ class NgramProposer:
             else:
                 self._copied = self._source
 
-    def guesses(self, least: float) -> Iterator[tuple[int, float]]:
+    def propose(self, least: float) -> Iterator[tuple[int, float]]:
         """The next tokens, each with the odds that it and all before it are right, while those are above `least`."""
+        self._read()
         if not self._matched:
             return
         odds, period = 1.0, len(self._tokens) - self._source  # a source near the end is a loop

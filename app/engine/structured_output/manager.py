@@ -1,12 +1,11 @@
-"""The sequences that follow grammars, and the mask for each one's next token."""
+"""The structured output manager: the sequences that follow grammars, and the mask for each one's next token."""
 
 import time
-from collections import Counter
-from itertools import count
+from collections.abc import Iterator
 
 from loramux.app.common.messages import Failure, Grammar, Output
 from loramux.app.engine.prompt import Group
-from loramux.app.engine.scheduler.scheduler import Scheduler
+from loramux.app.engine.scheduler.interface import DraftTokens, MaskProgress, SchedulerOutput
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.structured_output.client import GrammarProcess
 from loramux.app.engine.structured_output.protocol import Advance, Compile, End, Forget, Orders, Start
@@ -15,24 +14,25 @@ LOST = Failure("grammar_process_failed", "The process that runs grammars has end
 
 
 class StructuredOutputManager:
-    """Each sequence here either has its mask, awaits it, or has a token on the way that was drawn with it."""
+    """Asks the grammar process for masks, and keeps them until their step is sampled.
 
-    def __init__(self, scheduler: Scheduler, max_wait: float) -> None:
+    Each sequence here either has its mask, awaits it, or has a token on the way that was sampled with it.
+    """
+
+    def __init__(self, max_wait: float) -> None:
         self.sequences: dict[int, Sequence] = {}
-        self.masks: dict[int, list[bytes]] = {}  # for the next token, and for the one after each guess
+        self.masks: dict[int, list[bytes]] = {}  # for the next token, and for the one after each draft token
         self.asked = 0.0  # when masks were last asked for, by time.perf_counter
         self.worker: GrammarProcess | None = None  # started for the first grammar
         self._awaited: dict[int, float] = {}  # oldest first, with when each was asked for
-        self._compiled: dict[tuple[Group, Grammar], int] = {}  # a group's sequences share each, by this number
-        self._users: Counter[int] = Counter()
-        self._numbers = count()
-        self._failed: dict[int, Failure] = {}  # to be ended, once no plan has them that is not launched yet
-        self._scheduler = scheduler
+        # A group's sequences share each compiled grammar. Its number is the first one's id, and the set has all ids.
+        self._compiled: dict[tuple[Group, Grammar], tuple[int, set[int]]] = {}
+        self._failed: dict[int, Failure] = {}  # those that no running grammar process knows
         self._max_wait = max_wait
 
     def start(self, started: list[Sequence]) -> None:
         """Ask for the first masks of those that have grammars. They are made while the prompts run."""
-        if not (guided := [each for each in started if each.guided]):
+        if not (guided := [each for each in started if each.prompt.grammar]):
             return
         if self.worker:
             self._check_alive(self.worker)
@@ -46,18 +46,20 @@ class StructuredOutputManager:
         orders: Orders = []
         for sequence in guided:
             if (key := _key(sequence)) not in self._compiled:
-                self._compiled[key] = next(self._numbers)
-                orders.append(Compile(self._compiled[key], key[1], sequence.group.tenant.name))
-            number, sampling = self._compiled[key], sequence.request.sampling
-            self._users[number] += 1
+                self._compiled[key] = sequence.id, set()
+                orders.append(Compile(sequence.id, key[1], sequence.group.tenant.name))
+            (number, users), sampling = self._compiled[key], sequence.prompt.sampling
+            users.add(sequence.id)
             self._awaited[sequence.id] = time.perf_counter()
             orders.append(
-                Start(sequence.id, number, sequence.vocab_size, sampling.stop_token_ids, sampling.min_new_tokens)
+                Start(sequence.id, number, sequence.prompt.vocab_size, sampling.stop_token_ids, sampling.min_new_tokens)
             )
         self.worker.send(orders)
 
-    def follow(self, outputs: list[Output], guesses: dict[int, list[int]]) -> None:
-        """Ask for the masks that come after these tokens, and after the guesses that the next step may run."""
+    def advance(self, outputs: list[Output], drafts: dict[int, list[int]]) -> None:
+        """Ask for the masks that come after these tokens, and after the drafts that the next step may run."""
+        if not self.sequences:
+            return
         orders: Orders = []
         now = time.perf_counter()
         for output in outputs:
@@ -67,61 +69,78 @@ class StructuredOutputManager:
                 orders += self._end(self.sequences.pop(id))
             elif output.tokens and id not in self._failed:
                 self.asked = self._awaited[id] = now
-                orders.append(Advance(id, output.tokens, guesses.get(id, [])))
+                orders.append(Advance(id, output.tokens, drafts.get(id, [])))
         if orders and self.worker:
             self.worker.send(orders)
 
-    def receive(self, wait_ms: int = 0) -> None:
+    def receive(self, wait_ms: int) -> MaskProgress:
+        arrived, failed = [], []
         if self._awaited and self.worker:
-            self._take_answers(self.worker, wait_ms)
-        for id, failure in self._failed.items():
-            self._scheduler.cancel(id, failure)
+            answers = self.worker.receive(wait_ms)
+            for answer in answers:
+                if self._awaited.pop(answer.id, None) is None:
+                    continue
+                if answer.failure:
+                    failed.append((answer.id, answer.failure))
+                else:
+                    self.masks[answer.id] = answer.masks
+                    arrived.append(answer.id)
+            if not answers:
+                self._check_alive(self.worker)
+        return MaskProgress(arrived, failed=[*failed, *self._expire(), *self._failed.items()])
 
-    def ready(self, sequences: list[Sequence]) -> bool:
-        return all(each.id in self.masks or each.ended for each in reversed(sequences))
+    def sequences_in(self, output: SchedulerOutput) -> dict[int, Sequence]:
+        """Those that the step samples, by row."""
+        return {row: each for row, each in enumerate(output.sampled) if each.prompt.grammar} if self.sequences else {}
 
-    def _take_answers(self, worker: GrammarProcess, wait_ms: int) -> None:
-        answers = worker.receive(wait_ms)
-        for answer in answers:
-            if self._awaited.pop(answer.id, None) is None:
+    def ready(self, sequences: dict[int, Sequence]) -> bool:
+        return all(each.id in self.masks or each.ended for each in reversed(sequences.values()))
+
+    def take_masks(
+        self, sequences: dict[int, Sequence], drafts: dict[int, DraftTokens]
+    ) -> tuple[dict[int, bytes | None], list[int]]:
+        """The masks by row, and the ids of the sequences that missed theirs. A row that has none gets None."""
+        masks: dict[int, bytes | None] = {}
+        missed = []
+        for row, sequence in sequences.items():
+            if sequence.ended:
                 continue
-            if answer.failure:
-                self._scheduler.cancel(answer.id, answer.failure)
-            else:
-                self.masks[answer.id] = answer.masks
-                self.sequences[answer.id].held = False
-        if not answers:
-            self._check_alive(worker)
-        self._expire()
+            own = iter(self.masks.pop(sequence.id, ()))  # they stop at a draft token that the grammar rules out
+            masks[row] = next(own, None)
+            if masks[row] is None:
+                missed.append(sequence.id)
+            if draft := drafts.get(row):
+                masks |= {draft.row + n: next(own, None) for n in range(len(draft.tokens))}
+        return masks, missed
 
     def _end(self, sequence: Sequence) -> Orders:
         self.masks.pop(sequence.id, None)
         self._awaited.pop(sequence.id, None)
         if self._failed.pop(sequence.id, None):  # no process that runs knows of it
             return []
-        number = self._compiled[_key(sequence)]
-        self._users[number] -= 1
-        if self._users[number]:
+        number, users = self._compiled[_key(sequence)]
+        users.remove(sequence.id)
+        if users:
             return [End(sequence.id)]
-        del self._users[number], self._compiled[_key(sequence)]
+        del self._compiled[_key(sequence)]
         return [End(sequence.id), Forget(number)]
 
-    def _expire(self) -> None:
+    def _expire(self) -> Iterator[tuple[int, Failure]]:
         limit = time.perf_counter() - self._max_wait
         while self._awaited and self._awaited[id := next(iter(self._awaited))] < limit:
             del self._awaited[id]
             detail = f"The request waited {self._max_wait:g} s for its grammar. Retry later, or simplify the grammar."
-            self._scheduler.cancel(id, Failure("queue_timeout", detail))
+            yield id, Failure("queue_timeout", detail)
 
     def _check_alive(self, worker: GrammarProcess) -> None:
         if worker.process.poll() is not None:
             worker.close()
             self._failed.update(dict.fromkeys(self.sequences, LOST))
             self.worker = None
-            for each in (self.masks, self._awaited, self._compiled, self._users):
+            for each in (self.masks, self._awaited, self._compiled):
                 each.clear()
 
 
 def _key(sequence: Sequence) -> tuple[Group, Grammar]:
-    assert sequence.request.grammar
-    return sequence.group, sequence.request.grammar
+    assert sequence.prompt.grammar
+    return sequence.group, sequence.prompt.grammar

@@ -9,4 +9,4 @@ def test_default_budgets_follow_a_containers_limit(model_folder, monkeypatch, tm
     (tmp_path / "limited").write_text(f"{100 << 20}\n")
     monkeypatch.setattr(free_memory, "CONTAINER_LIMITS", [tmp_path / n for n in ("absent", "unlimited", "limited")])
     assert default_budget() == 24 << 20
-    assert Harness(EngineSettings(model_folder=str(model_folder))).engine.runner.pool.capacity == 15 << 20
+    assert Harness(EngineSettings(model_folder=str(model_folder))).engine.ready().adapter_memory == 15 << 20

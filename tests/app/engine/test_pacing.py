@@ -17,7 +17,7 @@ class Device:
         self._launch_time = launch_time
 
     def event(self):
-        """One is made at the end of each launch."""
+        """One is made for each launch."""
         self.now += self._launch_time
         self.idle += max(self.now - self.free_at, 0)
         self.free_at = done = max(self.now, self.free_at) + STEP
@@ -35,7 +35,7 @@ def test_a_request_joins_the_very_next_step_if_that_cannot_idle_the_device(
     clock = SimpleNamespace(perf_counter=lambda: device.now, monotonic=lambda: device.now)
     monkeypatch.setattr(core, "time", clock)
     monkeypatch.setattr(pacing, "time", clock)
-    harness.engine._event = device.event
+    harness.engine.executor._event = device.event
     harness.submit(harness.request([2, 3], max_new_tokens=40))
     for _ in range(15):
         harness.engine.step(device.tick)

@@ -63,7 +63,7 @@ class Batches:
 
     def _run(self, batch, watched, sizes):
         rng, harness, scheduler = random.Random(batch), self.harness, self.harness.engine.scheduler
-        pages = scheduler.kv_caches[0].pages
+        pages = scheduler.batch.kv_caches[0].pages
         names, salt = rng.choice([[None], watched, list(self.kinds), list(self.kinds)]), str(batch)
         if batch % 3 == 1:  # leaves some of the prompt's pages in the cache
             ids, start = self._prompt(watched[0]), self.kinds[watched[0]].adapter_start(self._prompt(watched[0]))
@@ -83,7 +83,7 @@ class Batches:
         while harness.engine.busy or late:
             for _ in range(rng.randint(0, len(late))):
                 harness.submit(late.pop())
-            sequence = scheduler.running.get(own.request.id)
+            sequence = scheduler.batch.running.get(own.request.id)
             self.seen["chunked"] += bool(sequence and 0 < sequence.computed < self.length)
             if squeezed and own.tokens:  # takes every free page until the request has been preempted
                 taken += [pages.take() for _ in range(pages.available * (sequence is not None))]

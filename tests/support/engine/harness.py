@@ -129,6 +129,17 @@ class Harness:
                 result.cached_tokens = output.cached_tokens
         return report
 
+    def record_missed_masks(self):
+        """Returns a list that gets a sequence's id whenever it loses a step to a late mask."""
+        missed, update = [], self.engine.scheduler.update
+
+        def recording(news):
+            missed.extend(getattr(news, "missed", ()))
+            update(news)
+
+        self.engine.scheduler.update = recording
+        return missed
+
     def run(self, requests=()):
         """Submit all at once, and step until the engine is idle."""
         results = [self.submit(request) for request in requests]

@@ -28,14 +28,14 @@ def distance(oracle, results, fp8_cache, others=None):
 
 
 def preempt_youngest(scheduler):
-    """Inside the next plan, which then admits none: where steps overlap, its last token is still on the way."""
+    """Inside the next `schedule`, which then admits none: where steps overlap, its last token is still on the way."""
 
-    def plan_decodes(plan):
-        del scheduler._plan_decodes
-        scheduler._preempt([*scheduler.running.values()][-1])
-        return scheduler._plan_decodes(plan)
+    def schedule_decodes(output):
+        del scheduler._schedule_decodes
+        scheduler.batch.preempt([*scheduler.batch.running.values()][-1])
+        return scheduler._schedule_decodes(output)
 
-    scheduler._plan_decodes = plan_decodes
+    scheduler._schedule_decodes = schedule_decodes
 
 
 def run_waves(harness, model, names, length):

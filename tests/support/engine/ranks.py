@@ -8,7 +8,8 @@ from torch import distributed
 
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
-from loramux.app.engine.distributed.driver import DriverEngine
+from loramux.app.engine.core import EngineCore
+from loramux.app.engine.distributed.data_parallel import make_runner
 from loramux.app.engine.distributed.tensor_parallel import join_ranks
 from loramux.app.engine.distributed.workers import Workers
 from loramux.app.engine.runner.host_memory import open_host
@@ -21,7 +22,7 @@ class Group:
         self.workers = workers
 
     def engine(self, settings, overlap):
-        return DriverEngine(settings, self.host, self.workers, overlap)
+        return EngineCore(settings, self.host, overlap, make_runner(settings, self.host, self.workers))
 
     @property
     def collectives(self):

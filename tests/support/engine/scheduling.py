@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 
 import torch
 
-from loramux.app.common.messages import EngineRequest, EngineSettings, Grammar, Pin
+from loramux.app.common.messages import Cancel, EngineRequest, EngineSettings, Grammar, Pin
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.engine.kv_cache.budget import Budget
-from loramux.app.engine.scheduler.encoder_cache import image_key
-from loramux.app.engine.scheduler.scheduler import WITHDRAWN, Scheduler
+from loramux.app.engine.scheduler.encoder_cache import ImageKey
+from loramux.app.engine.scheduler.interface import UNMASKED, ImageEncoded, MaskProgress, StepResult
+from loramux.app.engine.scheduler.scheduler import Scheduler
 from loramux.app.engine.span import PAGE_SIZE, window_reach
 from loramux.kernels.attention.metadata import FORK_STRIDE
 
@@ -43,18 +44,20 @@ class Simulation:
         window=0,
         window_pages=0,
         states=0,
-        homes=1,
+        dp_ranks=1,
         overlap=True,
         late=None,
         images=None,
         **settings,
     ):
         """`late` is a Random, which picks the masks of grammars that come late."""
-        ranks = {"tensor_parallel": homes, "data_parallel_attention": homes > 1}
+        ranks = {"tensor_parallel": dp_ranks, "data_parallel_attention": dp_ranks > 1}
         self.settings = EngineSettings(model_folder="", **{"max_queue_wait": 1e9} | ranks | settings)
         self.shelf, self.pool, self.overlap, self.late = shelf, shelf.pool(room), overlap, late
-        self.budget = Budget(0, pages, ((pages or 100) - 1) * PAGE_SIZE, window, window_pages, states)
-        self.scheduler = Scheduler(self.settings, self.budget, self.pool, images=images)
+        self.budget = Budget(room, pages, ((pages or 100) - 1) * PAGE_SIZE, window, window_pages, states)
+        self.scheduler = Scheduler(self.settings, self.budget, images=images)
+        self.batch, self.unmasked, self.load = self.scheduler.batch, set(), None
+        self.on_device = set()
         self.images, self.pieces_left = images, {}
         self.now, self.flight, self.ids = 0, None, itertools.count(1)
         self.kv, self.window_kv, self.states, self.last_tokens = {}, {}, {}, {}
@@ -88,31 +91,45 @@ class Simulation:
             grammar=Grammar("regex", "", "", (VOCAB,)) if guided else None,
         )
         self.requests |= dict.fromkeys(request.ids, request)
-        self.scheduler.submit(request, self.now)
+        self.handle(request)
         return request.id
 
     def pin(self, adapter):
         id = next(self.ids)
         self.requests[id] = command = Pin(id, self.shelf.adapters[adapter])
-        self.scheduler.queue.pin(command, self.now)
+        self.handle(command)
         return id
+
+    def cancel(self, id):
+        self.handle(Cancel(id))
+
+    def handle(self, command):
+        self.scheduler.handle(command, self.now)
+
+    def poll(self):
+        self.pool.apply(self.scheduler.prefetch())
+        self.scheduler.update(self.pool.progress())
 
     def step(self):
         """Returns the ids that ended."""
         self.now += 1
-        self.pool.advance()
+        self.poll()
         if self.flight:
-            self.withdraw(*self.flight)
-        for sequence in [*self.scheduler.running.values(), *self.scheduler.preempted] if self.late else ():
-            sequence.held = sequence.held and self.late.random() < 0.5
-        flight = self.launch(self.scheduler.plan(self.now))
+            self.miss_masks(self.flight)
+        arrived = [id for id in sorted(self.unmasked) if self.late.random() < 0.5]
+        self.unmasked.difference_update(arrived)
+        self.scheduler.update(MaskProgress(arrived))
+        flight = self.launch(self.scheduler.schedule(self.now, {}))
         if flight and not self.overlap:
-            self.withdraw(*flight)
+            self.miss_masks(flight)
         if self.overlap:
             flight, self.flight = self.flight, flight
         if flight:
-            self.scheduler.accept(*flight, {})
-        outputs = self.scheduler.outbox.take()
+            self.scheduler.update(flight)
+        report = self.scheduler.report()
+        outputs, self.load = report.outputs, report.load
+        assert self.on_device.isdisjoint(report.loaded) and self.on_device.issuperset(report.evicted)
+        self.on_device = self.on_device.union(report.loaded).difference(report.evicted)
         for output in outputs:
             assert output.id not in self.ended
             self.tokens[output.id] += output.tokens
@@ -122,16 +139,17 @@ class Simulation:
                 self.ended[output.id] = output
         return [output.id for output in outputs if output.finish]
 
-    def withdraw(self, plan, tokens):
-        for row, sequence in enumerate(plan.drawing):
-            if sequence.guided and not sequence.ended and self.late.random() < 0.3:
-                self.scheduler.withdraw(sequence)
+    def miss_masks(self, result):
+        for row, sequence in enumerate(result.output.sampled):
+            if sequence.prompt.grammar and not sequence.ended and self.late.random() < 0.3:
+                self.scheduler.update(MaskProgress(missed=[sequence.id]))
+                self.unmasked.add(sequence.id)
                 self.draws[sequence.id] -= 1
-                tokens[row] = WITHDRAWN
+                result.tokens[row] = UNMASKED
 
-    def encode(self, plan):
+    def encode(self, output):
         """A large image takes three pieces."""
-        work, left = plan.images, self.pieces_left
+        work, left = output.images, self.pieces_left
         for view in work.evicted:
             left.pop(view, None)
         assert sum(view.tokens for view in work.whole) <= self.images.step
@@ -139,27 +157,27 @@ class Simulation:
         if work.piece:
             left[work.piece] = left.get(work.piece, 3) - 1
             if not left[work.piece]:
-                self.scheduler.encoder_cache.finish(work.piece)
+                self.scheduler.update(ImageEncoded(work.piece))
         assert sum(view.tokens for view in left) <= self.images.kept
-        seated = {each.request_slot: each.images for each in self.scheduler.running.values()}
-        for span in plan.spans:
-            for image in seated[span.request_slot]:
+        for span in output.spans:
+            for image in span.images:
                 if image.start < span.start + span.length and span.start < image.start + image.tokens:
-                    assert left[image_key(image, span.adapter, self.pool)] == 0
+                    assert left[ImageKey.of(image, None)] == 0
 
-    def launch(self, plan):
+    def launch(self, output):
+        self.pool.apply(output.adapter_ops)
         if self.images:
-            self.encode(plan)
-        if not plan.spans:
+            self.encode(output)
+        if not output.spans:
             return None
-        assert sum(span.length for span in plan.spans) <= self.settings.max_step_tokens
-        assert len({span.request_slot for span in plan.spans}) == len(plan.spans)
-        assert all(0 <= span.request_slot < self.settings.max_running and 0 not in span.pages for span in plan.spans)
-        for key in {span.adapter for span in plan.spans} - {None}:
+        assert sum(span.length for span in output.spans) <= self.settings.max_step_tokens
+        assert len({span.request_slot for span in output.spans}) == len(output.spans)
+        assert all(0 <= span.request_slot < self.settings.max_running and 0 not in span.pages for span in output.spans)
+        for key in {span.adapter for span in output.spans} - {None}:
             assert torch.equal(self.pool[key].data, self.shelf.bytes(self.shelf.adapters[int(key)]))
-        self.computed += sum(span.length for span in plan.spans)
+        self.computed += sum(span.length for span in output.spans)
         hidden, written, runs = [], {}, []
-        for span in plan.spans:
+        for span in output.spans:
             state = self.kv[self.slot(span, span.start - 1)] if span.start else 0
             runs.append(run := [state])
             tokens = [self.last_tokens[span.request_slot]] if span.tokens is None else span.tokens
@@ -172,18 +190,18 @@ class Simulation:
                     hidden.append((position, state))
         self.kv |= written
         if self.budget.window:
-            self.check_windows(plan.spans, runs)
+            self.check_windows(output.spans, runs)
         if self.budget.states:
-            self.check_states(plan.spans, runs)
-        assert len(hidden) == plan.wanted
-        for sequence, row, positions in plan.prompts:
-            self.scored[sequence.request.id] += [position for position, _ in hidden[row : row + len(positions)]]
-        tokens = [hidden[row][1] % VOCAB for row in plan.rows]
-        for sequence, token in zip(plan.drawing, tokens, strict=True):
+            self.check_states(output.spans, runs)
+        assert len(hidden) == output.hidden_rows
+        for sequence, rows, _ in output.scored:
+            self.scored[sequence.prompt.id] += [hidden[row][0] for row in rows]
+        tokens = [hidden[row][1] % VOCAB for row in output.sample_rows]
+        for sequence, token in zip(output.sampled, tokens, strict=True):
             self.last_tokens[sequence.request_slot] = token
             self.draws[sequence.id] += 1
             self.check_history(sequence)
-        return plan, tokens
+        return StepResult(output, tokens, {}, [[] for _ in output.scored])
 
     def check_windows(self, spans, runs):
         """A run has the hash before its span, and after each token. A step writes all its KV before it reads any."""
@@ -197,7 +215,7 @@ class Simulation:
         for span in spans:
             for position in range(max(span.start - self.budget.window + 1, 0), span.start + span.length):
                 assert self.window_kv[slot(span, position)] == self.kv[self.slot(span, position)]
-        for each in self.scheduler.running.values():
+        for each in self.batch.running.values():
             assert len(each.window_pages) - each.passed <= window_reach(self.budget.window) + (not each.decoding) * 4
 
     def check_states(self, spans, runs):
@@ -220,7 +238,7 @@ class Simulation:
         if sequence.id % 4 == 0:
             state = 0
             for position, token in enumerate(sequence.tokens[: sequence.computed]):
-                state = next_state(state, token, position, sequence.key, sequence.adapter_start)
+                state = next_state(state, token, position, sequence.key, sequence.prompt.adapter_start)
                 assert self.kv[self.slot(sequence, position)] == state
 
     @staticmethod

@@ -105,17 +105,18 @@ def test_cut_prompts_the_prefix_cache_and_preemption(model, folders):
 def test_images_in_pieces_while_their_adapters_move(model, folders, monkeypatch, flops):
     monkeypatch.setitem(multimodal.STEP_FLOPS, "cpu", flops)
     harness = SeeingHarness(settings(model), folders, overlap=True)
-    pool, names = harness.engine.runner.pool, ["whole", "dora"]
-    pool.hold("plain", harness.adapters["plain"].offset, harness.adapters["plain"].size)
+    cache, pool, names = harness.engine.scheduler.adapters, harness.engine.runner.pool, ["whole", "dora"]
+    cache.hold("plain", harness.adapters["plain"].offset, harness.adapters["plain"].size)
     results = [harness.submit(harness.request(Whole().prompt(model, 30, 1), name, **SCORED)) for name in names]
     text = harness.submit(Harness.request(harness, range(20, 50), max_new_tokens=2))
     while not text.finish:
         harness.step()
     assert not any(result.tokens for result in results)
     before = pool["dora"].offset
-    pool.release("plain")
-    pool.evict("plain")
-    pool._compact(pool.capacity - pool.used)
+    cache.release("plain")
+    cache.evict("plain")
+    cache._compact(cache.capacity - cache.used)
+    harness.step()
     assert pool["dora"].offset < before
     harness.run()
     for name, result in zip(names, results, strict=True):

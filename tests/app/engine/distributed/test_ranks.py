@@ -167,7 +167,7 @@ def test_adapters_add_no_collective_and_a_rank_holds_a_part_of_each(group, base,
 
 @ON_REQUEST
 @pytest.mark.parametrize("split", ["tensor", "both"])
-def test_guesses_change_no_result(group, base, split, monkeypatch):
+def test_drafts_change_no_result(group, base, split, monkeypatch):
     def run(harness):
         own = {"logit_bias": FEW, "logprobs": True, "max_new_tokens": 30}
         return harness.run(harness.request(spell(9 + n, n), a, **own) for n, a in enumerate([None, "stacked", "head"]))
@@ -219,10 +219,10 @@ def test_grammars_seeds_and_embeddings_under_preemption_and_eviction(
 def test_sequences_spread_over_the_ranks_and_return_to_their_prefixes(group, base):
     harness, prompts = spread(group, *base("qwen3_moe"), "attention", max_step_tokens=256), range(group.size)
     first = [harness.submit(harness.request(prompt(n, 40), "stacked", logprobs=True)) for n in prompts]
-    scheduler = harness.engine.scheduler
-    while not scheduler.running:
+    batch = harness.engine.scheduler.batch
+    while not batch.running:
         harness.step()
-    assert sorted(each.dp_rank for each in scheduler.running.values()) == list(prompts)
+    assert sorted(each.dp_rank for each in batch.running.values()) == list(prompts)
     harness.run()
     again = [harness.run([harness.request(prompt(n, 40), "stacked", logprobs=True)])[0] for n in prompts]
     assert [result.cached_tokens for result in again] == [32] * group.size

@@ -53,12 +53,11 @@ def served(request, tmp_path_factory):
 
 def test_chunks_preemption_and_late_masks_in_little_memory(served, monkeypatch):
     model, serve, check = served
-    rng, receive, withdrawn = random.Random(0), client.GrammarProcess.receive, []
+    rng, receive = random.Random(0), client.GrammarProcess.receive
     monkeypatch.setattr(core, "MASK_GRACE", 0)
     monkeypatch.setattr(client.GrammarProcess, "receive", lambda *args: receive(*args) if rng.random() < 0.5 else [])
     harness = serve(1.6, max_step_tokens=90)
-    withdraw = harness.engine.scheduler.withdraw
-    harness.engine.scheduler.withdraw = lambda sequence: withdrawn.append(withdraw(sequence))
+    missed = harness.record_missed_masks()
     guided = {"grammar": grammar(model, "[a-z]{99}"), "max_new_tokens": 12}
     asked = [(length, {"max_new_tokens": 45}) for length in (3, 3, 3, 90, 80)]
     asked += [(250, SCORED), (1, guided), (130, guided), (99, {"pooling": "mean"})]
@@ -70,7 +69,7 @@ def test_chunks_preemption_and_late_masks_in_little_memory(served, monkeypatch):
         check(harness.run(requests))
     finally:
         harness.engine.structured_output.worker.close()
-    assert harness.load.preemptions and len(withdrawn) > 2 and not harness.load.used_pages
+    assert harness.load.preemptions and len(missed) > 2 and not harness.load.used_pages
 
 
 def test_later_turns_a_common_start_and_alora_resume_from_the_cache(served):

@@ -60,17 +60,17 @@ def test_equal_prompts_wait_for_the_first_and_not_for_each_other(sim):
         assert all(sim.ended[id].cached_tokens > length - 72 for id in ids[1:])
 
 
-def test_states_limit_the_seats_and_show_in_the_load():
+def test_states_limit_the_batch_and_show_in_the_load():
     shelf = Shelf([8])
     sim = Simulation(shelf, shelf.room(0), states=4)
     for n in range(9):
         sim.submit(None, text(n, 100))
     sim.step()
-    assert (len(sim.scheduler.running), sim.scheduler.used_pages) == (2, 500)  # each also forked a snapshot
+    assert (sim.load.running, sim.load.used_pages) == (2, 500)  # each also forked a snapshot
     sim.step(), sim.step()
-    assert (len(sim.scheduler.running), sim.scheduler.used_pages) == (4, 999)
+    assert (sim.load.running, sim.load.used_pages) == (4, 999)
     sim.drain()
-    assert not sim.scheduler.preemptions
+    assert not sim.load.preemptions
 
 
 def test_a_division_fits_its_memory_and_its_context_or_names_the_bytes_that_would():

@@ -8,7 +8,9 @@ import torch
 
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.runner.model_runner import ModelRunner
+from loramux.app.engine.runner.segments import HiddenStates
 from loramux.base_model.config import ModelRejected
+from loramux.lora.backends.backend import Segment
 from tests.support.adapters.kinds import KINDS, Kind
 from tests.support.engine.batches import NEIGHBOURS, Batches
 from tests.support.engine.harness import Harness
@@ -51,7 +53,7 @@ def test_any_batch_gives_the_same_bits_and_pefts_result(model_folder, folders):
     assert Batches(start(model_folder, folders), model_folder, NEIGHBOURS, 36).differences(2, sizes=[3])
 
 
-def test_guesses_change_no_bit(model_folder, folders):
+def test_drafts_change_no_bit(model_folder, folders):
     results = []
     for speculate in (0, 3):
         harness = start(model_folder, folders, deterministic=True, speculate=speculate)
@@ -89,10 +91,11 @@ def test_a_float32_head_rounds_no_logit(model_folder, tmp_path, name):
     folders = {name: KINDS[name].write(model_folder, tmp_path / name)} if name else {}
     harness = start(model_folder, folders, dtype="bfloat16", float32_head=True)
     harness.run([harness.request([5], name)])  # brings the adapter to the device
-    runner, hidden = harness.engine.runner, torch.randn(3, 64).bfloat16()
+    runner = harness.engine.runner
+    hidden = HiddenStates(torch.randn(3, 64).bfloat16(), [Segment(0, 3, runner.pool[name])] if name else [])
     head = (KINDS[name].oracle(model_folder, folders[name]) if name else Kind().base(model_folder, None, "cpu")).lm_head
-    expected = runner.normed(hidden, [name] * 3).float() @ head.weight.detach().bfloat16().float().T
-    torch.testing.assert_close(runner.logits(hidden, [name] * 3), expected, rtol=0, atol=1e-5)
+    expected = runner.normed(hidden).float() @ head.weight.detach().bfloat16().float().T
+    torch.testing.assert_close(runner.logits(hidden), expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +115,7 @@ def test_a_mode_whose_order_is_not_fixed_is_refused(model_folder, settings, reas
     ("make", "reason"),
     [
         (partial(make_mla, name="lite"), "MLA layers"),
-        (make_hybrid, "Delta.* layers"),
+        (make_hybrid, "GDN.* layers"),
     ],
 )
 def test_a_model_whose_order_is_not_fixed_is_refused(tmp_path, make, reason):

@@ -12,6 +12,7 @@ import torch
 from transformers.generation import logits_process as processors
 
 from loramux.app.common.sampling_params import SamplingParams
+from loramux.app.engine.sample.rows import NewSequence
 from loramux.app.engine.sample.sampler import Sampler
 from loramux.app.tokenizer.generation_config import read_generation_config
 
@@ -33,21 +34,23 @@ def no_sync():
 
 class Batch:
     def __init__(self, rows, width, prompts=None, sizes=None):
-        """`rows` are Sampling's fields. Seats are in reverse, so that they cannot be mistaken for rows."""
+        """`rows` are SamplingParams's fields. Slots are in reverse, so that they cannot be mistaken for rows."""
         self.settings = [SamplingParams(max_new_tokens=99, **row) for row in rows]
-        self.seats = list(range(len(rows), 0, -1))
+        self.slots = list(range(len(rows), 0, -1))
         self.last_tokens = torch.zeros(len(rows) + 1, dtype=torch.int64, device=DEVICE)
         self.sampler = Sampler(self.last_tokens, width + 8)
-        for row, seat in enumerate(self.seats):
+        for row, slot in enumerate(self.slots):
             prompt = prompts[row] if prompts else [0]
             with no_sync():
-                self.sampler.start(seat, self.settings[row], sizes[row] if sizes else width, prompt, len(prompt))
+                self.sampler.start(
+                    slot, NewSequence(self.settings[row], sizes[row] if sizes else width, prompt, len(prompt))
+                )
 
     def sample(self, logits, masks=None):
         logits = logits.to(DEVICE, copy=True)
         with no_sync():
-            draw = self.sampler.sample(logits, self.seats, masks)
-        on_device = self.last_tokens.cpu()[self.seats].tolist()  # which also waits for the draw
+            draw = self.sampler.sample(logits, self.slots, masks)
+        on_device = self.last_tokens.cpu()[self.slots].tolist()  # which also waits for the draw
         tokens, scores = draw.read()
         assert all(token in (kept, -1) for token, kept in zip(tokens, on_device, strict=True))
         assert all(0 <= kept < logits.shape[1] for kept in on_device)
@@ -197,7 +200,7 @@ def test_a_seed_gives_the_same_tokens_in_any_batch_and_after_a_restart(width):
     alone, crowded = Batch([own], width), Batch([{"temperature": 0.5, "top_k": 3}, own, {}], width)
     tokens = [alone.sample(step[1:2])[0][0] for step in logits]
     assert [crowded.sample(step)[0][1] for step in logits] == tokens
-    alone.sampler.start(alone.seats[0], alone.settings[0], width, [0, *tokens[:3]], 1)
+    alone.sampler.start(alone.slots[0], NewSequence(alone.settings[0], width, [0, *tokens[:3]], 1))
     assert [alone.sample(step[1:2])[0][0] for step in logits[3:]] == tokens[3:]
 
 
@@ -246,7 +249,7 @@ def test_broken_rows_are_reported_and_change_no_other(settings, width):
 def test_warming_leaves_no_state_behind():
     batch, logits = Batch([{}] * 30, 300), torch.randn(30, 300)
     batch.sampler.warm(lambda rows: torch.ones(rows, 300, device=DEVICE), 300)
-    for seat in batch.seats:
-        batch.sampler.start(seat, SamplingParams(max_new_tokens=1, repetition_penalty=2.0), 300, [299], 1)
+    for slot in batch.slots:
+        batch.sampler.start(slot, NewSequence(SamplingParams(max_new_tokens=1, repetition_penalty=2.0), 300, [299], 1))
     logits[:, 299] = 0
     assert batch.sample(logits) == (logits.argmax(1).tolist(), {})

@@ -20,7 +20,7 @@ def text(seed, length):
 
 
 def holding(sim, tenant):
-    return sum(each.group.tenant.name == tenant for each in sim.scheduler.running.values())
+    return sum(each.group.tenant.name == tenant for each in sim.batch.running.values())
 
 
 @pytest.mark.parametrize("limit", [{"max_running": 8}, {"max_step_tokens": 8}, {"pages": 80}], ids=str)
@@ -31,7 +31,7 @@ def test_two_tenants_come_to_share_the_batch_without_thrashing(shelf, limit):
             sim.submit(0, text(n, 140 if "pages" in limit else 1), tenant=tenant, max_new_tokens=500)
         sim.keep_busy(20, {})
     assert abs(holding(sim, "a") - holding(sim, "b")) <= 1 and holding(sim, "b") >= 3
-    assert sim.scheduler.preemptions <= 6
+    assert sim.load.preemptions <= 6
 
 
 def test_requests_of_one_size_are_served_in_order_and_never_displaced(shelf):
@@ -39,7 +39,7 @@ def test_requests_of_one_size_are_served_in_order_and_never_displaced(shelf):
     firsts = [sim.submit(0, text(n, 40), n=4, max_new_tokens=10 + n % 7) for n in range(60)]
     sim.drain()
     assert [sim.first_token[id] for id in firsts] == sorted(sim.first_token[id] for id in firsts)
-    assert not sim.scheduler.preemptions
+    assert not sim.load.preemptions
 
 
 def test_a_long_prompt_shares_its_steps_with_another_tenant(shelf):
@@ -62,7 +62,7 @@ def test_a_tenants_many_adapters_do_not_keep_anothers_off_the_device(shelf):
 
 @pytest.mark.parametrize("kinds", [{}, {"window": 40, "window_pages": 900}, {"states": 200}], ids=str)
 @pytest.mark.parametrize("scored", [False, True])
-def test_a_batch_computes_each_prompt_once_and_fills_the_seats_at_once(shelf, kinds, scored):
+def test_a_batch_computes_each_prompt_once_and_fills_the_batch_at_once(shelf, kinds, scored):
     sim = Simulation(shelf, shelf.room(0), max_running=64, **kinds)
     firsts = [sim.submit(0, text(n, 409), n=8, group=1, max_new_tokens=5, prompt_logprobs=scored) for n in range(24)]
     sim.drain()
@@ -88,10 +88,10 @@ def test_random_images_are_ready_when_shown_and_stay_within_their_memory(shelf, 
         if (event := rng.random()) < 0.15:
             sim.submit(**rng.choice(prompts), n=rng.choice([1, 3]), tenant=rng.choice("abc"), guided=rng.random() < 0.2)
         elif event < 0.2 and sim.requests:
-            sim.scheduler.cancel(rng.choice(list(sim.requests)[-10:]))
+            sim.cancel(rng.choice(list(sim.requests)[-10:]))
         sim.step()
     sim.drain()
     for id, request in sim.requests.items():
         assert sim.ended[id].finish == "cancelled" or sim.tokens[id] == expected_tokens(request)
     sim.step()
-    assert not sim.scheduler.used_pages and not any(sim.pieces_left.values())
+    assert not sim.load.used_pages and not any(sim.pieces_left.values())

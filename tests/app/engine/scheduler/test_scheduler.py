@@ -1,10 +1,12 @@
 """The scheduler, the queue and the pages, on a stand-in for the model."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 
-from loramux.app.common.messages import Pin
+from loramux.app.common.messages import Drop, Pin, Unpin
 from loramux.app.engine.span import window_reach
 from loramux.lora.memory import pool as pool_module
 from tests.support.engine.pools import Shelf
@@ -16,6 +18,11 @@ SEEDS = 80
 @pytest.fixture(scope="module")
 def shelf():
     return Shelf([8] * 6 + [16, 24, 32, 128])
+
+
+def test_the_scheduler_imports_no_torch():
+    program = "import sys, loramux.app.engine.scheduler.scheduler, loramux.app.engine.spec_decode.drafter\n"
+    subprocess.run([sys.executable, "-c", program + "assert 'torch' not in sys.modules"], check=True)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -30,7 +37,7 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed, monkey
         window=window,
         window_pages=window and window_reach(window) + rng.choice([1, 6, 100]),
         states=rng.choice([3, 6, 60]) if kind in (2, 3) else 0,
-        kv_caches=rng.choice([1, 1, 2]),
+        dp_ranks=rng.choice([1, 1, 2]),
         late=rng,
         overlap=seed % 4 > 0,
         max_running=rng.choice([1, 3, 16]),
@@ -57,11 +64,11 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed, monkey
                 group=group,
             )
         elif event < 0.38 and sim.requests:
-            sim.scheduler.cancel(rng.choice(list(sim.requests)[-15:]))
+            sim.cancel(rng.choice(list(sim.requests)[-15:]))
         elif event < 0.41:
             sim.pin(adapter)
         elif event < 0.55:
-            rng.choice([queue.unpin, queue.unpin, queue.drop])(str(adapter))
+            sim.handle(rng.choice([Unpin, Unpin, Drop])(str(adapter)))
         else:
             sim.step()
     sim.drain()
@@ -82,17 +89,21 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed, monkey
             if request.sampling.prompt_logprobs:
                 assert sim.scored[request.id] == list(range(len(request.input_ids) - 1))
     for adapter in shelf.adapters:
-        queue.drop(adapter.key)
-        queue.unpin(adapter.key)
-    assert (sim.scheduler.used_pages, sim.pool.used, sim.pool.room) == (0, 0, sim.pool.capacity)
-    assert not any(dp_rank.sequences or dp_rank.pages.used for dp_rank in sim.scheduler.kv_caches)
-    assert len(sim.scheduler._seats) == min(sim.settings.max_running, sim.settings.max_step_tokens)
-    assert queue._lanes.keys() <= {None} and not (queue._tenants or queue._groups or queue._deadlines)
-    assert not (queue._held or queue._turns or queue._blocked or queue._closed or queue._claimed or queue._pinned_bytes)
+        sim.handle(Drop(adapter.key))
+        sim.handle(Unpin(adapter.key))
+    sim.step()
+    adapters, lanes = sim.scheduler.adapters, queue.lanes
+    assert (sim.load.used_pages, adapters.used, sim.on_device, sim.pool._residents) == (0, 0, set(), {})
+    assert adapters.room == lanes.unpinned_bytes == adapters.capacity
+    assert not any(each.sequences or each.pages.used for each in sim.batch.kv_caches)
+    assert len(sim.batch.free_slots) == min(sim.settings.max_running, sim.settings.max_step_tokens)
+    assert lanes.keys() <= {None} and not (queue._tenants or queue._groups or queue._deadlines)
+    assert not any(vars(queue._turns).values())
+    assert not (lanes.held or lanes.blocked or lanes._closed or lanes._claimed or sim.scheduler._unmasked)
 
 
 @pytest.mark.parametrize("room", [(0, 1), (0,)], ids=["room for both", "room for one"])
-@pytest.mark.parametrize("limit", [{"max_running": 4}, {"pages": 8}], ids=["seats", "pages"])
+@pytest.mark.parametrize("limit", [{"max_running": 4}, {"pages": 8}], ids=["request slots", "pages"])
 def test_a_backlog_of_one_adapter_does_not_starve_another(shelf, room, limit):
     sim = Simulation(shelf, shelf.room(*room), **limit)
     for _ in range(500):
@@ -165,23 +176,25 @@ def test_pins_hold_their_room_and_dropped_adapters_go_once_unused(shelf):
     sim = Simulation(shelf, shelf.room(0, 1))
     pinned, no_room, too_large, crowded_out = sim.pin(0), sim.pin(6), sim.submit(9), sim.submit(6)
     served = [sim.submit(adapter) for adapter in (1, 2, 3)]
-    sim.scheduler.queue.drop("0"), sim.scheduler.queue.drop("3")
+    sim.handle(Drop("0")), sim.handle(Drop("3"))
     sim.drain()
     assert sim.ended[pinned].finish == "stop"
     codes = [sim.ended[id].failure.code for id in (no_room, too_large, crowded_out)]
     assert codes == ["no_room_to_pin", "adapter_too_large/device", "no_adapter_room"]
     assert [sim.ended[id].finish for id in served] == ["length"] * 3
-    assert sim.pool.take_changes() == (["0"], [])
-    sim.scheduler.queue.unpin("0")
-    assert (sim.pool.take_changes(), sim.pool.used) == (([], ["0"]), 0)
+    assert sim.on_device == {"0"}
+    sim.handle(Unpin("0"))
+    sim.step()
+    assert (sim.on_device, sim.load.adapter_bytes) == (set(), 0)
 
 
 def test_a_last_output_waits_for_the_copy_that_reads_its_host_memory(shelf, monkeypatch):
     monkeypatch.setattr(pool_module, "PIECE", 2000)
     sim = Simulation(shelf, shelf.room(9))
     cancelled, kept, base = sim.submit(9), sim.submit(9), sim.submit(None)
-    sim.scheduler.cancel(cancelled)
-    while sim.pool.reading("9"):
+    sim.cancel(cancelled)
+    sim.poll()
+    while sim.pool.copying:
         assert cancelled not in sim.ended
         sim.step()
     sim.drain()

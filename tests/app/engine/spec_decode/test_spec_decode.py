@@ -60,7 +60,7 @@ def assert_right_and_wrong(harness, results):
 @pytest.mark.parametrize(
     ("family", "overrides"), [("llama", {}), ("phi3", longrope(8)), ("gemma3_text", GEMMA | {"head_dim": 16})]
 )
-def test_guesses_change_no_result(start, tmp_path, monkeypatch, family, overrides):
+def test_drafts_change_no_result(start, tmp_path, monkeypatch, family, overrides):
     guess_at_any_cost(monkeypatch)
     model = make_family(tmp_path / "model", family, **overrides)
     served = {"model": model, "adapter": KINDS["dora"].write(model, tmp_path / "a")}
@@ -90,7 +90,7 @@ def test_guesses_change_no_result(start, tmp_path, monkeypatch, family, override
     assert tight.load.preemptions > 0
 
 
-def test_guesses_take_no_window_page_from_a_prompt_of_their_step(start, tmp_path, monkeypatch):
+def test_drafts_take_no_window_page_from_a_prompt_of_their_step(start, tmp_path, monkeypatch):
     """Once the prefix cache has filled the free pages, the next to be given out are those that a prompt has passed."""
     guess_at_any_cost(monkeypatch)
     model = make_family(tmp_path / "model", "mistral", sliding_window=40)
@@ -164,7 +164,7 @@ def test_it_backs_off_for_a_request_and_for_a_load(start, model_folder, adapter)
     harness = start(True, speculate=4, max_running=64)
 
     def run(count, **own):
-        steps, guessed = harness.engine.steps, harness.load.guessed if harness.load else 0
+        steps, guessed = (harness.load.steps, harness.load.guessed) if harness.load else (0, 0)
         requests = [harness.request(spell(20, n), "a", seed=n, max_new_tokens=60, **own) for n in range(count)]
         return harness.run(requests), harness.load.steps - steps, harness.load.guessed - guessed
 
@@ -177,14 +177,13 @@ def test_it_backs_off_for_a_request_and_for_a_load(start, model_folder, adapter)
     assert run(40, logit_bias={A: 30.0})[1:] == (60, 0)  # the step's rows, and not the weights, are its cost
 
 
-def test_a_guess_continues_the_longest_earlier_match():
+def test_a_draft_continues_the_longest_earlier_match():
     rng = random.Random(0)
     for _ in range(200):
         tokens = array("i", rng.choices([3, 70, 259, 70_000], k=rng.randint(1, 30)))
-        guesser = NgramProposer(tokens, 3)
+        proposer = NgramProposer(tokens, 3)
         for _ in range(10):
-            guesser.read()
-            guesses, size = [token for token, _ in guesser.guesses(0)], len(tokens)
+            guesses, size = [token for token, _ in proposer.propose(0)], len(tokens)
             matches = [(n, end) for n in range(1, 5) for end in range(n, size) if tokens[end - n : end] == tokens[-n:]]
             longest = [end for n, end in matches if n == max(matches)[0]]
             assert guesses in [list((tokens[end:] * 3)[:3]) for end in longest] if matches else not guesses

@@ -64,15 +64,13 @@ def test_late_masks_and_preemption_change_no_result(start, check, model_folder, 
     check(expected)
 
     monkeypatch.setattr(core, "MASK_GRACE", 0)
-    rng, receive, withdrawn = random.Random(0), client.GrammarProcess.receive, []
+    rng, receive = random.Random(0), client.GrammarProcess.receive
     monkeypatch.setattr(client.GrammarProcess, "receive", lambda *args: receive(*args) if rng.random() < 0.3 else [])
     for overlap in (False, True):
         tight = start(overlap, kv_memory=14 * PAGE_BYTES, max_step_tokens=20)
-        withdraw = tight.engine.scheduler.withdraw
-        tight.engine.scheduler.withdraw = lambda sequence, withdraw=withdraw: withdrawn.append(withdraw(sequence))
+        missed = tight.record_missed_masks()
         results = tight.run(mixed(tight, model_folder))
-        assert tight.load.preemptions > 0 and len(withdrawn) > 20
-        withdrawn.clear()
+        assert tight.load.preemptions > 0 and len(missed) > 20
         for result, other in zip(results, expected, strict=True):
             assert (result.tokens, result.finish) == (other.tokens, other.finish)
             torch.testing.assert_close(result.logprobs, other.logprobs, atol=1e-3, rtol=0)

@@ -1,0 +1,129 @@
+"""The executor: launches a `SchedulerOutput` on the device, and reads its result. Nothing here waits for a step."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from loramux.app.engine.runner.model_runner import ModelRunner
+from loramux.app.engine.runner.pooler import sum_rows
+from loramux.app.engine.runner.segments import HiddenStates, head_segments
+from loramux.app.engine.sample.logprobs import LogprobTensors, compute_logprobs
+from loramux.app.engine.sample.rows import NewSequence
+from loramux.app.engine.sample.sampler import Sampler, SamplerOutput
+from loramux.app.engine.scheduler.encoder_cache import ImageKey
+from loramux.app.engine.scheduler.interface import NO_TOKEN, UNMASKED, PromptRows, SchedulerOutput, StepResult
+from loramux.app.engine.transfer import download, upload
+
+SCORED_ROWS = 256  # prompt rows whose logits exist at once
+
+
+@dataclass(slots=True)
+class InFlightBatch:
+    """A step that has been launched. Its host tensors may be read once `done` has passed."""
+
+    output: SchedulerOutput
+    done: Any  # an event, after all that has been launched of it so far
+    encoded: ImageKey | None = None  # a large image whose last piece it has
+    prompt_logprobs: list[list[LogprobTensors]] = field(default_factory=list)
+    pooled: Tensor | None = None
+    logits: Tensor | None = None  # on the device, until they are sampled
+    request_slots: list[int] = field(default_factory=list)  # of their rows
+    samples: SamplerOutput | None = None
+    unmasked: list[int] = field(default_factory=list)  # rows that lacked their grammars' masks
+
+
+class Executor:
+    """Joins the model runner, the pooler and the sampler. A step is `execute`, `sample`, and at last `result`."""
+
+    def __init__(self, runner: ModelRunner, deterministic: bool) -> None:
+        self._runner, self._deterministic = runner, deterministic
+        self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size, deterministic)
+        self._event = torch.get_device_module(runner.device).Event
+
+    def execute(self, output: SchedulerOutput) -> InFlightBatch | None:
+        """Launch a step as far as its logits. None if the model has nothing to run."""
+        runner, images = self._runner, output.images
+        runner.pool.apply(output.adapter_ops)
+        if output.accepted:
+            self._sampler.advance(output.accepted)
+        if not output:
+            return None
+        batch = InFlightBatch(output, self._event())
+        users = (*output.spans, *images.whole, images.piece)
+        adapters = {each.adapter for each in users if each and each.adapter}
+        runner.pool.acquire(adapters, batch.done)
+        if runner.multimodal:
+            batch.encoded = runner.multimodal.encode(images, runner.pool)
+        if output.spans:
+            hidden = HiddenStates(runner.run(output.spans), head_segments(output.spans, runner.pool, adapters))
+            batch.prompt_logprobs = [self._score(hidden, part) for part in output.scored]
+            if output.pooled:
+                normed = runner.normed(hidden.select([row for part in output.pooled for row in part.rows]))
+                batch.pooled = download(sum_rows(normed, [len(part.rows) for part in output.pooled]))
+            if output.sampled:
+                batch.request_slots = self._prepare_sampler(output)
+                batch.logits = runner.logits(hidden.select(output.sample_rows))
+        batch.done.record()
+        return batch
+
+    def sample(self, batch: InFlightBatch, masks: dict[int, bytes | None]) -> None:
+        """`masks` has the rows that follow grammars, with None for each whose mask is missing."""
+        assert batch.logits is not None
+        drafts = [each.tokens[: n + 1] for each in batch.output.drafts.values() for n in range(len(each.tokens))]
+        batch.unmasked = [row for row, mask in masks.items() if mask is None]
+        present = {row: mask for row, mask in sorted(masks.items()) if mask is not None}
+        batch.samples, batch.logits = self._sampler.sample(batch.logits, batch.request_slots, present, drafts), None
+        batch.done.record()
+
+    def result(self, batch: InFlightBatch) -> StepResult:
+        tokens, logprobs = batch.samples.read() if batch.samples else ([], {})
+        for row, each in logprobs.items():
+            if math.isnan(each.logprob):  # an infinite logit can be sampled
+                tokens[row] = NO_TOKEN
+        for row in batch.unmasked:
+            tokens[row] = UNMASKED
+        prompt_logprobs = [[each for piece in pieces for each in piece.read()] for pieces in batch.prompt_logprobs]
+        pooled = [] if batch.pooled is None else list(batch.pooled.numpy())
+        return StepResult(batch.output, tokens, logprobs, prompt_logprobs, pooled)
+
+    @torch.inference_mode()
+    def warm(self) -> None:
+        """Compile and load the kernels that run outside the decoder."""
+        runner = self._runner
+
+        def ones(rows: int) -> Tensor:
+            return torch.ones(rows, runner.config.hidden, dtype=runner.dtype, device=runner.device)
+
+        def logits(rows: int) -> Tensor:
+            return runner.logits(HiddenStates(ones(rows + 1)).select(range(rows)))
+
+        if runner.multimodal:
+            runner.multimodal.warm()
+        self._sampler.warm(logits, runner.config.vocab_size)
+        tokens = upload(np.zeros(SCORED_ROWS, np.int64), runner.device)
+        compute_logprobs(logits(SCORED_ROWS), tokens, [1] * SCORED_ROWS, self._deterministic)
+        for counts in ([1], [1, 2], [1, 40, 4000], [2] * 200):
+            sum_rows(ones(sum(counts)), counts)
+        torch.get_device_module(runner.device).synchronize()
+
+    def _prepare_sampler(self, output: SchedulerOutput) -> list[int]:
+        """Returns the request slot of each row that is to be sampled."""
+        for each in output.prefilled:
+            new = NewSequence(each.sampling, each.prompt.vocab_size, each.tokens, each.prompt_length)
+            self._sampler.start(each.request_slot, new)
+        slots = [each.request_slot for each in output.sampled]
+        return slots + [slots[row] for row, draft in output.drafts.items() for _ in draft.tokens]
+
+    def _score(self, hidden: HiddenStates, part: PromptRows) -> list[LogprobTensors]:
+        runner, sequence, pieces = self._runner, part.sequence, []
+        for at in range(0, len(part.rows), SCORED_ROWS):
+            rows, positions = part.rows[at : at + SCORED_ROWS], part.positions[at : at + SCORED_ROWS]
+            logits = runner.logits(hidden.select(rows))[:, : sequence.prompt.vocab_size]
+            following = np.array(sequence.tokens[positions.start + 1 : positions.stop + 1], np.int64)
+            counts = [sequence.sampling.top_logprobs] * len(rows)
+            pieces.append(compute_logprobs(logits, upload(following, runner.device), counts, self._deterministic))
+        return pieces

@@ -1,0 +1,69 @@
+"""Which rows use which adapter. That is always a list of `Segment`: for the embedding, the decoder and the head."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from loramux.app.engine.span import Span
+from loramux.app.engine.transfer import upload
+from loramux.lora.backends.backend import Segment
+from loramux.lora.memory.pool import AdapterPool, Resident
+
+
+class HiddenStates(NamedTuple):
+    """Rows of the decoder's output, before the final norm."""
+
+    values: Tensor  # [rows, hidden]
+    segments: Sequence[Segment] = ()  # only of the adapters that change the final norm or the head
+
+    def select(self, rows: Sequence[int]) -> "HiddenStates":
+        """`rows` must ascend."""
+        if len(rows) == len(self.values):
+            return self
+        segments = [Segment(bisect_left(rows, start), bisect_left(rows, end), own) for start, end, own in self.segments]
+        values = self.values.index_select(0, upload(np.array(rows), self.values.device))
+        return HiddenStates(values, [each for each in segments if each.start < each.end])
+
+
+def active_adapter(span: Span) -> str | None:
+    """The key of the adapter that acts on any of the span's tokens."""
+    return span.adapter if span.start + span.length > span.adapter_start else None
+
+
+def row_order(span: Span) -> tuple[bool, str]:
+    """The decoder's rows have the decoding spans first, and each adapter's together."""
+    return span.length > 1, active_adapter(span) or ""
+
+
+def decoder_segments(spans: Iterable[Span], pool: AdapterPool, row: int = 0) -> list[Segment]:
+    """For all the tokens of spans that are in `row_order`, from that row on."""
+    segments: list[Segment] = []
+    for span in spans:
+        end = row + span.length
+        split = min(row + max(span.adapter_start - span.start, 0), end) if span.adapter else end
+        if row < split:
+            _extend(segments, row, split, None)
+        if span.adapter and split < end:
+            _extend(segments, split, end, pool[span.adapter])
+        row = end
+    return segments
+
+
+def head_segments(spans: list[Span], pool: AdapterPool, adapters: Iterable[str]) -> list[Segment]:
+    """For the rows that the spans want. `adapters` has at least the keys that they name."""
+    segments, end = [], 0
+    if changing := {key: pool[key] for key in adapters if pool[key].layout.changes_embedding_or_head}:
+        for span in spans:
+            end += span.wanted
+            rows = min(span.wanted, span.start + span.length - span.adapter_start)
+            if rows > 0 and span.adapter in changing:
+                segments.append(Segment(end - rows, end, changing[span.adapter]))
+    return segments
+
+
+def _extend(segments: list[Segment], start: int, end: int, resident: Resident | None) -> None:
+    joined = segments and segments[-1].resident is resident
+    segments.append(Segment(segments.pop().start if joined else start, end, resident))

@@ -1,0 +1,98 @@
+"""Adds a step's result to its sequences, and makes their outputs: tokens, logprobs, embeddings and stop reasons."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from loramux.app.common.messages import Failure, Output
+from loramux.app.engine.scheduler.interface import UNMASKED, DraftTokens, StepResult
+from loramux.app.engine.sequence import Sequence
+
+OVERFLOW = "If the adapter overflows float16, serve it with --dtype bfloat16."
+NO_CHOICE = Failure(
+    "no_valid_token",
+    "No token can be chosen: the logits are not numbers, or min_new_tokens, the grammar and generation_config.json "
+    f"together rule out all of them. {OVERFLOW}",
+)
+NO_LOGPROBS = Failure("no_valid_token", f"The prompt cannot be scored: the logits are not numbers. {OVERFLOW}")
+NO_EMBEDDING = Failure("no_valid_embedding", f"The hidden states are not numbers. {OVERFLOW}")
+
+
+def process_result(
+    result: StepResult, outputs: list[Output], accepted: dict[int, list[int]]
+) -> Iterator[tuple[Sequence, Output]]:
+    """Yields the sequences that end, each with its last output. All other outputs are added to `outputs`.
+
+    `accepted` gets the tokens that drafts have gained, by request slot.
+    """
+    step, logprobs, drafts = result.output, result.logprobs, result.output.drafts
+    for part, scores in zip(step.scored, result.prompt_logprobs, strict=True):
+        assert part.sequence.prompt.logprobs is not None
+        part.sequence.prompt.logprobs += scores
+    for part, pooled in zip(step.pooled, result.pooled, strict=True):
+        assert part.sequence.pooling
+        part.sequence.pooling.add(pooled)
+    for sequence in step.complete:
+        if not sequence.ended:
+            yield sequence, _send_prompt_logprobs(sequence, outputs) or _complete(sequence)
+    for row, (sequence, token) in enumerate(zip(step.sampled, result.tokens, strict=not drafts)):
+        if sequence.ended or token == UNMASKED:
+            continue
+        if token < 0:
+            yield sequence, Output(sequence.id, finish="error", failure=NO_CHOICE)
+            continue
+        output, tokens = Output(sequence.id, [token]), sequence.tokens
+        if row in logprobs:
+            output.scores = [logprobs[row]]
+        if len(tokens) == sequence.prompt_length:
+            if failed := _send_prompt_logprobs(sequence, outputs):
+                yield sequence, failed
+                continue
+            output.cached_tokens = sequence.cached_tokens
+        tokens.append(token)
+        if row in drafts and (gained := _verify(drafts[row], sequence, output, result)):
+            accepted[sequence.request_slot], token = gained, gained[-1]
+        if token in sequence.stops or len(tokens) == sequence.limit:
+            output.finish = "stop" if token in sequence.stops else "length"
+            yield sequence, output
+        else:
+            outputs.append(output)
+
+
+def _verify(draft: DraftTokens, sequence: Sequence, output: Output, result: StepResult) -> list[int]:
+    """Add what the right draft tokens have sampled to the sequence and to its output, and return it.
+
+    The sampler's noise depends only on the seed and the position. So while each draft token equals the sample before
+    it, these are the very tokens that one step after another would have given. The KV of a wrong one stays past
+    `computed`, where nothing reads or publishes it.
+    """
+    for row, token in enumerate(draft.tokens, draft.row):
+        if token != output.tokens[-1] or result.tokens[row] < 0:
+            break
+        output.tokens.append(result.tokens[row])
+        if output.scores:
+            output.scores.append(result.logprobs[row])
+    gained = output.tokens[1:]
+    sequence.tokens.extend(gained)
+    sequence.computed += len(gained)
+    sequence.length += len(gained)
+    return gained
+
+
+def _send_prompt_logprobs(sequence: Sequence, outputs: list[Output]) -> Output | None:
+    """Before a sequence's first output, unless another choice has sent them. Returns its last if they are NaN."""
+    if (logprobs := sequence.prompt.logprobs) is not None:
+        if any(math.isnan(each.logprob) for each in logprobs):
+            return Output(sequence.id, finish="error", failure=NO_LOGPROBS)
+        outputs.append(Output(sequence.id, prompt_scores=logprobs))
+        sequence.prompt.logprobs = None
+    return None
+
+
+def _complete(sequence: Sequence) -> Output:
+    if sequence.pooling is None:
+        return Output(sequence.id, finish="length")
+    if np.isfinite(embedding := sequence.pooling.result()).all():
+        return Output(sequence.id, finish="length", embedding=embedding.tobytes())
+    return Output(sequence.id, finish="error", failure=NO_EMBEDDING)
