@@ -77,14 +77,19 @@ class EngineCore:
 
         A step with draft tokens overlaps no other, as the next one's positions depend on how many were right.
         """
-        scheduler, drafter, previous = self.scheduler, self._drafter, self._in_flight
-        idle = self._await_turn(previous, meanwhile)  # may sync with `previous`, but only if the device is early
+        scheduler, executor, grammars = self.scheduler, self.executor, self.structured_output
+        drafter, previous = self._drafter, self._in_flight
+        idle = self._await_turn(previous, meanwhile)  # for the slack that the host has, and never past the device
 
         batch = None
         if not (previous and drafter.pays):
-            batch = self._execute()  # syncs with the copies of `previous`'s inputs, but not with its kernels
-        if batch and batch.output.sampled and not self.structured_output.sequences_in(batch.output):
-            self.executor.sample(batch, {})  # otherwise later, so that the masks are made while its decoder runs
+            output = scheduler.schedule(time.monotonic(), drafter.drafts)
+            grammars.start(output.started)
+            batch = executor.execute(output)  # syncs with the copies of `previous`'s inputs, but not with its kernels
+            if batch and batch.encoded:
+                scheduler.update(ImageEncoded(batch.encoded))
+            if batch and output.sampled and not grammars.sequences_in(output):
+                executor.sample(batch, masks={})  # or else later, so that the masks are made while its decoder runs
 
         if self._overlap and not drafter.drafts:
             finishing, self._in_flight = previous, batch
@@ -93,14 +98,14 @@ class EngineCore:
             self._sample_with_masks(batch, meanwhile, lambda: batch is None or batch.done.query())
         if finishing:
             idle += self._wait(meanwhile, finishing.done.query)  # the host-device sync of every step
-            scheduler.update(self.executor.result(finishing))
+            scheduler.update(executor.result(finishing))
         if finishing and self._in_flight and self._in_flight.output.only_decodes:
             self._pacer.record(idle)
 
         self._poll(wait_ms=0 if batch or finishing else 1)  # with nothing to run, leave the processor to the grammars
         report = scheduler.report()
         drafter.propose(scheduler.batch.running.values(), in_flight=self._in_flight is not None)
-        self.structured_output.advance(report.outputs, drafter.drafts)
+        grammars.advance(report.outputs, drafter.drafts)
         return report
 
     def _await_turn(self, previous: InFlightBatch | None, meanwhile: Callable[[], None]) -> float:
@@ -116,14 +121,6 @@ class EngineCore:
             idle += self._wait(meanwhile, lambda: len(waiting) > queued or due() or previous.done.query())
         self._poll()
         return idle
-
-    def _execute(self) -> InFlightBatch | None:
-        output = self.scheduler.schedule(time.monotonic(), self._drafter.drafts)
-        self.structured_output.start(output.started)
-        batch = self.executor.execute(output)
-        if batch and batch.encoded:
-            self.scheduler.update(ImageEncoded(batch.encoded))
-        return batch
 
     def _sample_with_masks(
         self, batch: InFlightBatch | None, meanwhile: Callable[[], None], due: Callable[[], bool]

@@ -43,10 +43,10 @@ class EmbeddingAndHead:
 
     def normed(self, hidden: HiddenStates) -> Tensor:
         """[rows, hidden] after the final norm of each row's adapter."""
-        return self._final_norm(hidden.values, self._own_ends(hidden))
+        return self._final_norm(hidden.values, self._by_adapter(hidden))
 
-    def _own_ends(self, hidden: HiddenStates) -> list[tuple[dict[str, Tensor], Tensor]]:
-        """The ends of each adapter that changes any, and its rows."""
+    def _by_adapter(self, hidden: HiddenStates) -> list[tuple[dict[str, Tensor], Tensor]]:
+        """The tensors of each adapter that changes the final norm or the head, and its rows."""
         rows: dict[Resident | None, list[int]] = defaultdict(list)
         for start, end, resident in hidden.segments:
             rows[resident] += range(start, end)
@@ -61,7 +61,7 @@ class EmbeddingAndHead:
 
     def logits(self, hidden: HiddenStates) -> Tensor:
         """[rows, vocabulary], for each row's adapter. Columns past a row's own vocabulary hold -inf."""
-        vocab, groups = self._config.vocab_size, self._own_ends(hidden)
+        vocab, groups = self._config.vocab_size, self._by_adapter(hidden)
         normed = self._final_norm(hidden.values, groups)
         logits = self._head(normed)
         width = max([vocab, *(embedding_head.vocab_size(own, vocab) for own, _ in groups)])

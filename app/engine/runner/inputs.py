@@ -49,9 +49,8 @@ class _Paging(NamedTuple):
         positions = np.arange(tokens) + np.repeat(starts - (new.cumsum() - new), new)
         page = self.pages[np.repeat(page_starts[:-1], new) + positions // PAGE_SIZE]
         self.slots[:tokens], self.slots[tokens:rows] = page * PAGE_SIZE + positions % PAGE_SIZE, 0
-        return AttentionMetadata(
-            int((new == 1).sum()), new, lengths, page_starts, self.device_pages[:listed]
-        ), positions
+        decoding = int((new == 1).sum())
+        return AttentionMetadata(decoding, new, lengths, page_starts, self.device_pages[:listed]), positions
 
 
 class InputBuffers:
@@ -106,7 +105,7 @@ class InputBuffers:
         if self._states:
             sequences = sequences._replace(states=_fill_states(self._states, ordered, starts, new))
         in_window = self._fill_window(ordered, starts, new, rows) if self._window else sequences
-        if short := self._short_context:  # the angles of long sequences follow those of short ones
+        if short := self._short_context:  # in the cos-sin cache, long sequences follow short ones
             long = [span.long or span.start >= short for span in ordered]
             self._positions[:tokens] += np.repeat(long, new[: len(order)]) * short
         self._sources[:tokens], self._sources[tokens:rows] = sources, 0
@@ -115,9 +114,8 @@ class InputBuffers:
         if self._device is not self._host:
             used = slice(2 * self._ids_at, self._pages_at + int(sequences.page_starts[-1]))
             self._device[used].copy_(self._host[used], non_blocking=True)
-        return InputLayout(
-            sequences, in_window, decoder_segments(ordered, pool), self.wanted[: len(wanted)], ends, spans
-        )
+        segments = decoder_segments(ordered, pool)
+        return InputLayout(sequences, in_window, segments, self.wanted[: len(wanted)], ends, spans)
 
     def _fill_window(self, spans: list[Span], starts: Integers, new: Integers, rows: int) -> AttentionMetadata:
         """Attention needs only distances, so to it a sequence begins with the first page that a window reaches."""

@@ -85,14 +85,14 @@ def _working_memory(settings: EngineSettings, decoder: Decoder) -> int:
     config = decoder.config
     widest = max(2 * config.intermediate, *(spec.outputs for spec in decoder.linear_specs))
     activations = 2 * (4 * widest + 24 * config.hidden)
-    angles = sum(each.dim for each in {layer.rope for layer in decoder.layers} if each)
+    rope_width = sum(each.dim for each in {layer.rope for layer in decoder.layers} if each)
     if experts := config.experts:  # each visit's two products with their deltas, and each token's logits and places
         activations += 2 * (experts.top * (12 * experts.width + 6 * config.hidden) + 16 * experts.number)
         activations += 16 * experts.shared_width
     return (
         FIXED_RESERVE
         + workspace_bytes(settings.max_running)
-        + (settings.max_context or config.max_positions) * angles * 4
+        + (settings.max_context or config.max_positions) * rope_width * 4
         + settings.max_step_tokens * (activations + 8 * MAX_SLICES * settings.max_rank)
         + settings.max_running * config.vocab_size * 32
     )

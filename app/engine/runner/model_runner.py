@@ -109,8 +109,8 @@ class ModelRunner:
             else:
                 pages = budget.window_pages if state.window and budget.window else budget.pages
                 paged[number] = new(state.shape(pages, PAGE_SIZE), dtype=state.dtype)
-        angles = self.max_context + (tokens if self.multimodal else 0)  # with spare rows for images
-        batch = self.decoder.new_batch(buffers.positions[:tokens], buffers.slots[:tokens], paged, angles)
+        positions = self.max_context + (tokens if self.multimodal else 0)  # with spare rows for images
+        batch = self.decoder.new_batch(buffers.positions[:tokens], buffers.slots[:tokens], paged, positions)
         return batch._replace(window_slots=buffers.window_slots[:tokens], recurrent=recurrent)
 
     def _capture(self, graphs: CudaGraphs, most_tokens: int) -> None:
@@ -159,7 +159,7 @@ class ModelRunner:
         ids = self._buffers.known.index_select(0, self._buffers.sources[:rows])
         self._embedding_and_head.embed(ids, layout.segments, batch)
         if self.multimodal:
-            self.multimodal.show(zip(layout.ends, layout.spans, strict=True), batch, self.pool)
+            self.multimodal.merge(zip(layout.ends, layout.spans, strict=True), batch, self.pool)
         if self._graphs and captured:
             self._graphs.replay(captured, self._attention)
         else:

@@ -42,7 +42,7 @@ class _UnderWay(NamedTuple):
     """A large image, between two of its pieces."""
 
     parts: Iterator[float]
-    changes: dict[str, ModuleUpdate]  # renewed for each piece, as the pool may move its adapter
+    updates: dict[str, ModuleUpdate]  # renewed for each piece, as the pool may move its adapter
     encoded: Tensor
 
 
@@ -93,15 +93,15 @@ class MultimodalRunner:
 
     def encode(self, work: ImageWork, pool: AdapterPool) -> ImageKey | None:
         """Run the tower's part of a step. Returns the image of `work.piece` if that was its last."""
-        for view in work.evicted:
-            self._encoded.pop(view, None)
-            self._under_way.pop(view, None)
+        for key in work.evicted:
+            self._encoded.pop(key, None)
+            self._under_way.pop(key, None)
         if work.whole:
-            self._encode_whole(sorted(work.whole, key=lambda view: view.adapter or ""), pool)
+            self._encode_whole(sorted(work.whole, key=lambda each: each.adapter or ""), pool)
         return work.piece if work.piece and self._encode_piece(work.piece, pool) else None
 
-    def show(self, spans: Iterable[tuple[int, Span]], batch: ForwardBatch, pool: AdapterPool) -> None:
-        """After the embedding. Each span comes with the row at which it ends."""
+    def merge(self, spans: Iterable[tuple[int, Span]], batch: ForwardBatch, pool: AdapterPool) -> None:
+        """Put images into the embedded rows, and shift the positions. Each span comes with the row after its last."""
         shifts: NDArray[np.int32] | None = None
         shown: dict[ImageKey, list[_ImageRows]] = defaultdict(list)
         places: list[NDArray[np.int64]] = []
@@ -128,12 +128,12 @@ class MultimodalRunner:
         if shifts is not None:
             batch.positions.add_(upload(shifts, self._device))
         if places:
-            self._turn(np.concatenate(places), batch, spare)
-            for view, rows in shown.items():
+            self._write_cos_sin(np.concatenate(places), batch, spare)
+            for key, rows in shown.items():
                 for row, tokens in rows:
-                    batch.embedded[row : row + len(tokens)] = self._encoded[view][tokens.start : tokens.stop]
+                    batch.embedded[row : row + len(tokens)] = self._encoded[key][tokens.start : tokens.stop]
 
-    def _turn(self, places: NDArray[np.int64], batch: ForwardBatch, spare: int) -> None:
+    def _write_cos_sin(self, places: NDArray[np.int64], batch: ForwardBatch, spare: int) -> None:
         """places [tokens, 3]. The rotary pairs take the three in turn, while each one's section lasts."""
         sections = np.array(self._tower.vision.sections)
         for table in batch.cos_sin_caches.values():
@@ -142,42 +142,42 @@ class MultimodalRunner:
             index = upload(places, self._device).index_select(1, upload(axis, self._device))
             table[spare : spare + len(places)] = table.gather(0, index)
 
-    def _encode_whole(self, views: list[ImageKey], pool: AdapterPool) -> None:
-        changes = {key: _changes(pool, key) for key in {view.adapter for view in views}}
-        images = [Image(self._normalized(self._array(view)), changes[view.adapter]) for view in views]
-        sizes = [view.tokens for view in views]
+    def _encode_whole(self, keys: list[ImageKey], pool: AdapterPool) -> None:
+        updates = {adapter: _updates(pool, adapter) for adapter in {key.adapter for key in keys}}
+        images = [Image(self._normalized(self._array(key)), updates[key.adapter]) for key in keys]
+        sizes = [key.tokens for key in keys]
         list(self._tower.encode(images, encoded := self._room(sum(sizes)), sum(sizes)))
-        for view, own in zip(views, encoded.split_with_sizes(sizes), strict=True):
-            self._encoded[view] = own.clone()  # a slice would keep the whole pass
+        for key, own in zip(keys, encoded.split_with_sizes(sizes), strict=True):
+            self._encoded[key] = own.clone()  # a slice would keep the whole pass
 
-    def _encode_piece(self, view: ImageKey, pool: AdapterPool) -> bool:
-        if view not in self._under_way:
-            changes: dict[str, ModuleUpdate] = {}
-            image, encoded = Image(self._normalized(self._array(view)), changes), self._room(view.tokens)
-            part = min(max(int(self._step_flops / self._tower.layer_flops(view.tokens)), 1), MOST_PART_TOKENS)
-            self._under_way[view] = _UnderWay(self._tower.encode([image], encoded, part), changes, encoded)
-        parts, changes, encoded = self._under_way[view]
-        changes.update(_changes(pool, view.adapter))
+    def _encode_piece(self, key: ImageKey, pool: AdapterPool) -> bool:
+        if key not in self._under_way:
+            updates: dict[str, ModuleUpdate] = {}
+            image, encoded = Image(self._normalized(self._array(key)), updates), self._room(key.tokens)
+            part = min(max(int(self._step_flops / self._tower.layer_flops(key.tokens)), 1), MOST_PART_TOKENS)
+            self._under_way[key] = _UnderWay(self._tower.encode([image], encoded, part), updates, encoded)
+        parts, updates, encoded = self._under_way[key]
+        updates.update(_updates(pool, key.adapter))
         if any(spent >= self._step_flops for spent in accumulate(parts)):
             return False
-        self._encoded[view] = encoded
-        del self._under_way[view]
+        self._encoded[key] = encoded
+        del self._under_way[key]
         return True
 
     def _room(self, tokens: int) -> Tensor:
         return torch.empty(tokens, self._tower.vision.outputs, dtype=self._dtype, device=self._device)
 
-    def _array(self, view: ImageKey) -> NDArray[np.uint8]:
+    def _array(self, key: ImageKey) -> NDArray[np.uint8]:
         side = self.sight.side
-        return np.frombuffer(self.pixels[view.digest], np.uint8).reshape(view.rows * side, view.columns * side, -1)
+        return np.frombuffer(self.pixels[key.digest], np.uint8).reshape(key.rows * side, key.columns * side, -1)
 
     def _normalized(self, pixels: NDArray[np.uint8]) -> Tensor:
         values = upload(pixels, self._device).float().mul_(self._rescale)
         return values.sub_(self._mean).div_(self._deviation).to(self._dtype)
 
 
-def _changes(pool: AdapterPool, key: str | None) -> ModuleUpdates:
-    return {} if key is None else tower_updates(unpack_extras(pool[key].layout, pool[key].data))
+def _updates(pool: AdapterPool, adapter: str | None) -> ModuleUpdates:
+    return {} if adapter is None else tower_updates(unpack_extras(pool[adapter].layout, pool[adapter].data))
 
 
 def load_multimodal_runner(

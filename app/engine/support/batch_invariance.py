@@ -18,7 +18,7 @@ def check_batch_invariant(settings: EngineSettings, config: ModelConfig) -> None
     if settings.tensor_parallel > 1:
         cause = "--tensor-parallel, whose sums between ranks follow a step's size"
     elif settings.device == "cuda" and settings.lora_backend not in ("auto", "triton"):
-        cause = f"--lora-backend {settings.lora_backend}, whose library chooses a product by its shape"
+        cause = f"--lora-backend {settings.lora_backend}, whose library chooses a GEMM by its shape"
     elif others := sorted(
         {
             type(part).__name__.removesuffix("Spec")
