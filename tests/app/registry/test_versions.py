@@ -134,6 +134,7 @@ async def test_only_files_that_matter_are_kept(rig, adapters, tmp_path):
     shutil.copytree(adapters[1], folder / "checkpoint-10")
     (folder / "optimizer.pt").write_bytes(b"state")
     make_tokenizer().save_pretrained(folder)
+    (folder / "chat_template.jinja").unlink()  # even the base's has a meaning: it overrides --chat-template
     async with rig.registry(tmp_path / "store") as registry:
         record, _ = await registry.put("a", str(adapters[0]))
         assert await registry.put("a", str(folder)) == (replace(record, unchanged=True), False)
