@@ -6,7 +6,7 @@ from litestar import Litestar
 from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 
-from loramux.app.api.auth.access import OPEN, Access
+from loramux.app.api.auth.access import NOBODY, OPEN, Access
 from loramux.app.api.http.access_log import AccessLog
 from loramux.app.api.http.errors import answer_error
 from loramux.app.api.http.schema import openapi_config
@@ -24,6 +24,8 @@ def create_app(service: Service) -> AccessLog:
     async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
         access, context = handler.opt.get("access"), current_context.get()
         connection.scope["state"]["caller"] = context.caller = caller = keys.identify(connection, access)
+        if caller is not NOBODY:
+            connection.scope["state"]["peer"].caller = caller
         context.uses_model = access is None and connection.scope.get("method") == "POST"
         keys.check(caller, access)
         if access not in ("open", "metrics"):

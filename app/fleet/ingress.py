@@ -81,7 +81,7 @@ class Ingress:
         """No body is kept for a caller without a key, and no id is looked up for one that may not see it."""
         settings, scope = self._settings, exchange.scope
         try:
-            caller = self._access.identify(ASGIConnection(scope), None)
+            caller = scope["state"]["peer"].caller = self._access.identify(ASGIConnection(scope), None)
         except Problem:
             return None
         taken = 0

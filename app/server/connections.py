@@ -3,12 +3,13 @@
 import asyncio
 import resource
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from loramux.app.api.serving.buffers import Buffers
+from loramux.app.api.auth.callers import Caller
+from loramux.app.api.serving.buffers import Buffers, Peer
 from loramux.app.common.settings import Settings
 
 MAX_HEAD = 64 << 10  # bytes of a request's line and headers
@@ -44,17 +45,20 @@ class Connections:
     async def sweep(self) -> None:
         while True:
             await asyncio.sleep(SWEEP)
-            now = time.monotonic()
+            now, unsent = time.monotonic(), Counter[Caller]()
             for connection in list(self.all):
                 if connection.stalled_for(now) > self._timeout:
                     connection.drop()
-            self._buffers.unsent = sum(connection.unsent for connection in self.all)
+                elif connection.unsent:
+                    unsent[connection.peer.caller] += connection.unsent
+            self._buffers.count_unsent(unsent)
 
 
 class Connection(HttpToolsProtocol):
     def __init__(self, pool: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.unsent = 0
+        self.unsent, self.peer = 0, Peer()
+        self.app_state = {"peer": self.peer}  # each request's scope gets a copy of the dict
         self._moved = time.monotonic()  # when it was last seen not to stall
         self._pool = pool
         self._head: int | None = None  # bytes of a head that has not ended

@@ -167,9 +167,8 @@ def headers_of(problem: Problem) -> dict[str, str]:
 
 def from_litestar(request: Request[Any, Any, Any], error: HTTPException) -> Problem:
     if error.status_code in (404, 405):
-        code = "no_such_route" if error.status_code == 404 else "method_not_allowed"
-        route = f"{request.method} {request.scope['path'][:200]}"
-        return Problem(code, f"There is no route {route}. GET /schema lists the routes.")
+        detail = f"There is no route {request.method} {request.scope['path'][:200]}. GET /schema lists the routes."
+        return Problem("no_such_route" if error.status_code == 404 else "method_not_allowed", detail)
     fields = error.extra if isinstance(error.extra, list) else []
     detail = "; ".join(f"`{field.get('key')}`: {field.get('message')}" for field in fields) or error.detail
     return FixedStatus(error.status_code, "invalid_request", detail)

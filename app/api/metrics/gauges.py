@@ -28,8 +28,7 @@ def replica_metrics(service: Service) -> Iterator[Metric]:
     load, host, store = engine.load, registry.residents.host, registry.store
     yield gauge("loramux_sequences_waiting", "Admitted, and not in the batch.", service.admission.waiting)
     yield gauge("loramux_sequences_running", "In the batch.", load.running)
-    buffered = service.buffers.bodies + service.buffers.unsent
-    yield gauge("loramux_buffered_bytes", "Bodies of open requests, and unread replies.", buffered)
+    yield gauge("loramux_buffered_bytes", "Bodies of open requests, and unread replies.", service.buffers.total)
     yield gauge("loramux_kv_pages", f"Pages of {PAGE_SIZE} tokens in the KV cache.", engine.pages)
     yield gauge("loramux_kv_pages_used", "The part of them that sequences hold.", load.used_pages)
     yield CounterMetricFamily("loramux_steps", "Steps of the engine.", load.steps)

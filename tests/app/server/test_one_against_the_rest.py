@@ -10,7 +10,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support.models.tiny import load_oracle, make_adapter, make_model, oracle_logprobs
-from tests.support.server.serving import engine_paused, scrape, serve, wait_until
+from tests.support.server.overload import request
+from tests.support.server.serving import ADMIN_KEY, engine_paused, scrape, serve, wait_until
 
 SEATS, WAIT, MIB = 4, 3, 1 << 20
 OTHER = {"Authorization": "Bearer the-other-tenants-key"}
@@ -26,10 +27,11 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    (keys := model.parent / "keys.toml").write_text('[other]\nkey = "the-other-tenants-key"\nprefixes = ["shared-"]')
+    tenants = (f'[{name}]\nkey = "the-{name}-tenants-key"\nprefixes = ["shared-"]' for name in ("other", "slow"))
+    (keys := model.parent / "keys.toml").write_text("\n".join(tenants))
     adapter = make_adapter(model, model.parent / "shared")
     flags = "--max-running", SEATS, "--max-queue-wait", WAIT, "--keys", keys, f"--adapter=shared-a={adapter}"
-    with serve(model, *flags) as server:
+    with serve(model, *flags, "--max-body-bytes", "4MiB", "--max-buffered-bytes", "16MiB") as server:
         yield server
 
 
@@ -136,6 +138,21 @@ def test_scores_that_a_reply_repeats_are_held_once(server, protocol):
     with growth(psutil.Process(server.process.pid)) as grown, server.http.stream("POST", route, json=body) as reply:
         size = sum(map(len, reply.raise_for_status().iter_raw())) / MIB
         assert size > 40 and grown() < size / 2
+
+
+def test_a_tenant_that_leaves_its_replies_unread_is_the_only_one_refused(server):
+    def status_for(key):
+        return server.http.post("/generate", json=ONE_TOKEN, headers={"Authorization": f"Bearer {key}"}).status_code
+
+    echoed = {"best_of": 16, "do_sample": True, "return_full_text": True, "details": True}
+    body = {"inputs": "\1" * (MIB // 4), "parameters": echoed | {"truncate": 1, "max_new_tokens": 1}}  # 24 MiB back
+    with server.connect() as unread:
+        kept_alive = request(body, key="the-slow-tenants-key").replace(b"Connection: close\r\n", b"")
+        unread.sendall(kept_alive + b"GET /health HTTP/1.1\r\n\r\n")  # a later request with no key shifts no blame
+        wait_until(lambda: scrape(server)("loramux_buffered_bytes") > 16 * MIB)
+        keys = "the-slow-tenants-key", "the-other-tenants-key", ADMIN_KEY
+        assert list(map(status_for, keys)) == [429, 200, 200]
+    wait_until(lambda: status_for("the-slow-tenants-key") == 200)
 
 
 def test_a_grammar_is_compiled_once_for_all_its_choices(server):
