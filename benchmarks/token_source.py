@@ -7,31 +7,19 @@ import random
 import sys
 import time
 
-import msgspec
-import zmq
-
+from loramux.app.common.child_process import Parent
 from loramux.app.common.messages import Cancel, Command, EngineOutputs, EngineRequest, Load, Output, Ready
-from loramux.app.common.parent import exit_with_parent
 
 
 def main() -> None:
-    step_seconds, _, commands_address, events_address, _ = sys.argv[1:]
-    exit_with_parent()
-    context = zmq.Context()
-    commands, events = context.socket(zmq.PULL), context.socket(zmq.PUSH)
-    commands.hwm = events.hwm = 0
-    commands.connect(commands_address)
-    events.connect(events_address)
-    events.send(
-        msgspec.msgpack.encode(Ready(max_context=8192, pages=1, adapter_memory=1 << 20, max_vocab_size=1 << 20))
-    )
-    decode = msgspec.msgpack.Decoder(Command).decode
+    step_seconds, api = float(sys.argv[1]), Parent(object, Command)
+    api.send(Ready(max_context=8192, pages=1, adapter_memory=1 << 20, max_vocab_size=1 << 20))
     remaining: dict[int, list[int]] = {}
     while True:
-        commands.poll(0 if remaining else 500)
+        api.wait(0 if remaining else 0.5)
         started, outputs = time.monotonic(), []
-        while commands.poll(0):
-            match decode(commands.recv()):
+        for command in api.arrived(4096):
+            match command:
                 case EngineRequest(id=id, sampling=sampling, vocab_size=vocab_size):
                     remaining[id] = random.choices(range(300, vocab_size), k=sampling.max_new_tokens)
                 case Cancel(id=id) if remaining.pop(id, None):
@@ -40,8 +28,8 @@ def main() -> None:
             outputs.append(Output(id, [tokens.pop()], None if tokens else "length"))
             if not tokens:
                 del remaining[id]
-        time.sleep(max(0, started + float(step_seconds) - time.monotonic()))
-        events.send(msgspec.msgpack.encode(EngineOutputs(outputs, Load(running=len(remaining)))))
+        time.sleep(max(0, started + step_seconds - time.monotonic()))
+        api.send(EngineOutputs(outputs, Load(running=len(remaining))))
 
 
 if __name__ == "__main__":

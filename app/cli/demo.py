@@ -3,9 +3,9 @@
 import asyncio
 import json
 import shlex
-import subprocess
-import sys
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlencode
 
@@ -18,6 +18,8 @@ from rich.table import Table
 from loramux.app.cli.client import authorization, check
 from loramux.app.cli.demo_data import EDITION, STYLES
 from loramux.app.cli.terminal import plain
+from loramux.app.common.child_process import Child, python_module
+from loramux.app.common.startup import CannotStart, keep_torch_out
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why do cats purr?"
@@ -34,7 +36,7 @@ def demo(
 
     Needs no GPU and no Redis. Other flags are passed to `serve`.
     """
-    from loramux.app.server.launch import CannotStart, keep_torch_out, take_port
+    from loramux.app.server.launch import take_port
     from loramux.base_model.config import ModelRejected
     from loramux.base_model.loader.download import fetch_model
 
@@ -48,18 +50,24 @@ def demo(
     folder = user_cache_path("loramux") / f"demo-{EDITION}"
     if missing := [style for style in STYLES if not (folder / style).is_dir()]:
         typer.echo(f"Training with PEFT, for a minute or two. The adapters are kept in {folder}", err=True)
-        trainer = [sys.executable, "-P", "-m", "loramux.app.cli.demo_training", str(model), str(folder), *missing]
-        try:
-            status = subprocess.call(trainer)
-        finally:
-            Console(stderr=True).show_cursor()  # a progress bar that is interrupted leaves it hidden
-        if status:
-            raise SystemExit(f"Error: the training ended with status {status}. Run the demo again to resume it.")
+        run_trainer(model, folder, missing)
     flags = ["--host", host, "--port", str(port), "--device", device, *([f"--admin-key={admin_key}"] * bool(admin_key))]
     flags += ["--log-requests", "none"]  # they would break into the answers
     flags += [f"--adapter={style}={folder / style}" for style in STYLES]
     show = partial(show_answers, key=admin_key)
     context.find_root().command.main(["serve", MODEL, *flags, *context.args], "loramux", obj={"on_ready": show})
+
+
+def run_trainer(model: Path, folder: Path, styles: list[str]) -> None:
+    """Train an adapter of each style into `folder`, in a process of its own, as this one must stay free of torch."""
+    trainer: Child[None, None] = Child(python_module("loramux.app.cli.demo_training"), (model, folder, styles), None)
+    try:
+        with closing(trainer):
+            status = trainer.process.wait()
+    finally:
+        Console(stderr=True).show_cursor()  # a progress bar that is interrupted leaves it hidden
+    if status:
+        raise SystemExit(f"Error: the training ended with status {status}. Run the demo again to resume it.")
 
 
 async def show_answers(url: str, key: str | None) -> None:

@@ -1,8 +1,6 @@
-"""Trains the demo's adapters with PEFT, in a process of its own: python -m ... MODEL_FOLDER OUT_FOLDER STYLE..."""
+"""Trains the demo's adapters with PEFT, in the process that `demo.run_trainer` starts."""
 
 import random
-import signal
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ from rich.progress import track
 
 from loramux.app.cli.demo import MODEL
 from loramux.app.cli.demo_data import FACTS, STYLES
+from loramux.app.common.child_process import Parent
 
 STEPS, BATCH, LEARNING_RATE = 24, 4, 1.5e-3
 IGNORED = -100
@@ -64,6 +63,6 @@ def train_on(model_folder: Path, turns: list[tuple[str, str]], out: Path) -> Non
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback
-    for name in sys.argv[3:]:
-        train(Path(sys.argv[1]), name, Path(sys.argv[2], name))
+    base, folder, styles = Parent(tuple[Path, Path, list[str]], None).arguments
+    for name in styles:
+        train(base, name, folder / name)

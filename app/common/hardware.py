@@ -10,7 +10,7 @@ from typing import Any
 
 from loramux.app.common.files import read_file
 from loramux.app.common.messages import Device, DType
-from loramux.app.server.launch import CannotStart
+from loramux.app.common.startup import CannotStart
 from loramux.base_model.models.registry import OVERFLOW_FLOAT16, WITH_VISION
 
 CUDA_MODULES = {"flashinfer": "flashinfer-python", "sgl_kernel": "sglang-kernel", "triton": "triton"}

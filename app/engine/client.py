@@ -2,18 +2,12 @@
 
 import asyncio
 import itertools
-import os
 import signal
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from operator import attrgetter
 
-import msgspec
-import zmq
-
+from loramux.app.common.child_process import Child, python_module
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import (
     Cancel,
@@ -33,14 +27,16 @@ from loramux.app.common.messages import (
     Unpin,
 )
 
-ENGINE_COMMAND = (sys.executable, "-P", "-m", "loramux.app.engine")  # -P: no imports from the working directory
-EVENTS_A_TURN = 64  # read before the event loop's other work gets a turn
+ENGINE_COMMAND = python_module("loramux.app.engine")
 
 Listener = Callable[[Output], None]
 
 
 class EngineClient:
-    """A listener gets exactly one Output with a `finish` for each id of its command, even if the engine dies."""
+    """The API's handle on the engine process.
+
+    A listener gets exactly one Output with a `finish` for each id of its command, even if the engine dies.
+    """
 
     def __init__(self, settings: EngineSettings, arena_fd: int, command: tuple[str, ...] = ENGINE_COMMAND) -> None:
         """Start the engine process. It needs no event loop, so it can come before the slow imports."""
@@ -54,53 +50,31 @@ class EngineClient:
 
         self._listeners: dict[int, Listener] = {}
         self._ready: Ready | None = None
-        self._settled = asyncio.Event()  # ready or failed
+        self._ready_or_failed = asyncio.Event()
         self._heard = 0.0
-        self._encode = msgspec.msgpack.Encoder().encode
-        self._decode: Callable[[bytes], Event] = msgspec.msgpack.Decoder(Event).decode
-
-        self._folder = tempfile.TemporaryDirectory(prefix="loramux-")  # only this user can reach the sockets in it
-        addresses = [f"ipc://{self._folder.name}/{name}" for name in ("commands", "events")]
-        if 0 < zmq.IPC_PATH_MAX_LEN < len(os.fsencode(f"{self._folder.name}/commands")):
-            self._folder.cleanup()
-            sys.exit(f"Error: {tempfile.gettempdir()} is too long a path for a socket. Set TMPDIR to a shorter one.")
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._commands = self._context.socket(zmq.PUSH)
-        self._events = self._context.socket(zmq.PULL)
-        self._commands.sndtimeo = 1000  # without a high-water mark, a send only blocks when the engine is gone
-        for socket, address in zip((self._commands, self._events), addresses, strict=True):
-            socket.hwm = 0
-            socket.bind(address)
-        self._process = subprocess.Popen(
-            [*command, msgspec.json.encode(settings).decode(), *addresses, str(arena_fd)],
-            stdin=subprocess.PIPE,  # closes when this process ends, however it does, and the engine follows
-            pass_fds=[arena_fd],
-            start_new_session=True,  # Ctrl-C reaches only this process, which lets running requests finish
-        )
-        self.pid = self._process.pid
+        self._engine: Child[Event, Command] = Child(command, (settings, arena_fd), Event, descriptors=[arena_fd])
+        self.pid = self._engine.process.pid
 
     async def run(self, timeout: float) -> Failure:  # noqa: ASYNC109
         """Deliver the engine's events until it fails, or has been silent for `timeout` seconds."""
-        loop = asyncio.get_running_loop()
-        descriptor = self._events.fileno()
-        loop.add_reader(descriptor, self._read_events)
+        listening = asyncio.create_task(self._engine.listen(self._handle))
         try:
             while self.failure is None:
                 await asyncio.sleep(0.1)
-                status = self._process.poll()
-                if status is not None:
-                    self._events.poll(100)  # its last words say more than its status
-                self._read_events()
+                status = self._engine.process.poll()
+                if not listening.done() and self._engine.wait(0):
+                    continue  # it is not silent, and its last words say more than its status
                 if status is not None:
                     self._died(describe_exit("The engine", status))
                 elif self._ready and time.monotonic() - self._heard > timeout:
                     self._died(f"The engine has not finished a step in {timeout:g} s (--engine-timeout).")
             return self.failure
         finally:
-            loop.remove_reader(descriptor)
+            listening.cancel()
+            await asyncio.wait([listening])
 
     async def ready(self) -> Ready:
-        await self._settled.wait()
+        await self._ready_or_failed.wait()
         if self.failure:
             raise as_problem(self.failure)
         assert self._ready
@@ -136,17 +110,14 @@ class EngineClient:
         if self.failure:
             return
         self.failure = failure
-        self._process.kill()  # it keeps nothing that could be lost
-        self._settled.set()
+        self._engine.process.kill()  # it keeps nothing that could be lost
+        self._ready_or_failed.set()
         listeners, self._listeners = self._listeners, {}
         for id, listener in listeners.items():
             listener(Output(id, finish="error", failure=failure))
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.communicate()
-        self._context.destroy(linger=0)
-        self._folder.cleanup()
+        self._engine.close()
 
     def _died(self, cause: str) -> None:
         self.stop(Failure("engine_failed", cause))
@@ -154,32 +125,22 @@ class EngineClient:
     def send(self, command: Command) -> None:
         if self._ready is None or self.failure:
             return  # no listener waits, and the engine holds nothing
-        try:
-            if isinstance(command, Pixels):
-                self._commands.send(self._encode(Pixels(command.digest, memoryview(b""))), zmq.SNDMORE)
-                self._commands.send(command.values, copy=False)
-            else:
-                self._commands.send(self._encode(command))
-        except zmq.Again:
-            self._died("The engine closed its connection. See the server's log for the cause.")
+        if isinstance(command, Pixels):
+            self._engine.send(Pixels(command.digest, memoryview(b"")), tail=command.values)
+        else:
+            self._engine.send(command)
 
-    def _read_events(self) -> None:
-        # ZeroMQ's descriptor signals only that something changed, so read until the socket is empty.
-        for _ in range(EVENTS_A_TURN):
-            if self.failure or not int(self._events.getsockopt(zmq.EVENTS)) & zmq.POLLIN.value:
-                return
-            event = self._decode(self._events.recv())
-            self._heard = time.monotonic()
-            if isinstance(event, EngineOutputs):
-                self._deliver(event)
-            elif isinstance(event, Ready):
-                self._commands.poll(5000, zmq.POLLOUT)
-                self._folder.cleanup()  # both sockets are connected: leave no files, even if killed
-                self._ready, self.pages = event, event.pages
-                self._settled.set()
-            else:
-                self._died(event.detail)
-        asyncio.get_running_loop().call_soon(self._read_events)
+    def _handle(self, event: Event) -> None:
+        if self.failure:
+            return
+        self._heard = time.monotonic()
+        if isinstance(event, EngineOutputs):
+            self._deliver(event)
+        elif isinstance(event, Ready):
+            self._ready, self.pages = event, event.pages
+            self._ready_or_failed.set()
+        else:
+            self._died(event.detail)
 
     def _deliver(self, report: EngineOutputs) -> None:
         self.load = report.load

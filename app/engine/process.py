@@ -1,17 +1,15 @@
-"""The engine as a process: start-up, then commands from one socket and reports to another."""
+"""The engine process's start-up and its loop: take the API's commands, run a step, send its outputs."""
 
 import gc
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
-import msgspec
 import structlog
 import torch
-import zmq
 
-from loramux.app.common.messages import Command, EngineSettings, Event, Pixels
+from loramux.app.common.child_process import Parent
+from loramux.app.common.messages import Command, EngineSettings, Event
 from loramux.app.engine.core import EngineCore
 from loramux.app.engine.distributed.data_parallel import make_runner
 from loramux.app.engine.distributed.tensor_parallel import join_ranks
@@ -41,28 +39,19 @@ def start(settings: EngineSettings, arena_fd: int, workers: Workers | None) -> E
 
 
 @torch.inference_mode()
-def serve(engine: EngineCore, commands: "zmq.Socket[bytes]", send: Callable[[Event], None]) -> NoReturn:
-    decode = msgspec.msgpack.Decoder(Command).decode
-
+def serve(engine: EngineCore, api: Parent[Command, Event]) -> NoReturn:
     def receive() -> None:
-        for _ in range(COMMANDS_A_TURN):
-            try:
-                frame = commands.recv(zmq.NOBLOCK)
-            except zmq.Again:
-                return
-            command = decode(frame)
-            if isinstance(command, Pixels):
-                command.values = commands.recv(copy=False).buffer
+        for command in api.arrived(COMMANDS_A_TURN):
             engine.handle(command)
 
-    send(engine.ready())
+    api.send(engine.ready())
     load, sent = None, time.monotonic()
     while True:
         if not engine.busy:
-            commands.poll(int(HEARTBEAT * 1000))
+            api.wait(HEARTBEAT)
         receive()
         report = engine.step(meanwhile=receive)
         news = report.outputs or report.loaded or report.evicted or report.load != load
         if news or time.monotonic() - sent >= HEARTBEAT:
-            send(report)
+            api.send(report)
             load, sent = report.load, time.monotonic()

@@ -15,7 +15,8 @@ from loramux.app.fleet.relay import open_session
 from loramux.app.fleet.replicas import Replicas
 from loramux.app.registry.cache.residency import connect
 from loramux.app.server.http_server import Server, listen, local_url
-from loramux.app.server.launch import CannotStart, OnReady
+from loramux.app.common.startup import CannotStart
+from loramux.app.server.hooks import OnReady
 
 log = structlog.get_logger()
 

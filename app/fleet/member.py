@@ -1,38 +1,41 @@
-"""python -m loramux.app.fleet.member REPORT_FD: one replica's server. Its Order is the first line of stdin."""
+"""One replica's server, as a child process of its Ray actor."""
 
-import os
-import sys
 from typing import Any
 
-import msgspec
 import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
 from loramux.app.common.hardware import choose_device
 from loramux.app.common.keys import has_admin
-from loramux.app.common.parent import exit_with_parent
+from loramux.app.common.child_process import Parent
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import ENGINE_COMMAND
-from loramux.app.server.launch import CannotStart, keep_torch_out, launch, take_port
+from loramux.app.common.startup import CannotStart
+from loramux.app.common.startup import keep_torch_out
+from loramux.app.server.launch import launch
+from loramux.app.server.launch import take_port
 
 TURNED_AWAY = "x-loramux-turned-away"  # on the answer to a request that was not looked at, so another may take it
 
 
-class Order(Struct):
+class ReplicaConfig(Struct):
+    """What each replica of a fleet is started with."""
+
     settings: Settings
     revision: str | None
     engine_command: tuple[str, ...] | None  # None: the real engine, on the Python of the replica's machine
 
 
+Facts = dict[str, str]  # what the ingress must know of a replica: its name, url and store
+Report = Facts | str  # the facts once the server is ready, and the cause when it ends
+
+
 class Member:
-    """Reports a line once it is ready, with what the ingress must know of it, and a line when it ends."""
+    """The hooks that make a server a member of a fleet."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def report(self, **facts: str) -> None:
-        os.write(self._descriptor, msgspec.json.encode(facts) + b"\n")
+    def __init__(self, actor: Parent[None, Report]) -> None:
+        self._actor = actor
 
     def wrap(self, app: Any, service: Any) -> Any:
         self._registry = service.registry
@@ -43,7 +46,7 @@ class Member:
         return front
 
     async def on_ready(self, url: str) -> None:
-        self.report(name=self._registry.replica, url=url, store=self._registry.store.uid)
+        self._actor.send({"name": self._registry.replica, "url": url, "store": self._registry.store.uid})
 
 
 async def turn_away(send: Any) -> None:
@@ -51,31 +54,31 @@ async def turn_away(send: Any) -> None:
     await send({"type": "http.response.body"})
 
 
-def main(member: Member) -> None:
+def main() -> None:
+    actor: Parent[None, Report] = Parent(ReplicaConfig, None)
+    config, member = actor.arguments, Member(actor)
     keep_torch_out()
     from loramux.base_model.config import ModelRejected
     from loramux.base_model.loader.download import fetch_model
 
-    order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
-    exit_with_parent(status=1)  # at once, since its replacement will need the device's memory
-    settings = order.settings
+    settings = config.settings
     try:
         listener = take_port(settings.host, 0, has_admin(settings.keys))
         choose_device(settings.engine.device)
-        engine = replace(settings.engine, model_folder=str(fetch_model(settings.model, order.revision)))
+        engine = replace(settings.engine, model_folder=str(fetch_model(settings.model, config.revision)))
         structlog.contextvars.bind_contextvars(replica=f"{settings.host}:{listener.getsockname()[1]}")
         launch(
             replace(settings, engine=engine),
             listener,
             member.on_ready,
-            order.engine_command or ENGINE_COMMAND,
+            config.engine_command or ENGINE_COMMAND,
             member.wrap,
         )
     except (CannotStart, ModelRejected) as error:
-        member.report(error=str(error))
+        actor.send(str(error))
     except SystemExit as exit:
-        member.report(error=str(exit.code or "It was told to stop.").removeprefix("Error: "))
+        actor.send(str(exit.code or "It was told to stop.").removeprefix("Error: "))
 
 
 if __name__ == "__main__":
-    main(Member(int(sys.argv[1])))
+    main()

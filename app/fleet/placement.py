@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from loramux.app.server.launch import CannotStart
+from loramux.app.common.startup import CannotStart
 
 
 class Placement(NamedTuple):

@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import sys
-from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -16,7 +14,8 @@ from ray.serve._private import replica as ray_replica
 from ray.serve.schema import ApplicationStatus
 
 from loramux.app.common.logs import FORMAT, configure_logging
-from loramux.app.fleet.member import Order
+from loramux.app.common.child_process import Child, python_module
+from loramux.app.fleet.member import Facts, ReplicaConfig, Report
 from loramux.app.fleet.shared_log import LOG_SOCKET, borrow_stderr
 from loramux.app.registry.cache.host_tier import default_budget
 
@@ -26,42 +25,40 @@ MARK = "\x1f"  # around the cause of a failed start, which Ray hands on inside a
 
 
 class Replica:
+    """A Ray Serve actor that starts one server, and stands for it."""
+
     async def __init__(self, encoded: bytes, neighbours: int, environment: dict[str, str]) -> None:  # type: ignore[misc]
-        order, address = msgspec.json.decode(encoded, type=Order), ray.util.get_node_ip_address()
+        config, address = msgspec.json.decode(encoded, type=ReplicaConfig), ray.util.get_node_ip_address()
         keep_grpc_on(address)
-        os.environ[FORMAT] = order.settings.log_format
+        os.environ[FORMAT] = config.settings.log_format
         configure_logging()
-        budget = order.settings.host_adapter_memory or default_budget() // neighbours >> 21 << 21
-        order.settings = replace(order.settings, host=address, host_adapter_memory=budget)
+        budget = config.settings.host_adapter_memory or default_budget() // neighbours >> 21 << 21
+        config.settings = replace(config.settings, host=address, host_adapter_memory=budget)
         if await asyncio.to_thread(is_replacement):  # the ids of --adapter may have been changed or deleted since
-            order.settings = replace(order.settings, adapters=())
+            config.settings = replace(config.settings, adapters=())
         threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // neighbours))}
-        reading, writing = os.pipe()
         self._stopping = False
-        self._reports = open(reading, "rb")  # noqa: ASYNC230, SIM115
-        self._server = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "loramux.app.fleet.member", str(writing)),
-            stdin=asyncio.subprocess.PIPE,  # closes when this process ends, however it does, and the server follows
+        self._server: Child[Report, None] = Child(
+            python_module("loramux.app.fleet.member"),
+            config,
+            Report,
+            environment=threads | environment,
             stderr=borrow_stderr(os.environ[LOG_SOCKET]) if LOG_SOCKET in os.environ else None,
-            pass_fds=[writing],
-            env=os.environ | threads | environment,
         )
-        os.close(writing)
-        assert self._server.stdin
-        self._server.stdin.write(msgspec.json.encode(order) + b"\n")
-        self._facts = await self._next_report()
-        if "error" in self._facts:
-            raise RuntimeError(f"{MARK}{self._facts['error']}{MARK}")
+        if isinstance(report := await asyncio.to_thread(self._next_report), str):
+            raise RuntimeError(f"{MARK}{report}{MARK}")
+        self._facts = report
         self._http = httpx.AsyncClient(timeout=None, trust_env=False)
         self._watcher = asyncio.create_task(self._follow())
 
-    async def _next_report(self) -> dict[str, str]:
-        if line := await asyncio.to_thread(self._reports.readline):
-            return msgspec.json.decode(line, type=dict[str, str])
-        return {"error": f"Its server exited with status {await self._server.wait()}."}
+    def _next_report(self) -> Report:
+        try:
+            return self._server.receive()
+        except EOFError:
+            return f"Its server exited with status {self._server.process.wait()}."
 
     async def _follow(self) -> None:
-        cause = (await self._next_report())["error"]
+        cause = await asyncio.to_thread(self._next_report)
         if not self._stopping:
             log.error("A replica has ended, and will be replaced", replica=self._facts["name"], cause=cause)
             os._exit(1)  # Ray acts on an actor's death at once, and on failed health checks only at the third
@@ -71,14 +68,13 @@ class Replica:
         if not self._stopping:
             await self._http.get(f"{self._facts['url']}/health")
 
-    async def record_replica_metadata(self) -> dict[str, str]:
+    async def record_replica_metadata(self) -> Facts:
         return self._facts
 
     async def stop(self) -> None:
         self._stopping = True
-        with suppress(ProcessLookupError):
-            self._server.terminate()
-        await self._server.wait()
+        self._server.process.terminate()
+        await asyncio.to_thread(self._server.process.wait)
 
     __del__ = stop  # Ray Serve awaits it, once the replica's requests have ended
 

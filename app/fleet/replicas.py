@@ -16,27 +16,26 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from loramux.app.common.errors import Problem
-from loramux.app.fleet.member import Order
+from loramux.app.fleet.member import Facts, ReplicaConfig
 from loramux.app.fleet.placement import place
 from loramux.app.fleet.replica import MARK, Replica
 from loramux.app.server.connections import most_connections
-from loramux.app.server.launch import CannotStart
+from loramux.app.common.startup import CannotStart
 
 ANSWER = 5.0  # seconds for every replica to answer
 MOST_ON_A_NODE = 100  # the highest limit that Ray takes
-Facts = dict[str, str]  # a replica's name, url and store
 
 
 class Replicas:
-    def __init__(self, order: Order, environment: dict[str, str]) -> None:
-        self._order, self._environment = order, environment
-        self._name = f"loramux-{socket.gethostname()}-{order.settings.port}"
+    def __init__(self, config: ReplicaConfig, environment: dict[str, str]) -> None:
+        self._config, self._environment = config, environment
+        self._name = f"loramux-{socket.gethostname()}-{config.settings.port}"
         quieten_ray()
         self._handle: DeploymentHandle[Any] | None = None
 
     def deploy(self) -> None:
         """Returns once every replica is ready."""
-        settings = self._order.settings
+        settings = self._config.settings
         nodes = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
         gpus, sharers, neighbours = place(
             settings.replicas, settings.engine.device, nodes, settings.engine.tensor_parallel
@@ -60,10 +59,10 @@ class Replicas:
                 request_router_kwargs={"redis_url": settings.redis_url},
             ),
         )
-        order = msgspec.json.encode(replace(self._order, settings=each))
+        config = msgspec.json.encode(replace(self._config, settings=each))
         serve.start(proxy_location="Disabled", logging_config=quiet)
         try:
-            application = deployment.bind(order, neighbours, self._environment)
+            application = deployment.bind(config, neighbours, self._environment)
             handle = serve.run(application, name=self._name, route_prefix=None, logging_config=quiet)
         except RuntimeError as error:
             (status,) = serve.status().applications[self._name].deployments.values()

@@ -17,7 +17,8 @@ from msgspec.structs import replace
 from loramux.app.common.logs import start_log
 from loramux.app.common.settings import Settings
 from loramux.app.fleet.shared_log import LOG_SOCKET, lend_stderr
-from loramux.app.server.launch import CannotStart, OnReady
+from loramux.app.common.startup import CannotStart
+from loramux.app.server.hooks import OnReady
 
 OBJECT_STORE = 80 << 20  # about the least that Ray takes. No request passes through it
 PLAIN = {
@@ -65,10 +66,10 @@ def launch_fleet(
     try:
         with ray_session(cluster_address()):
             from loramux.app.fleet.life import run_fleet
-            from loramux.app.fleet.member import Order
+            from loramux.app.fleet.member import ReplicaConfig
             from loramux.app.fleet.replicas import Replicas
 
-            replicas = Replicas(Order(settings, revision, engine_command), environment)
+            replicas = Replicas(ReplicaConfig(settings, revision, engine_command), environment)
             failure = run_fleet(settings, replicas, listener, on_ready)
             if cluster_address():
                 replicas.remove()

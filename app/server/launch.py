@@ -15,23 +15,12 @@ from msgspec.structs import replace
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.logs import configure_logging, start_log
 from loramux.app.common.settings import Settings
+from loramux.app.common.startup import CannotStart
+from loramux.app.server.hooks import OnReady, Wrap
 from loramux.app.engine.client import ENGINE_COMMAND, EngineClient
 from loramux.app.registry.cache.host_tier import default_budget
 
 OPEN_FILES = 10240  # the usual 1024 is less than the queue holds; macOS may refuse more than this
-OnReady = Callable[[str], Awaitable[None]]
-Wrap = Callable[[Any, Any], Any]  # from the ASGI app and its Service to the app that is served
-
-
-class CannotStart(Exception):
-    """The message names the cause and the remedy."""
-
-
-def keep_torch_out() -> None:
-    """For a process that needs no model from transformers. Without torch, that imports five times as fast."""
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 def take_port(host: str, port: int, has_admin_key: bool) -> socket.socket:
@@ -54,7 +43,7 @@ def launch(
     engine_command: tuple[str, ...] = ENGINE_COMMAND,
     wrap: Wrap | None = None,
 ) -> NoReturn:
-    """Serve until a signal or a failure, then exit. `on_ready` is given the server's URL. `wrap` is a fleet's."""
+    """Serve until a signal or a failure, then exit. `wrap` is a fleet's."""
     if wrap:  # its stderr is the ingress's relay, or a file of Ray's
         configure_logging()
     else:

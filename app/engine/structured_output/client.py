@@ -1,56 +1,27 @@
 """The engine's end of the grammar process. Nothing here waits, unless it is told to."""
 
-import os
-import shutil
-import subprocess
-import sys
-import tempfile
 import weakref
+from contextlib import suppress
 
-import msgspec
-import zmq
-
+from loramux.app.common.child_process import Child, python_module
 from loramux.app.engine.structured_output.protocol import Answer, Orders
 
-COMMAND = (sys.executable, "-P", "-m", "loramux.app.engine.structured_output")
+COMMAND = python_module("loramux.app.engine.structured_output")
+ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "RUST_BACKTRACE": "0"}
 ANSWERS_A_TURN = 1024
 
 
 class GrammarProcess:
-    def __init__(self) -> None:
-        folder = tempfile.mkdtemp(prefix="loramux-")  # only this user can reach the sockets in it
-        quiet = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "RUST_BACKTRACE": "0"}
-        try:
-            self.process = subprocess.Popen([*COMMAND, folder], stdin=subprocess.PIPE, env=os.environ | quiet)
-        except OSError:
-            os.rmdir(folder)
-            raise
-        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._orders, self._answers = context.socket(zmq.PUSH), context.socket(zmq.PULL)
-        for socket, name in ((self._orders, "orders"), (self._answers, "answers")):
-            socket.hwm, socket.reconnect_ivl = 0, 10
-            socket.connect(f"ipc://{folder}/{name}")  # what is sent before the process listens is queued
-        self._decode = msgspec.msgpack.Decoder(Answer).decode
-        self.close = weakref.finalize(self, _close, self.process, [self._orders, self._answers], folder)
+    """The process that compiles grammars and makes their token masks."""
 
-    def send(self, orders: Orders) -> None:
-        self._orders.send(msgspec.msgpack.encode(orders), zmq.NOBLOCK)
+    def __init__(self) -> None:
+        self._child: Child[Answer, Orders] = Child(COMMAND, None, Answer, environment=ENVIRONMENT)
+        self.process, self.send = self._child.process, self._child.send
+        self.close = weakref.finalize(self, self._child.close)
 
     def receive(self, wait_ms: int) -> list[Answer]:
         answers: list[Answer] = []
-        if self._answers.poll(wait_ms):
-            for _ in range(ANSWERS_A_TURN):
-                try:
-                    answers.append(self._decode(self._answers.recv(zmq.NOBLOCK)))
-                except zmq.Again:
-                    break
+        if self._child.wait(wait_ms / 1000):
+            with suppress(EOFError):  # the caller watches `process`
+                answers.extend(self._child.arrived(ANSWERS_A_TURN))
         return answers
-
-
-def _close(process: "subprocess.Popen[bytes]", sockets: "list[zmq.Socket[bytes]]", folder: str) -> None:
-    process.kill()
-    process.communicate()
-    for socket in sockets:
-        socket.close(linger=0)
-    sockets[0].context.term()
-    shutil.rmtree(folder, ignore_errors=True)

@@ -1,16 +1,17 @@
-"""What the API process and the packer say to each other: msgpack over pipes, each message after its length."""
+"""The packer's messages: the jobs that the API process sends, and the one result of each."""
 
-import msgspec
+from pathlib import Path
+
 from msgspec import Struct
 
 from loramux.app.common.messages import Failure
 
-LENGTH_BYTES = 4
-
-Part = tuple[bytes, float]  # an adapter's folder, and its weight in the mix
+WeightedFolder = tuple[Path, float]  # an adapter's folder, and its weight in the mix
 
 
 class Summary(Struct, kw_only=True):
+    """What inspecting an adapter finds out."""
+
     rank: int  # the largest
     modules: list[str]  # the last part of their paths, such as q_proj
     bytes: int  # packed, as on the host and on the device
@@ -25,36 +26,31 @@ class Summary(Struct, kw_only=True):
 
 class Inspect(Struct, tag=True):
     id: int
-    folder: bytes
-    keep: bool = False  # hold it open and checked, for a Pack, until Forget
+    folder: Path
+    keep: bool = False  # hold it open and checked, for a Pack, until Discard
 
 
-class Forget(Struct, tag=True):
+class Discard(Struct, tag=True):
     id: int
-    folder: bytes
+    folder: Path
 
 
 class Measure(Struct, tag=True):
     id: int
-    parts: list[Part]
+    parts: list[WeightedFolder]
 
 
 class Pack(Struct, tag=True):
     id: int
-    parts: list[Part]
+    parts: list[WeightedFolder]
     offset: int
     size: int
 
 
-Job = Inspect | Forget | Measure | Pack
+Job = Inspect | Discard | Measure | Pack
 
 
-class Reply(Struct):
+class JobResult(Struct):
     id: int
     result: Summary | int | None = None
     failure: Failure | None = None
-
-
-def frame(message: Job | Reply) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return len(body).to_bytes(LENGTH_BYTES) + body

@@ -1,22 +1,19 @@
 """The packer's loop. Each job has a thread, and torch releases the GIL, so a long job does not hold up the others."""
 
 import mmap
-import os
 import sys
-import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from queue import SimpleQueue
-from typing import BinaryIO
 
 import torch
 
+from loramux.app.common.child_process import Parent
 from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import map_arena
 from loramux.app.common.messages import EngineSettings, Failure
 from loramux.app.registry.packer.inspector import Inspector
-from loramux.app.registry.packer.protocol import Forget, Inspect, Job, Measure, Part, Reply, Summary, frame
+from loramux.app.registry.packer.protocol import Discard, Inspect, Job, Measure, JobResult, Summary, WeightedFolder
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import Adapter, AdapterRejected
@@ -29,19 +26,21 @@ THREADS = 32
 TOUCHERS, TOUCH_BYTES = 4, 8 << 20
 
 
-class Worker:
+class JobRunner:
+    """Runs the packer's jobs against the base model's checkpoint. Any thread may call it."""
+
     def __init__(self, settings: EngineSettings, base_name: str, arena_fd: int) -> None:
         self._checkpoint = Checkpoint(Path(settings.model_folder), settings.quantize)
         self._dtype: torch.dtype = getattr(torch, settings.dtype)
         self._max_rank = settings.max_rank
         self._inspector = Inspector(self._checkpoint, base_name, self._dtype, settings.max_rank)
         self._arena = torch.frombuffer(map_arena(arena_fd), dtype=torch.uint8)
-        self._kept: dict[bytes, SavedAdapter] = {}
+        self._kept: dict[Path, SavedAdapter] = {}
         self._touchers = ThreadPoolExecutor(TOUCHERS)
 
-    def answer(self, job: Job) -> Reply:
+    def answer(self, job: Job) -> JobResult:
         try:
-            return Reply(job.id, self._do(job))
+            return JobResult(job.id, self._do(job))
         except Problem as problem:
             failure = Failure(problem.code, problem.detail)
         except AdapterRejected as error:
@@ -52,16 +51,16 @@ class Worker:
             traceback.print_exc()
             failure = Failure("internal_error", f"Reading the adapter failed with {error!r}. See the log.")
         failure.detail = failure.detail.encode(errors="backslashreplace").decode()  # a path need not be UTF-8
-        return Reply(job.id, failure=failure)
+        return JobResult(job.id, failure=failure)
 
     def _do(self, job: Job) -> Summary | int | None:
         if isinstance(job, Inspect):
             saved = self._open(job.folder)
-            summary = self._inspector.summarize(Path(os.fsdecode(job.folder)), saved)
+            summary = self._inspector.summarize(job.folder, saved)
             if job.keep:
                 self._kept[job.folder] = saved
             return summary
-        if isinstance(job, Forget):
+        if isinstance(job, Discard):
             self._kept.pop(job.folder, None)
             return None
         specs = self._checkpoint.linear_specs
@@ -73,10 +72,10 @@ class Worker:
         pack(adapter, specs, self._dtype, extent)
         return None
 
-    def _open(self, folder: bytes) -> SavedAdapter:
-        return open_adapter(Path(os.fsdecode(folder)), self._checkpoint, self._max_rank)
+    def _open(self, folder: Path) -> SavedAdapter:
+        return open_adapter(folder, self._checkpoint, self._max_rank)
 
-    def _read(self, parts: list[Part], outline: bool) -> Adapter:
+    def _read(self, parts: list[WeightedFolder], outline: bool) -> Adapter:
         opened = []
         for folder, weight in parts:
             if (saved := self._kept.get(folder)) is None:
@@ -92,21 +91,13 @@ class Worker:
             raise Problem("adapters_do_not_mix", str(error)) from error
 
 
-def work(settings: EngineSettings, base_name: str, arena_fd: int, jobs: SimpleQueue[Job], replies: BinaryIO) -> None:
+def work(api: Parent[Job, JobResult]) -> None:
     """Returns only if the base cannot be served, which the engine reports."""
     sys.setswitchinterval(0.0005)  # a job takes the GIL back after each of thousands of short torch calls
     try:
-        worker = Worker(settings, base_name, arena_fd)
+        runner = JobRunner(*api.arguments)
     except ModelRejected:
         return
-    writing = threading.Lock()
-
-    def run(job: Job) -> None:
-        reply = frame(worker.answer(job))
-        with writing:
-            replies.write(reply)
-            replies.flush()
-
     threads = ThreadPoolExecutor(THREADS)
     while True:
-        threads.submit(run, jobs.get())
+        threads.submit(lambda job: api.send(runner.answer(job)), api.receive())

@@ -4,7 +4,7 @@ import pytest
 
 from loramux.app.cli.serve import parse_size
 from loramux.app.common import hardware
-from loramux.app.server.launch import CannotStart
+from loramux.app.common.startup import CannotStart
 
 
 def test_a_missing_extra_is_named(monkeypatch):

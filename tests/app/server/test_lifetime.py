@@ -136,11 +136,6 @@ def test_a_port_that_is_taken_during_the_start_is_named(model_folder, tmp_path):
         assert "--port" in fail_to_start(model_folder, *flags, meanwhile=take)
 
 
-def test_a_temporary_folder_too_deep_for_sockets_is_named(model_folder, tmp_path):
-    (deep := tmp_path / ("x" * 100)).mkdir()
-    assert "TMPDIR" in fail_to_start(model_folder, TMPDIR=str(deep))
-
-
 def test_a_model_that_the_engine_refuses_ends_the_start(model_folder, tmp_path):
     model = shutil.copytree(model_folder, tmp_path / "model")
     config = json.loads((model / "config.json").read_text())

@@ -16,7 +16,7 @@ from platformdirs import user_cache_path
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from loramux.app.cli.demo import MODEL, QUESTION
+from loramux.app.cli.demo import MODEL, run_trainer, QUESTION
 from loramux.app.cli.demo_data import EDITION, STYLES
 from loramux.app.common.messages import EngineSettings
 from loramux.base_model.decoder import Decoder
@@ -97,7 +97,7 @@ def test_experts_are_near_their_originals(tmp_path, family, tool, cases):
 def test_the_demos_adapters_keep_their_effect_on_smollm2_in_gptq(tmp_path):
     source, trained = fetch_model(MODEL), user_cache_path("loramux") / f"demo-{EDITION}"
     if missing := [style for style in STYLES if not (trained / style).is_dir()]:
-        subprocess.run([sys.executable, "-m", "loramux.app.cli.demo_training", source, trained, *missing], check=True)
+        run_trainer(source, trained, missing)
     folder = run_quantizer("auto_round", source, tmp_path, ["gptq_64"]) / "gptq_64"
     settings = EngineSettings(model_folder=str(folder), kv_memory=64 << 20, adapter_memory=64 << 20, max_context=256)
     harness, tokenizer = (

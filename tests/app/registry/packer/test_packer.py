@@ -124,11 +124,6 @@ def test_a_worker_that_dies_fails_its_jobs_and_is_replaced(folders, rig):
     run(scenario())
 
 
-def test_the_worker_ends_with_its_stdin_even_while_it_loads():
-    command = [sys.executable, "-m", "loramux.app.registry.packer", "{}", "base", "0"]
-    assert subprocess.run(command, input=b"", timeout=60).returncode == 0
-
-
 def test_the_client_does_not_import_torch():
     code = "import sys, loramux.app.registry.packer.client, loramux.lora.peft.files; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
