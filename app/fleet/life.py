@@ -10,13 +10,13 @@ import uvloop
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
+from loramux.app.common.startup import CannotStart
 from loramux.app.fleet.ingress import Ingress
 from loramux.app.fleet.relay import open_session
 from loramux.app.fleet.replicas import Replicas
 from loramux.app.registry.cache.residency import connect
-from loramux.app.server.http_server import Server, listen, local_url
-from loramux.app.common.startup import CannotStart
 from loramux.app.server.hooks import OnReady
+from loramux.app.server.http_server import Server, listen, local_url
 
 log = structlog.get_logger()
 

@@ -6,15 +6,13 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
+from loramux.app.common.child_process import Parent
 from loramux.app.common.hardware import choose_device
 from loramux.app.common.keys import has_admin
-from loramux.app.common.child_process import Parent
 from loramux.app.common.settings import Settings
+from loramux.app.common.startup import CannotStart, keep_torch_out
 from loramux.app.engine.client import ENGINE_COMMAND
-from loramux.app.common.startup import CannotStart
-from loramux.app.common.startup import keep_torch_out
-from loramux.app.server.launch import launch
-from loramux.app.server.launch import take_port
+from loramux.app.server.launch import launch, take_port
 
 TURNED_AWAY = "x-loramux-turned-away"  # on the answer to a request that was not looked at, so another may take it
 

@@ -13,8 +13,8 @@ from ray import serve
 from ray.serve._private import replica as ray_replica
 from ray.serve.schema import ApplicationStatus
 
-from loramux.app.common.logs import FORMAT, configure_logging
 from loramux.app.common.child_process import Child, python_module
+from loramux.app.common.logs import FORMAT, configure_logging
 from loramux.app.fleet.member import Facts, ReplicaConfig, Report
 from loramux.app.fleet.shared_log import LOG_SOCKET, borrow_stderr
 from loramux.app.registry.cache.host_tier import default_budget

@@ -16,11 +16,11 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from loramux.app.common.errors import Problem
+from loramux.app.common.startup import CannotStart
 from loramux.app.fleet.member import Facts, ReplicaConfig
 from loramux.app.fleet.placement import place
 from loramux.app.fleet.replica import MARK, Replica
 from loramux.app.server.connections import most_connections
-from loramux.app.common.startup import CannotStart
 
 ANSWER = 5.0  # seconds for every replica to answer
 MOST_ON_A_NODE = 100  # the highest limit that Ray takes

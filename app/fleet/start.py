@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from loramux.app.common.logs import start_log
 from loramux.app.common.settings import Settings
-from loramux.app.fleet.shared_log import LOG_SOCKET, lend_stderr
 from loramux.app.common.startup import CannotStart
+from loramux.app.fleet.shared_log import LOG_SOCKET, lend_stderr
 from loramux.app.server.hooks import OnReady
 
 OBJECT_STORE = 80 << 20  # about the least that Ray takes. No request passes through it

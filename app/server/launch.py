@@ -1,13 +1,11 @@
 """Starting a server. The port is taken and the engine started before the slow imports, which then overlap its load."""
 
 import ipaddress
-import os
 import resource
 import socket
 import sys
-from collections.abc import Awaitable, Callable
 from contextlib import closing
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import structlog
 from msgspec.structs import replace
@@ -16,9 +14,9 @@ from loramux.app.common.host_arena import create_arena
 from loramux.app.common.logs import configure_logging, start_log
 from loramux.app.common.settings import Settings
 from loramux.app.common.startup import CannotStart
-from loramux.app.server.hooks import OnReady, Wrap
 from loramux.app.engine.client import ENGINE_COMMAND, EngineClient
 from loramux.app.registry.cache.host_tier import default_budget
+from loramux.app.server.hooks import OnReady, Wrap
 
 OPEN_FILES = 10240  # the usual 1024 is less than the queue holds; macOS may refuse more than this
 

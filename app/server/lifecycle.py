@@ -14,9 +14,8 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
 from loramux.app.registry.registry import Registry
+from loramux.app.server.hooks import OnReady, Wrap
 from loramux.app.server.http_server import LAST_WORDS, Server, listen, local_url
-from loramux.app.server.hooks import OnReady
-from loramux.app.server.hooks import Wrap
 from loramux.app.tokenizer.group import TokenizerGroup
 
 log = structlog.get_logger()

@@ -14,8 +14,8 @@ from typing import Any
 import structlog
 
 from loramux.app.common.logs import configure_logging
-from loramux.app.engine.distributed.workers import GRACE
 from loramux.app.common.startup import keep_torch_out
+from loramux.app.engine.distributed.workers import GRACE
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.hf_config import read_config
 

@@ -7,7 +7,16 @@ from pathlib import Path
 from loramux.app.common.child_process import Child, python_module
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import EngineSettings, Failure
-from loramux.app.registry.packer.protocol import Discard, Inspect, Job, Measure, Pack, JobResult, Summary, WeightedFolder
+from loramux.app.registry.packer.protocol import (
+    Discard,
+    Inspect,
+    Job,
+    JobResult,
+    Measure,
+    Pack,
+    Summary,
+    WeightedFolder,
+)
 
 COMMAND = python_module("loramux.app.registry.packer")
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}

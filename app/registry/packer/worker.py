@@ -13,7 +13,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import map_arena
 from loramux.app.common.messages import EngineSettings, Failure
 from loramux.app.registry.packer.inspector import Inspector
-from loramux.app.registry.packer.protocol import Discard, Inspect, Job, Measure, JobResult, Summary, WeightedFolder
+from loramux.app.registry.packer.protocol import Discard, Inspect, Job, JobResult, Measure, Summary, WeightedFolder
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import Adapter, AdapterRejected

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import pytest
 from redis import Redis
 
+from loramux.app.common.startup import CannotStart
 from loramux.app.fleet import holders as holders_module
 from loramux.app.fleet.holders import Holders
 from loramux.app.fleet.naming import named_ids
@@ -18,7 +19,6 @@ from loramux.app.fleet.placement import place
 from loramux.app.fleet.policy import Policy
 from loramux.app.fleet.start import check_fleet, confine
 from loramux.app.registry.cache.residency import replica_key
-from loramux.app.common.startup import CannotStart
 from tests.support.server.fleets import zipf
 from tests.support.server.registry_rig import until
 from tests.support.server.services import redis_server
@@ -158,8 +158,8 @@ def test_a_cluster_needs_a_device_and_a_store(monkeypatch):
 
 def test_without_ray_one_replica_imports_and_more_are_refused():
     script = (
-        "import sys; sys.modules['ray'] = None; from loramux.app.common.startup import keep_torch_out; keep_torch_out();"
-        "import loramux.app.server.lifecycle; from loramux.app.cli.main import app;"
+        "import sys; sys.modules['ray'] = None; from loramux.app.common.startup import keep_torch_out;"
+        "keep_torch_out(); import loramux.app.server.lifecycle; from loramux.app.cli.main import app;"
         "app(['serve', '.', '--replicas', '2', '--port', '0'])"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

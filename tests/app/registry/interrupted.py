@@ -26,10 +26,10 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
 from loramux.app.common.settings import Settings
+from loramux.app.common.startup import keep_torch_out
 from loramux.app.registry.packer.protocol import Summary
 from loramux.app.registry.registry import Registry
 from loramux.app.registry.store.bucket import Bucket
-from loramux.app.common.startup import keep_torch_out
 from loramux.base_model.loader.hf_config import read_config
 
 ACKNOWLEDGED, UNBROKEN, REFUSED = 10, 11, 12

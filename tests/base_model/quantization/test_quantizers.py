@@ -7,7 +7,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ from platformdirs import user_cache_path
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from loramux.app.cli.demo import MODEL, run_trainer, QUESTION
+from loramux.app.cli.demo import MODEL, QUESTION, run_trainer
 from loramux.app.cli.demo_data import EDITION, STYLES
 from loramux.app.common.messages import EngineSettings
 from loramux.base_model.decoder import Decoder
