@@ -12,7 +12,6 @@ import psutil
 
 from loramux.app.common.child_process import Child, python_module
 from loramux.app.common.errors import Problem
-from loramux.app.common.messages import Failure
 from loramux.app.tokenizer.sandbox_process import OVERRUN, Outcome, SandboxCall, decode, encode, types_of
 
 Arguments = TypeVarTuple("Arguments")
@@ -80,11 +79,11 @@ class Sandbox:
             self._used = time.monotonic()
             if psutil.Process(child.process.pid).memory_info().rss > LARGEST:
                 self._stop(child)
-        if isinstance(outcome, Failure):
-            raise Problem(outcome.code, outcome.detail)
-        if isinstance(outcome, str):
-            raise ValueError(outcome)
-        result: T = decode(outcome, types_of(function)[1])
+        if outcome.failure:
+            raise Problem(outcome.failure.code, outcome.failure.detail)
+        if outcome.invalid is not None:
+            raise ValueError(outcome.invalid)
+        result: T = decode(outcome.result, types_of(function)[1])
         return result
 
     def _start(self) -> Child[Outcome, SandboxCall]:

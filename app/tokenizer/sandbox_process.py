@@ -31,7 +31,10 @@ class SandboxCall(Struct):
     memory: int
 
 
-Outcome = bytes | Failure | str  # the function's result, its Problem, or the message of its ValueError
+class Outcome(Struct):
+    result: bytes = b""
+    failure: Failure | None = None  # the function's Problem
+    invalid: str | None = None  # the message of its ValueError
 
 
 def encode(value: object) -> bytes:
@@ -66,13 +69,13 @@ def serve(parent: Parent[SandboxCall, Outcome]) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_AS, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
         signal.setitimer(signal.ITIMER_PROF, call.seconds)
         try:
-            outcome: Outcome = encode(function(*arguments))
+            outcome = Outcome(encode(function(*arguments)))
         except MemoryError:
             signal.raise_signal(OVERRUN)
         except Problem as problem:
-            outcome = Failure(problem.kind, problem.detail)
+            outcome = Outcome(failure=Failure(problem.kind, problem.detail))
         except (ValueError, OverflowError) as error:  # the second is of a number that msgpack cannot hold
-            outcome = str(error).encode(errors="replace").decode()
+            outcome = Outcome(invalid=str(error).encode(errors="replace").decode())
         signal.setitimer(signal.ITIMER_PROF, 0)
         resource.setrlimit(resource.RLIMIT_AS, (hard, hard))
         parent.send(outcome)
