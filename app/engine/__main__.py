@@ -45,7 +45,7 @@ def main() -> NoReturn:
         explained = ModelRejected, PageLockFailed
         log.info("engine imported", seconds=round(time.perf_counter() - started, 1))
         engine = process.start(settings, arena_fd, workers)
-        log.info("engine ready", seconds=round(time.perf_counter() - started, 1))
+        log.info("engine ready", seconds=round(time.perf_counter() - started, 1), sharers=settings.sharers)
         process.serve(engine, api)
     except explained as error:
         detail = str(error)

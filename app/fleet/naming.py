@@ -11,20 +11,22 @@ from loramux.base_model.utf8 import decode_utf8
 ADMIN = "/admin/adapters/"
 
 
-class Weighted(Struct):
+class MixedId(Struct):
     id: str
 
 
-class Parameters(Struct):
+class AdapterField(Struct):
     adapter_id: str | None = None
 
 
-class Names(Parameters):
-    adapters: list[Weighted] | None = None
+class NamingFields(AdapterField):
+    """The fields of a request's body that can name an adapter, in any protocol."""
+
+    adapters: list[MixedId] | None = None
     model: str | None = None
     lora_name: str | None = None
     lora_path: str | list[str | None] | None = None
-    parameters: Parameters | None = None
+    parameters: AdapterField | None = None
 
     def references(self, base: str) -> list[str | None]:
         if self.lora_name:  # it loads or unloads, and `lora_path` is a source
@@ -44,7 +46,7 @@ def named_ids(path: str, body: bytes | bytearray, base: str, most: int) -> list[
     try:
         if path.startswith(ADMIN):
             return [parse_reference(path.removeprefix(ADMIN))[0]]
-        references = msgspec.json.decode(decode_utf8(bytes(body)), type=Names).references(base)
+        references = msgspec.json.decode(decode_utf8(bytes(body)), type=NamingFields).references(base)
         return sorted({parse_reference(each)[0] for each in references if each}) if len(references) <= most else []
     except (Problem, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return []

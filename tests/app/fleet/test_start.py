@@ -6,7 +6,7 @@ import os
 import psutil
 
 from tests.support.models.tiny import make_adapter
-from tests.support.server.fleets import by_replica, engine_of, replicas_of, serve_fleet
+from tests.support.server.fleets import by_replica, serve_fleet
 from tests.support.server.serving import wait_until
 
 LATE_AGENTS = """
@@ -31,7 +31,7 @@ def test_two_replicas_serve_an_adapter_from_one_of_them_and_stay_on_loopback(mod
         assert "".join(event["text"] for event in server.stream(**body)) == server.generate(**body)["text"]
         assert sorted(by_replica(server, "loramux_generated_tokens_total").values()) == [0, 8]
         assert sorted(by_replica(server, "loramux_adapters", tier="host").values()) == [0, 1]
-        assert all('"sharers":2' in " ".join(engine_of(name).cmdline()) for name in replicas_of(server))
+        assert server.log().count("sharers=2") == 2
 
         processes = psutil.Process(server.process.pid).children(recursive=True)
         assert any(process.name() == "raylet" for process in processes)
