@@ -12,7 +12,7 @@ from loramux.app.common.messages import Cancel, Command, EngineOutputs, EngineRe
 
 
 def main() -> None:
-    step_seconds, api = float(sys.argv[1]), Parent(object, Command)
+    step_seconds, api = float(sys.argv[1]), Parent(tuple, Command)
     api.send(Ready(max_context=8192, pages=1, adapter_memory=1 << 20, max_vocab_size=1 << 20))
     remaining: dict[int, list[int]] = {}
     while True:
