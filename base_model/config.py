@@ -65,6 +65,7 @@ class Family:
     layer: Callable[["ModelConfig", int], tuple[LayerSpec, ...]] | None = None  # where not `llama.standard_layer`
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # that a config may list
     unused: Callable[["ModelConfig"], tuple[str, ...]] = lambda _: ()  # prefixes of stored tensors that nothing runs
+    placeholders: tuple[str, ...] = ()  # the config's fields with the ids of media that are not served
     fault: Callable[[Any], str | None] = lambda _: None  # why a config cannot be served, with the remedy
 
     def offset_of(self, norm: str) -> float:
@@ -101,6 +102,7 @@ class ModelConfig:
     logit_cap: float | None = None
     experts: MoEConfig | None = None
     vision: VisionSpec | None = None  # a tower that runs
+    placeholders: frozenset[int] = frozenset()  # those ids, which transformers does not embed as themselves
     draft_layers: int = 0  # stored after the others, for predicting further tokens. They are not used
     headless: bool = False  # saved with no head, so it only gives embeddings. `tied` is then set, to load none
     stated: Any = field(default=None, compare=False, repr=False)  # transformers' config, for a family's own fields

@@ -21,4 +21,7 @@ def check_request(request: EngineRequest, runner: ModelRunner) -> Failure | None
     if (vision := config.vision) and not request.images and (vision.token,) * 2 in pairwise(ids):
         detail = "The prompt has an image's tokens, which do not carry the image. Send it in `messages`."
         return Failure("invalid_request", detail)
+    if config.placeholders and (found := config.placeholders.intersection(ids)):
+        detail = f"Token {min(found)} stands for an image, audio or video, and only this model's text is served."
+        return Failure("invalid_request", f"{detail} Remove it from the prompt.")
     return None

@@ -105,6 +105,7 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
         experts=_checked(family.experts(config)) if family.experts else None,
         draft_layers=config.num_mtp_layers if hasattr(type(config), "num_mtp_layers") else 0,
         vision=describe_vision(whole) if model_type in VISION_SERVED else None,
+        placeholders=frozenset(id for name in family.placeholders if (id := getattr(whole, name, None)) is not None),
         stated=config,
     )
     pairs = described.rotary_dim // 2

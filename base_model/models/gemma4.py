@@ -137,5 +137,6 @@ GEMMA4_UNIFIED = Family(
     scales=lambda c: Scales(embedding=c.hidden_size**0.5, attention=1.0, logit_cap=c.final_logit_softcapping),
     layer=_layer,
     unused=_unused,
+    placeholders=("image_token_id", "audio_token_id", "video_token_id"),
 )
 GEMMA4 = replace(GEMMA4_UNIFIED, experts=_experts)

@@ -1,6 +1,7 @@
 """The logits processors: one class for each sampling option, in transformers' order.
 
 A new option is a subclass of `LogitsProcessor`, with a place in one of the two lists at the end of this file.
+Its field goes into `SamplingParams`, and a value for it into `EVERY_OPTION` in sampler.py, so that it is warmed.
 """
 
 import math
@@ -151,6 +152,8 @@ def _count_at(seen: Tensor, places: Tensor) -> None:
 
 
 class TopK(LogitsProcessor):
+    """Keeps the `top_k` likeliest tokens."""
+
     def start(self, slot: int, new: NewSequence) -> bool:
         self.values[slot] = min(new.settings.top_k, new.vocab_size)
         return 0 < new.settings.top_k < new.vocab_size
@@ -163,6 +166,8 @@ class TopK(LogitsProcessor):
 
 
 class TopP(LogitsProcessor):
+    """Keeps the fewest tokens whose probabilities reach `top_p`."""
+
     def start(self, slot: int, new: NewSequence) -> bool:
         self.values[slot] = max(new.settings.top_p, 1 / HUGE)
         return bool(self.values[slot] < 1)
@@ -173,6 +178,8 @@ class TopP(LogitsProcessor):
 
 
 class MinP(LogitsProcessor):
+    """Keeps the tokens that are at least `min_p` times as likely as the likeliest."""
+
     def start(self, slot: int, new: NewSequence) -> bool:
         self.values[slot] = math.log(new.settings.min_p or 1)
         return new.settings.min_p > 0
@@ -181,5 +188,6 @@ class MinP(LogitsProcessor):
         return x.masked_fill_(x < rows.upload(self.values[rows.slots])[:, None], -torch.inf)
 
 
-BEFORE_TEMPERATURE = LogitBias, TextRules, Penalties  # then comes the grammar's mask
-AFTER_TEMPERATURE = TopK, TopP, MinP  # only for rows that are not greedy. Each row's largest is 0, unless it is broken
+BEFORE_TEMPERATURE: list[type[LogitsProcessor]] = [LogitBias, TextRules, Penalties]  # then comes the grammar's mask
+# These see only the rows that are not greedy. Each row's largest value is 0, unless the row is broken.
+AFTER_TEMPERATURE: list[type[LogitsProcessor]] = [TopK, TopP, MinP]

@@ -60,7 +60,8 @@ def prompt(length, seed):
 
 
 def test_mixed_ranks_through_chunked_prompts(start, check):
-    harness = start(max_step_tokens=23)
+    harness = start(max_step_tokens=23, max_running=16)
+    harness.engine.executor.warm()  # which must leave no trace
     requests = [
         harness.request(prompt(1 + 13 * n, n), name, logprobs=True, prompt_logprobs=n % 2 == 0)
         for n, name in enumerate(NAMES * 2)

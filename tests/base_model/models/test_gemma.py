@@ -45,15 +45,27 @@ def test_adapters_and_base_rows_in_one_batch(tmp_path, layout):
         assert summary.kinds == ["LoRA", "on experts", "on the router"]
 
 
+PLACEHOLDERS = {"image_token_id": 200, "audio_token_id": 201, "video_token_id": 202}
+
+
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     """With both towers, and the keys and values that the published checkpoints hold for layers that share them."""
     small = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision = small | {"intermediate_size": 16, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}
     audio = small | {"output_proj_dims": 16, "subsampling_conv_channels": [4, 4]}
-    config = AutoConfig.for_model("gemma4", text_config=text_config("E2B"), vision_config=vision, audio_config=audio)
+    towers = {"vision_config": vision, "audio_config": audio}
+    config = AutoConfig.for_model("gemma4", text_config=text_config("E2B"), **towers, **PLACEHOLDERS)
     unused = {f"model.language_model.layers.3.self_attn.{name}.weight": torch.ones(1) for name in ("k_proj", "k_norm")}
     return edit_weights(write_gemma(tmp_path_factory.mktemp("whole"), config), lambda tensors: tensors | unused)
+
+
+def test_a_placeholder_of_any_medium_in_a_prompt_is_refused(whole):
+    harness = start(whole)
+    *refused, served = harness.run([harness.request([5, id, 6]) for id in [*PLACEHOLDERS.values(), 203]])
+    for id, result in zip(PLACEHOLDERS.values(), refused, strict=True):
+        assert result.failure.code == "invalid_request" and f"Token {id} stands for" in result.failure.detail
+    assert served.finish == "length"
 
 
 def test_adapters_of_the_whole_model_and_of_its_text_part(whole, tmp_path):
