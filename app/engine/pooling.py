@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Pooling:
+class PoolingState:
     """An embedding in the making: the mean of a prompt's last hidden states, which may come from several steps."""
 
     def __init__(self, start: int, end: int) -> None:

@@ -29,13 +29,13 @@ class Group:
 
     id: int
     tenant: Tenant
-    waiting: dict["Prompt", None] = field(default_factory=dict)  # an ordered set
+    waiting: dict["SharedPrompt", None] = field(default_factory=dict)  # an ordered set
     unfinished: int = 0  # sequences
     running: int = 0
     grammars: dict[Grammar, Grammar] = field(default_factory=dict)  # one copy of each
 
 
-class Prompt:
+class SharedPrompt:
     """One request to the engine. A choice becomes a Sequence only when it is next to start: until then it is an id."""
 
     def __init__(self, request: EngineRequest, group: Group, max_context: int) -> None:

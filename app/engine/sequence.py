@@ -3,8 +3,8 @@
 from array import array
 from hashlib import sha256
 
-from loramux.app.engine.pooling import Pooling
-from loramux.app.engine.prompt import Prompt
+from loramux.app.engine.pooling import PoolingState
+from loramux.app.engine.prompt import SharedPrompt
 from loramux.app.engine.span import NO_STATE, Span
 
 
@@ -14,7 +14,7 @@ class Sequence:
     Scheduling runs a step ahead of results, so `length` and `computed` count work that has only been launched.
     """
 
-    def __init__(self, prompt: Prompt, id: int) -> None:
+    def __init__(self, prompt: SharedPrompt, id: int) -> None:
         self.id = id
         self.prompt = prompt
         self.group = prompt.group
@@ -32,7 +32,7 @@ class Sequence:
         self.decoding = False  # the device holds its next input
         self.ended = False
         self.long = False
-        self.pooling = Pooling(prompt.pooled_from, self.prompt_length) if prompt.pooling else None
+        self.pooling = PoolingState(prompt.pooled_from, self.prompt_length) if prompt.pooling else None
 
         self.request_slot = -1  # none, unless it is running
         self.dp_rank = 0

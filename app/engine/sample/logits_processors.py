@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from loramux.app.common.sampling_params import SamplingParams
-from loramux.app.engine.sample.rows import NewSequence, Rows
+from loramux.app.engine.sample.rows import LogitRows, NewSequence
 from loramux.app.engine.sample.token_rules import ANY, HUGE, RuleIndex, load_rules
 from loramux.app.engine.transfer import upload
 from loramux.kernels.sampling import reference as sampling
@@ -36,7 +36,7 @@ class LogitsProcessor:
         """Note a sequence's settings. Returns whether its rows need `apply`."""
         raise NotImplementedError
 
-    def apply(self, x: Tensor, rows: Rows) -> Tensor:
+    def apply(self, x: Tensor, rows: LogitRows) -> Tensor:
         """x [rows, at most width] float32, which it may overwrite."""
         raise NotImplementedError
 
@@ -55,7 +55,7 @@ class LogitBias(LogitsProcessor):
         self._settings[slot], self._may_stop_at[slot] = new.settings, may_stop_at if bans_stops else -1
         return self._set(slot, bans_stops)
 
-    def apply(self, x: Tensor, rows: Rows) -> Tensor:
+    def apply(self, x: Tensor, rows: LogitRows) -> Tensor:
         for slot in rows.slots[rows.positions == self._may_stop_at[rows.slots]].tolist():
             self._bias[slot] = 0
             self.active[slot] = self._set(slot, bans_stops=False)
@@ -87,7 +87,7 @@ class TextRules(LogitsProcessor):
         self._texts[slot] = rules, new.tokens, new.prompt_length
         return rules.depends_on_text
 
-    def apply(self, x: Tensor, rows: Rows) -> Tensor:
+    def apply(self, x: Tensor, rows: LogitRows) -> Tensor:
         found = []
         for row, (slot, position) in enumerate(zip(rows.slots.tolist(), rows.positions.tolist(), strict=True)):
             rules, known, prompt_length = self._texts[slot]
@@ -125,7 +125,7 @@ class Penalties(LogitsProcessor):
         self._seen[slot] = upload(seen, self._seen.device)
         return True
 
-    def apply(self, x: Tensor, rows: Rows) -> Tensor:
+    def apply(self, x: Tensor, rows: LogitRows) -> Tensor:
         seen = self._seen[:, : x.shape[1]].index_select(0, rows.device_slots)
         _count(seen, enumerate(rows.drafts, rows.first_draft))
         repetition, presence, frequency = rows.upload(self.values[rows.slots])[:, :, None].unbind(1)
@@ -133,7 +133,7 @@ class Penalties(LogitsProcessor):
         counts = seen >> 1
         return x.sub_(counts * frequency).sub_((counts > 0) * presence)
 
-    def count_sampled(self, tokens: Tensor, rows: Rows) -> None:
+    def count_sampled(self, tokens: Tensor, rows: LogitRows) -> None:
         if (mask := self.active[rows.slots[: rows.first_draft]]).any():
             _count_at(self._seen, rows.select((rows.device_slots * self.width + tokens)[: rows.first_draft], mask))
 
@@ -158,8 +158,8 @@ class TopK(LogitsProcessor):
         self.values[slot] = min(new.settings.top_k, new.vocab_size)
         return 0 < new.settings.top_k < new.vocab_size
 
-    def apply(self, x: Tensor, rows: Rows) -> Tensor:
-        def keep(x: Tensor, rows: Rows) -> Any:
+    def apply(self, x: Tensor, rows: LogitRows) -> Tensor:
+        def keep(x: Tensor, rows: LogitRows) -> Any:
             return self.kernels.keep_top_k(x, rows.upload(self.values[rows.slots].astype(np.int32)))
 
         return rows.change(x, self.values[rows.slots] < x.shape[1], keep)
@@ -172,7 +172,7 @@ class TopP(LogitsProcessor):
         self.values[slot] = max(new.settings.top_p, 1 / HUGE)
         return bool(self.values[slot] < 1)
 
-    def apply(self, x: Tensor, rows: Rows) -> Tensor:
+    def apply(self, x: Tensor, rows: LogitRows) -> Tensor:
         keep = sampling.keep_top_p if self.deterministic else self.kernels.keep_top_p
         return keep(x, rows.upload(self.values[rows.slots]))
 
@@ -184,7 +184,7 @@ class MinP(LogitsProcessor):
         self.values[slot] = math.log(new.settings.min_p or 1)
         return new.settings.min_p > 0
 
-    def apply(self, x: Tensor, rows: Rows) -> Tensor:
+    def apply(self, x: Tensor, rows: LogitRows) -> Tensor:
         return x.masked_fill_(x < rows.upload(self.values[rows.slots])[:, None], -torch.inf)
 
 

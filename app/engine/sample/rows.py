@@ -26,7 +26,7 @@ class NewSequence(NamedTuple):
 
 
 @dataclass(slots=True)
-class Rows:
+class LogitRows:
     """Some rows of a step's logits. Those of draft tokens come last."""
 
     slots: NDArray[np.int64]  # each one's request slot
@@ -49,7 +49,7 @@ class Rows:
     def select(self, x: Tensor, mask: Mask) -> Tensor:
         return x if mask.all() else x.index_select(0, self.upload(np.flatnonzero(mask)))
 
-    def change(self, x: Tensor, mask: Mask, change: Callable[[Tensor, "Rows"], Tensor]) -> Tensor:
+    def change(self, x: Tensor, mask: Mask, change: Callable[[Tensor, "LogitRows"], Tensor]) -> Tensor:
         """Apply `change` to the rows of x that are in `mask`. The others cost nothing."""
         if not mask.any():
             return x
@@ -58,6 +58,6 @@ class Rows:
         drafts = list(compress(self.drafts, mask[self.first_draft :]))
         index, rows = (
             self.upload(np.flatnonzero(mask)),
-            Rows(self.slots[mask], self.positions[mask], drafts, self.device),
+            LogitRows(self.slots[mask], self.positions[mask], drafts, self.device),
         )
         return x.index_copy_(0, index, change(x.index_select(0, index), rows))

@@ -12,7 +12,7 @@ from loramux.app.common.messages import Logprob
 from loramux.app.common.sampling_params import SamplingParams, TokenRules
 from loramux.app.engine.sample.logits_processors import AFTER_TEMPERATURE, BEFORE_TEMPERATURE, Penalties
 from loramux.app.engine.sample.logprobs import LogprobTensors, compute_logprobs
-from loramux.app.engine.sample.rows import Mask, NewSequence, Rows
+from loramux.app.engine.sample.rows import LogitRows, Mask, NewSequence
 from loramux.app.engine.sample.token_rules import HUGE
 from loramux.app.engine.transfer import download, upload
 from loramux.kernels.sampling import reference as sampling
@@ -107,7 +107,7 @@ class Sampler:
         """logits [rows, width], which this may overwrite; one request slot for each row.
 
         `masks` has, for some rows in rising order, one bit for each token, lowest first: whether it may be sampled.
-        `drafts` is as in `Rows`. Such a row changes nothing in its slot: `advance` does, once it has proved right.
+        `drafts` is as in `LogitRows`. Such a row changes nothing in its slot: `advance` does, once it has proved right.
         """
         index, certain = np.array(slots), len(slots) - len(drafts)
         if slots != self._uploaded[0]:
@@ -121,7 +121,7 @@ class Sampler:
         if not masks and self._plain[index].all():
             peaks, tokens = logits.max(1)
         else:
-            rows = Rows(index, self._slots["position"][index], drafts, self._device, device_slots)
+            rows = LogitRows(index, self._slots["position"][index], drafts, self._device, device_slots)
             rows.positions[certain:] += np.array([len(each) for each in drafts], np.int64)
             self._slots["position"][index[:certain]] += 1
             peaks, tokens, logprobs = self._process_and_sample(logits, rows, masks)
@@ -153,7 +153,7 @@ class Sampler:
             self._upload_masks([anything] * 2**power, vocab_size)
 
     def _process_and_sample(
-        self, logits: Tensor, rows: Rows, masks: dict[int, bytes] | None
+        self, logits: Tensor, rows: LogitRows, masks: dict[int, bytes] | None
     ) -> tuple[Tensor, Tensor, list[tuple[Mask, LogprobTensors]]]:
         options = self._slots[rows.slots]
         x = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)

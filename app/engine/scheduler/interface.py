@@ -1,6 +1,6 @@
 """All that passes between the scheduler and the rest of the engine: `SchedulerOutput` out, and an `Update` back."""
 
-from collections.abc import Sequence as Rows
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -67,8 +67,8 @@ class StepResult(NamedTuple):
     output: SchedulerOutput
     tokens: list[int]  # for each of `sample_rows`
     logprobs: dict[int, Logprob]  # by the same places, where they were asked for
-    prompt_logprobs: Rows[list[Logprob]] = ()  # for each of `scored`
-    pooled: Rows[NDArray[np.float64]] = ()  # for each of `pooled`
+    prompt_logprobs: Iterable[list[Logprob]] = ()  # for each of `scored`
+    pooled: Iterable[NDArray[np.float64]] = ()  # for each of `pooled`
 
 
 class ImageEncoded(NamedTuple):
@@ -80,9 +80,9 @@ class ImageEncoded(NamedTuple):
 class MaskProgress(NamedTuple):
     """News of the grammars, by the sequences' ids."""
 
-    arrived: Rows[int] = ()
-    missed: Rows[int] = ()  # by the last step, which must be the only one whose result is still to come
-    failed: Rows[tuple[int, Failure]] = ()
+    arrived: Iterable[int] = ()
+    missed: Iterable[int] = ()  # by the last step, which must be the only one whose result is still to come
+    failed: Iterable[tuple[int, Failure]] = ()
 
 
 # Only a step's result waits for the device. The others are due before the next step is scheduled.

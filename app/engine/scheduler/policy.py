@@ -7,13 +7,13 @@ its groups do. Only a group that crowds its tenant, with over an eighth of its r
 from collections import OrderedDict
 from collections.abc import Collection, Container, Hashable, Iterator
 
-from loramux.app.engine.prompt import Group, Prompt, Tenant
+from loramux.app.engine.prompt import Group, SharedPrompt, Tenant
 from loramux.app.engine.sequence import Sequence
 
 CROWD = 8
 TURN = 16  # choices of one prompt that start together, while its pages are cached
 
-Line = OrderedDict[Group, OrderedDict[Prompt, None]]  # one tenant's prompts for one adapter
+Line = OrderedDict[Group, OrderedDict[SharedPrompt, None]]  # one tenant's prompts for one adapter
 
 
 def priority(group: Group) -> tuple[int, int]:
@@ -46,17 +46,17 @@ class Turns:
         self._open: set[str | None] = set()
         self._order: OrderedDict[Tenant, OrderedDict[str | None, Line]] = OrderedDict()  # the lines of open keys
 
-    def prompts(self, key: str | None) -> Iterator[Prompt]:
+    def prompts(self, key: str | None) -> Iterator[SharedPrompt]:
         return (prompt for line in self._lines.get(key, {}).values() for each in line.values() for prompt in each)
 
-    def add(self, prompt: Prompt) -> None:
+    def add(self, prompt: SharedPrompt) -> None:
         tenant = prompt.group.tenant
         line = self._lines.setdefault(prompt.key, {}).setdefault(tenant, OrderedDict())
         line.setdefault(prompt.group, OrderedDict())[prompt] = None
         if prompt.key in self._open:
             self._order.setdefault(tenant, OrderedDict())[prompt.key] = line
 
-    def remove(self, prompt: Prompt) -> None:
+    def remove(self, prompt: SharedPrompt) -> None:
         group, lines = prompt.group, self._lines[prompt.key]
         line = lines[group.tenant]
         del line[group][prompt]
@@ -81,9 +81,9 @@ class Turns:
             for tenant in self._lines.get(key, {}):
                 self._withhold(tenant, key)
 
-    def next(self, skipped: Container[Hashable], arrived: Container[str]) -> Prompt | None:
+    def next(self, skipped: Container[Hashable], arrived: Container[str]) -> SharedPrompt | None:
         """`skipped` may hold tenants, groups, prompts, and pairs of a tenant and a key."""
-        best: Prompt | None = None
+        best: SharedPrompt | None = None
         for tenant in self._order:
             if tenant not in skipped and (best is None or tenant.running < best.group.tenant.running):
                 best = self._next_of(tenant, skipped, arrived) or best
@@ -91,7 +91,7 @@ class Turns:
                     break
         return best
 
-    def took(self, prompt: Prompt) -> None:
+    def took(self, prompt: SharedPrompt) -> None:
         """One of its choices is about to start."""
         tenant = prompt.group.tenant
         self._order.move_to_end(tenant)
@@ -99,8 +99,8 @@ class Turns:
         if len(prompt.waiting) % TURN == 1:
             self._order[tenant][prompt.key].move_to_end(prompt.group)
 
-    def _next_of(self, tenant: Tenant, skipped: Container[Hashable], arrived: Container[str]) -> Prompt | None:
-        best: Prompt | None = None
+    def _next_of(self, tenant: Tenant, skipped: Container[Hashable], arrived: Container[str]) -> SharedPrompt | None:
+        best: SharedPrompt | None = None
         for key, line in self._order[tenant].items():
             if (tenant, key) in skipped or not (key is None or key in arrived):
                 continue

@@ -5,7 +5,7 @@ from collections.abc import Container, Hashable, Iterable
 from typing import Literal
 
 from loramux.app.common.messages import EngineRequest, Failure, Output, Pin
-from loramux.app.engine.prompt import Group, Prompt, Tenant
+from loramux.app.engine.prompt import Group, SharedPrompt, Tenant
 from loramux.app.engine.scheduler.adapter_lanes import AdapterLanes, Lane
 from loramux.app.engine.scheduler.outbox import Outbox
 from loramux.app.engine.scheduler.policy import Turns
@@ -20,7 +20,7 @@ class RequestQueue:
         self._adapters, self._outbox, self._max_wait = adapters, outbox, max_wait
         self._turns = Turns()
         self.lanes = AdapterLanes(adapters, self._turns, max_running)
-        self.waiting: dict[int, Prompt] = {}  # by the id of each choice that has not started
+        self.waiting: dict[int, SharedPrompt] = {}  # by the id of each choice that has not started
         self.pins: dict[int, tuple[Lane, float]] = {}  # unanswered, with their deadlines
         self._tenants: dict[str, Tenant] = {}
         self._groups: dict[int, Group] = {}
@@ -34,7 +34,7 @@ class RequestQueue:
             tenant.groups += 1
             self._groups[id] = group = Group(id, tenant)
             self._deadlines[group] = now + self._max_wait
-        prompt, lane = Prompt(request, self._groups[id], max_context), self.lanes.of(request.adapter)
+        prompt, lane = SharedPrompt(request, self._groups[id], max_context), self.lanes.of(request.adapter)
         prompt.group.waiting[prompt] = None
         prompt.group.unfinished += request.n
         self.waiting.update(dict.fromkeys(prompt.waiting, prompt))
@@ -127,11 +127,11 @@ class RequestQueue:
                 )
                 self.unpin(lane.key, Failure("no_room_to_pin", detail))
 
-    def _fail(self, prompts: Iterable[Prompt], failure: Failure) -> None:
+    def _fail(self, prompts: Iterable[SharedPrompt], failure: Failure) -> None:
         for id in [id for prompt in prompts for id in prompt.waiting]:
             self.remove(id, failure)
 
-    def _leave(self, id: int) -> Prompt:
+    def _leave(self, id: int) -> SharedPrompt:
         prompt, self._next = self.waiting.pop(id), None
         del prompt.waiting[id]
         self.lanes[prompt.key].waiting -= 1
@@ -140,7 +140,7 @@ class RequestQueue:
             del prompt.group.waiting[prompt]
         return prompt
 
-    def _count_end(self, prompt: Prompt) -> None:
+    def _count_end(self, prompt: SharedPrompt) -> None:
         self.lanes.refresh(self.lanes[prompt.key])
         group = prompt.group
         group.unfinished -= 1

@@ -9,6 +9,7 @@ import pytest
 from loramux.app.common.messages import Drop, Pin, Unpin
 from loramux.app.engine.span import window_reach
 from loramux.lora.memory import pool as pool_module
+from loramux.lora.memory.adapter_cache import CopyProgress, EvictAdapter, LoadAdapter
 from tests.support.engine.pools import Shelf
 from tests.support.engine.scheduling import VOCAB, Simulation, expected_tokens
 
@@ -23,6 +24,18 @@ def shelf():
 def test_the_scheduler_imports_no_torch():
     program = "import sys, loramux.app.engine.scheduler.scheduler, loramux.app.engine.spec_decode.drafter\n"
     subprocess.run([sys.executable, "-c", program + "assert 'torch' not in sys.modules"], check=True)
+
+
+def test_its_output_loads_and_evicts_adapters_and_rows_wait_for_their_arrival(shelf):
+    sim = Simulation(shelf, shelf.room(0))
+    scheduler, (a, b, *_) = sim.scheduler, shelf.adapters
+    first, _ = sim.submit(0), sim.submit(1)
+    output = scheduler.schedule(0, {})
+    assert (output.adapter_ops, output.spans) == ([LoadAdapter(a.key, a.offset, a.size, 0)], [])
+    scheduler.update(CopyProgress({a.key: False}, set()))
+    assert [span.adapter for span in scheduler.schedule(0, {}).spans] == [a.key]
+    sim.cancel(first)
+    assert scheduler.schedule(0, {}).adapter_ops == [EvictAdapter(a.key), LoadAdapter(b.key, b.offset, b.size, 0)]
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
