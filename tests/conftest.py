@@ -1,11 +1,30 @@
+import gc
 import os
 
 import pytest
 import torch
+from xdist.scheduler import LoadFileScheduling
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
     torch.set_num_threads(1)  # the models are tiny, and tests run beside servers
+
+REGISTRY = "tests/app/registry/"
+
+
+class BySharedServers(LoadFileScheduling):
+    """A worker takes a whole file, or all of the registry's tests, whose servers each worker would start again."""
+
+    def _split_scope(self, nodeid):
+        return REGISTRY if nodeid.startswith(REGISTRY) else super()._split_scope(nodeid)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return BySharedServers(config, log) if config.option.dist == "loadfile" else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk every object of torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from tests.support.paths import ROOT
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile_and_fit(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

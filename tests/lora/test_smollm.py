@@ -18,6 +18,7 @@ from tests.support.engine.scored_runs import TOLERANCE
 from tests.support.engine.top_logprobs import SCORING, error
 from tests.support.models.tiny import PROJECTIONS, load_oracle, oracle_logprobs
 
+pytestmark = pytest.mark.soak
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANKS = (1, 7, 16, 64)
 

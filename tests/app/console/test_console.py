@@ -139,6 +139,7 @@ def train_to_say(world, text, folder):
     model.save_pretrained(folder, save_embedding_layers=False)
 
 
+@pytest.mark.soak
 def test_hostile_text_stays_text_even_without_the_content_policy(browser, server, world):
     folder = world.root / MARKUP
     train_to_say(world, MARKUP, folder)
@@ -163,6 +164,7 @@ def test_hostile_text_stays_text_even_without_the_content_policy(browser, server
         expect(page.locator("img")).to_have_count(1)  # the logo
 
 
+@pytest.mark.soak
 def test_the_marks_around_reasoning_show(page, server, world):
     template, turn = ACTORS["gemma"]
     server.add("reasoner", make_actor(world.model, world.root / "reasoner", template, turn))
@@ -170,6 +172,7 @@ def test_the_marks_around_reasoning_show(page, server, world):
     assert run(page, "Hello", 16)["reasoner"] == "".join(turn)
 
 
+@pytest.mark.soak
 def test_a_damaged_adapter_is_listed_and_can_be_deleted(page, server):
     log = server.log_path.parent / "store" / "ids" / encode_id("torn")
     log.mkdir()
@@ -185,6 +188,7 @@ def test_a_damaged_adapter_is_listed_and_can_be_deleted(page, server):
     assert record(server, "torn")["code"] == "adapter_not_found"
 
 
+@pytest.mark.soak
 def test_an_unloaded_adapter_is_listed_and_can_be_served_again(page, server, world):
     for name in "a", "b":
         server.add("resting", world.root / name)
@@ -210,6 +214,7 @@ def test_an_unloaded_adapter_is_listed_and_can_be_served_again(page, server, wor
     assert record(server, "resting")["digest"] == record(server, "a")["digest"]
 
 
+@pytest.mark.soak
 def test_an_upload_asks_before_it_replaces_and_says_what_it_did(page, server, world, tmp_path):
     first, second = (shutil.copytree(world.root / name, tmp_path / name / "out") for name in "ab")
     question, notice = page.locator("#confirm"), page.locator("#detail-notice")
@@ -249,6 +254,7 @@ def test_an_upload_asks_before_it_replaces_and_says_what_it_did(page, server, wo
     assert page.locator(".versions").evaluate("box => box.scrollHeight === box.clientHeight")  # none is hidden
 
 
+@pytest.mark.soak
 def test_an_id_that_is_taken_during_an_upload_is_not_replaced(page, server, world):
     def take_it_first(route):
         if route.request.method == "PUT":
@@ -276,6 +282,7 @@ def packer_paused(server):
         packer.resume()
 
 
+@pytest.mark.soak
 def test_cancel_stops_an_upload_or_says_that_it_is_too_late(page, server, world):
     network, dialog = page.context.new_cdp_session(page), page.locator("#upload")
 
@@ -315,6 +322,7 @@ def test_cancel_stops_an_upload_or_says_that_it_is_too_late(page, server, world)
     expect(dialog.locator(".problem")).to_contain_text("adapter_model.safetensors")  # it opens again to say so
 
 
+@pytest.mark.soak
 def test_errors_are_in_the_words_of_the_page(browser, server, world):
     server.add("acme/words", world.root / "a")
     with tab(browser, f"{server.url}/?compare=acme/absent&compare=acme/words@9", key=key_of("acme")) as page:
@@ -329,6 +337,7 @@ def test_errors_are_in_the_words_of_the_page(browser, server, world):
         expect(page.locator("#detail-problem")).not_to_contain_text(API_WORDS)
 
 
+@pytest.mark.soak
 def test_the_content_policy_refuses_markup_and_other_origins(browser, server):
     other_origin = server.url.replace("127.0.0.1", "localhost")
     with browser.new_page() as page:
@@ -345,6 +354,7 @@ def test_the_content_policy_refuses_markup_and_other_origins(browser, server):
         assert httpx.get(f"{server.url}/console/{name}", trust_env=False).status_code == 404
 
 
+@pytest.mark.soak
 def test_it_works_under_a_proxys_prefix(browser, server):
     def proxy(route):
         before, prefix, path = route.request.url.partition("/llm/")
@@ -360,6 +370,7 @@ def test_it_works_under_a_proxys_prefix(browser, server):
     assert shown == written(server, messages=chat("Hello"), adapter_id="a", max_new_tokens=4)["text"]
 
 
+@pytest.mark.soak
 def test_each_key_sees_what_it_may(browser, server, world):
     with tab(browser, server.url) as page:
         page.get_by_label("Key", exact=True).fill("wrong")
@@ -392,6 +403,7 @@ def test_each_key_sees_what_it_may(browser, server, world):
         assert page.evaluate("sessionStorage.length + localStorage.length") == 0
 
 
+@pytest.mark.soak
 def test_tiles_follow_the_server(page, server):
     add_column(page, "a")
     run(page, "Hello", 8)
@@ -407,6 +419,7 @@ def test_tiles_follow_the_server(page, server):
     expect(page.get_by_role("status")).to_have_text("Serving")
 
 
+@pytest.mark.soak
 def test_a_reply_shows_as_it_comes_and_stop_cancels_it(page, server):
     request = {"prompt": LONG_WINDED, "max_new_tokens": 490}
     whole = written(server, **request)
@@ -435,6 +448,7 @@ def test_a_reply_shows_as_it_comes_and_stop_cancels_it(page, server):
     assert whole["text"].startswith(reply.text_content())
 
 
+@pytest.mark.soak
 def test_many_adapters_by_keyboard_on_a_narrow_screen(browser, server, world):
     ids = [f"many/{n:02}" for n in range(11)] + ["many/" + "w" * 123]
     for id in ids:

@@ -15,10 +15,11 @@ from tests.support.models.tiny import make_adapter
 from tests.support.server.registry_rig import refused, sweep_all, tree, until
 
 pytestmark = pytest.mark.anyio
-ROUNDS, WARM_UP, WORKERS = 10_000, 400, 8
+WORKERS = 8
 
 
-async def test_ten_thousand_rounds_leave_nothing_behind(rig, model_folder, tmp_path):
+@pytest.mark.parametrize(("warm_up", "rounds"), [(100, 200), pytest.param(400, 10_000, marks=pytest.mark.soak)])
+async def test_many_rounds_leave_nothing_behind(rig, model_folder, tmp_path, warm_up, rounds):
     small = make_adapter(model_folder, tmp_path / "small", r=1, target_modules=["k_proj"], layers_to_transform=[0])
     weights, rng = (small / "adapter_model.safetensors").read_bytes(), random.Random(0)
 
@@ -64,8 +65,8 @@ async def test_ten_thousand_rounds_leave_nothing_behind(rig, model_folder, tmp_p
         return [(process, process.num_fds(), process.memory_info().rss) for process in processes]
 
     async with rig.registry(tmp_path / "store", sweep_after=1.0) as registry:
-        before = await run(registry, range(WARM_UP))
-        after = await run(registry, range(WARM_UP, WARM_UP + ROUNDS))
+        before = await run(registry, range(warm_up))
+        after = await run(registry, range(warm_up, warm_up + rounds))
         for (_, _, memory), (_, _, later) in zip(before, after, strict=True):
             assert later - memory < 16 << 20
         # Other tests' idle connections may have closed, and the sweeper may have a folder open for a moment.

@@ -9,22 +9,21 @@ import pytest
 from tests.support.server.registry_rig import PROMPT, variant
 from tests.support.server.serving import ADMIN_KEY, wait_until
 
-SWAPS = 1000
-
 
 def problem(reply):
     assert reply.headers["content-type"].startswith("application/problem+json"), reply.text
     return reply.status_code, reply.json()["code"]
 
 
-def test_a_thousand_swaps_under_streaming_load(replicas, adapters, scores, tmp_path):
+@pytest.mark.parametrize("swaps", [50, pytest.param(1000, marks=pytest.mark.soak)])
+def test_swaps_under_streaming_load(replicas, adapters, scores, tmp_path, swaps):
     """Version v has the weights of adapters[v % 8], yet bytes of its own, so each is packed and loaded anew."""
-    answered, stop = 0, threading.Event()
+    name, answered, stop = f"swap-{swaps}", 0, threading.Event()
 
     def ask(server, tokens):
         at_least = answered
         events = server.stream(
-            input_ids=PROMPT, adapter_id="swap", max_new_tokens=tokens, temperature=0, ignore_eos=True, logprobs=True
+            input_ids=PROMPT, adapter_id=name, max_new_tokens=tokens, temperature=0, ignore_eos=True, logprobs=True
         )
         version = events[-1]["adapter"]["version"]
         assert version >= at_least
@@ -45,14 +44,14 @@ def test_a_thousand_swaps_under_streaming_load(replicas, adapters, scores, tmp_p
         with (folder / "adapter_config.json").open("a") as config:
             config.write(" " * version)
         wake[replicas[version % 2].url].set()
-        assert replicas[version // 3 % 2].add("swap", folder)["version"] == version
+        assert replicas[version // 3 % 2].add(name, folder)["version"] == version
 
     continuations, wake = {}, {server.url: threading.Event() for server in replicas}
     swap(answered := 1)
     with ThreadPoolExecutor() as threads:
         loads = [threads.submit(load, server) for server in replicas]
         try:
-            for version in range(2, SWAPS + 2):
+            for version in range(2, swaps + 2):
                 swap(version)
                 answered = version
                 if version % 10 == 0:
@@ -61,7 +60,7 @@ def test_a_thousand_swaps_under_streaming_load(replicas, adapters, scores, tmp_p
             stop.set()
             for event in wake.values():
                 event.set()
-    assert all(len(load.result()) > 20 for load in loads)
+    assert all(len(load.result()) > swaps // 50 for load in loads)
 
 
 def test_an_adapters_life_over_http(replicas, adapters):

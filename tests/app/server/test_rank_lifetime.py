@@ -24,7 +24,7 @@ def follower_pids(server):
 @pytest.mark.parametrize(
     ("ranks", "victim", "sent", "cause"),
     [
-        (2, 1, signal.SIGKILL, "Rank 1 was killed"),
+        pytest.param(2, 1, signal.SIGKILL, "Rank 1 was killed", marks=pytest.mark.soak),
         pytest.param(4, 2, signal.SIGTERM, "Rank 2 exited on signal 15", marks=ON_REQUEST),
         pytest.param(2, 0, signal.SIGKILL, "The engine was killed", marks=ON_REQUEST),
         pytest.param(2, 1, signal.SIGSTOP, "--engine-timeout", marks=ON_REQUEST),

@@ -148,6 +148,7 @@ def test_other_settings_are_refused_by_name(with_settings, settings):
     assert [name for name in settings if name not in reply.text] == []
 
 
+@pytest.mark.soak
 def test_the_bases_settings_hold_for_its_adapters_and_for_guesses(world, tmp_path):
     settings = {"suppress_tokens": [70], "sequence_bias": [[[70], 60.0], [[71], 50.0], [[72], 30.0]]}
     settings |= {"bad_words_ids": [[71] * 4], "eos_token_id": EOS}

@@ -52,6 +52,7 @@ def test_alora_shares_the_bases_latents_unless_it_is_on_the_absorbed_projection(
         read_adapter(absorbed, Checkpoint(model))
 
 
+@pytest.mark.soak
 def test_block_fp8_as_it_is_published_through_the_server(tmp_path):
     """With short last blocks, a layer for drafting, and a config that names code of its own."""
     widths = {"hidden_size": 160, "q_lora_rank": 144, "moe_intermediate_size": 144, "v_head_dim": 40}

@@ -107,6 +107,7 @@ def test_padded_heads(tmp_path, monkeypatch):
     assert error(generate(make_family(tmp_path, "phi3")), load_oracle(tmp_path)) < 1e-4
 
 
+@pytest.mark.soak
 def test_gemma_3_with_a_vision_tower_is_served_as_text(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = AutoConfig.for_model(

@@ -128,6 +128,7 @@ def multimodal(root):
     return model, {"whole": whole.eval(), "text": load_oracle(model, text)}
 
 
+@pytest.mark.soak
 def test_a_multimodal_checkpoint_over_http(tmp_path):
     (model, oracles), ids = multimodal(tmp_path), list(range(5, 95))
     with serve(model) as server:

@@ -36,6 +36,7 @@ def test_any_pieces_give_the_plain_softmax(seed, monkeypatch):
         torch.testing.assert_close(ours, torch.einsum("hk,khw->hw", weights, values))
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads the peak memory from /proc")
 def test_choices_that_share_a_long_prompt_stay_within_the_working_memory(tmp_path):
     """A copy of the prompt's keys and values for each choice would take 1.5 GiB."""

@@ -13,6 +13,7 @@ from tests.support.server.serving import serve, wait_until
 PRIVATE = "unshare", "--user", "--map-root-user", "--mount"
 
 
+@pytest.mark.soak
 def test_no_one_can_fill_the_disk_for_the_others(model_folder, adapters, scores, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     mounted = *PRIVATE, "sh", "-c", 'mount -t tmpfs -o size=8m none "$0" && exec "$@"', str(disk)

@@ -53,6 +53,7 @@ def score(model_folder, source):
     return score
 
 
+@pytest.mark.soak
 def test_an_old_store_opens_whole_and_no_restart_undoes_a_change(old_store, model_folder, source, score, tmp_path):
     def start(store, **changed):
         named = dict.fromkeys(["flagged", "dropped", "a", "b", "c"], 1) | changed
