@@ -153,11 +153,11 @@ class Channel(Generic[In, Out]):
 
 
 def encode_extra(value: object) -> object:
-    """The types that messages may hold beside msgspec's own: paths, which need not be UTF-8, and arrays."""
+    """The types that messages may hold beside msgspec's own: paths, which need not be UTF-8, and int32 arrays."""
     if isinstance(value, Path):
         return os.fsencode(value)
-    if isinstance(value, array):
-        return value.typecode, memoryview(value).cast("B")
+    if isinstance(value, array) and value.typecode == "i":
+        return value.tobytes()
     raise NotImplementedError(f"A message cannot hold a {type(value).__name__}.")
 
 
@@ -165,5 +165,5 @@ def decode_extra(kind: type, value: Any) -> object:
     if kind is Path:
         return Path(os.fsdecode(value))
     if kind is array:
-        return array(*value)
+        return array("i", value)  # from its bytes, or from a list that was sent in its place
     raise NotImplementedError(f"A message cannot hold a {kind.__name__}.")

@@ -1,7 +1,10 @@
-"""What every process needs at its start: a way to refuse it, and a way to keep it quick."""
+"""What every process needs at its start: a way to refuse it, and ways to keep it quick."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class CannotStart(Exception):
@@ -13,3 +16,24 @@ def keep_torch_out() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+@contextmanager
+def torch_kept_out() -> Iterator[None]:
+    """For a process that needs torch, but not in transformers. That must be first imported inside the block."""
+    keep_torch_out()
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """For slow imports. What they make stays for good, so collections during them, or later, would walk it in vain."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -10,7 +10,7 @@ import structlog
 from loramux.app.common.child_process import Parent
 from loramux.app.common.logs import configure_logging
 from loramux.app.common.messages import Command, EngineSettings, Event, Failed
-from loramux.app.common.startup import keep_torch_out
+from loramux.app.common.startup import gc_paused, torch_kept_out
 
 log = structlog.get_logger()
 
@@ -27,20 +27,19 @@ def main() -> NoReturn:
     explained: tuple[type[Exception], ...] = ()  # those whose message names the cause and the remedy
     workers = None
     try:
-        # These take seconds, during which the parent may end, and they can fail.
-        from loramux.app.engine.distributed.workers import Workers, check_ranks
-        from loramux.base_model.config import ModelRejected
-        from loramux.base_model.loader.hf_config import read_config
+        with gc_paused():  # these imports take seconds, during which the parent may end, and they can fail
+            from loramux.app.engine.distributed.workers import Workers, check_ranks
+            from loramux.base_model.config import ModelRejected
+            from loramux.base_model.loader.hf_config import read_config
 
-        explained = (ModelRejected,)
-        keep_torch_out()  # transformers is needed only for the config, and with torch it imports much else
-        check_ranks(settings, read_config(Path(settings.model_folder)))
-        if settings.tensor_parallel > 1:
-            workers = Workers(settings, arena_fd, fail)
-            log.info("ranks started", pids=[each.pid for each in workers.processes])
-        del sys.modules["torch"]
-        from loramux.app.engine import process
-        from loramux.app.engine.runner.host_memory import PageLockFailed
+            explained = (ModelRejected,)
+            with torch_kept_out():
+                check_ranks(settings, read_config(Path(settings.model_folder)))
+            if settings.tensor_parallel > 1:
+                workers = Workers(settings, arena_fd, fail)
+                log.info("ranks started", pids=[each.process.pid for each in workers.children])
+            from loramux.app.engine import process
+            from loramux.app.engine.runner.host_memory import PageLockFailed
 
         explained = ModelRejected, PageLockFailed
         log.info("engine imported", seconds=round(time.perf_counter() - started, 1))

@@ -2,10 +2,16 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from loramux.app.common.messages import PAGE_SIZE as PAGE_SIZE
 from loramux.app.common.messages import PlacedImage
+
+if TYPE_CHECKING:
+    PageIds = array[int]
+    TokenIds = Sequence[int]
+else:  # spans are sent to the other ranks, and msgspec reads their annotations
+    PageIds = TokenIds = array
 
 
 class SpanState(NamedTuple):
@@ -24,12 +30,12 @@ NO_STATE = SpanState()
 class Span(NamedTuple):
     """A run of one sequence's tokens in a step. Positions before `start` are in its pages already."""
 
-    tokens: Sequence[int] | None  # None: the one token in `ModelRunner.last_tokens`, which the host has not seen yet
+    tokens: TokenIds | None  # None: the one token in `ModelRunner.last_tokens`, which the host has not seen yet
     start: int
     length: int
     wanted: int  # how many of its last rows' hidden states to return
-    pages: "array[int]"  # of type "i", covering at least start + length positions. Page 0 is never given out
-    window_pages: "array[int]"  # as `pages`, but those before the window of `start` are no longer its own
+    pages: PageIds  # of type "i", covering at least start + length positions. Page 0 is never given out
+    window_pages: PageIds  # as `pages`, but those before the window of `start` are no longer its own
     state: SpanState = NO_STATE
     request_slot: int = 0  # below `max_running`
     adapter: str | None = None  # the key of an adapter that is on the device

@@ -1,5 +1,7 @@
 """What the driver tells every worker, in one order for all. Needs no torch."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from loramux.app.common.messages import EngineSettings
@@ -10,6 +12,13 @@ from loramux.lora.memory.adapter_cache import AdapterOp
 GPU_UNIT = 16  # the kernels take widths that are multiples of this
 
 
+class WorkerArguments(NamedTuple):
+    settings: EngineSettings
+    rank: int
+    folder: str  # where the ranks find each other
+    arena_fd: int
+
+
 class LoadModel(Struct, tag=True):
     settings: EngineSettings
 
@@ -18,8 +27,9 @@ class Execute(Struct, tag=True):
     spans: list[Span]
 
 
-# A LoadAdapter is answered with None, once the worker no longer reads the adapter in the host arena.
 Order = LoadModel | AdapterOp | Execute
+# None answers a LoadAdapter, once the worker no longer reads it in the host arena. A text says why the worker ends.
+WorkerReply = str | None
 
 
 def split_of(settings: EngineSettings) -> ParallelConfig:

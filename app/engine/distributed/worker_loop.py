@@ -1,15 +1,14 @@
 """A worker's loop. It loads and runs what it is told to, and decides nothing."""
 
 import gc
-from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
+from loramux.app.common.child_process import Parent
 from loramux.app.engine.distributed.data_parallel import make_runner
-from loramux.app.engine.distributed.orders import Execute, LoadModel, Order
+from loramux.app.engine.distributed.orders import Execute, LoadModel, Order, WorkerReply
 from loramux.app.engine.distributed.tensor_parallel import TensorParallelRunner
 from loramux.app.engine.span import Span
 from loramux.lora.memory.adapter_cache import LoadAdapter
@@ -17,23 +16,23 @@ from loramux.lora.memory.adapter_cache import LoadAdapter
 POLL = 0.001  # seconds between looks at the adapters' copies, while there are some and no orders
 
 
-def follow(orders: SimpleQueue[Order], host: Tensor, answer: Callable[[], None]) -> NoReturn:
-    order = orders.get()
+def follow(driver: Parent[Order, WorkerReply], host: Tensor) -> NoReturn:
+    order = driver.receive()
     while True:
         assert isinstance(order, LoadModel)
         runner = make_runner(order.settings, host)
         gc.freeze()
-        order = _serve(runner, orders, answer)
+        order = _serve(runner, driver)
 
 
 @torch.inference_mode()
-def _serve(runner: TensorParallelRunner, orders: SimpleQueue[Order], answer: Callable[[], None]) -> LoadModel:
+def _serve(runner: TensorParallelRunner, driver: Parent[Order, WorkerReply]) -> LoadModel:
     pool = runner.pool
     while True:
         pool.advance()
         try:
-            order = orders.get(timeout=POLL if pool.copying else None)
-        except Empty:
+            order = driver.receive(timeout=POLL if pool.copying else None)
+        except TimeoutError:
             continue
         match order:
             case Execute(spans):
@@ -43,7 +42,7 @@ def _serve(runner: TensorParallelRunner, orders: SimpleQueue[Order], answer: Cal
             case _:
                 pool.apply([order])
                 if isinstance(order, LoadAdapter):
-                    pool.cutter.submit(answer)
+                    pool.cutter.submit(driver.send, None)
 
 
 def _run(runner: TensorParallelRunner, spans: list[Span]) -> None:

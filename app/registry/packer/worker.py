@@ -5,6 +5,7 @@ import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -27,7 +28,7 @@ TOUCHERS, TOUCH_BYTES = 4, 8 << 20
 
 
 class JobRunner:
-    """Runs the packer's jobs against the base model's checkpoint. Any thread may call it."""
+    """Runs the packer's jobs against the base model's checkpoint."""
 
     def __init__(self, settings: EngineSettings, base_name: str, arena_fd: int) -> None:
         self._checkpoint = Checkpoint(Path(settings.model_folder), settings.quantize)
@@ -38,7 +39,13 @@ class JobRunner:
         self._kept: dict[Path, SavedAdapter] = {}
         self._touchers = ThreadPoolExecutor(TOUCHERS)
 
-    def answer(self, job: Job) -> JobResult:
+    def serve(self, api: Parent[Job, JobResult]) -> NoReturn:
+        sys.setswitchinterval(0.0005)  # a job takes the GIL back after each of thousands of short torch calls
+        threads = ThreadPoolExecutor(THREADS)
+        while True:
+            threads.submit(lambda job: api.send(self._answer(job)), api.receive())
+
+    def _answer(self, job: Job) -> JobResult:
         try:
             return JobResult(job.id, self._do(job))
         except Problem as problem:
@@ -89,15 +96,3 @@ class JobRunner:
             return mix_adapters(opened, self._checkpoint, self._max_rank)
         except AdapterRejected as error:  # each of them is served by itself
             raise Problem("adapters_do_not_mix", str(error)) from error
-
-
-def work(api: Parent[Job, JobResult]) -> None:
-    """Returns only if the base cannot be served, which the engine reports."""
-    sys.setswitchinterval(0.0005)  # a job takes the GIL back after each of thousands of short torch calls
-    try:
-        runner = JobRunner(*api.arguments)
-    except ModelRejected:
-        return
-    threads = ThreadPoolExecutor(THREADS)
-    while True:
-        threads.submit(lambda job: api.send(runner.answer(job)), api.receive())

@@ -41,8 +41,8 @@ def group_of(size, model_folder):
         yield Group(size, arena, workers)
         distributed.destroy_process_group()
     finally:
-        for process in workers.processes:
-            process.kill()
-            process.wait()
+        for child in workers.children:
+            child.process.kill()
+            child.process.wait()
         workers.await_loss()
         os.close(arena)
