@@ -23,7 +23,7 @@ def create_app(service: Service) -> AccessLog:
 
     async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
         access, context = handler.opt.get("access"), current_context.get()
-        connection.scope["state"]["caller"] = context.caller = caller = keys.identify(connection, access)
+        context.caller = caller = keys.identify(connection, access)
         if caller is not NOBODY:
             connection.scope["state"]["peer"].caller = caller
         context.uses_model = access is None and connection.scope.get("method") == "POST"

@@ -1,9 +1,6 @@
 """Who sends a request: what a key may use and change, and how much."""
 
 from dataclasses import dataclass
-from typing import Any
-
-from litestar.connection import ASGIConnection
 
 from loramux.app.common.keys import Key
 from loramux.app.registry.scope import Scope
@@ -44,9 +41,3 @@ def caller_of(name: str, key: Key) -> Caller:
         pin=sees_all if key.pin is None else key.pin,
         max_store_bytes=key.max_store_bytes,
     )
-
-
-def caller(connection: ASGIConnection[Any, Any, Any, Any]) -> Caller:
-    """The guard has put it there."""
-    found: Caller = connection.scope["state"]["caller"]
-    return found

@@ -67,7 +67,7 @@ class AccessLog:
             "outcome": context.outcome,
             "ms": since(context, time.monotonic()),
         }
-        if context.caller and context.caller.name:
+        if context.caller.name:
             line["caller"] = context.caller.name
         named = [context.changed] if context.changed else [id for asked in context.requests for id, _ in asked.adapters]
         if generation := context.generation:

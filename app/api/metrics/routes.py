@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from litestar import Request, Response, Router, get, route
+from litestar import Response, Router, get, route
 from msgspec import Struct
 from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
 
 from loramux.app.api.auth.access import METRICS, NOBODY, OPEN
-from loramux.app.api.auth.callers import caller
 from loramux.app.api.metrics.gauges import gateway_metrics, replica_metrics
 from loramux.app.api.metrics.usage import UsageMetrics
+from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.service import Service
 
 EXPOSITION = "text/plain; version=0.0.4"
@@ -78,9 +78,9 @@ def monitoring_router(service: Service, usage: UsageMetrics) -> Router:
         return {"status": "ready"}
 
     @get("/status")
-    async def status(request: Request[Any, Any, Any]) -> Status | OwnStatus:
+    async def status() -> Status | OwnStatus:
         """The model, and how busy this replica is."""
-        asking = caller(request)
+        asking = current_context.get().caller
         usage.catch_up(service.open_requests)
         counted = list(usage.totals.values()) if asking.sees_all else [usage.totals[asking]]
         own: dict[str, Any] = {
@@ -117,9 +117,9 @@ def monitoring_router(service: Service, usage: UsageMetrics) -> Router:
         )
 
     @get("/metrics", opt=METRICS, media_type="text/plain")
-    async def metrics(request: Request[Any, Any, Any]) -> Response[str]:
+    async def metrics() -> Response[str]:
         """Prometheus metrics. With --gateway-metrics and no key, only the gauges that a gateway routes by."""
-        if caller(request) is NOBODY:
+        if current_context.get().caller is NOBODY:
             return Response(render(gateway_metrics(service)), media_type=EXPOSITION)
         async with rendering:  # thousands of samples take too long for the event loop
             usage.catch_up(service.open_requests)

@@ -67,7 +67,7 @@ class UsageMetrics:
     def end(self, context: RequestContext, route: str) -> None:
         self._replies.labels(route, context.status).inc()
         caller, generation = context.caller, context.generation
-        if not (caller and context.uses_model):
+        if not context.uses_model:
             return
         self._count_tokens(context)
         self.totals[caller].requests += 1
@@ -84,7 +84,7 @@ class UsageMetrics:
                 between.labels(*labels).observe(((context.generated or now) - generation.first_output) / gaps)
 
     def _count_tokens(self, context: RequestContext) -> None:
-        if not (context.caller and context.generation):
+        if not context.generation:
             return
         totals = self.totals[context.caller]
         for choice in context.generation.choices:

@@ -10,7 +10,6 @@ from litestar.params import Parameter
 from msgspec import Meta, Struct
 
 from loramux.app.api.auth.access import ADMIN
-from loramux.app.api.auth.callers import caller
 from loramux.app.api.http.body import AnyRequest, client_timeout, path_after, read_json
 from loramux.app.api.http.schema import documented
 from loramux.app.api.serving.service import Service
@@ -64,8 +63,7 @@ def admin_router(service: Service) -> Router:
     settings = service.settings
 
     async def change(request: AnyRequest) -> tuple[AdapterRecord, bool]:
-        id, if_match = path_after(request, "/adapters/"), _if_match(request)
-        adapters = service.adapters(caller(request))
+        id, if_match, adapters = path_after(request, "/adapters/"), _if_match(request), service.adapters()
         (media_type, options), create_only = request.content_type, _create_only(request)
         if media_type.lower() == "multipart/form-data":
             if (request.content_length or 0) > settings.max_adapter_bytes + FRAMING:
@@ -91,24 +89,23 @@ def admin_router(service: Service) -> Router:
 
     @get("/")
     async def list_adapters(
-        request: AnyRequest,
         prefix: Annotated[str, Parameter(max_length=128)] = "",
         cursor: Annotated[str, Parameter(max_length=128)] = "",
         limit: Annotated[int, Parameter(ge=1, le=MAX_PAGE)] = 100,
     ) -> AdapterPage:
         """List adapters in order of id. Pass `next` as `cursor` for the following page."""
-        return await service.adapters(caller(request)).page(prefix, cursor, limit)
+        return await service.adapters().page(prefix, cursor, limit)
 
     @get("/{id:path}")
     async def get_adapter(request: AnyRequest, id: str) -> Response[AdapterDetail]:
         """Show ID or ID@VERSION, with the versions that are kept and the replicas that hold them."""
-        detail = await service.adapters(caller(request)).describe(path_after(request, "/adapters/"))
+        detail = await service.adapters().describe(path_after(request, "/adapters/"))
         return Response(detail, headers={"ETag": f'"{detail.version}"'})
 
     @delete("/{id:path}")
     async def delete_adapter(request: AnyRequest, id: str) -> None:
         """Delete every version. Running requests finish."""
-        await service.adapters(caller(request)).delete(path_after(request, "/adapters/"), _if_match(request))
+        await service.adapters().delete(path_after(request, "/adapters/"), _if_match(request))
 
     return Router(
         "/admin/adapters", route_handlers=[put_adapter, list_adapters, get_adapter, delete_adapter], opt=ADMIN

@@ -4,7 +4,6 @@ from litestar import Router, post
 from litestar.types import ASGIApp
 from msgspec import Raw
 
-from loramux.app.api.auth.callers import caller
 from loramux.app.api.http.body import AnyRequest, decode_json, read_body
 from loramux.app.api.http.errors import answer_as
 from loramux.app.api.http.reply import reply
@@ -46,7 +45,7 @@ def protocol_routers(service: Service) -> list[Router]:
                 answer_as(request, tgi_errors.error_body)
                 return await tgi_routes.generate(service, request, content)
         body = decode_json(content, GenerateBody)
-        generation = await service.generate([translate(body, service.settings)], caller(request))
+        generation = await service.generate([translate(body, service.settings)])
         return await reply(NativeWriter(generation, body), bool(body.stream), request.receive)
 
     return [

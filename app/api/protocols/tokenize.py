@@ -9,7 +9,6 @@ from typing import Any, cast
 from litestar import Router, post
 from msgspec import Raw, Struct
 
-from loramux.app.api.auth.callers import Caller, caller
 from loramux.app.api.http.body import AnyRequest, decode_json, read_body, read_json
 from loramux.app.api.http.errors import answer_as, errors_as
 from loramux.app.api.http.schema import documented
@@ -112,24 +111,20 @@ def tokens_router(service: Service) -> Router:
     settings, base = service.settings, service.settings.served_model_name
 
     @asynccontextmanager
-    async def admitted(who: Caller, adapters: list[tuple[str, float]]) -> AsyncIterator[tuple[ModelTokenizer, int]]:
+    async def admitted(adapters: list[tuple[str, float]]) -> AsyncIterator[tuple[ModelTokenizer, int]]:
         """The tokenizer, and the most tokens. It counts as a request against the queue and the caller's limits."""
-        with service.admission.admit(who, [GenerationRequest(input=[], adapters=adapters, options=Options())]):
+        with service.admission.admit([GenerationRequest(input=[], adapters=adapters, options=Options())]):
             with ExitStack() as held:
-                _, tokenizer = await service.hold(adapters, who, held)
+                _, tokenizer = await service.hold(adapters, held)
             yield tokenizer, CONTEXTS * service.max_context
 
     async def tokenize_as_tgi(request: AnyRequest, content: bytes) -> list[PlacedToken]:
         answer_as(request, tgi.error_body)
         with tgi.tgi_statuses():
             body = decode_json(content, TGITokenizeBody)
-            async with admitted(caller(request), (body.parameters or Parameters()).adapters(base)) as (
-                tokenizer,
-                limit,
-            ):
-                return await tokenizer.run(
-                    partial(place, body.inputs, body.add_special_tokens is not False, tokenizer, limit)
-                )
+            special, parameters = body.add_special_tokens is not False, body.parameters or Parameters()
+            async with admitted(parameters.adapters(base)) as (tokenizer, limit):
+                return await tokenizer.run(partial(place, body.inputs, special, tokenizer, limit))
 
     shapes = documented([TokenizeBody, TGITokenizeBody], errors=[tgi.TGIError])
 
@@ -145,18 +140,16 @@ def tokens_router(service: Service) -> Router:
             raise invalid("Give exactly one of `prompt` and `messages`.")
         if body.messages and body.add_special_tokens:
             raise invalid("A chat's template writes its own special tokens. Remove `add_special_tokens`.")
-        prompt: Any = body.prompt
+        prompt, special = cast("Any", body.prompt), body.add_special_tokens is not False
         input: Any = body.chat(body.messages, settings) if body.messages else batch(prompt, "prompt", settings)
         rows: Any
         with openai_codes():
-            async with admitted(caller(request), body.adapters(base)) as (tokenizer, limit):
+            async with admitted(body.adapters(base)) as (tokenizer, limit):
                 if isinstance(input, Chat):
                     rows = [(await service.prompts.encode_chat(input, tokenizer, limit)).ids]
                     check_size(len(rows[0]), limit)
                 else:
-                    rows = await tokenizer.run(
-                        partial(tokenize, input, body.add_special_tokens is not False, tokenizer, limit)
-                    )
+                    rows = await tokenizer.run(partial(tokenize, input, special, tokenizer, limit))
                 names: Any = await asyncio.to_thread(token_names, rows, tokenizer) if body.return_token_strs else None
         if isinstance(body.prompt, list):
             return Tokenized(list(map(len, rows)), service.max_context, rows, names)
@@ -168,7 +161,7 @@ def tokens_router(service: Service) -> Router:
         body = await read_json(request, DetokenizeBody, settings)
         rows: Any = batch(cast("Any", body.tokens), "tokens", settings) if body.tokens else [[]]
         with openai_codes():
-            async with admitted(caller(request), body.adapters(base)) as (tokenizer, limit):
+            async with admitted(body.adapters(base)) as (tokenizer, limit):
                 prompts, texts = await asyncio.to_thread(detokenize, rows, body.skip_special_tokens, tokenizer, limit)
         listed = body.tokens and isinstance(body.tokens[0], list)
         return Detokenized(prompts, texts) if listed else Detokenized(prompts[0], texts[0])

@@ -4,7 +4,6 @@ from litestar import MediaType, Router, post
 from msgspec import Struct
 
 from loramux.app.api.auth.access import ADMIN
-from loramux.app.api.auth.callers import caller
 from loramux.app.api.http.body import AnyRequest, read_json
 from loramux.app.api.http.errors import errors_as, status_of
 from loramux.app.api.http.schema import documented
@@ -51,14 +50,14 @@ def vllm_router(service: Service) -> Router:
     async def vllm_load(request: AnyRequest) -> str:
         """vLLM's way to register an adapter. Loading a name again makes its next version."""
         body = await read_json(request, VLLMLoadBody, service.settings)
-        record = await service.adapters(caller(request)).load(body.lora_name, body.lora_path)
+        record = await service.adapters().load(body.lora_name, body.lora_path)
         return f"Success: LoRA adapter '{record.id}' added successfully."
 
     @post("/unload_lora_adapter", status_code=200, media_type=MediaType.TEXT, opt=documented([VLLMUnloadBody]))
     async def vllm_unload(request: AnyRequest) -> str:
         """vLLM's way to stop serving an adapter. Versions that came by PUT stay in the store."""
         body = await read_json(request, VLLMUnloadBody, service.settings)
-        await service.adapters(caller(request)).unload(body.lora_name)
+        await service.adapters().unload(body.lora_name)
         return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
     return Router("/v1", route_handlers=[vllm_load, vllm_unload], opt=ADMIN | errors_as(error_body))

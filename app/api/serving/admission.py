@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -35,26 +35,29 @@ class Admission:
         return max(0, self.sequences - self._engine.load.running)
 
     @contextmanager
-    def admit(self, caller: Caller, requests: list[GenerationRequest]) -> Iterator[Ticket]:
-        context, quota = current_context.get(), self.quota(caller)
-        context.requests = requests
-        count = sum(request.sequences for request in requests)
-        self._check_room(caller.tenant)
+    def admit(self, requests: list[GenerationRequest]) -> Iterator[Callable[[], None]]:
+        """Yields a function to call for each sequence that the engine ends."""
+        context = current_context.get()
+        context.requests, tenant, quota = requests, context.caller.tenant, self.quota(context.caller)
+        unended = sum(request.sequences for request in requests)
+        self._check_room(tenant)
         quota.tokens.check()
-        quota.enter(ticket := Ticket(context, count))
-        self.sequences += count
-        self._add_places(caller.tenant, places := -(-count // PLACE))
+        quota.enter(ticket := Ticket(context, unended))
+        self.sequences += unended
+        self._add_places(tenant, places := -(-unended // PLACE))
+
+        def end_sequence() -> None:
+            nonlocal unended
+            unended -= 1
+            self.sequences -= 1
+
         try:
-            yield ticket
+            yield end_sequence
         finally:
-            self.sequences -= ticket.unended
-            self._add_places(caller.tenant, -places)
+            self.sequences -= unended
+            self._add_places(tenant, -places)
             context.generated = time.monotonic()
             asyncio.get_running_loop().call_soon(quota.leave, ticket)  # once its last token has been folded in
-
-    def end_sequence(self, ticket: Ticket) -> None:
-        ticket.unended -= 1
-        self.sequences -= 1
 
     @contextmanager
     def admit_change(self, caller: Caller) -> Iterator[None]:

@@ -4,6 +4,7 @@ import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from loramux.app.api.auth.access import NOBODY
 from loramux.app.api.auth.callers import Caller
 from loramux.app.api.serving.buffers import Buffers
 from loramux.app.api.serving.choice import Choice
@@ -20,7 +21,7 @@ class RequestContext:
     id: str
     buffers: Buffers
     started: float = field(default_factory=time.monotonic)
-    caller: Caller | None = None
+    caller: Caller = NOBODY  # until the guard has checked its key
     uses_model: bool = False  # its route generates, embeds or tokenizes
     body_bytes: int = 0  # those that count against --max-buffered-bytes until it ends
     containers: int = 0  # JSON's arrays and objects, in the body and in its strings that hold JSON
@@ -33,13 +34,11 @@ class RequestContext:
     status: int = 0
 
     def hold(self, size: int) -> None:
-        assert self.caller
         self.buffers.take(self.caller, size)
         self.body_bytes += size
 
     def release(self) -> None:
-        if self.caller:
-            self.buffers.give(self.caller, self.body_bytes)
+        self.buffers.give(self.caller, self.body_bytes)
 
     @property
     def outcome(self) -> str:

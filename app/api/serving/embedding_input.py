@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loramux.app.api.serving.pooling import Pooling
+from loramux.app.api.serving.pooling import PoolingParams
 from loramux.app.api.serving.truncation import Truncation
 from loramux.app.common.errors import invalid, not_supported
 from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
@@ -20,8 +20,8 @@ FILLERS = "0", "1 2 3 4"  # what a template writes after both is what it writes 
 
 
 def prepare_embedding(
-    input: str | list[int], asked: Pooling, special_tokens: bool, tokenizer: ModelTokenizer, max_context: int
-) -> tuple[list[int], Pooling]:
+    input: str | list[int], asked: PoolingParams, special_tokens: bool, tokenizer: ModelTokenizer, max_context: int
+) -> tuple[list[int], PoolingParams]:
     """This blocks. Token ids are taken as they are, with no prompt or template."""
     model = _sentence_model(tokenizer, asked)
     width = model.width if model else tokenizer.model_hidden_size
@@ -62,7 +62,7 @@ def prepare_embedding(
     return ids, _with_defaults(asked, model, start, len(ids))
 
 
-def _sentence_model(tokenizer: ModelTokenizer, asked: Pooling) -> SentenceModel | None:
+def _sentence_model(tokenizer: ModelTokenizer, asked: PoolingParams) -> SentenceModel | None:
     if not isinstance(tokenizer.sentence_model, ValueError):
         return tokenizer.sentence_model
     if asked.method is None:
@@ -95,7 +95,7 @@ def _ending(chat_ids: Callable[[str], list[int]]) -> list[int]:
     return shared[::-1] if len(shared) < min(len(short), len(long)) else []
 
 
-def _with_defaults(asked: Pooling, model: SentenceModel, start: int, length: int) -> Pooling:
+def _with_defaults(asked: PoolingParams, model: SentenceModel, start: int, length: int) -> PoolingParams:
     """The saved `truncate_dim` cuts a vector after its Normalize module, so the result is shorter than 1."""
     by_root = asked.method is None and model.pooling_mode == "mean_sqrt_len_tokens"
     return replace(

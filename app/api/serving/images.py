@@ -110,7 +110,6 @@ def _check_places(chat: Chat, places: int, token: str) -> None:
 def _hold_memory(size: int) -> None:
     """A small file can hold many pixels, so those count with the bodies of open requests."""
     context = current_context.get()
-    assert context.caller
     if size > (room := context.buffers.most(context.caller) - context.body_bytes):
         detail = f"Decoded, the images take {size:,} bytes, and the request has room for {room:,}."
         raise Problem("image_too_large", f"{detail} Send fewer or smaller ones, or raise --max-buffered-bytes.")

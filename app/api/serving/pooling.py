@@ -9,7 +9,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.tokenizer.sentence_layers import Layer, Vector, normalize
 
 
-class Pooling(Struct, kw_only=True):
+class PoolingParams(Struct, kw_only=True):
     """How to make one vector of a prompt. None is the model's default."""
 
     method: Literal["last", "mean"] | None = None
@@ -26,7 +26,7 @@ class Pooling(Struct, kw_only=True):
     truncate_dim: int | None = None  # only so many of the first are kept, after normalizing
 
 
-def shape_embedding(pooled: Vector, pooling: Pooling) -> Vector:
+def shape_embedding(pooled: Vector, pooling: PoolingParams) -> Vector:
     with np.errstate(all="ignore"):
         vector = pooled * np.float32(pooling.scale)
         for layer in pooling.layers:

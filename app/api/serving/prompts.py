@@ -6,10 +6,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from loramux.app.api.auth.callers import Caller
 from loramux.app.api.limits import check_ids, check_total
 from loramux.app.api.serving.choice import Prompt
 from loramux.app.api.serving.constraints import resolve_grammar
+from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.embedding_input import prepare_embedding
 from loramux.app.api.serving.images import Images, ModelInput
 from loramux.app.api.serving.request import Chat, GenerationRequest
@@ -29,39 +29,34 @@ INLINE_CHARACTERS = 512  # tokenizing up to this many costs about as much as a t
 class Prompts:
     """Prepares requests for the engine: it renders, tokenizes and checks them."""
 
-    def __init__(self, settings: Settings, base_vocab: int, images: Images) -> None:
-        self._settings, self._base_vocab, self._images = settings, base_vocab, images
+    def __init__(self, settings: Settings, images: Images) -> None:
+        self._settings, self._images = settings, images
+        self.max_context = 0  # known once started
 
     async def prepare(
-        self,
-        request: GenerationRequest,
-        lease: Lease | None,
-        tokenizer: ModelTokenizer,
-        caller: Caller,
-        prompts: int,
-        held: ExitStack,
-        max_context: int,
+        self, request: GenerationRequest, lease: Lease | None, tokenizer: ModelTokenizer, prompts: int, held: ExitStack
     ) -> Prompt:
+        """`prompts` are those of the whole batch."""
         if request.pooling or request.truncation:
-            request = await _as_ids(request, tokenizer, max_context)
-        encoded = await self._tokenize(request, tokenizer, max_context)
+            request = await _as_ids(request, tokenizer, self.max_context)
+        encoded = await self._tokenize(request, tokenizer)
         ids, options, settings = encoded.ids, request.options, self._settings
-        max_new_tokens = fit_context(request, len(ids), tokenizer, max_context)
+        max_new_tokens = fit_context(request, len(ids), tokenizer, self.max_context)
 
-        adapter, start, vocab_size = None, 0, self._base_vocab
+        adapter, start, vocab_size = None, 0, tokenizer.model_vocab_size
         if lease:
             # An aLoRA adapter acts from its last invocation on, and not at all without one.
             match = last_match(ids, lease.invocation_tokens) if lease.invocation_tokens else 0
             if match is not None:
                 adapter, start, vocab_size = lease.adapter, match, lease.vocab_size
         check_ids(ids, "The prompt", vocab_size)
-        check_ids(ids[:start], "The prompt before the adapter's invocation", self._base_vocab)
+        check_ids(ids[:start], "The prompt before the adapter's invocation", tokenizer.model_vocab_size)
         sampling = resolve_sampling(request, len(ids), max_new_tokens, tokenizer, vocab_size, settings)
         turn, answer = None, Constraint(options.json_schema, options.regex)
         if request.turn and isinstance(request.input, Chat):
             turn = resolve_turn(request.turn, answer, request.input, ids, tokenizer, settings)
         grammar = await resolve_grammar(options, turn, tokenizer, vocab_size, prompts, settings)
-        versions, salt = lease.versions if lease else [], caller.cache_salt(options.cache_salt)
+        versions, salt = lease.versions if lease else [], current_context.get().caller.cache_salt(options.cache_salt)
         placed = await self._images.send(encoded.images, salt, held)
         return Prompt(
             request, ids, sampling, tokenizer, vocab_size, versions, adapter, start, salt, grammar, placed, turn
@@ -77,13 +72,13 @@ class Prompts:
 
         return await tokenizer.run(encode, renders=True)
 
-    async def _tokenize(self, request: GenerationRequest, tokenizer: ModelTokenizer, max_context: int) -> ModelInput:
+    async def _tokenize(self, request: GenerationRequest, tokenizer: ModelTokenizer) -> ModelInput:
         input = request.input
         if isinstance(input, list):
             return ModelInput(input)
         if isinstance(input, Chat):
-            return await self.encode_chat(input, tokenizer, max_context)
-        encode = partial(tokenizer.encode, input, max_context, request.add_special_tokens)
+            return await self.encode_chat(input, tokenizer, self.max_context)
+        encode = partial(tokenizer.encode, input, self.max_context, request.add_special_tokens)
         return ModelInput(encode() if _is_quick(input, tokenizer) else await tokenizer.run(encode))
 
 

@@ -22,19 +22,18 @@ class Ticket:
     """A request's place, from its admission until the engine has ended it."""
 
     def __init__(self, context: RequestContext, count: int) -> None:
-        self.context, self._count = context, count
-        self.unended = count  # sequences that the engine has yet to end
+        self._context, self._count = context, count
 
     @property
     def sequences(self) -> int:
         """As the client sees it: one that has its reply may send the next before the engine has seen a Cancel."""
-        generation = self.context.generation
+        generation = self._context.generation
         return self._count if generation is None else 0 if generation.problem else generation.unfinished
 
     @property
     def tokens(self) -> int:
         """A prompt is charged even if the client leaves before its first token, as the engine may have run it."""
-        generation = self.context.generation
+        generation = self._context.generation
         if generation is None:
             return 0
         refused = generation.problem and generation.problem.code in SERVER_FAULTS

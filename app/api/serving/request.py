@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from loramux.app.api.serving.pooling import Pooling
+from loramux.app.api.serving.pooling import PoolingParams
 from loramux.app.api.serving.truncation import Truncation
 from loramux.app.api.tool_parsers.turn import TurnSpec
 from loramux.app.tokenizer.generation_config import GenerationDefaults
@@ -74,7 +74,7 @@ class GenerationRequest(Struct, kw_only=True):
     samples_by_default: bool = False  # even if the model does not say `do_sample`
     truncation: Truncation | None = None  # of a text or of ids
     turn: TurnSpec | None = None  # for a chat whose reply is to be split into reasoning, text and tool calls
-    pooling: Pooling | None = None  # asks for an embedding in place of tokens
+    pooling: PoolingParams | None = None  # asks for an embedding in place of tokens
 
     @property
     def sequences(self) -> int:

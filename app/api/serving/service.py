@@ -4,14 +4,13 @@ import asyncio
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 from loramux.app.api.auth.callers import Caller
 from loramux.app.api.serving.adapters import Adapters
 from loramux.app.api.serving.admission import Admission, check_limits
 from loramux.app.api.serving.buffers import Buffers
 from loramux.app.api.serving.choice import Prompt
-from loramux.app.api.serving.context import RequestContext
+from loramux.app.api.serving.context import RequestContext, current_context
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.images import Images
 from loramux.app.api.serving.prompts import Prompts, check_prompt_logprobs
@@ -29,7 +28,10 @@ SHUTTING_DOWN = Failure("shutting_down", "The server is shutting down. Send the 
 
 
 class Service:
-    """What routes call. It admits requests, holds their adapters' versions, and starts them in the engine."""
+    """What routes call. It admits requests, holds their adapters' versions, and starts them in the engine.
+
+    It acts for the caller of the current request context.
+    """
 
     def __init__(
         self, settings: Settings, engine: EngineClient, registry: Registry, tokenizers: TokenizerGroup
@@ -38,20 +40,23 @@ class Service:
         self.engine = engine
         self.registry = registry
         self.tokenizers = tokenizers
-        self.max_context = 0  # known once started
         self.stopping = False  # open requests finish, and no others start
         self.buffers = Buffers(settings)
         self.images = Images(settings, engine)
-        self.prompts = Prompts(settings, tokenizers.base.model_vocab_size, self.images)
+        self.prompts = Prompts(settings, self.images)
         # One for each key, so that none waits for another's templates and tokenizers.
         self._sandboxes: defaultdict[Caller, Sandbox] = defaultdict(lambda: Sandbox(settings.engine.max_queue_wait))
         self.admission = Admission(settings, engine)
         self.open_requests: set[RequestContext] = set()
 
+    @property
+    def max_context(self) -> int:
+        return self.prompts.max_context
+
     async def start(self) -> None:
         await self.registry.start()
         ready = await self.engine.ready()
-        self.max_context, self.images.sight = ready.max_context, ready.sight
+        self.prompts.max_context, self.images.sight = ready.max_context, ready.sight
 
     def check_alive(self) -> None:
         if self.engine.failure:
@@ -64,14 +69,15 @@ class Service:
         if not self.max_context:
             raise Problem("not_ready", "The model is still loading. Try again once GET /ready answers 200.")
 
-    def adapters(self, caller: Caller) -> Adapters:
-        return Adapters(self.registry, self.admission, caller)
+    def adapters(self) -> Adapters:
+        return Adapters(self.registry, self.admission, current_context.get().caller)
 
-    async def generate(self, requests: list[GenerationRequest], caller: Caller) -> Generation:
+    async def generate(self, requests: list[GenerationRequest]) -> Generation:
         """Start all the requests, or none."""
         check_limits(requests, self.settings)
+        context = current_context.get()
         with ExitStack() as held:
-            ticket = held.enter_context(self.admission.admit(caller, requests))
+            on_end = held.enter_context(self.admission.admit(requests))
             versions: dict[tuple[tuple[str, float], ...], tuple[Lease | None, ModelTokenizer]] = {}
             prompts: list[Prompt] = []
             grammars: dict[Grammar | None, Grammar | None] = {}  # one copy of each
@@ -79,23 +85,19 @@ class Service:
                 if prompts:
                     await asyncio.sleep(0)  # streams go on between a batch's prompts
                 if (named := tuple(request.adapters)) not in versions:  # once, or a batch could straddle an update
-                    versions[named] = await self.hold(request.adapters, caller, held)
-                prompt = await self.prompts.prepare(
-                    request, *versions[named], caller, len(requests), held, self.max_context
-                )
+                    versions[named] = await self.hold(request.adapters, held)
+                prompt = await self.prompts.prepare(request, *versions[named], len(requests), held)
                 prompts.append(replace(prompt, grammar=grammars.setdefault(prompt.grammar, prompt.grammar)))
             check_prompt_logprobs(prompts)
-            on_end = partial(self.admission.end_sequence, ticket)
-            generation = ticket.context.generation = Generation(prompts, caller.tenant, self.engine, held, on_end)
-            return generation
+            context.generation = Generation(prompts, context.caller.tenant, self.engine, held, on_end)
+            return context.generation
 
-    async def hold(
-        self, adapters: list[tuple[str, float]], caller: Caller, held: ExitStack
-    ) -> tuple[Lease | None, ModelTokenizer]:
+    async def hold(self, adapters: list[tuple[str, float]], held: ExitStack) -> tuple[Lease | None, ModelTokenizer]:
         """The adapters' current versions, until `held` closes, and the tokenizer that goes with them."""
         if not adapters:
             return None, self.tokenizers.base
-        lease = await self.adapters(caller).lease(adapters)
+        lease = await self.adapters().lease(adapters)
         held.callback(lease.release)
         key, files = (lease.text.key, lease.text.files) if lease.text else ("", {})
-        return lease, await self.tokenizers.of_adapter(key, files, lease.has_template, self._sandboxes[caller])
+        sandbox = self._sandboxes[current_context.get().caller]
+        return lease, await self.tokenizers.of_adapter(key, files, lease.has_template, sandbox)

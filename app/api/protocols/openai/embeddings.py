@@ -10,7 +10,7 @@ from loramux.app.api.protocols.openai.models import Named
 from loramux.app.api.protocols.openai.writer import adapter_version
 from loramux.app.api.protocols.shared.fields import Ignored, Prompts, Salt, Unsupported, batch, refuse_unsupported
 from loramux.app.api.serving.choice import Choice
-from loramux.app.api.serving.pooling import Pooling
+from loramux.app.api.serving.pooling import PoolingParams
 from loramux.app.api.serving.request import GenerationRequest, Options
 from loramux.app.common.settings import Settings
 
@@ -57,7 +57,7 @@ class EmbeddingList(Struct, kw_only=True):
 def translate(body: EmbeddingBody, settings: Settings) -> list[GenerationRequest]:
     refuse_unsupported(body)
     given = [each for each in (body.normalize, body.use_activation) if each is not None]
-    pooling = Pooling(
+    pooling = PoolingParams(
         method=body.pooling,
         normalize=all(given) if given else None,
         dimensions=body.dimensions,

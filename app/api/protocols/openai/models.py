@@ -5,7 +5,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from loramux.app.api.auth.callers import Caller
 from loramux.app.api.http.errors import status_of
 from loramux.app.api.protocols.shared.fields import Ignored
 from loramux.app.api.serving.service import Service
@@ -41,11 +40,11 @@ def adapter_of(model: str | None, base: str) -> str | None:
     return model.removeprefix(f"{base}:") if model and model != base else None
 
 
-async def drop_placeholder(body: Named, service: Service, caller: Caller) -> None:
+async def drop_placeholder(body: Named, service: Service) -> None:
     """It means the base model, unless an adapter has that id."""
     if body.model in PLACEHOLDERS:
         try:
-            await service.adapters(caller).describe(body.model)
+            await service.adapters().describe(body.model)
         except Problem as problem:
             if status_of(problem) != 404:
                 raise
@@ -83,17 +82,17 @@ def card(service: Service, record: AdapterRecord | None) -> ModelCard:
     )
 
 
-async def list_models(service: Service, caller: Caller) -> ModelList:
+async def list_models(service: Service) -> ModelList:
     """The base comes first, since tools that are given no model take the first."""
     cards = [card(service, None)]
     cursor: str | None = ""
     while cursor is not None:
-        page = await service.adapters(caller).page(cursor=cursor, limit=PAGE)
+        page = await service.adapters().page(cursor=cursor, limit=PAGE)
         cards += [card(service, record) for record in page.adapters]
         cursor = page.next
     return ModelList(data=cards)
 
 
-async def show_model(service: Service, caller: Caller, model: str) -> ModelCard:
+async def show_model(service: Service, model: str) -> ModelCard:
     reference = adapter_of(model, service.settings.served_model_name)
-    return card(service, None if reference is None else await service.adapters(caller).describe(reference))
+    return card(service, None if reference is None else await service.adapters().describe(reference))

@@ -3,7 +3,6 @@
 from litestar import Router, get, post
 from litestar.types import ASGIApp
 
-from loramux.app.api.auth.callers import caller
 from loramux.app.api.http.body import AnyRequest, path_after, read_json
 from loramux.app.api.http.errors import errors_as
 from loramux.app.api.http.reply import finished, reply
@@ -23,18 +22,18 @@ def openai_router(service: Service) -> Router:
     async def chat_completions(request: AnyRequest) -> ASGIApp:
         """OpenAI's chat, with tool calls and reasoning. `model` is an adapter's id or the base's name."""
         body = await read_json(request, chat.ChatBody, settings)
-        await drop_placeholder(body, service, caller(request))
+        await drop_placeholder(body, service)
         with openai_codes():
-            generation = await service.generate([chat.translate(body, settings)], caller(request))
+            generation = await service.generate([chat.translate(body, settings)])
         return await reply(ChatWriter(generation, body, base), bool(body.stream), request.receive)
 
     @post("/completions", status_code=200, opt=documented([completions.CompletionBody], [Completion], streams=True))
     async def text_completions(request: AnyRequest) -> ASGIApp:
         """OpenAI's completions, of texts or token ids."""
         body = await read_json(request, completions.CompletionBody, settings)
-        await drop_placeholder(body, service, caller(request))
+        await drop_placeholder(body, service)
         with openai_codes():
-            generation = await service.generate(completions.translate(body, settings), caller(request))
+            generation = await service.generate(completions.translate(body, settings))
         return await reply(CompletionWriter(generation, body, base), bool(body.stream), request.receive)
 
     @post("/embeddings", status_code=200, opt=documented([embeddings.EmbeddingBody], [embeddings.EmbeddingList]))
@@ -42,19 +41,19 @@ def openai_router(service: Service) -> Router:
         """OpenAI's embeddings: the last layer's hidden states, pooled."""
         body = await read_json(request, embeddings.EmbeddingBody, settings)
         with openai_codes():
-            generation = await service.generate(embeddings.translate(body, settings), caller(request))
+            generation = await service.generate(embeddings.translate(body, settings))
         return embeddings.answer(await finished(generation, request.receive), body, base)
 
     @get("/models")
-    async def models(request: AnyRequest) -> ModelList:
+    async def models() -> ModelList:
         """The base model, then every adapter that this key can use."""
-        return await list_models(service, caller(request))
+        return await list_models(service)
 
     @get("/models/{model:path}")
     async def one_model(request: AnyRequest, model: str) -> ModelCard:
         """The base model, or one adapter."""
         with openai_codes():
-            return await show_model(service, caller(request), path_after(request, "/models/"))
+            return await show_model(service, path_after(request, "/models/"))
 
     handlers = [chat_completions, text_completions, embed, models, one_model]
     return Router("/v1", route_handlers=handlers, opt=errors_as(error_body))

@@ -7,7 +7,6 @@ from litestar.types import ASGIApp
 from msgspec import Meta, Struct
 
 from loramux.app.api.auth.access import ADMIN, OPEN
-from loramux.app.api.auth.callers import caller
 from loramux.app.api.http.body import AnyRequest, read_json
 from loramux.app.api.http.errors import errors_as
 from loramux.app.api.http.reply import finished, reply
@@ -16,7 +15,7 @@ from loramux.app.api.protocols.sglang.bodies import SGLangInput, read_generate, 
 from loramux.app.api.protocols.sglang.errors import error_body
 from loramux.app.api.protocols.sglang.writer import SGLangWriter
 from loramux.app.api.serving.adapters import Adapters
-from loramux.app.api.serving.pooling import Pooling
+from loramux.app.api.serving.pooling import PoolingParams
 from loramux.app.api.serving.request import GenerationRequest, Options
 from loramux.app.api.serving.service import Service
 from loramux.app.common.errors import Problem
@@ -65,7 +64,7 @@ class ModelInfo(Struct):
 
 async def generate(service: Service, request: AnyRequest, content: bytes) -> ASGIApp:
     body = read_generate(content)
-    generation = await service.generate(translate(body, service.settings), caller(request))
+    generation = await service.generate(translate(body, service.settings))
     return await reply(SGLangWriter(generation, body), body.stream, request.receive)
 
 
@@ -83,14 +82,14 @@ def sglang_routers(service: Service) -> list[Router]:
     async def load_lora_adapter(request: AnyRequest) -> UpdateReply:
         """SGLang's way to register an adapter. Loading a name again makes its next version."""
         body = await read_json(request, LoadBody, settings)
-        adapters = service.adapters(caller(request))
+        adapters = service.adapters()
         record = await adapters.load(body.lora_name, body.lora_path, body.pinned)
         return await loaded(adapters, record)
 
     @post("/unload_lora_adapter", status_code=200, opt=documented([UnloadBody]))
     async def unload_lora_adapter(request: AnyRequest) -> UpdateReply:
         """SGLang's way to stop serving an adapter. Versions that came by PUT stay in the store."""
-        adapters = service.adapters(caller(request))
+        adapters = service.adapters()
         await adapters.unload((await read_json(request, UnloadBody, settings)).lora_name)
         return await loaded(adapters)
 
@@ -98,12 +97,12 @@ def sglang_routers(service: Service) -> list[Router]:
     async def encode(request: AnyRequest) -> Encoded | list[Encoded]:
         """SGLang's embeddings: the last token's hidden state, normalized."""
         body = await read_json(request, EncodeBody, settings)
-        pooling = Pooling(dimensions=body.dimensions)
+        pooling = PoolingParams(dimensions=body.dimensions)
         requests = [
             GenerationRequest(input=input, adapters=adapters, options=Options(), pooling=pooling)
             for input, adapters in body.prompts(settings)
         ]
-        generation = await service.generate(requests, caller(request))
+        generation = await service.generate(requests)
         replies = [
             Encoded(choice.embedding.tolist(), EncodedInfo(id, len(choice.prompt.input_ids)))
             for choice, id in zip(await finished(generation, request.receive), body.reply_ids(generation), strict=True)

@@ -8,7 +8,7 @@ from loramux.app.api.limits import check_echo
 from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Ignored, Unsupported, refuse_unsupported
 from loramux.app.api.protocols.shared.response_format import ResponseFormat
 from loramux.app.api.serving import request as fields
-from loramux.app.api.serving.pooling import Pooling
+from loramux.app.api.serving.pooling import PoolingParams
 from loramux.app.api.serving.request import GenerationRequest, Options
 from loramux.app.api.serving.truncation import Truncation
 from loramux.app.api.tool_parsers.grammar import Constraint
@@ -134,4 +134,4 @@ def translate(body: TGIBody, stream: bool, settings: Settings) -> GenerationRequ
 def translate_embed(body: EmbedBody, settings: Settings) -> GenerationRequest:
     refuse_unsupported(body)
     adapters = (body.parameters or AdapterParameters()).adapters(settings.served_model_name)
-    return GenerationRequest(input=body.inputs, adapters=adapters, options=Options(), pooling=Pooling())
+    return GenerationRequest(input=body.inputs, adapters=adapters, options=Options(), pooling=PoolingParams())

@@ -4,7 +4,6 @@ from litestar import Router, get, post
 from litestar.types import ASGIApp
 from msgspec import Struct
 
-from loramux.app.api.auth.callers import caller
 from loramux.app.api.http.body import AnyRequest, decode_json, read_body, read_json
 from loramux.app.api.http.errors import errors_as
 from loramux.app.api.http.reply import finished, reply
@@ -36,7 +35,7 @@ async def generate(
     with tgi_statuses():
         body = decode_json(content, TGIBody)
         stream = streamed or bool(body.stream)
-        generation = await service.generate([translate(body, stream, service.settings)], caller(request))
+        generation = await service.generate([translate(body, stream, service.settings)])
         return await reply(TGIWriter(generation, body, listed), stream, request.receive)
 
 
@@ -58,7 +57,7 @@ def tgi_router(service: Service) -> Router:
         """LoRAX's embedding: the last token's hidden state, normalized."""
         with tgi_statuses():
             body = await read_json(request, EmbedBody, settings)
-            generation = await service.generate([translate_embed(body, settings)], caller(request))
+            generation = await service.generate([translate_embed(body, settings)])
         return EmbedReply((await finished(generation, request.receive))[0].embedding.tolist())
 
     @get("/info")
