@@ -78,13 +78,13 @@ def is_large(choices: list[Choice]) -> bool:
 async def send_whole(pieces: list[bytes], send: Send) -> None:
     headers = [*JSON, (b"content-length", b"%d" % sum(map(len, pieces)))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send_pieces(pieces, send, more=False)
+    await send_last_pieces(pieces, send)
 
 
-async def send_pieces(pieces: list[bytes], send: Send, more: bool) -> None:
+async def send_last_pieces(pieces: list[bytes], send: Send) -> None:
     """Each waits until the client has taken the one before, so a part that repeats is never held twice."""
     for left, piece in enumerate(pieces, 1 - len(pieces)):
-        await send({"type": "http.response.body", "body": piece, "more_body": more or left < 0})
+        await send({"type": "http.response.body", "body": piece, "more_body": left < 0})
 
 
 async def send_events(writer: ReplyWriter, changed: dict[Choice, None], send: Send) -> None:
@@ -98,11 +98,12 @@ async def send_events(writer: ReplyWriter, changed: dict[Choice, None], send: Se
             await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
         if last:
             break
-        await send_pieces(writer.shared.expand(body), send, more=True)
+        for piece in writer.shared.expand(body):
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
         try:
             changed = await generation.changes()
         except Problem as problem:
             body = b"data: %b\n\n" % writer.error(problem)
             break
     body += b"".join([b"data: %b\n\n" % event for event in writer.ending()])
-    await send_pieces(writer.shared.expand(body), send, more=False)
+    await send_last_pieces(writer.shared.expand(body), send)
