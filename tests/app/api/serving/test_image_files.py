@@ -168,7 +168,7 @@ def test_the_engine_has_one_copy_of_an_image_for_as_long_as_a_request_shows_it(m
         current_context.set(RequestContext("", buffers, caller=caller_of("", Key(key="k"))))
         with ExitStack() as first:
             await images.send({0: good, 100: good}, "", first)
-            assert buffers.bodies == 2 * good.tokens * 8 * 8 * 3
+            assert buffers.total == 2 * good.tokens * 8 * 8 * 3
             with pytest.raises(Problem, match="damaged"), ExitStack() as second:
                 await images.send({0: good, 100: cut}, "", second)
             assert sent == [Pixels]
