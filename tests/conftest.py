@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -24,6 +26,9 @@ def pytest_xdist_make_scheduler(config, log):
 
 
 def pytest_collection_finish():
+    if interpreter := sys.modules.get("triton.runtime.interpreter"):
+        builder = interpreter.interpreter_builder  # it spends a quarter of its time on checks that it then discards
+        builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
     gc.freeze()  # or each full collection would walk every object of torch and transformers
 
 

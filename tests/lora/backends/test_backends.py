@@ -20,7 +20,7 @@ from loramux.lora.backends.torch_backend import TorchBackend
 from loramux.lora.backends.triton_backend import TritonBackend
 from tests.support.kernels.arena import place, segments_of
 from tests.support.kernels.lora_layers import few, random_adapter
-from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near, normal
+from tests.support.kernels.numerics import DEVICE, DTYPE, SOAK_IF_INTERPRETED, assert_near, normal
 
 HEADS, KV_HEADS, HEAD_DIM, HIDDEN, WIDE = 2, 1, 64, 80, 144
 CAPACITY = Capacity(tokens=128, segments=8, rank=200)
@@ -87,12 +87,12 @@ def compare(prepare, mix, general, fp8, gemma=False):
         ("alone", 0, False, False),
         ("distinct", 2, False, False),
         ("distinct", 2, True, True),
-        ("large", 2, True, False),
-        ("prompt beside decode", -1, True, False),
+        pytest.param("large", 2, True, False, marks=SOAK_IF_INTERPRETED),
+        pytest.param("prompt beside decode", -1, True, False, marks=SOAK_IF_INTERPRETED),
         ("large", -2, True, False),
-        ("prompts", -2, False, False),
-        ("prompts", -1, True, True),
-        ("prompts", 4, True, False),
+        pytest.param("prompts", -2, False, False, marks=SOAK_IF_INTERPRETED),
+        pytest.param("prompts", -1, True, True, marks=SOAK_IF_INTERPRETED),
+        pytest.param("prompts", 4, True, False, marks=SOAK_IF_INTERPRETED),
     ],
 )
 def test_triton(mix, size, general, gemma):

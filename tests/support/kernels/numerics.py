@@ -1,5 +1,6 @@
 """Kernel tests run on the GPU if there is one, and else in Triton's interpreter, which has no bfloat16."""
 
+import pytest
 import torch
 
 from loramux.kernels.operands import FP8_MAX, Input
@@ -8,6 +9,7 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 ROUNDING = 8e-3 if DEVICE.type == "cuda" else 1e-3
 FP8_ROUNDING = 0.045 if DEVICE.type == "cuda" else 0.2  # the interpreter misrounds casts to FP8
+SOAK_IF_INTERPRETED = [] if DEVICE.type == "cuda" else [pytest.mark.soak]
 
 
 def normal(*shape):

@@ -98,6 +98,7 @@ def fuzz(operation, mode, send):
     run()
 
 
+@pytest.mark.soak
 def test_generated_requests(api, world, session):
     statuses = defaultdict(set)
 

@@ -19,6 +19,7 @@ def save_bare(root, **overrides):
     return model
 
 
+@pytest.mark.soak
 @torch.no_grad()
 def test_a_base_without_a_head_embeds_and_refuses_to_generate(tmp_path):
     model, ids = save_bare(tmp_path), make_tokenizer().encode("Hello")

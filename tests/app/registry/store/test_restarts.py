@@ -95,6 +95,7 @@ async def test_a_gap_in_an_old_log_is_not_its_end(rig, old_store, score):
         assert [await rig.score(registry, f"acme/long{at}") for at in ("", "@4")] == [score(12), score(4)]
 
 
+@pytest.mark.soak
 @pytest.mark.anyio
 async def test_a_fine_tune_is_refused_until_it_adopts_the_store(rig, model_folder, adapters, tmp_path):
     store, tuned = tmp_path / "store", tmp_path / "tuned"
