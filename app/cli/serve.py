@@ -151,7 +151,7 @@ def serve(
     from loramux.app.common.messages import EngineSettings
     from loramux.app.common.settings import Settings
     from loramux.app.common.startup import CannotStart, keep_torch_out
-    from loramux.app.fleet.start import check_fleet, launch_fleet
+    from loramux.app.fleet.launch import check_fleet, launch_fleet
     from loramux.app.server.launch import launch, take_port
     from loramux.base_model.config import ModelRejected
     from loramux.base_model.loader.download import fetch_model

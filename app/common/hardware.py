@@ -1,4 +1,4 @@
-"""Which device to serve on, found out without the seconds that importing torch takes."""
+"""The choice of device and dtype, made without the seconds that importing torch takes."""
 
 import ctypes
 import os

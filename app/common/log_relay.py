@@ -19,7 +19,7 @@ EXIT_WAIT = 5.0  # seconds for the backlog to be read when the process ends
 
 
 class LogRelay:
-    """Puts a pipe in the place of descriptor 2, so it also covers native code and every process started afterwards.
+    """A pipe in the place of descriptor 2, so it also covers native code and every process started afterwards.
 
     One thread empties the pipe into the backlog, and never waits for the reader. Another writes the backlog out.
     """

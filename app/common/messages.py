@@ -1,4 +1,4 @@
-"""All that the API process and the engine process share. Messages travel as msgpack over ZeroMQ."""
+"""All that the API process and the engine process share. Messages travel over a `Channel`."""
 
 from typing import Literal
 
@@ -77,7 +77,7 @@ class Pixels(Struct, tag=True):
     """Keep an image until ForgetPixels, which comes after every sequence that shows it has ended."""
 
     digest: bytes  # equal digests mean equal sizes and content
-    values: memoryview  # [height, width, RGB]. They travel uncopied, in a frame of their own after the command's
+    values: memoryview  # [height, width, RGB]. The last field, so that it can be sent uncopied
 
 
 class ForgetPixels(Struct, tag=True):

@@ -13,7 +13,7 @@ class TokenRules(Struct, frozen=True, kw_only=True):
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Validated, with the model's defaults filled in."""
+    """A request's sampling parameters: validated, with the model's defaults filled in."""
 
     max_new_tokens: int
     min_new_tokens: int = 0

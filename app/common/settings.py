@@ -9,6 +9,8 @@ from loramux.app.common.messages import EngineSettings
 
 
 class Settings(Struct, frozen=True, kw_only=True):
+    """A server's configuration: the flags of `loramux serve`, resolved. `engine` is the engine process's part."""
+
     engine: EngineSettings
     model: str  # as the user named it: a folder or a Hugging Face name
     served_model_name: str

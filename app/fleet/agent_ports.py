@@ -1,4 +1,4 @@
-"""Lets a Ray of our own start on a busy machine.
+"""Ports for Ray's agents, named in advance, so that a Ray of our own starts on a busy machine.
 
 Its raylet gives two Python processes, the agents, a fixed 15 s to import their modules and choose their ports, and then
 aborts. It does not wait for ports that it is told, but `ray.init` has no arguments for them.

@@ -16,7 +16,9 @@ log = structlog.get_logger()
 FRESH = 1.0  # seconds that an answer is used for, so a hot adapter costs one lookup in that time
 
 
-class Holders:
+class ResidencyLookup:
+    """Which replicas hold an adapter, and in which tier: a cached reading of Redis."""
+
     def __init__(self, url: str) -> None:
         self._redis = connect(url)
         self._known: dict[str, asyncio.Task[dict[str, Tier]]] = {}

@@ -18,7 +18,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import as_problem
 from loramux.app.fleet.naming import ADMIN, named_ids
-from loramux.app.fleet.relay import Exchange, NotTaken
+from loramux.app.fleet.relay import NotTaken, ProxyExchange
 from loramux.app.fleet.replicas import Replicas, no_replica
 from loramux.app.fleet.totals import total_metrics, total_status
 
@@ -32,6 +32,8 @@ PAUSE = 0.1  # before a replica that did not take a request is asked again
 
 
 class Ingress:
+    """The ASGI app in front of the replicas: a reverse proxy that routes by adapter."""
+
     def __init__(self, settings: Settings, replicas: Replicas, session: aiohttp.ClientSession) -> None:
         self._settings, self._replicas, self._session = settings, replicas, session
         self._access = Access(settings)
@@ -40,7 +42,7 @@ class Ingress:
         self.open = 0
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        exchange = Exchange(scope, receive, send)
+        exchange = ProxyExchange(scope, receive, send)
         self.open += 1
         try:
             await self._serve(exchange)
@@ -54,7 +56,7 @@ class Ingress:
         finally:
             self.open -= 1
 
-    async def _serve(self, exchange: Exchange) -> None:
+    async def _serve(self, exchange: ProxyExchange) -> None:
         method, path = exchange.scope["method"], exchange.scope["path"].rstrip("/")
         if path == "/health" and method in ("GET", "HEAD"):
             return await exchange.answer(200, [(b"content-type", b"application/json")], b'{"status":"alive"}')
@@ -77,7 +79,7 @@ class Ingress:
                     await asyncio.sleep(PAUSE)
                 failed = failed | {replica["name"]}
 
-    async def _read_adapter(self, exchange: Exchange, held: ExitStack) -> str | None:
+    async def _read_adapter(self, exchange: ProxyExchange, held: ExitStack) -> str | None:
         """No body is kept for a caller without a key, and no id is looked up for one that may not see it."""
         settings, scope = self._settings, exchange.scope
         try:
@@ -99,7 +101,7 @@ class Ingress:
         ids = named_ids(scope["path"], exchange.body, settings.served_model_name, settings.max_mixed_adapters)
         return "+".join(filter(caller.sees, ids)) or None
 
-    async def _total(self, exchange: Exchange, path: str) -> None:
+    async def _total(self, exchange: ProxyExchange, path: str) -> None:
         replies: dict[str, bytes] = {}
         heads: list[aiohttp.ClientResponse] = []
 

@@ -1,4 +1,4 @@
-"""Which replica a request should go to. It sees only names and counts."""
+"""The routing policy: which replica a request should go to. It sees only names and counts."""
 
 import hashlib
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ WINDOW = 256  # requests for each replica, after which what came before counts h
 NEARNESS = {"device": 0, "host": 1, None: 2}
 
 
-class Policy:
-    """Bounds two loads: open requests, which slow a replica now, and its share of the recent ones."""
+class RoutingPolicy:
+    """Adapter affinity with two loads bounded: a replica's open requests, and its share of the recent ones."""
 
     def __init__(self) -> None:
         self._recent: dict[str, float] = {}
@@ -26,12 +26,18 @@ class Policy:
         most_open = SPILL * sum(open.values()) / len(open) + OPEN_SLACK
         most_recent = SPILL * sum(recent.values()) / len(open) + RECENT_SLACK
 
-        def rank(name: str) -> tuple[bool, bool, int, float, bytes]:
+        def preference(name: str) -> tuple[bool, bool, int, float, bytes]:
             tier = holders.get(name)
             spread = recent[name] if tier else 0  # holders take turns, so a hot adapter evens out the others' load
-            return open[name] > most_open, recent[name] > most_recent, NEARNESS[tier], spread, draw(adapter, name)
+            return (
+                open[name] > most_open,
+                recent[name] > most_recent,
+                NEARNESS[tier],
+                spread,
+                rendezvous_hash(adapter, name),
+            )
 
-        return sorted(open, key=rank)
+        return sorted(open, key=preference)
 
     def count(self, name: str, replicas: int) -> None:
         self._recent[name] = self._recent.get(name, 0) + 1
@@ -39,6 +45,6 @@ class Policy:
             self._recent = {name: count / 2 for name, count in self._recent.items() if count >= 1}
 
 
-def draw(adapter: str, replica: str) -> bytes:
-    """Rendezvous hashing: a replica that comes or goes moves only its own share of the adapters."""
+def rendezvous_hash(adapter: str, replica: str) -> bytes:
+    """With it, a replica that comes or goes moves only its own share of the adapters."""
     return hashlib.blake2b(f"{adapter} {replica}".encode(), digest_size=8).digest()

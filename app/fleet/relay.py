@@ -1,4 +1,4 @@
-"""One request's way from a client to a replica and back. The bytes of both bodies pass as they come."""
+"""The proxying of one request to a replica, and of its response. The bytes of both bodies pass as they come."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -30,7 +30,9 @@ def open_session(settings: Settings) -> aiohttp.ClientSession:
     )
 
 
-class Exchange:
+class ProxyExchange:
+    """One client's ASGI request and its response, as the ingress proxies them."""
+
     def __init__(self, scope: Any, receive: Any, send: Any) -> None:
         self.scope, self._receive, self.send = scope, receive, send
         self.body = bytearray()  # as far as it was read ahead

@@ -27,6 +27,8 @@ MOST_ON_A_NODE = 100  # the highest limit that Ray takes
 
 
 class Replicas:
+    """The Ray Serve deployment of a fleet's replicas."""
+
     def __init__(self, config: ReplicaConfig, environment: dict[str, str]) -> None:
         self._config, self._environment = config, environment
         self._name = f"loramux-{socket.gethostname()}-{config.settings.port}"

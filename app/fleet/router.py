@@ -4,14 +4,16 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from loramux.app.fleet.holders import Holders
-from loramux.app.fleet.policy import Policy
+from loramux.app.fleet.holders import ResidencyLookup
+from loramux.app.fleet.policy import RoutingPolicy
 
 
 class ResidencyRouter(RequestRouter):
+    """Ray Serve's request router for a fleet. It prefers the replicas that hold the request's adapter."""
+
     def initialize_state(self, **settings: Any) -> None:
-        self._policy = Policy()
-        self._holders = Holders(url) if (url := settings["redis_url"]) else None
+        self._policy = RoutingPolicy()
+        self._holders = ResidencyLookup(url) if (url := settings["redis_url"]) else None
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None

@@ -1,4 +1,4 @@
-"""Replicas on this machine write to the ingress's own stderr. Lines that Ray forwards can arrive cut in two."""
+"""The ingress's stderr, lent to the replicas on its machine. Lines that Ray forwards can arrive cut in two."""
 
 import socket
 import sys

@@ -23,6 +23,8 @@ def most_connections(settings: Settings) -> int:
 
 
 class Connections:
+    """All open client connections. It drops those that stall, and at its limit the longest idle."""
+
     def __init__(self, settings: Settings, buffers: Buffers) -> None:
         self.all: set[Connection] = set()
         self.awaited: OrderedDict[Connection, None] = OrderedDict()  # whose client's turn it is, the longest so first
@@ -55,6 +57,8 @@ class Connections:
 
 
 class Connection(HttpToolsProtocol):
+    """uvicorn's HTTP protocol for one client, with a bound on its headers and a clock on its stalls."""
+
     def __init__(self, pool: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.unsent, self.peer = 0, Peer()

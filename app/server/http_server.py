@@ -28,11 +28,15 @@ TICK = 0.1  # seconds between looks at what a signal handler sets
 
 
 class Served(Protocol):
+    """What the HTTP server needs of the service or the ingress behind it."""
+
     stopping: bool
     buffers: Buffers
 
 
 class Server(uvicorn.Server):
+    """uvicorn's server, with bounded connections and a graceful drain."""
+
     def __init__(self, app: Any, served: Served, settings: Settings) -> None:
         self.connections = Connections(settings, served.buffers)
         config = uvicorn.Config(

@@ -12,7 +12,7 @@ import psutil
 
 from loramux.app.common.child_process import Child, python_module
 from loramux.app.common.errors import Problem
-from loramux.app.tokenizer.sandbox_process import OVERRUN, Outcome, SandboxCall, decode, encode, types_of
+from loramux.app.tokenizer.sandbox_process import OVERRUN, SandboxCall, SandboxReply, decode, encode, types_of
 
 Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Sandbox:
         self.lock = threading.RLock()  # held across jobs that must follow each other
         self._max_wait = max_wait
         self._thread = ThreadPoolExecutor(1, "sandbox")
-        self._child: Child[Outcome, SandboxCall] | None = None
+        self._child: Child[SandboxReply, SandboxCall] | None = None
         self._used = 0.0  # when its last job ended
 
     async def run(self, function: Callable[[], T]) -> T:
@@ -69,7 +69,7 @@ class Sandbox:
             child = self._child or self._start()
             child.send(call)
             try:
-                outcome = child.receive()
+                reply = child.receive()
             except EOFError:
                 self._stop(child)
                 if -child.process.returncode in (OVERRUN, NO_MEMORY):
@@ -79,23 +79,23 @@ class Sandbox:
             self._used = time.monotonic()
             if psutil.Process(child.process.pid).memory_info().rss > LARGEST:
                 self._stop(child)
-        if outcome.failure:
-            raise Problem(outcome.failure.code, outcome.failure.detail)
-        if outcome.invalid is not None:
-            raise ValueError(outcome.invalid)
-        result: T = decode(outcome.result, types_of(function)[1])
+        if reply.failure:
+            raise Problem(reply.failure.code, reply.failure.detail)
+        if reply.invalid is not None:
+            raise ValueError(reply.invalid)
+        result: T = decode(reply.result, types_of(function)[1])
         return result
 
-    def _start(self) -> Child[Outcome, SandboxCall]:
-        self._child = child = Child(COMMAND, None, Outcome, environment=ENVIRONMENT)
+    def _start(self) -> Child[SandboxReply, SandboxCall]:
+        self._child = child = Child(COMMAND, None, SandboxReply, environment=ENVIRONMENT)
         threading.Thread(target=self._stop_when_idle, args=[child], name="sandbox", daemon=True).start()
         return child
 
-    def _stop(self, child: Child[Outcome, SandboxCall]) -> None:
+    def _stop(self, child: Child[SandboxReply, SandboxCall]) -> None:
         self._child = None
         child.close()
 
-    def _stop_when_idle(self, child: Child[Outcome, SandboxCall]) -> None:
+    def _stop_when_idle(self, child: Child[SandboxReply, SandboxCall]) -> None:
         while self._child is child:
             time.sleep(IDLE_SECONDS / 10)
             with self.lock:

@@ -31,7 +31,7 @@ class SandboxCall(Struct):
     memory: int
 
 
-class Outcome(Struct):
+class SandboxReply(Struct):
     result: bytes = b""
     failure: Failure | None = None  # the function's Problem
     invalid: str | None = None  # the message of its ValueError
@@ -57,7 +57,7 @@ def types_of(function: Callable[..., object]) -> tuple[Any, Any]:
     return tuple[*arguments], result  # type: ignore[valid-type]
 
 
-def serve(parent: Parent[SandboxCall, Outcome]) -> NoReturn:
+def serve(parent: Parent[SandboxCall, SandboxReply]) -> NoReturn:
     keep_torch_out()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
@@ -69,16 +69,16 @@ def serve(parent: Parent[SandboxCall, Outcome]) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_AS, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
         signal.setitimer(signal.ITIMER_PROF, call.seconds)
         try:
-            outcome = Outcome(encode(function(*arguments)))
+            reply = SandboxReply(encode(function(*arguments)))
         except MemoryError:
             signal.raise_signal(OVERRUN)
         except Problem as problem:
-            outcome = Outcome(failure=Failure(problem.kind, problem.detail))
+            reply = SandboxReply(failure=Failure(problem.kind, problem.detail))
         except (ValueError, OverflowError) as error:  # the second is of a number that msgpack cannot hold
-            outcome = Outcome(invalid=str(error).encode(errors="replace").decode())
+            reply = SandboxReply(invalid=str(error).encode(errors="replace").decode())
         signal.setitimer(signal.ITIMER_PROF, 0)
         resource.setrlimit(resource.RLIMIT_AS, (hard, hard))
-        parent.send(outcome)
+        parent.send(reply)
 
 
 if __name__ == "__main__":

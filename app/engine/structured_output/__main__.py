@@ -2,10 +2,10 @@
 
 from loramux.app.common.child_process import Parent
 from loramux.app.engine.structured_output.protocol import Answer, Orders
-from loramux.app.engine.structured_output.worker import Worker
+from loramux.app.engine.structured_output.worker import GrammarWorker
 
 if __name__ == "__main__":
     engine: Parent[Orders, Answer] = Parent(None, Orders)
-    worker = Worker(engine.send)
+    worker = GrammarWorker(engine.send)
     while True:
         worker.take(engine.receive())

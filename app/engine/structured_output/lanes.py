@@ -8,7 +8,7 @@ from typing import NoReturn
 
 
 class Lanes:
-    """A lane runs its jobs one at a time, in order, and lanes take turns. A job must not raise."""
+    """A fair thread pool. A lane runs its jobs one at a time, in order, and lanes take turns. A job must not raise."""
 
     def __init__(self, threads: int) -> None:
         self._jobs: dict[Hashable, deque[Callable[[], None]]] = {}

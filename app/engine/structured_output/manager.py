@@ -8,7 +8,7 @@ from loramux.app.engine.prompt import Group
 from loramux.app.engine.scheduler.interface import DraftTokens, MaskProgress, SchedulerOutput
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.structured_output.client import GrammarProcess
-from loramux.app.engine.structured_output.protocol import Advance, Compile, End, Forget, Orders, Start
+from loramux.app.engine.structured_output.protocol import Advance, Compile, End, ForgetGrammar, Orders, Start
 
 LOST = Failure("grammar_process_failed", "The process that runs grammars has ended. Send the request again.")
 
@@ -123,7 +123,7 @@ class StructuredOutputManager:
         if users:
             return [End(sequence.id)]
         del self._compiled[_key(sequence)]
-        return [End(sequence.id), Forget(number)]
+        return [End(sequence.id), ForgetGrammar(number)]
 
     def _expire(self) -> Iterator[tuple[int, Failure]]:
         limit = time.perf_counter() - self._max_wait

@@ -47,6 +47,8 @@ def _brief(error: str) -> str:
 
 
 class CompiledGrammar:
+    """A grammar as llguidance compiled it, which the sequences of one request share. Raises Problem."""
+
     """What the sequences of one request share. Raises Problem.
 
     Copies of llguidance's matcher share its tables and its lexer, so one thread at a time may use any of them.
@@ -68,7 +70,7 @@ def _unusable(grammar: Grammar, cause: str) -> Problem:
 
 
 class Matcher:
-    """Raises Problem."""
+    """One sequence's state in its grammar, which gives its token masks. Raises Problem."""
 
     def __init__(self, compiled: CompiledGrammar, start: Start) -> None:
         self._compiled = compiled
@@ -88,14 +90,14 @@ class Matcher:
         for token in tokens:
             self._matcher.consume_token(token)
 
-    def masks(self, guesses: list[int]) -> list[bytes]:
-        """The next mask, and the one after each guess, up to a guess that is not allowed."""
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        """The next mask, and the one after each draft token, up to a draft token that is not allowed."""
         masks = [self.mask()]
-        if guesses:
+        if drafts:
             ahead = copy(self)
             ahead._matcher, ahead._history = self._matcher.deep_copy(), None  # not every grammar can be rolled back
-            with suppress(Problem):  # the sequence meets it itself, if the guess is right
-                for token in guesses:
+            with suppress(Problem):  # the sequence meets it itself, if the draft token is right
+                for token in drafts:
                     if not masks[-1][token // 8] >> token % 8 & 1:
                         break
                     ahead.advance([token])

@@ -6,14 +6,14 @@ from loramux.app.common.messages import Failure, Grammar
 
 
 class Compile(Struct, tag=True, array_like=True):
-    """Keep a grammar for any number of Starts, until Forget."""
+    """Keep a grammar for any number of Starts, until ForgetGrammar."""
 
     number: int
     grammar: Grammar
     tenant: str
 
 
-class Forget(Struct, tag=True, array_like=True, gc=False):
+class ForgetGrammar(Struct, tag=True, array_like=True, gc=False):
     number: int
 
 
@@ -28,18 +28,18 @@ class Start(Struct, tag=True, array_like=True):
 class Advance(Struct, tag=True, array_like=True, gc=False):
     id: int
     tokens: list[int]
-    guesses: list[int]  # of what follows those
+    drafts: list[int]  # of what follows those
 
 
 class End(Struct, tag=True, array_like=True, gc=False):
     id: int
 
 
-Orders = list[Compile | Forget | Start | Advance | End]
+Orders = list[Compile | ForgetGrammar | Start | Advance | End]
 
 
 class Answer(Struct, array_like=True, gc=False):
-    """A mask for the next token, and one for the token after each guess, as far as the grammar allows the guesses."""
+    """A mask for the next token, and one for the token after each draft token, as far as the grammar allows the drafts."""
 
     id: int
     masks: list[bytes] = []  # bit n % 8 of byte n // 8 allows token n

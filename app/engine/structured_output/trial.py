@@ -9,9 +9,8 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from loramux.app.common.child_process import Child, Parent, python_module
 from loramux.app.common.errors import Problem
@@ -24,6 +23,8 @@ WALL_SECONDS = 60.0  # past this the process is stuck or starved, which says not
 KEPT_TRIALS = 4096
 KEPT_VOCABULARIES = 8
 CRASHES = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT  # how an overflowing stack ends a process
+
+cached_vocabulary = cached(LRUCache(KEPT_VOCABULARIES))(load_vocabulary)  # for one thread at a time
 
 
 class TrialProcess(Child[None, Grammar]):
@@ -97,11 +98,10 @@ def _our_fault(what: str) -> Problem:
 
 def _serve(parent: Parent[Grammar, None]) -> None:
     """Until the grammar process ends. Only a crash or the timer matters: that process meets any error itself."""
-    vocabularies = lru_cache(KEPT_VOCABULARIES)(load_vocabulary)
     while True:
         grammar, vocabulary = parent.receive(), None
         with suppress(Problem):
-            vocabulary = vocabularies(grammar.tokenizer_file, grammar.eos_ids)
+            vocabulary = cached_vocabulary(grammar.tokenizer_file, grammar.eos_ids)
         parent.send(None)
         if vocabulary:
             signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)

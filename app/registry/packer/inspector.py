@@ -27,6 +27,8 @@ COPY_SUFFIX = re.compile(
 
 
 class Inspector:
+    """The check of an adapter against one base model, which gives its Summary or refuses it."""
+
     def __init__(self, checkpoint: Checkpoint, base_name: str, dtype: torch.dtype, max_rank: int) -> None:
         self._checkpoint, self._base_name, self._dtype, self._max_rank = checkpoint, base_name, dtype, max_rank
         self._text = TextComparer(checkpoint.folder, takes_images=bool(checkpoint.config.vision))

@@ -1,4 +1,4 @@
-"""Inspects an adapter with no server, downloading only the base's files that the answer depends on."""
+"""The inspection of an adapter with no server. It downloads only the base's files that the answer depends on."""
 
 import asyncio
 import json

@@ -48,6 +48,8 @@ class TextChanges(NamedTuple):
 
 
 class TextComparer:
+    """The comparison of adapters' tokenizer, template and generation files with the base's, with a cache."""
+
     def __init__(self, model_folder: Path, takes_images: bool) -> None:
         self._folder, self._takes_images = model_folder, takes_images
         self._known: Recent[bytes, TextChanges] = Recent(REMEMBERED)

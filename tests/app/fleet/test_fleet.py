@@ -286,7 +286,7 @@ def test_a_signal_during_the_start_leaves_no_process(world, sent):
 
 CLUSTER = """
 import sys
-from loramux.app.fleet.start import ray_session
+from loramux.app.fleet.launch import ray_session
 with ray_session(None) as address:
     print(address, flush=True)
     sys.stdin.read()

@@ -13,11 +13,11 @@ from redis import Redis
 
 from loramux.app.common.startup import CannotStart
 from loramux.app.fleet import holders as holders_module
-from loramux.app.fleet.holders import Holders
+from loramux.app.fleet.holders import ResidencyLookup
+from loramux.app.fleet.launch import check_fleet, confine
 from loramux.app.fleet.naming import named_ids
 from loramux.app.fleet.placement import place
-from loramux.app.fleet.policy import Policy
-from loramux.app.fleet.start import check_fleet, confine
+from loramux.app.fleet.policy import RoutingPolicy
 from loramux.app.registry.cache.residency import replica_key
 from tests.support.server.fleets import zipf
 from tests.support.server.registry_rig import until
@@ -29,7 +29,7 @@ IDLE = {"a": 0, "b": 0, "c": 0}
 
 def simulate(traffic, names, how):
     """Replicas that each keep the 32 adapters used last. Returns the loads, and the busiest over the mean."""
-    policy, held, served, loads = Policy(), {name: OrderedDict() for name in names}, Counter(), 0
+    policy, held, served, loads = RoutingPolicy(), {name: OrderedDict() for name in names}, Counter(), 0
     for number, id in enumerate(traffic):
         holders = {name: "device" for name in names if id in held[name] and how == "residency"}
         name = names[number % 3] if how == "round-robin" else policy.order(id, dict.fromkeys(names, 0), holders)[0]
@@ -52,23 +52,23 @@ def test_zipf_traffic_makes_a_third_of_the_loads_and_stays_even(how):
 
 def test_the_device_comes_before_the_host_and_that_before_the_hash():
     for id in IDS:
-        assert Policy().order(id, IDLE, {"c": "device", "a": "host"}) == ["c", "a", "b"]
+        assert RoutingPolicy().order(id, IDLE, {"c": "device", "a": "host"}) == ["c", "a", "b"]
 
 
 def test_a_replica_that_leaves_moves_only_its_own_adapters():
     homes = Counter()
     for id in IDS:
-        order = Policy().order(id, IDLE, {})
+        order = RoutingPolicy().order(id, IDLE, {})
         homes[order[0]] += 1
-        assert Policy().order(id, {"c": 0, "a": 0}, {}) == [name for name in order if name != "b"]
+        assert RoutingPolicy().order(id, {"c": 0, "a": 0}, {}) == [name for name in order if name != "b"]
     assert min(homes.values()) >= 20
 
 
 def test_open_requests_spill_only_past_the_bound():
-    assert Policy().order("x", IDLE | {"a": 8}, {"a": "device"})[0] == "a"
-    assert Policy().order("x", IDLE | {"a": 20}, {"a": "device", "c": "host"}) == ["c", "b", "a"]
-    assert Policy().order("x", {"a": 220, "b": 200, "c": 180}, {"a": "device"})[0] == "a"
-    assert Policy().order(None, {"a": 2, "b": 1, "c": 3}, {}) == ["b", "a", "c"]
+    assert RoutingPolicy().order("x", IDLE | {"a": 8}, {"a": "device"})[0] == "a"
+    assert RoutingPolicy().order("x", IDLE | {"a": 20}, {"a": "device", "c": "host"}) == ["c", "b", "a"]
+    assert RoutingPolicy().order("x", {"a": 220, "b": 200, "c": 180}, {"a": "device"})[0] == "a"
+    assert RoutingPolicy().order(None, {"a": 2, "b": 1, "c": 3}, {}) == ["b", "a", "c"]
 
 
 def test_one_hot_adapter_spreads_over_all():
@@ -126,7 +126,7 @@ def test_holders_come_from_redis_and_are_none_while_it_is_away(tmp_path, monkeyp
             client.hset(replica_key("uid", "a"), "x", '[[1,"host"],[2,"device"]]')
             client.hset(replica_key("uid", "b"), "x", '[[2,"host"]]')
             client.hset(replica_key("another store", "c"), "x", '[[1,"device"]]')
-        holders = Holders(redis.url)
+        holders = ResidencyLookup(redis.url)
 
         async def known():
             return await holders.of("x", "uid", list(IDLE)) == {"a": "device", "b": "host"}

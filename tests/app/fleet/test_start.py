@@ -4,6 +4,7 @@ import ipaddress
 import os
 
 import psutil
+import pytest
 
 from tests.support.models.tiny import make_adapter
 from tests.support.server.fleets import by_replica, serve_fleet
@@ -18,6 +19,7 @@ if "/agent" in " ".join(sys.orig_argv[:3]):
 """
 
 
+@pytest.mark.soak
 def test_two_replicas_serve_an_adapter_from_one_of_them_and_stay_on_loopback(model_folder, tmp_path):
     adapter = make_adapter(model_folder, tmp_path / "a")
     (tmp_path / "sitecustomize.py").write_text(LATE_AGENTS)  # as on a busy machine, where their imports are slow

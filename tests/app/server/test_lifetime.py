@@ -17,6 +17,7 @@ from tests.support.server.processes import LONG, children, fail_to_start, gone
 from tests.support.server.serving import ADMIN_KEY, serve, wait_until
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("fault", "cause"), [("dies", "killed"), ("sticks", "--engine-timeout")])
 def test_when_the_engine_fails_every_request_ends_and_the_process_exits(model_folder, fault, cause):
     flags = ["--engine-timeout", "3"] if fault == "sticks" else []
@@ -41,6 +42,7 @@ def test_when_the_engine_fails_every_request_ends_and_the_process_exits(model_fo
         wait_until(lambda: all(map(gone, family)))
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("loaded", [False, True])
 def test_when_the_api_process_dies_its_children_exit(model_folder, loaded):
     with serve(model_folder, wait=loaded, stop_engine=not loaded) as server:
@@ -59,6 +61,8 @@ def test_a_server_without_keys_from_its_start_to_sigterm(model_folder, tmp_path)
     (model / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 2, "max_new_tokens": 7}))
     (tmp_path / "template.jinja").write_bytes("«{{ messages[0].content }}»\r\n".encode("utf-8-sig"))
     env = {"LORAMUX_ADMIN_KEY": "", "LORAMUX_MAX_CONTEXT": "400", "LORAMUX_LOGPROBS_MODE": "processed"}
+    (deep := tmp_path / ("x" * 100)).mkdir()
+    env["TMPDIR"] = str(deep)  # too long for the path of a socket
     with serve(model, "--chat-template", tmp_path / "template.jinja", env=env) as server:
         port = httpx.URL(server.url).port
         for headers, status in [
@@ -87,6 +91,7 @@ def test_a_server_without_keys_from_its_start_to_sigterm(model_folder, tmp_path)
         wait_until(lambda: all(map(gone, family)))
 
 
+@pytest.mark.soak
 def test_a_second_ctrl_c_ends_every_request_cleanly(model_folder):
     with serve(model_folder, "--max-running", "1") as server, server.connect() as stalled:
         stalled.sendall(
@@ -122,6 +127,7 @@ def test_a_port_in_use_is_named(model_folder):
         assert "--port" in fail_to_start(model_folder, "--port", taken.getsockname()[1])
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets two sockets bind one port")
 def test_a_port_that_is_taken_during_the_start_is_named(model_folder, tmp_path):
     with socket.socket() as rival:

@@ -65,7 +65,7 @@ def launch_fleet(
         environment["OMP_NUM_THREADS"] = threads
     try:
         with ray_session(cluster_address()):
-            from loramux.app.fleet.life import run_fleet
+            from loramux.app.fleet.lifecycle import run_fleet
             from loramux.app.fleet.member import ReplicaConfig
             from loramux.app.fleet.replicas import Replicas
 
