@@ -34,7 +34,7 @@ class RoutingPolicy:
                 recent[name] > most_recent,
                 NEARNESS[tier],
                 spread,
-                rendezvous_hash(adapter, name),
+                weight(adapter, name),
             )
 
         return sorted(open, key=preference)
@@ -45,6 +45,6 @@ class RoutingPolicy:
             self._recent = {name: count / 2 for name, count in self._recent.items() if count >= 1}
 
 
-def rendezvous_hash(adapter: str, replica: str) -> bytes:
-    """With it, a replica that comes or goes moves only its own share of the adapters."""
+def weight(adapter: str, replica: str) -> bytes:
+    """Rendezvous hashing: a replica that comes or goes moves only its own share of the adapters."""
     return hashlib.blake2b(f"{adapter} {replica}".encode(), digest_size=8).digest()

@@ -39,7 +39,7 @@ Orders = list[Compile | ForgetGrammar | Start | Advance | End]
 
 
 class Answer(Struct, array_like=True, gc=False):
-    """A mask for the next token, and one for the token after each draft token, as far as the grammar allows the drafts."""
+    """A mask for the next token, and one after each draft token, as far as the grammar allows the drafts."""
 
     id: int
     masks: list[bytes] = []  # bit n % 8 of byte n // 8 allows token n
