@@ -87,9 +87,9 @@ class Sandbox:
         return result
 
     def _start(self) -> Child[SandboxReply, SandboxCall]:
-        self._child = child = Child(COMMAND, None, SandboxReply, environment=ENVIRONMENT)
-        threading.Thread(target=self._stop_when_idle, args=[child], name="sandbox", daemon=True).start()
-        return child
+        self._child = Child(COMMAND, None, SandboxReply, environment=ENVIRONMENT)
+        threading.Thread(target=self._stop_when_idle, args=[self._child], name="sandbox", daemon=True).start()
+        return self._child
 
     def _stop(self, child: Child[SandboxReply, SandboxCall]) -> None:
         self._child = None

@@ -81,7 +81,7 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, TokenizerSettings]:
         tokenizer: Tokenizer = loaded.backend_tokenizer
         settings = TokenizerSettings(
             {name: str(token) for name, token in loaded.special_tokens_map.items()},
-            set(loaded.all_special_ids),
+            set(loaded.all_special_ids) - {None},  # an empty token, such as some pad tokens, has no id
             loaded.eos_token_id,
             int(min(loaded.model_max_length, 2**31)),
             loaded.truncation_side,
