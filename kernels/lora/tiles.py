@@ -82,6 +82,6 @@ def plan_tiles(
             (late if is_late else expanded).extend(tile)
     listed, start = expanded + late, HEADER + 2 * tokens
     out[TILES], out[EXPANDED] = len(listed) // fields, len(expanded) // fields
-    out[STRIDE] = max((rank for _, rank in tiles), default=0)
+    out[STRIDE] = max((placed.rank for *_, placed in segments if placed), default=0)
     out[start : start + len(listed)] = listed
     return start + len(listed)

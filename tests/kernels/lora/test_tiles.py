@@ -24,6 +24,12 @@ def random_segments(seed):
     return segments, by_row
 
 
+def test_rows_have_room_for_the_sums_of_a_larger_rank_in_the_same_tile():
+    segments = [(n, n + 1, SimpleNamespace(offset=n * ALIGNMENT, rank=rank)) for n, rank in enumerate((8, 16))]
+    tiles.plan_tiles(segments, 4, LoraTiling(4, 16, {}, 64), out := np.zeros(256, np.int32))
+    assert (out[tiles.TILES], out[tiles.STRIDE]) == (1, 16)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_each_rank_of_each_row_has_exactly_one_slot(seed):
     (segments, by_row), (tile_rows, slots) = random_segments(seed), [(16, 32), (16, 64), (32, 64)][seed % 3]
@@ -31,6 +37,7 @@ def test_each_rank_of_each_row_has_exactly_one_slot(seed):
     tokens, out = len(by_row) + 3, np.full(1 << 18, 99, np.int32)
     length = tiles.plan_tiles(segments, tokens, tiling, out)
     assert out[tiles.HEADER : tiles.HEADER + tokens].tolist() == [r.offset // ALIGNMENT for r in by_row] + [-1] * 3
+    assert out[tiles.STRIDE] == max(adapter.rank for adapter in by_row)
     listed = out[tiles.HEADER + 2 * tokens : length].reshape(out[tiles.TILES], -1, tiles.GROUP_FIELDS)
     assert listed.shape[1] == 1 + slots // RANK_STEP
     marks = out[tiles.HEADER + tokens : tiles.HEADER + 2 * tokens]

@@ -26,6 +26,7 @@ HEADS, KV_HEADS, HEAD_DIM, HIDDEN, WIDE = 2, 1, 64, 80, 144
 CAPACITY = Capacity(tokens=128, segments=8, rank=200)
 MIXES = {  # (rows, rank), with rank 0 for the base
     "alone": [(1, 16)],
+    "one tile": [(1, 8), (1, 16)],
     "distinct": [(1, 1), (1, 7), (1, 0), (1, 33), (1, 16)],
     "prompt beside decode": [(1, 8), (3, 64), (2, 0), (66, 16)],
     "large": [(17, 130), (1, 70)],
@@ -85,6 +86,7 @@ def compare(prepare, mix, general, fp8, gemma=False):
     ("mix", "size", "general", "gemma"),
     [
         ("alone", 0, False, False),
+        ("one tile", 0, False, False),
         ("distinct", 2, False, False),
         ("distinct", 2, True, True),
         pytest.param("large", 2, True, False, marks=SOAK_IF_INTERPRETED),
