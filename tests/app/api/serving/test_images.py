@@ -215,6 +215,7 @@ def test_over_http(model, folders):
         assert (spelt.status_code, "do not carry the image" in spelt.text) == (400, True)
 
 
+@pytest.mark.soak
 def test_text_is_served_while_the_tower_works_on_a_photo(tmp_path):
     model = make_seeing(
         tmp_path / "model", vision=VISION | {"depth": 32}, most_tokens=1500, max_position_embeddings=2048

@@ -200,7 +200,7 @@ def varied_on_one(base, model_folder):
 @pytest.mark.parametrize(
     ("split", "overlap"),
     [
-        pytest.param(*case, marks=() if case == ("both", True) else ON_REQUEST)
+        pytest.param(*case, marks=pytest.mark.soak if case == ("both", True) else ON_REQUEST)
         for case in itertools.product(SPLITS, [True, False])
     ],
 )

@@ -123,6 +123,7 @@ def test_a_model_whose_order_is_not_fixed_is_refused(tmp_path, make, reason):
         start(make(tmp_path), {}, deterministic=True)
 
 
+@pytest.mark.soak
 def test_through_the_server(model_folder, folders):
     with serve(model_folder, "--deterministic", "--float32-head", "--dtype", "bfloat16") as server:
         server.add("a", folders["plain"])

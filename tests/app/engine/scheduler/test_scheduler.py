@@ -38,7 +38,7 @@ def test_its_output_loads_and_evicts_adapters_and_rows_wait_for_their_arrival(sh
     assert scheduler.schedule(0, {}).adapter_ops == [EvictAdapter(a.key), LoadAdapter(b.key, b.offset, b.size, 0)]
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.soak] * (n >= 16)) for n in range(SEEDS)])
 def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed, monkeypatch):
     rng, kind = random.Random(seed), seed % 5  # full pages alone, with windows, with states, with both; windows alone
     window = rng.choice([1, 9, 16, 17, 40]) if kind in (1, 3, 4) else 0
