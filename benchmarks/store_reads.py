@@ -44,21 +44,21 @@ async def loads(root: Path) -> None:
     source = make_adapter(model, root / "adapter", r=256)
     packer = Packer(EngineSettings(model_folder=str(model), dtype="bfloat16"), "base", create_arena(256 << 20))
     with closing(Folder(root / "store")) as objects:
-        async with objects.staging.draft() as draft:
+        async with objects.staging.stage() as staged:
             for path in source.glob("adapter_*"):
-                await draft.copy_path(path.name, path)
-            await objects.publish(draft, "files/a")
+                await staged.copy_path(path.name, path)
+            await objects.publish(staged, "files/a")
 
         async def load() -> None:
             parts = [(root / "store/files/a", 1.0)]
             await packer.pack(parts, 0, await packer.measure(parts))
 
         async def checked(work: Callable[[], Awaitable[None]]) -> None:
-            async with objects.checkout("files/a", draft.files):
+            async with objects.checkout("files/a", staged.files):
                 await work()
 
         ways = {"load": load, "hash": partial(checked, partial(asyncio.sleep, 0)), "both": partial(checked, load)}
-        megabytes = round(sum(file.size for file in draft.files.values()) / 1e6, 1)
+        megabytes = round(sum(file.size for file in staged.files.values()) / 1e6, 1)
         print(json.dumps({"name": "load_ms", "megabytes": megabytes, **await in_turn(ways, 31)}))
     await packer.close()
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from loramux.app.cli.bench import MIXES, Result
+from loramux.app.cli.loadgen.measure import MIXES, Result
 
 TITLES = "Output tokens a second", "First token, ms (p50; line to p99)", "Between tokens, ms (p50; line to p99)"
 

@@ -35,13 +35,13 @@ def authorization(key: str | None) -> dict[bytes, bytes]:
 
 
 @contextmanager
-def connect(url: str, key: str | None) -> Iterator["Client"]:
+def connect(url: str, key: str | None) -> Iterator["ServerClient"]:
     """Ends the command with a message and status 1 on any failure."""
     try:
         headers = authorization(key)
         address = url if "://" in url else f"http://{url}"
         with httpx.Client(base_url=address, headers=headers, timeout=httpx.Timeout(None, connect=10)) as http:
-            yield Client(http)
+            yield ServerClient(http)
         return
     except Problem as problem:
         message = problem.detail
@@ -71,7 +71,7 @@ def adapter_path(reference: str) -> str:
     return f"/admin/adapters/{quote(reference)}"
 
 
-class Client:
+class ServerClient:
     def __init__(self, http: httpx.Client) -> None:
         self.http = http
 

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from loramux.app.cli.client import DEFAULT_URL, AdminKey, Client, Url, adapter_path, connect
+from loramux.app.cli.client import DEFAULT_URL, AdminKey, ServerClient, Url, adapter_path, connect
 from loramux.app.cli.terminal import AsJson, plain, print_json, print_table, progress
 from loramux.app.common.buckets import BUCKET_ERRORS, describe, parse_bucket_url
 from loramux.app.common.buckets import connect as connect_bucket
@@ -26,7 +26,7 @@ FAIL_ALL = {"unauthorized", "forbidden", "foreign_host", "outside_prefixes", "st
 
 
 @dataclass
-class Outcome:
+class ImportResult:
     id: str
     source: str
     status: Literal["to_import", "imported", "unchanged", "skipped", "refused"] = "to_import"
@@ -67,53 +67,53 @@ def _walk_bucket(url: str) -> dict[PurePosixPath, list[str]]:
     return found
 
 
-def find_adapters(root: str, prefix: str) -> list[Outcome]:
+def find_adapters(root: str, prefix: str) -> list[ImportResult]:
     """An adapter's id is its path below the root. A trainer's checkpoints are left out if it has a final adapter."""
     root = root.rstrip("/") if "://" in root else os.path.abspath(root)
     folders = _walk_bucket(root) if "://" in root else _walk_tree(root)
     adapters = {folder for folder, names in folders.items() if any(map(SIGNS.fullmatch, names))}
-    outcomes = []
+    results = []
     for folder in sorted(adapters):
         if re.fullmatch(r"checkpoint-\d+", folder.name) and folder.parent in adapters:
             continue
         name = str(folder) if folder.parts else root.rpartition("/")[2]
-        outcome = Outcome(prefix + name, "/".join((root, *folder.parts)))
+        result = ImportResult(prefix + name, "/".join((root, *folder.parts)))
         try:
-            check_id(outcome.id)
+            check_id(result.id)
             choose_files(folders[folder])
             if not folder.parts and PurePosixPath(name) in adapters:
                 raise Problem("invalid_adapter_id", "A subfolder has the same id. Add this one by another.")
         except Problem as problem:
-            outcome.status, outcome.reason = "refused", problem.detail
-        outcomes.append(outcome)
-    if not outcomes:
+            result.status, result.reason = "refused", problem.detail
+        results.append(result)
+    if not results:
         raise Problem("source_not_found", f"No folder under {root} has an adapter_config.json.")
-    return outcomes
+    return results
 
 
-def _send(client: Client, outcome: Outcome, upload: bool) -> None:
+def _send(client: ServerClient, result: ImportResult, upload: bool) -> None:
     try:
-        if upload and "://" not in outcome.source:
-            record = client.upload(outcome.id, Path(outcome.source))
+        if upload and "://" not in result.source:
+            record = client.upload(result.id, Path(result.source))
         else:
-            record = client.call("PUT", adapter_path(outcome.id), json={"source": outcome.source})
+            record = client.call("PUT", adapter_path(result.id), json={"source": result.source})
     except Problem as problem:
         if problem.code in FAIL_ALL:
             raise Problem(problem.code, f"{problem} The same command resumes the import.") from None
-        outcome.status, outcome.reason = "refused", problem.detail
+        result.status, result.reason = "refused", problem.detail
     else:
-        outcome.status = "unchanged" if record["version"] == outcome.version else "imported"
-        outcome.version = record["version"]
+        result.status = "unchanged" if record["version"] == result.version else "imported"
+        result.version = record["version"]
 
 
-def _report(outcomes: list[Outcome], dry_run: bool) -> None:
+def _report(results: list[ImportResult], dry_run: bool) -> None:
     if dry_run:
-        for outcome in outcomes:
-            if outcome.status == "to_import":
-                typer.echo(f"{outcome.id} <- {plain(outcome.source)}")
-    if refused := [(outcome.id, outcome.reason) for outcome in outcomes if outcome.status == "refused"]:
+        for result in results:
+            if result.status == "to_import":
+                typer.echo(f"{result.id} <- {plain(result.source)}")
+    if refused := [(result.id, result.reason) for result in results if result.status == "refused"]:
         print_table(("REFUSED", "WHY"), refused)
-    counts = Counter(outcome.status.replace("_", " ") for outcome in outcomes)
+    counts = Counter(result.status.replace("_", " ") for result in results)
     hint = " (skipped ones are registered already; --update compares their content)" if counts["skipped"] else ""
     typer.echo(", ".join(f"{count} {status}" for status, count in sorted(counts.items())) + hint)
 
@@ -131,23 +131,23 @@ def import_adapters(
 ) -> None:
     """Register every adapter under ROOT, by its path there. Run it again to resume. Exits 1 if any is refused."""
     with connect(url, admin_key) as client:
-        outcomes = find_adapters(root, prefix)
+        results = find_adapters(root, prefix)
         registered = {record["id"]: record["version"] for record in client.adapters(prefix)}
-        for outcome in outcomes:
-            outcome.version = registered.get(outcome.id)
-            if outcome.version and not update and outcome.status == "to_import":
-                outcome.status = "skipped"
-        waiting = [outcome for outcome in outcomes if outcome.status == "to_import" and not dry_run]
+        for result in results:
+            result.version = registered.get(result.id)
+            if result.version and not update and result.status == "to_import":
+                result.status = "skipped"
+        waiting = [result for result in results if result.status == "to_import" and not dry_run]
         with ThreadPoolExecutor(jobs) as senders, progress() as bar:
-            sent = senders.map(lambda outcome: _send(client, outcome, upload), waiting)
+            sent = senders.map(lambda result: _send(client, result, upload), waiting)
             try:
                 for _ in bar.track(sent, total=len(waiting), description="Importing"):
                     pass
             finally:
                 senders.shutdown(cancel_futures=True)
     if as_json:
-        print_json(outcomes)
+        print_json(results)
     else:
-        _report(outcomes, dry_run)
-    if any(outcome.status == "refused" for outcome in outcomes):
+        _report(results, dry_run)
+    if any(result.status == "refused" for result in results):
         raise typer.Exit(1)

@@ -86,7 +86,7 @@ def _model_folder(model: str, revision: str | None) -> Path:
 @contextmanager
 def _opened(location: str | None, model: str | None, revision: str | None) -> Iterator[tuple["Store", "Marker"]]:
     """A store that exists already. Ends the command with a message and status 1 on any failure."""
-    from loramux.app.registry.sources.fetch import resolve_folder
+    from loramux.app.common.files import resolve_folder
     from loramux.app.registry.store.base_identity import default_store, identify_base
     from loramux.app.registry.store.objects import open_objects
     from loramux.app.registry.store.ownership import read_marker

@@ -1,5 +1,6 @@
 """Reading a model's or an adapter's small files. A failure is a ValueError that names the file."""
 
+import os
 import re
 from pathlib import Path
 from typing import TypeVar
@@ -19,6 +20,10 @@ class ModelTokens(Struct):
     vocab_size: int | None = None  # absent where the text model has a config of its own, within this one
     hidden_size: int | None = None
     eos_token_id: int | list[int] | None = None
+
+
+def resolve_folder(folder: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(folder)))  # Path's own methods raise on ~nobody and on link loops
 
 
 def text_of(name: str, content: bytes) -> str:

@@ -106,6 +106,8 @@ class Charge:
 
 
 class Quotas:
+    """One account for each set of prefixes."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._accounts: dict[tuple[str, ...], _Account] = {}

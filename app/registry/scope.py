@@ -9,6 +9,8 @@ from loramux.app.common.errors import Problem
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Scope:
+    """What one key may see and do."""
+
     prefixes: tuple[str, ...] = ("",)  # of the ids that exist for it
     roots: tuple[str, ...] | None = None  # where its sources may lie. None: under --adapter-root, or on the hub
     pin: bool = True

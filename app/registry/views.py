@@ -2,7 +2,8 @@
 
 from datetime import datetime
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, convert
+from msgspec.structs import asdict
 
 from loramux.app.registry.cache.residency import Residency
 from loramux.app.registry.cache.residents import Tier
@@ -55,25 +56,14 @@ class AdapterPage(Struct, omit_defaults=True):
 
 
 def record_of(entry: Entry, pinned: bool, tier: Tier | UnsetType | None = UNSET) -> AdapterRecord:
-    content = entry.content
-    assert content
-    return AdapterRecord(
-        id=entry.id,
-        version=entry.version,
-        digest=content.digest,
-        rank=content.rank,
-        modules=content.modules,
-        bytes=content.bytes,
-        pinned=pinned,
-        trained_on=content.trained_on,
-        warnings=list(content.warnings),
-        source=content.source,
-        created=content.created,
-        tier=tier,
+    assert entry.content
+    record = convert(
+        asdict(entry.content) | {"id": entry.id, "version": entry.version, "pinned": pinned}, AdapterRecord
     )
+    record.tier = tier
+    return record
 
 
 def version_of(entry: Entry) -> Version:
-    content = entry.content
-    assert content
-    return Version(entry.version, content.digest, content.rank, content.bytes, content.source, content.created)
+    assert entry.content
+    return convert(asdict(entry.content) | {"version": entry.version}, Version)

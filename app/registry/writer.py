@@ -6,20 +6,23 @@ from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec import convert
+from msgspec.structs import asdict, replace
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.cache.host_tier import Copy
+from loramux.app.registry.cache.host_tier import HostEntry
 from loramux.app.registry.cache.pins import Pins
 from loramux.app.registry.cache.residents import Residents
-from loramux.app.registry.changes import Change, unknown_adapter
+from loramux.app.registry.changes import Change
 from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.quotas import Quotas
 from loramux.app.registry.sources.limits import is_weights
-from loramux.app.registry.store.records import Content, Entry, Kept, digest_files, size_of
+from loramux.app.registry.store.records import Content, Damage, Entry, Kept, digest_files, size_of
 from loramux.app.registry.store.retention import retain
-from loramux.app.registry.store.staging import Draft
-from loramux.app.registry.store.store import Damage, Store
+from loramux.app.registry.store.staging import StagedUpload
+from loramux.app.registry.store.store import Store
+from loramux.app.registry.store.version_files import mend
+from loramux.app.registry.versions import unknown_adapter
 
 ATTEMPTS = 12
 Step = Callable[[Entry], Awaitable[Entry]]  # from an id's last entry to its next state
@@ -30,10 +33,6 @@ class Outcome(NamedTuple):
     after: Entry
 
 
-def _contended(id: str) -> Problem:
-    return Problem("write_contention", f"Other replicas keep changing {id!r}. Repeat the request.")
-
-
 def _with_pin(head: Entry, pinned: bool | None) -> Entry:
     return head if pinned is None else replace(head, pinned_at=(head.pinned_at or head.number + 1) if pinned else 0)
 
@@ -42,14 +41,14 @@ def _unserved(head: Entry, versions: list[Kept]) -> Entry:
     return replace(head, pinned_at=0, folder=None, content=None).keeping(versions)
 
 
-class Writer:
-    def __init__(
-        self, store: Store, packer: Packer, residents: Residents, pins: Pins, lock: Callable[[str], asyncio.Lock]
-    ) -> None:
-        self._store, self._packer, self._residents, self._pins = store, packer, residents, pins
-        self._lock, self._quotas = lock, Quotas(store)
+class RegistryWriter:
+    """Each change is a `Step` that `_commit` appends to the id's log, again if another replica wrote first."""
 
-    async def register(self, change: Change, source: str, fill: Callable[[Draft], Awaitable[None]]) -> Outcome:
+    def __init__(self, store: Store, packer: Packer, residents: Residents, pins: Pins) -> None:
+        self._store, self._packer, self._residents, self._pins = store, packer, residents, pins
+        self._quotas = Quotas(store)
+
+    async def register(self, change: Change, source: str, fill: Callable[[StagedUpload], Awaitable[None]]) -> Outcome:
         """Make what `fill` writes the id's current content."""
         change.check(head := await self._store.head(change.id))  # before any bytes move
 
@@ -58,25 +57,24 @@ class Writer:
             await charge.admit(head, state)
             return state
 
-        async with self._store.objects.staging.draft() as draft, self._quotas.charge(change.scope, head) as charge:
-            draft.charge = charge.stage
-            await fill(draft)
-            weights = [draft.path / name for name in draft.files if is_weights(name)]
+        async with self._store.objects.staging.stage() as staged, self._quotas.charge(change.scope, head) as charge:
+            staged.charge = charge.stage
+            await fill(staged)
+            weights = [staged.path / name for name in staged.files if is_weights(name)]
             syncing = asyncio.gather(*map(self._store.objects.prepare, weights), return_exceptions=True)
-            copy = None
+            packed = None
             try:
-                content = await self._inspect(draft, source)
-                copy = await self._residents.hold_draft(change.id, content, draft.path, wait=False)
+                content = await self._inspect(staged, source, change.has_template)
+                packed = await self._residents.hold_staged(change.id, content, staged.path, wait=False)
                 for failure in filter(None, await syncing):
                     raise failure
-                async with self._lock(change.id):
-                    outcome = await self._commit(change, step, draft, copy)
+                outcome = await self._commit(change, step, staged, packed)
                 await charge.record(outcome.after)
                 return outcome
             finally:
-                self._packer.forget(draft.path)
-                if copy:
-                    self._residents.release_draft(copy)
+                self._packer.forget(staged.path)
+                if packed:
+                    self._residents.release_staged(packed)
                 await syncing
 
     async def set_pinned(self, change: Change) -> Outcome:
@@ -85,8 +83,7 @@ class Writer:
                 raise unknown_adapter(head)
             return _with_pin(head, change.pinned)
 
-        async with self._lock(change.id):
-            return await self._commit(change, step)
+        return await self._commit(change, step)
 
     async def unload(self, change: Change) -> Outcome:
         """Stop serving the id, and retire the versions that came by a load route."""
@@ -96,8 +93,7 @@ class Writer:
                 raise unknown_adapter(head)
             return _unserved(head, [kept for kept in await self._store.kept(head) if not kept.loaded])
 
-        async with self._lock(change.id):
-            return await self._commit(change, step)
+        return await self._commit(change, step)
 
     async def delete(self, change: Change) -> Outcome:
         async def step(head: Entry) -> Entry:
@@ -105,40 +101,26 @@ class Writer:
                 raise unknown_adapter(head)
             return _unserved(head, [])
 
-        async with self._lock(change.id):
-            try:
-                return await self._commit(change, step)
-            except Damage as damage:
-                if change.if_match is not None or not (number := damage.entry):
-                    raise
-            # Its version is lost. Each takes an entry, so none that was given out is above the entry's number.
-            earlier = await self._store.readable(change.id, range(number - 1, -1, -1))
-            assert earlier
-            lost = Entry(id=change.id, number=number, version=number, from_flag=earlier.from_flag)
-            if entry := await self._store.append(lost, _unserved(lost, [])):
-                await self._pins.follow(entry)
-                return Outcome(lost, entry)
-            raise _contended(change.id)
+        return await self._commit(change, step, despite_damage=change.if_match is None)
 
-    async def _inspect(self, draft: Draft, source: str) -> Content:
-        summary = await self._packer.inspect(draft.path, keep=True)
+    async def _head(self, id: str, despite_damage: bool) -> Entry:
+        try:
+            return await self._store.head(id)
+        except Damage as damage:
+            if not despite_damage or not (number := damage.entry):
+                raise
+        # Its version is lost. Each takes an entry, so none that was given out is above the entry's number.
+        earlier = await self._store.readable(id, range(number - 1, -1, -1))
+        assert earlier
+        return Entry(id=id, number=number, version=number, from_flag=earlier.from_flag)
+
+    async def _inspect(self, staged: StagedUpload, source: str, has_template: bool) -> Content:
+        summary = await self._packer.inspect(staged.path, keep=True)
         self._residents.check_fits(summary.bytes)
-        await draft.keep({n: n for n in draft.files if n.startswith("adapter_") or n in summary.text_files})
-        return Content(
-            digest=digest_files(draft.files),
-            files=draft.files,
-            source=source,
-            created=datetime.now(UTC),
-            rank=summary.rank,
-            modules=list(summary.modules),
-            bytes=summary.bytes,
-            vocab_size=summary.vocab_size,
-            trained_on=summary.trained_on,
-            warnings=list(summary.warnings),
-            invocation_tokens=summary.invocation_tokens,
-            text_files=list(summary.text_files),
-            has_template=summary.has_template,
-        )
+        await staged.keep({n: n for n in staged.files if n.startswith("adapter_") or n in summary.text_files})
+        stored = {"digest": digest_files(staged.files), "files": staged.files, "created": datetime.now(UTC)}
+        given = {"source": source, "has_template": has_template or summary.has_template}
+        return convert(asdict(summary) | stored | given, Content)
 
     async def _with_content(self, change: Change, head: Entry, content: Content) -> Entry:
         if change.origin == "fallback" and head.version:
@@ -172,35 +154,40 @@ class Writer:
         return False
 
     async def _commit(
-        self, change: Change, step: Step, draft: Draft | None = None, copy: Copy | None = None
+        self,
+        change: Change,
+        step: Step,
+        staged: StagedUpload | None = None,
+        packed: HostEntry | None = None,
+        despite_damage: bool = False,
     ) -> Outcome:
-        store = self._store
-        try:
-            for attempt in range(ATTEMPTS):
-                head = await store.head(change.id)
-                change.check(head)
-                state = await step(head)
-                files = draft if state.version != head.version else None
-                if draft and not files and head.content and head.content.files == draft.files:
-                    await store.mend(head, draft)
-                entry: Entry | None = head
-                if state.pinned_at and (files or change.pinned):
-                    await self._pin(state, files)
-                if state == head:
-                    await store.settle(head)
-                elif (entry := await store.append(head, state, files)) is None:
+        async with self._pins.locks[change.id]:
+            try:
+                for attempt in range(ATTEMPTS):
+                    change.check(head := await self._head(change.id, despite_damage))
+                    if entry := await self._append(change, head, await step(head), staged):
+                        if packed and entry.content and self._residents.key(entry.id, entry.content) == packed.key:
+                            self._residents.label(packed, entry)
+                        return Outcome(head, entry)
                     await asyncio.sleep(random.uniform(0, min(0.002 * 2**attempt, 1)))
-                    continue
-                assert entry
-                if copy and entry.content and self._residents.key(entry.id, entry.content) == copy.key:
-                    self._residents.label(copy, entry)
-                return Outcome(head, entry)
-            raise _contended(change.id)
-        finally:
-            # This undoes a pin that came to nothing.
-            await self._pins.follow(store.last_seen(change.id) or Entry(id=change.id))
+                raise Problem("write_contention", f"Other replicas keep changing {change.id!r}. Repeat the request.")
+            finally:
+                # This undoes a pin that came to nothing.
+                await self._pins.follow(self._store.last_seen(change.id) or Entry(id=change.id))
 
-    async def _pin(self, state: Entry, draft: Draft | None) -> None:
+    async def _append(self, change: Change, head: Entry, state: Entry, staged: StagedUpload | None) -> Entry | None:
+        """The id's last entry afterwards, or None if another writer got there first."""
+        files = staged if state.version != head.version else None
+        if staged and not files and head.files == staged.files:
+            await mend(self._store, head, staged)
+        if state.pinned_at and (files or change.pinned):
+            await self._pin(state, files)
+        if state != head:
+            return await self._store.append(head, state, files)
+        await self._store.make_durable(head)
+        return head
+
+    async def _pin(self, state: Entry, staged: StagedUpload | None) -> None:
         """Pin before the store says so, since a refusal must change nothing."""
         content, held = state.content, self._pins.held.get(state.id)
         assert content
@@ -208,16 +195,16 @@ class Writer:
             return
         self._pins.unpin(state.id)
         try:
-            if draft:
-                copy = await self._residents.hold_draft(state.id, content, draft.path, wait=True)
+            if staged:
+                packed = await self._residents.hold_staged(state.id, content, staged.path, wait=True)
             else:
-                copy = await self._residents.hold([(state, 1.0)])
+                packed = await self._residents.hold([(state, 1.0)])
         except Problem as problem:
             if problem.code.startswith("host_memory"):
                 raise Problem("no_room_to_pin", problem.detail) from problem
             raise
-        assert copy
+        assert packed
         try:
-            await self._pins.pin(state.id, copy)
+            await self._pins.pin(state.id, packed)
         finally:
-            self._residents.release_draft(copy)
+            self._residents.release_staged(packed)

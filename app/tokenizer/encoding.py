@@ -2,10 +2,10 @@
 
 from typing import Literal, NamedTuple
 
+from cachetools import LRUCache
 from tokenizers import Tokenizer
 
 from loramux.app.common.errors import Problem
-from loramux.app.common.recent import Recent
 
 KEPT = 16  # a large vocabulary takes about 100 MB
 TOKENS_PER_CHARACTER = 8  # twice the bytes of the longest
@@ -37,11 +37,17 @@ def tokenize(tokenizer: Tokenizer, text: str, special_tokens: bool, details: boo
     return Encoding(encoding.ids, encoding.special_tokens_mask, encoding.offsets)
 
 
-_kept: Recent[bytes, Tokenizer] = Recent(KEPT)  # in a sandbox's process, by digest
+def added_tokens(tokenizer: Tokenizer) -> dict[int, bool]:
+    """The ids of the tokens that were added to the vocabulary, and whether each is special."""
+    return {id: token.special for id, token in tokenizer.get_added_tokens_decoder().items()}
+
+
+_kept: LRUCache[bytes, Tokenizer] = LRUCache(KEPT)  # in a sandbox's process, by digest
 
 
 def keep_tokenizer(digest: bytes, pipeline: bytes, splits_special_tokens: bool) -> None:
-    _kept.keep(digest, Tokenizer.from_buffer(pipeline)).encode_special_tokens = splits_special_tokens
+    _kept[digest] = Tokenizer.from_buffer(pipeline)
+    _kept[digest].encode_special_tokens = splits_special_tokens
 
 
 def tokenize_with_kept(digest: bytes, text: str, special_tokens: bool, details: bool) -> Encoding | None:
@@ -49,7 +55,7 @@ def tokenize_with_kept(digest: bytes, text: str, special_tokens: bool, details: 
     if digest not in _kept:
         return None
     try:
-        tokens = tokenize(_kept.keep(digest, _kept[digest]), text, special_tokens, details)
+        tokens = tokenize(_kept[digest], text, special_tokens, details)
     except MemoryError:
         raise
     except BaseException as error:  # a panic in Rust is no Exception

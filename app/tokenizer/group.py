@@ -8,14 +8,14 @@ from pathlib import Path
 
 import msgspec
 import structlog
+from cachetools import LRUCache
 
 from loramux.app.common.errors import Problem
-from loramux.app.common.recent import Recent
+from loramux.app.tokenizer.adapter_tokenizer import AdapterTokenizer
 from loramux.app.tokenizer.encoding import KEPT, TokenizerSettings
-from loramux.app.tokenizer.model_tokenizer import AdapterText, ModelTokenizer, temporary_files_failed
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer, temporary_files_failed
 from loramux.app.tokenizer.own_tokenizer import BaseTokenizer, OwnTokenizer, load_own_tokenizer
 from loramux.app.tokenizer.sandbox import Sandbox
-from loramux.app.tokenizer.templates import read_templates
 from loramux.app.tokenizer.tokenizer_files import tokenizer_files
 
 log = structlog.get_logger()
@@ -24,6 +24,8 @@ KEPT_ADAPTERS = 32  # adapters with equal files share one, and those with equal 
 
 
 class TokenizerGroup:
+    """The base's tokenizer, and an LRU cache of adapters'."""
+
     def __init__(self, model_folder: Path, chat_template: str | None) -> None:
         """Raises ValueError if the base's files cannot be used."""
         try:
@@ -31,10 +33,9 @@ class TokenizerGroup:
         except OSError as error:
             raise ValueError(f"its tokenizer cannot be copied to a temporary folder ({error})") from error
         self.base.defaults.check()
-        self._folder = model_folder
-        self._own: Recent[tuple[str, bool, Sandbox], asyncio.Task[ModelTokenizer]] = Recent(KEPT_ADAPTERS)
-        self._tokenizers: Recent[bytes, tuple[OwnTokenizer | None, TokenizerSettings]] = Recent(KEPT)
-        self._lock = threading.Lock()  # for changes to the last
+        self._own: LRUCache[tuple[str, bool, Sandbox], asyncio.Task[ModelTokenizer]] = LRUCache(KEPT_ADAPTERS)
+        self._tokenizers: LRUCache[bytes, tuple[OwnTokenizer | None, TokenizerSettings]] = LRUCache(KEPT)
+        self._lock = threading.Lock()  # for the last, which threads share
         self._base_tokenizer = BaseTokenizer.of(self.base.backend)
 
     async def of_adapter(
@@ -45,8 +46,9 @@ class TokenizerGroup:
         if not files and not has_template:
             return self.base
         name = key, has_template, sandbox
-        loading = self._own.get(name) or asyncio.create_task(self._load_or_forget(name, files))
-        return await asyncio.shield(self._own.keep(name, loading))
+        if name not in self._own:
+            self._own[name] = asyncio.create_task(self._load_or_forget(name, files))
+        return await asyncio.shield(self._own[name])
 
     async def _load_or_forget(self, name: tuple[str, bool, Sandbox], files: dict[str, bytes]) -> ModelTokenizer:
         """No failure is kept, even if the requests that waited for it have gone."""
@@ -71,20 +73,20 @@ class TokenizerGroup:
 
     def load(self, files: dict[str, bytes], sandbox: Sandbox, has_template: bool = False) -> ModelTokenizer:
         """What the files leave out is the base's. Raises ValueError or Problem."""
-        base = self.base
-        template = read_templates(files, base.saved_template)
-        if template is None:
-            template = base.saved_template if has_template else base.chat_template
-        tokenizer, settings = self._tokenizer(tokenizer_files(files), sandbox)
-        return ModelTokenizer(self._folder, template, AdapterText(base, files, tokenizer, settings, sandbox))
+        own, settings = self._tokenizer(tokenizer_files(files), sandbox)
+        return AdapterTokenizer(self.base, files, has_template, own, settings, sandbox)
 
     def _tokenizer(self, files: dict[str, bytes], sandbox: Sandbox) -> tuple[OwnTokenizer | None, TokenizerSettings]:
         if not files:
             return None, self.base.settings
         key = digest_contents(files)
-        loaded = self._tokenizers.get(key) or load_own_tokenizer(sandbox, self._folder, files, self._base_tokenizer)
         with self._lock:
-            return self._tokenizers.keep(key, loaded)
+            loaded = self._tokenizers.get(key)
+        if loaded is None:
+            loaded = load_own_tokenizer(sandbox, self.base.folder, files, self._base_tokenizer)
+            with self._lock:
+                self._tokenizers[key] = loaded
+        return loaded
 
 
 def digest_contents(files: dict[str, bytes]) -> bytes:

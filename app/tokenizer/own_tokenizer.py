@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 from tokenizers import Tokenizer, models
 
-from loramux.app.tokenizer.encoding import Encoding, TokenizerSettings, keep_tokenizer, tokenize_with_kept
+from loramux.app.tokenizer.encoding import Encoding, TokenizerSettings, added_tokens, keep_tokenizer, tokenize_with_kept
 from loramux.app.tokenizer.pipeline import Steps, check_decoder, for_grammars
 from loramux.app.tokenizer.sandbox import Limits, Sandbox
 from loramux.app.tokenizer.tokenizer_files import digest_of, laid_over, load_tokenizer
@@ -35,14 +35,13 @@ class BaseTokenizer(NamedTuple):
 
 
 class OwnTokenizer(NamedTuple):
-    """Its methods block until the sandbox has answered."""
+    """A tokenizer that differs from the base's. Its methods block until the sandbox has answered."""
 
     digest: bytes
     pipeline: bytes  # its tokenizer.json
     splits_special_tokens: bool
     vocabulary: Tokenizer  # only names tokens and decodes them
-    special_ids: set[int]
-    added_ids: set[int]
+    added_tokens: dict[int, bool]
     base_steps: Steps
 
     def tokenize(self, sandbox: Sandbox, text: str, special_tokens: bool, details: bool) -> Encoding:
@@ -76,12 +75,9 @@ def _load(folder: Path, base: BaseTokenizer) -> tuple[OwnTokenizer | None, Token
     if (digest := digest_of(tokenizer, pipeline)) == base.digest:
         return None, settings
     check_decoder(msgspec.json.decode(pipeline, type=Steps), base.steps)
-    added = tokenizer.get_added_tokens_decoder()
-    special = {id for id, token in added.items() if token.special}
-    vocabulary = _vocabulary(tokenizer, base)
-    vocabulary.add_special_tokens(list(map(tokenizer.id_to_token, special)))
-    splits = tokenizer.encode_special_tokens
-    return OwnTokenizer(digest, pipeline, splits, vocabulary, special, set(added), base.steps), settings
+    added, vocabulary = added_tokens(tokenizer), _vocabulary(tokenizer, base)
+    vocabulary.add_special_tokens([tokenizer.id_to_token(id) for id, special in added.items() if special])
+    return OwnTokenizer(digest, pipeline, tokenizer.encode_special_tokens, vocabulary, added, base.steps), settings
 
 
 def _vocabulary(tokenizer: Tokenizer, base: BaseTokenizer) -> Tokenizer:

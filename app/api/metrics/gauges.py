@@ -25,7 +25,7 @@ def by_tier(kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, help
 
 def replica_metrics(service: Service) -> Iterator[Metric]:
     engine, registry = service.engine, service.registry
-    load, host, store = engine.load, registry.residents.host, registry.store
+    load, host, outages = engine.load, registry.residents.host, registry.outages
     yield gauge("loramux_sequences_waiting", "Admitted, and not in the batch.", service.admission.waiting)
     yield gauge("loramux_sequences_running", "In the batch.", load.running)
     yield gauge("loramux_buffered_bytes", "Bodies of open requests, and unread replies.", service.buffers.total)
@@ -35,18 +35,20 @@ def replica_metrics(service: Service) -> Iterator[Metric]:
     yield CounterMetricFamily("loramux_guessed_tokens", "Draft tokens that took a row of a step.", load.guessed)
     yield CounterMetricFamily("loramux_preemptions", "Sequences that lost their pages.", load.preemptions)
     for name, help, *values in (
-        ("adapters", "Adapters and mixes in memory.", len(engine.on_device), len(host.copies)),
+        ("adapters", "Adapters and mixes in memory.", len(engine.on_device), len(host.entries)),
         ("adapter_bytes", "The memory that they take.", load.adapter_bytes, host.extents.used),
         ("adapter_budget_bytes", "The memory for them.", registry.residents.device_budget or 0, host.extents.size),
     ):
         yield by_tier(GaugeMetricFamily, f"loramux_{name}", help, *values)
     yield by_tier(CounterMetricFamily, "loramux_adapter_loads", "Copies made.", engine.loads, host.loads)
     yield by_tier(CounterMetricFamily, "loramux_adapter_evictions", "Copies freed.", engine.evictions, host.evictions)
-    yield gauge("loramux_store_reachable", "0 while the store does not answer.", registry.store_reachable)
-    yield CounterMetricFamily("loramux_stale_reads", "Requests given the version last seen.", store.stale_reads)
+    yield gauge("loramux_store_reachable", "0 while the store does not answer.", registry.outages.reachable)
+    yield CounterMetricFamily("loramux_stale_reads", "Requests given the version last seen.", outages.stale_reads)
     yield relay.metric()
-    if registry.fleet:
-        yield gauge("loramux_redis_reachable", "0 while residency shows only this replica.", registry.fleet.reachable)
+    if registry.residency:
+        yield gauge(
+            "loramux_redis_reachable", "0 while residency shows only this replica.", registry.residency.reachable
+        )
 
 
 def gateway_metrics(service: Service) -> Iterator[Metric]:
@@ -63,12 +65,12 @@ def gateway_metrics(service: Service) -> Iterator[Metric]:
 def adapter_affinity(service: Service) -> Metric:
     """A gateway takes a replica to have room while it lists fewer than `max_lora`. Ours is a budget of bytes."""
     residents, on_device = service.registry.residents, service.engine.on_device
-    copies = [copy for copy in residents.host.copies.values() if copy.holds or copy.key in on_device]
-    plain = [copy for copy in copies if not copy.key.startswith("mix:")]
-    running = {id for copy in plain if copy.key in on_device for id, _ in copy.versions}
-    waiting = {id for copy in plain if copy.key not in on_device for id, _ in copy.versions}
-    sizes = [copy.size for copy in copies if copy.size]
-    free = (residents.device_budget or 0) - sum(copy.size for copy in copies if copy.holds)
+    entries = [entry for entry in residents.host.entries.values() if entry.holds or entry.key in on_device]
+    plain = [entry for entry in entries if not entry.is_mix]
+    running = {id for entry in plain if entry.key in on_device for id in entry.versions}
+    waiting = {id for entry in plain if entry.key not in on_device for id in entry.versions}
+    sizes = [entry.size for entry in entries if entry.size]
+    free = (residents.device_budget or 0) - sum(entry.size for entry in entries if entry.holds)
     room = max(free, 0) * len(sizes) // sum(sizes) if sizes else service.settings.engine.max_running
     return gauge(
         "vllm:lora_requests_info",

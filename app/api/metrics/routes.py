@@ -88,7 +88,7 @@ def monitoring_router(service: Service, usage: UsageMetrics) -> Router:
             "max_context": service.max_context,
             "vocab_size": service.tokenizers.base.model_vocab_size,
             "replica": registry.replica,
-            "store_reachable": registry.store_reachable,
+            "store_reachable": registry.outages.reachable,
             "admin": asking.admin,
             "prefixes": asking.prefixes,
             "requests": sum(totals.requests for totals in counted),
@@ -108,12 +108,12 @@ def monitoring_router(service: Service, usage: UsageMetrics) -> Router:
             device_adapters=len(engine.on_device),
             device_adapter_bytes=load.adapter_bytes,
             device_adapter_budget=registry.residents.device_budget or 0,
-            host_adapters=len(host.copies),
+            host_adapters=len(host.entries),
             host_adapter_bytes=host.extents.used,
             host_adapter_budget=host.extents.size,
             preemptions=load.preemptions,
             steps=load.steps,
-            stale_reads=registry.store.stale_reads,
+            stale_reads=registry.outages.stale_reads,
         )
 
     @get("/metrics", opt=METRICS, media_type="text/plain")

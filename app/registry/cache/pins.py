@@ -1,18 +1,17 @@
 """Keeps the current version of each pinned id in host and device memory."""
 
-import asyncio
 import re
-from collections.abc import Callable
 
 import structlog
 
 from loramux.app.common.errors import Problem
 from loramux.app.engine.client import EngineClient
-from loramux.app.registry.cache.host_tier import Copy
+from loramux.app.registry.cache.host_tier import HostEntry
 from loramux.app.registry.cache.residents import Residents
 from loramux.app.registry.store.ids import decode_id
-from loramux.app.registry.store.records import Entry
-from loramux.app.registry.store.store import Damage, Store
+from loramux.app.registry.store.records import Damage, Entry
+from loramux.app.registry.store.store import Store
+from loramux.app.registry.tasks import Locks
 
 log = structlog.get_logger()
 
@@ -20,35 +19,34 @@ _MARK = re.compile(r"([0-9a-v]+)\.([1-9][0-9]*)")
 
 
 class Pins:
-    """Callers hold the id's lock, but for `follow_store`, which takes it."""
+    """This replica's pins. Callers hold the id's lock, but for `follow_store`, which takes it."""
 
-    def __init__(
-        self, store: Store, residents: Residents, engine: EngineClient, lock: Callable[[str], asyncio.Lock]
-    ) -> None:
-        self.held: dict[str, Copy] = {}
+    def __init__(self, store: Store, residents: Residents, engine: EngineClient) -> None:
+        self.locks = Locks()  # by id
+        self.held: dict[str, HostEntry] = {}
         self.failures: dict[str, str] = {}  # why this replica cannot pin an id that the store says is pinned
-        self._store, self._residents, self._engine, self._lock = store, residents, engine, lock
+        self._store, self._residents, self._engine = store, residents, engine
 
-    async def pin(self, id: str, copy: Copy) -> None:
-        """Pin a held copy in place of the id's earlier one, so that a swap needs room for only one of them."""
-        if self.held.get(id) is copy:
+    async def pin(self, id: str, packed: HostEntry) -> None:
+        """Pin a held host entry in place of the id's earlier one, so that a swap needs room for only one."""
+        if self.held.get(id) is packed:
             return
         self.unpin(id)
-        self.held[id] = copy
-        copy.holds += 1
-        copy.pins += 1
+        self.held[id] = packed
+        packed.holds += 1
+        packed.pins += 1
         try:
-            await self._engine.pin(copy.adapter)
+            await self._engine.pin(packed.adapter)
         except BaseException:
             self.unpin(id)
             raise
 
     def unpin(self, id: str) -> None:
-        if copy := self.held.pop(id, None):
-            copy.pins -= 1
-            if not copy.pins:  # ids with the same content share a copy
-                self._engine.unpin(copy.key)
-            self._residents.host.release(copy)
+        if packed := self.held.pop(id, None):
+            packed.pins -= 1
+            if not packed.pins:  # ids with the same content share one
+                self._engine.unpin(packed.key)
+            self._residents.host.release(packed)
 
     async def follow(self, head: Entry) -> None:
         """Bring one id's pin into line with its entry. Without room it stays unpinned here, and says so."""
@@ -62,11 +60,11 @@ class Pins:
         if not head.pinned_at:
             return
         try:
-            copy = await self._residents.hold([(head, 1.0)])
+            packed = await self._residents.hold([(head, 1.0)])
             try:
-                await self.pin(id, copy)
+                await self.pin(id, packed)
             finally:
-                self._residents.host.release(copy)
+                self._residents.host.release(packed)
         except Problem as problem:
             self.failures[id] = problem.detail
             if failure is None:
@@ -79,7 +77,7 @@ class Pins:
             if (match := _MARK.fullmatch(name)) and (id := decode_id(match[1])):
                 marks.setdefault(id, {})[int(match[2])] = name
         for id, names in marks.items():
-            async with self._lock(id):
+            async with self.locks[id]:
                 try:
                     head = await self._store.head(id)
                 except Damage as damage:
@@ -88,5 +86,5 @@ class Pins:
                 await self.follow(head)
             for number, name in names.items():
                 if number <= head.number and number != head.pinned_at:  # a later one is a writer's, under way
-                    await self._store.settle(head)
+                    await self._store.make_durable(head)
                     await self._store.objects.remove(f"pinned/{name}")

@@ -53,13 +53,15 @@ def decode_tiers(field: str | None) -> list[tuple[int, Tier]]:
     return msgspec.json.decode(field or "[]", type=list[tuple[int, Tier]])
 
 
-class Fleet:
+class ResidencyMap:
+    """This replica's client of that map. `run` keeps its own part up to date."""
+
     def __init__(self, url: str, store: Store, replica: str, residents: Residents, engine: EngineClient) -> None:
         self._redis = connect(url)
         self.reachable = True
         self._store, self._uid, self._roster = store, store.uid, f"loramux:{{{store.uid}}}:replicas"
         self._entries = f"loramux:{{{store.uid}}}:entries"  # ids, each scored by its latest entry's number
-        self._seen: dict[str, int] = {}  # entries that Redis is yet to be told of
+        self._seen: dict[str, Entry] = {}  # entries that Redis is yet to be told of
         self._replica, self._residents, self._engine = replica, residents, engine
         self._serial = 0  # of our last write, kept in the hash too; 0 asks for a rebuild
         self._changed: set[str] = set()
@@ -75,7 +77,7 @@ class Fleet:
 
     def saw(self, head: Entry) -> None:
         if self._serial:
-            self._seen[head.id] = head.number
+            self._seen[head.id] = head
             self._wake.set()
 
     async def announce(self, head: Entry) -> None:
@@ -116,10 +118,10 @@ class Fleet:
         rebuild = not self._serial
         now = set(self._engine.on_device)
         for key in now ^ self._on_device:
-            if copy := self._residents.host.copies.get(key):
-                self._changed.update(id for id, _ in copy.versions)
+            if packed := self._residents.host.entries.get(key):
+                self._changed.update(packed.versions)
         ids = list(self._residents.by_id if rebuild else self._changed)
-        seen = list((self._store.all_seen() if rebuild else self._seen).items())
+        seen = [(id, head.number) for id, head in (self._store.heads_seen if rebuild else self._seen).items()]
         self._on_device, self._changed, self._seen = now, set(), {}
         mine, replicas = replica_key(self._uid, self._replica), self._roster
         for start in range(0, max(len(ids), len(seen), 1), BATCH):

@@ -8,11 +8,12 @@ from typing import Literal, TypeVar
 
 from loramux.app.common.errors import Problem
 from loramux.app.engine.client import EngineClient
-from loramux.app.registry.cache.host_tier import Copy, HostTier, Parts
+from loramux.app.registry.cache.host_tier import MIX, HostEntry, HostTier, Parts
 from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.scope import Owners
-from loramux.app.registry.store.records import Content, Entry
-from loramux.app.registry.store.store import Damage, Store
+from loramux.app.registry.store.records import Content, Damage, Entry
+from loramux.app.registry.store.store import Store
+from loramux.app.registry.store.version_files import checkout
 from loramux.lora.memory.extents import aligned
 
 Tier = Literal["device", "host"]
@@ -31,19 +32,21 @@ async def _despite_others(hold: Callable[[], Awaitable[T]], own: Mix) -> T:
 
 
 class Residents:
+    """The versions that are in this replica's memory. Each is a label on the host entry with its content."""
+
     def __init__(
         self, store: Store, engine: EngineClient, packer: Packer, size: int, max_wait: float, owners: Owners
     ) -> None:
         self.host = HostTier(size, packer, max_wait, self.check_fits, self._gone)
-        self.by_id: dict[str, set[Copy]] = {}
+        self.by_id: dict[str, set[HostEntry]] = {}
         self.device_budget: int | None = None  # known once the engine is ready
         self.on_change: Callable[[str], None] = lambda id: None
-        self._store, self._engine, self._owners = store, engine, owners
+        self._store, self._engine, self.owners = store, engine, owners
 
     def key(self, id: str, content: Content | None) -> str:
-        """Ids with equal content share a copy, but not across tenants: a quick load would tell one what another has."""
+        """Ids with equal content share a host entry, but not across tenants: a quick load would betray one."""
         assert content
-        return f"{content.digest}:{owner}" if (owner := self._owners.of(id)) else content.digest
+        return f"{content.digest}:{owner}" if (owner := self.owners.of(id)) else content.digest
 
     def check_fits(self, size: int) -> None:
         for budget, flag in (self.host.extents.size, "--host-adapter-memory"), (self.device_budget, "--adapter-memory"):
@@ -51,78 +54,78 @@ class Residents:
                 detail = f"The adapter needs {aligned(size):,} bytes of memory, and {flag} is {budget:,}. Raise {flag}."
                 raise Problem("adapter_exceeds_memory", detail)
 
-    async def hold(self, mix: Mix) -> Copy:
+    async def hold(self, mix: Mix) -> HostEntry:
         """The packed sum of these versions, read from the store if need be. Release it through `host`."""
         if len(mix) == 1 and mix[0][1] == 1:
             key = self.key(mix[0][0].id, mix[0][0].content)
         else:
             mix = sorted(mix, key=lambda part: (self.key(part[0].id, part[0].content), part[1]))
             parts = [(self.key(entry.id, entry.content), float(weight)) for entry, weight in mix]
-            key = "mix:" + hashlib.sha256(repr(parts).encode()).hexdigest()
+            key = MIX + hashlib.sha256(repr(parts).encode()).hexdigest()
 
         @asynccontextmanager
         async def open_parts() -> AsyncIterator[Parts]:
             async with AsyncExitStack() as stack:
-                yield [(await stack.enter_async_context(self._store.checkout(e)), weight) for e, weight in mix]
-            if (loaded := self.host.copies.get(key)) and loaded.ready:  # even if every request for it was cancelled
+                yield [(await stack.enter_async_context(checkout(self._store, e)), weight) for e, weight in mix]
+            if (loaded := self.host.entries.get(key)) and loaded.ready:  # even if every request for it was cancelled
                 for entry, _ in mix:
                     self.label(loaded, entry)
 
-        copy = await _despite_others(lambda: self.host.hold(key, open_parts), mix)
+        packed = await _despite_others(lambda: self.host.hold(key, open_parts), mix)
         for entry, _ in mix:
-            self.label(copy, entry)
-        return copy
+            self.label(packed, entry)
+        return packed
 
-    async def hold_draft(self, id: str, content: Content, folder: Path, wait: bool) -> Copy | None:
+    async def hold_staged(self, id: str, content: Content, folder: Path, wait: bool) -> HostEntry | None:
         """Pack files that are not in the store yet. Without `wait`, only if there is room now."""
         key, parts = self.key(id, content), nullcontext([(folder, 1.0)])
         if wait:
             return await _despite_others(lambda: self.host.hold(key, lambda: parts), [])
         return await _despite_others(lambda: self.host.hold_if_room(key, lambda: parts, content.bytes), [])
 
-    def release_draft(self, copy: Copy) -> None:
-        if not copy.versions:  # it never became one
-            self.host.discard(copy)
-        self.host.release(copy)
+    def release_staged(self, packed: HostEntry) -> None:
+        if not packed.versions:  # it never became one
+            self.host.discard(packed)
+        self.host.release(packed)
 
-    def label(self, copy: Copy, entry: Entry) -> None:
-        """Record that a held copy serves this version."""
-        if (entry.id, entry.version) in copy.versions:
-            return
-        copy.versions.add((entry.id, entry.version))
-        copy.unwanted = False
-        self.by_id.setdefault(entry.id, set()).add(copy)
-        self.retire(self._store.last_seen(entry.id) or entry)  # it may have been deleted while it loaded
+    def label(self, packed: HostEntry, entry: Entry) -> None:
+        """Record that a held host entry serves this version."""
+        if entry.version not in (versions := packed.versions.setdefault(entry.id, set())):
+            versions.add(entry.version)
+            packed.unwanted = False
+            self.by_id.setdefault(entry.id, set()).add(packed)
+            self.retire(self._store.last_seen(entry.id) or entry)  # it may have been deleted while it loaded
 
     def retire(self, head: Entry) -> None:
         """Free the memory of versions that `head` no longer serves."""
         kept = set(head.kept if head.content else ())
-        for copy in list(self.by_id.get(head.id, ())):
-            if retired := {(id, version) for id, version in copy.versions if id == head.id and version not in kept}:
-                self._unlabel(copy, retired)
-                if not copy.versions or copy.key.startswith("mix:"):
-                    self.host.discard(copy)
+        for packed in list(self.by_id.get(head.id, ())):
+            if (versions := packed.versions.get(head.id, set())) - kept:
+                versions &= kept
+                if not versions:
+                    self._unlabel(packed, head.id)
+                if not packed.versions or packed.is_mix:
+                    self.host.discard(packed)
         if head.id in self.by_id:
             self.on_change(head.id)
 
     def tiers(self, id: str) -> list[tuple[int, Tier]]:
         """The fastest tier of each of an id's versions."""
         return sorted(
-            (version, "device" if copy.key in self._engine.on_device else "host")
-            for copy in self.by_id.get(id, ())
-            if not copy.key.startswith("mix:")
-            for owner, version in copy.versions
-            if owner == id
+            (version, "device" if packed.key in self._engine.on_device else "host")
+            for packed in self.by_id.get(id, ())
+            if not packed.is_mix
+            for version in packed.versions[id]
         )
 
-    def _gone(self, copy: Copy) -> None:
-        self._engine.drop(copy.key)  # a request needs the host's copy, so the device's alone would serve nothing
-        self._unlabel(copy, set(copy.versions))
+    def _gone(self, packed: HostEntry) -> None:
+        self._engine.drop(packed.key)  # a request needs the host's copy, so the device's alone would serve nothing
+        for id in list(packed.versions):
+            self._unlabel(packed, id)
 
-    def _unlabel(self, copy: Copy, versions: set[tuple[str, int]]) -> None:
-        copy.versions -= versions
-        for id in {id for id, _ in versions} - {id for id, _ in copy.versions}:
-            self.by_id[id].remove(copy)
-            if not self.by_id[id]:
-                del self.by_id[id]
-            self.on_change(id)
+    def _unlabel(self, packed: HostEntry, id: str) -> None:
+        del packed.versions[id]
+        self.by_id[id].remove(packed)
+        if not self.by_id[id]:
+            del self.by_id[id]
+        self.on_change(id)

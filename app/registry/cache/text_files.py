@@ -1,11 +1,13 @@
 """Adapters' own tokenizers, templates and generation settings, cached by content."""
 
-import asyncio
-from collections import OrderedDict
 from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from loramux.app.registry.store.records import Entry, digest_files
 from loramux.app.registry.store.store import Store
+from loramux.app.registry.store.version_files import read_file
+from loramux.app.registry.tasks import Locks
 
 CACHE_BYTES = 256 << 20
 
@@ -24,26 +26,19 @@ def text_key(entry: Entry) -> str | None:
 
 
 class TextCache:
+    """An LRU cache of text files, which a burst of requests reads from the store once."""
+
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self._cached: OrderedDict[str, TextFiles] = OrderedDict()
-        self._bytes = 0
-        self._reading = asyncio.Lock()
+        self._store, self._reading = store, Locks()
+        self._cached: LRUCache[str, TextFiles] = LRUCache(
+            CACHE_BYTES, lambda text: min(CACHE_BYTES, sum(map(len, text.files.values())))
+        )
 
-    async def get(self, entry: Entry) -> TextFiles | None:
-        key = text_key(entry)
-        if key is None or entry.content is None:
-            return None
-        if key not in self._cached:
-            async with self._reading:  # a burst of requests reads them once
-                if key not in self._cached:
-                    names = entry.content.text_files
-                    self._add(TextFiles(key, {name: await self._store.read_file(entry, name) for name in names}))
-        self._cached.move_to_end(key)
-        return self._cached[key]
-
-    def _add(self, text: TextFiles) -> None:
-        self._bytes += sum(map(len, text.files.values()))
-        while self._bytes > CACHE_BYTES and self._cached:
-            self._bytes -= sum(map(len, self._cached.popitem(last=False)[1].files.values()))
-        self._cached[text.key] = text
+    async def get(self, key: str, entry: Entry) -> TextFiles:
+        """`key` is the entry's `text_key`."""
+        assert entry.content
+        async with self._reading[key]:
+            if key not in self._cached:
+                files = {name: await read_file(self._store, entry, name) for name in entry.content.text_files}
+                self._cached[key] = TextFiles(key, files)
+            return self._cached[key]

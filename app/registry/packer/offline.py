@@ -17,7 +17,7 @@ from loramux.app.common.hardware import choose_dtype
 from loramux.app.registry.packer.inspector import Inspector
 from loramux.app.registry.packer.protocol import Summary
 from loramux.app.registry.sources.hub import fetch_from_hub
-from loramux.app.registry.store.staging import Draft
+from loramux.app.registry.store.staging import StagedUpload
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.loader.download import fetch_model
@@ -52,7 +52,7 @@ def _fetch_adapter(source: str, into: Path) -> Path:
     into.mkdir()
     try:
         with ThreadPoolExecutor(2) as copiers:
-            asyncio.run(fetch_from_hub(source, Draft(into, copiers), MAX_DOWNLOAD))
+            asyncio.run(fetch_from_hub(source, StagedUpload(into, copiers), MAX_DOWNLOAD))
     except Problem as problem:
         raise AdapterRejected(problem.detail) from problem
     return into

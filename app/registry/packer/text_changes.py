@@ -14,9 +14,9 @@ from queue import LifoQueue
 from typing import NamedTuple
 
 import msgspec
+from cachetools import LRUCache
 
 from loramux.app.common.errors import Problem
-from loramux.app.common.recent import Recent
 from loramux.app.registry.sources.limits import MAX_TEXT_FILE
 from loramux.app.tokenizer import templates
 from loramux.app.tokenizer.group import TokenizerGroup, digest_contents
@@ -52,7 +52,7 @@ class TextComparer:
 
     def __init__(self, model_folder: Path, takes_images: bool) -> None:
         self._folder, self._takes_images = model_folder, takes_images
-        self._known: Recent[bytes, TextChanges] = Recent(REMEMBERED)
+        self._known: LRUCache[bytes, TextChanges] = LRUCache(REMEMBERED)
         self._lock = threading.Lock()
         self._idle: LifoQueue[Sandbox] = LifoQueue()
         for _ in range(SANDBOXES):
@@ -65,11 +65,16 @@ class TextComparer:
         if not files:
             return TextChanges([])
         key = digest_contents(files)
-        if (changes := self._known.get(key)) is None:
+        if (changes := self._remembered(key)) is None:
             with self._sandbox() as sandbox:
-                changes = self._known.get(key) or self._compare_or_refuse(files, sandbox)
+                changes = self._remembered(key) or self._compare_or_refuse(files, sandbox)
+                with self._lock:
+                    self._known[key] = changes
+        return changes
+
+    def _remembered(self, key: bytes) -> TextChanges | None:
         with self._lock:
-            return self._known.keep(key, changes)
+            return self._known.get(key)
 
     @contextmanager
     def _sandbox(self) -> Iterator[Sandbox]:

@@ -1,4 +1,4 @@
-"""Copies an adapter's files from where a user names into a draft, within the roots and the limits."""
+"""Copies an adapter's files from where a user names into a staged upload, within the roots and the limits."""
 
 import asyncio
 import os
@@ -9,19 +9,18 @@ from pathlib import Path
 
 from loramux.app.common.buckets import BUCKET_ERRORS, BucketPath, connect, describe, download, parse_bucket_url
 from loramux.app.common.errors import Problem
+from loramux.app.common.files import resolve_folder
 from loramux.app.registry.sources.hub import fetch_from_hub
 from loramux.app.registry.sources.limits import NoAdapter, check_sizes, choose_files, not_found
-from loramux.app.registry.store.staging import Draft
+from loramux.app.registry.store.staging import StagedUpload
 from loramux.lora.peft.files import SIDE_FOLDER, list_folder
 
 MAX_SOURCE = 4096
 
 
-def resolve_folder(folder: str) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(folder)))  # Path's own methods raise on ~nobody and on link loops
-
-
 class Sources:
+    """The places that adapters may be fetched from."""
+
     def __init__(self, roots: Sequence[str] | None, max_bytes: int, confined: bool = False) -> None:
         """Roots of None allow any source: for those that the operator names on the command line.
 
@@ -36,18 +35,18 @@ class Sources:
         self._folders = [resolve_folder(folder) for folder in folders]
         self._buckets = [parse_bucket_url(root) for root in roots or () if "://" in root and root[:5] != "hf://"]
 
-    async def fetch(self, source: str, draft: Draft) -> None:
+    async def fetch(self, source: str, staged: StagedUpload) -> None:
         if not source or len(source) > MAX_SOURCE or "\0" in source:
             detail = f"A source is a folder, hf://org/repo or a bucket's URL, of 1 to {MAX_SOURCE} characters."
             raise Problem("invalid_source", detail)
         if source.startswith("hf://"):
             if self._confined and not f"{source}/".startswith(self._on_hub):
                 raise self._outside(source)
-            await fetch_from_hub(source, draft, self._max_bytes)
+            await fetch_from_hub(source, staged, self._max_bytes)
         elif "://" in source:
-            await self._from_bucket(parse_bucket_url(source), draft)
+            await self._from_bucket(parse_bucket_url(source), staged)
         else:
-            await self._from_folder(source, draft)
+            await self._from_folder(source, staged)
 
     def _outside(self, source: str) -> Problem:
         reader, remedy = "server", "start the server with an --adapter-root that holds it"
@@ -56,7 +55,7 @@ class Sources:
         detail = f"{source!r} is outside the places that this {reader} may read, once links are resolved."
         return Problem("source_outside_roots", f"{detail} Upload the adapter's files, or {remedy}.")
 
-    async def _from_bucket(self, path: BucketPath, draft: Draft) -> None:
+    async def _from_bucket(self, path: BucketPath, staged: StagedUpload) -> None:
         inside = (root.bucket == path.bucket and path.parts[: len(root.parts)] == root.parts for root in self._buckets)
         if self._roots is not None and not any(inside):
             raise self._outside(str(path))
@@ -92,14 +91,14 @@ class Sources:
         names = [name for name in choose_files([*sizes, *folders]) if name in sizes]
         check_sizes({name: sizes[name] for name in names}, self._max_bytes)
         for name in names:
-            await draft.write(name, chunks(name))
+            await staged.write(name, chunks(name))
 
-    async def _from_folder(self, source: str, draft: Draft) -> None:
+    async def _from_folder(self, source: str, staged: StagedUpload) -> None:
         with ExitStack() as opened:
             files = await asyncio.to_thread(self._open_folder, source, opened)
             check_sizes({name: before.st_size for name, (_, before) in files.items()}, self._max_bytes)
             for name, (descriptor, before) in files.items():
-                await draft.copy(name, descriptor, before.st_size)
+                await staged.copy(name, descriptor, before.st_size)
             for name, after in await asyncio.to_thread(lambda: [(n, os.fstat(d)) for n, (d, _) in files.items()]):
                 before = files[name][1]
                 if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):

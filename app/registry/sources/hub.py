@@ -14,7 +14,7 @@ from huggingface_hub.utils import httpx  # the client that the hub uses, whose e
 
 from loramux.app.common.errors import Problem
 from loramux.app.registry.sources.limits import NoAdapter, check_sizes, choose_files, not_found
-from loramux.app.registry.store.staging import Draft
+from loramux.app.registry.store.staging import StagedUpload
 
 _SOURCE = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/[0-9]+|[^/]+))?((?:/[^/\\]+)*)/?", re.ASCII)
 TIMEOUT = 30
@@ -26,7 +26,7 @@ async def _run(call: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(_DOWNLOADERS, call)
 
 
-async def fetch_from_hub(source: str, draft: Draft, max_bytes: int) -> None:
+async def fetch_from_hub(source: str, staged: StagedUpload, max_bytes: int) -> None:
     match = _SOURCE.fullmatch(source)
     if not match or {".", ".."} & set(unquote(source).replace("@", "/").split("/")):
         raise NoAdapter("invalid_source", f"{source!r} is not of the form hf://org/repo[@revision][/subfolder].")
@@ -40,11 +40,11 @@ async def fetch_from_hub(source: str, draft: Draft, max_bytes: int) -> None:
             raise not_found(source)
         names = [name for name in choose_files({*below, *(path.partition("/")[0] for path in below)}) if name in below]
         check_sizes({name: below[name] for name in names}, max_bytes)
-        scratch = draft.path / ".hub"  # not the hub's cache, which nothing would ever empty
+        scratch = staged.path / ".hub"  # not the hub's cache, which nothing would ever empty
         for name in names:  # by commit, so that a push meanwhile cannot mix two versions
-            await draft.make_room(below[name])
+            await staged.make_room(below[name])
             await _run(partial(api.hf_hub_download, repo, inside + name, revision=info.sha, local_dir=scratch))
-            await draft.copy_path(name, scratch / inside / name)
+            await staged.copy_path(name, scratch / inside / name)
         await asyncio.to_thread(shutil.rmtree, scratch)
     except errors.GatedRepoError as error:
         detail = f"{source!r} is gated. Accept its terms on the hub, and give the server that account's HF_TOKEN."

@@ -7,7 +7,7 @@ from multipart import MultipartError, MultipartSegment, PushMultipartParser
 
 from loramux.app.common.errors import Problem
 from loramux.app.registry.sources.limits import check_sizes, choose_files, too_large
-from loramux.app.registry.store.staging import Draft
+from loramux.app.registry.store.staging import StagedUpload
 
 MAX_FILES = 256
 FRAMING = 1 << 20  # what boundaries and headers may add to the files
@@ -17,8 +17,10 @@ def _malformed(detail: str) -> Problem:
     return Problem("invalid_upload", detail)
 
 
-async def receive_upload(body: AsyncIterable[bytes], boundary: str, draft: Draft, max_bytes: int) -> bool | None:
-    """Fill the draft from the parts named `files`, and return the `pinned` field, if one was sent.
+async def receive_upload(
+    body: AsyncIterable[bytes], boundary: str, staged: StagedUpload, max_bytes: int
+) -> bool | None:
+    """Fill the staged upload from the parts named `files`, and return the `pinned` field, if one was sent.
 
     Files are saved under numbers. A name from the sender becomes a path only if it is one that PEFT writes.
     """
@@ -42,15 +44,15 @@ async def receive_upload(body: AsyncIterable[bytes], boundary: str, draft: Draft
             raise Problem("adapter_too_large", f"An upload may have {MAX_FILES} files. Send only the adapter's.")
         else:
             saved[path] = str(len(saved))
-            await draft.write(saved[path], content())
+            await staged.write(saved[path], content())
     # A browser sends a whole folder, with its own name in front of each file's.
     depth = min((len(path.parts) for path in saved), default=1) - 1
     if len({path.parts[:depth] for path in saved}) > 1:
         raise _malformed("The files are from several folders. Send one adapter's files.")
     inner = {"/".join(path.parts[depth:]): number for path, number in saved.items()}
     chosen = choose_files({*inner, *(path.parts[depth] for path in saved)})
-    await draft.keep({inner[name]: name for name in chosen if name in inner})
-    check_sizes({name: file.size for name, file in draft.files.items()}, max_bytes)
+    await staged.keep({inner[name]: name for name in chosen if name in inner})
+    check_sizes({name: file.size for name, file in staged.files.items()}, max_bytes)
     return pinned
 
 

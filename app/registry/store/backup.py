@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from loramux.app.common.errors import Problem
 from loramux.app.registry.store.check import Finding, Report
-from loramux.app.registry.store.ids import encode_id
+from loramux.app.registry.store.layout import entry_key, pin_key, witness_key
 from loramux.app.registry.store.objects import Objects
 from loramux.app.registry.store.ownership import SAMPLE_KEYS
-from loramux.app.registry.store.records import MARKER, Entry, Marker, size_of
+from loramux.app.registry.store.records import MARKER, Damage, Entry, Marker, size_of
 from loramux.app.registry.store.retention import RETENTION
-from loramux.app.registry.store.store import PARALLEL_READS, Damage, Store, entry_key, witness_key
+from loramux.app.registry.store.store import PARALLEL_READS, Store
 from loramux.app.registry.store.sweeper import hold_files
+from loramux.app.registry.store.version_files import copy_out
 
 HOLD = 600.0  # seconds for which an id's files are first held. That is doubled for as long as it proves too short
 PARALLEL_IDS = 4
@@ -71,11 +72,10 @@ async def _copy_versions(store: Store, head: Entry, target: Objects, copied: dic
     for version in sorted(set(head.kept) - copied.keys()):
         try:
             entry = await store.version(head, version)
-            assert entry.content
-            async with target.staging.draft() as draft:
-                target.staging.check_room(size_of(entry.content.files))  # it may be on the store's own disk
-                await store.copy_out(entry, draft)
-                await target.publish(draft, f"files/{entry.folder}")
+            async with target.staging.stage() as staged:
+                target.staging.check_room(size_of(entry.files))  # it may be on the store's own disk
+                await copy_out(store, entry, staged)
+                await target.publish(staged, f"files/{entry.folder}")
             copied[version] = entry
         except Damage as damage:
             damaged[version] = damage.cause
@@ -90,7 +90,7 @@ async def _copy_log(store: Store, head: Entry, target: Objects) -> None:
     if head.number:
         await target.create(witness_key(head.id, head.number), b"")
     if head.pinned_at:
-        await target.create(f"pinned/{encode_id(head.id)}.{head.pinned_at}", b"")
+        await target.create(pin_key(head.id, head.pinned_at), b"")
 
 
 async def _copy_key(store: Store, key: str, target: Objects) -> None:

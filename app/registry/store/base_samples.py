@@ -1,10 +1,13 @@
 """A few values of each of a base's tensors, which tell it from a fine-tune that has the same embedding.
 
 Two copies are compared as closely as their forms allow. A cast moves each value by no more than its rounding. FP8
-keeps signs. Other quantizers rescale or repack a layer's weights and norms, and leave only the model's ends alone.
+keeps signs. Other quantizers rescale or repack a layer's weights and norms, and leave only the embedding, the last norm
+and the head alone. So their packed weights are compared only with those of the same quantizer's settings.
 """
 
+import json
 import re
+import zlib
 from pathlib import Path
 from typing import Literal
 
@@ -20,7 +23,7 @@ VALUES = 1024
 ROUNDING = 1.25 / 256  # bfloat16's relative error, and float16's
 SMALLEST = 2.0**-23  # twice float16's least step
 FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_ENDS = {f"{module}.weight" for module in (EMBEDDING, FINAL_NORM, HEAD)}
+_UNQUANTIZED = {f"{module}.weight" for module in (EMBEDDING, FINAL_NORM, HEAD)}
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 
@@ -33,20 +36,31 @@ class Sample(Struct, frozen=True, array_like=True):
 class Samples(Struct, frozen=True):
     form: Form
     tensors: dict[str, Sample]
+    quantizer: str = ""  # the checkpoint's quantization config
+    packed: dict[str, int] = {}  # of each tensor of integers, the CRC-32 of its sampled bytes
 
 
 def sample_base(folder: Path) -> Samples:
     with reading_base(folder):
         tensors = {name: t for name, t in stored_tensors(folder).items() if not _LATER_EXPERT.search(name)}
         fp8 = {name for name, tensor in tensors.items() if tensor.dtype.startswith("F8_E") and name.endswith(".weight")}
-        form: Form = "fp8" if fp8 else "quantized" if read_config(folder).quantization else "float"
-        floats = {name for name, t in tensors.items() if t.dtype in FLOATS and (form == "float" or name in _ENDS)}
-        return Samples(form, {name: _sample(tensors[name]) for name in sorted(floats | fp8)})
+        quantization = read_config(folder).quantization
+        form: Form = "fp8" if fp8 else "quantized" if quantization else "float"
+        floats = {
+            name for name, t in tensors.items() if t.dtype in FLOATS and (form == "float" or name in _UNQUANTIZED)
+        }
+        packed = {name: zlib.crc32(_middle(t)) for name, t in tensors.items() if quantization and t.dtype[0] in "IU"}
+        values = {name: _sample(tensors[name]) for name in sorted(floats | fp8)}
+        return Samples(form, values, json.dumps(quantization, sort_keys=True), packed)
+
+
+def _middle(tensor: StoredTensor) -> bytes:
+    count = min(VALUES, tensor.numel)
+    return tensor.read((tensor.numel - count) // 2, count)
 
 
 def _sample(tensor: StoredTensor) -> Sample:
-    count = min(VALUES, tensor.numel)
-    data = tensor.read((tensor.numel - count) // 2, count)
+    data = _middle(tensor)
     if tensor.dtype not in FLOATS:
         codes = np.frombuffer(data, np.uint8)
         values = np.where(codes & 0x7F, np.where(codes & 0x80, -1, 1), 0)
@@ -70,4 +84,5 @@ def first_difference(one: Samples, other: Samples) -> str | None:
             differs = abs(a - b) > ROUNDING * np.maximum(abs(a), abs(b)) + SMALLEST
         if differs.any():
             return name
-    return None
+    comparable = sorted(one.packed.keys() & other.packed.keys()) if one.quantizer == other.quantizer else []
+    return next((name for name in comparable if one.packed[name] != other.packed[name]), None)

@@ -12,7 +12,7 @@ from loramux.app.common.buckets import BUCKET_ERRORS, connect, describe, downloa
 from loramux.app.common.errors import Problem
 from loramux.app.registry.store.hashes import Altered
 from loramux.app.registry.store.records import File
-from loramux.app.registry.store.staging import Draft, Staging
+from loramux.app.registry.store.staging import StagedUpload, Staging
 
 PART = 8 << 20
 LISTED = 1000  # keys in one of S3's replies
@@ -68,7 +68,7 @@ class Bucket:
     async def note(self, key: str) -> None:
         await self.replace(key, b"")
 
-    async def settle(self, key: str) -> None:
+    async def make_durable(self, key: str) -> None:
         """What a bucket shows is durable already."""
 
     async def names(self, prefix: str, after: str = "") -> list[str]:
@@ -110,11 +110,11 @@ class Bucket:
     async def prepare(self, file: Path) -> None:
         """Nothing can be sent before the folder has its name."""
 
-    async def publish(self, draft: Draft, prefix: str) -> None:
+    async def publish(self, staged: StagedUpload, prefix: str) -> None:
         with self._errors():
-            for name in draft.files:
+            for name in staged.files:
                 key = f"{self._prefix}{prefix}/{name}"
-                await self._client.put_async(key, draft.path / name, chunk_size=PART, max_concurrency=8)
+                await self._client.put_async(key, staged.path / name, chunk_size=PART, max_concurrency=8)
 
     @asynccontextmanager
     async def checkout(self, prefix: str, files: dict[str, File]) -> AsyncIterator[Path]:
@@ -123,12 +123,12 @@ class Bucket:
                 async for chunk in download(self._client, f"{self._prefix}{prefix}/{name}"):
                     yield chunk
 
-        async with self.staging.draft() as draft:
+        async with self.staging.stage() as staged:
             for name, file in files.items():
-                await draft.write(name, chunks(name))
-                if draft.files[name] != file:
+                await staged.write(name, chunks(name))
+                if staged.files[name] != file:
                     raise Altered(name)
-            yield draft.path
+            yield staged.path
 
     def close(self) -> None:
         self.staging.close()

@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from loramux.app.registry.store.base_samples import Samples
-from loramux.app.registry.store.ids import decode_id
+from loramux.app.registry.store.layout import attempts, entry_key
 from loramux.app.registry.store.ownership import SAMPLE_KEYS
-from loramux.app.registry.store.records import Entry, size_of, unseal
+from loramux.app.registry.store.records import Damage, Entry, size_of, unseal
 from loramux.app.registry.store.retention import RETENTION, Retention
-from loramux.app.registry.store.store import Damage, Store, entry_key
-from loramux.app.registry.store.sweeper import ATTEMPT
+from loramux.app.registry.store.store import Store
+from loramux.app.registry.store.version_files import checkout
 
 
 @dataclass
@@ -30,9 +30,8 @@ class Report:
     damaged: list[Finding] = field(default_factory=list)
 
     def add(self, entry: Entry) -> None:
-        assert entry.content
         self.versions += 1
-        self.bytes += size_of(entry.content.files)
+        self.bytes += size_of(entry.files)
 
 
 async def check_store(store: Store) -> Report:
@@ -52,13 +51,12 @@ async def check_store(store: Store) -> Report:
 
 async def _check_orphans(store: Store, report: Report) -> None:
     """Files that were written for an entry past a log's end show that it is lost, even if its witness is too."""
-    folders = set(await store.objects.names("files")) - set(await store.objects.names("pending"))
-    for match in filter(None, map(ATTEMPT.fullmatch, folders)):
-        number, id = int(match[2]), decode_id(match[1])
-        if not id or ((seen := store.last_seen(id)) and seen.number >= number):
+    for attempt in attempts(await store.objects.names("files")):
+        id, number, _ = attempt
+        if (seen := store.last_seen(id)) and seen.number >= number:
             continue
         with suppress(Damage):  # that has been reported
-            if (await store.head(id)).number < number and await store.objects.names(f"files/{match[0]}"):
+            if await store.proves_entry(attempt) and (await store.head(id)).number < number:
                 report.damaged.append(Finding(id, None, f"{entry_key(id, number)} is missing, but its files are there"))
 
 
@@ -69,7 +67,7 @@ async def _check_id(store: Store, id: str, report: Report) -> None:
         report.adapters += bool(head.kept)
         for version in head.kept:
             try:
-                async with store.checkout(entry := await store.version(head, version)):
+                async with checkout(store, entry := await store.version(head, version)):
                     pass
                 report.add(entry)
             except Damage as damage:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from loramux.app.registry.store.hashes import BLOCK, Altered, describe_bytes, describe_file
 from loramux.app.registry.store.records import MARKER, File
-from loramux.app.registry.store.staging import Draft, Staging, disk_errors
+from loramux.app.registry.store.staging import StagedUpload, Staging, disk_errors
 
 T = TypeVar("T")
 LISTED = 1024
@@ -136,7 +136,7 @@ class Folder:
     async def note(self, key: str) -> None:
         await self._run((self._root / key).touch)
 
-    async def settle(self, key: str) -> None:
+    async def make_durable(self, key: str) -> None:
         await self._run(lambda: _sync((self._root / key).parent))
 
     async def names(self, prefix: str, after: str = "") -> list[str]:
@@ -151,8 +151,8 @@ class Folder:
             if known is None or known.stamp != stamp:
                 known = _Listing(stamp, now, None)
             names = known.names or sorted(os.listdir(self._root / prefix))
-            settled = now - known.since > (TICK if found.st_mtime_ns % 10**9 else COARSE_TICK)
-            self._listings[prefix] = known._replace(names=names if settled else None)
+            final = now - known.since > (TICK if found.st_mtime_ns % 10**9 else COARSE_TICK)
+            self._listings[prefix] = known._replace(names=names if final else None)
             first = bisect_left(names, start)
             return names[first : first + LISTED]
 
@@ -175,17 +175,17 @@ class Folder:
     async def prepare(self, file: Path) -> None:
         await self._run(lambda: _sync(file))
 
-    async def publish(self, draft: Draft, prefix: str) -> None:
+    async def publish(self, staged: StagedUpload, prefix: str) -> None:
         def work() -> None:
             folder = self._root / prefix
-            folders = sorted({(folder / name).parent for name in draft.files})
+            folders = sorted({(folder / name).parent for name in staged.files})
             for inner in folders:
                 inner.mkdir(exist_ok=True)
-            for name in draft.files:
+            for name in staged.files:
                 try:
-                    os.link(draft.path / name, folder / name)
+                    os.link(staged.path / name, folder / name)
                 except FileExistsError:
-                    os.link(draft.path / name, spare := self.staging.new_path())
+                    os.link(staged.path / name, spare := self.staging.new_path())
                     spare.replace(folder / name)
                 _sync(folder / name)
             for inner in *reversed(folders), folder.parent:

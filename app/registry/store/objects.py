@@ -1,17 +1,19 @@
-"""What the store needs of a folder or a bucket. Every failure is a Problem with status 503."""
+"""What the store needs of a folder or a bucket. Every failure is a Problem: `store_unreachable` or `store_full`."""
 
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
 
-from loramux.app.registry.sources.fetch import resolve_folder
+from loramux.app.common.files import resolve_folder
 from loramux.app.registry.store.bucket import Bucket
 from loramux.app.registry.store.folder import Folder
 from loramux.app.registry.store.records import File
-from loramux.app.registry.store.staging import Draft, Staging
+from loramux.app.registry.store.staging import StagedUpload, Staging
 
 
 class Objects(Protocol):
+    """Object storage: bytes by key, in a folder or a bucket."""
+
     location: str
     staging: Staging
 
@@ -28,8 +30,8 @@ class Objects(Protocol):
     async def note(self, key: str) -> None:
         """Write an empty object that a power cut may lose."""
 
-    async def settle(self, key: str) -> None:
-        """Make durable an object whose writer may have died within `create`."""
+    async def make_durable(self, key: str) -> None:
+        """For a note, or an object whose writer may have died within `create`."""
 
     async def names(self, prefix: str, after: str = "") -> list[str]:
         """The objects and folders directly in a folder, unsorted. With `after`, only objects that sort after it."""
@@ -45,10 +47,10 @@ class Objects(Protocol):
     async def remove_folder(self, prefix: str) -> None: ...
 
     async def prepare(self, file: Path) -> None:
-        """Do early what part of `publish` can be done for one of a draft's files."""
+        """Do early what part of `publish` can be done for one of a staged upload's files."""
 
-    async def publish(self, draft: Draft, prefix: str) -> None:
-        """Durably put the draft's files in a folder, each whole and over any that is there. The draft stays."""
+    async def publish(self, staged: StagedUpload, prefix: str) -> None:
+        """Durably put the staged files in a folder, each whole and over any that is there. They stay staged too."""
 
     def checkout(self, prefix: str, files: dict[str, File]) -> AbstractAsyncContextManager[Path]:
         """A local folder with these files.

@@ -1,4 +1,4 @@
-"""What the store holds, as JSON. docs/store.md describes each field."""
+"""What the store holds, as JSON, and the error for what it has lost. docs/store.md describes each field."""
 
 import hashlib
 import re
@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
+
+from loramux.app.common.errors import Problem
 
 FORMAT = 1
 MARKER = "store.json"
@@ -36,7 +38,7 @@ class File(Struct, frozen=True, gc=False):
 
 
 class Content(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
-    """One version's files, and what the reader made of them when they were registered."""
+    """One version's files, and what the packer made of them when they were registered."""
 
     digest: str
     files: dict[str, File]
@@ -85,9 +87,25 @@ class Entry(Struct, frozen=True, kw_only=True, gc=False):
             return range(self.oldest, self.version + 1)
         return [kept.version for kept in self.versions]
 
+    @property
+    def files(self) -> dict[str, File]:
+        return self.content.files if self.content else {}
+
     def keeping(self, versions: Sequence[Kept]) -> "Entry":
         oldest = versions[0].version if versions else self.version + 1
         return msgspec.structs.replace(self, versions=tuple(versions), oldest=oldest)
+
+
+class Damage(Problem):
+    """Something of one id's is missing from the store, or is not what was written."""
+
+    def __init__(self, location: str, id: str, cause: str, entry: int = 0, folder: str | None = None) -> None:
+        remedy = "register the same files again" if folder else "delete the adapter and register it again"
+        detail = f"Adapter {id!r} is damaged in the store at {location}: {cause}."
+        super().__init__("store_damaged", f"{detail} Restore that from a backup, or {remedy}.")
+        self.id, self.cause = id, cause
+        self.entry = entry  # its number, if it is an entry of the log that cannot be read
+        self.folder = folder  # if it is a version's files
 
 
 def seal(record: Struct) -> bytes:

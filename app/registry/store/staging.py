@@ -36,8 +36,8 @@ def disk_errors(place: Path) -> Iterator[None]:
         raise Problem("store_unreachable", f"Cannot use {place}: {error}. Repair it, and repeat.") from error
 
 
-class Draft:
-    """A folder that only this process writes to."""
+class StagedUpload:
+    """An adapter's files with their hashes, in a folder that only this process writes to."""
 
     def __init__(self, path: Path, copiers: ThreadPoolExecutor) -> None:
         self.path = path
@@ -175,12 +175,12 @@ class Staging:
             raise Problem("store_full", detail)
 
     @asynccontextmanager
-    async def draft(self) -> AsyncIterator[Draft]:
+    async def stage(self) -> AsyncIterator[StagedUpload]:
         path = self.new_path()
         with disk_errors(self._root):
             await asyncio.to_thread(path.mkdir)
         try:
-            yield Draft(path, self._copiers)
+            yield StagedUpload(path, self._copiers)
         finally:
             await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
 

@@ -14,12 +14,13 @@ from contextlib import asynccontextmanager
 
 import structlog
 
-from loramux.app.registry.store.ids import decode_id, encode_id
-from loramux.app.registry.store.store import Damage, Store
+from loramux.app.registry.store.ids import encode_id
+from loramux.app.registry.store.layout import Attempt, attempts
+from loramux.app.registry.store.records import Damage
+from loramux.app.registry.store.store import Store
 
 log = structlog.get_logger()
 
-ATTEMPT = re.compile(r"([0-9a-v]+)\.([1-9][0-9]*)\.(([0-9]+)-[0-9a-f]+)")
 _HOLD = re.compile(r"([0-9a-v]+)\.hold\.([0-9]+)-[0-9a-f]+")
 WRITER_PATIENCE = 60  # a writer is given up after this many graces
 
@@ -32,23 +33,19 @@ async def sweep(store: Store, grace: float, watched: Container[str] = ()) -> Non
             held.add(hold[1])
         else:
             await store.objects.remove(f"pending/{hold[0]}")
-    for name in names:
-        match = ATTEMPT.fullmatch(name)
-        if not match or not (id := decode_id(match[1])):
-            continue
-        number, writer, age = int(match[2]), match[3], time.time() - int(match[4])
+    for attempt in attempts(names):
         try:
-            seen = store.last_seen(id)
-            if id in watched and (seen is None or seen.number < number):
+            seen = store.last_seen(id := attempt.id)
+            if id in watched and (seen is None or seen.number < attempt.number):
                 await store.head(id)
-            if match[1] in held:
+            if encode_id(id) in held:
                 continue
             try:
-                done = age > grace and await _finish(store, id, number, writer, name, age, grace)
+                done = await _finish(store, attempt, grace)
             except Damage:
                 done = await _keep_only_history(store, id, grace)
             if done:
-                await store.objects.remove(f"pending/{name}")
+                await store.objects.remove(f"pending/{attempt}")
         except Damage as damage:
             log.warning("Cannot sweep an adapter", cause=damage.detail)
     await asyncio.to_thread(store.objects.staging.sweep, grace)
@@ -65,7 +62,11 @@ async def hold_files(store: Store, id: str, seconds: float) -> AsyncIterator[Non
         await store.objects.remove(key)
 
 
-async def _finish(store: Store, id: str, number: int, writer: str, folder: str, age: float, grace: float) -> bool:
+async def _finish(store: Store, attempt: Attempt, grace: float) -> bool:
+    """Remove the files that an attempt has left or retired. False if it is too early."""
+    id, number, writer = attempt
+    if (age := time.time() - int(writer.partition("-")[0])) <= grace:
+        return False
     entry = await store.entry(id, number)
     if entry is None:
         head = await store.head(id)
@@ -75,12 +76,12 @@ async def _finish(store: Store, id: str, number: int, writer: str, folder: str, 
             return False
         entry = await store.written(id, number)
     if entry.writer != writer:
-        await store.settle(entry)
-        await store.objects.remove_folder(f"files/{folder}")
+        await store.make_durable(entry)
+        await store.objects.remove_folder(f"files/{attempt}")
         return True
     if time.time() < entry.time + grace:  # replicas may still be reading what it retired
         return False
-    await store.settle(entry)
+    await store.make_durable(entry)
     before = await store.written(id, number - 1)
     for version in set(before.kept) - set(entry.kept):
         await store.objects.remove_folder(f"files/{(await store.version(before, version)).folder}")
@@ -97,9 +98,8 @@ async def _keep_only_history(store: Store, id: str, grace: float) -> bool:
         kept.add(entry.folder)
     if time.time() < head.time + grace:
         return False
-    await store.settle(head)
-    for name in await store.objects.names("files"):
-        match = ATTEMPT.fullmatch(name)
-        if match and decode_id(match[1]) == id and int(match[2]) <= head.number and name not in kept:
-            await store.objects.remove_folder(f"files/{name}")
+    await store.make_durable(head)
+    for attempt in attempts(await store.objects.names("files")):
+        if attempt.id == id and attempt.number <= head.number and str(attempt) not in kept:
+            await store.objects.remove_folder(f"files/{attempt}")
     return True

@@ -21,7 +21,6 @@ from unittest.mock import AsyncMock, Mock, patch
 
 import msgspec
 
-from loramux.app.api.http.errors import status_of
 from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
@@ -96,7 +95,7 @@ async def run(mode, step, stores, model, summary, old, new):
     try:
         await registry.put("a", new, pinned=True)
     except Problem as problem:
-        assert (status_of(problem), problem.code) == (503, "store_full"), problem
+        assert problem.code == "store_full", problem
         return REFUSED
     return ACKNOWLEDGED if reached() else UNBROKEN
 

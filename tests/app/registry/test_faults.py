@@ -11,7 +11,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from loramux.app.registry.store import bucket as bucket_module
-from loramux.app.registry.store import store as store_module
+from loramux.app.registry.store import outages
 from loramux.app.registry.store.sweeper import sweep
 from tests.support.paths import ROOT
 from tests.support.server.registry_rig import Relay, refused, stored_folders, sweep_all, tree, until
@@ -45,12 +45,14 @@ async def check_every_step(rig, stores, endings, adapters, scores):
     assert set(versions[:-1]) == {1, 2}, "it broke on both sides of the commit"
 
 
+@pytest.mark.soak
 async def test_sigkill_at_each_step_of_a_put(rig, store, adapters, scores):
     endings = await interrupt(rig, "kill", store, adapters)
     assert set(endings[:-1]) == {"killed"} and len(endings) > 8
     await check_every_step(rig, store, endings, adapters, scores)
 
 
+@pytest.mark.soak
 async def test_a_disk_that_fills_at_each_step_of_a_put(rig, adapters, scores, tmp_path):
     endings = await interrupt(rig, "full", str(tmp_path), adapters)
     assert endings.count("refused") > 15
@@ -63,6 +65,7 @@ async def test_files_then_folders_then_the_entry_are_synced_before_the_answer(ri
     await interrupt(rig, "trace", str(tmp_path), adapters, strace)
     calls = iter((tmp_path / "trace").read_text().splitlines())
     for expected in (
+        r"fsync.*/pending>",
         r"fsync.*/files/[^/]+/adapter_config.json>",
         r"fsync.*/files/[^/]+/adapter_model.safetensors>",
         r"fsync.*/files/[^/]+>",
@@ -80,8 +83,8 @@ async def test_a_writer_that_was_taken_for_dead_starts_again(rig, store, adapter
     async with rig.registry(store) as registry:
         objects, publish, published = registry.store.objects, registry.store.objects.publish, []
 
-        async def stall(draft, prefix):
-            await publish(draft, prefix)
+        async def stall(staged, prefix):
+            await publish(staged, prefix)
             published.append(prefix)
             if len(published) == 1:
                 await sweep_all(registry)
@@ -108,12 +111,12 @@ async def test_an_unreachable_bucket_serves_what_was_last_seen_and_says_so(rig, 
         with capture_logs() as logs:
             assert [await rig.score(registry, "a") for _ in range(3)] == [scores[0]] * 3
         assert [log["event"] for log in logs] == ["The store is unreachable: serving the versions last seen"]
-        assert (registry.store.reachable, registry.store.stale_reads) == (False, 3)
+        assert (registry.outages.reachable, registry.outages.stale_reads) == (False, 3)
         for call in registry.put("a", str(adapters[1])), registry.delete("a"), registry.lease([("b", 1.0)]):
             with refused(503, "store_unreachable"):
                 await call
         relay.cut = False
-        await until(lambda: registry.store.reachable)
+        await until(lambda: registry.outages.reachable)
         assert (await registry.put("a", str(adapters[1])))[0].version == 2
 
 
@@ -136,14 +139,26 @@ async def test_a_hanging_bucket_holds_up_only_the_first_request(rig, s3, bucket,
     async with rig.registry(bucket) as registry:
         await registry.put("a", str(adapters[0]))
         with s3.frozen(), monkeypatch.context() as patch:
-            patch.setattr(store_module, "CHECK_TIMEOUT", 0.1)
+            patch.setattr(outages, "CHECK_TIMEOUT", 0.1)
             patch.setattr(bucket_module, "ANSWER_TIMEOUT", 0.2)
             assert await rig.score(registry, "a") == scores[0]
             with refused(503, "store_unreachable"):
                 await registry.put("a", str(adapters[1]))
-            patch.setattr(store_module, "CHECK_TIMEOUT", 3600)
+            patch.setattr(outages, "CHECK_TIMEOUT", 3600)
             patch.setattr(bucket_module, "ANSWER_TIMEOUT", 3600)
             assert await rig.score(registry, "a") == scores[0]
+
+
+async def test_a_store_that_hangs_after_showing_a_later_entry_ends_the_earlier_one(
+    rig, adapters, tmp_path, monkeypatch
+):
+    async with rig.registry(tmp_path) as registry, rig.registry(tmp_path) as other:
+        await registry.put("a", str(adapters[0]))
+        await other.put("a", str(adapters[1]))
+        monkeypatch.setattr(outages, "CHECK_TIMEOUT", 0.1)
+        monkeypatch.setattr(registry.store.objects, "read", lambda key: asyncio.sleep(3600))
+        with refused(503, "store_unreachable", "has changed"):
+            await registry.lease([("a", 1.0)])
 
 
 async def test_a_folder_that_goes_missing_is_not_taken_for_an_empty_store(rig, adapters, scores, tmp_path):
@@ -155,4 +170,4 @@ async def test_a_folder_that_goes_missing_is_not_taken_for_an_empty_store(rig, a
             with refused(503, "store_unreachable"):
                 await call
         (tmp_path / "away").rename(tmp_path / "store")
-        await until(lambda: registry.store.reachable)
+        await until(lambda: registry.outages.reachable)

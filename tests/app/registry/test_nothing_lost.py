@@ -102,6 +102,30 @@ def test_a_gap_is_not_the_end_of_the_log(replicas, adapters, scores, has_read_fi
     wait_until(lambda: len(folders(replicas, id)) == 1)
 
 
+def test_files_show_that_a_last_entry_is_lost_though_its_witness_is_too(replicas, adapters):
+    one, two = replicas
+    for n in 1, 2:
+        one.add("tail", adapters[n])
+    for name in "2", "last.2":
+        (replicas.store / "ids" / encode_id("tail") / name).unlink()
+    assert ask(two, "tail") == "store_damaged"
+    assert findings(replicas, "tail") == [("tail", None)]
+    assert two.http.delete("/admin/adapters/tail").status_code == 204
+    assert two.add("tail", adapters[3])["version"] == 3
+    wait_until(lambda: len(folders(replicas, "tail")) == 1)
+
+
+def test_an_unload_frees_the_memory_of_a_replica_that_is_not_asked(replicas, adapters, tmp_path):
+    def held():
+        return two.http.get("/status").json()["host_adapters"]
+
+    one, two = replicas
+    two.add("idle", unique(adapters[0], tmp_path, "idle"))
+    before = held()
+    assert one.http.post("/v1/unload_lora_adapter", json={"lora_name": "idle"}).is_success
+    wait_until(lambda: held() < before, 20)
+
+
 def test_a_server_without_the_flag_keeps_as_many_versions_as_the_store_says(replicas, adapters):
     for n in range(KEEP + 1):
         replicas[n >= KEEP - 1].add("long", adapters[n % 2])

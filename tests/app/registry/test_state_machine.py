@@ -171,7 +171,7 @@ async def test_no_damage_gives_a_wrong_reply(rig, restart, store, adapters, scor
 
     async def ask(registry, reference):
         for replica in replicas:  # they share one arena, and this way each reply comes from the store
-            for copy in list(replica.residents.host.copies.values()):
+            for copy in list(replica.residents.host.entries.values()):
                 replica.residents.host.discard(copy)
         try:
             return await rig.score(registry, reference)

@@ -118,14 +118,14 @@ async def test_a_files_hash_is_the_documented_one_however_it_arrives(size, tmp_p
             yield data[start : (start := start + rng.choice([1, 70_000, BLOCK, 2 * BLOCK + 3]))]
 
     staging = Staging(tmp_path / "staging")
-    async with staging.draft() as draft:
-        await draft.copy_path("copied", tmp_path / "source")
-        await draft.write("streamed", chunks())
-        assert (draft.path / "copied").read_bytes() == (draft.path / "streamed").read_bytes() == data
+    async with staging.stage() as staged:
+        await staged.copy_path("copied", tmp_path / "source")
+        await staged.write("streamed", chunks())
+        assert (staged.path / "copied").read_bytes() == (staged.path / "streamed").read_bytes() == data
     staging.close()
     blocks = b"".join(hashlib.sha256(data[start : start + BLOCK]).digest() for start in range(0, size, BLOCK))
-    assert {(file.size, file.hash) for file in draft.files.values()} == {(size, hashlib.sha256(blocks).hexdigest())}
-    assert describe_bytes(data) == draft.files["copied"]
+    assert {(file.size, file.hash) for file in staged.files.values()} == {(size, hashlib.sha256(blocks).hexdigest())}
+    assert describe_bytes(data) == staged.files["copied"]
     assert tree(tmp_path / "staging") == []
 
 

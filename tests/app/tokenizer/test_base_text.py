@@ -41,6 +41,9 @@ def test_an_adapter_saved_with_the_bases_templates_gets_them_and_not_the_flags(f
     assert flagged.add("own", folder)["version"] == 2
     assert_each_template_is_used(flagged, "own", base)
     assert chat_ids(flagged, "own@1") == flags
+    for version in 1, 2:
+        assert flagged.http.put("/admin/adapters/own", json={"version": version}).json()["version"] == version + 2
+    assert_each_template_is_used(flagged, "own", base)
 
 
 def test_the_bases_modules_are_its_defaults_and_its_adapters(flagged, base, oracle):

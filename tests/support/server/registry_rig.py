@@ -140,7 +140,7 @@ class Rig:
             yield registry
         finally:
             await registry.close()
-            for key in registry.residents.host.copies:  # as a restart of the engine would
+            for key in registry.residents.host.entries:  # as a restart of the engine would
                 self.engine.unpin(key)
                 self.engine.drop(key)
 

@@ -52,13 +52,13 @@ async def test_the_least_recently_used_goes_first_and_a_burst_packs_once():
     for copy in await asyncio.gather(*(tier.get("a1") for _ in range(20))):
         tier.release(copy)
     await tier.touch("b1", "c1", "a1", "d1")
-    assert (tier.packed, set(tier.copies)) == (["a1", "b1", "c1", "d1"], {"a1", "c1", "d1"})
+    assert (tier.packed, set(tier.entries)) == (["a1", "b1", "c1", "d1"], {"a1", "c1", "d1"})
 
 
 async def test_a_large_adapter_does_not_empty_a_scattered_arena():
     tier, keys = Tier(20), [f"{letter}1" for letter in "abcdefghijklmnopqrst"]
     await tier.touch(*keys, *keys[::2], *keys[1::2], "z4")
-    assert len(tier.copies) >= 20 - 2 * 4
+    assert len(tier.entries) >= 20 - 2 * 4
 
 
 async def test_a_wait_is_bounded_and_names_the_flag():
@@ -69,7 +69,7 @@ async def test_a_wait_is_bounded_and_names_the_flag():
     held.pins = 1
     with refused(503, "host_memory_pinned", "--host-adapter-memory"):
         await tier.get("b1")
-    assert tier.intact(held) and list(tier.copies) == ["a2"]
+    assert tier.intact(held) and list(tier.entries) == ["a2"]
 
 
 async def test_adapters_that_are_never_idle_cannot_keep_a_large_one_out(monkeypatch):
@@ -125,11 +125,11 @@ async def test_random_loads_failures_and_cancels_harm_no_held_copy_and_leak_noth
             await pause()
             if rng.random() < 0.3:
                 rng.choice(tasks[-10:]).cancel()
-    await until(lambda: not tier._loads)
-    for copy in list(tier.copies.values()):
+    await until(lambda: not tier.tasks._running)
+    for copy in list(tier.entries.values()):
         assert tier.intact(copy)
         tier.discard(copy)
-    assert (tier.extents.used, tier.copies) == (0, {})
+    assert (tier.extents.used, tier.entries) == (0, {})
 
 
 async def test_evicted_adapters_come_back_from_the_store(rig, store, adapters, scores):
@@ -150,15 +150,15 @@ async def test_ids_with_one_content_share_a_copy_and_mixes_add_up(rig, adapters,
     async with rig.registry(tmp_path) as registry:
         for id, n in ("a", 0), ("same", 0), ("b", 4):
             await registry.put(id, str(adapters[n]))
-        assert len(registry.residents.host.copies) == 2
+        assert len(registry.residents.host.entries) == 2
         await registry.delete("same")
         assert registry.residents.tiers("a") == [(1, "host")]
         assert await rig.score(registry, ("a", 1.25)) == scores[2]
         assert await rig.score(registry, ("a", 0.5), ("b", 0.5)) == scores[2]
         assert await rig.score(registry, ("b", 0.5), ("a", 0.5)) == scores[2]
-        assert len(registry.residents.host.copies) == 4
+        assert len(registry.residents.host.entries) == 4
         await registry.delete("a")
-        assert len(registry.residents.host.copies) == 1
+        assert len(registry.residents.host.entries) == 1
 
 
 async def test_an_adapter_that_can_never_fit_is_refused_with_the_flag(rig, model_folder, tmp_path):
@@ -203,7 +203,7 @@ async def test_a_pin_that_the_device_refuses_changes_nothing(rig, model_folder, 
             await registry.put("b", halves[1], pinned=True)
         assert status_of(caught.value) == 409
         assert [record.id for record in (await registry.page()).adapters] == ["a"]
-        assert len(registry.residents.host.copies) == 1
+        assert len(registry.residents.host.entries) == 1
 
 
 async def test_a_load_that_outlives_its_request_is_still_freed_by_a_delete(rig, adapters, tmp_path):
@@ -218,6 +218,6 @@ async def test_a_load_that_outlives_its_request_is_still_freed_by_a_delete(rig, 
         host._packer.pack = cancel_and_pack
         request = asyncio.create_task(registry.lease([("a", 0.5)]))
         await until(lambda: request.cancelled() and not host._loads)
-        assert len(host.copies) == 2
+        assert len(host.entries) == 2
         await registry.delete("a")
-        assert host.copies == {}
+        assert host.entries == {}

@@ -47,7 +47,7 @@ async def test_residency_follows_the_tiers_and_rebuilds_itself(rig, service, ada
         async with rig.registry(tmp_path / "other fleet", redis_url=url, port=3) as stranger:
             await stranger.put("a", str(adapters[0]))
             assert [at.replica for at in (await stranger.describe("a")).residency] == [stranger.replica]
-        holder._chores[0].cancel()  # it stops renewing its lease, as when it is killed
+        await holder._tasks.close()  # it stops renewing its lease, as when it is killed
         await shows(viewer, holder)
 
 

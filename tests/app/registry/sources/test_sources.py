@@ -16,7 +16,7 @@ import pytest
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from loramux.app.registry.store.staging import Draft
+from loramux.app.registry.store.staging import StagedUpload
 from tests.support.adapters.handmade import write
 from tests.support.server.registry_rig import refused, stored_folders, sweep_all, tree
 
@@ -96,14 +96,14 @@ async def test_odd_folders_are_refused_by_name(registry, adapters, tmp_path, mon
     with refused(422, "source_unreadable"):
         await registry.put("a", "x" * 300)
 
-    copy = Draft.copy
+    copy = StagedUpload.copy
 
-    async def overwritten(draft, name, source, size):
-        await copy(draft, name, source, size)
+    async def overwritten(staged, name, source, size):
+        await copy(staged, name, source, size)
         os.utime(folder / WEIGHTS, (1, 1))
 
     with monkeypatch.context() as patch, refused(409, "source_changed", WEIGHTS):
-        patch.setattr(Draft, "copy", overwritten)
+        patch.setattr(StagedUpload, "copy", overwritten)
         await registry.put("a", str(folder))
     os.truncate(folder / WEIGHTS, 1 << 40)  # sparse: refused by its size, or this would take an hour
     with refused(413, "adapter_too_large", "--max-adapter-bytes"):

@@ -1,6 +1,7 @@
 """A backup of a store that changes faster than it can be copied."""
 
 from contextlib import closing
+from unittest.mock import patch
 
 import pytest
 
@@ -11,22 +12,24 @@ from loramux.app.registry.store.objects import open_objects
 from loramux.app.registry.store.ownership import read_marker
 from loramux.app.registry.store.store import Store
 from loramux.app.registry.store.sweeper import sweep
+from loramux.app.registry.store.version_files import copy_out
 from tests.support.server.registry_rig import refused, stored_folders, sweep_all
 
 pytestmark = pytest.mark.anyio
 
 
 async def copy(source, target, before_each_version=None):
-    with closing(open_objects(str(source))) as objects, closing(open_objects(str(target))) as copied:
-        store = Store(objects)
-        copy_out = store.copy_out
-
-        async def slowly(entry, draft):
+    async def slowly(store, entry, staged):
+        if before_each_version:
             await before_each_version(entry)
-            await copy_out(entry, draft)
+        await copy_out(store, entry, staged)
 
-        store.copy_out = slowly if before_each_version else copy_out
-        return await back_up(store, await read_marker(objects), copied)
+    with (
+        closing(open_objects(str(source))) as objects,
+        closing(open_objects(str(target))) as copied,
+        patch("loramux.app.registry.store.backup.copy_out", slowly),
+    ):
+        return await back_up(Store(objects), await read_marker(objects), copied)
 
 
 @pytest.mark.parametrize("first_hold_lapses", [False, True])

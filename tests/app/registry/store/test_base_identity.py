@@ -91,3 +91,13 @@ def test_a_quantized_copy_is_the_same_base_unless_its_last_norm_was_trained(wide
 def test_a_merged_lora_shows_in_fp8_too(wide, tmp_path):
     folder, _ = write_quantized(wide[1], tmp_path, FORMATS["fp8_block"])
     assert first_difference(sample_base(wide[0]), sample_base(folder)) == TUNED
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq", "w8a8", "nvfp4_modelopt"])
+def test_a_merged_lora_shows_between_two_checkpoints_of_one_quantizer(wide, name, tmp_path):
+    base, again, tuned, other = (
+        sample_base(write_quantized(source, tmp_path / str(n), FORMATS[format])[0])
+        for n, (source, format) in enumerate([(wide[0], name), (wide[0], name), (wide[1], name), (wide[0], "w8a16")])
+    )
+    assert first_difference(base, again) is first_difference(base, other) is None
+    assert first_difference(base, tuned).startswith(TUNED.removesuffix("weight"))

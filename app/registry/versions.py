@@ -1,0 +1,45 @@
+"""Finding the version that a caller names, and the errors that say why there is none."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from loramux.app.common.errors import Problem
+from loramux.app.registry.store.records import Entry
+from loramux.app.registry.store.store import Store
+
+
+async def served_version(store: Store, head: Entry, version: int | None) -> Entry:
+    """None names the current one."""
+    if head.content is None:
+        raise unknown_adapter(head)
+    return head if version is None else await kept_version(store, head, version)
+
+
+async def kept_version(store: Store, head: Entry, version: int) -> Entry:
+    """An unloaded id keeps versions too."""
+    if not head.kept:
+        raise unknown_adapter(head)
+    if version in head.kept:
+        return await store.version(head, version)
+    kept = f"It keeps {spell_versions(head.kept)}."
+    if version > head.version:
+        raise Problem("version_not_found", f"Adapter {head.id!r} has no version {version}. {kept}")
+    detail = f"Version {version} of {head.id!r} was deleted or unloaded, or is older than --keep-versions keeps."
+    raise Problem("version_retired", f"{detail} {kept}")
+
+
+def unknown_adapter(head: Entry) -> Problem:
+    detail = f"No adapter {head.id!r} is registered. PUT /admin/adapters/{head.id} adds it."
+    if head.kept:
+        detail = (
+            f"Adapter {head.id!r} was unloaded, and keeps {spell_versions(head.kept)}. "
+            f'PUT {{"version": {head.kept[-1]}}} to /admin/adapters/{head.id} serves it again.'
+        )
+    return Problem("adapter_not_found", detail)
+
+
+def spell_versions(versions: Sequence[int]) -> str:
+    """Such as "versions 1, 4 to 6"."""
+    runs = ([version for _, version in run] for _, run in groupby(enumerate(versions), lambda pair: pair[1] - pair[0]))
+    spelled = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"versions {spelled}" if len(versions) > 1 else f"version {spelled}"
