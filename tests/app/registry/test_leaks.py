@@ -52,7 +52,7 @@ async def test_many_rounds_leave_nothing_behind(rig, model_folder, tmp_path, war
         await asyncio.gather(*(work(registry, f"w{n}", numbers[n::WORKERS]) for n in range(WORKERS)))
         await sweep_all(registry)
         engine, residents = rig.engine, registry.residents
-        await until(lambda: not engine.on_device and not engine.load.adapter_bytes and not residents.host.copies)
+        await until(lambda: not engine.on_device and not engine.load.adapter_bytes and not residents.host.entries)
         assert (engine.load.used_pages, engine.load.running, residents.host.extents.used) == (0, 0, 0)
         assert residents.by_id == {}
         gc.collect()
