@@ -1,4 +1,7 @@
-"""What every process needs at its start: a way to refuse it, and ways to keep it quick."""
+"""What every process needs at its start: a way to refuse it, and ways to keep it quick.
+
+An error inside one of the blocks below ends the process, so they restore nothing then.
+"""
 
 import gc
 import os
@@ -22,18 +25,14 @@ def keep_torch_out() -> None:
 def torch_kept_out() -> Iterator[None]:
     """For a process that needs torch, but not in transformers. That must be first imported inside the block."""
     keep_torch_out()
-    try:
-        yield
-    finally:
-        del sys.modules["torch"]
+    yield
+    del sys.modules["torch"]
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
     """For slow imports. What they make stays for good, so collections during them, or later, would walk it in vain."""
     gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
+    yield
+    gc.freeze()
+    gc.enable()

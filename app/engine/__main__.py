@@ -11,6 +11,9 @@ from loramux.app.common.child_process import Parent
 from loramux.app.common.logs import configure_logging
 from loramux.app.common.messages import Command, EngineSettings, Event, Failed
 from loramux.app.common.startup import gc_paused, torch_kept_out
+from loramux.app.engine.distributed.workers import Workers, check_ranks
+from loramux.base_model.config import ModelRejected
+from loramux.base_model.loader.hf_config import read_config
 
 log = structlog.get_logger()
 
@@ -24,15 +27,10 @@ def main() -> NoReturn:
     def fail(detail: str) -> NoReturn:
         api.exit(Failed(detail.encode(errors="replace").decode()))
 
-    explained: tuple[type[Exception], ...] = ()  # those whose message names the cause and the remedy
+    explained: tuple[type[Exception], ...] = (ModelRejected,)  # those whose message names the cause and the remedy
     workers = None
     try:
         with gc_paused():  # these imports take seconds, during which the parent may end, and they can fail
-            from loramux.app.engine.distributed.workers import Workers, check_ranks
-            from loramux.base_model.config import ModelRejected
-            from loramux.base_model.loader.hf_config import read_config
-
-            explained = (ModelRejected,)
             with torch_kept_out():
                 check_ranks(settings, read_config(Path(settings.model_folder)))
             if settings.tensor_parallel > 1:

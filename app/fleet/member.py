@@ -65,13 +65,8 @@ def main() -> None:
         choose_device(settings.engine.device)
         engine = replace(settings.engine, model_folder=str(fetch_model(settings.model, config.revision)))
         structlog.contextvars.bind_contextvars(replica=f"{settings.host}:{listener.getsockname()[1]}")
-        launch(
-            replace(settings, engine=engine),
-            listener,
-            member.on_ready,
-            config.engine_command or ENGINE_COMMAND,
-            member.wrap,
-        )
+        command = config.engine_command or ENGINE_COMMAND
+        launch(replace(settings, engine=engine), listener, member.on_ready, command, member.wrap)
     except (CannotStart, ModelRejected) as error:
         actor.send(str(error))
     except SystemExit as exit:

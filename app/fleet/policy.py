@@ -29,13 +29,7 @@ class RoutingPolicy:
         def preference(name: str) -> tuple[bool, bool, int, float, bytes]:
             tier = holders.get(name)
             spread = recent[name] if tier else 0  # holders take turns, so a hot adapter evens out the others' load
-            return (
-                open[name] > most_open,
-                recent[name] > most_recent,
-                NEARNESS[tier],
-                spread,
-                weight(adapter, name),
-            )
+            return (open[name] > most_open, recent[name] > most_recent, NEARNESS[tier], spread, weight(adapter, name))
 
         return sorted(open, key=preference)
 
