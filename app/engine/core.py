@@ -1,4 +1,7 @@
-"""The engine core: commands in, one report a step out. A step is schedule, execute, sample, update."""
+"""The engine core: commands in, one report a step out. A step is schedule, execute, sample, update.
+
+`process.serve` calls `step` in a loop, and passes it the function that receives commands.
+"""
 
 import time
 from collections.abc import Callable
@@ -82,7 +85,7 @@ class EngineCore:
         idle = self._await_turn(previous, meanwhile)  # for the slack that the host has, and never past the device
 
         batch = None
-        if not (previous and drafter.pays):
+        if not (previous and drafter.wants_drafts):  # drafts need its tokens, so then it only finishes `previous`
             output = scheduler.schedule(time.monotonic(), drafter.drafts)
             grammars.start(output.started)
             batch = executor.execute(output)  # syncs with the copies of `previous`'s inputs, but not with its kernels
@@ -109,7 +112,10 @@ class EngineCore:
         return report
 
     def _await_turn(self, previous: InFlightBatch | None, meanwhile: Callable[[], None]) -> float:
-        """Put scheduling off until a request comes or the device is about to run dry. Returns the seconds waited."""
+        """Put scheduling off until a request comes or the device is about to run dry. Returns the seconds waited.
+
+        If `previous` has grammars, it is sampled here.
+        """
         waiting, deadline, idle = self.scheduler.queue.waiting, self._pacer.deadline(), 0.0
         queued = len(waiting)
 
@@ -129,7 +135,7 @@ class EngineCore:
 
         A sequence whose mask is late loses this step, and the others go on.
         """
-        if batch is None or batch.logits is None:
+        if batch is None or batch.logits is None:  # sampled already, or with nothing to sample
             return 0.0
         grammars = self.structured_output
         sequences, grace = grammars.sequences_in(batch.output), grammars.asked + MASK_GRACE

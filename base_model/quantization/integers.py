@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from loramux.base_model.quantization.stored import Rows, StoredModule, unpack_bits
+from loramux.base_model.quantization.stored import RowReader, StoredModule, unpack_bits
 from loramux.base_model.quantization.weights import WeightOnly
 from loramux.kernels.gemm.packing import pack
 
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight outputs lies
 
 
-def read_gptq(stored: StoredModule, zeros_less_one: bool) -> Rows:
+def read_gptq(stored: StoredModule, zeros_less_one: bool) -> RowReader:
     outputs, inputs, bits = stored.outputs, stored.inputs, stored.bits("qweight", 0)
     words = stored.load("qweight", (-(-inputs * bits // 32), outputs), torch.int32)
     group, groups = stored.group("scales", 0)
@@ -23,7 +23,7 @@ def read_gptq(stored: StoredModule, zeros_less_one: bool) -> Rows:
     return lambda rows: _pack(unpack_bits(words.T[rows], bits, inputs), bits, scales[rows], zeros[rows], group, order)
 
 
-def read_awq(stored: StoredModule) -> Rows:
+def read_awq(stored: StoredModule) -> RowReader:
     words = stored.load("qweight", (stored.inputs, stored.outputs // 8), torch.int32)
     group, groups = stored.group("scales", 0)
     scales = stored.load("scales", (groups, stored.outputs)).T
@@ -41,7 +41,7 @@ def _unpack_awq(words: Tensor) -> Tensor:
     return nibbles[:, :, AWQ_NIBBLES].flatten(1).T
 
 
-def read_compressed(stored: StoredModule) -> Rows:
+def read_compressed(stored: StoredModule) -> RowReader:
     outputs, inputs, bits = stored.outputs, stored.inputs, stored.bits("weight_packed", 1)
     words = stored.by_rows("weight_packed", (outputs, -(-inputs * bits // 32)), torch.int32)
     group, groups = stored.group("weight_scale", 1)

@@ -5,14 +5,14 @@ import torch
 from loramux.base_model.quantization.config import QuantConfig
 from loramux.base_model.quantization.integers import read_awq, read_compressed, read_gptq
 from loramux.base_model.quantization.scaled import read_bytes, read_mxfp4, read_nvfp4
-from loramux.base_model.quantization.stored import Rows, StoredModule
+from loramux.base_model.quantization.stored import RowReader, StoredModule
 from loramux.base_model.quantization.weights import Dense
 
 WEIGHT_NAMES = ("weight", "qweight", "weight_packed", "blocks")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def read_module(stored: StoredModule, quant_config: QuantConfig) -> Rows:
+def read_module(stored: StoredModule, quant_config: QuantConfig) -> RowReader:
     if stored.has("blocks"):
         return read_mxfp4(stored)
     if stored.transposed:

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from loramux.base_model.quantization.stored import Rows, StoredModule, unpack_bits
+from loramux.base_model.quantization.stored import RowReader, StoredModule, unpack_bits
 from loramux.base_model.quantization.weights import Fp8, Int8, WeightOnly
 from loramux.kernels.gemm.packing import FP4_GROUP, MXFP4_GROUP, pack, pack_fp4, pack_mxfp4
 
 
-def read_bytes(stored: StoredModule, rounds_inputs: bool) -> Rows:
+def read_bytes(stored: StoredModule, rounds_inputs: bool) -> RowReader:
     """FP8 or INT8, with a scale for the tensor, for each output, or for each block."""
     values = stored.by_rows("weight", (stored.outputs, stored.inputs), torch.float8_e4m3fn, torch.int8)
     name = scales_name(stored)
@@ -35,7 +35,7 @@ def _scales_of_outputs(stored: StoredModule, name: str, groups: int) -> Tensor:
     return scales[torch.arange(stored.outputs, device=stored.device) // height]
 
 
-def read_nvfp4(stored: StoredModule) -> Rows:
+def read_nvfp4(stored: StoredModule) -> RowReader:
     """compressed-tensors divides by its global scale, and ModelOpt multiplies."""
     outputs, inputs, compressed = stored.outputs, stored.inputs, stored.has("weight_packed")
     pairs = stored.by_rows("weight_packed" if compressed else "weight", (outputs, inputs // 2), torch.uint8)
@@ -46,7 +46,7 @@ def read_nvfp4(stored: StoredModule) -> Rows:
     return lambda rows: WeightOnly(pack_fp4(unpack_bits(pairs(rows), 4, inputs), scales[rows], factor))
 
 
-def read_mxfp4(stored: StoredModule) -> Rows:
+def read_mxfp4(stored: StoredModule) -> RowReader:
     """As gpt-oss has its experts: two codes to a byte, in blocks that each have a power of two."""
     groups = stored.outputs, -(-stored.inputs // MXFP4_GROUP)
     blocks = stored.load("blocks", (*groups, MXFP4_GROUP // 2), torch.uint8)

@@ -13,7 +13,7 @@ from loramux.base_model.quantization.config import SMALLEST_GROUP
 from loramux.base_model.quantization.weights import Weight, whole_row
 
 CHUNK_BYTES = 16 << 20
-Rows = Callable[[slice], Weight]  # converts some of a module's outputs, so that the whole is never held unpacked
+RowReader = Callable[[slice], Weight]  # converts some of a module's outputs, so that the whole is never held unpacked
 
 
 class TensorSource(Protocol):

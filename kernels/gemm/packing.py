@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Code = Literal["int4", "int8", "fp4", "mxfp4", "fp8"]
+Code = Literal["int4", "int8", "fp4", "mxfp4", "fp8"]  # "fp4" is NVFP4
 PLANES = {"int4": 4, "int8": 2, "fp4": 4, "mxfp4": 4, "fp8": 2}
 LONGEST_CHUNK, SHORTEST_PLANE = 128, 16
 FP4_GROUP, MXFP4_GROUP = 16, 32
@@ -121,6 +121,7 @@ def _dequantize(weight: Packed) -> Tensor:
     elif weight.code == "fp8":
         values, scales = fp8_over_256(codes.byte()), scales.view(torch.float32) * 256
     else:
+        assert weight.code in ("int4", "int8")
         values, zeros, scales = codes.float(), (scales & 0xFF).float(), (scales & ~0xFF).view(torch.float32)
     group = min(weight.group, values.shape[1])
     if spare := -values.shape[1] % group:

@@ -157,6 +157,7 @@ def _dequantize(
         scale = bits.to(tl.float32, bitcast=True) * 256
         values = (_as_half((code & 0x7F) << 7 | (code & 0x80) << 8) * scale).to(DTYPE)
     else:
+        tl.static_assert(CODE == "int4" or CODE == "int8")
         scale, zero = (bits & -256).to(tl.float32, bitcast=True), bits & 0xFF
         if CODE == "int4" and PTX:
             values = _dequantize_pairs(words, scale, zero, n, DTYPE)

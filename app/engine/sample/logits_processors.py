@@ -37,7 +37,7 @@ class LogitsProcessor:
         raise NotImplementedError
 
     def apply(self, x: Tensor, rows: LogitRows) -> Tensor:
-        """x [rows, at most width] float32, which it may overwrite."""
+        """x [rows, at most width] float32, which it may overwrite. Banned tokens and padding hold -inf already."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""The drafter: which draft tokens are worth their rows."""
+"""The drafter of speculative decoding: which draft tokens are worth their rows."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -20,7 +20,7 @@ class Drafter:
     """
 
     def __init__(self, settings: EngineSettings, overlap: bool) -> None:
-        self.pays = False  # whether the next step should have drafts
+        self.wants_drafts = False  # whether the next step should have drafts
         self.drafts: dict[int, list[int]] = {}  # for that step, by id
         self._most = settings.speculate
         self._rows = min(settings.max_running, settings.max_step_tokens)
@@ -39,7 +39,7 @@ class Drafter:
         tokens, cost = float(decoding), self._step_rows + decoding
         wanted = tokens / cost * (1 + self._stall * (RELUCTANCE if in_flight else 1))
         room = min(self._rows - len(running), decoding * self._most)
-        self.pays, self.drafts = False, {}
+        self.wants_drafts, self.drafts = False, {}
         if (tokens + room) / (cost + room) <= wanted:  # not even if all were right
             self._proposers.clear()
             return
@@ -52,8 +52,8 @@ class Drafter:
                 break
             tokens, cost = tokens + odds, cost + 1
             counts[id] += 1
-        self.pays = tokens / cost > wanted
-        if self.pays and not in_flight:
+        self.wants_drafts = tokens / cost > wanted
+        if self.wants_drafts and not in_flight:
             self.drafts = {id: drafts[id][:count] for id, count in counts.items()}
 
     def shorten(self, ids: Iterable[int]) -> None:
