@@ -28,6 +28,10 @@ class _Account:
         self._counting = asyncio.Lock()
         self._counted, self._changes = -RECOUNT, 0
 
+    @property
+    def staged(self) -> int:
+        return sum(charge.staged for charge in self.charges)
+
     def of(self, id: str) -> int:
         return self._ids.get(id, (0, 0))[1]
 
@@ -60,15 +64,15 @@ class Charge:
 
     def __init__(self, store: Store, id: str, limit: int | None, account: _Account | None) -> None:
         self._objects, self._id, self._given, self._account = store.objects, id, limit, account
-        self._staged = self._growth = 0
+        self.staged = self._growth = 0
         self._began = time.monotonic()
 
     async def stage(self, size: int) -> None:
         """Files on their way in may exceed the quota by what the id holds, since they may take its place."""
         self._objects.staging.check_room(size)
         if account := self._account:
-            await self._check(lambda: sum(other._staged for other in account.charges) + size - account.of(self._id))
-            self._staged += size
+            await self._check(account, lambda: account.staged + size - account.of(self._id))
+            self.staged += size
 
     async def admit(self, head: Entry, state: Entry) -> None:
         """Refuses a new version that would leave the key over its quota. One that frees room is always let in."""
@@ -77,7 +81,7 @@ class Charge:
             await account.record(head)
             growth = await account.cost(state, head.number + 1) - account.of(self._id)
             if growth > 0:
-                await self._check(lambda: sum(other._growth for other in account.charges) + growth)
+                await self._check(account, lambda: sum(other._growth for other in account.charges) + growth)
                 self._growth = growth
 
     async def record(self, head: Entry) -> None:
@@ -85,9 +89,7 @@ class Charge:
             await self._account.record(head)
             self._growth = 0
 
-    async def _check(self, more: Callable[[], int]) -> None:
-        account = self._account
-        assert account
+    async def _check(self, account: _Account, more: Callable[[], int]) -> None:
         if more() <= 0:
             return
         if account.total + more() > self._limit(account):
@@ -100,9 +102,9 @@ class Charge:
             )
 
     def _limit(self, account: _Account) -> int:
-        if self._given or (free := self._objects.free_bytes()) is None:
+        if self._given or "://" in self._objects.location:  # a bucket's room has no end
             return self._given or DEFAULT
-        return min(DEFAULT, (free + account.total + sum(other._staged for other in account.charges)) // SHARE)
+        return min(DEFAULT, (self._objects.staging.free_bytes() + account.total + account.staged) // SHARE)
 
 
 class Quotas:

@@ -174,10 +174,10 @@ class Registry:
         return record_of(head, bool(head.pinned_at))
 
     async def unload(self, id: str) -> None:
-        await self._finish(self._writer.unload(Change(check_id(id))))
+        await self._finish(self._writer.remove(Change(check_id(id)), unload=True))
 
     async def delete(self, id: str, if_match: IfMatch = None) -> None:
-        await self._finish(self._writer.delete(Change(check_id(id), None, if_match)))
+        await self._finish(self._writer.remove(Change(check_id(id), None, if_match), unload=False))
 
     async def describe(self, reference: str) -> AdapterDetail:
         id, version = parse_reference(reference)

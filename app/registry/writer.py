@@ -37,10 +37,6 @@ def _with_pin(head: Entry, pinned: bool | None) -> Entry:
     return head if pinned is None else replace(head, pinned_at=(head.pinned_at or head.number + 1) if pinned else 0)
 
 
-def _unserved(head: Entry, versions: list[Kept]) -> Entry:
-    return replace(head, pinned_at=0, folder=None, content=None).keeping(versions)
-
-
 class RegistryWriter:
     """Each change is a `Step` that `_commit` appends to the id's log, again if another replica wrote first."""
 
@@ -85,23 +81,16 @@ class RegistryWriter:
 
         return await self._commit(change, step)
 
-    async def unload(self, change: Change) -> Outcome:
-        """Stop serving the id, and retire the versions that came by a load route."""
+    async def remove(self, change: Change, unload: bool) -> Outcome:
+        """Stop serving the id. A delete retires all its versions, and an unload those that came by a load route."""
 
         async def step(head: Entry) -> Entry:
-            if head.content is None:
+            if not (head.content if unload else head.kept):
                 raise unknown_adapter(head)
-            return _unserved(head, [kept for kept in await self._store.kept(head) if not kept.loaded])
+            versions = [kept for kept in await self._store.kept(head) if not kept.loaded] if unload else []
+            return replace(head, pinned_at=0, folder=None, content=None).keeping(versions)
 
-        return await self._commit(change, step)
-
-    async def delete(self, change: Change) -> Outcome:
-        async def step(head: Entry) -> Entry:
-            if not head.kept:
-                raise unknown_adapter(head)
-            return _unserved(head, [])
-
-        return await self._commit(change, step, despite_damage=change.if_match is None)
+        return await self._commit(change, step, despite_damage=not unload and change.if_match is None)
 
     async def _head(self, id: str, despite_damage: bool) -> Entry:
         try:

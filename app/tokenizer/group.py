@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 import structlog
-from cachetools import LRUCache
+from cachetools import LRUCache, cachedmethod
 
 from loramux.app.common.errors import Problem
 from loramux.app.tokenizer.adapter_tokenizer import AdapterTokenizer
@@ -73,20 +73,13 @@ class TokenizerGroup:
 
     def load(self, files: dict[str, bytes], sandbox: Sandbox, has_template: bool = False) -> ModelTokenizer:
         """What the files leave out is the base's. Raises ValueError or Problem."""
-        own, settings = self._tokenizer(tokenizer_files(files), sandbox)
+        pipeline = tokenizer_files(files)
+        own, settings = self._load_own(pipeline, sandbox) if pipeline else (None, self.base.settings)
         return AdapterTokenizer(self.base, files, has_template, own, settings, sandbox)
 
-    def _tokenizer(self, files: dict[str, bytes], sandbox: Sandbox) -> tuple[OwnTokenizer | None, TokenizerSettings]:
-        if not files:
-            return None, self.base.settings
-        key = digest_contents(files)
-        with self._lock:
-            loaded = self._tokenizers.get(key)
-        if loaded is None:
-            loaded = load_own_tokenizer(sandbox, self.base.folder, files, self._base_tokenizer)
-            with self._lock:
-                self._tokenizers[key] = loaded
-        return loaded
+    @cachedmethod(lambda s: s._tokenizers, lambda _, files, sandbox: digest_contents(files), lambda s: s._lock)
+    def _load_own(self, files: dict[str, bytes], sandbox: Sandbox) -> tuple[OwnTokenizer | None, TokenizerSettings]:
+        return load_own_tokenizer(sandbox, self.base.folder, files, self._base_tokenizer)
 
 
 def digest_contents(files: dict[str, bytes]) -> bytes:

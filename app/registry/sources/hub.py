@@ -3,10 +3,8 @@
 import asyncio
 import re
 import shutil
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 from urllib.parse import unquote
 
 from huggingface_hub import HfApi, errors
@@ -19,11 +17,6 @@ from loramux.app.registry.store.staging import StagedUpload
 _SOURCE = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/[0-9]+|[^/]+))?((?:/[^/\\]+)*)/?", re.ASCII)
 TIMEOUT = 30
 _DOWNLOADERS = ThreadPoolExecutor(8, "hub")  # the loop's own few threads must stay free for short work
-T = TypeVar("T")
-
-
-async def _run(call: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_DOWNLOADERS, call)
 
 
 async def fetch_from_hub(source: str, staged: StagedUpload, max_bytes: int) -> None:
@@ -32,9 +25,9 @@ async def fetch_from_hub(source: str, staged: StagedUpload, max_bytes: int) -> N
         raise NoAdapter("invalid_source", f"{source!r} is not of the form hf://org/repo[@revision][/subfolder].")
     repo, revision = match[1], match[2] and unquote(match[2])
     inside = match[3][1:] + "/" if match[3] else ""
-    api = HfApi()
+    api, run = HfApi(), partial(asyncio.get_running_loop().run_in_executor, _DOWNLOADERS)
     try:
-        info = await _run(partial(api.model_info, repo, revision=revision, files_metadata=True, timeout=TIMEOUT))
+        info = await run(partial(api.model_info, repo, revision=revision, files_metadata=True, timeout=TIMEOUT))
         below = {s.rfilename[len(inside) :]: s.size or 0 for s in info.siblings or () if s.rfilename.startswith(inside)}
         if not below:
             raise not_found(source)
@@ -43,7 +36,7 @@ async def fetch_from_hub(source: str, staged: StagedUpload, max_bytes: int) -> N
         scratch = staged.path / ".hub"  # not the hub's cache, which nothing would ever empty
         for name in names:  # by commit, so that a push meanwhile cannot mix two versions
             await staged.make_room(below[name])
-            await _run(partial(api.hf_hub_download, repo, inside + name, revision=info.sha, local_dir=scratch))
+            await run(partial(api.hf_hub_download, repo, inside + name, revision=info.sha, local_dir=scratch))
             await staged.copy_path(name, scratch / inside / name)
         await asyncio.to_thread(shutil.rmtree, scratch)
     except errors.GatedRepoError as error:

@@ -94,9 +94,6 @@ class Bucket:
                     return [item["path"].removeprefix(folder) for item in items]
         return []
 
-    def free_bytes(self) -> int | None:
-        return None
-
     async def remove(self, key: str) -> None:
         with self._errors(), suppress(FileNotFoundError):
             await self._client.delete_async(self._prefix + key)

@@ -158,9 +158,6 @@ class Folder:
 
         return await self._run(work)
 
-    def free_bytes(self) -> int | None:
-        return self.staging.free_bytes()
-
     async def remove(self, key: str) -> None:
         await self._run(lambda: (self._root / key).unlink(missing_ok=True))
 

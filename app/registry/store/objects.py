@@ -15,7 +15,7 @@ class Objects(Protocol):
     """Object storage: bytes by key, in a folder or a bucket."""
 
     location: str
-    staging: Staging
+    staging: Staging  # a folder's is on the store's own disk
 
     async def read(self, key: str) -> bytes | None: ...
 
@@ -38,9 +38,6 @@ class Objects(Protocol):
 
     async def folders(self, prefix: str, start: str) -> list[str]:
         """The next few folders in a folder from `start` on, in order. None at all means that there are no more."""
-
-    def free_bytes(self) -> int | None:
-        """None if there is no end to the room."""
 
     async def remove(self, key: str) -> None: ...
 

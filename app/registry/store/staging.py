@@ -58,16 +58,7 @@ class StagedUpload:
                 await self.make_room(length := min(BLOCK, size - start))
                 yield partial(read_block, source, length, start)
 
-        def at_once() -> tuple[int, bytes]:
-            with self._place(name).open("xb") as target:
-                return _write_block(target.fileno(), 0, partial(os.pread, source, size, 0))
-
-        if 0 < size <= BLOCK:  # one trip to a thread instead of three
-            await self.make_room(size)
-            with disk_errors(self.path.parent.parent):
-                self.files[name] = describe_blocks([await asyncio.to_thread(at_once)])
-        else:
-            await self._add(name, blocks())
+        await self._add(name, blocks())
 
     async def copy_path(self, name: str, source: Path) -> None:
         with disk_errors(source.parent), await asyncio.to_thread(source.open, "rb") as file:
