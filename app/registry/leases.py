@@ -80,7 +80,7 @@ class Leases:
             contents[0].invocation_tokens,
             text,
             any(content.has_template for content in contents),
-            lambda: self._residents.host.release(packed),
+            lambda: self._residents.release(packed),
         )
 
     async def _resolve(self, reference: str, scope: Scope) -> Entry:

@@ -70,7 +70,7 @@ class RegistryWriter:
             finally:
                 self._packer.forget(staged.path)
                 if packed:
-                    self._residents.release_staged(packed)
+                    self._residents.release(packed)
                 await syncing
 
     async def set_pinned(self, change: Change) -> Outcome:
@@ -182,7 +182,7 @@ class RegistryWriter:
         assert content
         if held and held.key == self._residents.key(state.id, content):
             return
-        self._pins.unpin(state.id)
+        self._pins.unpin(state.id)  # first, so that a swap needs room for only one of the two
         try:
             if staged:
                 packed = await self._residents.hold_staged(state.id, content, staged.path, wait=True)
@@ -193,7 +193,4 @@ class RegistryWriter:
                 raise Problem("no_room_to_pin", problem.detail) from problem
             raise
         assert packed
-        try:
-            await self._pins.pin(state.id, packed)
-        finally:
-            self._residents.release_staged(packed)
+        await self._pins.pin(state.id, packed)

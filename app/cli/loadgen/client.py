@@ -25,15 +25,15 @@ class Reply:
     events: int
 
 
-class Usage(Struct):
+class TokenCounts(Struct):
     completion_tokens: int | None = None
 
 
 class Ending(Struct):
     """What any protocol's last event, or whole reply, says of how it went."""
 
-    usage: Usage | None = None
-    meta_info: Usage | None = None
+    usage: TokenCounts | None = None
+    meta_info: TokenCounts | None = None
     error: dict[str, object] | None = None
 
 
@@ -98,7 +98,7 @@ class Client:
             raise Problem("failed", f"The end of a reply cannot be read: {error}.") from error
         if failure := ending.error:
             raise Problem("failed", f"A stream failed: {failure.get('detail') or failure.get('message')}")
-        if (tokens := (ending.usage or ending.meta_info or Usage()).completion_tokens) != request.output:
+        if (tokens := (ending.usage or ending.meta_info or TokenCounts()).completion_tokens) != request.output:
             raise Problem("failed", f"A request for {request.output} tokens got {tokens}.")
         return Reply(request, exchange.arrivals, exchange.events)
 

@@ -28,12 +28,8 @@ class Pins:
         self._store, self._residents, self._engine = store, residents, engine
 
     async def pin(self, id: str, packed: HostEntry) -> None:
-        """Pin a held host entry in place of the id's earlier one, so that a swap needs room for only one."""
-        if self.held.get(id) is packed:
-            return
-        self.unpin(id)
+        """Pin a host entry, taking over the caller's hold on it. The id must have no pin."""
         self.held[id] = packed
-        packed.holds += 1
         packed.pins += 1
         try:
             await self._engine.pin(packed.adapter)
@@ -46,7 +42,7 @@ class Pins:
             packed.pins -= 1
             if not packed.pins:  # ids with the same content share one
                 self._engine.unpin(packed.key)
-            self._residents.host.release(packed)
+            self._residents.release(packed)
 
     async def follow(self, head: Entry) -> None:
         """Bring one id's pin into line with its entry. Without room it stays unpinned here, and says so."""
@@ -60,11 +56,7 @@ class Pins:
         if not head.pinned_at:
             return
         try:
-            packed = await self._residents.hold([(head, 1.0)])
-            try:
-                await self.pin(id, packed)
-            finally:
-                self._residents.host.release(packed)
+            await self.pin(id, await self._residents.hold([(head, 1.0)]))
         except Problem as problem:
             self.failures[id] = problem.detail
             if failure is None:

@@ -55,7 +55,7 @@ class Residents:
                 raise Problem("adapter_exceeds_memory", detail)
 
     async def hold(self, mix: Mix) -> HostEntry:
-        """The packed sum of these versions, read from the store if need be. Release it through `host`."""
+        """The packed sum of these versions, read from the store if need be. It stays until `release`."""
         if len(mix) == 1 and mix[0][1] == 1:
             key = self.key(mix[0][0].id, mix[0][0].content)
         else:
@@ -83,8 +83,8 @@ class Residents:
             return await _despite_others(lambda: self.host.hold(key, lambda: parts), [])
         return await _despite_others(lambda: self.host.hold_if_room(key, lambda: parts, content.bytes), [])
 
-    def release_staged(self, packed: HostEntry) -> None:
-        if not packed.versions:  # it never became one
+    def release(self, packed: HostEntry) -> None:
+        if not packed.versions:  # staged files that never became a version
             self.host.discard(packed)
         self.host.release(packed)
 

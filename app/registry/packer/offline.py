@@ -3,7 +3,6 @@
 import asyncio
 import json
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +50,7 @@ def _fetch_adapter(source: str, into: Path) -> Path:
         return Path(source)
     into.mkdir()
     try:
-        with ThreadPoolExecutor(2) as copiers:
-            asyncio.run(fetch_from_hub(source, StagedUpload(into, copiers), MAX_DOWNLOAD))
+        asyncio.run(fetch_from_hub(source, StagedUpload(into), MAX_DOWNLOAD))
     except Problem as problem:
         raise AdapterRejected(problem.detail) from problem
     return into

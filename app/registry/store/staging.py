@@ -22,6 +22,7 @@ from loramux.app.registry.store.records import File
 COPIERS = 4
 RESERVE, RESERVED_FILES = 256 << 20, 256  # left free on a disk, so that deletes can still be written
 Read = Callable[[], bytes | memoryview]
+_COPIERS = ThreadPoolExecutor(COPIERS, "copier")
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
@@ -39,11 +40,10 @@ def disk_errors(place: Path) -> Iterator[None]:
 class StagedUpload:
     """An adapter's files with their hashes, in a folder that only this process writes to."""
 
-    def __init__(self, path: Path, copiers: ThreadPoolExecutor) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.files: dict[str, File] = {}
         self.charge: Callable[[int], Awaitable[None]] | None = None  # may refuse more bytes
-        self._copiers = copiers
 
     async def make_room(self, size: int) -> None:
         """Call before writing so many bytes."""
@@ -107,7 +107,7 @@ class StagedUpload:
         return self.path / name
 
     async def _add(self, name: str, blocks: AsyncIterator[Read]) -> None:
-        run = partial(asyncio.get_running_loop().run_in_executor, self._copiers)
+        run = partial(asyncio.get_running_loop().run_in_executor, _COPIERS)
         writing: deque[asyncio.Future[tuple[int, bytes]]] = deque()
         written: list[tuple[int, bytes]] = []
         with disk_errors(self.path.parent.parent):
@@ -142,7 +142,6 @@ class Staging:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._mine = root / secrets.token_hex(8)
-        self._copiers = ThreadPoolExecutor(COPIERS, "copier")
         with disk_errors(root):
             root.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(self._mine.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
@@ -171,7 +170,7 @@ class Staging:
         with disk_errors(self._root):
             await asyncio.to_thread(path.mkdir)
         try:
-            yield StagedUpload(path, self._copiers)
+            yield StagedUpload(path)
         finally:
             await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
 
@@ -186,7 +185,6 @@ class Staging:
                         lock.unlink()
 
     def close(self) -> None:
-        self._copiers.shutdown()
         shutil.rmtree(self._mine, ignore_errors=True)
         with suppress(OSError):
             self._mine.with_suffix(".lock").unlink()

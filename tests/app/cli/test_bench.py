@@ -4,7 +4,7 @@ import json
 
 from typer.testing import CliRunner
 
-from loramux.app.cli import bench as command
+from loramux.app.cli.loadgen import measure
 from loramux.app.cli.loadgen.driver import Percentiles, drive, percentiles
 from loramux.app.cli.loadgen.workload import Workload
 from loramux.app.cli.main import app
@@ -49,7 +49,7 @@ def test_percentiles_are_by_nearest_rank():
 def test_prompts_fit_an_adapter_whose_vocabulary_was_cut_to_its_tokenizer(server, monkeypatch):
     """Qwen2.5 has 151,936 rows for 151,665 tokens, and the server refuses the others under such an adapter."""
     runs = []
-    monkeypatch.setattr(command, "drive", lambda *arguments: runs.append(drive(*arguments)) or runs[-1])
+    monkeypatch.setattr(measure, "drive", lambda *arguments: runs.append(drive(*arguments)) or runs[-1])
     assert bench(server, "a", "--mix", "one").exit_code == 0
     highest = max(max(reply.request.ids) for reply in runs[-1].replies)
     assert highest / server.http.get("/status").json()["vocab_size"] < 0.9
