@@ -36,7 +36,8 @@ class Report:
 
 async def check_store(store: Store) -> Report:
     report = Report()
-    for key, kind in (RETENTION, Retention), *((key, Samples) for key in SAMPLE_KEYS.values()):
+    kinds: dict[str, type[object]] = {RETENTION: Retention, **dict.fromkeys(SAMPLE_KEYS.values(), Samples)}
+    for key, kind in kinds.items():
         try:
             if (data := await store.objects.read(key)) is not None:
                 unseal(data, kind)

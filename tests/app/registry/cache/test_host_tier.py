@@ -217,7 +217,7 @@ async def test_a_load_that_outlives_its_request_is_still_freed_by_a_delete(rig, 
 
         host._packer.pack = cancel_and_pack
         request = asyncio.create_task(registry.lease([("a", 0.5)]))
-        await until(lambda: request.cancelled() and not host._loads)
+        await until(lambda: request.cancelled() and not host.tasks._running)
         assert len(host.entries) == 2
         await registry.delete("a")
         assert host.entries == {}

@@ -51,6 +51,17 @@ async def test_residency_follows_the_tiers_and_rebuilds_itself(rig, service, ada
         await shows(viewer, holder)
 
 
+async def test_publishing_ends_at_whichever_moment_it_is_cancelled(rig, service, tmp_path):
+    async with rig.registry(tmp_path / "store", redis_url=service.url) as registry:
+        await registry._tasks.close()
+        for turns in range(60):
+            running = asyncio.create_task(registry.residency.run())
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            running.cancel()
+            assert (await asyncio.wait([running], timeout=10))[0], turns  # the limit only ends a hang
+
+
 async def test_a_hanging_redis_holds_up_nothing(rig, service, adapters, scores, tmp_path, monkeypatch):
     monkeypatch.setattr(residency, "TIMEOUT", 3600)  # so anything that waited for Redis would hang
     with service.frozen():
