@@ -96,7 +96,9 @@ class ResidencyMap:
         return 0
 
     async def run(self) -> None:
-        while True:
+        task = asyncio.current_task()
+        assert task
+        while not task.cancelling():  # on Python 3.11, redis loses a cancellation that comes as a command is sent
             self._wake.clear()
             try:
                 await self._publish()
