@@ -29,6 +29,7 @@ class Role(Enum):
     UNDERLYING = "base_layer.weight"  # the weight beneath one of PEFT's wrappers, which a tied module shares
 
 
+WHOLE = Role.WEIGHT, Role.UNDERLYING  # either holds a module's whole weight, and the first counts
 Shapes = dict[Role, tuple[int | str, ...]]  # a name stands for a size that the adapter chooses
 ROLES = {role.value: role for role in Role} | {
     "lora_magnitude_vector.weight": Role.MAGNITUDE,

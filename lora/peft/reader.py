@@ -16,7 +16,7 @@ from loramux.lora.peft.base_rows import base_rows
 from loramux.lora.peft.bias import added_bias
 from loramux.lora.peft.dora import dora_gain
 from loramux.lora.peft.experts import expert_pairs
-from loramux.lora.peft.keys import Role
+from loramux.lora.peft.keys import WHOLE, Role
 from loramux.lora.peft.saved import SavedAdapter
 from loramux.lora.peft.tower import read_tower
 from loramux.lora.peft.vocabulary import read_embedding_and_head
@@ -53,10 +53,8 @@ def replacements(saved: SavedAdapter, adapter: Adapter) -> list[str]:
 
 def compared_modules(saved: SavedAdapter, checkpoint: Checkpoint) -> set[str]:
     """The modules of the base whose weights an outline reads."""
-    names = {
-        name for name in saved.modules if getattr(saved.tensor(name, Role.WEIGHT, Role.UNDERLYING), "ndim", 0) == 2
-    }
-    names = {name for name in names if not name.startswith(TOWER)}
+    weights = {name: saved.tensor(name, *WHOLE) for name in saved.modules if not name.startswith(TOWER)}
+    names = {name for name, weight in weights.items() if weight is not None and weight.ndim == 2}
     if checkpoint.config.tied and HEAD in names:
         names.add(EMBEDDING)
     return names.union(
@@ -132,7 +130,7 @@ def _linear_update(saved: SavedAdapter, checkpoint: Checkpoint, spec: LinearSpec
 def _norm_vector(saved: SavedAdapter, checkpoint: Checkpoint, spec: LinearSpec, outline: bool) -> Tensor | None:
     """All of the linear layer's norms, if the adapter replaces any."""
     norms = [(spec.norm, spec.inputs), *spec.output_norms, *spec.other_norms]
-    own = [saved.tensor(name, Role.WEIGHT, Role.UNDERLYING) if name else None for name, _ in norms]
+    own = [saved.tensor(name, *WHOLE) if name else None for name, _ in norms]
     if all(weight is None for weight in own):
         return None
     parts = []

@@ -18,9 +18,9 @@ from loramux.lora.peft.experts import refuse_unserved, unstack
 from loramux.lora.peft.files import adapter_files
 from loramux.lora.peft.keys import Role, SavedModule, group_by_module, in_tower
 from loramux.lora.peft.patterns import match_patterns
-from loramux.lora.peft.shapes import SAME_RUN, check_complete, check_fit, expected_shapes, factors
+from loramux.lora.peft.shapes import SAME_RUN, check_complete, check_fit, expected_shapes, factors, tower_shapes
 from loramux.lora.peft.tensors import largest_value, read_tensors
-from loramux.lora.peft.tower import flatten_convolution, tower_shapes
+from loramux.lora.peft.tower import flatten_convolution
 
 SORTED_PATTERNS = "PEFT before 0.22 sorts a pattern's keys when it saves; put them back in the order of training."
 

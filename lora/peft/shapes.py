@@ -1,18 +1,16 @@
 """The tensors that an adapter may hold for each module of a base, and the checks of a file against that."""
 
-from typing import NamedTuple
-
 import torch
 
 from loramux.base_model.config import ModelConfig
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.specs.linear import EMBEDDING, FINAL_NORM, HEAD, LinearSpec, of_expert
-from loramux.base_model.specs.vision import POSITIONS
+from loramux.base_model.specs.vision import POSITIONS, VisionSpec
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.peft.config import AdapterConfig, wrong_base
 from loramux.lora.peft.experts import stack_names
 from loramux.lora.peft.files import CONFIG
-from loramux.lora.peft.keys import Role, SavedModule, Shapes
+from loramux.lora.peft.keys import WHOLE, Role, SavedModule, Shapes
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 SAME_RUN = f"{CONFIG} and the weights must come from the same save_pretrained call."
@@ -22,41 +20,46 @@ class _Misfit(Exception):
     """A tensor has no place in the base, or another shape there."""
 
 
-class _LinearShape(NamedTuple):
-    outputs: int | str
-    inputs: int
-    has_bias: bool
-
-
 def factors(name: str) -> tuple[Role, Role]:
     return (Role.EMBEDDING_A, Role.EMBEDDING_B) if name in (EMBEDDING, POSITIONS) else (Role.A, Role.B)
 
 
 def expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
     hidden = checkpoint.config.hidden
-    linears = {HEAD: _LinearShape("vocabulary", hidden, False)}
+    tokens: Shapes = {Role.TOKENS: ("tokens", hidden)}
+    linears = {HEAD: _linear_shapes("vocabulary", hidden, has_bias=False) | tokens}
     norms = {FINAL_NORM: hidden}
     experts: dict[str, Shapes] = {}
     for spec in checkpoint.linear_specs:
         if spec.experts:
             experts |= _expert_shapes(spec)
             continue
-        linears |= {part.module: _LinearShape(part.width, spec.inputs, spec.has_bias) for part in spec.slices}
+        linears |= {part.module: _linear_shapes(part.width, spec.inputs, spec.has_bias) for part in spec.slices}
         if spec.fused_module:
-            linears[spec.fused_module] = _LinearShape(spec.outputs, spec.inputs, spec.has_bias)
+            linears[spec.fused_module] = _linear_shapes(spec.outputs, spec.inputs, spec.has_bias)
         if spec.norm:
             norms[spec.norm] = spec.inputs
         norms |= dict(spec.output_norms + spec.other_norms)
-    shapes: dict[str, Shapes] = {name: {Role.WEIGHT: (size,), Role.UNDERLYING: (size,)} for name, size in norms.items()}
-    for name, (outputs, inputs, has_bias) in linears.items():
-        shapes[name] = {Role.A: ("rank", inputs), Role.B: (outputs, "rank")}
-        shapes[name] |= {Role.WEIGHT: (outputs, inputs), Role.UNDERLYING: (outputs, inputs)}
-        shapes[name] |= dict.fromkeys([Role.B_BIAS, Role.MAGNITUDE] + [Role.BIAS] * has_bias, (outputs,))
-    shapes[HEAD][Role.TOKENS] = ("tokens", hidden)
-    shapes[EMBEDDING] = {role: shapes[HEAD][role] for role in (Role.WEIGHT, Role.UNDERLYING, Role.TOKENS)}
-    shapes[EMBEDDING] |= {Role.EMBEDDING_A: ("rank", "vocabulary"), Role.EMBEDDING_B: (hidden, "rank")}
-    shapes[EMBEDDING][Role.MAGNITUDE] = (hidden,)
-    return shapes | experts
+    vectors: dict[str, Shapes] = {name: dict.fromkeys(WHOLE, (size,)) for name, size in norms.items()}
+    embedding = _embedding_shapes("vocabulary", hidden) | tokens | {Role.MAGNITUDE: (hidden,)}
+    return vectors | linears | {EMBEDDING: embedding} | experts
+
+
+def tower_shapes(vision: VisionSpec) -> dict[str, Shapes]:
+    norms: dict[str, Shapes] = {name: dict.fromkeys((*WHOLE, Role.BIAS), (vision.hidden,)) for name in vision.norms}
+    linears = {name: _linear_shapes(*sizes, has_bias=True) for name, sizes in vision.linears.items()}
+    return norms | linears | {POSITIONS: _embedding_shapes(vision.positions, vision.hidden)}
+
+
+def _linear_shapes(outputs: int | str, inputs: int, has_bias: bool) -> Shapes:
+    pair: Shapes = {Role.A: ("rank", inputs), Role.B: (outputs, "rank")}
+    vectors = [Role.B_BIAS, Role.MAGNITUDE] + [Role.BIAS] * has_bias
+    return pair | dict.fromkeys(WHOLE, (outputs, inputs)) | dict.fromkeys(vectors, (outputs,))
+
+
+def _embedding_shapes(rows: int | str, hidden: int) -> Shapes:
+    pair: Shapes = {Role.EMBEDDING_A: ("rank", rows), Role.EMBEDDING_B: (hidden, "rank")}
+    return pair | dict.fromkeys(WHOLE, (rows, hidden))
 
 
 def _expert_shapes(spec: LinearSpec) -> dict[str, Shapes]:

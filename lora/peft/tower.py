@@ -7,26 +7,13 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.loader.checkpoint import Checkpoint
-from loramux.base_model.specs.vision import PATCHES, POSITIONS, TOWER, VisionSpec
+from loramux.base_model.specs.vision import PATCHES, TOWER
 from loramux.base_model.vision.tower import ModuleUpdate, ModuleUpdates
 from loramux.base_model.vision.weights import TowerWeights
 from loramux.lora.adapter import Pair
 from loramux.lora.peft.bias import added_bias
 from loramux.lora.peft.dora import dora_gain
-from loramux.lora.peft.keys import Role, SavedModule, Shapes
-
-WHOLE = Role.WEIGHT, Role.UNDERLYING
-
-
-def tower_shapes(vision: VisionSpec) -> dict[str, Shapes]:
-    shapes: dict[str, Shapes] = {name: dict.fromkeys((*WHOLE, Role.BIAS), (vision.hidden,)) for name in vision.norms}
-    for name, (outputs, inputs) in vision.linears.items():
-        shapes[name] = {Role.A: ("rank", inputs), Role.B: (outputs, "rank")}
-        shapes[name] |= dict.fromkeys(WHOLE, (outputs, inputs))
-        shapes[name] |= dict.fromkeys((Role.BIAS, Role.B_BIAS, Role.MAGNITUDE), (outputs,))
-    shapes[POSITIONS] = {Role.EMBEDDING_A: ("rank", vision.positions), Role.EMBEDDING_B: (vision.hidden, "rank")}
-    shapes[POSITIONS] |= dict.fromkeys(WHOLE, (vision.positions, vision.hidden))
-    return shapes
+from loramux.lora.peft.keys import Role, SavedModule
 
 
 def flatten_convolution(modules: Mapping[str, SavedModule]) -> None:

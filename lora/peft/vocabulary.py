@@ -11,7 +11,7 @@ from loramux.lora import embedding_head as e
 from loramux.lora.adapter import AdapterRejected, Pair
 from loramux.lora.peft.base_rows import base_rows
 from loramux.lora.peft.dora import dora_gain
-from loramux.lora.peft.keys import Role
+from loramux.lora.peft.keys import WHOLE, Role
 from loramux.lora.peft.saved import SavedAdapter
 
 UNDERFLOW = 2.0**-25  # the most that a bfloat16 weight moves when a trainer holds it in float16
@@ -29,7 +29,7 @@ def read_embedding_and_head(saved: SavedAdapter, checkpoint: Checkpoint, outline
     extras: dict[str, Tensor] = {}
     if saved.vocab_size != checkpoint.config.vocab_size:
         extras[e.VOCABULARY] = torch.empty(saved.vocab_size, 0)
-    if (norm := saved.tensor(FINAL_NORM, Role.WEIGHT, Role.UNDERLYING)) is not None:
+    if (norm := saved.tensor(FINAL_NORM, *WHOLE)) is not None:
         extras[e.NORM] = norm.float() + checkpoint.config.family.norm_offset
     rows = {name: _replaced_rows(saved, checkpoint, name) for name in (EMBEDDING, HEAD)}
     if all(map(_equal, rows[EMBEDDING], rows[HEAD])):
@@ -65,13 +65,13 @@ def _equal(left: Tensor, right: Tensor) -> bool:
 
 def _saved_table(saved: SavedAdapter, name: str, tied: bool) -> Tensor | None:
     """On a tied base, a table saved for either side serves both, unless it is a copy trained by modules_to_save."""
-    table = saved.tensor(name, Role.WEIGHT, Role.UNDERLYING)
+    table = saved.tensor(name, *WHOLE)
     other = HEAD if name == EMBEDDING else EMBEDDING
     if table is not None or not tied or other not in saved.modules:
         return table
     if saved.modules[other].path.endswith(tuple(saved.config.modules_to_save)) and not saved.config.ensure_weight_tying:
         return saved.tensor(other, Role.UNDERLYING)
-    return saved.tensor(other, Role.WEIGHT, Role.UNDERLYING)
+    return saved.tensor(other, *WHOLE)
 
 
 def _replaced_rows(saved: SavedAdapter, checkpoint: Checkpoint, name: str) -> Rows:
