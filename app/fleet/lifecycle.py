@@ -16,7 +16,7 @@ from loramux.app.fleet.relay import open_session
 from loramux.app.fleet.replicas import Replicas
 from loramux.app.registry.cache.residency import connect
 from loramux.app.server.hooks import OnReady
-from loramux.app.server.http_server import Server, listen, local_url
+from loramux.app.server.http_server import HttpServer, listen, local_url
 
 log = structlog.get_logger()
 
@@ -58,13 +58,10 @@ async def serve(
 
     async with open_session(settings) as session:
         ingress = Ingress(settings, replicas, session)
-        server = Server(ingress, ingress, settings)
+        server = HttpServer(ingress, ingress, settings)
         log.info("Listening", url=url)
         if not settings.redis_url:
             log.info("Without --redis-url, requests are routed by a hash of their adapter")
         threading.Thread(target=deploy, daemon=True).start()  # it cannot be cancelled, and must not delay an exit
-        tasks = [*map(asyncio.create_task, (end_requests(), server.connections.sweep()))]
-        await server.serve_on(listener)
-        for task in tasks:
-            task.cancel()
+        await server.serve_on(listener, end_requests())
     return failure

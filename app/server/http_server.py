@@ -5,7 +5,7 @@ import math
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from types import FrameType
 from typing import Any, Protocol
@@ -34,14 +34,14 @@ class Served(Protocol):
     buffers: Buffers
 
 
-class Server(uvicorn.Server):
+class HttpServer(uvicorn.Server):
     """uvicorn's server, with bounded connections and a graceful drain."""
 
     def __init__(self, app: Any, served: Served, settings: Settings) -> None:
-        self.connections = Connections(settings, served.buffers)
+        self._connections = Connections(settings, served.buffers)
         config = uvicorn.Config(
             app,
-            http=partial(Connection, self.connections),  # type: ignore[arg-type]
+            http=partial(Connection, self._connections),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             backlog=BACKLOG,
@@ -56,8 +56,15 @@ class Server(uvicorn.Server):
         self._served, self._drain_timeout = served, settings.drain_timeout
         self._deadline = math.inf
 
-    async def serve_on(self, listener: socket.socket) -> None:
+    async def serve_on(self, listener: socket.socket, *beside: Awaitable[None]) -> None:
+        """Serve until `should_exit`. Then cancel what runs `beside` it, and raise the first error of those."""
+        tasks = [asyncio.ensure_future(each) for each in (*beside, self._connections.sweep())]
         await self.serve([listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))])
+        for task in tasks:
+            task.cancel()
+        for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+            if isinstance(outcome, Exception):
+                raise outcome
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """uvicorn's own would close the port to probes, and on a second Ctrl-C drop requests without an answer."""

@@ -15,7 +15,7 @@ from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
 from loramux.app.registry.registry import Registry
 from loramux.app.server.hooks import OnReady, Wrap
-from loramux.app.server.http_server import LAST_WORDS, Server, listen, local_url
+from loramux.app.server.http_server import LAST_WORDS, HttpServer, listen, local_url
 from loramux.app.tokenizer.group import TokenizerGroup
 
 log = structlog.get_logger()
@@ -51,7 +51,7 @@ def run_server(
 async def serve(service: Service, listener: socket.socket, on_ready: OnReady | None, wrap: Wrap | None) -> str | None:
     engine, settings = service.engine, service.settings
     app = create_app(service)
-    server = Server(wrap(app, service) if wrap else app, service, settings)
+    server = HttpServer(wrap(app, service) if wrap else app, service, settings)
     failure: str | None = None
 
     async def start() -> None:
@@ -90,12 +90,6 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
         return refusal
     log.info("A replica listens" if wrap else "Listening", url=url)
     watcher = asyncio.create_task(watch_engine())
-    tasks = [watcher, *map(asyncio.create_task, (start(), end_requests(), server.connections.sweep()))]
     watcher.add_done_callback(lambda _: setattr(server, "should_exit", True))
-    await server.serve_on(listener)
-    for task in tasks:
-        task.cancel()
-    for outcome in await asyncio.gather(*tasks, return_exceptions=True):
-        if isinstance(outcome, Exception):
-            raise outcome
+    await server.serve_on(listener, watcher, start(), end_requests())
     return failure
