@@ -1,11 +1,12 @@
 """The router's view of the map that replicas keep in Redis."""
 
 import asyncio
-import time
+import math
 from contextlib import suppress
 
 import msgspec
 import structlog
+from cachetools import TTLCache
 from redis.exceptions import RedisError
 
 from loramux.app.registry.cache.residency import HEARTBEAT, LOOKUP_TIMEOUT, TIMEOUT, connect, decode_tiers, replica_key
@@ -21,19 +22,16 @@ class ResidencyLookup:
 
     def __init__(self, url: str) -> None:
         self._redis = connect(url)
-        self._known: dict[str, asyncio.Task[dict[str, Tier]]] = {}
-        self._since = 0.0
+        self._known: TTLCache[str, asyncio.Task[dict[str, Tier]]] = TTLCache(math.inf, FRESH)
         self._outage: asyncio.Task[None] | None = None
 
     async def of(self, id: str, store_uid: str, replicas: list[str]) -> dict[str, Tier]:
         """Each replica's fastest tier for any version of the id. Empty, at once, while Redis is away."""
         if self._outage:
             return {}
-        if time.monotonic() - self._since > FRESH:
-            self._known, self._since = {}, time.monotonic()
-        if id not in self._known:
-            self._known[id] = asyncio.create_task(self._look_up(id, store_uid, replicas))
-        return await asyncio.shield(self._known[id])
+        if (lookup := self._known.get(id)) is None:
+            lookup = self._known[id] = asyncio.create_task(self._look_up(id, store_uid, replicas))
+        return await asyncio.shield(lookup)
 
     async def _look_up(self, id: str, store_uid: str, replicas: list[str]) -> dict[str, Tier]:
         try:

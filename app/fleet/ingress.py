@@ -102,25 +102,23 @@ class Ingress:
         return "+".join(filter(caller.sees, ids)) or None
 
     async def _total(self, exchange: ProxyExchange, path: str) -> None:
-        replies: dict[str, bytes] = {}
-        heads: list[aiohttp.ClientResponse] = []
+        replies: dict[str, tuple[aiohttp.ClientResponse, bytes]] = {}
 
         async def ask(replica: dict[str, str]) -> None:
             with suppress(NotTaken, Problem, aiohttp.ClientError, TimeoutError):
                 async with asyncio.timeout(TOTALS_WAIT), await exchange.ask(self._session, replica["url"]) as reply:
-                    replies[replica["name"]] = await reply.read()
-                    heads.append(reply)
+                    replies[replica["name"]] = reply, await reply.read()
 
         # The first says whether the key will do, and only then are the others asked.
         waiting = await self._replicas.all()
-        while waiting and not heads:
+        while waiting and not replies:
             await ask(waiting.pop())
-        if not heads:
+        if not replies:
             raise no_replica()
-        first, (body,) = heads[0], replies.values()
+        [(first, body)] = replies.values()
         if first.ok:
             await asyncio.gather(*map(ask, waiting))
-            good = {name: reply for (name, reply), head in zip(replies.items(), heads, strict=True) if head.ok}
+            good = {name: content for name, (reply, content) in replies.items() if reply.ok}
             body = await asyncio.to_thread(TOTALS[path], good)
         kept = [header for header in first.raw_headers if header[0].lower() not in (b"content-length", b"date")]
         await exchange.answer(first.status, kept, body)

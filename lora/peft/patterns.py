@@ -2,12 +2,13 @@
 
 import math
 import re
+import threading
 import time
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import regex
+from cachetools import LRUCache, cached
 
 from loramux.lora.adapter import AdapterRejected, quote
 
@@ -43,7 +44,7 @@ def match_patterns(field: str, patterns: Mapping[str, float], paths: list[str], 
     return [found.get(path, default) for path in paths]
 
 
-@lru_cache(maxsize=2048)
+@cached(LRUCache(2048), lock=threading.Lock())
 def _compile(key: str) -> Any:
     if len(key) > MAX_KEY_LENGTH:
         raise ValueError(f"it is longer than {MAX_KEY_LENGTH} characters")

@@ -47,9 +47,7 @@ def _brief(error: str) -> str:
 
 
 class CompiledGrammar:
-    """A grammar as llguidance compiled it, which the sequences of one request share. Raises Problem."""
-
-    """What the sequences of one request share. Raises Problem.
+    """A grammar as llguidance compiled it, which the sequences of one request share. Raises Problem.
 
     Copies of llguidance's matcher share its tables and its lexer, so one thread at a time may use any of them.
     """

@@ -6,15 +6,13 @@ loaded as requests load them, and the results are compared.
 
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from queue import LifoQueue
 from typing import NamedTuple
 
 import msgspec
-from cachetools import LRUCache
+from cachetools import LRUCache, cachedmethod
 
 from loramux.app.common.errors import Problem
 from loramux.app.registry.sources.limits import MAX_TEXT_FILE
@@ -53,7 +51,7 @@ class TextComparer:
     def __init__(self, model_folder: Path, takes_images: bool) -> None:
         self._folder, self._takes_images = model_folder, takes_images
         self._known: LRUCache[bytes, TextChanges] = LRUCache(REMEMBERED)
-        self._lock = threading.Lock()
+        self._comparing = threading.Condition()
         self._idle: LifoQueue[Sandbox] = LifoQueue()
         for _ in range(SANDBOXES):
             self._idle.put(Sandbox())
@@ -62,27 +60,7 @@ class TextComparer:
         files = _read_side_files(folder)
         if not self._takes_images:
             files = {name: files[name] for name in files if not re.fullmatch(IMAGE_PROCESSOR, name)}
-        if not files:
-            return TextChanges([])
-        key = digest_contents(files)
-        if (changes := self._remembered(key)) is None:
-            with self._sandbox() as sandbox:
-                changes = self._remembered(key) or self._compare_or_refuse(files, sandbox)
-                with self._lock:
-                    self._known[key] = changes
-        return changes
-
-    def _remembered(self, key: bytes) -> TextChanges | None:
-        with self._lock:
-            return self._known.get(key)
-
-    @contextmanager
-    def _sandbox(self) -> Iterator[Sandbox]:
-        sandbox = self._idle.get()
-        try:
-            yield sandbox
-        finally:
-            self._idle.put(sandbox)
+        return self._compare_or_refuse(files) if files else TextChanges([])
 
     @cached_property
     def _tokenizers(self) -> TokenizerGroup:
@@ -91,7 +69,12 @@ class TextComparer:
         except ValueError as error:
             raise ModelRejected(f"The base's text files are unusable: {error}. Download the model again.") from error
 
-    def _compare_or_refuse(self, files: dict[str, bytes], sandbox: Sandbox) -> TextChanges:
+    @cachedmethod(
+        lambda self: self._known, key=lambda _, files: digest_contents(files), condition=lambda self: self._comparing
+    )
+    def _compare_or_refuse(self, files: dict[str, bytes]) -> TextChanges:
+        """A thread that brings the same files as another waits for that one's result."""
+        sandbox = self._idle.get()
         try:
             return self._compare(files, sandbox)
         except ValueError as error:
@@ -103,6 +86,8 @@ class TextComparer:
             if problem.code not in ("tokenizer_failed", "tokenizer_too_costly", "template_too_costly"):
                 raise
             raise AdapterRejected(problem.detail) from problem
+        finally:
+            self._idle.put(sandbox)
 
     def _compare(self, files: dict[str, bytes], sandbox: Sandbox) -> TextChanges:
         base = self._tokenizers.base
