@@ -409,7 +409,8 @@ def test_tiles_follow_the_server(page, server):
     run(page, "Hello", 8)
     status = server.http.get("/status").json()
     expect(page.locator("#throughput small")).to_contain_text(f"{status['generated_tokens']:,} generated")
-    expect(page.locator("#throughput polyline")).to_have_attribute("points", re.compile(r",0( |$)"))  # a peak
+    peak = re.compile(r",(0|[-\d.]+e-1\d)( |$)")  # at a height of 0, but for rounding
+    expect(page.locator("#throughput polyline")).to_have_attribute("points", peak)
     expect(page.locator("#device small")).to_contain_text(f"of 32 MiB, {status['device_adapters']} adapter")
     assert page.locator("#device progress").evaluate("bar => bar.value") == status["device_adapter_bytes"] / 2**25
 
