@@ -8,7 +8,7 @@ import asyncio
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from loramux.app.api.http.writer import ReplyWriter
+from loramux.app.api.http.writer import ReplyWriter, encode
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.prompts import check_prompt_logprobs
@@ -103,7 +103,7 @@ async def send_events(writer: ReplyWriter, changed: dict[Choice, None], send: Se
         try:
             changed = await generation.changes()
         except Problem as problem:
-            body = b"data: %b\n\n" % writer.error(problem)
+            body = b"data: %b\n\n" % encode(writer.error_body(problem))
             break
     body += b"".join([b"data: %b\n\n" % event for event in writer.ending()])
     await send_last_pieces(writer.shared.expand(body), send)

@@ -18,7 +18,7 @@ class SharedJson:
     """A writer encodes a stand-in in place of the value, and `expand` swaps it back as the reply is sent."""
 
     def __init__(self) -> None:
-        self._stand_ins: dict[tuple[int, str], bytes] = {}
+        self._stand_ins: dict[tuple[Prompt, str], bytes] = {}
         self._parts: list[bytes] = []
 
     def once(self, prompt: Prompt, name: str, make: Callable[[], T]) -> T:
@@ -38,7 +38,7 @@ class SharedJson:
         return [self._parts[int(piece)] if n % 2 else piece for n, piece in enumerate(encoded.split(MARK))]
 
     def _stand_in(self, prompt: Prompt, name: str, encode: Callable[[], bytes]) -> bytes:
-        if (key := (id(prompt), name)) not in self._stand_ins:
+        if (key := (prompt, name)) not in self._stand_ins:
             self._stand_ins[key] = part = encode()
             if len(part) >= SMALL:
                 self._stand_ins[key] = b"%b%d%b" % (MARK, len(self._parts), MARK)

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 
 import msgspec
 
+from loramux.app.api.http.errors import Shape
 from loramux.app.api.http.shared_json import SharedJson
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
-from loramux.app.common.errors import Problem
 
 encode = msgspec.json.Encoder().encode
 
@@ -15,8 +15,10 @@ encode = msgspec.json.Encoder().encode
 class ReplyWriter(ABC):
     """Writes a generation as one protocol's JSON, whole or as the events of a stream. `reply` sends what it writes."""
 
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, generation: Generation, error_body: Shape) -> None:
+        """`error_body` gives the event that ends a stream which has failed."""
         self.generation = generation
+        self.error_body = error_body
         self.shared = SharedJson()
 
     @abstractmethod
@@ -30,7 +32,3 @@ class ReplyWriter(ABC):
     @abstractmethod
     def whole(self) -> bytes:
         """The finished generation."""
-
-    @abstractmethod
-    def error(self, problem: Problem) -> bytes:
-        """The event that ends a stream which has failed."""

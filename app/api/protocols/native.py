@@ -11,7 +11,7 @@ from loramux.app.api.protocols.shared.tokens import likeliest, token_text
 from loramux.app.api.serving.choice import Choice, Prompt
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import Chat, GenerationRequest, Options
-from loramux.app.common.errors import Problem, invalid
+from loramux.app.common.errors import invalid
 from loramux.app.common.messages import Logprob
 from loramux.app.common.settings import Settings
 
@@ -87,7 +87,7 @@ def translate(body: GenerateBody, settings: Settings) -> GenerationRequest:
 
 class NativeWriter(ReplyWriter):
     def __init__(self, generation: Generation, body: GenerateBody) -> None:
-        super().__init__(generation)
+        super().__init__(generation, lambda problem: {"id": generation.id, "error": details(problem)})
         self._mixed = body.adapters is not None
         self._many = len(generation.choices) > 1
 
@@ -97,9 +97,6 @@ class NativeWriter(ReplyWriter):
     def whole(self) -> bytes:
         replies = [self._news(choice) for choice in self.generation.choices]
         return encode(replies if self._many else replies[0])
-
-    def error(self, problem: Problem) -> bytes:
-        return encode({"id": self.generation.id, "error": details(problem)})
 
     def _news(self, choice: Choice) -> GenerateReply:
         start, text = choice.read()
@@ -121,11 +118,16 @@ class NativeWriter(ReplyWriter):
         if choice.finish:
             reply.finish_reason = choice.finish
             reply.usage = Usage(len(prompt.input_ids), len(choice.ids), choice.cached_tokens, choice.accepted_tokens)
-            reply.adapter = AdapterVersion(*prompt.versions[0]) if len(prompt.versions) == 1 else None
+            reply.adapter = adapter_version(prompt)
             if self._mixed:
                 weights = (weight for _, weight in prompt.request.adapters)
                 reply.adapters = [MixedVersion(*v, weight) for v, weight in zip(prompt.versions, weights, strict=True)]
         return reply
+
+
+def adapter_version(prompt: Prompt) -> AdapterVersion | None:
+    """None for the base model, and for a mix."""
+    return AdapterVersion(*prompt.versions[0]) if len(prompt.versions) == 1 else None
 
 
 def alternatives(score: Logprob, prompt: Prompt) -> list[Alternative]:

@@ -48,7 +48,7 @@ class Adapters:
         return replace(page, adapters=[self._shown(record) for record in page.adapters])
 
     async def put(
-        self, id: str, source: str, pinned: bool | None = None, if_match: IfMatch = None, create_only: bool = False
+        self, id: str, source: str, pinned: bool | None, if_match: IfMatch, create_only: bool
     ) -> tuple[AdapterRecord, bool]:
         """Returns the current version's record, and whether the id is new."""
         with self._changing(id, pinned, if_match, creates=True):
@@ -56,19 +56,17 @@ class Adapters:
         return self._shown(record), created
 
     async def upload(
-        self, id: str, body: AsyncIterable[bytes], boundary: str, if_match: IfMatch = None, create_only: bool = False
+        self, id: str, body: AsyncIterable[bytes], boundary: str, if_match: IfMatch, create_only: bool
     ) -> tuple[AdapterRecord, bool]:
         with self._changing(id, None, if_match, creates=True):
             record, created = await self._registry.upload(id, body, boundary, if_match, self._caller, create_only)
         return self._shown(record), created
 
-    async def roll_back(
-        self, id: str, version: int, pinned: bool | None = None, if_match: IfMatch = None
-    ) -> AdapterRecord:
+    async def roll_back(self, id: str, version: int, pinned: bool | None, if_match: IfMatch) -> AdapterRecord:
         with self._changing(id, pinned, if_match):
             return self._shown(await self._registry.roll_back(id, version, pinned, if_match, self._caller))
 
-    async def set_pinned(self, id: str, pinned: bool, if_match: IfMatch = None) -> AdapterRecord:
+    async def set_pinned(self, id: str, pinned: bool, if_match: IfMatch) -> AdapterRecord:
         with self._changing(id, pinned, if_match):
             return self._shown(await self._registry.set_pinned(id, pinned, if_match))
 
@@ -82,7 +80,7 @@ class Adapters:
         with self._changing(id, None, None):
             await self._registry.unload(id)
 
-    async def delete(self, id: str, if_match: IfMatch = None) -> None:
+    async def delete(self, id: str, if_match: IfMatch) -> None:
         with self._changing(id, None, if_match):
             await self._registry.delete(id, if_match)
 

@@ -15,7 +15,7 @@ from loramux.app.tokenizer.detokenizer import Detokenizer, StopStrings
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prompt:
     """A request that is ready for the engine: tokenized and checked, with its adapters' versions fixed."""
 

@@ -30,7 +30,7 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     """How to generate. None is the model's default.
 
     A sampler option enters here, and `sampling.resolve_sampling` passes it on to the engine. POST /generate then takes
-    it, and so does each of OpenAI's and SGLang's bodies that declares a field of the same name.
+    it, and so does each other protocol's body that declares a field of the same name.
     """
 
     max_new_tokens: Count | None = None

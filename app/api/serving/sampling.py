@@ -8,7 +8,6 @@ from loramux.app.api.serving.request import GenerationRequest
 from loramux.app.common.errors import Problem, invalid
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.common.settings import Settings
-from loramux.app.tokenizer.model_tokenizer import Chat as Chat
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 T = TypeVar("T")

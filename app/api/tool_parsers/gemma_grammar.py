@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
+from loramux.app.api.tool_parsers.calls import Calls
 from loramux.app.api.tool_parsers.formats import QUOTE, CallFormat, Tool
-from loramux.app.api.tool_parsers.grammar import NO_PARAMETERS, Calls, TurnGrammar, quoted
+from loramux.app.api.tool_parsers.grammar import NO_PARAMETERS, TurnGrammar, quoted
 from loramux.app.api.tool_parsers.parameters import ANNOTATIONS, resolved
 from loramux.app.common.errors import not_supported
 

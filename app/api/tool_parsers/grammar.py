@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loramux.app.api.limits import check_grammar
+from loramux.app.api.tool_parsers.calls import Calls
 from loramux.app.api.tool_parsers.formats import (
     ARGS,
     CALL_BEGIN,
@@ -35,20 +36,6 @@ class Constraint:
 
     def __bool__(self) -> bool:
         return self.json_schema is not None or self.regex is not None
-
-
-@dataclass(frozen=True)
-class Calls:
-    """The tools that a turn may call."""
-
-    tools: dict[str, Tool]
-    required: bool
-    parallel: bool
-    narrowed: bool = False  # to fewer tools than the prompt shows
-
-    @property
-    def enforced(self) -> bool:
-        return self.required or self.narrowed or any(tool.strict for tool in self.tools.values())
 
 
 def quoted(text: str) -> str:
@@ -113,7 +100,7 @@ class TurnGrammar:
         return self._rule(f"%json {json.dumps(options | schema, ensure_ascii=False)}")
 
     def _calls(self, calls: Calls, format: CallFormat, first_opener: str | None = None) -> str:
-        call = self._rule(" | ".join(self._call(tool, format) for tool in calls.tools.values()))
+        call = self._rule(" | ".join(self._call(tool, calls, format) for tool in calls.tools.values()))
         if not format.opener:
             return call  # Llama writes one at a time
         opener, closer = self._mark(format.opener), self._mark(format.closer) if format.closer else ""
@@ -131,7 +118,7 @@ class TurnGrammar:
             start = f"({first_opener})?" if first_opener else ""
         return " ".join([start, first, f"({more})*" if calls.parallel else "", end])
 
-    def _call(self, tool: Tool, format: CallFormat) -> str:
+    def _call(self, tool: Tool, calls: Calls, format: CallFormat) -> str:
         arguments = self._arguments(tool)
         if format.body == "line":
             return f"{quoted(tool.name + chr(10))} {arguments}"

@@ -8,8 +8,9 @@ The recipient may also stand before the channel. A call ends the turn, so a turn
 
 import re
 
+from loramux.app.api.tool_parsers.calls import Calls
 from loramux.app.api.tool_parsers.formats import CallFormat, Thinking, Tool
-from loramux.app.api.tool_parsers.grammar import TEXT, Calls, Constraint, TurnGrammar, quoted
+from loramux.app.api.tool_parsers.grammar import TEXT, Constraint, TurnGrammar, quoted
 from loramux.app.api.tool_parsers.parser import TurnParser
 from loramux.app.api.tool_parsers.scanner import SPACE, Sink, Waits
 from loramux.app.common.errors import not_supported
@@ -35,7 +36,7 @@ def open_header(tokenizer: ModelTokenizer, prompt_ids: list[int]) -> str:
 class HarmonyParser(TurnParser):
     def __init__(self, header: str, tools: dict[str, Tool], separate: bool = True) -> None:
         """Unless `separate`, reasoning stays in the content, between its marks."""
-        super().__init__(None, None, tools)
+        super().__init__(None, None, Calls(tools, required=False, parallel=True))
         self._separate = separate
         self._spoken: set[bool] = set()  # whether reasoning, and whether content
         self._scan.feed(header, False)
@@ -56,7 +57,7 @@ class HarmonyParser(TurnParser):
     def _message(self, header: str) -> Waits[None]:
         recipient = found[1] if (found := RECIPIENT.search(header)) else ""
         name, reasons = recipient.removeprefix(FUNCTIONS), ANALYSIS in header
-        if self._tools and name and (name != recipient or name in self._tools):
+        if self._allowed.tools and name and (name != recipient or name in self._allowed.tools):
             yield from self._call(name)
         elif reasons and not self._separate:
             self._say(ANALYSIS + MESSAGE)

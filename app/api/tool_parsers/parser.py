@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from loramux.app.api.tool_parsers.calls import Calls
 from loramux.app.api.tool_parsers.formats import (
     ARGS,
     CALL_BEGIN,
@@ -19,7 +20,6 @@ from loramux.app.api.tool_parsers.formats import (
     SEPARATOR,
     CallFormat,
     Thinking,
-    Tool,
 )
 from loramux.app.api.tool_parsers.scanner import SPACE, Scanner, Sink, Waits
 
@@ -64,13 +64,10 @@ class Trimmed:
 class TurnParser:
     """The streaming parser of reasoning, and of tool calls whose arguments are JSON."""
 
-    def __init__(
-        self, thinking: Thinking | None, format: CallFormat | None, tools: dict[str, Tool], parallel: bool = True
-    ) -> None:
+    def __init__(self, thinking: Thinking | None, format: CallFormat | None, allowed: Calls) -> None:
         self.calls = 0
         self.cut_short = False  # the last call's arguments did not end
-        self._tools = tools
-        self._parallel = parallel
+        self._allowed = allowed
         self._parts = Parts()
         self._scan = Scanner()
         self._reading = self._turn(thinking, format)
@@ -191,7 +188,7 @@ class TurnParser:
 
     def _name(self, members: dict[str, str], marked: bool) -> str | None:
         name = text_of(members.get("name", ""))
-        return name if marked or name in self._tools else None
+        return name if marked or name in self._allowed.tools else None
 
     def _args(self) -> Waits[None]:
         scan = self._scan
@@ -208,7 +205,7 @@ class TurnParser:
         """With no mark to go by, only the name of one of the tools begins a call."""
         yield from self._scan.span(SPACE)
         name = yield from self._scan.span(NAME)
-        gap = (yield from self._scan.span(SPACE)) if name in self._tools else ""
+        gap = (yield from self._scan.span(SPACE)) if name in self._allowed.tools else ""
         if "\n" in gap and (yield from self._scan.peek()) == "{":
             yield from self._streamed(name)
 
@@ -241,11 +238,11 @@ class TurnParser:
     def _begin(self, name: str) -> None:
         self._scan.tape = None
         self.calls += 1
-        if self._parallel or self.calls == 1:
+        if self._allowed.parallel or self.calls == 1:
             self._parts.calls.append(CallPart(self.calls - 1, name))
 
     def _argue(self, text: str) -> None:
-        if text and (self._parallel or self.calls == 1):
+        if text and (self._allowed.parallel or self.calls == 1):
             if not self._parts.calls:
                 self._parts.calls.append(CallPart(self.calls - 1, None))
             self._parts.calls[-1].arguments.append(text)

@@ -1,14 +1,15 @@
 """Chooses the parser and the grammar of a chat's reply. Both depend on the template of the version that runs."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from loramux.app.api.tool_parsers import formats
+from loramux.app.api.tool_parsers.calls import Calls
 from loramux.app.api.tool_parsers.formats import CallFormat, Thinking
 from loramux.app.api.tool_parsers.gemma_grammar import GemmaGrammar
 from loramux.app.api.tool_parsers.gemma_parser import GemmaParser
-from loramux.app.api.tool_parsers.grammar import Calls, Constraint, TurnGrammar
+from loramux.app.api.tool_parsers.grammar import Constraint, TurnGrammar
 from loramux.app.api.tool_parsers.harmony import EFFORTS, HarmonyGrammar, HarmonyParser, open_header
-from loramux.app.api.tool_parsers.parameters import ToolParameters, parameters_of
+from loramux.app.api.tool_parsers.parameters import parameters_of
 from loramux.app.api.tool_parsers.parser import TurnParser
 from loramux.app.api.tool_parsers.xml_grammar import XMLGrammar
 from loramux.app.api.tool_parsers.xml_parser import XMLParser
@@ -16,6 +17,10 @@ from loramux.app.common.errors import not_supported
 from loramux.app.common.settings import Settings
 from loramux.app.tokenizer import harmony
 from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
+
+# By a format's `body`, for those whose arguments are not JSON.
+PARSERS: dict[str, type[TurnParser]] = {"xml": XMLParser, "gemma": GemmaParser}
+GRAMMARS: dict[str, type[TurnGrammar]] = {"xml": XMLGrammar, "gemma": GemmaGrammar}
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,6 @@ class Turn:
     calls: Calls | None
     thinking: Thinking | None = None
     format: CallFormat | None = None
-    parameters: dict[str, ToolParameters] = field(default_factory=dict)  # by tool, if the format is XML
     header: str | None = None  # in harmony, what the prompt has of the reply's first
     grammar: str | None = None  # in Lark. None if the turn is free, or is only the answer
 
@@ -50,14 +54,12 @@ class Turn:
 
     def parser(self, separate_reasoning: bool) -> TurnParser | None:
         """A new one, for one choice. None if the whole turn is content."""
-        tools, parallel = (self.calls.tools, self.calls.parallel) if self.calls else ({}, True)
+        calls = self.calls or Calls({}, required=False, parallel=True)
         if self.header is not None:
-            return HarmonyParser(self.header, tools, separate_reasoning)
+            return HarmonyParser(self.header, calls.tools, separate_reasoning)
         thinking = self.thinking if separate_reasoning else None
-        if self.format and self.format.tags:
-            return XMLParser(thinking, self.format, tools, parallel, self.parameters)
-        parser = GemmaParser if self.format == formats.GEMMA else TurnParser
-        return parser(thinking, self.format, tools, parallel) if thinking or tools else None
+        parser = PARSERS.get(self.format.body if self.format else "", TurnParser)
+        return parser(thinking, self.format, calls) if thinking or calls.tools else None
 
 
 def resolve_turn(
@@ -74,14 +76,12 @@ def resolve_turn(
     thinking = formats.thinking(template, tokenizer, prompt_ids)
     if effort not in (None, "none") and not thinking and "reasoning_effort" not in template:
         raise not_supported("This model's chat template has no reasoning for `reasoning_effort` to set. Remove it.")
-    turn = Turn(calls, thinking, _call_format(template, calls, constrained) if calls else None)
-    builder = (GemmaGrammar if turn.format == formats.GEMMA else TurnGrammar)(tokenizer, settings)
-    if calls and turn.format and turn.format.tags:
-        turn.parameters = parameters_of(calls.tools.values())
-        builder = XMLGrammar(tokenizer, settings, turn.parameters)
-    if constrained and (thinking or calls):
-        turn.grammar = builder.build(thinking, answer, calls, turn.format)
-    return turn
+    format = _call_format(template, calls, constrained) if calls else None
+    if calls and format and format.tags:
+        calls = replace(calls, parameters=parameters_of(calls.tools.values()))
+    builder = GRAMMARS.get(format.body if format else "", TurnGrammar)(tokenizer, settings)
+    grammar = builder.build(thinking, answer, calls, format) if constrained and (thinking or calls) else None
+    return Turn(calls, thinking, format, grammar=grammar)
 
 
 def _call_format(template: str, calls: Calls, constrained: bool) -> CallFormat:

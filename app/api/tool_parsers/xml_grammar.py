@@ -3,23 +3,18 @@
 import json
 from typing import Any
 
+from loramux.app.api.tool_parsers.calls import Calls
 from loramux.app.api.tool_parsers.formats import CallFormat, Tags, Tool
 from loramux.app.api.tool_parsers.grammar import TurnGrammar, quoted
 from loramux.app.api.tool_parsers.parameters import ToolParameters
 from loramux.app.common.errors import not_supported
-from loramux.app.common.settings import Settings
-from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 LOCAL, MOVED = '"$ref": "#', '"$ref": "#/$defs/tool'
 
 
 class XMLGrammar(TurnGrammar):
-    def __init__(self, tokenizer: ModelTokenizer, settings: Settings, parameters: dict[str, ToolParameters]) -> None:
-        super().__init__(tokenizer, settings)
-        self._parameters = parameters
-
-    def _call(self, tool: Tool, format: CallFormat) -> str:
-        tags, parameters = format.tags, self._parameters[tool.name]
+    def _call(self, tool: Tool, calls: Calls, format: CallFormat) -> str:
+        tags, parameters = format.tags, calls.parameters[tool.name]
         assert tags
         if tool.strict and parameters.branched:
             raise _unenforced(tool, "anyOf", "the arguments")
@@ -31,13 +26,12 @@ class XMLGrammar(TurnGrammar):
                 head += f" {self._mark(tags.value[0])}"
             else:
                 head = quoted(key.join(tags.key) + tags.padding)
-            member = self._rule(f"{head} ({self._value(tool, key, tags)}) {line}")
+            member = self._rule(f"{head} ({self._value(tool, parameters, key, tags)}) {line}")
             parts.append(member + "?" * (key not in parameters.required))
         return " ".join([*parts, f"{quoted(tags.end)} {line}" * bool(tags.end)])
 
-    def _value(self, tool: Tool, key: str, tags: Tags) -> str:
+    def _value(self, tool: Tool, parameters: ToolParameters, key: str, tags: Tags) -> str:
         """With the tag that closes it."""
-        parameters = self._parameters[tool.name]
         allowed = parameters.allowed(key)
         if "string" in allowed.types:
             if tool.strict and (keywords := allowed.limits_on("string")):

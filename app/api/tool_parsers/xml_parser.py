@@ -8,8 +8,8 @@ import re
 
 import msgspec
 
-from loramux.app.api.tool_parsers.formats import CallFormat, Tags, Thinking, Tool
-from loramux.app.api.tool_parsers.parameters import Allowed, ToolParameters, type_of
+from loramux.app.api.tool_parsers.formats import CallFormat, Tags
+from loramux.app.api.tool_parsers.parameters import Allowed, type_of
 from loramux.app.api.tool_parsers.parser import NAME, TurnParser, bare_value, json_of
 from loramux.app.api.tool_parsers.scanner import SPACE, Waits
 
@@ -17,17 +17,6 @@ KEY = re.compile(r"[^<>\n]*")
 
 
 class XMLParser(TurnParser):
-    def __init__(
-        self,
-        thinking: Thinking | None,
-        format: CallFormat,
-        tools: dict[str, Tool],
-        parallel: bool,
-        parameters: dict[str, ToolParameters],
-    ) -> None:
-        super().__init__(thinking, format, tools, parallel)
-        self._parameters = parameters
-
     def _call_body(self, format: CallFormat) -> Waits[None]:
         scan, tags = self._scan, format.tags
         assert tags
@@ -70,8 +59,8 @@ class XMLParser(TurnParser):
         """As JSON. Where the schema allows both a string and another value, it is the other."""
         if (other := bare_value(text)) is None:
             return json_of(text)
-        tool, value = self._tools.get(name), msgspec.json.decode(other)
-        allowed = self._parameters[name].allowed(key) if tool else Allowed()
+        tool, value = self._allowed.tools.get(name), msgspec.json.decode(other)
+        allowed = self._allowed.parameters[name].allowed(key) if tool else Allowed()
         as_text, as_other = allowed.fit(text), allowed.fit(value)
         # Where a string will do, the grammar has let any text through, so only the string is sure to fit.
         unchecked = tool and tool.strict and "string" in allowed.types and allowed.limits_on(type_of(value))

@@ -18,8 +18,8 @@ from loramux.app.api.protocols.shared.conversation import (
 from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Ignored, Unsupported
 from loramux.app.api.serving import request as fields
 from loramux.app.api.serving.request import Chat, GenerationRequest
+from loramux.app.api.tool_parsers.calls import Calls
 from loramux.app.api.tool_parsers.formats import Tool
-from loramux.app.api.tool_parsers.grammar import Calls
 from loramux.app.api.tool_parsers.turn import TurnSpec
 from loramux.app.common.errors import invalid
 from loramux.app.common.settings import Settings

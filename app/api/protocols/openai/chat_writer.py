@@ -89,9 +89,7 @@ class ChatWriter(OpenAIWriter):
         if not self._prompt_sent:  # OpenAI's client fails unless it first meets the choices in order
             opening = ReplyMessage("assistant", "")
             replies = [ChatChoice(index=each.index, delta=opening) for each in self.generation.choices]
-        start, text = self._read(choice)
-        content, reasoning, calls = self._parse(choice, start, text)
-        reply = self._choice(choice, start)
+        reply, content, reasoning, calls = self._news(choice)
         if content or reasoning or calls or choice.finish or reply.logprobs or reply.token_ids:
             reply.delta = ReplyMessage(
                 content=content or UNSET,
@@ -108,14 +106,12 @@ class ChatWriter(OpenAIWriter):
     def _reply(self) -> ChatCompletion:
         replies = []
         for choice in self.generation.choices:
-            start, text = self._read(choice)
-            content, reasoning, calls = self._parse(choice, start, text)
-            message = ReplyMessage("assistant", content if content or not calls else None)
+            reply, content, reasoning, calls = self._news(choice)
+            reply.message = message = ReplyMessage("assistant", content if content or not calls else None)
             if self._reasons:
                 message.reasoning_content = message.reasoning = reasoning or None
             message.tool_calls = [reply_call(call, UNSET) for call in calls] or UNSET
-            replies.append(self._choice(choice, start))
-            replies[-1].message = message
+            replies.append(reply)
         return self._envelop("chat.completion", replies, self.generation.choices[0])
 
     def _envelop(
@@ -128,13 +124,16 @@ class ChatWriter(OpenAIWriter):
             completion.prompt_logprobs = self._prompt_logprobs(choice)
         return completion
 
-    def _parse(self, choice: Choice, start: int, text: str) -> tuple[str, str, list[CallPart]]:
+    def _news(self, choice: Choice) -> tuple[ChatChoice, str, str, list[CallPart]]:
+        """What is new: the choice without its message, and the content, reasoning and calls that go in that."""
+        start, text = self._read(choice)
         parser = self._parsers[choice]
         parts = parser.push(text, bool(choice.finish)) if parser else Parts(content=[text])
         chat = choice.prompt.request.input
         if not start and self._body.echo and isinstance(chat, Chat) and chat.messages[-1]["role"] == "assistant":
             parts.content.insert(0, chat.messages[-1]["content"])
-        return "".join(parts.content), "".join(parts.reasoning) if self._reasons else "", parts.calls
+        reasoning = "".join(parts.reasoning) if self._reasons else ""
+        return self._choice(choice, start), "".join(parts.content), reasoning, parts.calls
 
     def _choice(self, choice: Choice, start: int) -> ChatChoice:
         parser, ids = self._parsers[choice], choice.ids[start:]

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from loramux.app.api.protocols.openai.completions import CompletionBody
 from loramux.app.api.protocols.openai.writer import IMPOSSIBLE, Envelope, OpenAIWriter, PromptLogprobs
 from loramux.app.api.protocols.shared.tokens import likeliest
-from loramux.app.api.serving.choice import Choice
+from loramux.app.api.serving.choice import Choice, Prompt
 from loramux.app.api.serving.generation import Generation
 from loramux.app.common.messages import Logprob
 from loramux.app.tokenizer.detokenizer import Detokenizer
@@ -52,12 +52,19 @@ class Offsets:
         return offset
 
 
+def prompt_text(prompt: Prompt) -> str:
+    if isinstance(prompt.request.input, str):
+        return prompt.request.input
+    skip = prompt.request.options.skip_special_tokens is not False
+    return str(prompt.tokenizer.backend.decode(prompt.input_ids, skip))
+
+
 class CompletionWriter(OpenAIWriter):
     def __init__(self, generation: Generation, body: CompletionBody, base: str) -> None:
         super().__init__(generation, body, base, "cmpl")
         self._body = body
         self._offsets: dict[Choice, Offsets] = {}
-        self._echoes: dict[int, str] = {}  # by the id() of a prompt
+        self._prompt_text = cache(prompt_text)
 
     def _chunks(self, choice: Choice) -> list[Completion]:
         return [Completion(**self._envelope, choices=[self._choice(choice)])]
@@ -72,9 +79,7 @@ class CompletionWriter(OpenAIWriter):
         start, text = self._read(choice)
         body, prompt_ids = self._body, choice.prompt.input_ids
         shared, echoes = self.shared, body.echo and not start
-        if echoes and id(choice.prompt) not in self._echoes:
-            self._echoes[id(choice.prompt)] = self._prompt_text(choice)
-        echoed = self._echoes[id(choice.prompt)] if echoes else ""
+        echoed = self._prompt_text(choice.prompt) if echoes else ""
         reply = CompletionChoice(
             index=choice.index,
             text=shared.before(choice.prompt, "text", lambda: echoed, text) if echoes else text,
@@ -109,13 +114,6 @@ class CompletionWriter(OpenAIWriter):
         own.token_logprobs = before(prompt, "logprobs", lambda: echo().token_logprobs, own.token_logprobs)
         own.top_logprobs = before(prompt, "top", lambda: echo().top_logprobs, own.top_logprobs)
         own.text_offset = before(prompt, "offsets", lambda: echo().text_offset, own.text_offset)
-
-    def _prompt_text(self, choice: Choice) -> str:
-        request = choice.prompt.request
-        if isinstance(request.input, str):
-            return request.input
-        skip = request.options.skip_special_tokens is not False
-        return str(choice.prompt.tokenizer.backend.decode(choice.prompt.input_ids, skip))
 
     def _add(
         self, logprobs: CompletionLogprobs, choice: Choice, ids: list[int], scores: list[Logprob | None], at: Offsets

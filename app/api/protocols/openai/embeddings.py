@@ -5,9 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from loramux.app.api.protocols.native import AdapterVersion
+from loramux.app.api.protocols.native import AdapterVersion, adapter_version
 from loramux.app.api.protocols.openai.models import Named
-from loramux.app.api.protocols.openai.writer import adapter_version
 from loramux.app.api.protocols.shared.fields import Ignored, Prompts, Salt, Unsupported, batch, refuse_unsupported
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.pooling import PoolingParams

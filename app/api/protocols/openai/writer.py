@@ -8,13 +8,12 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType
 
 from loramux.app.api.http.writer import ReplyWriter, encode
-from loramux.app.api.protocols.native import AdapterVersion
+from loramux.app.api.protocols.native import AdapterVersion, adapter_version
 from loramux.app.api.protocols.openai.errors import error_body
 from loramux.app.api.protocols.openai.sampling import Sampled, StreamOptions
 from loramux.app.api.protocols.shared.tokens import likeliest, stop_text, token_name
-from loramux.app.api.serving.choice import Choice, Prompt
+from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
-from loramux.app.common.errors import Problem
 
 IMPOSSIBLE = -9999.0  # JSON has no infinity
 
@@ -51,20 +50,16 @@ class Envelope(Struct, kw_only=True, gc=False):
 
 def usage_of(choices: list[Choice]) -> TokenUsage:
     """A prompt counts once, however many choices it has."""
-    firsts = {id(choice.prompt): choice for choice in reversed(choices)}.values()
+    firsts = {choice.prompt: choice for choice in reversed(choices)}.values()
     prompt = sum(len(choice.prompt.input_ids) for choice in firsts)
     completion = sum(len(choice.ids) for choice in choices)
     details = PromptDetails(sum(choice.cached_tokens for choice in firsts))
     return TokenUsage(prompt, completion, prompt + completion, details, sum(each.accepted_tokens for each in choices))
 
 
-def adapter_version(prompt: Prompt) -> AdapterVersion | None:
-    return AdapterVersion(*prompt.versions[0]) if prompt.versions else None
-
-
 class OpenAIWriter(ReplyWriter):
     def __init__(self, generation: Generation, body: Sampled, base: str, id_prefix: str) -> None:
-        super().__init__(generation)
+        super().__init__(generation, error_body)
         self._sampled = body
         self._options = body.stream_options or StreamOptions()
         adapter = adapter_version(generation.choices[0].prompt)
@@ -103,9 +98,6 @@ class OpenAIWriter(ReplyWriter):
         reply = self._reply()
         reply.usage = usage_of(self.generation.choices)
         return encode(reply)
-
-    def error(self, problem: Problem) -> bytes:
-        return encode(error_body(problem))
 
     def _read(self, choice: Choice) -> tuple[int, str]:
         start, text = choice.read()

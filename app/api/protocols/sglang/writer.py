@@ -10,7 +10,6 @@ from loramux.app.api.protocols.sglang.errors import error_body
 from loramux.app.api.protocols.shared.tokens import stop_text
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
-from loramux.app.common.errors import Problem
 from loramux.app.common.messages import Logprob
 
 
@@ -108,7 +107,7 @@ class Transcript:
 
 class SGLangWriter(ReplyWriter):
     def __init__(self, generation: Generation, body: SGLangBody) -> None:
-        super().__init__(generation)
+        super().__init__(generation, error_body)
         choices = generation.choices
         self._many = body.batched or len(choices) > 1
         params = sampling_params(body, len(generation.prompts))
@@ -124,6 +123,3 @@ class SGLangWriter(ReplyWriter):
     def whole(self) -> bytes:
         replies = b",".join(transcript.render() for transcript in self._transcripts)
         return b"[%b]" % replies if self._many else replies
-
-    def error(self, problem: Problem) -> bytes:
-        return encode(error_body(problem))

@@ -24,12 +24,13 @@ Ignored = Annotated[Any, Meta(description="Taken, and without effect on the resu
 
 
 @cache
-def unsupported_fields(body: type[Struct]) -> list[tuple[str, Any]]:
-    return [(field.name, field.default) for field in msgspec.structs.fields(body) if field.type == Unsupported]
+def unsupported_fields(body: type[Struct]) -> dict[str, Any]:
+    """Their defaults, by name."""
+    return {field.name: field.default for field in msgspec.structs.fields(body) if field.type == Unsupported}
 
 
 def refuse_unsupported(body: Struct, path: str = "") -> None:
-    for name, default in unsupported_fields(type(body)):
+    for name, default in unsupported_fields(type(body)).items():
         if getattr(body, name) not in (default, None, "", [], {}):
             raise not_supported(f"`{path}{name}` is not supported. Remove it.")
 
@@ -66,6 +67,7 @@ def json_object(given: str | dict[str, Any], field: str, settings: Settings) -> 
 
 
 def options_of(body: Struct, **translated: Any) -> Options:
-    """Each option comes from the body's field of the same name, unless it is among the `translated`."""
-    same = {name: getattr(body, name) for name in Options.__struct_fields__ if hasattr(body, name)}
+    """Each option comes from the body's supported field of the same name, unless it is among the `translated`."""
+    refused = unsupported_fields(type(body))
+    same = {key: getattr(body, key) for key in Options.__struct_fields__ if hasattr(body, key) and key not in refused}
     return Options(**same | translated)

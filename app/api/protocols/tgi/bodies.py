@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from loramux.app.api.limits import check_echo
-from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Ignored, Unsupported, refuse_unsupported
+from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Ignored, Unsupported, options_of, refuse_unsupported
 from loramux.app.api.protocols.shared.response_format import ResponseFormat
 from loramux.app.api.serving import request as fields
 from loramux.app.api.serving.pooling import PoolingParams
@@ -105,16 +105,11 @@ def translate(body: TGIBody, stream: bool, settings: Settings) -> GenerationRequ
         check_echo(body.inputs, given.best_of, settings)
     constraint = given.constraint(settings)
     scored = bool(stream or several or given.details or given.decoder_input_details)
-    options = Options(
-        max_new_tokens=given.max_new_tokens,
+    options = options_of(
+        given,
         temperature=given.temperature_used,
-        top_k=given.top_k,
-        top_p=given.top_p,
-        repetition_penalty=given.repetition_penalty,
-        seed=given.seed,
         n=given.best_of,
         ignore_eos=given.ignore_eos_token,
-        stop=given.stop,
         json_schema=constraint.json_schema,
         regex=constraint.regex,
         logprobs=scored,

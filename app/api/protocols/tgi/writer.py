@@ -13,7 +13,6 @@ from loramux.app.api.protocols.tgi.bodies import Parameters, TGIBody
 from loramux.app.api.protocols.tgi.errors import error_body
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
-from loramux.app.common.errors import Problem
 from loramux.app.common.messages import Logprob
 from loramux.app.tokenizer.detokenizer import Detokenizer
 
@@ -103,7 +102,7 @@ class ChoiceTokens:
 
 class TGIWriter(ReplyWriter):
     def __init__(self, generation: Generation, body: TGIBody, listed: bool) -> None:
-        super().__init__(generation)
+        super().__init__(generation, error_body)
         self._given = given = body.parameters or Parameters()
         self._prefix = body.inputs if given.return_full_text else ""
         self._listed = listed
@@ -134,9 +133,6 @@ class TGIWriter(ReplyWriter):
             rest = [self._details(choice, self._prefix + self._tokens[choice].text) for choice in others]
             reply.details.best_of_sequences = rest or UNSET
         return encode([reply] if self._listed else reply)
-
-    def error(self, problem: Problem) -> bytes:
-        return encode(error_body(problem))
 
     def _details(self, choice: Choice, text: str | UnsetType = UNSET) -> SequenceDetails:
         tokens, count = self._tokens[choice], self._given.top_n_tokens

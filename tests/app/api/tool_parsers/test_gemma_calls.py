@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from loramux.app.api.tool_parsers.calls import Calls
 from loramux.app.api.tool_parsers.formats import GEMMA, QUOTE, Tool
 from loramux.app.api.tool_parsers.gemma_grammar import GemmaGrammar
 from loramux.app.api.tool_parsers.gemma_parser import GemmaParser
-from loramux.app.api.tool_parsers.grammar import Calls, Constraint
+from loramux.app.api.tool_parsers.grammar import Constraint
 from loramux.app.common.errors import Problem
 from tests.support.models.tiny import EOS, make_tokenizer
 
@@ -59,7 +60,7 @@ def test_any_path_through_the_grammar_fits_the_schema(tokenizer):
             )
             ids.append(int(rng.choices(allowed, [len(allowed) / 4 if id in endings else 1 for id in allowed])[0]))
             assert matcher.consume_token(ids[-1]), matcher.get_error()
-        parser = GemmaParser(None, GEMMA, {"f": tool})
+        parser = GemmaParser(None, GEMMA, Calls({"f": tool}, required=True, parallel=True))
         [call] = parser.push(tokenizer.decode(ids, False), last=True).calls
         jsonschema.validate(arguments := json.loads("".join(call.arguments)), SCHEMA)
         seen |= arguments.keys()

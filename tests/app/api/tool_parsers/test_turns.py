@@ -8,6 +8,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from loramux.app.api.tool_parsers import formats
+from loramux.app.api.tool_parsers.calls import Calls
 from loramux.app.api.tool_parsers.formats import (
     GEMMA,
     LLAMA,
@@ -19,13 +20,10 @@ from loramux.app.api.tool_parsers.formats import (
     Thinking,
     Tool,
 )
-from loramux.app.api.tool_parsers.gemma_grammar import GemmaGrammar
-from loramux.app.api.tool_parsers.gemma_parser import GemmaParser
-from loramux.app.api.tool_parsers.grammar import Calls, Constraint, TurnGrammar
+from loramux.app.api.tool_parsers.grammar import Constraint, TurnGrammar
 from loramux.app.api.tool_parsers.parameters import parameters_of
 from loramux.app.api.tool_parsers.parser import TurnParser
-from loramux.app.api.tool_parsers.xml_grammar import XMLGrammar
-from loramux.app.api.tool_parsers.xml_parser import XMLParser
+from loramux.app.api.tool_parsers.turn import GRAMMARS, PARSERS
 from loramux.app.common.errors import Problem
 from tests.support.adapters.actors import BEGIN, CALL, CALLED, END, SEP
 from tests.support.models.tiny import EOS, make_tokenizer
@@ -42,9 +40,8 @@ SCRAPS = [
 
 
 def parse(pieces, format, thinking=THINK, tools=TOOLS):
-    if format.tags:
-        return parse_with(XMLParser(thinking, format, tools, True, parameters_of(tools.values())), pieces)
-    return parse_with((GemmaParser if format == GEMMA else TurnParser)(thinking, format, tools), pieces)
+    calls = Calls(tools, required=False, parallel=True, parameters=parameters_of(tools.values()) if format.tags else {})
+    return parse_with(PARSERS.get(format.body, TurnParser)(thinking, format, calls), pieces)
 
 
 def as_gemma(value):
@@ -124,11 +121,9 @@ def test_a_grammar_takes_a_call_as_models_write_it_only_if_it_fits(format, requi
     properties = {"s": {"$ref": "#/$defs/s"}, "v": {"type": "array", "items": {"$ref": "#/$defs/n"}}}
     schema = {"properties": properties, "required": ["s"], "$defs": {"s": {"enum": ["x"]}, "n": {"type": "integer"}}}
     tools = {"f": Tool("f", parameters=schema, strict=True)}
-    if format.tags:
-        grammar = XMLGrammar(ours, settings, parameters_of(tools.values()))
-    else:
-        grammar = (GemmaGrammar if format == GEMMA else TurnGrammar)(ours, settings)
-    lark = LLMatcher.grammar_from_lark(grammar.build(None, Constraint(), Calls(tools, required, True), format))
+    calls = Calls(tools, required, parallel=True, parameters=parameters_of(tools.values()))
+    grammar = GRAMMARS.get(format.body, TurnGrammar)(ours, settings)
+    lark = LLMatcher.grammar_from_lark(grammar.build(None, Constraint(), calls, format))
     fresh = LLMatcher(LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=EOS), lark, log_level=0)
 
     def takes(text):
