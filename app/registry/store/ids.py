@@ -2,7 +2,9 @@
 
 import re
 from base64 import b32hexdecode, b32hexencode
-from functools import lru_cache
+from threading import Lock
+
+from cachetools import LRUCache, cached
 
 from loramux.app.common.errors import Problem
 
@@ -34,7 +36,7 @@ def parse_reference(reference: str) -> tuple[str, int | None]:
     return id, int(version) if at else None
 
 
-@lru_cache(4096)
+@cached(LRUCache(4096), lock=Lock())
 def encode_id(id: str) -> str:
     """One file name that sorts as the id does, whether or not the file system tells case apart."""
     return b32hexencode(id.encode()).rstrip(b"=").lower().decode()
