@@ -166,10 +166,10 @@ class Load(Struct, array_like=True):
     adapter_bytes: int = 0
     preemptions: int = 0  # since the start
     steps: int = 0  # since the start
-    guessed: int = 0  # tokens, since the start
+    draft_tokens: int = 0  # that took a row of a step, since the start
 
 
-class Sight(Struct, frozen=True):
+class MultimodalConfig(Struct, frozen=True):
     """How the model takes images."""
 
     token: int  # the id that stands for each of an image's tokens
@@ -186,7 +186,7 @@ class Ready(Struct, tag=True):
     pages: int
     adapter_memory: int
     max_vocab_size: int  # the base's vocabulary and the spare columns for added tokens
-    sight: Sight | None = None  # None: it takes only text
+    mm_config: MultimodalConfig | None = None  # None: it takes only text
 
 
 class Failed(Struct, tag=True):

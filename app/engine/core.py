@@ -58,9 +58,9 @@ class EngineCore:
 
     def ready(self) -> Ready:
         runner, pages = self.runner, 1 + sum(each.total for each in self.scheduler.batch.kv_caches)
-        sight = runner.multimodal.sight if runner.multimodal else None
+        mm_config = runner.multimodal.mm_config if runner.multimodal else None
         adapter_memory = self.scheduler.adapters.capacity * self._ranks
-        return Ready(runner.max_context, pages, adapter_memory, runner.max_vocab_size, sight)
+        return Ready(runner.max_context, pages, adapter_memory, runner.max_vocab_size, mm_config)
 
     def handle(self, command: Command) -> None:
         runner = self.runner

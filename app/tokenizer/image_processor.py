@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from PIL.Image import Resampling
 
 from loramux.app.common.files import decode_file, read_side_files
-from loramux.app.common.messages import Sight
+from loramux.app.common.messages import MultimodalConfig
 
 WHOLE, ALONE = "processor_config.json", "preprocessor_config.json"  # transformers looks in this order
 SCALING = ("size", "min_pixels", "max_pixels", "resample")
@@ -24,10 +24,10 @@ class ImageScaling(NamedTuple):
     most_pixels: int
     resample: int
 
-    def within(self, sight: Sight) -> Sight:
+    def within(self, mm_config: MultimodalConfig) -> MultimodalConfig:
         """The server's own limit still holds."""
-        most = min(self.most_pixels, sight.most_pixels)
-        return replace(sight, least_pixels=min(self.least_pixels, most), most_pixels=most, resample=self.resample)
+        most = min(self.most_pixels, mm_config.most_pixels)
+        return replace(mm_config, least_pixels=min(self.least_pixels, most), most_pixels=most, resample=self.resample)
 
 
 class _Whole(Struct):

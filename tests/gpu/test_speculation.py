@@ -54,8 +54,8 @@ def test_guesses_beside_prompts_and_base_rows(tmp_path, monkeypatch):
 
     (plain, plain_load), (results, load) = run(0), run(5)
     accepted = sum(result.accepted_tokens for result in results)
-    print(f"{accepted} of {load.guessed} guesses were right, in {load.steps} steps against {plain_load.steps}")
-    failed = [] if 50 < accepted < load.guessed - 50 else ["too few right or wrong guesses"]
+    print(f"{accepted} of {load.draft_tokens} guesses were right, in {load.steps} steps against {plain_load.steps}")
+    failed = [] if 50 < accepted < load.draft_tokens - 50 else ["too few right or wrong guesses"]
     for result in results[4], results[7]:
         assert allowed(PATTERN, result.tokens, VOCAB)[range(60), result.tokens].all()
 

@@ -32,7 +32,7 @@ def replica_metrics(service: Service) -> Iterator[Metric]:
     yield gauge("loramux_kv_pages", f"Pages of {PAGE_SIZE} tokens in the KV cache.", engine.pages)
     yield gauge("loramux_kv_pages_used", "The part of them that sequences hold.", load.used_pages)
     yield CounterMetricFamily("loramux_steps", "Steps of the engine.", load.steps)
-    yield CounterMetricFamily("loramux_guessed_tokens", "Draft tokens that took a row of a step.", load.guessed)
+    yield CounterMetricFamily("loramux_guessed_tokens", "Draft tokens that took a row of a step.", load.draft_tokens)
     yield CounterMetricFamily("loramux_preemptions", "Sequences that lost their pages.", load.preemptions)
     for name, help, *values in (
         ("adapters", "Adapters and mixes in memory.", len(engine.on_device), len(host.entries)),

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from loramux.app.common.errors import Problem
-from loramux.app.common.messages import Pixels, Sight
+from loramux.app.common.messages import MultimodalConfig, Pixels
 from loramux.app.common.settings import Settings
 
 FORMATS = "PNG", "JPEG", "WEBP", "GIF"  # of Pillow's many decoders, only these ever see a request's bytes
@@ -36,10 +36,10 @@ class ImageFile(NamedTuple):
     path: str  # where it is in the request
     content: bytes
     tokens: int
-    sight: Sight  # how it is to be scaled
+    mm_config: MultimodalConfig  # how it is to be scaled
 
 
-def open_image(path: str, url: str, sight: Sight, settings: Settings) -> ImageFile:
+def open_image(path: str, url: str, mm_config: MultimodalConfig, settings: Settings) -> ImageFile:
     """Decodes no pixel."""
     content = _read_url(path, url, settings.max_image_bytes)
     with _opened(path, content) as image:
@@ -52,37 +52,38 @@ def open_image(path: str, url: str, sight: Sight, settings: Settings) -> ImageFi
     if max(width, height) > MAX_ASPECT * min(width, height):
         detail = f"is {width:,} by {height:,} pixels, and one side may be at most {MAX_ASPECT} times the other"
         raise _invalid(path, f"{detail}. Crop or pad it.")
-    return ImageFile(path, content, math.prod(token_grid(height, width, sight)), sight)  # the same if EXIF turns it
+    tokens = math.prod(token_grid(height, width, mm_config))  # the same if EXIF turns it
+    return ImageFile(path, content, tokens, mm_config)
 
 
 def decode_image(file: ImageFile, salt: str) -> tuple[Pixels, int, int]:
     """With its rows and columns of tokens. Pillow and hashlib release the GIL."""
-    sight = file.sight
+    mm_config = file.mm_config
     with _opened(file.path, file.content) as stored:
         stored.load()
         ImageOps.exif_transpose(stored, in_place=True)
         image = stored if stored.mode == "RGB" else stored.convert("RGB")
-    rows, columns = token_grid(image.height, image.width, sight)
+    rows, columns = token_grid(image.height, image.width, mm_config)
     if rows * columns != file.tokens:
         raise _invalid(file.path, "is damaged: its header and its pixels disagree on its size. Save it again.")
-    image = image.resize((columns * sight.side, rows * sight.side), sight.resample)
-    values = np.empty((rows, sight.side, image.width, len("RGB")), np.uint8)
+    image = image.resize((columns * mm_config.side, rows * mm_config.side), mm_config.resample)
+    values = np.empty((rows, mm_config.side, image.width, len("RGB")), np.uint8)
     for row in range(rows):  # one copy of the whole would keep the GIL from the event loop
-        values[row] = np.asarray(image.crop((0, row * sight.side, image.width, (row + 1) * sight.side)))
+        values[row] = np.asarray(image.crop((0, row * mm_config.side, image.width, (row + 1) * mm_config.side)))
     digest = hashlib.sha256(hashlib.sha256(f"{rows}:{columns}:{salt}".encode()).digest())
     digest.update(flat := values.reshape(-1).data)
     return Pixels(digest.digest(), flat), rows, columns
 
 
-def token_grid(height: int, width: int, sight: Sight) -> tuple[int, int]:
+def token_grid(height: int, width: int, mm_config: MultimodalConfig) -> tuple[int, int]:
     """The nearest whole tokens, unless the image has to shrink or grow to the processor's bounds."""
-    side, area = sight.side, height * width
+    side, area = mm_config.side, height * width
     rows, columns = round(height / side), round(width / side)
-    if rows * columns * side**2 > sight.most_pixels:
-        shrink = math.sqrt(area / sight.most_pixels)
+    if rows * columns * side**2 > mm_config.most_pixels:
+        shrink = math.sqrt(area / mm_config.most_pixels)
         return max(1, math.floor(height / shrink / side)), max(1, math.floor(width / shrink / side))
-    if rows * columns * side**2 < sight.least_pixels:
-        grow = math.sqrt(sight.least_pixels / area)
+    if rows * columns * side**2 < mm_config.least_pixels:
+        grow = math.sqrt(mm_config.least_pixels / area)
         return math.ceil(height * grow / side), math.ceil(width * grow / side)
     return rows, columns
 

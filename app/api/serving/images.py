@@ -14,7 +14,7 @@ from loramux.app.api.limits import check_limit
 from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.image_files import ImageFile, decode_image, open_image
 from loramux.app.common.errors import Problem
-from loramux.app.common.messages import ForgetPixels, Pixels, PlacedImage, Sight
+from loramux.app.common.messages import ForgetPixels, MultimodalConfig, Pixels, PlacedImage
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
 from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
@@ -35,7 +35,7 @@ class Images:
     """Checks and decodes the images of chats, and keeps their pixels in the engine while requests use them."""
 
     def __init__(self, settings: Settings, engine: EngineClient) -> None:
-        self.sight: Sight | None = None  # known once started
+        self.mm_config: MultimodalConfig | None = None  # known once started
         self._settings, self._engine = settings, engine
         self._decoders = ThreadPoolExecutor(DECODERS, "images")
         self._users: Counter[bytes] = Counter()  # by digest
@@ -44,26 +44,26 @@ class Images:
         warnings.filterwarnings("ignore", module=r"PIL\.")  # about users' files
 
     def check(self, chat: Chat) -> None:
-        if chat.images and not self.sight:
+        if chat.images and not self.mm_config:
             raise Problem("images_not_supported", NO_IMAGES)
         check_limit(len(chat.images), "images", self._settings.engine, "max_images")
 
     def place(self, chat: Chat, ids: list[int], tokenizer: ModelTokenizer, limit: int) -> ModelInput:
         """Widen each image's one token among the ids to as many as it takes. For a thread."""
-        if not (chat.images and (sight := self.sight)):
+        if not (chat.images and (mm_config := self.mm_config)):
             return ModelInput(ids)
         if tokenizer.image_scaling:
-            sight = tokenizer.image_scaling.within(sight)
-        files = [open_image(path, url, sight, self._settings) for path, url in chat.images.items()]
+            mm_config = tokenizer.image_scaling.within(mm_config)
+        files = [open_image(path, url, mm_config, self._settings) for path, url in chat.images.items()]
         if len(ids) > limit:
             return ModelInput(ids)
-        _check_places(chat, ids.count(sight.token), tokenizer.token_text(sight.token))
+        _check_places(chat, ids.count(mm_config.token), tokenizer.token_text(mm_config.token))
         encoded, done = ModelInput([]), 0
         for file in files:
-            place = ids.index(sight.token, done)
+            place = ids.index(mm_config.token, done)
             encoded.ids.extend(ids[done:place])
             encoded.images[len(encoded.ids)] = file
-            encoded.ids.extend([sight.token] * file.tokens)
+            encoded.ids.extend([mm_config.token] * file.tokens)
             done = place + 1
         encoded.ids.extend(ids[done:])
         return encoded
@@ -72,8 +72,8 @@ class Images:
         """Decode them, and leave their pixels with the engine until `held` closes."""
         if not images:
             return []
-        assert self.sight
-        _hold_memory(sum(file.tokens for file in images.values()) * self.sight.side**2 * len("RGB"))
+        assert self.mm_config
+        _hold_memory(sum(file.tokens for file in images.values()) * self.mm_config.side**2 * len("RGB"))
         placed, loop = [], asyncio.get_running_loop()
         for start, file in images.items():  # one at a time, so that requests take turns
             pixels, rows, columns = await loop.run_in_executor(self._decoders, decode_image, file, salt)

@@ -56,7 +56,7 @@ class Service:
     async def start(self) -> None:
         await self.registry.start()
         ready = await self.engine.ready()
-        self.prompts.max_context, self.images.sight = ready.max_context, ready.sight
+        self.prompts.max_context, self.images.mm_config = ready.max_context, ready.mm_config
 
     def check_alive(self) -> None:
         if self.engine.failure:

@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loramux.app.common.messages import EngineSettings, ForgetPixels, Pixels, Sight
+from loramux.app.common.messages import EngineSettings, ForgetPixels, MultimodalConfig, Pixels
 from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageLimits, ImageWork
 from loramux.app.engine.span import Span
 from loramux.app.engine.transfer import upload
@@ -68,7 +68,9 @@ class MultimodalRunner:
         vision, size = tower.vision, processor.size
         side = vision.patch * vision.merge
         most = min(size.longest_edge, (settings.max_image_tokens or size.longest_edge) * side**2)
-        self.sight = Sight(vision.token, side, min(size.shortest_edge, most), most, int(processor.resample))
+        self.mm_config = MultimodalConfig(
+            vision.token, side, min(size.shortest_edge, most), most, int(processor.resample)
+        )
         largest = -(-most // side**2)  # with a bound of under 200 tokens, a narrow image can pass it
         largest = min(largest, settings.max_context or largest)
         whole = bisect_right(range(1, MOST_PART_TOKENS + 1), self._step_flops, key=tower.flops)
@@ -81,7 +83,7 @@ class MultimodalRunner:
 
     def warm(self) -> None:
         """Load the tower's kernels."""
-        blank = np.zeros((8 * self.sight.side, 8 * self.sight.side, CHANNELS), np.uint8)
+        blank = np.zeros((8 * self.mm_config.side, 8 * self.mm_config.side, CHANNELS), np.uint8)
         for part in 128, 40:
             list(self._tower.encode([Image(self._normalized(blank), {})] * 2, self._room(128), part))
 
@@ -168,7 +170,7 @@ class MultimodalRunner:
         return torch.empty(tokens, self._tower.vision.outputs, dtype=self._dtype, device=self._device)
 
     def _array(self, key: ImageKey) -> NDArray[np.uint8]:
-        side = self.sight.side
+        side = self.mm_config.side
         return np.frombuffer(self.pixels[key.digest], np.uint8).reshape(key.rows * side, key.columns * side, -1)
 
     def _normalized(self, pixels: NDArray[np.uint8]) -> Tensor:

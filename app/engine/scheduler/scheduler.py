@@ -145,7 +145,7 @@ class Scheduler:
             adapter_bytes=adapters.used * self._settings.tensor_parallel,
             preemptions=batch.preemptions,
             steps=self._steps,
-            guessed=self._draft_tokens,
+            draft_tokens=self._draft_tokens,
         )
         return EngineOutputs(self._outbox.take(adapters.reading), load, *adapters.take_changes())
 

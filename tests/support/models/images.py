@@ -76,11 +76,11 @@ class SeeingHarness(Harness):
     """Puts `pictures_for` each prompt into it, the last two side by side."""
 
     def request(self, input_ids, adapter=None, *, seed_of_pictures=None, **options):
-        sight, text = self.engine.ready().sight, [id for id in input_ids if id != IMAGE]
+        mm_config, text = self.engine.ready().mm_config, [id for id in input_ids if id != IMAGE]
         ids, images, third = [], [], len(text) // 3
-        pictures = pictures_for(text if seed_of_pictures is None else [seed_of_pictures], sight.side)
+        pictures = pictures_for(text if seed_of_pictures is None else [seed_of_pictures], mm_config.side)
         for before, image in zip((text[:third], text[third : 2 * third], []), pictures, strict=True):
-            pixels, rows, columns = decode_image(open_image("", data_url(saved(image)), sight, LIMITS), "")
+            pixels, rows, columns = decode_image(open_image("", data_url(saved(image)), mm_config, LIMITS), "")
             self.engine.handle(pixels)
             images.append(PlacedImage(len(ids) + len(before) + 1, rows, columns, pixels.digest))
             ids += [*before, START, *[IMAGE] * (rows * columns), END]

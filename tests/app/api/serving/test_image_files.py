@@ -25,10 +25,10 @@ from loramux.app.api.serving.image_files import decode_image, open_image, token_
 from loramux.app.api.serving.images import Images
 from loramux.app.common.errors import Problem
 from loramux.app.common.keys import Key
-from loramux.app.common.messages import ForgetPixels, Pixels, Sight
+from loramux.app.common.messages import ForgetPixels, MultimodalConfig, Pixels
 from tests.support.models.images import LIMITS, data_url, picture, saved
 
-SIGHT = Sight(0, 8, 128, 4096, Image.Resampling.BICUBIC)
+MM_CONFIG = MultimodalConfig(0, 8, 128, 4096, Image.Resampling.BICUBIC)
 PHOTO, OTHER = picture(90, 37), picture(90, 37, 1)
 
 
@@ -56,11 +56,11 @@ FILES = {
 
 
 def read(url, limits=LIMITS, salt=""):
-    return decode_image(open_image("here", url, SIGHT, limits), salt)
+    return decode_image(open_image("here", url, MM_CONFIG, limits), salt)
 
 
 def test_files_as_they_are_saved():
-    size = {"shortest_edge": SIGHT.least_pixels, "longest_edge": SIGHT.most_pixels}
+    size = {"shortest_edge": MM_CONFIG.least_pixels, "longest_edge": MM_CONFIG.most_pixels}
     plain = {"do_rescale": False, "do_normalize": False}
     processor = Qwen2VLImageProcessorPil(size=size, patch_size=8, merge_size=1, temporal_patch_size=1, **plain)
     for name, content in FILES.items():
@@ -72,13 +72,13 @@ def test_files_as_they_are_saved():
 
 
 def test_the_grid_is_the_processors():
-    sizes, sight = random.Random(0), Sight(0, 32, 65536, 16777216, 3)
+    sizes, mm_config = random.Random(0), MultimodalConfig(0, 32, 65536, 16777216, 3)
     for _ in range(3000):
         height, width = (int(2 ** sizes.uniform(0, 13.5)) for _ in range(2))
         if max(height, width) <= 200 * min(height, width):
-            rows, columns = token_grid(height, width, sight)
+            rows, columns = token_grid(height, width, mm_config)
             assert (32 * rows, 32 * columns) == smart_resize(height, width, 32, 65536, 16777216)
-            assert token_grid(width, height, sight) == (columns, rows)
+            assert token_grid(width, height, mm_config) == (columns, rows)
 
 
 def test_a_digest_covers_the_pixels_their_shape_and_the_salt_but_not_the_spelling():
@@ -119,7 +119,7 @@ def claiming(width, height):
 def test_limits_come_before_any_decoding(monkeypatch, url, status, cause):
     monkeypatch.delattr(ImageFile.ImageFile, "load")
     with pytest.raises(Problem) as refused:
-        open_image("here", url, SIGHT, replace(LIMITS, max_image_bytes=20_000))
+        open_image("here", url, MM_CONFIG, replace(LIMITS, max_image_bytes=20_000))
     assert status_of(refused.value) == status and cause in refused.value.detail and "`here`" in refused.value.detail
 
 
@@ -127,7 +127,7 @@ def test_files_that_are_laid_out_to_be_slow(monkeypatch):
     jpeg, png = saved(PHOTO, "JPEG", progressive=True), FILES["PNG"]
     scan = jpeg[jpeg.rindex(b"\xff\xda") :][:10]
     with pytest.raises(Problem, match="far longer"):
-        open_image("", data_url(jpeg[:-2] + scan * 600 + jpeg[-2:]), SIGHT, LIMITS)
+        open_image("", data_url(jpeg[:-2] + scan * 600 + jpeg[-2:]), MM_CONFIG, LIMITS)
 
     looks = itertools.count()  # each takes a millisecond
     monkeypatch.setattr(
@@ -161,8 +161,8 @@ def test_the_engine_has_one_copy_of_an_image_for_as_long_as_a_request_shows_it(m
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)  # to be restored
     sent, buffers = [], Buffers(LIMITS)
     images = Images(LIMITS, SimpleNamespace(send=lambda command: sent.append(type(command))))
-    images.sight = SIGHT
-    good, cut = (open_image("", data_url(content), SIGHT, LIMITS) for content in (FILES["PNG"], FILES["PNG"][:200]))
+    images.mm_config = MM_CONFIG
+    good, cut = (open_image("", data_url(content), MM_CONFIG, LIMITS) for content in (FILES["PNG"], FILES["PNG"][:200]))
 
     async def requests():
         current_context.set(RequestContext("", buffers, caller=caller_of("", Key(key="k"))))

@@ -127,11 +127,11 @@ def test_what_cannot_be_served(tmp_path, model):
     folder = Whole({"target_modules": IN_TOWER, "alora_invocation_tokens": INVOCATION}).write(model, tmp_path / "a")
     with pytest.raises(AdapterRejected, match="the vision tower"):
         read_adapter(folder, Checkpoint(model))
-    assert Harness(settings(model, max_images=0)).engine.ready().sight is None
+    assert Harness(settings(model, max_images=0)).engine.ready().mm_config is None
     blind = edit_weights(
         make_seeing(tmp_path / "blind"), lambda all: {k: v for k, v in all.items() if "visual" not in k}
     )
-    assert Harness(settings(blind)).engine.ready().sight is None
+    assert Harness(settings(blind)).engine.ready().mm_config is None
 
 
 def chat(*parts):

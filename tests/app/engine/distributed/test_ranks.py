@@ -177,7 +177,7 @@ def test_drafts_change_no_result(group, base, split, monkeypatch):
     harness = spread(group, settings, adapters, split, speculate=4)
     results = run(harness)
     assert_same(results, run(Harness(settings, adapters)))
-    assert 0 < sum(result.accepted_tokens for result in results) < harness.load.guessed
+    assert 0 < sum(result.accepted_tokens for result in results) < harness.load.draft_tokens
 
 
 def varied(harness, model_folder):

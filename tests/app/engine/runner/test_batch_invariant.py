@@ -59,7 +59,7 @@ def test_drafts_change_no_bit(model_folder, folders):
         harness = start(model_folder, folders, deterministic=True, speculate=speculate)
         options = {"temperature": 1.0, "logit_bias": {5: 12.0, 6: 10.0}, "top_logprobs": 3, "max_new_tokens": 30}
         results += harness.run([harness.request([5, 5, 5, 6] * 4, "plain", **options)])
-    assert harness.load.guessed and harness.load.steps < 30
+    assert harness.load.draft_tokens and harness.load.steps < 30
     assert (results[0].tokens, results[0].scores) == (results[1].tokens, results[1].scores)
 
 

@@ -34,7 +34,7 @@ def test_each_token_is_the_one_that_transformers_would_choose(tmp_path, monkeypa
         for n in range(6)
     )
     assert harness.load.preemptions
-    assert not speculate or 0 < sum(result.accepted_tokens for result in results[1:]) < harness.load.guessed
+    assert not speculate or 0 < sum(result.accepted_tokens for result in results[1:]) < harness.load.draft_tokens
 
     oracle = load_oracle(model)
     for n, result in enumerate(results):

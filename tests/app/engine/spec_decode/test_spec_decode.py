@@ -54,7 +54,7 @@ def assert_same(results, expected):
 
 def assert_right_and_wrong(harness, results):
     accepted = sum(result.accepted_tokens for result in results)
-    assert 40 < accepted < harness.load.guessed - 40
+    assert 40 < accepted < harness.load.draft_tokens - 40
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_drafts_change_no_result(start, tmp_path, monkeypatch, family, overrides
     served = {"model": model, "adapter": KINDS["dora"].write(model, tmp_path / "a")}
     plain = start(**served)
     expected = plain.run(mixed(plain))
-    assert {"stop", "length"} == {result.finish for result in expected} and plain.load.guessed == 0
+    assert {"stop", "length"} == {result.finish for result in expected} and plain.load.draft_tokens == 0
 
     def go_on(harness):
         """From the pages that the replies left in the prefix cache."""
@@ -139,7 +139,7 @@ def test_sampled_texts_follow_the_distribution_of_peft(start, model_folder, adap
     results = []
     for first in range(0, 3000, 150):
         results += harness.run([harness.request(ids, "a", seed=seed, **own) for seed in range(first, first + 150)])
-    assert 500 < sum(result.accepted_tokens for result in results) < harness.load.guessed - 500
+    assert 500 < sum(result.accepted_tokens for result in results) < harness.load.draft_tokens - 500
 
     texts, oracle = list(itertools.product(range(3), repeat=length)), load_oracle(model_folder, adapter)
     with torch.no_grad():
@@ -164,9 +164,9 @@ def test_it_backs_off_for_a_request_and_for_a_load(start, model_folder, adapter)
     harness = start(True, speculate=4, max_running=64)
 
     def run(count, **own):
-        steps, guessed = (harness.load.steps, harness.load.guessed) if harness.load else (0, 0)
+        steps, drafted = (harness.load.steps, harness.load.draft_tokens) if harness.load else (0, 0)
         requests = [harness.request(spell(20, n), "a", seed=n, max_new_tokens=60, **own) for n in range(count)]
-        return harness.run(requests), harness.load.steps - steps, harness.load.guessed - guessed
+        return harness.run(requests), harness.load.steps - steps, harness.load.draft_tokens - drafted
 
     [result], steps, _ = run(1, logit_bias={A: 30.0}, logprobs=True)
     assert steps < 20 and result.accepted_tokens == 60 - steps
