@@ -64,7 +64,7 @@ class GenerationDefaults(SamplingDefaults):
     min_length: int = 0
     min_new_tokens: int = 0
     stop_strings: tuple[str, ...] = ()
-    rules: bytes = b""  # as in `Sampling`
+    rules: bytes = b""  # as in `SamplingParams`
     unsupported: tuple[str, ...] = ()  # each setting that is not obeyed, and why
 
     def check(self) -> None:
