@@ -66,7 +66,6 @@ class Gemms(NamedTuple):
     packed: Callable[[Tensor, Packed, Tensor | None], Tensor] = packed_gemm
 
 
-@cache
 def select_gemms(device: torch.device, batch_invariant: bool = False) -> Gemms:
     """With `batch_invariant`, a GPU gives a row the same result among any others."""
     if device.type == "cpu":

@@ -38,6 +38,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     expert_parallel: bool = False
     data_parallel_attention: bool = False
 
+    @property
+    def max_decoding(self) -> int:
+        """The most rows that decode in one step."""
+        return min(self.max_running, self.max_step_tokens)
+
 
 class HostAdapter(Struct, frozen=True, array_like=True):
     """A packed adapter in the host arena. Its bytes must stay until the engine has ended what names it."""

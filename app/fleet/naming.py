@@ -46,7 +46,7 @@ def named_ids(path: str, body: bytes | bytearray, base: str, most: int) -> list[
     try:
         if path.startswith(ADMIN):
             return [parse_reference(path.removeprefix(ADMIN))[0]]
-        references = msgspec.json.decode(decode_utf8(bytes(body)), type=NamingFields).references(base)
+        references = msgspec.json.decode(decode_utf8(body), type=NamingFields).references(base)
         return sorted({parse_reference(each)[0] for each in references if each}) if len(references) <= most else []
     except (Problem, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return []

@@ -7,7 +7,6 @@ from typing import Literal
 from loramux.app.common.errors import Problem
 from loramux.app.registry.scope import EVERYTHING, Scope
 from loramux.app.registry.store.records import Entry
-from loramux.app.registry.versions import unknown_adapter as unknown_adapter
 
 IfMatch = Collection[str] | None  # versions, or "*"
 Origin = Literal["put", "load", "flag", "fallback"]  # a PUT, another server's load route, --adapter, --adapter-fallback

@@ -19,7 +19,6 @@ from loramux.app.registry.cache.pins import Pins
 from loramux.app.registry.cache.residency import Residency, ResidencyMap
 from loramux.app.registry.cache.residents import Residents, Tier
 from loramux.app.registry.changes import Change, IfMatch, Origin
-from loramux.app.registry.leases import Lease as Lease
 from loramux.app.registry.leases import Leases
 from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.scope import EVERYTHING, Owners, Scope

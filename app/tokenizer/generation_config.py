@@ -10,8 +10,8 @@ from msgspec import Meta, Struct
 
 from loramux.app.common.sampling_params import TokenRules
 from loramux.base_model.utf8 import decode_utf8
+from loramux.lora.peft.files import GENERATION
 
-FILE = "generation_config.json"
 MAX_PHRASE_TOKENS = 16_384  # in all of `sequence_bias` and the longer `bad_words_ids`, which travel with each prompt
 OLD_MAX_LENGTH = 20  # transformers 4 wrote this default into files whose authors had chosen none
 
@@ -71,7 +71,7 @@ class GenerationDefaults(SamplingDefaults):
         """Raises ValueError if a setting is not obeyed."""
         if self.unsupported:
             names = ", ".join(self.unsupported)
-            raise ValueError(f"remove what cannot be obeyed from {FILE}, or config.json in its absence: {names}")
+            raise ValueError(f"remove what cannot be obeyed from {GENERATION}, or config.json in its absence: {names}")
 
 
 def read_generation_config(content: bytes) -> GenerationDefaults:
@@ -80,7 +80,7 @@ def read_generation_config(content: bytes) -> GenerationDefaults:
         stored = msgspec.convert(json.loads(decode_utf8(content)), dict[str, Any])  # json takes -Infinity
         sampling = msgspec.convert(stored, SamplingDefaults)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{FILE} cannot be read ({error})") from error
+        raise ValueError(f"{GENERATION} cannot be read ({error})") from error
     stored = {name: value for name, value in stored.items() if value is not None}
     unsupported = [
         f"{name} (not supported)" for name, off in UNSUPPORTED.items() if name in stored and stored[name] not in off

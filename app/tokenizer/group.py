@@ -36,7 +36,7 @@ class TokenizerGroup:
         self._own: LRUCache[tuple[str, bool, Sandbox], asyncio.Task[ModelTokenizer]] = LRUCache(KEPT_ADAPTERS)
         self._tokenizers: LRUCache[bytes, tuple[OwnTokenizer | None, TokenizerSettings]] = LRUCache(KEPT)
         self._lock = threading.Lock()  # for the last, which threads share
-        self._base_tokenizer = BaseTokenizer.of(self.base.backend)
+        self._base_tokenizer = BaseTokenizer.of(self.base.backend)  # now, as it would pause a serving process
 
     async def of_adapter(
         self, key: str, files: dict[str, bytes], has_template: bool, sandbox: Sandbox

@@ -16,7 +16,7 @@ from loramux.base_model.linear import Linear
 from loramux.base_model.models.qwen3_5 import GatedAttentionSpec, GatedMoESpec, GDNSpec
 from loramux.base_model.quantization.weights import Dense
 from loramux.base_model.specs.layers import LayerSpec
-from loramux.kernels.ops import select_gemms
+from loramux.kernels.ops import Gemms
 
 
 class GatedAttentionLayer(AttentionLayer):
@@ -41,7 +41,7 @@ def load_gated_moe(spec: GatedMoESpec, context: LoadContext) -> GatedMoELayer:
     gate = context.linears[-1]
     if gate.fp8_input:  # no FP8 GEMM is one column wide
         weight = Dense(context.checkpoint.table(spec.gate, context.dtype, context.device))
-        gate = replace(gate, matmul=weight.matmul(select_gemms(context.device), None, context.dtype), fp8_input=False)
+        gate = replace(gate, matmul=weight.matmul(Gemms(), None, context.dtype), fp8_input=False)
     return GatedMoELayer(context.moe, load_mlp(spec.sparse.each, context), gate)
 
 

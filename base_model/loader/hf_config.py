@@ -10,6 +10,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 
 from loramux.base_model.config import Family, ModelConfig, ModelRejected, MoEConfig
+from loramux.base_model.loader.names import INDEX, read_index
 from loramux.base_model.models.llama import standard_layer
 from loramux.base_model.models.registry import FAMILIES, WITH_VISION
 from loramux.base_model.specs.linear import HEAD
@@ -42,12 +43,12 @@ def read_config(folder: Path) -> ModelConfig:
 def _saved_without_head(folder: Path) -> bool:
     """As `AutoModel` saves a decoder: its tensors lack `model.`, and no head is beside them."""
     try:
-        if (index := folder / constants.SAFETENSORS_INDEX_FILE).exists():
-            names = list(msgspec.json.decode(decode_utf8(index.read_bytes()))["weight_map"])
+        if (folder / INDEX).exists():
+            names = list(read_index(folder))
         else:
             with safe_open(folder / constants.SAFETENSORS_SINGLE_FILE, "numpy") as file:
                 names = file.keys()
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError):
+    except (OSError, ValueError, SafetensorError):
         return False  # the weights are not downloaded yet, or are broken, which loading them reports
     return bool(names) and not any({"model", HEAD}.intersection(name.split(".")) for name in names)
 

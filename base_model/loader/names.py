@@ -1,7 +1,13 @@
-"""Maps the tensor names of checkpoints and adapters to ours. Needs no torch."""
+"""The tensor names of checkpoints and adapters: where a checkpoint lists them, and ours for them. Needs no torch."""
 
 import re
+from pathlib import Path
 
+import msgspec
+
+from loramux.base_model.utf8 import decode_utf8
+
+INDEX = "model.safetensors.index.json"
 TOWERS = re.compile(  # the parts of a multimodal model that text never passes through
     r"(?:model\.)?(?:visual|(?:vision|audio)_tower|multi_modal_projector|embed_(?:vision|audio)|vision_embedder)\."
 )
@@ -32,3 +38,12 @@ def module_name(stored: str) -> str:
         for pattern, name in _EXPERT_NAMES.items():
             stored = pattern.sub(name, stored)
     return stored
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Each stored tensor's file."""
+    return msgspec.json.decode(decode_utf8((folder / INDEX).read_bytes()), type=_Index).weight_map

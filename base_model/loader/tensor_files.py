@@ -4,19 +4,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from loramux.base_model.config import ModelRejected
-from loramux.base_model.loader.names import TOWERS, decoder_name
-from loramux.base_model.utf8 import decode_utf8
-
-INDEX = "model.safetensors.index.json"
-
-
-class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+from loramux.base_model.loader.names import INDEX, TOWERS, decoder_name, read_index
 
 
 class TensorFiles:
@@ -33,10 +25,9 @@ class TensorFiles:
         names = {"model.safetensors"}
         if (self.folder / INDEX).exists():
             try:
-                index = msgspec.json.decode(decode_utf8((self.folder / INDEX).read_bytes()), type=_Index)
+                names = set(read_index(self.folder).values())
             except ValueError as error:
                 raise ModelRejected(f"Cannot read {self.folder / INDEX}: {error}. Download the model again.") from error
-            names = set(index.weight_map.values())
         files = [self._open(name) for name in sorted(names)]
         stored = [(file, key) for file in files for key in file.keys()]  # noqa: SIM118 (not a dict)
         return {decoder_name(key): (file, key) for file, key in stored if bool(TOWERS.match(key)) == self._towers}

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from loramux.base_model.loader.tensor_files import INDEX
+from loramux.base_model.loader.names import INDEX
 from tests.support.models.checkpoints import FORMATS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from loramux.app.common.messages import EngineSettings
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.loader.checkpoint import Checkpoint
-from loramux.base_model.loader.tensor_files import INDEX
+from loramux.base_model.loader.names import INDEX
 from tests.support.adapters.kinds import KINDS, Kind, misscaled
 from tests.support.engine.harness import Harness
 from tests.support.engine.wide_llama import RANKS, SCORED, rms

@@ -15,10 +15,12 @@ from loramux.app.api.auth.callers import Caller
 from loramux.app.api.serving.admission import Admission
 from loramux.app.api.serving.context import current_context
 from loramux.app.common.errors import Problem
-from loramux.app.registry.changes import Change, IfMatch, unknown_adapter
-from loramux.app.registry.registry import Lease, Registry
+from loramux.app.registry.changes import Change, IfMatch
+from loramux.app.registry.leases import Lease
+from loramux.app.registry.registry import Registry
 from loramux.app.registry.store.ids import check_id, parse_reference
 from loramux.app.registry.store.records import Entry
+from loramux.app.registry.versions import unknown_adapter
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord
 
 log = structlog.get_logger()

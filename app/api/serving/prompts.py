@@ -18,7 +18,7 @@ from loramux.app.api.tool_parsers.grammar import Constraint
 from loramux.app.api.tool_parsers.history import fitted
 from loramux.app.api.tool_parsers.turn import resolve_turn
 from loramux.app.common.settings import Settings
-from loramux.app.registry.registry import Lease
+from loramux.app.registry.leases import Lease
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 MAX_PROMPT_LOGPROBS = 2**22  # 20 alternatives at each of 128K tokens fit

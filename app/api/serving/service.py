@@ -19,7 +19,8 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.messages import Failure, Grammar
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient, as_problem
-from loramux.app.registry.registry import Lease, Registry
+from loramux.app.registry.leases import Lease
+from loramux.app.registry.registry import Registry
 from loramux.app.tokenizer.group import TokenizerGroup
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 from loramux.app.tokenizer.sandbox import Sandbox

@@ -40,7 +40,7 @@ class DataParallelRunner(TensorParallelRunner):
     @cached_property
     def _everyones_backend(self) -> LoraBackend:
         settings, ranks = self._settings, self._ranks
-        tokens = max(settings.max_step_tokens + ranks, ranks * min(settings.max_running, settings.max_step_tokens))
+        tokens = max(settings.max_step_tokens + ranks, ranks * settings.max_decoding)
         capacity = Capacity(tokens, 2 * (settings.max_running + ranks), settings.max_rank)
         return select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
 

@@ -79,7 +79,7 @@ class ModelRunner:
         self._attention = AttentionBackends(backend_specs, resources, self._buffers.window_pages)
         if self.device.type == "cuda":
             self._staged = torch.cuda.Event()
-            self._graphs = CudaGraphs(min(max_running, tokens), tokens)
+            self._graphs = CudaGraphs(settings.max_decoding, tokens)
             self._capture(self._graphs, tokens)
             log.info("kernels and graphs built", seconds=round(time.perf_counter() - started, 1))
 

@@ -54,7 +54,7 @@ class Scheduler:
         images: ImageLimits | None = None,
     ) -> None:
         self._settings, self._max_context = settings, budget.max_context
-        self._max_running = min(settings.max_running, settings.max_step_tokens)
+        self._max_running = settings.max_decoding
         dp_ranks = settings.tensor_parallel if settings.data_parallel_attention else 1
         self.adapters = AdapterCache(budget.adapter_bytes)
         self._outbox = Outbox()

@@ -23,7 +23,7 @@ class Drafter:
         self.wants_drafts = False  # whether the next step should have drafts
         self.drafts: dict[int, list[int]] = {}  # for that step, by id
         self._most = settings.speculate
-        self._rows = min(settings.max_running, settings.max_step_tokens)
+        self._rows = settings.max_decoding
         self._step_rows = STEP_ROWS[settings.device]
         self._stall = STALL if overlap else 0.0
         self._proposers: dict[int, NgramProposer] = {}

@@ -14,7 +14,7 @@ def check_support(settings: EngineSettings, config: ModelConfig) -> None:
     check_batch_invariant(settings, config)
     _check_context(settings, config)
     _check_state(settings, config)
-    if settings.speculate >= min(settings.max_running, settings.max_step_tokens):
+    if settings.speculate >= settings.max_decoding:
         raise ModelRejected(
             f"--speculate {settings.speculate} needs {settings.speculate + 1} rows of a step for one sequence. "
             "Raise --max-running and --max-step-tokens to that, or more."

@@ -20,8 +20,7 @@ from loramux.app.registry.store.staging import StagedUpload
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.loader.download import fetch_model
-from loramux.base_model.loader.names import decoder_name
-from loramux.base_model.loader.tensor_files import INDEX
+from loramux.base_model.loader.names import INDEX, decoder_name
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.peft.reader import compared_modules
 from loramux.lora.peft.saved import open_adapter
