@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
-import structlog
 from cachetools import LRUCache, cachedmethod
 
 from loramux.app.common.errors import Problem
@@ -17,8 +16,6 @@ from loramux.app.tokenizer.model_tokenizer import ModelTokenizer, temporary_file
 from loramux.app.tokenizer.own_tokenizer import BaseTokenizer, OwnTokenizer, load_own_tokenizer
 from loramux.app.tokenizer.sandbox import Sandbox
 from loramux.app.tokenizer.tokenizer_files import tokenizer_files
-
-log = structlog.get_logger()
 
 KEPT_ADAPTERS = 32  # adapters with equal files share one, and those with equal tokenizer files share a tokenizer
 
@@ -67,15 +64,15 @@ class TokenizerGroup:
                 f"The adapter's own text files are unusable: {error}. Save them again or remove them, and register it "
                 "again.",
             ) from None
-        if own.defaults.unsupported:  # registering refuses them, but an earlier release did not
-            log.warning("Generation settings are ignored", settings=own.defaults.unsupported)
         return own
 
     def load(self, files: dict[str, bytes], sandbox: Sandbox, has_template: bool = False) -> ModelTokenizer:
         """What the files leave out is the base's. Raises ValueError or Problem."""
         pipeline = tokenizer_files(files)
         own, settings = self._load_own(pipeline, sandbox) if pipeline else (None, self.base.settings)
-        return AdapterTokenizer(self.base, files, has_template, own, settings, sandbox)
+        tokenizer = AdapterTokenizer(self.base, files, has_template, own, settings, sandbox)
+        tokenizer.defaults.check()
+        return tokenizer
 
     @cachedmethod(lambda s: s._tokenizers, lambda _, files, sandbox: digest_contents(files), lambda s: s._lock)
     def _load_own(self, files: dict[str, bytes], sandbox: Sandbox) -> tuple[OwnTokenizer | None, TokenizerSettings]:

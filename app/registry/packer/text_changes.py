@@ -99,7 +99,6 @@ class TextComparer:
             own = self._tokenizers.load({name: files[name] for name in files.keys() - own_files.keys()}, sandbox)
         else:
             own = self._tokenizers.load(files, sandbox)
-        own.defaults.check()
 
         kept: set[str] = set()
         if template is not None and template != base.saved_template:

@@ -143,6 +143,13 @@ def test_an_own_tokenizer_in_a_sandbox_encodes_and_decodes_as_transformers(model
         assert own.backend.decode(ids, special) == tokenizer.decode(ids, skip_special_tokens=special)
 
 
+def test_stored_files_with_a_setting_that_is_not_obeyed_are_refused_by_name(model_folder, sandbox):
+    files = {"generation_config.json": b'{"temperature": 0.5, "num_beams": 4}'}
+    with pytest.raises(Problem, match=r"cannot be obeyed.*num_beams") as caught:
+        asyncio.run(TokenizerGroup(model_folder, None).of_adapter("key", files, False, sandbox))
+    assert (status_of(caught.value), caught.value.code) == (422, "adapter_refused")
+
+
 def test_a_failure_of_the_servers_disk_is_a_503_and_is_not_kept(model_folder, tmp_path, monkeypatch, sandbox):
     tokenizers, files = TokenizerGroup(model_folder, None), {"tokenizer_config.json": b'{"chat_template": "own"}'}
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
