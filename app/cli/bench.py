@@ -30,6 +30,12 @@ def bench(
     requests: Annotated[int | None, typer.Option(help="In each run.", min=1, show_default="4 a client")] = None,
     prompt_tokens: Annotated[int, typer.Option(help="The mean. Prompts are random tokens.", min=1)] = 128,
     output_tokens: Annotated[int, typer.Option(help="The mean.", min=1)] = 64,
+    system_tokens: Annotated[int, typer.Option(help="A further prefix, which an adapter's prompts share.", min=0)] = 0,
+    group: Annotated[int, typer.Option(help="So many requests in a row have one prompt and adapter.", min=1)] = 1,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.", min=0)] = 0,
+    top_p: Annotated[float | None, typer.Option(show_default="the model's")] = None,
+    top_k: Annotated[int | None, typer.Option(show_default="the model's")] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(show_default="the model's")] = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the results, to a .png, .svg or .pdf file.")] = None,
     as_json: AsJson = False,
     url: Url = DEFAULT_URL,
@@ -39,8 +45,13 @@ def bench(
     """Measure a running server's throughput and latency: on the base, one adapter, all in turn, and a Zipf mix."""
     if unknown := set(mix or []) - set(MIXES):
         raise typer.BadParameter(f"{unknown.pop()!r} is not one of {', '.join(MIXES)}.", param_hint="--mix")
+    if not temperature and (top_p, top_k) != (None, None):
+        raise typer.BadParameter("--top-p and --top-k need one above 0.", param_hint="--temperature")
     if plot:
         check_plot(plot)
+    given = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "repetition_penalty": repetition_penalty}
+    sampling = {name: value for name, value in given.items() if value is not None}
+    traffic = Workload(prompt=prompt_tokens, output=output_tokens, system=system_tokens, group=group, sampling=sampling)
     key, results = admin_key or api_key, []
     with connect(url, key) as client:
         status = client.call("GET", "/status")
@@ -51,11 +62,11 @@ def bench(
             if not adapters:
                 detail = "The server has no adapters. Register some with `loramux adapters add`, or use --mix base."
                 raise Problem("no_adapters", detail)
-        if (longest := round(1.5 * prompt_tokens) + round(1.5 * output_tokens)) > status["max_context"]:
+        if (longest := system_tokens + round(1.5 * prompt_tokens) + round(1.5 * output_tokens)) > status["max_context"]:
             detail = f"Requests of up to {longest} tokens do not fit the context of {status['max_context']}."
-            raise Problem("prompt_too_long", f"{detail} Lower --prompt-tokens or --output-tokens.")
+            raise Problem("prompt_too_long", f"{detail} Lower --prompt-tokens, --system-tokens or --output-tokens.")
         vocabulary = range(status["vocab_size"] // 2)  # an adapter resized to its tokenizer lacks the last ids
-        workload = Workload(adapters or [None], prompt=prompt_tokens, output=output_tokens, vocabulary=vocabulary)
+        workload = replace(traffic, adapters=adapters or [None], vocabulary=vocabulary)
         streaming = Client(client.http.base_url, key)
         for count in clients or [16]:
             for name in mixes:
@@ -63,14 +74,14 @@ def bench(
                 sized = replace(workload, clients=count, requests=requests or 4 * count)
                 results.append(measure(streaming, sized, name))
     if as_json:
-        lengths = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens}
-        print_json({"model": status["model"], **lengths, "results": results})
+        lengths = {"prompt_tokens": prompt_tokens, "output_tokens": output_tokens, "system_tokens": system_tokens}
+        print_json({"model": status["model"], **lengths, "group": group, "sampling": sampling, "results": results})
     else:
         console().print(tabulate(results, status["model"]))
     if plot:
         from loramux.app.cli.bench_plot import draw
 
-        draw(results, f"{status['model']}: {prompt_tokens} tokens in, {output_tokens} out", plot)
+        draw(results, f"{status['model']}: {system_tokens + prompt_tokens} tokens in, {output_tokens} out", plot)
 
 
 def check_plot(path: Path) -> None:

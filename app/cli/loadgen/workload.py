@@ -33,7 +33,7 @@ class Workload:
     sampling: Mapping[str, object] = field(default_factory=dict)  # greedy, unless this has a temperature
     logprobs: bool = False  # of the output. Such a reply is not streamed
     system: int = 0  # further tokens at the start, which all prompts of one adapter share
-    group: int = 1  # so many requests in a row have one prompt
+    group: int = 1  # so many requests in a row have one prompt and one adapter
     long_every: int = 0  # once every client has started, one request in so many has a long prompt
     long_prompt: int = 24_000
     turns: int = 1  # a client sends each prompt so many times, longer each time
@@ -48,10 +48,10 @@ class Workload:
         for n in range(self.requests):
             prompt, output = (max(1, round(mean * shape.uniform(0.5, 1.5))) for mean in (self.prompt, self.output))
             popular = shape.choices(self.adapters, cum_weights=odds)[0]
-            adapter = popular if self.zipf else self.adapters[n % len(self.adapters)]
             if self.long_every and n >= self.clients and n % self.long_every == 0:
                 prompt = self.long_prompt
             if n % self.group == 0:
+                adapter = popular if self.zipf else self.adapters[n // self.group % len(self.adapters)]
                 ids = systems[adapter] + tokens.choices(self.vocabulary, k=prompt)
             first = Request(ids, None if self.base else adapter, output, self.sampling, self.logprobs)
             conversations.append([self._turn(first, turn) for turn in range(self.turns)])

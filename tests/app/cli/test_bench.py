@@ -8,7 +8,7 @@ from loramux.app.cli.loadgen import measure
 from loramux.app.cli.loadgen.driver import Percentiles, drive, percentiles
 from loramux.app.cli.loadgen.workload import Workload
 from loramux.app.cli.main import app
-from tests.support.server.serving import ADMIN_KEY
+from tests.support.server.serving import ADMIN_KEY, scrape
 
 
 def bench(server, *arguments):
@@ -53,3 +53,18 @@ def test_prompts_fit_an_adapter_whose_vocabulary_was_cut_to_its_tokenizer(server
     assert bench(server, "a", "--mix", "one").exit_code == 0
     highest = max(max(reply.request.ids) for reply in runs[-1].replies)
     assert highest / server.http.get("/status").json()["vocab_size"] < 0.9
+
+
+def test_prompts_share_prefixes_come_in_groups_and_are_sampled(server, monkeypatch):
+    runs, before = [], scrape(server)("loramux_cached_tokens_total")
+    monkeypatch.setattr(measure, "drive", lambda *arguments: runs.append(drive(*arguments)) or runs[-1])
+    traffic = "--system-tokens", 32, "--group", 2, "--temperature", 0.7, "--top-p", 0.9, "--repetition-penalty", 1.1
+    result = bench(server, "a", "b", "--mix", "uniform", "--clients", 1, "--requests", 8, *traffic)
+    assert result.exit_code == 0, result.output
+    sent = [reply.request for reply in runs[-1].replies]
+    assert [request.adapter for request in sent] == [*"aabbaabb"]
+    assert (len({tuple(each.ids) for each in sent}), len({tuple(each.ids[:32]) for each in sent})) == (4, 2)
+    assert sent[0].sampling == {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
+    assert scrape(server)("loramux_cached_tokens_total") - before >= 6 * 32
+    assert "--system-tokens" in bench(server, "--system-tokens", 1000).stderr
+    assert bench(server, "--top-p", 0.9).exit_code == 2
