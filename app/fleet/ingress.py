@@ -11,13 +11,13 @@ from litestar.connection import ASGIConnection
 
 from loramux.app.api.auth.access import Access
 from loramux.app.api.http.body import client_timeout
-from loramux.app.api.http.errors import details, headers_of, status_of
+from loramux.app.api.http.errors import headers_of, media_type_of, status_of
+from loramux.app.api.protocols.declared import DeclaredRoutes
 from loramux.app.api.serving.buffers import Buffers
 from loramux.app.api.serving.service import SHUTTING_DOWN
 from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import as_problem
-from loramux.app.fleet.naming import ADMIN, named_ids
 from loramux.app.fleet.relay import NotTaken, ProxyExchange
 from loramux.app.fleet.replicas import Replicas, no_replica
 from loramux.app.fleet.totals import total_metrics, total_status
@@ -36,7 +36,7 @@ class Ingress:
 
     def __init__(self, settings: Settings, replicas: Replicas, session: aiohttp.ClientSession) -> None:
         self._settings, self._replicas, self._session = settings, replicas, session
-        self._access = Access(settings)
+        self._access, self._routes = Access(settings), DeclaredRoutes(settings)
         self.buffers = Buffers(settings)
         self.stopping = False
         self.open = 0
@@ -50,9 +50,10 @@ class Ingress:
             if problem.code in ("replica_lost", "no_replica"):
                 log.warning("A request failed at the ingress", outcome=problem.code)
             if not exchange.answered:  # otherwise the connection closes in mid-reply, which every client notices
-                headers = {"Content-Type": "application/problem+json"} | headers_of(problem)
+                body = self._routes.error_shape(scope["method"], scope["path"])(problem)
+                headers = {"Content-Type": media_type_of(body)} | headers_of(problem)
                 encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-                await exchange.answer(status_of(problem), encoded, msgspec.json.encode(details(problem)))
+                await exchange.answer(status_of(problem), encoded, msgspec.json.encode(body))
         finally:
             self.open -= 1
 
@@ -94,11 +95,11 @@ class Ingress:
             taken += size
 
         held.callback(lambda: self.buffers.give(caller, taken))
-        is_upload = exchange.is_multipart and scope["path"].startswith(ADMIN)  # its id is in the path
+        is_upload = exchange.is_multipart and self._routes.takes_uploads(scope["method"], scope["path"])
         if exchange.declared <= settings.max_body_bytes and not is_upload:
             async with client_timeout(settings, "The body"):
                 await exchange.read_ahead(settings.max_body_bytes, hold)
-        ids = named_ids(scope["path"], exchange.body, settings.served_model_name, settings.max_mixed_adapters)
+        ids = self._routes.adapter_ids(scope["method"], scope["path"], exchange.body)
         return "+".join(filter(caller.sees, ids)) or None
 
     async def _total(self, exchange: ProxyExchange, path: str) -> None:

@@ -152,9 +152,13 @@ def answer_error(request: Request[Any, Any, Any], error: Exception) -> Response[
     return Response(
         body,
         status_code=status_of(problem),
-        media_type="application/problem+json" if isinstance(body, ProblemDetails) else "application/json",
+        media_type=media_type_of(body),
         headers=headers_of(problem) | headers,
     )
+
+
+def media_type_of(error_body: object) -> str:
+    return "application/problem+json" if isinstance(error_body, ProblemDetails) else "application/json"
 
 
 def headers_of(problem: Problem) -> dict[str, str]:

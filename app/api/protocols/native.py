@@ -1,12 +1,13 @@
 """loramux's own POST /generate."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from loramux.app.api.http.errors import details
 from loramux.app.api.http.writer import ReplyWriter, encode
 from loramux.app.api.protocols.shared.conversation import Messages, image_urls, template_messages
+from loramux.app.api.protocols.shared.target import Target, User, target_of
 from loramux.app.api.protocols.shared.tokens import likeliest, token_text
 from loramux.app.api.serving.choice import Choice, Prompt
 from loramux.app.api.serving.generation import Generation
@@ -24,12 +25,23 @@ class WeightedAdapter(Struct, forbid_unknown_fields=True):
 class GenerateBody(Options, kw_only=True):
     """Give exactly one of `prompt`, `messages` and `input_ids`."""
 
+    TARGET_FIELDS: ClassVar = ("adapter_id", "adapters", "user")
+
     prompt: str | None = None
     messages: Messages | None = None
     input_ids: list[int] | None = None
     adapter_id: str | None = None
     adapters: Annotated[list[WeightedAdapter], Meta(min_length=1)] | None = None
+    user: User = None
     stream: bool | None = None
+
+    def target(self, base: str) -> Target:
+        target = target_of(self.adapter_id, self.user)
+        if self.adapters:
+            if self.adapter_id is not None:
+                raise invalid("Give `adapter_id` or `adapters`, not both.")
+            target["adapters"] = [(adapter.id, adapter.weight) for adapter in self.adapters]
+        return target
 
 
 class AdapterVersion(Struct):
@@ -77,12 +89,7 @@ def translate(body: GenerateBody, settings: Settings) -> GenerationRequest:
     inputs = [given for given in (body.prompt, chat, body.input_ids) if given is not None]
     if len(inputs) != 1:
         raise invalid(f"Give exactly one of `prompt`, `messages` and `input_ids`. This request has {len(inputs)}.")
-    adapters = [(adapter.id, adapter.weight) for adapter in body.adapters or []]
-    if body.adapter_id is not None:
-        if adapters:
-            raise invalid("Give `adapter_id` or `adapters`, not both.")
-        adapters = [(body.adapter_id, 1.0)]
-    return GenerationRequest(input=inputs[0], adapters=adapters, options=body)
+    return GenerationRequest(input=inputs[0], **body.target(settings.served_model_name), options=body)
 
 
 class NativeWriter(ReplyWriter):

@@ -8,21 +8,20 @@ from loramux.app.api.http.body import AnyRequest, read_json
 from loramux.app.api.http.errors import errors_as, status_of
 from loramux.app.api.http.schema import documented
 from loramux.app.api.protocols.shared.fields import Ignored
+from loramux.app.api.protocols.shared.target import LoraName
 from loramux.app.api.serving.service import Service
 from loramux.app.common.errors import Problem
 
 TYPES = {400: "InvalidUserInput", 404: "NotFoundError"}
 
 
-class VLLMLoadBody(Struct, forbid_unknown_fields=True):
-    lora_name: str
+class VLLMLoadBody(LoraName):
     lora_path: str
     load_inplace: Ignored = None  # it always is
     is_3d_lora_weight: Ignored = None  # the files say
 
 
-class VLLMUnloadBody(Struct, forbid_unknown_fields=True):
-    lora_name: str
+class VLLMUnloadBody(LoraName):
     lora_int_id: Ignored = None
     lora_path: Ignored = None  # callers often send the body that they loaded with
 

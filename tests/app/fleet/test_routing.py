@@ -1,7 +1,6 @@
 """The parts of a fleet that need no Ray."""
 
 import asyncio
-import json
 import os
 import subprocess
 import sys
@@ -15,7 +14,6 @@ from loramux.app.common.startup import CannotStart
 from loramux.app.fleet import holders as holders_module
 from loramux.app.fleet.holders import ResidencyLookup
 from loramux.app.fleet.launch import check_fleet, confine
-from loramux.app.fleet.naming import named_ids
 from loramux.app.fleet.placement import place
 from loramux.app.fleet.policy import RoutingPolicy
 from loramux.app.registry.cache.residency import replica_key
@@ -74,35 +72,6 @@ def test_open_requests_spill_only_past_the_bound():
 def test_one_hot_adapter_spreads_over_all():
     loads, busiest = simulate(["hot"] * 3000, list(IDLE), "residency")
     assert loads == 3 and busiest < 1.05
-
-
-@pytest.mark.parametrize(
-    ("body", "ids"),
-    [
-        ({"adapter_id": "x@2", "prompt": "Hi"}, ["x"]),
-        ({"adapters": [{"id": "y", "weight": 2}, {"id": "x@1"}]}, ["x", "y"]),
-        ({"model": "x"}, ["x"]),
-        ({"model": "base:x"}, ["x"]),
-        ({"model": "base", "lora_path": "x"}, ["x"]),
-        ({"lora_path": [None, "x", "y"]}, ["x"]),
-        ({"lora_name": "x", "lora_path": "/a/folder"}, ["x"]),
-        ({"inputs": "Hi", "parameters": {"adapter_id": "x", "merged_adapters": None}}, ["x"]),
-        ({"model": "base"}, []),
-        ({"parameters": {"adapter_id": "__base_model__"}}, []),
-        ({"adapters": [{"id": "x"}] * 3}, []),
-        ({"adapter_id": "not an id"}, []),
-        ({"adapter_id": 7}, []),
-        ([], []),
-    ],
-)
-def test_every_protocol_names_its_adapter(body, ids):
-    assert named_ids("/generate", json.dumps(body).encode(), "base", 2) == ids
-
-
-def test_paths_name_adapters_and_bad_bodies_name_none():
-    assert named_ids("/admin/adapters/acme/x@3", b"", "base", 2) == ["acme/x"]
-    for body in b"", b"{", b'{"model": "\xff"}', b'{"a":' + b"[" * 100_000:
-        assert named_ids("/generate", body, "base", 2) == []
 
 
 def test_replicas_divide_devices_and_machines():

@@ -133,7 +133,7 @@ def translate(body: ChatBody, settings: Settings) -> GenerationRequest:
         check_echo(chat.messages[-1]["content"], body.n, settings)
     return GenerationRequest(
         input=chat,
-        adapters=body.adapters(settings.served_model_name),
+        **body.target(settings.served_model_name),
         options=options,
         default_new_tokens=UNTIL_FULL,
         samples_by_default=True,

@@ -67,7 +67,7 @@ def translate(body: EmbeddingBody, settings: Settings) -> list[GenerationRequest
     return [
         GenerationRequest(
             input=text,
-            adapters=body.adapters(settings.served_model_name),
+            **body.target(settings.served_model_name),
             options=Options(cache_salt=body.cache_salt),
             add_special_tokens=body.add_special_tokens is not False,
             pooling=pooling,

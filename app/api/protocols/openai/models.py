@@ -1,12 +1,13 @@
 """Model names: the base's, an adapter's id, or both with a colon between."""
 
 import time
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
 from loramux.app.api.http.errors import status_of
 from loramux.app.api.protocols.shared.fields import Ignored
+from loramux.app.api.protocols.shared.target import Target, User, target_of
 from loramux.app.api.serving.service import Service
 from loramux.app.common.errors import Problem, invalid
 from loramux.app.registry.views import AdapterRecord
@@ -19,13 +20,15 @@ PLACEHOLDERS = ("tgi", "dummy")  # TGI reads no `model`, so its users send the f
 class Named(Struct, kw_only=True, forbid_unknown_fields=True):
     """A body that names a model."""
 
+    TARGET_FIELDS: ClassVar = ("model", "lora_path", "user")
+
     model: str | None = None
     lora_path: str | None = None  # SGLang's other way to name an adapter
-    user: Ignored = None
+    user: User = None
     adapter_source: Ignored = None  # LoRAX's two
     api_token: Ignored = None
 
-    def adapters(self, base: str) -> list[tuple[str, float]]:
+    def target(self, base: str) -> Target:
         named = adapter_of(self.model, base)
         if self.lora_path is not None:
             if named not in (None, self.lora_path):
@@ -33,7 +36,10 @@ class Named(Struct, kw_only=True, forbid_unknown_fields=True):
                     f"`model` and `lora_path` name different adapters. Beside `lora_path`, send {base!r} or no `model`."
                 )
             named = self.lora_path
-        return [] if named is None else [(named, 1.0)]
+        return target_of(named, self.user)
+
+    def adapters(self, base: str) -> list[tuple[str, float]]:
+        return self.target(base)["adapters"]
 
 
 def adapter_of(model: str | None, base: str) -> str | None:

@@ -1,6 +1,6 @@
 """The requests of SGLang's /generate and /encode."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -17,6 +17,7 @@ from loramux.app.api.protocols.shared.fields import (
     options_of,
     refuse_unsupported,
 )
+from loramux.app.api.protocols.shared.target import Target, target_of
 from loramux.app.api.serving import request as fields
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import GenerationRequest, Options
@@ -55,6 +56,8 @@ class SGLangSamplingParams(Struct, forbid_unknown_fields=True):
 
 
 class SGLangInput(Struct, forbid_unknown_fields=True):
+    TARGET_FIELDS: ClassVar = ("lora_path",)
+
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     lora_path: str | list[str | None] | None = None
@@ -75,6 +78,11 @@ class SGLangInput(Struct, forbid_unknown_fields=True):
     def batched(self) -> bool:
         return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
 
+    def target(self, base: str) -> Target:
+        """Of a batch, the first adapter."""
+        named = self.lora_path
+        return target_of(next(filter(None, named), None) if isinstance(named, list) else named)
+
     def prompts(self, settings: Settings) -> list[tuple[str | list[int], list[tuple[str, float]]]]:
         """Each with its adapters."""
         refuse_unsupported(self)
@@ -85,7 +93,7 @@ class SGLangInput(Struct, forbid_unknown_fields=True):
         if isinstance(self.rid, list) and len(self.rid) != len(inputs):
             raise invalid(f"`rid` has {len(self.rid)} items for {len(inputs)} prompts. Send one for each.")
         names: list[str | None] = each(self.lora_path, len(inputs), "lora_path")
-        return [(input, [] if name is None else [(name, 1.0)]) for input, name in zip(inputs, names, strict=True)]
+        return [(input, target_of(name)["adapters"]) for input, name in zip(inputs, names, strict=True)]
 
     def reply_ids(self, generation: Generation) -> list[str]:
         choices = generation.choices

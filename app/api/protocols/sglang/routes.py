@@ -14,6 +14,7 @@ from loramux.app.api.http.schema import documented
 from loramux.app.api.protocols.sglang.bodies import SGLangInput, read_generate, translate
 from loramux.app.api.protocols.sglang.errors import error_body
 from loramux.app.api.protocols.sglang.writer import SGLangWriter
+from loramux.app.api.protocols.shared.target import LoraName
 from loramux.app.api.serving.adapters import Adapters
 from loramux.app.api.serving.pooling import PoolingParams
 from loramux.app.api.serving.request import GenerationRequest, Options
@@ -24,15 +25,13 @@ from loramux.app.registry.views import AdapterRecord
 LISTED = 100  # `loaded_adapters` names this many at most, so that loading costs the same with thousands
 
 
-class LoadBody(Struct, forbid_unknown_fields=True):
-    lora_name: str
+class LoadBody(LoraName):
     lora_path: str
     pinned: bool | None = None
     lora_id: None = None
 
 
-class UnloadBody(Struct, forbid_unknown_fields=True):
-    lora_name: str
+class UnloadBody(LoraName):
     lora_id: None = None
 
 

@@ -1,12 +1,13 @@
 """The requests, which are `inputs` and `parameters`."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
 from loramux.app.api.limits import check_echo
 from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Ignored, Unsupported, options_of, refuse_unsupported
 from loramux.app.api.protocols.shared.response_format import ResponseFormat
+from loramux.app.api.protocols.shared.target import Target, target_of
 from loramux.app.api.serving import request as fields
 from loramux.app.api.serving.pooling import PoolingParams
 from loramux.app.api.serving.request import GenerationRequest, Options
@@ -21,10 +22,15 @@ Inputs = Annotated[str, Meta(min_length=1)]
 
 
 class AdapterParameters(Struct, forbid_unknown_fields=True):
+    TARGET_FIELDS: ClassVar = ("adapter_id",)
+
     adapter_id: str | None = None
     adapter_source: Ignored = None  # an id is looked up in the store, and then under --adapter-fallback
     api_token: Ignored = None
     merged_adapters: Unsupported = None
+
+    def target(self, base: str) -> Target:
+        return target_of(None if self.adapter_id in ("", base, "__base_model__") else self.adapter_id)
 
     def adapters(self, base: str) -> list[tuple[str, float]]:
         if self.merged_adapters is not None:
@@ -33,8 +39,7 @@ class AdapterParameters(Struct, forbid_unknown_fields=True):
                 "does. For the weighted sum of the updates, send `prompt` and `adapters` to POST /generate. For "
                 "another merge, make it with PEFT's `add_weighted_adapter` and register the result."
             )
-        id = self.adapter_id
-        return [(id, 1.0)] if id and id not in (base, "__base_model__") else []
+        return self.target(base)["adapters"]
 
 
 class Parameters(AdapterParameters):
@@ -75,15 +80,22 @@ class Parameters(AdapterParameters):
         return format.constraint("grammar" if self.grammar else "response_format", settings) if format else Constraint()
 
 
-class TGIBody(Struct, forbid_unknown_fields=True):
+class TGIInput(Struct, forbid_unknown_fields=True):
+    TARGET_FIELDS: ClassVar = ("parameters",)
+
     inputs: Inputs
+    parameters: AdapterParameters | None = None
+
+    def target(self, base: str) -> Target:
+        return (self.parameters or AdapterParameters()).target(base)
+
+
+class TGIBody(TGIInput):
     parameters: Parameters | None = None
     stream: bool | None = None
 
 
-class EmbedBody(Struct, forbid_unknown_fields=True):
-    inputs: Inputs
-    parameters: AdapterParameters | None = None
+class EmbedBody(TGIInput):
     stream: Unsupported = False
 
 
