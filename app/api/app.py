@@ -6,7 +6,7 @@ from litestar import Litestar
 from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 
-from loramux.app.api.auth.access import NOBODY, OPEN, Access
+from loramux.app.api.auth.access import NOBODY, OPEN
 from loramux.app.api.http.access_log import AccessLog
 from loramux.app.api.http.errors import answer_error
 from loramux.app.api.http.schema import openapi_config
@@ -19,7 +19,7 @@ from loramux.app.console.routes import console_routes
 
 
 def create_app(service: Service) -> AccessLog:
-    keys, usage = Access(service.settings), UsageMetrics(service.settings.max_adapter_labels, service.registry.has_seen)
+    keys, usage = service.access, UsageMetrics(service.settings.max_adapter_labels, service.registry.has_seen)
 
     async def guard(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
         access, context = handler.opt.get("access"), current_context.get()

@@ -66,6 +66,7 @@ class Parent(Channel[In, Out]):
     def __init__(self, arguments: Any, receives: Any, before_exit: Callable[[Any], None] | None = None) -> None:
         """`arguments` is the type of those that the parent gave. `before_exit` is called with them."""
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it may write to the terminal, though not in the foreground
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # that is for the first process, which reads its keys again
         connection = socket.socket(fileno=int(sys.argv[-1]))
         connection.set_inheritable(False)
         super().__init__(connection, arguments)

@@ -16,6 +16,7 @@ from loramux.app.api.protocols.declared import DeclaredRoutes
 from loramux.app.api.serving.buffers import Buffers
 from loramux.app.api.serving.service import SHUTTING_DOWN
 from loramux.app.common.errors import Problem
+from loramux.app.common.keys import Key
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import as_problem
 from loramux.app.fleet.relay import NotTaken, ProxyExchange
@@ -56,6 +57,10 @@ class Ingress:
                 await exchange.answer(status_of(problem), encoded, msgspec.json.encode(body))
         finally:
             self.open -= 1
+
+    async def replace_keys(self, keys: dict[str, Key]) -> None:
+        await self._replicas.replace_keys(keys)
+        self._access.replace_keys(keys)
 
     async def _serve(self, exchange: ProxyExchange) -> None:
         method, path = exchange.scope["method"], exchange.scope["path"].rstrip("/")

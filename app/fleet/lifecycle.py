@@ -15,6 +15,7 @@ from loramux.app.fleet.ingress import Ingress
 from loramux.app.fleet.relay import open_session
 from loramux.app.fleet.replicas import Replicas
 from loramux.app.registry.cache.residency import connect
+from loramux.app.server.hangup import reloader
 from loramux.app.server.hooks import OnReady
 from loramux.app.server.http_server import HttpServer, listen, local_url
 
@@ -63,5 +64,5 @@ async def serve(
         if not settings.redis_url:
             log.info("Without --redis-url, requests are routed by a hash of their adapter")
         threading.Thread(target=deploy, daemon=True).start()  # it cannot be cancelled, and must not delay an exit
-        await server.serve_on(listener, end_requests())
+        await server.serve_on(listener, end_requests(), reloader.follow(ingress.replace_keys))
     return failure

@@ -1,5 +1,6 @@
 """One replica's server, as a child process of its Ray actor."""
 
+import asyncio
 from typing import Any
 
 import structlog
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from loramux.app.common.child_process import Parent
 from loramux.app.common.hardware import choose_device
-from loramux.app.common.keys import has_admin
+from loramux.app.common.keys import Key, has_admin
 from loramux.app.common.settings import Settings
 from loramux.app.common.startup import CannotStart, keep_torch_out
 from loramux.app.engine.client import ENGINE_COMMAND
@@ -32,11 +33,12 @@ Report = Facts | str  # the facts once the server is ready, and the cause when i
 class Member:
     """The hooks that make a server a member of a fleet."""
 
-    def __init__(self, actor: Parent[None, Report]) -> None:
+    def __init__(self, actor: Parent[dict[str, Key], Report]) -> None:
         self._actor = actor
 
     def wrap(self, app: Any, service: Any) -> Any:
         self._registry = service.registry
+        self._listening = asyncio.create_task(self._actor.listen(service.replace_keys))
 
         async def front(scope: Any, receive: Any, send: Any) -> None:
             await (turn_away(send) if service.stopping or service.engine.failure else app(scope, receive, send))
@@ -53,7 +55,7 @@ async def turn_away(send: Any) -> None:
 
 
 def main() -> None:
-    actor: Parent[None, Report] = Parent(ReplicaConfig, None)
+    actor: Parent[dict[str, Key], Report] = Parent(ReplicaConfig, dict[str, Key])
     config, member = actor.arguments, Member(actor)
     keep_torch_out()
     from loramux.base_model.config import ModelRejected

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -14,14 +15,17 @@ from ray.serve._private import replica as ray_replica
 from ray.serve.schema import ApplicationStatus
 
 from loramux.app.common.child_process import Child, python_module
+from loramux.app.common.keys import Key
 from loramux.app.common.logs import FORMAT, configure_logging
 from loramux.app.fleet.member import Facts, ReplicaConfig, Report
+from loramux.app.fleet.shared_keys import SharedKeys
 from loramux.app.fleet.shared_log import LOG_SOCKET, borrow_stderr
 from loramux.app.registry.cache.host_tier import default_budget
 
 log = structlog.get_logger()
 
 MARK = "\x1f"  # around the cause of a failed start, which Ray hands on inside a traceback
+KEYS_POLL = 1.0  # seconds between looks at the keys, for a replica that missed the word of their change
 
 
 class Replica:
@@ -33,18 +37,21 @@ class Replica:
         os.environ[FORMAT] = config.settings.log_format
         configure_logging()
         budget = config.settings.host_adapter_memory or default_budget() // neighbours >> 21 << 21
-        config.settings = replace(config.settings, host=address, host_adapter_memory=budget)
+        self._shared_keys, self._reading_keys = SharedKeys(serve.get_replica_context().app_name), asyncio.Lock()
+        self._keys = await asyncio.to_thread(self._shared_keys.read)
+        config.settings = replace(config.settings, host=address, host_adapter_memory=budget, keys=self._keys)
         if await asyncio.to_thread(is_replacement):  # the ids of --adapter may have been changed or deleted since
             config.settings = replace(config.settings, adapters=())
         threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // neighbours))}
         self._stopping = False
-        self._server: Child[Report, None] = Child(
+        self._server: Child[Report, dict[str, Key]] = Child(
             python_module("loramux.app.fleet.member"),
             config,
             Report,
             environment=threads | environment,
             stderr=borrow_stderr(os.environ[LOG_SOCKET]) if LOG_SOCKET in os.environ else None,
         )
+        self._keys_watcher = asyncio.create_task(self._poll_keys())
         if isinstance(report := await asyncio.to_thread(self._next_report), str):
             raise RuntimeError(f"{MARK}{report}{MARK}")
         self._facts = report
@@ -62,6 +69,19 @@ class Replica:
         if not self._stopping:
             log.error("A replica has ended, and will be replaced", replica=self._facts["name"], cause=cause)
             os._exit(1)  # Ray acts on an actor's death at once, and on failed health checks only at the third
+
+    async def follow_keys(self) -> None:
+        """Give the server the fleet's keys, if they have changed."""
+        async with self._reading_keys:
+            if (keys := await asyncio.to_thread(self._shared_keys.read)) != self._keys:
+                self._keys = keys
+                self._server.send(keys)
+
+    async def _poll_keys(self) -> None:
+        while True:
+            await asyncio.sleep(KEYS_POLL)
+            with suppress(ray.exceptions.RayError):  # replicas serve on while a cluster's head node restarts
+                await self.follow_keys()
 
     async def check_health(self) -> None:
         """Whether the server answers at all. It watches its engine itself, and exits if that fails."""

@@ -16,10 +16,12 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from loramux.app.common.errors import Problem
+from loramux.app.common.keys import Key
 from loramux.app.common.startup import CannotStart
 from loramux.app.fleet.member import Facts, ReplicaConfig
 from loramux.app.fleet.placement import place
 from loramux.app.fleet.replica import MARK, Replica
+from loramux.app.fleet.shared_keys import SharedKeys
 from loramux.app.server.connections import most_connections
 
 ANSWER = 5.0  # seconds for every replica to answer
@@ -32,6 +34,8 @@ class Replicas:
     def __init__(self, config: ReplicaConfig, environment: dict[str, str]) -> None:
         self._config, self._environment = config, environment
         self._name = f"loramux-{socket.gethostname()}-{config.settings.port}"
+        self._keys = SharedKeys(self._name)
+        self._keys.write(config.settings.keys)
         quieten_ray()
         self._handle: DeploymentHandle[Any] | None = None
 
@@ -72,6 +76,7 @@ class Replicas:
             raise CannotStart(f"A replica cannot start: {cause}") from error
         if len({facts["store"] for facts in handle.broadcast("record_replica_metadata").results()}) > 1:
             raise CannotStart("The replicas see different stores. Name a --store that all their machines share.")
+        handle.broadcast("follow_keys").results()  # they may have changed while the replicas loaded
         self._handle = handle
 
     @property
@@ -93,6 +98,11 @@ class Replicas:
     async def all(self) -> list[Facts]:
         return await self._tell("record_replica_metadata")
 
+    async def replace_keys(self, keys: dict[str, Key]) -> None:
+        """A replica that is starting, or does not answer, finds them itself."""
+        await asyncio.to_thread(self._keys.write, keys)
+        await self._tell("follow_keys")
+
     async def stop(self) -> None:
         await self._tell("stop")
 
@@ -100,6 +110,7 @@ class Replicas:
         """A cluster that we only joined would keep the application."""
         if self._name in serve.status().applications:
             serve.delete(self._name)
+        self._keys.remove()
 
     async def _tell(self, method: str) -> list[Any]:
         """The answers of those that live."""

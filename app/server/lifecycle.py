@@ -14,6 +14,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
 from loramux.app.registry.registry import Registry
+from loramux.app.server.hangup import reloader
 from loramux.app.server.hooks import OnReady, Wrap
 from loramux.app.server.http_server import LAST_WORDS, HttpServer, listen, local_url
 from loramux.app.tokenizer.group import TokenizerGroup
@@ -91,5 +92,5 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
     log.info("A replica listens" if wrap else "Listening", url=url)
     watcher = asyncio.create_task(watch_engine())
     watcher.add_done_callback(lambda _: setattr(server, "should_exit", True))
-    await server.serve_on(listener, watcher, start(), end_requests())
+    await server.serve_on(listener, watcher, start(), end_requests(), reloader.follow(service.replace_keys))
     return failure

@@ -1,16 +1,14 @@
 """Who may call a route. One guard covers the whole app, so a new route needs a key unless it says otherwise."""
 
-import hashlib
 import ipaddress
-import os
 from typing import Any
 from urllib.parse import urlsplit
 
 from litestar.connection import ASGIConnection
 
-from loramux.app.api.auth.callers import Caller, caller_of
+from loramux.app.api.auth.callers import Caller, caller_of, hashed
 from loramux.app.common.errors import Problem
-from loramux.app.common.keys import has_admin
+from loramux.app.common.keys import Key, has_admin
 from loramux.app.common.settings import Settings
 
 OPEN = {"access": "open"}  # values for a route's or a router's `opt`
@@ -23,8 +21,17 @@ class Access:
     """Finds a request's caller by its key, and checks that its role reaches the route."""
 
     def __init__(self, settings: Settings) -> None:
-        self._gateway_metrics, self._has_admin = settings.gateway_metrics, has_admin(settings.keys)
-        self._callers = {hashed(os.fsencode(key.key)): caller_of(name, key) for name, key in settings.keys.items()}
+        self._gateway_metrics = settings.gateway_metrics
+        self.replace_keys(settings.keys)
+
+    def replace_keys(self, keys: dict[str, Key]) -> None:
+        self.by_name = {name: caller_of(name, key) for name, key in keys.items()}
+        self._callers = {caller.digest: caller for caller in self.by_name.values()}
+        self._has_admin = has_admin(keys)
+
+    def has_revoked(self, caller: Caller) -> bool:
+        """Whether the key that it was identified by is no longer one of the server's."""
+        return bool(caller.digest) and caller.digest not in self._callers
 
     def identify(self, connection: ASGIConnection[Any, Any, Any, Any], access: str | None) -> Caller:
         headers = connection.headers
@@ -53,11 +60,6 @@ class Access:
         elif access == "metrics" and not (caller is NOBODY or (caller.admin and caller.sees_all)):
             detail = "/metrics needs the operator's admin key, or a metrics key. GET /status has this key's counts."
             raise Problem("forbidden", detail)
-
-
-def hashed(key: bytes) -> bytes:
-    """Looking up a hash takes a time that tells nothing of any key."""
-    return hashlib.sha256(key).digest()
 
 
 def refuse_foreign(host: str, origin: str | None) -> None:

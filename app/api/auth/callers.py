@@ -1,6 +1,8 @@
 """Who sends a request: what a key may use and change, and how much."""
 
-from dataclasses import dataclass
+import hashlib
+import os
+from dataclasses import dataclass, field
 
 from loramux.app.common.keys import Key
 from loramux.app.registry.scope import Scope
@@ -8,7 +10,10 @@ from loramux.app.registry.scope import Scope
 
 @dataclass(frozen=True, eq=False)
 class Caller(Scope):
-    """One for each key. It does not hold the key, so it is safe to log."""
+    """One for each key. It does not hold the key, so it is safe to log.
+
+    Callers of one name are equal, so that what is kept for a key outlasts a change of its value or its limits.
+    """
 
     name: str
     role: str = "generate"
@@ -16,6 +21,13 @@ class Caller(Scope):
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     max_sequences: int | None = None
+    digest: bytes = field(default=b"", repr=False, kw_only=True)  # of its key
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Caller) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     @property
     def admin(self) -> bool:
@@ -40,4 +52,10 @@ def caller_of(name: str, key: Key) -> Caller:
         roots=() if key.roots is None and not sees_all else key.roots,
         pin=sees_all if key.pin is None else key.pin,
         max_store_bytes=key.max_store_bytes,
+        digest=hashed(os.fsencode(key.key)),
     )
+
+
+def hashed(key: bytes) -> bytes:
+    """Looking up a hash takes a time that tells nothing of any key."""
+    return hashlib.sha256(key).digest()

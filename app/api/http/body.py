@@ -47,6 +47,7 @@ async def read_body(request: AnyRequest, settings: Settings) -> bytes:
             message = await request.receive()
             if message["type"] != "http.request":
                 raise Problem("client_gone", "The connection closed before the body ended.")
+            context.check_key()
             size += len(message["body"])
             if size <= limit:
                 context.hold(len(message["body"]))

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from loramux.app.api.auth.access import ADMIN
 from loramux.app.api.http.body import AnyRequest, client_timeout, path_after, read_json
 from loramux.app.api.http.schema import documented
+from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.service import Service
 from loramux.app.common.errors import Problem, invalid
 from loramux.app.common.settings import Settings
@@ -52,6 +53,7 @@ async def _body(request: AnyRequest, settings: Settings) -> AsyncIterator[bytes]
         while True:
             async with client_timeout(settings, "The upload's next bytes"):
                 chunk = await anext(chunks, None)
+            current_context.get().check_key()
             if chunk is None:
                 return
             yield chunk

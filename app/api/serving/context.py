@@ -10,8 +10,10 @@ from loramux.app.api.serving.buffers import Buffers
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import GenerationRequest
+from loramux.app.common.errors import Problem
 
 Tokens = tuple[int, int, int, int]  # of the prompt, of those the cached, generated, and of those the accepted
+REVOKED = "unauthorized", "The key was revoked while this request was open. Send it again with another."
 
 
 @dataclass(eq=False, slots=True)
@@ -22,6 +24,7 @@ class RequestContext:
     buffers: Buffers
     started: float = field(default_factory=time.monotonic)
     caller: Caller = NOBODY  # until the guard has checked its key
+    revoked: bool = False  # that key has gone since
     uses_model: bool = False  # its route generates, embeds or tokenizes
     body_bytes: int = 0  # those that count against --max-buffered-bytes until it ends
     containers: int = 0  # JSON's arrays and objects, in the body and in its strings that hold JSON
@@ -32,6 +35,11 @@ class RequestContext:
     changed: str | None = None  # the adapter that it registers, pins or deletes
     refusal: str | None = None  # the code of the error that it was answered with
     status: int = 0
+
+    def check_key(self) -> None:
+        """After each wait for a client or an adapter, so that a request cannot be held open to outlast its key."""
+        if self.revoked:
+            raise Problem(*REVOKED)
 
     def hold(self, size: int) -> None:
         self.buffers.take(self.caller, size)

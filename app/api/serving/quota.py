@@ -44,9 +44,16 @@ class Ticket:
 class RateLimit:
     """A token bucket. It holds up to a minute's worth, refills steadily, and can be overdrawn."""
 
-    def __init__(self, what: str, per_minute: int | None) -> None:
-        self._what, self._per_minute = what, per_minute or 0
-        self._left, self._at = float(self._per_minute), time.monotonic()
+    def __init__(self, what: str) -> None:
+        self._what, self._per_minute = what, 0
+        self._left = self._at = 0.0
+
+    def set(self, per_minute: int | None) -> None:
+        """What has been spent stays spent, up to a minute's worth of a new limit."""
+        if (limit := per_minute or 0) != self._per_minute:
+            self.spend(0)
+            self._left = max(limit - (self._per_minute - self._left), 0) if limit else 0
+            self._per_minute, self._at = limit, time.monotonic()
 
     def check(self) -> None:
         self.spend(0)
@@ -66,10 +73,14 @@ class Quota:
     """One key's rate limits, and its open requests."""
 
     def __init__(self, caller: Caller) -> None:
-        self._max_sequences = caller.max_sequences
         self._tickets: set[Ticket] = set()
-        self._requests = RateLimit("requests", caller.requests_per_minute)
-        self.tokens = RateLimit("tokens", caller.tokens_per_minute)
+        self._requests, self.tokens = RateLimit("requests"), RateLimit("tokens")
+        self.set_limits(caller)
+
+    def set_limits(self, caller: Caller) -> None:
+        self._max_sequences = caller.max_sequences
+        self._requests.set(caller.requests_per_minute)
+        self.tokens.set(caller.tokens_per_minute)
 
     @property
     def sequences(self) -> int:

@@ -5,17 +5,19 @@ from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 
+from loramux.app.api.auth.access import Access
 from loramux.app.api.auth.callers import Caller
 from loramux.app.api.serving.adapters import Adapters
 from loramux.app.api.serving.admission import Admission, check_limits
 from loramux.app.api.serving.buffers import Buffers
 from loramux.app.api.serving.choice import Prompt
-from loramux.app.api.serving.context import RequestContext, current_context
+from loramux.app.api.serving.context import REVOKED, RequestContext, current_context
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.images import Images
 from loramux.app.api.serving.prompts import Prompts, check_prompt_logprobs
 from loramux.app.api.serving.request import GenerationRequest
 from loramux.app.common.errors import Problem
+from loramux.app.common.keys import Key
 from loramux.app.common.messages import Failure, Grammar
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient, as_problem
@@ -42,6 +44,7 @@ class Service:
         self.registry = registry
         self.tokenizers = tokenizers
         self.stopping = False  # open requests finish, and no others start
+        self.access = Access(settings)
         self.buffers = Buffers(settings)
         self.images = Images(settings, engine)
         self.prompts = Prompts(settings, self.images)
@@ -58,6 +61,19 @@ class Service:
         await self.registry.start()
         ready = await self.engine.ready()
         self.prompts.max_context, self.images.mm_config = ready.max_context, ready.mm_config
+
+    def replace_keys(self, keys: dict[str, Key]) -> None:
+        """All at once, between two requests. A generation goes on if its key's value or its name is still there."""
+        self.access.replace_keys(keys)
+        self.registry.divide_among(keys)
+        for caller in self.access.by_name.values():
+            self.admission.quota(caller).set_limits(caller)
+        for caller in [caller for caller in self._sandboxes if caller.name not in keys]:
+            del self._sandboxes[caller]  # its process ends once it is idle
+        for context in list(self.open_requests):
+            context.revoked = self.access.has_revoked(context.caller)
+            if context.revoked and context.generation and context.caller.name not in keys:
+                context.generation.fail(Problem(*REVOKED))
 
     def check_alive(self) -> None:
         if self.engine.failure:
@@ -90,6 +106,7 @@ class Service:
                 prompt = await self.prompts.prepare(request, *versions[named], len(requests), held)
                 prompts.append(replace(prompt, grammar=grammars.setdefault(prompt.grammar, prompt.grammar)))
             check_prompt_logprobs(prompts)
+            context.check_key()
             context.generation = Generation(prompts, context.caller.tenant, self.engine, held, on_end)
             return context.generation
 

@@ -48,6 +48,14 @@ class Residents:
         assert content
         return f"{content.digest}:{owner}" if (owner := self.owners.of(id)) else content.digest
 
+    def change_owners(self, owners: Owners) -> set[str]:
+        """Returns the ids in memory that have another owner now. Each gives up its entries, and is packed anew."""
+        moved = {id for id in self.by_id if owners.of(id) != self.owners.of(id)}
+        self.owners = owners
+        for id in moved:
+            self.retire(Entry(id=id))
+        return moved
+
     def check_fits(self, size: int) -> None:
         for budget, flag in (self.host.extents.size, "--host-adapter-memory"), (self.device_budget, "--adapter-memory"):
             if budget is not None and aligned(size) > budget:

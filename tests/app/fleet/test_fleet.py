@@ -29,6 +29,7 @@ from tests.support.server.fleets import (
     url_of,
     zipf,
 )
+from tests.support.server.keys import bearer, hang_up, table
 from tests.support.server.registry_rig import variant
 from tests.support.server.services import redis_server
 from tests.support.server.serving import ADMIN_KEY, wait_until
@@ -244,6 +245,18 @@ def test_a_replacement_does_not_undo_changes_to_the_adapters_of_the_command_line
             wait_until(lambda: set(replicas_of(server)) - set(before), 120)  # noqa: B023
             listed = server.http.get("/admin/adapters").json()["adapters"]
             assert {record["id"]: record["version"] for record in listed} == {"kept": 1, "pushed": 2}
+
+
+def test_a_replacement_does_not_bring_old_keys_back(world, tmp_path):
+    (keys := tmp_path / "keys.toml").write_text(table("acme", "old"))
+    with serve_fleet(world.model, 2, "--keys", keys) as server:
+        keys.write_text(table("acme", "new"))
+        hang_up(server)
+        before = replicas_of(server)
+        process_of(before[0]).kill()
+        (replacement,) = wait_until(lambda: set(replicas_of(server)) - set(before), 300)
+        replies = [server.http.get(f"{url_of(replacement)}/status", headers=bearer(key)) for key in ("old", "new")]
+        assert [reply.status_code for reply in replies] == [401, 200]
 
 
 def test_a_replacement_serves_the_same_base_after_its_branch_has_moved(world):
