@@ -61,16 +61,22 @@ def adopt(
     model: Annotated[str, typer.Argument(help="The new base: a folder or a Hugging Face name.")],
     store: Location = None,
     revision: Revision = None,
+    also: Annotated[
+        bool, typer.Option("--also", help="It is the same base, quantized otherwise: keep serving the others too.")
+    ] = False,
 ) -> None:
     """Hand the store to another base, such as a fine-tune of its own. Stop its servers first."""
+    from loramux.app.registry.packer.base_sampler import sample_base
     from loramux.app.registry.store.base_identity import identify_base
-    from loramux.app.registry.store.base_samples import sample_base
-    from loramux.app.registry.store.ownership import adopt_store
+    from loramux.app.registry.store.ownership import add_checkpoint, adopt_store
 
     with _opened(store, model, revision) as (opened, marker):
-        folder = _model_folder(model, revision)
-        asyncio.run(adopt_store(opened.objects, marker, identify_base(folder, model), sample_base(folder)))
-    typer.echo(plain(f"The store at {opened.objects.location} was {marker.base.name}'s, and is now {model}'s."))
+        folder, change = _model_folder(model, revision), add_checkpoint if also else adopt_store
+        asyncio.run(change(opened.objects, marker, identify_base(folder, model), sample_base(folder)))
+    now = (
+        f"is {marker.base.name}'s, and now {model}'s too" if also else f"was {marker.base.name}'s, and is now {model}'s"
+    )
+    typer.echo(plain(f"The store at {opened.objects.location} {now}."))
 
 
 def _model_folder(model: str, revision: str | None) -> Path:

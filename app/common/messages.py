@@ -59,6 +59,7 @@ class Grammar(Struct, frozen=True, array_like=True):
     text: str
     tokenizer_file: str  # a tokenizer.json, which must stay until the sequence ends. Equal paths mean equal content
     eos_ids: tuple[int, ...]  # at least one. They end a complete text even if they are not among the stop tokens
+    forces_tokens: bool = True  # False: text that it forces may be split in any way, and that tokenizer never encodes
 
     @property
     def name(self) -> str:

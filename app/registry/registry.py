@@ -25,7 +25,7 @@ from loramux.app.registry.scope import EVERYTHING, Owners, Scope
 from loramux.app.registry.sources.fetch import Sources
 from loramux.app.registry.sources.upload import receive_upload
 from loramux.app.registry.store.base_identity import default_store, identify_base
-from loramux.app.registry.store.base_samples import sample_base
+from loramux.app.registry.store.base_samples import Samples
 from loramux.app.registry.store.ids import check_id, parse_reference
 from loramux.app.registry.store.objects import open_objects
 from loramux.app.registry.store.outages import Outages
@@ -67,7 +67,7 @@ class Registry:
         self.replica = f"{socket.gethostname()}:{settings.port}:{os.getpid()}"
         self.residency: ResidencyMap | None = None
         self.store = Store(open_objects(settings.store or default_store(self._base)), self._changed)
-        self.outages = Outages(self.store)
+        self.outages = Outages(self.store, settings.max_stale)
         owners = Owners(prefix for key in settings.keys.values() for prefix in key.prefixes or ())
         size, wait = os.fstat(arena_fd).st_size, settings.engine.max_queue_wait
         self.residents = Residents(self.store, engine, self._packer, size, wait, owners)
@@ -78,8 +78,8 @@ class Registry:
 
     async def start(self) -> None:
         settings, grace = self._settings, self._settings.sweep_after
-        samples = await asyncio.to_thread(sample_base, Path(settings.engine.model_folder))
-        self.store.uid = await claim_store(self.store.objects, self._base, samples)
+        await self._packer.start()
+        self.store.uid = await claim_store(self.store.objects, self._base, await self._sample_base())
         if settings.keep_versions:
             await set_retention(self.store.objects, settings.keep_versions)
         log.info("Opened the store", store=self.store.objects.location)
@@ -90,7 +90,6 @@ class Registry:
             self.residency = ResidencyMap(settings.redis_url, self.store, self.replica, self.residents, self._engine)
             self.outages.ask_others = self.residency.latest_entry
             self._tasks.spawn(self.residency.run())
-        await self._packer.start()
         self.residents.device_budget = (await self._engine.ready()).adapter_memory
         await self._pins.follow_store()
         for id, source in settings.adapters:
@@ -98,6 +97,13 @@ class Registry:
         self._tasks.spawn(_repeat(PROBE, self.outages.probe))
         self._tasks.spawn(_repeat(min(POLL, grace / 2), self._follow_store))
         self._tasks.spawn(_repeat(min(POLL, grace / 2), lambda: sweep(self.store, grace, self.residents.by_id)))
+
+    async def _sample_base(self) -> Samples:
+        try:
+            return await self._packer.sample_base(Path(self._settings.engine.model_folder))
+        except Problem:
+            await self._engine.ready()  # if the model is at fault, the engine says why
+            raise
 
     async def _register_flag(self, id: str, source: str) -> None:
         anywhere = Sources(None, self._settings.max_adapter_bytes)

@@ -42,7 +42,6 @@ class OwnTokenizer(NamedTuple):
     splits_special_tokens: bool
     vocabulary: Tokenizer  # only names tokens and decodes them
     added_tokens: dict[int, bool]
-    base_steps: Steps
 
     def tokenize(self, sandbox: Sandbox, text: str, special_tokens: bool, details: bool) -> Encoding:
         seconds = SECONDS + len(text) // CHARACTERS_A_SECOND
@@ -58,7 +57,7 @@ class OwnTokenizer(NamedTuple):
         return tokens
 
     def for_grammars(self, sandbox: Sandbox) -> bytes:
-        return sandbox.call(LOADING, for_grammars, self.pipeline, self.base_steps)
+        return sandbox.call(LOADING, for_grammars, self.pipeline)
 
 
 def load_own_tokenizer(
@@ -77,7 +76,7 @@ def _load(folder: Path, base: BaseTokenizer) -> tuple[OwnTokenizer | None, Token
     check_decoder(msgspec.json.decode(pipeline, type=Steps), base.steps)
     added, vocabulary = added_tokens(tokenizer), _vocabulary(tokenizer, base)
     vocabulary.add_special_tokens([tokenizer.id_to_token(id) for id, special in added.items() if special])
-    return OwnTokenizer(digest, pipeline, tokenizer.encode_special_tokens, vocabulary, added, base.steps), settings
+    return OwnTokenizer(digest, pipeline, tokenizer.encode_special_tokens, vocabulary, added), settings
 
 
 def _vocabulary(tokenizer: Tokenizer, base: BaseTokenizer) -> Tokenizer:

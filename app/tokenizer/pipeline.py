@@ -1,6 +1,6 @@
 """The steps of an adapter's tokenizer that run outside a sandbox, and so must be quick on any text.
 
-Replies are decoded in the API process, a token at a time. llguidance tokenizes the text that a grammar forces.
+Replies are decoded in the API process, a token at a time. llguidance reads the vocabulary, and never encodes.
 """
 
 from typing import Any
@@ -13,14 +13,11 @@ Step = dict[str, Any]  # as in tokenizer.json
 MOST_STEPS = 8
 LONGEST_PATTERN = 16
 LINEAR_DECODERS = {"BPEDecoder", "ByteFallback", "ByteLevel", "Fuse", "Metaspace", "Strip", "WordPiece"}
-SPELLING_STEPS = {"ByteLevel", "Metaspace", "Replace"}  # they turn text into the letters of the vocabulary
 
 
 class Steps(Struct):
-    """A tokenizer.json, less its vocabulary."""
+    """What of a tokenizer.json runs outside a sandbox."""
 
-    normalizer: Step | None = None
-    pre_tokenizer: Step | None = None
     decoder: Step | None = None
 
 
@@ -38,40 +35,16 @@ def check_decoder(own: Steps, base: Steps) -> None:
             )
 
 
-def for_grammars(pipeline: bytes, base: Steps) -> bytes:
-    """The same tokens, with only the base's own steps and those that spell a text.
-
-    A text that a grammar forces may then be split into other tokens than the adapter's regexes would give.
-    """
-    whole = msgspec.json.decode(pipeline)
-    whole["normalizer"] = _quick_steps(whole["normalizer"], base.normalizer, "normalizers")
-    whole["pre_tokenizer"] = _quick_steps(whole["pre_tokenizer"], base.pre_tokenizer, "pretokenizers")
-    whole["post_processor"] = None
-    for token in whole["added_tokens"]:
-        token.update(lstrip=False, rstrip=False)
-    if whole["model"]["type"] == "WordPiece":  # its cost is the cube of a word's length
-        whole["model"]["max_input_chars_per_word"] = min(whole["model"]["max_input_chars_per_word"], 100)
-    return msgspec.json.encode(whole)
-
-
-def _quick_steps(own: Step | None, base: Step | None, field: str) -> Step | None:
-    if own == base:
-        return own
-    kept: list[Step] = []
-    for step in _flat(own):
-        spells = step["type"] in SPELLING_STEPS and (step["type"] != "Replace" or _shortens(step))
-        if (spells and all(step["type"] != each["type"] for each in kept)) or (
-            step in _flat(base) and step not in kept
-        ):
-            kept.append(step)
-    return {"type": "Sequence", field: kept} if kept else None
+def for_grammars(pipeline: bytes) -> bytes:
+    """The vocabulary and the decoder alone, for a grammar that forces no tokens."""
+    steps = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor"))
+    return msgspec.json.encode(msgspec.json.decode(pipeline) | steps)
 
 
 def _flat(step: Step | None) -> list[Step]:
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
-    inner = step.get("decoders") or step.get("normalizers") or step.get("pretokenizers") or []
-    return [each for part in inner for each in _flat(part)]
+    return [each for part in step["decoders"] for each in _flat(part)]
 
 
 def _shortens(step: Step) -> bool:

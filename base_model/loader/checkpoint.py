@@ -118,6 +118,13 @@ class Checkpoint:
         """A module's weight as it is served, in consecutive blocks of rows with about so many values."""
         return self._blocks(module, slice(0, self._shapes[module][0]), device, values)
 
+    def middle_rows(self, module: str, values: int) -> Tensor:
+        """The fewest rows of `weight` that have so many values."""
+        outputs, inputs = self._shapes[module]
+        count = min(-(-values // inputs), outputs)
+        blocks = self._blocks(module, slice((outputs - count) // 2, (outputs + count) // 2), CPU, None)
+        return torch.cat([block.dequantized() for block in blocks])
+
     def _blocks(self, module: str, wanted: slice, device: torch.device, values: int | None) -> Iterator[Weight]:
         source, step = self._source(module), max(1, (values or self._block_values) // self._shapes[module][1])
         rows = read_module(self._stored(module, source, device), self._quant_config)
@@ -148,10 +155,14 @@ class Checkpoint:
         whole = stored.peek(scales_name(stored)).shape == (stored.outputs / size, stored.inputs / size)
         return whole and self._quant_config.rounds_inputs(stored.stored_module)
 
-    def check_all_read(self) -> None:
+    def unread(self) -> list[str]:
+        """The tensors that have not been asked for, but for those that are never served."""
         drafts = tuple(f"model.layers.{self.config.layers + n}." for n in range(self.config.draft_layers))
         unused = (*drafts, *self.config.family.unused(self.config))
-        unread = [name for name in self._files.unread() if not (name.endswith(UNUSED) or name.startswith(unused))]
+        return [name for name in self._files.unread() if not (name.endswith(UNUSED) or name.startswith(unused))]
+
+    def check_all_read(self) -> None:
+        unread = self.unread()
         if self._quant_config.method == "gptq":  # AutoGPTQ gives every projection a bias, of zeros where it had none
             unread = [name for name in unread if not name.endswith(".bias") or self.tensor(name).any()]
         head = f"{HEAD}.weight"

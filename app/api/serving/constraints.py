@@ -36,4 +36,4 @@ async def resolve_grammar(
     if not eos_ids:
         detail = "This model has no EOS token to end constrained output with. Name one in generation_config.json."
         raise not_supported(detail)
-    return Grammar(kind, text, await tokenizer.tokenizer_file(), eos_ids)
+    return Grammar(kind, text, await tokenizer.tokenizer_file(), eos_ids, not tokenizer.has_own_tokenizer)

@@ -13,6 +13,7 @@ from loramux.app.common.messages import Grammar
 from loramux.app.engine.structured_output.protocol import Start
 
 LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the whole grammar and the text so far
+NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 def load_vocabulary(tokenizer_file: str, eos_ids: tuple[int, ...]) -> LLTokenizer:
@@ -30,11 +31,12 @@ def lark_regex(pattern: str) -> str:
 
 
 def _source(grammar: Grammar) -> str:
-    if grammar.kind == "regex":
-        return f"start: {lark_regex(grammar.text)}"
-    if grammar.kind == "json_schema":
+    if grammar.kind == "json_schema" and grammar.forces_tokens:
         return LLMatcher.grammar_from_json_schema(grammar.text)
-    return LLMatcher.grammar_from_lark(grammar.text)
+    lark = grammar.text
+    if grammar.kind != "lark":
+        lark = f"start: {lark_regex(lark)}" if grammar.kind == "regex" else f"start: %json {lark}"
+    return LLMatcher.grammar_from_lark(lark if grammar.forces_tokens else f"{lark}\n{NO_FORCING}")
 
 
 def _brief(error: str) -> str:

@@ -14,9 +14,12 @@ from loramux.app.registry.packer.protocol import (
     JobResult,
     Measure,
     Pack,
+    Result,
+    SampleBase,
     Summary,
     WeightedFolder,
 )
+from loramux.app.registry.store.base_samples import Samples
 
 COMMAND = python_module("loramux.app.registry.packer")
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -69,6 +72,11 @@ class Packer:
             self._worker.process.kill()
             await self._worker.reading
 
+    async def sample_base(self, folder: Path) -> Samples:
+        samples = await self._run(SampleBase(next(self._ids), folder))
+        assert isinstance(samples, Samples)
+        return samples
+
     async def inspect(self, folder: Path, keep: bool = False) -> Summary:
         """With `keep`, a pack of the folder skips reading and checking it again. It must not change until `forget`."""
         summary = await self._run(Inspect(next(self._ids), folder, keep))
@@ -95,7 +103,7 @@ class Packer:
             self._worker = PackerProcess(*self._arguments)
         return self._worker
 
-    async def _run(self, job: Job) -> Summary | int | None:
+    async def _run(self, job: Job) -> Result:
         waiter = self._running().submit(job)
         try:
             reply = await asyncio.shield(waiter)

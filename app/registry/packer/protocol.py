@@ -5,11 +5,12 @@ from pathlib import Path
 from msgspec import Struct
 
 from loramux.app.common.messages import Failure
+from loramux.app.registry.store.base_samples import Samples
 
 WeightedFolder = tuple[Path, float]  # an adapter's folder, and its weight in the mix
 
 
-class Summary(Struct, kw_only=True):
+class Summary(Struct, kw_only=True, tag=True):
     """What inspecting an adapter finds out."""
 
     rank: int  # the largest
@@ -47,10 +48,16 @@ class Pack(Struct, tag=True):
     size: int
 
 
-Job = Inspect | Discard | Measure | Pack
+class SampleBase(Struct, tag=True):
+    id: int
+    folder: Path
+
+
+Job = Inspect | Discard | Measure | Pack | SampleBase
+Result = Summary | Samples | int | None
 
 
 class JobResult(Struct):
     id: int
-    result: Summary | int | None = None
+    result: Result = None
     failure: Failure | None = None

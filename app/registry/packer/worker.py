@@ -13,8 +13,18 @@ from loramux.app.common.child_process import Parent
 from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import map_arena
 from loramux.app.common.messages import EngineSettings, Failure
+from loramux.app.registry.packer.base_sampler import sample_base
 from loramux.app.registry.packer.inspector import Inspector
-from loramux.app.registry.packer.protocol import Discard, Inspect, Job, JobResult, Measure, Summary, WeightedFolder
+from loramux.app.registry.packer.protocol import (
+    Discard,
+    Inspect,
+    Job,
+    JobResult,
+    Measure,
+    Result,
+    SampleBase,
+    WeightedFolder,
+)
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import Adapter, AdapterRejected
@@ -60,7 +70,9 @@ class JobRunner:
         failure.detail = failure.detail.encode(errors="backslashreplace").decode()  # a path need not be UTF-8
         return JobResult(job.id, failure=failure)
 
-    def _do(self, job: Job) -> Summary | int | None:
+    def _do(self, job: Job) -> Result:
+        if isinstance(job, SampleBase):
+            return sample_base(job.folder)
         if isinstance(job, Inspect):
             saved = self._open(job.folder)
             summary = self._inspector.summarize(job.folder, saved)

@@ -9,7 +9,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.registry.store.check import Finding, Report
 from loramux.app.registry.store.layout import entry_key, pin_key, witness_key
 from loramux.app.registry.store.objects import Objects
-from loramux.app.registry.store.ownership import SAMPLE_KEYS
+from loramux.app.registry.store.ownership import SAMPLES
 from loramux.app.registry.store.records import MARKER, Damage, Entry, Marker, size_of
 from loramux.app.registry.store.retention import RETENTION
 from loramux.app.registry.store.store import PARALLEL_READS, Store
@@ -36,7 +36,7 @@ async def back_up(store: Store, marker: Marker, target: Objects) -> Report:
         for failure in await asyncio.gather(*map(copy, ids), return_exceptions=True):
             if failure:
                 raise failure
-    for key in RETENTION, *SAMPLE_KEYS.values():
+    for key in RETENTION, SAMPLES:
         await _copy_key(store, key, target)
     await target.replace(MARKER, msgspec.json.encode(marker))
     return report

@@ -4,9 +4,9 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from loramux.app.registry.store.base_samples import Samples
+from loramux.app.registry.store.base_samples import KnownBase
 from loramux.app.registry.store.layout import attempts, entry_key
-from loramux.app.registry.store.ownership import SAMPLE_KEYS
+from loramux.app.registry.store.ownership import SAMPLES
 from loramux.app.registry.store.records import Damage, Entry, size_of, unseal
 from loramux.app.registry.store.retention import RETENTION, Retention
 from loramux.app.registry.store.store import Store
@@ -36,7 +36,7 @@ class Report:
 
 async def check_store(store: Store) -> Report:
     report = Report()
-    kinds: dict[str, type[object]] = {RETENTION: Retention, **dict.fromkeys(SAMPLE_KEYS.values(), Samples)}
+    kinds: dict[str, type[object]] = {RETENTION: Retention, SAMPLES: KnownBase}
     for key, kind in kinds.items():
         try:
             if (data := await store.objects.read(key)) is not None:

@@ -2,16 +2,17 @@
 
 import asyncio
 import secrets
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.store.base_samples import Form, Samples, first_difference
+from loramux.app.registry.store.base_samples import KnownBase, Samples, first_difference
 from loramux.app.registry.store.objects import Objects
 from loramux.app.registry.store.records import FORMAT, MARKER, Base, Marker, seal, unseal
 
-SAMPLE_KEYS = {form: f"base.{form}.json" for form in get_args(Form)}
+SAMPLES = "base.json"
+SHAPE = "its shape or its embedding"
 
 
 async def read_marker(objects: Objects) -> Marker | None:
@@ -44,35 +45,45 @@ async def claim_store(objects: Objects, base: Base, samples: Samples) -> str:
             detail = f"The server of {objects.location} ignores put-if-absent, so it could lose versions. Upgrade it."
             raise Problem("store_unfit", detail)
     if marker.base.fingerprint != base.fingerprint:
-        raise _of_another(objects, base, repr(marker.base.name), "its shape or its embedding")
-    while samples.form not in await _compare_samples(objects, base, samples, repr(marker.base.name)):
-        await objects.create(SAMPLE_KEYS[samples.form], seal(samples))
+        raise _of_another(objects, base, repr(marker.base.name), SHAPE)
+    while not await _compare_samples(objects, base, samples, repr(marker.base.name)):
+        await objects.create(SAMPLES, seal(KnownBase([samples])))
     return marker.uid
 
 
 async def adopt_store(objects: Objects, marker: Marker, base: Base, samples: Samples) -> None:
     """Hand the store to another base. If this is cut short, repeating it finishes it."""
-    await objects.replace(SAMPLE_KEYS[samples.form], seal(samples))
-    for form in SAMPLE_KEYS.keys() - {samples.form}:
-        await objects.remove(SAMPLE_KEYS[form])
+    await objects.replace(SAMPLES, seal(KnownBase([samples])))
     await objects.replace(MARKER, msgspec.json.encode(Marker(FORMAT, marker.uid, base)))
 
 
-async def _compare_samples(objects: Objects, base: Base, samples: Samples, owner: str) -> set[Form]:
-    """Returns the forms in which the store has seen its base."""
-    seen = set()
-    for form, key in SAMPLE_KEYS.items():
-        if (data := await objects.read(key)) is None:
-            continue
-        try:
-            known = unseal(data, Samples)
-        except ValueError as error:
-            remedy = f"If {base.name!r} is its base, `{_adopt_command(objects, base)}` writes it again."
-            raise Problem("store_format", f"{objects.location}/{key} is damaged: {error}. {remedy}") from error
-        if tensor := first_difference(known, samples):
-            raise _of_another(objects, base, owner, tensor)
-        seen.add(form)
-    return seen
+async def add_checkpoint(objects: Objects, marker: Marker, base: Base, samples: Samples) -> None:
+    """Take one more checkpoint for the store's base, on the operator's word."""
+    if marker.base.fingerprint != base.fingerprint:
+        raise _of_another(objects, base, repr(marker.base.name), SHAPE)
+    known = await _known_checkpoints(objects, base)
+    await objects.replace(SAMPLES, seal(KnownBase([*(each for each in known if each != samples), samples])))
+
+
+async def _known_checkpoints(objects: Objects, base: Base) -> list[Samples]:
+    try:
+        return [] if (data := await objects.read(SAMPLES)) is None else unseal(data, KnownBase).checkpoints
+    except ValueError as error:
+        remedy = f"If {base.name!r} is its base, `{_adopt_command(objects, base)}` writes it again."
+        raise Problem("store_format", f"{objects.location}/{SAMPLES} is damaged: {error}. {remedy}") from error
+
+
+async def _compare_samples(objects: Objects, base: Base, samples: Samples, owner: str) -> bool:
+    """Returns whether the store has any to compare them with."""
+    known = await _known_checkpoints(objects, base)
+    differences = [tensor for each in known if (tensor := first_difference(each, samples))]
+    if known and len(differences) == len(known):
+        problem = _of_another(objects, base, owner, differences[0])
+        if samples.quantized or any(each.quantized for each in known):
+            hint = "A calibrated quantization, such as GPTQ's or AWQ's, looks the same. If it is one, add `--also`."
+            raise Problem(problem.code, f"{problem.detail} {hint}")
+        raise problem
+    return bool(known)
 
 
 def _adopt_command(objects: Objects, base: Base) -> str:

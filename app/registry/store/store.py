@@ -30,6 +30,7 @@ class Store:
         self.objects = objects
         self.uid = ""
         self.heads_seen: LRUCache[str, Entry] = LRUCache(CACHED_HEADS)
+        self.checked_at: LRUCache[str, float] = LRUCache(CACHED_HEADS)  # when each of those was last the latest
         self._heard_of: LRUCache[str, int] = LRUCache(CACHED_HEADS)  # entries known to exist, whether or not read
         self._versions: LRUCache[tuple[str, int], Entry] = LRUCache(CACHED_VERSIONS)
         self._on_change = on_change
@@ -129,6 +130,8 @@ class Store:
 
     def _saw(self, entry: Entry) -> Entry:
         seen = self.heads_seen.get(entry.id)
+        if entry.number:
+            self.checked_at[entry.id] = time.monotonic()
         if seen and seen.number >= entry.number:
             return seen
         if seen and seen.content and seen.version in entry.kept:

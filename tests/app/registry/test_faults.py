@@ -120,6 +120,19 @@ async def test_an_unreachable_bucket_serves_what_was_last_seen_and_says_so(rig, 
         assert (await registry.put("a", str(adapters[1])))[0].version == 2
 
 
+async def test_a_version_is_served_without_the_store_only_for_a_time(rig, bucket, relay, adapters, scores):
+    async with rig.registry(bucket, max_stale=3600) as registry:
+        for id in "recent", "old":
+            await registry.put(id, str(adapters[0]))
+        registry.store.checked_at["old"] -= 3600
+        relay.cut = True
+        assert await rig.score(registry, "recent") == scores[0]
+        with refused(503, "store_unreachable"):
+            await rig.score(registry, "old")
+        relay.cut = False
+        assert await rig.score(registry, "old") == scores[0]
+
+
 @pytest.mark.parametrize("outage", [False, True])
 async def test_a_put_whose_reply_from_the_bucket_is_lost(rig, bucket, relay, adapters, scores, outage):
     async with rig.registry(bucket) as registry:

@@ -71,4 +71,5 @@ async def test_many_rounds_leave_nothing_behind(rig, model_folder, tmp_path, war
             assert later - memory < 16 << 20
         # Other tests' idle connections may have closed, and the sweeper may have a folder open for a moment.
         await until(lambda: all(process.num_fds() <= descriptors for process, descriptors, _ in before))
+        await until(lambda: not any((tmp_path / "store" / "pinned").iterdir()))  # the next poll removes old marks
     assert [path for path in tree(tmp_path / "store") if "/" in path and not path.startswith("ids/")] == []

@@ -144,6 +144,10 @@ def test_a_slow_tokenizer_is_stopped_and_holds_up_no_other_key(server, folder, r
     assert count("acme") == 4
     forced = server.generate(adapter_id="acme/text", prompt="a", regex="zzz[ab]", max_new_tokens=9)
     assert forced["text"] in ("zzza", "zzzb")
+    schema = {"type": "object", "properties": {"zzz": {"enum": [1, 2]}}, "required": ["zzz"]}
+    schema |= {"additionalProperties": False}
+    forced = server.generate(adapter_id="acme/text", prompt="a", json_schema=schema, max_new_tokens=40)
+    assert json.loads(forced["text"]) in ({"zzz": 1}, {"zzz": 2})
 
 
 @pytest.mark.parametrize(

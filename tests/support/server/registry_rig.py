@@ -113,7 +113,7 @@ class Lent:
 
     def __init__(self, packer):
         self.inspect, self.measure, self.pack = packer.inspect, packer.measure, packer.pack
-        self.forget = packer.forget
+        self.forget, self.sample_base = packer.forget, packer.sample_base
 
     async def start(self):
         pass

@@ -8,12 +8,14 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from loramux.app.registry.packer.base_sampler import sample_base
 from loramux.app.registry.store.base_identity import identify_base
-from loramux.app.registry.store.base_samples import first_difference, sample_base
+from loramux.app.registry.store.base_samples import first_difference
 from tests.support.models.checkpoints import FORMATS, write_quantized
+from tests.support.models.gpt_oss import make_gpt_oss, to_mxfp4
 from tests.support.models.tiny import load_oracle, make_model
 
-TUNED = "model.layers.1.self_attn.v_proj.weight"
+TUNED = "model.layers.1.self_attn.v_proj"
 EMBEDDING = torch.randn(100, 8, generator=torch.Generator().manual_seed(0))
 
 
@@ -55,7 +57,7 @@ def wide(tmp_path_factory):
     root = tmp_path_factory.mktemp("wide")
     base = make_model(root / "base", hidden_size=128, intermediate_size=256)
     tuned = get_peft_model(load_oracle(base), LoraConfig(target_modules=["v_proj"], layers_to_transform=[1]))
-    spread = tuned.get_parameter(f"base_model.model.{TUNED}".replace(".weight", ".base_layer.weight")).std().item()
+    spread = tuned.get_parameter(f"base_model.model.{TUNED}.base_layer.weight").std().item()
     with torch.no_grad():
         for name, parameter in tuned.named_parameters():
             if "lora_B" in name:
@@ -76,28 +78,38 @@ def test_a_cast_is_the_same_base_and_a_merged_lora_is_not(wide, tmp_path):
     assert {first_difference(one, other) for one in bases for other in tuned} == {TUNED}
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_a_quantized_copy_is_the_same_base_unless_its_last_norm_was_trained(wide, name, tmp_path):
-    base = sample_base(wide[0])
-    folder, _ = write_quantized(wide[0], tmp_path, FORMATS[name], fused=name == "fp8_tensor")
-    assert first_difference(base, sample_base(folder)) is None
+ROUNDED = [name for name in FORMATS if name not in ("gptq_desc_act", "w4a16_actorder")]  # those two are calibrated
+
+
+def quantize(source, root, name):
+    return write_quantized(source, root, FORMATS[name], fused=name == "fp8_tensor")[0]
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_a_rounded_copy_is_the_same_base_and_that_of_a_fine_tune_is_not(wide, name, tmp_path):
+    base, tuned = (sample_base(folder) for folder in wide)
+    folder = quantize(wide[0], tmp_path / "base", name)
+    rounded, rounded_tuned = sample_base(folder), sample_base(quantize(wide[1], tmp_path / "tuned", name))
+    assert first_difference(base, rounded) is first_difference(rounded, base) is None
+    assert first_difference(base, rounded_tuned) == first_difference(rounded, tuned) == TUNED
+    assert first_difference(rounded, rounded_tuned) == TUNED
     tensors = load_file(folder / "model.safetensors")
-    for norm, difference in ("model.layers.0.input_layernorm.weight", None), ("model.norm.weight",) * 2:
-        tensors[norm] = tensors[norm] * 1.02  # AWQ and SmoothQuant move scales into the first
-        save_file(tensors, folder / "model.safetensors")
-        assert first_difference(base, sample_base(folder)) == difference
+    save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"] * 1.02}, folder / "model.safetensors")
+    assert first_difference(base, sample_base(folder)) == "model.norm.weight"
 
 
-def test_a_merged_lora_shows_in_fp8_too(wide, tmp_path):
-    folder, _ = write_quantized(wide[1], tmp_path, FORMATS["fp8_block"])
-    assert first_difference(sample_base(wide[0]), sample_base(folder)) == TUNED
-
-
-@pytest.mark.parametrize("name", ["gptq", "awq", "w8a8", "nvfp4_modelopt"])
-def test_a_merged_lora_shows_between_two_checkpoints_of_one_quantizer(wide, name, tmp_path):
-    base, again, tuned, other = (
-        sample_base(write_quantized(source, tmp_path / str(n), FORMATS[format])[0])
-        for n, (source, format) in enumerate([(wide[0], name), (wide[0], name), (wide[1], name), (wide[0], "w8a16")])
+def test_two_quantizers_agree_on_one_base(wide, tmp_path):
+    names = "gptq", "w8a8", "fp8_block", "nvfp4_modelopt"
+    bases, tuned = (
+        [sample_base(quantize(source, tmp_path / source.name / name, name)) for name in names] for source in wide
     )
-    assert first_difference(base, again) is first_difference(base, other) is None
-    assert first_difference(base, tuned).startswith(TUNED.removesuffix("weight"))
+    assert {first_difference(one, other) for one in bases for other in bases} == {None}
+    assert {first_difference(one, other) for one in bases for other in tuned} == {TUNED}
+
+
+def test_stacked_experts_are_compared_too(tmp_path):
+    plain = make_gpt_oss(tmp_path / "plain")
+    to_mxfp4(plain, tmp_path / "rounded")
+    one, other = sample_base(plain), sample_base(tmp_path / "rounded")
+    assert other.quantized and one.tensors.keys() == other.tensors.keys()
+    assert first_difference(one, other) is None

@@ -20,7 +20,8 @@ from msgspec.structs import replace
 
 from loramux.app.registry.store.base_identity import identify_base
 from tests.support.adapters.handmade import CONFIG, PAIR, safetensors, write
-from tests.support.models.tiny import load_oracle, oracle_logprobs
+from tests.support.models.checkpoints import FORMATS, write_quantized
+from tests.support.models.tiny import load_oracle, make_model, oracle_logprobs
 from tests.support.server.registry_rig import PROMPT, ask, command, refused, versions
 from tests.support.server.serving import serve
 
@@ -118,3 +119,21 @@ async def test_a_fine_tune_is_refused_until_it_adopts_the_store(rig, model_folde
             async with rig.registry(store):
                 pass
         (store / "store.json").unlink(missing_ok=True)
+
+
+@pytest.mark.soak
+@pytest.mark.anyio
+async def test_a_quantized_base_opens_its_store_unless_it_may_be_a_fine_tune(rig, tmp_path):
+    store, base = tmp_path / "store", make_model(tmp_path / "base", hidden_size=128, intermediate_size=256)
+    rounded, calibrated = (write_quantized(base, tmp_path / n, FORMATS[n])[0] for n in ("gptq", "gptq_desc_act"))
+
+    async def open_with(*models):
+        for model in models:
+            async with rig.registry(store, engine=replace(rig.settings, model_folder=str(model))):
+                pass
+
+    await open_with(base, rounded)
+    with pytest.raises(AssertionError, match=r"(?s)exited with 1.*--also"), serve(calibrated, "--store", store):
+        pass
+    await asyncio.to_thread(command, "store", "adopt", calibrated, "--also", "--store", store)
+    await open_with(calibrated, base, rounded)

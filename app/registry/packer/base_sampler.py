@@ -1,0 +1,35 @@
+"""Takes the samples by which a store knows its base, through the loader, so that every format gives plain values."""
+
+import re
+from pathlib import Path
+
+from torch import Tensor
+
+from loramux.app.registry.store.base_identity import reading_base
+from loramux.app.registry.store.base_samples import GROUP, Sample, Samples
+from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.loader.tensor_files import TensorFiles
+from loramux.base_model.specs.linear import EMBEDDING, HEAD, of_expert
+
+VALUES = 2048
+_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
+
+
+def sample_base(folder: Path) -> Samples:
+    with reading_base(folder):
+        checkpoint, towers = Checkpoint(folder), TensorFiles(folder, towers=True)
+        slices = ((spec, module) for spec in checkpoint.linear_specs for module, _ in spec.slices)
+        samples = {}
+        for module in EMBEDDING, HEAD, *(of_expert(module, 0) if spec.experts else module for spec, module in slices):
+            rows = checkpoint.middle_rows(module, VALUES)
+            samples[module] = _sample(rows[:, : rows.shape[1] // GROUP * GROUP], checkpoint.is_quantized(module))
+        others = {name: checkpoint.tensor(name) for name in checkpoint.unread() if not _LATER_EXPERT.search(name)}
+        others |= {name: towers[name] for name in towers.unread()}
+        samples |= {name: _sample(tensor, False) for name, tensor in others.items() if tensor.is_floating_point()}
+        return Samples(samples)
+
+
+def _sample(tensor: Tensor, quantized: bool) -> Sample:
+    values = tensor.flatten()
+    start = max(len(values) - VALUES, 0) // (2 * GROUP) * GROUP
+    return Sample(values[start : start + VALUES].float().numpy().astype("<f4").tobytes(), quantized)
