@@ -52,7 +52,7 @@ def serve(
     admin_key: Annotated[str | None, flag(ACCESS, "The bearer token for every route.")] = None,
     api_key: Annotated[str | None, flag(ACCESS, "A bearer token that can only generate.")] = None,
     keys: Annotated[
-        str | None, flag(ACCESS, "A TOML file of keys, each with a role, id prefixes and limits.", metavar="FILE")
+        str | None, flag(ACCESS, "A TOML file of keys, with roles and limits. SIGHUP reads it again.", metavar="FILE")
     ] = None,
     replicas: Annotated[
         int, flag(MODEL, "More than one run on Ray Serve, here or at RAY_ADDRESS.", min=1, max=1024)
@@ -147,8 +147,12 @@ def serve(
     flags = dict(locals())
     hooks = flags.pop("context").obj or {}  # from commands that start a server of their own
 
+    from loramux.app.server.hangup import reloader
+
+    reloader.hold_signal(bool(keys))  # before the slower imports
+
     from loramux.app.common.hardware import choose_device, choose_dtype
-    from loramux.app.common.keys import KeysRejected, has_admin, read_keys
+    from loramux.app.common.keys import KeysRejected, has_admin
     from loramux.app.common.messages import EngineSettings
     from loramux.app.common.settings import Settings
     from loramux.app.common.startup import CannotStart, keep_torch_out
@@ -163,7 +167,7 @@ def serve(
     flags["chat_template"] = chat_template and read_template(chat_template)
     flags["served_model_name"] = served_model_name or model
     try:
-        flags["keys"] = read_keys(keys, flags.pop("admin_key"), flags.pop("api_key"))
+        flags["keys"] = reloader.read(keys, flags.pop("admin_key"), flags.pop("api_key"))
         listener = take_port(host, port, has_admin(flags["keys"]))
         elsewhere = replicas > 1 and check_fleet(device, store)
         flags["device"] = device if elsewhere else choose_device(device)

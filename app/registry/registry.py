@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import resolve_folder
+from loramux.app.common.keys import Key
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
 from loramux.app.registry.cache.pins import Pins
@@ -55,6 +56,10 @@ def _reply(outcome: Outcome) -> tuple[AdapterRecord, bool]:
     return record, not before.kept
 
 
+def _owners(keys: dict[str, Key]) -> Owners:
+    return Owners(prefix for key in keys.values() for prefix in key.prefixes or ())
+
+
 class Registry:
     """The adapters of one replica, by id. It owns the store, the packer and the host tier, and keeps them up."""
 
@@ -68,9 +73,8 @@ class Registry:
         self.residency: ResidencyMap | None = None
         self.store = Store(open_objects(settings.store or default_store(self._base)), self._changed)
         self.outages = Outages(self.store, settings.max_stale)
-        owners = Owners(prefix for key in settings.keys.values() for prefix in key.prefixes or ())
         size, wait = os.fstat(arena_fd).st_size, settings.engine.max_queue_wait
-        self.residents = Residents(self.store, engine, self._packer, size, wait, owners)
+        self.residents = Residents(self.store, engine, self._packer, size, wait, _owners(settings.keys))
         self._pins = Pins(self.store, self.residents, engine)
         self._writer = RegistryWriter(self.store, self._packer, self.residents, self._pins)
         self._leases = Leases(settings, self.store, self.outages, self.residents, self._fetch)
@@ -221,6 +225,11 @@ class Registry:
                 else:
                     page.unloaded.append(Unloaded(head.id, head.version, list(head.kept)))
         return page
+
+    def divide_among(self, keys: dict[str, Key]) -> None:
+        """Follow a change of the keys, which may give ids to other tenants."""
+        if self.residents.change_owners(_owners(keys)) & self._pins.held.keys():
+            self._tasks.spawn(self._pins.follow_store())
 
     def has_seen(self, id: str) -> bool:
         """Whether this replica has seen the id registered, now or before."""
