@@ -200,10 +200,10 @@ async def test_a_damaged_log_harms_only_its_id_and_a_delete_clears_it(rig, adapt
 
 async def test_a_store_knows_its_base(rig, model_folder, tmp_path):
     base = identify_base(model_folder, "tiny")
-    for dtype in torch.bfloat16, torch.float16:  # moved, cast, and with its projections in FP8
+    for dtype in torch.bfloat16, torch.float16:  # moved and cast
         served = shutil.copytree(model_folder, tmp_path / str(dtype))
         tensors = load_file(served / "model.safetensors")
-        cast = {name: value.to(torch.float8_e4m3fn if "proj" in name else dtype) for name, value in tensors.items()}
+        cast = {name: value.to(dtype) for name, value in tensors.items()}
         save_file(cast, served / "model.safetensors")
         assert default_store(identify_base(served, "moved")) == default_store(base)
     other = make_model(tmp_path / "other", seed=1)

@@ -146,7 +146,7 @@ def test_a_slow_tokenizer_is_stopped_and_holds_up_no_other_key(server, folder, r
     assert forced["text"] in ("zzza", "zzzb")
     schema = {"type": "object", "properties": {"zzz": {"enum": [1, 2]}}, "required": ["zzz"]}
     schema |= {"additionalProperties": False}
-    forced = server.generate(adapter_id="acme/text", prompt="a", json_schema=schema, max_new_tokens=40)
+    forced = server.generate(adapter_id="acme/text", prompt="a", json_schema=schema, max_new_tokens=250)
     assert json.loads(forced["text"]) in ({"zzz": 1}, {"zzz": 2})
 
 

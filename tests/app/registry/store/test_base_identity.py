@@ -1,6 +1,8 @@
 """Every copy of one base has one fingerprint, and its samples tell it from a fine-tune."""
 
 import json
+import re
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from transformers import AutoConfig
 from loramux.app.registry.packer.base_sampler import sample_base
 from loramux.app.registry.store.base_identity import identify_base
 from loramux.app.registry.store.base_samples import first_difference
+from tests.support.models import experts, families, gemma, hybrids, images, latent
 from tests.support.models.checkpoints import FORMATS, write_quantized
 from tests.support.models.gpt_oss import make_gpt_oss, to_mxfp4
 from tests.support.models.tiny import load_oracle, make_model
@@ -113,3 +116,24 @@ def test_stacked_experts_are_compared_too(tmp_path):
     one, other = sample_base(plain), sample_base(tmp_path / "rounded")
     assert other.quantized and one.tensors.keys() == other.tensors.keys()
     assert first_difference(one, other) is None
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(partial(families.make_family, model_type=name, **own) for name, own in families.MODELS.items()),
+        *(partial(experts.make_moe, family=name) for name in experts.MODELS),
+        *(partial(latent.make_mla, name=name) for name in latent.MODELS),
+        *(partial(gemma.write_gemma, config=gemma.text_config(layout)) for layout in gemma.LAYOUTS),
+        partial(hybrids.make_hybrid, sparse=True),
+        images.make_seeing,
+    ],
+)
+def test_every_familys_tensors_are_all_compared(make, tmp_path):
+    file = make(tmp_path) / "model.safetensors"
+    base, tensors = sample_base(tmp_path), {name: tensor.clone() for name, tensor in load_file(file).items()}
+    kinds = {re.sub(r"layers\.\d+", "", name): name for name in tensors if not re.search(r"experts\.[1-9]", name)}
+    for name in kinds.values():
+        save_file(tensors | {name: tensors[name] * 1.1 + 0.01}, file)
+        assert first_difference(base, sample_base(tmp_path)), name
