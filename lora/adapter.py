@@ -53,4 +53,4 @@ class Adapter:
     """A LoRA adapter's tensors, whichever PEFT variant it was saved as."""
 
     updates: dict[int, LinearUpdate]  # by LinearSpec.index
-    extras: dict[str, Tensor] = field(default_factory=dict)  # of the embedding, the head and the vision tower
+    extras: dict[str, Tensor] = field(default_factory=dict)  # of the embedding, the heads and the vision tower

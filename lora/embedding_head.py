@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from loramux.kernels.gemm.dense import linear
+from loramux.lora.score_head import SCORE
 
 SPARE_COLUMNS = 4096  # the most tokens that an adapter may add
 
@@ -30,7 +31,7 @@ HEAD_BIAS = "head.bias"  # [V]
 
 # The others are packed in the model's dtype. The last three are fields of the vision tower's entries (peft/tower.py).
 FIXED_DTYPES = dict.fromkeys((EMBED_IDS, HEAD_IDS), torch.int64) | dict.fromkeys(
-    (EMBED_B, EMBED_GAIN, HEAD_SCALE, HEAD_GAIN, HEAD_BIAS, "scale", "gain", "bias"), torch.float32
+    (EMBED_B, EMBED_GAIN, HEAD_SCALE, HEAD_GAIN, HEAD_BIAS, SCORE, "scale", "gain", "bias"), torch.float32
 )
 
 

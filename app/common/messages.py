@@ -90,6 +90,22 @@ class ForgetPixels(Struct, tag=True):
     digest: bytes
 
 
+class Pooling(Struct, frozen=True, array_like=True):
+    """Asks for the mean of a prompt's last hidden states from `start` to `end`, or for a head's scores of them.
+
+    The request then has no new tokens and no logprobs.
+    """
+
+    start: int
+    end: int
+    score_head: bool = False  # gives each position's scores by the adapter's own head
+    logits_of: tuple[int, ...] = ()  # gives these tokens' logits by the LM head, for a single position
+
+    @property
+    def scores(self) -> bool:
+        return self.score_head or bool(self.logits_of)
+
+
 class EngineRequest(Struct, tag=True, kw_only=True):
     """Start a prompt's choices. The engine ends each of them with exactly one Output whose `finish` is set."""
 
@@ -104,8 +120,7 @@ class EngineRequest(Struct, tag=True, kw_only=True):
     adapter_start: int = 0  # the first position that the adapter acts on
     cache_salt: str = ""
     grammar: Grammar | None = None
-    pooling: Literal["last", "mean"] | None = None  # asks for an embedding, with no new tokens and no scores
-    pooling_start: int = 0  # the first position of a mean
+    pooling: Pooling | None = None
     images: list[PlacedImage] = []  # in order
 
     @property
@@ -162,7 +177,7 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     # One for each prompt token but the first. They come once for a Submit, in an Output of their own before all others.
     prompt_scores: list[Logprob] | None = None
     failure: Failure | None = None
-    embedding: bytes | None = None  # [hidden] float32, on the last Output
+    pooled: bytes | None = None  # on the last Output, in float32: [hidden], or [positions, scores]
 
 
 class Load(Struct, array_like=True):

@@ -55,8 +55,7 @@ class SharedPrompt:
         self.stops = frozenset(sampling.stop_token_ids).union(self.grammar.eos_ids if self.grammar else ())
         self.tokens = array("i", request.input_ids)
         self.limit = min(len(self.tokens) + sampling.max_new_tokens, max_context)
-        self.pooled_from = request.pooling_start if request.pooling == "mean" else len(self.tokens) - 1
-        self.pooling = request.pooling is not None
+        self.pooling = request.pooling
 
         self.scored = 0  # prompt positions whose next token has been scored
         self.logprobs: list[Logprob] | None = [] if sampling.prompt_logprobs else None  # None again once they are sent

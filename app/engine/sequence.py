@@ -32,7 +32,7 @@ class Sequence:
         self.decoding = False  # the device holds its next input
         self.ended = False
         self.long = False
-        self.pooling = PoolingState(prompt.pooled_from, self.prompt_length) if prompt.pooling else None
+        self.pooling = PoolingState(prompt.pooling) if prompt.pooling else None
 
         self.request_slot = -1  # none, unless it is running
         self.dp_rank = 0

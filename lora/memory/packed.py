@@ -21,6 +21,7 @@ from loramux.kernels.lora import table as t
 from loramux.kernels.lora.table import ALIGNMENT
 from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from loramux.lora.embedding_head import FIXED_DTYPES
+from loramux.lora.score_head import SCORE
 
 
 class ExtraEntry(msgspec.Struct, array_like=True, frozen=True):
@@ -50,8 +51,13 @@ class PackedLayout:
 
     @cached_property
     def changes_embedding_or_head(self) -> bool:
-        """Whether it changes the embedding, the final norm or the head."""
-        return not all(name.startswith(TOWER) for name in self.extras)
+        """Whether it changes the embedding, the final norm or the LM head."""
+        return not all(name.startswith(TOWER) or name == SCORE for name in self.extras)
+
+    @cached_property
+    def score_head(self) -> tuple[int, int]:
+        """Its offset in bytes, and how many labels it has."""
+        return self.extras_start + self.extras[SCORE].offset, self.extras[SCORE].shape[0]
 
     @cached_property
     def has_tower(self) -> bool:

@@ -92,4 +92,6 @@ def test_embeddings_beside_decoding(world, pooling):
     results = harness.run([harness.request(ids, name, pooling=pooling) for ids in prompts for name in NAMES])
     assert len(decoding.tokens) == 20
     found = [result.embedding for result in results]
-    world.assert_close(pooling, results, found, lambda oracle, result: oracle_embedding(oracle, result.ids, pooling))
+    world.assert_close(
+        pooling, results, found, lambda oracle, result: oracle_embedding(oracle, result.ids, result.request.pooling)
+    )

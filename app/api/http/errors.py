@@ -66,6 +66,7 @@ STATUS = {
     "grammar_failed": 422,
     "model_refused": 422,
     "no_valid_embedding": 422,
+    "no_valid_score": 422,
     "no_valid_token": 422,
     "prompt_too_long": 422,
     "source_not_found": 422,

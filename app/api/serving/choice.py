@@ -75,8 +75,8 @@ class Choice:
     def take(self, output: Output) -> None:
         if output.cached_tokens:
             self.cached_tokens = output.cached_tokens
-        if output.embedding:
-            self.embedding = np.frombuffer(output.embedding, np.float32)  # as pooled, until the Generation shapes it
+        if output.pooled:
+            self.embedding = np.frombuffer(output.pooled, np.float32)  # as pooled, until the Generation shapes it
         stop_token, before = output.finish == "stop", len(self.ids)
         for token in output.tokens[:-1] if stop_token else output.tokens:
             self.ids.append(token)

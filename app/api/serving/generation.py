@@ -13,7 +13,7 @@ import structlog
 from loramux.app.api.serving.choice import Choice, Prompt
 from loramux.app.api.serving.pooling import shape_embedding
 from loramux.app.common.errors import Problem
-from loramux.app.common.messages import EngineRequest, Output
+from loramux.app.common.messages import EngineRequest, Output, Pooling
 from loramux.app.engine.client import EngineClient, as_problem
 
 log = structlog.get_logger()
@@ -110,7 +110,8 @@ class Generation:
 
 
 def _engine_request(prompt: Prompt, id: int, group: int, tenant: str) -> EngineRequest:
-    pooling = prompt.request.pooling
+    asked, length = prompt.request.pooling, len(prompt.input_ids)
+    pooling = Pooling(asked.start if asked.method == "mean" else length - 1, length) if asked else None
     return EngineRequest(
         id=id,
         n=prompt.request.sequences,
@@ -124,6 +125,5 @@ def _engine_request(prompt: Prompt, id: int, group: int, tenant: str) -> EngineR
         cache_salt=prompt.cache_salt,
         grammar=prompt.grammar,
         images=prompt.images,
-        pooling=pooling.method if pooling else None,
-        pooling_start=pooling.start if pooling else 0,
+        pooling=pooling,
     )

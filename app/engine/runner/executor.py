@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from loramux.app.engine.runner.model_runner import ModelRunner
-from loramux.app.engine.runner.pooler import sum_rows
+from loramux.app.engine.runner.pooler import Pooler
 from loramux.app.engine.runner.segments import HiddenStates, head_segments
 from loramux.app.engine.sample.logprobs import LogprobTensors, compute_logprobs
 from loramux.app.engine.sample.rows import NewSequence
 from loramux.app.engine.sample.sampler import Sampler, SamplerOutput
 from loramux.app.engine.scheduler.encoder_cache import ImageKey
 from loramux.app.engine.scheduler.interface import NO_TOKEN, UNMASKED, PromptRows, SchedulerOutput, StepResult
-from loramux.app.engine.transfer import download, upload
+from loramux.app.engine.transfer import upload
 
 SCORED_ROWS = 256  # prompt rows whose logits exist at once
 
@@ -29,7 +29,7 @@ class InFlightBatch:
     done: Any  # an event, after all that has been launched of it so far
     encoded: ImageKey | None = None  # a large image whose last piece it has
     prompt_logprobs: list[list[LogprobTensors]] = field(default_factory=list)
-    pooled: Tensor | None = None
+    pooled: list[Tensor] = field(default_factory=list)
     logits: Tensor | None = None  # on the device, until they are sampled
     request_slots: list[int] = field(default_factory=list)  # of their rows
     samples: SamplerOutput | None = None
@@ -42,6 +42,7 @@ class Executor:
     def __init__(self, runner: ModelRunner, deterministic: bool) -> None:
         self._runner, self._deterministic = runner, deterministic
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size, deterministic)
+        self._pooler = Pooler(runner, deterministic)
         self._event = torch.get_device_module(runner.device).Event
 
     def execute(self, output: SchedulerOutput) -> InFlightBatch | None:
@@ -62,8 +63,7 @@ class Executor:
             hidden = HiddenStates(runner.run(output.spans), head_segments(output.spans, runner.pool, adapters))
             batch.prompt_logprobs = [self._score(hidden, part) for part in output.scored]
             if output.pooled:
-                normed = runner.normed(hidden.select([row for part in output.pooled for row in part.rows]))
-                batch.pooled = download(sum_rows(normed, [len(part.rows) for part in output.pooled]))
+                batch.pooled = self._pooler.pool(hidden, output.pooled)
             if output.sampled:
                 batch.request_slots = self._prepare_sampler(output)
                 batch.logits = runner.logits(hidden.select(output.sample_rows))
@@ -87,7 +87,7 @@ class Executor:
         for row in batch.unmasked:
             tokens[row] = UNMASKED
         prompt_logprobs = [[each for piece in pieces for each in piece.read()] for pieces in batch.prompt_logprobs]
-        pooled = [] if batch.pooled is None else list(batch.pooled.numpy())
+        pooled = [each.numpy() for each in batch.pooled]
         return StepResult(batch.output, tokens, logprobs, prompt_logprobs, pooled)
 
     @torch.inference_mode()
@@ -106,8 +106,7 @@ class Executor:
         self._sampler.warm(logits, runner.config.vocab_size)
         tokens = upload(np.zeros(SCORED_ROWS, np.int64), runner.device)
         compute_logprobs(logits(SCORED_ROWS), tokens, [1] * SCORED_ROWS, self._deterministic)
-        for counts in ([1], [1, 2], [1, 40, 4000], [2] * 200):
-            sum_rows(ones(sum(counts)), counts)
+        self._pooler.warm()
         torch.get_device_module(runner.device).synchronize()
 
     def _prepare_sampler(self, output: SchedulerOutput) -> list[int]:

@@ -68,7 +68,7 @@ class StepResult(NamedTuple):
     tokens: list[int]  # for each of `sample_rows`
     logprobs: dict[int, Logprob]  # by the same places, where they were asked for
     prompt_logprobs: Iterable[list[Logprob]] = ()  # for each of `scored`
-    pooled: Iterable[NDArray[np.float64]] = ()  # for each of `pooled`
+    pooled: Iterable[NDArray[np.floating]] = ()  # for each of `pooled`
 
 
 class ImageEncoded(NamedTuple):

@@ -17,6 +17,7 @@ NO_CHOICE = Failure(
 )
 NO_LOGPROBS = Failure("no_valid_token", f"The prompt cannot be scored: the logits are not numbers. {OVERFLOW}")
 NO_EMBEDDING = Failure("no_valid_embedding", f"The hidden states are not numbers. {OVERFLOW}")
+NO_SCORE = Failure("no_valid_score", f"The scores are not numbers. {OVERFLOW}")
 
 
 def process_result(
@@ -93,6 +94,6 @@ def _send_prompt_logprobs(sequence: Sequence, outputs: list[Output]) -> Output |
 def _complete(sequence: Sequence) -> Output:
     if sequence.pooling is None:
         return Output(sequence.id, finish="length")
-    if np.isfinite(embedding := sequence.pooling.result()).all():
-        return Output(sequence.id, finish="length", embedding=embedding.tobytes())
-    return Output(sequence.id, finish="error", failure=NO_EMBEDDING)
+    if np.isfinite(pooled := sequence.pooling.result()).all():
+        return Output(sequence.id, finish="length", pooled=pooled.tobytes())
+    return Output(sequence.id, finish="error", failure=NO_SCORE if sequence.pooling.asked.scores else NO_EMBEDDING)

@@ -198,10 +198,9 @@ class Scheduler:
             positions = range(max(start, prompt.scored), min(end, sequence.prompt_length - 1))
             wanted, prompt.scored = end - positions.start, positions.stop
             output.scored.append(PromptRows(sequence, range(row, row + len(positions)), positions))
-        elif pooling and end > pooling.scheduled:
-            positions = range(pooling.scheduled, end)
-            wanted, pooling.scheduled = len(positions), end
-            output.pooled.append(PromptRows(sequence, range(row, row + wanted), positions))
+        elif pooling and (positions := pooling.take(end)):
+            wanted = end - positions.start
+            output.pooled.append(PromptRows(sequence, range(row, row + len(positions)), positions))
         output.spans.append(sequence.span(sequence.tokens[start:end], start, end - start, wanted))
         output.hidden_rows += wanted
         self._token_budget -= offered

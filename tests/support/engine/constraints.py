@@ -32,4 +32,4 @@ def allowed(pattern, tokens, width):
 def oracle_embedding(oracle, ids, pooling):
     states = oracle(input_ids=torch.tensor([ids], device=oracle.device), output_hidden_states=True).hidden_states
     rows = states[-1][0].float().cpu()
-    return rows[-1] if pooling == "last" else rows.mean(0)
+    return rows[pooling.start : pooling.end].mean(0)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from loramux.app.common.messages import EngineRequest, EngineSettings, Failure, HostAdapter, Logprob
+from loramux.app.common.messages import EngineRequest, EngineSettings, Failure, HostAdapter, Logprob, Pooling
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.engine.core import EngineCore
 from loramux.base_model.loader.checkpoint import Checkpoint
@@ -28,7 +28,7 @@ class Result:
     accepted_tokens: int = 0
     finish: str | None = None
     failure: Failure | None = None
-    embedding: torch.Tensor | None = None
+    embedding: torch.Tensor | None = None  # or a head's scores
 
     @property
     def ids(self):
@@ -87,6 +87,9 @@ class Harness:
         tenant="",
         **sampling,
     ):
+        """`pooling` is a Pooling, or "last" or "mean" for such an embedding."""
+        if isinstance(pooling, str):
+            pooling = Pooling(0 if pooling == "mean" else len(input_ids) - 1, len(input_ids))
         return EngineRequest(
             id=min(itertools.islice(self._ids, n)),
             n=n,
@@ -122,8 +125,8 @@ class Harness:
                 for id in result.request.ids:
                     assert self.results[id].prompt_scores is None, "the prompt's scores came twice"
                     self.results[id].prompt_scores = output.prompt_scores
-            if output.embedding:
-                result.embedding = torch.frombuffer(bytearray(output.embedding), dtype=torch.float32)
+            if output.pooled:
+                result.embedding = torch.frombuffer(bytearray(output.pooled), dtype=torch.float32)
             if output.finish:
                 result.finish, result.failure = output.finish, output.failure
                 result.cached_tokens = output.cached_tokens
