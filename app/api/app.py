@@ -15,6 +15,7 @@ from loramux.app.api.metrics.usage import UsageMetrics
 from loramux.app.api.protocols.routes import protocol_routers
 from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.service import Service
+from loramux.app.common.priority import PRIORITY_HEADER
 from loramux.app.console.routes import console_routes
 
 
@@ -28,6 +29,8 @@ def create_app(service: Service) -> AccessLog:
             connection.scope["state"]["peer"].caller = caller
         context.uses_model = access is None and connection.scope.get("method") == "POST"
         keys.check(caller, access)
+        if context.uses_model:
+            context.priority_header = connection.headers.get(PRIORITY_HEADER)
         if access not in ("open", "metrics"):
             service.check_ready()
 

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from loramux.app.common.buckets import parse_bucket_url
 from loramux.app.common.errors import Problem
+from loramux.app.common.priority import HIGHEST, NORMAL, Priority
 from loramux.base_model.utf8 import decode_utf8
 
 MAX_FILE = 16 << 20
@@ -36,6 +37,7 @@ class Key(Struct, frozen=True, kw_only=True):
     tokens_per_minute: Limit | None = None
     max_sequences: Limit | None = None
     max_store_bytes: Limit | None = None
+    highest_priority: Priority = NORMAL
 
     def __repr__(self) -> str:
         return f"Key(role={self.role!r})"
@@ -46,9 +48,10 @@ def read_keys(path: str | None, admin_key: str | None, api_key: str | None) -> d
     keys: dict[str, Key] = {}
     # A key that came from a file often ends in a newline, which no header can carry.
     if admin_key:
-        keys["admin"] = Key(key=admin_key.strip(), role="admin", prefixes=("",), tenant="")
+        keys["admin"] = Key(key=admin_key.strip(), role="admin", prefixes=("",), tenant="", highest_priority=HIGHEST)
     if api_key and not (admin_key and admin_key.strip() == api_key.strip()):
-        keys["api"] = Key(key=api_key.strip(), prefixes=("",), tenant="")
+        highest = NORMAL if path else HIGHEST  # without a file, there is no other tenant to get ahead of
+        keys["api"] = Key(key=api_key.strip(), prefixes=("",), tenant="", highest_priority=highest)
     owners = {key.key: f"--{name}-key" for name, key in keys.items()}
     for number, (name, table) in enumerate(read_tables(Path(path)).items() if path else (), 1):
         if not isinstance(table, dict) or "key" not in table:

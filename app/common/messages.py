@@ -113,6 +113,7 @@ class EngineRequest(Struct, tag=True, kw_only=True):
     n: int = 1  # choices. Their ids count up from `id`, and their seeds from that of `sampling`
     group: int | None = None  # the id of the first Submit of the same HTTP request. None: its own
     tenant: str = ""
+    priority: int = 0  # the lower runs sooner. It is the same for a whole group
     input_ids: list[int]
     sampling: SamplingParams
     vocab_size: int  # only ids below this are scored and sampled

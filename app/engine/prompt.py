@@ -15,9 +15,10 @@ from loramux.app.engine.span import PAGE_SIZE
 
 @dataclass(eq=False, slots=True)
 class Tenant:
-    """Whoever sends requests. Tenants share the batch equally."""
+    """Whoever sends requests, at one priority. The tenants of a priority share the batch equally."""
 
     name: str
+    priority: int
     groups: int = 0  # that have not ended
     running: int = 0  # sequences
     running_groups: int = 0
@@ -41,8 +42,9 @@ class SharedPrompt:
     def __init__(self, request: EngineRequest, group: Group, max_context: int) -> None:
         self.id = request.id
         self.group = group
-        self.waiting = OrderedDict.fromkeys(request.ids)  # its choices that have not started
-        self.started = 0  # those that have, and have not ended
+        self.priority = group.tenant.priority
+        self.waiting = OrderedDict.fromkeys(request.ids)  # its choices that are in the queue
+        self.started = 0  # those that have left it, and have not ended
         self.prefilled = False  # an earlier step has run its whole prompt
 
         self.sampling = sampling = request.sampling

@@ -18,6 +18,7 @@ class Sequence:
         self.id = id
         self.prompt = prompt
         self.group = prompt.group
+        self.priority = prompt.priority
         self.sampling = prompt.sampling_of(id)
         self.key = prompt.key  # of its adapter
         self.adapter_start = prompt.adapter_start

@@ -9,12 +9,13 @@ from litestar.connection import ASGIConnection
 from loramux.app.api.auth.callers import Caller, caller_of, hashed
 from loramux.app.common.errors import Problem
 from loramux.app.common.keys import Key, has_admin
+from loramux.app.common.priority import HIGHEST
 from loramux.app.common.settings import Settings
 
 OPEN = {"access": "open"}  # values for a route's or a router's `opt`
 ADMIN = {"access": "admin"}
 METRICS = {"access": "metrics"}
-OPERATOR, NOBODY = Caller("admin", "admin"), Caller("", prefixes=())
+OPERATOR, NOBODY = Caller("admin", "admin", highest_priority=HIGHEST), Caller("", prefixes=())
 
 
 class Access:

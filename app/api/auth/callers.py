@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 
 from loramux.app.common.keys import Key
+from loramux.app.common.priority import NORMAL
 from loramux.app.registry.scope import Scope
 
 
@@ -21,6 +22,7 @@ class Caller(Scope):
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     max_sequences: int | None = None
+    highest_priority: int = field(default=NORMAL, kw_only=True)
     digest: bytes = field(default=b"", repr=False, kw_only=True)  # of its key
 
     def __eq__(self, other: object) -> bool:
@@ -52,6 +54,7 @@ def caller_of(name: str, key: Key) -> Caller:
         roots=() if key.roots is None and not sees_all else key.roots,
         pin=sees_all if key.pin is None else key.pin,
         max_store_bytes=key.max_store_bytes,
+        highest_priority=key.highest_priority,
         digest=hashed(os.fsencode(key.key)),
     )
 

@@ -69,6 +69,8 @@ class AccessLog:
         }
         if context.caller.name:
             line["caller"] = context.caller.name
+        if context.priority:
+            line["priority"] = context.priority
         named = [context.changed] if context.changed else [id for asked in context.requests for id, _ in asked.adapters]
         if generation := context.generation:
             named = [f"{id}@{version}" for prompt in generation.prompts for id, version in prompt.versions]

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from loramux.app.api.serving.service import Service
 from loramux.app.common.log_relay import relay
 from loramux.app.common.messages import PAGE_SIZE
+from loramux.app.common.priority import NORMAL
 
 
 def gauge(name: str, help: str, value: float, **labels: object) -> Metric:
@@ -26,7 +27,7 @@ def by_tier(kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, help
 def replica_metrics(service: Service) -> Iterator[Metric]:
     engine, registry = service.engine, service.registry
     load, host, outages = engine.load, registry.residents.host, registry.outages
-    yield gauge("loramux_sequences_waiting", "Admitted, and not in the batch.", service.admission.waiting)
+    yield gauge("loramux_sequences_waiting", "Admitted, and not in the batch.", service.admission.waiting())
     yield gauge("loramux_sequences_running", "In the batch.", load.running)
     yield gauge("loramux_buffered_bytes", "Bodies of open requests, and unread replies.", service.buffers.total)
     yield gauge("loramux_kv_pages", f"Pages of {PAGE_SIZE} tokens in the KV cache.", engine.pages)
@@ -55,7 +56,8 @@ def gateway_metrics(service: Service) -> Iterator[Metric]:
     """What Kubernetes' Gateway API Inference Extension routes by, under vLLM's names. It asks 20 times a second."""
     engine, model = service.engine, service.settings.served_model_name
     used = engine.load.used_pages / max(engine.pages, 1)
-    yield gauge("vllm:num_requests_waiting", "Sequences that wait.", service.admission.waiting, model_name=model)
+    waiting = service.admission.waiting(NORMAL)  # a gateway must not turn people away for work that would yield to them
+    yield gauge("vllm:num_requests_waiting", "Sequences that wait, but for low priorities.", waiting, model_name=model)
     yield gauge("vllm:num_requests_running", "Sequences in the batch.", engine.load.running, model_name=model)
     yield gauge("vllm:kv_cache_usage_perc", "The share of pages in use, from 0 to 1.", used, model_name=model)
     yield gauge("vllm:cache_config_info", "The KV cache.", 1, block_size=PAGE_SIZE, num_gpu_blocks=engine.pages)

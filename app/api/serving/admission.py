@@ -5,19 +5,40 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
+
+import msgspec
 
 from loramux.app.api.auth.callers import Caller
 from loramux.app.api.limits import check_limit, check_total
-from loramux.app.api.serving.context import current_context
+from loramux.app.api.serving.context import RequestContext, current_context
 from loramux.app.api.serving.quota import Quota, Ticket
 from loramux.app.api.serving.request import GenerationRequest
-from loramux.app.common.errors import Problem
+from loramux.app.common.errors import Problem, invalid
+from loramux.app.common.priority import BACKGROUND, HIGHEST, NORMAL, Priority
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
 
 MAX_NAMED_TOKENS = 2**20  # several vocabularies for one prompt, or 2,048 ids for each of 512
 PLACE = 64  # sequences of one request that count as one against --max-queue. A choice that waits costs little
+BANDS = NORMAL - 1, NORMAL, BACKGROUND - 1, BACKGROUND  # the last priority of each
+LOW_SHARE = 4  # low priorities may take one part in so many of --max-queue and of --max-buffered-bytes
+
+
+@dataclass
+class Backlog:
+    """The open requests of one band of priorities and of all sooner ones. Later ones take no room from them."""
+
+    sequences: int = 0  # admitted, and not yet ended by the engine
+    places: int = 0
+    places_of: Counter[str] = field(default_factory=Counter)  # by tenant
+
+    def add_places(self, tenant: str, places: int) -> None:
+        self.places += places
+        self.places_of[tenant] += places
+        if not self.places_of[tenant]:
+            del self.places_of[tenant]
 
 
 class Admission:
@@ -25,14 +46,17 @@ class Admission:
 
     def __init__(self, settings: Settings, engine: EngineClient) -> None:
         self._settings, self._engine = settings, engine
-        self.sequences = 0  # admitted, and not yet ended by the engine
         self.quota = cache(Quota)
-        self._places: Counter[str] = Counter()  # of open requests, by tenant
-        self._all_places = 0
+        self._backlogs = {last: Backlog() for last in BANDS}
+        self._low_bytes = 0  # of low-priority requests' bodies
 
     @property
-    def waiting(self) -> int:
-        return max(0, self.sequences - self._engine.load.running)
+    def sequences(self) -> int:
+        return self._backlogs[BACKGROUND].sequences
+
+    def waiting(self, band: int = BACKGROUND) -> int:
+        """Sequences of that band and of sooner ones, which are taken to be the ones that run."""
+        return max(0, self._backlogs[band].sequences - self._engine.load.running)
 
     @contextmanager
     def admit(self, requests: list[GenerationRequest]) -> Iterator[Callable[[], None]]:
@@ -40,22 +64,31 @@ class Admission:
         context = current_context.get()
         context.requests, tenant, quota = requests, context.caller.tenant, self.quota(context.caller)
         unended = sum(request.sequences for request in requests)
-        self._check_room(tenant)
+        context.priority = priority_of(requests, context)
+        bands = [last for last in BANDS if context.priority <= last]
+        backlogs, low_bytes = [self._backlogs[last] for last in bands], context.body_bytes * (bands[0] > NORMAL)
+        self._check_room(tenant, bands[0])
         quota.tokens.check()
         quota.enter(ticket := Ticket(context, unended))
-        self.sequences += unended
-        self._add_places(tenant, places := -(-unended // PLACE))
+        places = -(-unended // PLACE)
+        self._low_bytes += low_bytes
+        for backlog in backlogs:
+            backlog.sequences += unended
+            backlog.add_places(tenant, places)
 
         def end_sequence() -> None:
             nonlocal unended
             unended -= 1
-            self.sequences -= 1
+            for backlog in backlogs:
+                backlog.sequences -= 1
 
         try:
             yield end_sequence
         finally:
-            self.sequences -= unended
-            self._add_places(tenant, -places)
+            self._low_bytes -= low_bytes
+            for backlog in backlogs:
+                backlog.sequences -= unended
+                backlog.add_places(tenant, -places)
             context.generated = time.monotonic()
             asyncio.get_running_loop().call_soon(quota.leave, ticket)  # once its last token has been folded in
 
@@ -69,18 +102,29 @@ class Admission:
         finally:
             quota.leave(ticket)
 
-    def _check_room(self, tenant: str) -> None:
+    def _check_room(self, tenant: str, band: int) -> None:
         """A full queue still takes a tenant that has less than an equal share of it, up to twice the limit."""
-        limit, queued = self._settings.max_queue, self._all_places * self.waiting // max(self.sequences, 1)
-        within_share = self._places[tenant] * len(self._places) < limit
+        backlog, limit, cause = self._backlogs[band], self._settings.max_queue, "--max-queue"
+        if band > NORMAL:
+            limit, cause = -(-limit // LOW_SHARE), "a low priority's share of --max-queue"
+            if self._low_bytes * LOW_SHARE > self._settings.max_buffered_bytes:
+                detail = "Requests of low priority fill their share of --max-buffered-bytes. Try again shortly."
+                raise Problem("server_busy", detail)
+        queued = backlog.places * self.waiting(band) // max(backlog.sequences, 1)
+        within_share = backlog.places_of[tenant] * len(backlog.places_of) < limit
         if queued >= (2 * limit if within_share else limit):
-            raise Problem("queue_full", f"The queue is full, at {limit} requests (--max-queue). Try again shortly.")
+            raise Problem("queue_full", f"The queue is full, at {limit} requests ({cause}). Try again shortly.")
 
-    def _add_places(self, tenant: str, places: int) -> None:
-        self._all_places += places
-        self._places[tenant] += places
-        if not self._places[tenant]:
-            del self._places[tenant]
+
+def priority_of(requests: list[GenerationRequest], context: RequestContext) -> int:
+    """The header's or else the body's, and no higher than the key allows."""
+    asked = requests[0].options.priority or NORMAL
+    if context.priority_header is not None:
+        try:
+            asked = msgspec.json.decode(context.priority_header, type=Priority)
+        except msgspec.DecodeError:
+            raise invalid(f"X-Vllm-Priority must be an integer from {HIGHEST} to {BACKGROUND}.") from None
+    return max(asked, context.caller.highest_priority)
 
 
 def check_limits(requests: list[GenerationRequest], settings: Settings) -> None:

@@ -26,6 +26,8 @@ class RequestContext:
     caller: Caller = NOBODY  # until the guard has checked its key
     revoked: bool = False  # that key has gone since
     uses_model: bool = False  # its route generates, embeds or tokenizes
+    priority_header: str | None = None
+    priority: int = 0  # that it was admitted with
     body_bytes: int = 0  # those that count against --max-buffered-bytes until it ends
     containers: int = 0  # JSON's arrays and objects, in the body and in its strings that hold JSON
     requests: list[GenerationRequest] = field(default_factory=list)

@@ -23,7 +23,13 @@ class Generation:
     """The choices of one HTTP request. It takes over `held`, and closes that once the engine has ended them all."""
 
     def __init__(
-        self, prompts: list[Prompt], tenant: str, engine: EngineClient, held: ExitStack, on_end: Callable[[], None]
+        self,
+        prompts: list[Prompt],
+        tenant: str,
+        priority: int,
+        engine: EngineClient,
+        held: ExitStack,
+        on_end: Callable[[], None],
     ) -> None:
         """`on_end` is called for each choice that the engine ends."""
         self.id = uuid.uuid4().hex
@@ -41,7 +47,7 @@ class Generation:
         self._first_id = id = min(self._in_engine)
         self._held = held.pop_all()
         for prompt in prompts:
-            engine.submit(_engine_request(prompt, id, self._first_id, tenant), self._receive)
+            engine.submit(_engine_request(prompt, id, self._first_id, tenant, priority), self._receive)
             id += prompt.request.sequences
 
     async def changes(self) -> dict[Choice, None]:
@@ -109,7 +115,7 @@ class Generation:
             self._waiter.set_result(None)
 
 
-def _engine_request(prompt: Prompt, id: int, group: int, tenant: str) -> EngineRequest:
+def _engine_request(prompt: Prompt, id: int, group: int, tenant: str, priority: int) -> EngineRequest:
     asked, length = prompt.request.pooling, len(prompt.input_ids)
     pooling = Pooling(asked.start if asked.method == "mean" else length - 1, length) if asked else None
     return EngineRequest(
@@ -117,6 +123,7 @@ def _engine_request(prompt: Prompt, id: int, group: int, tenant: str) -> EngineR
         n=prompt.request.sequences,
         group=group,
         tenant=tenant,
+        priority=priority,
         input_ids=prompt.input_ids,
         sampling=prompt.sampling,
         vocab_size=prompt.vocab_size,

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from loramux.app.api.serving.pooling import PoolingParams
 from loramux.app.api.serving.truncation import Truncation
 from loramux.app.api.tool_parsers.turn import TurnSpec
+from loramux.app.common.priority import Priority as Priority
 from loramux.app.tokenizer.generation_config import GenerationDefaults
 from loramux.app.tokenizer.model_tokenizer import Chat as Chat
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
@@ -56,6 +57,7 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     top_logprobs: Count | None = None
     logprobs_mode: Literal["raw", "processed"] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
+    priority: Priority | None = None
 
     @property
     def stops(self) -> list[str]:

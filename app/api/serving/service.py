@@ -14,11 +14,13 @@ from loramux.app.api.serving.choice import Prompt
 from loramux.app.api.serving.context import REVOKED, RequestContext, current_context
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.images import Images
+from loramux.app.api.serving.low_priority import LowPriorityAdapters
 from loramux.app.api.serving.prompts import Prompts, check_prompt_logprobs
 from loramux.app.api.serving.request import GenerationRequest
 from loramux.app.common.errors import Problem
 from loramux.app.common.keys import Key
 from loramux.app.common.messages import Failure, Grammar
+from loramux.app.common.priority import NORMAL
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient, as_problem
 from loramux.app.registry.leases import Lease
@@ -51,6 +53,7 @@ class Service:
         # One for each key, so that none waits for another's templates and tokenizers.
         self._sandboxes: defaultdict[Caller, Sandbox] = defaultdict(lambda: Sandbox(settings.engine.max_queue_wait))
         self.admission = Admission(settings, engine)
+        self._low_priority = LowPriorityAdapters(registry.residents.host.extents.size // 2)
         self.open_requests: set[RequestContext] = set()
 
     @property
@@ -95,6 +98,8 @@ class Service:
         context = current_context.get()
         with ExitStack() as held:
             on_end = held.enter_context(self.admission.admit(requests))
+            if context.priority > NORMAL:
+                await self._low_priority.reserve(requests, held)
             versions: dict[tuple[tuple[str, float], ...], tuple[Lease | None, ModelTokenizer]] = {}
             prompts: list[Prompt] = []
             grammars: dict[Grammar | None, Grammar | None] = {}  # one copy of each
@@ -105,9 +110,11 @@ class Service:
                     versions[named] = await self.hold(request.adapters, held)
                 prompt = await self.prompts.prepare(request, *versions[named], len(requests), held)
                 prompts.append(replace(prompt, grammar=grammars.setdefault(prompt.grammar, prompt.grammar)))
+            if context.priority > NORMAL:
+                self._low_priority.loaded(requests, prompts)
             check_prompt_logprobs(prompts)
             context.check_key()
-            context.generation = Generation(prompts, context.caller.tenant, self.engine, held, on_end)
+            context.generation = Generation(prompts, context.caller.tenant, context.priority, self.engine, held, on_end)
             return context.generation
 
     async def hold(self, adapters: list[tuple[str, float]], held: ExitStack) -> tuple[Lease | None, ModelTokenizer]:

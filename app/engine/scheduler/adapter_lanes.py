@@ -3,13 +3,18 @@
 Each adapter has a lane. A lane whose adapter does not fit is blocked. Blocked lanes get room in their order of
 arrival, with tenants alternating: the lanes that will drain soonest are closed to new requests, and a later lane passes
 the first blocked one only with room that it does not count on. Among the other lanes, `policy.py` chooses.
+
+A lane has the soonest priority of its requests. Sooner lanes get room first and are never closed for later ones. Nor do
+they wait for later ones to drain: those are `in_the_way`, and their sequences go back to the queue.
 """
 
 from bisect import insort
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from loramux.app.common.messages import HostAdapter
+from loramux.app.common.priority import NORMAL
 from loramux.app.engine.prompt import Tenant
 from loramux.app.engine.scheduler.policy import Turns
 from loramux.app.engine.sequence import Sequence
@@ -27,15 +32,17 @@ class Lane:
     size: int
     waiting: int = 0  # sequences
     started: set[Sequence] = field(default_factory=set)
+    unfinished: Counter[int] = field(default_factory=Counter)  # both of those, by priority
+    priority: int = NORMAL  # the soonest of them. A pin counts as normal
     pin: HostAdapter | None = None
     dropped: bool = False
     blocked: bool = False
     tenant: Tenant | None = None  # while it is blocked: whom it counts for, and its round
     round: int = 0
 
-    def drain_time(self) -> tuple[int, int]:
-        """An order, soonest first."""
-        return self.waiting, max((each.limit - each.length for each in self.started), default=0)
+    def drain_time(self) -> tuple[int, int, int]:
+        """An order, soonest first. A later priority need not drain at all."""
+        return -self.priority, self.waiting, max((each.limit - each.length for each in self.started), default=0)
 
 
 class AdapterLanes(dict[str | None, Lane]):
@@ -43,7 +50,7 @@ class AdapterLanes(dict[str | None, Lane]):
 
     def __init__(self, cache: AdapterCache, turns: Turns, max_running: int) -> None:
         self.held: dict[Lane, None] = {}  # an ordered set
-        self.blocked: list[Lane] = []  # by round, then by arrival
+        self.blocked: list[Lane] = []  # by priority, then by round, then by arrival
         self.unpinned_bytes = cache.capacity
         self._cache, self._turns, self._max_running = cache, turns, max_running
         self._closed: dict[Lane, int] = {}  # held lanes that are draining -> how many more each may start
@@ -100,19 +107,40 @@ class AdapterLanes(dict[str | None, Lane]):
             self.held[lane] = None
             self._unblock(lane)
             self.refresh(lane)
+        for lane in [lane for lane in self._closed if not self.blocked or lane.priority < self.blocked[0].priority]:
+            self._reopen(lane)
+            self.refresh(lane)
         if self.blocked:
+            first = [lane for lane in self.blocked[:LOOKAHEAD] if lane.priority == self.blocked[0].priority]
             # At most half of the pool drains at once, so that the other half keeps the device busy.
-            wanted = min(sum(lane.size for lane in self.blocked[:LOOKAHEAD]), self.unpinned_bytes // 2)
+            wanted = min(sum(lane.size for lane in first), self.unpinned_bytes // 2)
             coming = self._cache.room + sum(lane.size for lane in self._closed)
             self._close((lane for lane in self.held if lane not in self._closed), wanted - coming)
-        else:
-            for lane in list(self._closed):
-                self._reopen(lane)
-                self.refresh(lane)
         return None
+
+    def in_the_way(self, latest: int) -> list[Lane]:
+        """Lanes that only later priorities keep on the device, if their room is all that the first blocked one lacks.
+
+        `latest` is the priority of any request.
+        """
+        if not self.blocked or (first := self.blocked[0]).priority >= latest:
+            return []
+        later = [lane for lane in self.held if lane.pin is None and self._held_for(lane) > first.priority]
+        later.sort(key=lambda lane: (self._held_for(lane), -len(lane.started)))
+        chosen, lacking = [], first.size - self._cache.room
+        while later and lacking > 0:
+            chosen.append(later.pop())
+            lacking -= chosen[-1].size
+        return chosen if lacking <= 0 else []
+
+    def give_up(self, lane: Lane) -> None:
+        """Release the adapter of a lane whose sequences are all in the queue."""
+        self._closed[lane] = 0
+        self.refresh(lane)
 
     def refresh(self, lane: Lane) -> None:
         """Put a lane where it belongs after a change: held or not, open or closed, blocked or gone."""
+        self._rank(lane)
         may_start = bool(lane.waiting) and self._closed.get(lane) != 0
         if lane.key is not None and lane in self.held and not (may_start or lane.started or lane.pin):
             del self.held[lane]
@@ -132,6 +160,19 @@ class AdapterLanes(dict[str | None, Lane]):
         elif not lane.blocked:
             self._block(lane)
 
+    def _rank(self, lane: Lane) -> None:
+        priority = min(lane.unfinished, default=lane.priority if lane.pin is None else NORMAL)
+        priority = priority if lane.pin is None else min(priority, NORMAL)
+        if priority != lane.priority:
+            if lane.blocked or lane in self.held:  # the first blocked lane may now count on others
+                self._claimant = None
+            self._unblock(lane)
+            lane.priority = priority
+
+    def _held_for(self, lane: Lane) -> int:
+        """The soonest priority that can use a held lane. Those who wait in a closed one cannot."""
+        return min(each.priority for each in lane.started) if self._closed.get(lane) == 0 else lane.priority
+
     def _next_to_grant(self) -> Lane | None:
         room = self._cache.room
         for place, lane in enumerate(self.blocked[:LOOKAHEAD]):
@@ -145,11 +186,12 @@ class AdapterLanes(dict[str | None, Lane]):
 
     def _block(self, lane: Lane) -> None:
         """A round has one lane of each tenant, and a tenant that has none joins the current one."""
-        first = next(self._turns.prompts(lane.key), None)
+        first = next((each for each in self._turns.prompts(lane.key) if each.priority == lane.priority), None)
         lane.blocked, lane.tenant = True, first.group.tenant if first else None
         after_its_own = (each.round + 1 for each in reversed(self.blocked) if each.tenant is lane.tenant)
-        lane.round = next(after_its_own, self.blocked[0].round if self.blocked else 0)
-        insort(self.blocked, lane, key=lambda each: each.round)
+        current = next((each.round for each in self.blocked if each.priority == lane.priority), 0)
+        lane.round = next(after_its_own, current)
+        insort(self.blocked, lane, key=lambda each: (each.priority, each.round))
 
     def _unblock(self, lane: Lane) -> None:
         if lane.blocked:
@@ -163,7 +205,8 @@ class AdapterLanes(dict[str | None, Lane]):
         chosen: set[Lane] = set()
         if size <= 0:
             return chosen
-        for lane in sorted((lane for lane in lanes if lane.pin is None), key=Lane.drain_time):
+        no_sooner = (lane for lane in lanes if lane.pin is None and lane.priority >= self.blocked[0].priority)
+        for lane in sorted(no_sooner, key=Lane.drain_time):
             chosen.add(lane)
             self._closed.setdefault(lane, min(lane.waiting, max(self._max_running - len(lane.started), 0)))
             if not self._closed[lane]:

@@ -23,7 +23,7 @@ class RunningBatch:
         # With data-parallel attention a sequence's KV is all on one rank, and each rank has its own prefix cache.
         self.kv_caches = [KVCacheManager(budget, max_running) for _ in range(dp_ranks)]
         self.free_slots = list(reversed(range(max_running)))
-        self.running: dict[int, Sequence] = {}  # oldest first
+        self.running: dict[int, Sequence] = {}  # by priority, and then oldest first
         self.preempted: deque[Sequence] = deque()  # oldest first
         self.preemptions = 0
         self._short_context = short_context
@@ -43,7 +43,10 @@ class RunningBatch:
     def add(self, sequence: Sequence, hit: PrefixHit) -> None:
         self.kv_caches[sequence.dp_rank].admit(sequence, hit)
         sequence.request_slot = self.free_slots.pop()
+        out_of_order = self.runs_later_than(sequence)
         self.running[sequence.id] = sequence
+        if out_of_order:
+            self.running = dict(sorted(self.running.items(), key=lambda item: item[1].priority))
         sequence.group.running += 1
         sequence.group.tenant.running_groups += sequence.group.running == 1
         sequence.group.tenant.running += 1
@@ -64,6 +67,16 @@ class RunningBatch:
         self.preempted.appendleft(sequence)
         self.preemptions += 1
 
+    def runs_later_than(self, sequence: Sequence) -> bool:
+        """Whether any that runs has a later priority."""
+        return bool(self.running) and next(reversed(self.running.values())).priority > sequence.priority
+
+    def displace(self, sequence: Sequence) -> bool:
+        """Preempt the last sequence, if its priority is later. It must have no span in the step being scheduled."""
+        if found := self.runs_later_than(sequence):
+            self.preempt(next(reversed(self.running.values())))
+        return found
+
     def grow(self, sequence: Sequence) -> bool:
         """Give a decoding sequence its next page. False if it was preempted instead."""
         if sequence.computed == self._short_context:  # LongRoPE's frequencies change here, so it is computed again
@@ -77,10 +90,10 @@ class RunningBatch:
         return kv_cache.available > kv_cache.sequences and end != self._short_context and kv_cache.grow(sequence)
 
     def make_room(self, sequence: Sequence, take: Callable[[KVCacheManager, Sequence], bool]) -> bool:
-        """Preempt the youngest sequences of its rank until it can take what it needs. False if that reached it."""
+        """Preempt the last sequences of its rank until it can take what it needs. False if that reached it."""
         while not take(self.kv_caches[sequence.dp_rank], sequence):
-            youngest = next(each for each in reversed(self.running.values()) if each.dp_rank == sequence.dp_rank)
-            self.preempt(youngest)
-            if youngest is sequence:
+            last = next(each for each in reversed(self.running.values()) if each.dp_rank == sequence.dp_rank)
+            self.preempt(last)
+            if last is sequence:
                 return False
         return True

@@ -1,10 +1,12 @@
 """The request queue: the choices and the pins that wait, and how they end if they cannot be served."""
 
+from bisect import insort
 from collections import OrderedDict
 from collections.abc import Container, Hashable, Iterable
 from typing import Literal
 
 from loramux.app.common.messages import EngineRequest, Failure, Output, Pin
+from loramux.app.common.priority import NORMAL
 from loramux.app.engine.prompt import Group, SharedPrompt, Tenant
 from loramux.app.engine.scheduler.adapter_lanes import AdapterLanes, Lane
 from loramux.app.engine.scheduler.outbox import Outbox
@@ -20,26 +22,33 @@ class RequestQueue:
         self._adapters, self._outbox, self._max_wait = adapters, outbox, max_wait
         self._turns = Turns()
         self.lanes = AdapterLanes(adapters, self._turns, max_running)
-        self.waiting: dict[int, SharedPrompt] = {}  # by the id of each choice that has not started
+        self.waiting: dict[int, SharedPrompt] = {}  # by the id of each choice
+        self.priorities: list[int] = []  # of all that wait or have started, sorted: one for each Tenant
         self.pins: dict[int, tuple[Lane, float]] = {}  # unanswered, with their deadlines
-        self._tenants: dict[str, Tenant] = {}
+        self._tenants: dict[tuple[str, int], Tenant] = {}
         self._groups: dict[int, Group] = {}
         self._deadlines: OrderedDict[Group, float] = OrderedDict()  # of those that have not begun, oldest first
+        self._put_back: dict[int, Sequence] = {}  # those of `waiting` that had started
         self._next: Sequence | None = None  # the last that `peek` gave
 
     def add(self, request: EngineRequest, max_context: int, now: float) -> None:
         id = request.id if request.group is None else request.group
         if id not in self._groups:
-            tenant = self._tenants.setdefault(request.tenant, Tenant(request.tenant))
+            named = request.tenant, request.priority
+            tenant = self._tenants.setdefault(named, Tenant(*named))
+            if not tenant.groups:
+                insort(self.priorities, tenant.priority)
             tenant.groups += 1
             self._groups[id] = group = Group(id, tenant)
-            self._deadlines[group] = now + self._max_wait
+            if tenant.priority <= NORMAL:
+                self._deadlines[group] = now + self._max_wait
         prompt, lane = SharedPrompt(request, self._groups[id], max_context), self.lanes.of(request.adapter)
         prompt.group.waiting[prompt] = None
         prompt.group.unfinished += request.n
         self.waiting.update(dict.fromkeys(prompt.waiting, prompt))
         self._turns.add(prompt)
         lane.waiting += request.n
+        lane.unfinished[prompt.priority] += request.n
         self.lanes.refresh(lane)
         self.grant()
 
@@ -49,27 +58,49 @@ class RequestQueue:
             return None
         id = next(iter(prompt.waiting))
         if self._next is None or self._next.id != id:
-            self._next = Sequence(prompt, id)
+            self._next = self._put_back.get(id) or Sequence(prompt, id)
         return self._next
 
-    def start(self, sequence: Sequence) -> None:
-        """Take a sequence out of the queue. Its adapter stays on the device until `finish`.
+    def start(self, sequence: Sequence) -> bool:
+        """Take a sequence out of the queue, and say whether it is new. Its adapter stays until `finish` or `put_back`.
 
         Its group has now begun, and the rest of it waits for as long as it takes.
         """
+        new = sequence.id not in self._put_back
         self._deadlines.pop(sequence.group, None)
         self._turns.took(sequence.prompt)
         self._leave(sequence.id)
         sequence.prompt.started += 1
         self.lanes.start(sequence)
+        return new
+
+    def put_back(self, lane: Lane) -> None:
+        """Free a lane's device memory. Its sequences have left the batch, and will go on where they stopped."""
+        for sequence in sorted(lane.started, key=lambda each: each.id):
+            prompt = sequence.prompt
+            if not prompt.waiting:
+                prompt.group.waiting[prompt] = None
+                self._turns.add(prompt)
+            prompt.waiting[sequence.id] = None
+            prompt.waiting.move_to_end(sequence.id, last=False)
+            prompt.started -= 1
+            self.waiting[sequence.id], self._put_back[sequence.id] = prompt, sequence
+        lane.waiting += len(lane.started)
+        lane.started.clear()
+        self.lanes.give_up(lane)
 
     def finish(self, sequence: Sequence) -> None:
-        self.lanes[sequence.key].started.remove(sequence)
-        sequence.prompt.started -= 1
+        if sequence.id in self._put_back:  # its last step was still in flight
+            self._leave(sequence.id)
+        else:
+            self.lanes[sequence.key].started.remove(sequence)
+            sequence.prompt.started -= 1
         self._count_end(sequence.prompt)
 
     def remove(self, id: int, failure: Failure | None) -> None:
-        """End a choice that has not started."""
+        """End a choice that waits."""
+        if id in self._put_back:
+            self._put_back[id].ended = True
         prompt = self._leave(id)
         self._outbox.abort(id, failure, prompt.key)
         self._count_end(prompt)
@@ -134,6 +165,7 @@ class RequestQueue:
     def _leave(self, id: int) -> SharedPrompt:
         prompt, self._next = self.waiting.pop(id), None
         del prompt.waiting[id]
+        self._put_back.pop(id, None)
         self.lanes[prompt.key].waiting -= 1
         if not prompt.waiting:
             self._turns.remove(prompt)
@@ -141,15 +173,19 @@ class RequestQueue:
         return prompt
 
     def _count_end(self, prompt: SharedPrompt) -> None:
-        self.lanes.refresh(self.lanes[prompt.key])
-        group = prompt.group
+        lane, group = self.lanes[prompt.key], prompt.group
+        lane.unfinished[prompt.priority] -= 1
+        if not lane.unfinished[prompt.priority]:
+            del lane.unfinished[prompt.priority]
+        self.lanes.refresh(lane)
         group.unfinished -= 1
         if not group.unfinished:
             del self._groups[group.id]
             self._deadlines.pop(group, None)
             group.tenant.groups -= 1
             if not group.tenant.groups:
-                del self._tenants[group.tenant.name]
+                del self._tenants[group.tenant.name, prompt.priority]
+                self.priorities.remove(prompt.priority)
 
     def _answer_pins(
         self, lane: Lane, finish: Literal["stop", "cancelled", "error"], failure: Failure | None = None

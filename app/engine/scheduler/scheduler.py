@@ -15,6 +15,7 @@ from loramux.app.common.messages import (
     Pin,
     Unpin,
 )
+from loramux.app.common.priority import BACKGROUND
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.kv_cache.manager import KVCacheManager
 from loramux.app.engine.prompt import Tenant
@@ -30,7 +31,8 @@ from loramux.app.engine.scheduler.interface import (
     Update,
 )
 from loramux.app.engine.scheduler.outbox import Outbox
-from loramux.app.engine.scheduler.policy import gives_way, priority
+from loramux.app.engine.scheduler.policy import gives_way, standing
+from loramux.app.engine.scheduler.precedence import Precedence, StepShare
 from loramux.app.engine.scheduler.request_queue import RequestQueue
 from loramux.app.engine.scheduler.results import process_result
 from loramux.app.engine.sequence import Sequence
@@ -61,6 +63,7 @@ class Scheduler:
         self._encoder_cache = EncoderCache(images or ImageLimits(), self.adapters.arrived)
         self.queue = RequestQueue(self.adapters, self._outbox, self._max_running, settings.max_queue_wait)
         self.batch = RunningBatch(budget, self._max_running, dp_ranks, short_context, self._encoder_cache)
+        self._precedence = Precedence()
         self._unmasked: set[int] = set()  # sequences that sit out until their grammar's next mask has come
         self._accepted: dict[int, list[int]] = {}  # for the next SchedulerOutput
         self._full = False  # the last step had no request slot or pages for the sequence whose turn it was
@@ -96,17 +99,28 @@ class Scheduler:
 
         `drafts` has tokens by the ids of sequences. They may be given only when no step is in flight.
         """
-        output, preemptions = SchedulerOutput(accepted=self._accepted), self.batch.preemptions
+        output = SchedulerOutput(accepted=self._accepted)
         self._accepted, self._token_budget, self._filling = {}, self._settings.max_step_tokens, set()
         self.queue.grant()
+        contested = self._precedence.contested(self.queue.priorities, now)
+        put_back = self._free_adapter_memory() if contested else set()
+        preemptions = self.batch.preemptions
         if self._full:
             self._make_way()
-        served = self._schedule_prefills(self._schedule_decodes(output), output)
-        self._full = preemptions == self.batch.preemptions and not self._admit(output, {*served})
+        share = self._contested_share(put_back) if contested else StepShare(list(self.batch.running.values()))
+        prefilling = self._schedule_decodes(share.sequences, output)
+        withheld = int(max(self._token_budget - share.prompt_tokens, 0))
+        self._token_budget -= withheld
+        skipped = {*put_back, *self._schedule_prefills(prefilling, output, share)}
+        self._full = preemptions == self.batch.preemptions and not self._admit(output, skipped, share)
+        self._token_budget += withheld
         if self._full:
             self.queue.lanes.batch_is_full()
         for sequence in output.prefilled + output.complete:
             sequence.prompt.prefilled = True
+        if drafts and contested:  # only those that yield to none
+            first = min(self.queue.priorities[0], BACKGROUND - 1)
+            drafts = {each.id: drafts.get(each.id, []) for each in share.sequences if each.priority == first}
         if drafts:
             self._schedule_drafts(output, drafts)
         for kv_cache in self.batch.kv_caches:
@@ -149,10 +163,38 @@ class Scheduler:
         )
         return EngineOutputs(self._outbox.take(adapters.reading), load, *adapters.take_changes())
 
-    def _schedule_decodes(self, output: SchedulerOutput) -> list[Sequence]:
-        """Returns the running sequences that can go on with their prompts."""
+    def _free_adapter_memory(self) -> set[Hashable]:
+        """Put later priorities back in the queue while their adapters keep a sooner one's out. Returns their tenants.
+
+        Those start nothing in this step, as their last tokens may still be in flight.
+        """
+        tenants: set[Hashable] = set()
+        while lanes := self.queue.lanes.in_the_way(self.queue.priorities[-1]):
+            for lane in lanes:
+                for sequence in sorted(lane.started, key=lambda each: each.id):
+                    self.batch.preemptions += sequence.id in self.batch.running
+                    self.batch.remove(sequence)
+                    self._unmasked.discard(sequence.id)
+                    tenants.add(sequence.group.tenant)
+                self.queue.put_back(lane)
+            self.queue.grant()
+        return tenants
+
+    def _contested_share(self, skipped: Container[Hashable]) -> StepShare:
+        running = self.batch.running.values()
+        begun = [each for each in running if not each.decoding and each.computed < each.length]
+        ready = [each for each in begun if each.id not in self._unmasked]
+        turn = min((each.priority for each in (*ready, self._next(skipped)) if each), default=BACKGROUND)
+        if any(each.images for each in begun if each.priority == turn):
+            for sequence in begun:  # one that sits out must not keep the encoder's cache from those that it waits for
+                if sequence.priority > turn:
+                    self._encoder_cache.release(sequence)
+        return self._precedence.share(running, self.queue.priorities[0], turn)
+
+    def _schedule_decodes(self, sequences: list[Sequence], output: SchedulerOutput) -> list[Sequence]:
+        """Returns those that can go on with their prompts."""
         batch, spans, sampled, prefilling = self.batch, output.spans, output.sampled, []
-        for sequence in list(batch.running.values()):
+        for sequence in sequences:
             if not sequence.decoding:
                 unfinished = sequence.request_slot >= 0 and sequence.computed < sequence.length
                 if unfinished and batch.make_room(sequence, KVCacheManager.prepare):
@@ -171,14 +213,15 @@ class Scheduler:
         self._token_budget -= len(spans)
         return [each for each in prefilling if each.id not in self._unmasked]
 
-    def _schedule_prefills(self, prefilling: list[Sequence], output: SchedulerOutput) -> set[Tenant]:
+    def _schedule_prefills(self, prefilling: list[Sequence], output: SchedulerOutput, share: StepShare) -> set[Tenant]:
         """Go on with the prompts that have begun. Returns the tenants that have had their share of the step.
 
         Each gets the same, and one share is left for a tenant that waits.
         """
         if not (tenants := {each.group.tenant for each in prefilling}):
             return set()
-        shares = len(tenants) + (not self._full and self._next(tenants) is not None)
+        waiting = None if self._full or not share.starts else self._next(tenants)
+        shares = len(tenants) + (waiting is not None and waiting.priority <= share.priority)
         left = dict.fromkeys(tenants, -(-self._token_budget // shares))
         for sequence in sorted(prefilling, key=lambda each: each.group.tenant.running):
             if room := min(self._token_budget, left[sequence.group.tenant]):
@@ -231,16 +274,19 @@ class Scheduler:
                 self._token_budget -= len(tokens)
                 self._draft_tokens += len(tokens)
 
-    def _admit(self, output: SchedulerOutput, skipped: set[Hashable]) -> bool:
+    def _admit(self, output: SchedulerOutput, skipped: set[Hashable], share: StepShare) -> bool:
         """Start sequences in turn. False if one lacked room. None passes it, so a long prompt cannot starve."""
         batch, promised = self.batch, 0  # request slots, to the choices that wait for their prompt's first
-        while (self._token_budget or not batch.free_slots) and (sequence := self._next(skipped)):
+        starts = share.starts
+        while starts and (self._token_budget or not batch.free_slots) and (sequence := self._next(skipped)):
+            if sequence.priority > share.priority:
+                break
             prompt, resumes = sequence.prompt, sequence.id not in sequence.prompt.waiting
             if prompt.prefilling and not resumes:
                 promised += len(prompt.waiting)
                 skipped.add(prompt if promised < len(batch.free_slots) else prompt.group)
                 continue
-            if not batch.free_slots:
+            if not (batch.free_slots or (self._token_budget and batch.displace(sequence))):
                 return False
             hit = batch.match(sequence)
             ahead = len(hit.pages) + WORTH_WAITING - 1
@@ -248,23 +294,25 @@ class Scheduler:
                 skipped.add((sequence.group.tenant, sequence.key))
                 continue
             if not batch.fits(sequence, hit):
+                if batch.displace(sequence):
+                    continue
                 return False
             if resumes:
                 batch.preempted.remove(sequence)
-            else:
-                self.queue.start(sequence)
+            elif self.queue.start(sequence):
                 sequence.cached_tokens = len(hit.pages) * PAGE_SIZE
                 output.started.append(sequence)
             batch.add(sequence, hit)
+            starts -= 1
             self._schedule_chunk(sequence, output, self._token_budget)
         return True
 
     def _next(self, skipped: Container[Hashable] = ()) -> Sequence | None:
-        """Whose turn it is. At the same priority, a preempted sequence goes before a new one."""
+        """Whose turn it is. At the same standing, a preempted sequence goes before a new one."""
         waiting = [each for each in (*self.batch.preempted, self.queue.peek(skipped)) if each]
         return min(
             (each for each in waiting if each.group.tenant not in skipped),
-            key=lambda each: priority(each.group),
+            key=lambda each: standing(each.group),
             default=None,
         )
 
@@ -272,6 +320,8 @@ class Scheduler:
         """Preempt those who hold more than their share, until the sequence whose turn it is can start."""
         batch, sequence = self.batch, self._next()
         if sequence is None or (sequence.prompt.prefilling and sequence not in batch.preempted):
+            return
+        if batch.runs_later_than(sequence):  # those go first, as it starts
             return
         while other := gives_way(batch.running.values(), sequence.group):
             if batch.free_slots and batch.fits(sequence, batch.match(sequence)):
@@ -297,7 +347,8 @@ class Scheduler:
             self._end(sequence, Output(id, finish="error" if failure else "cancelled", failure=failure))
 
     def _end(self, sequence: Sequence, last: Output) -> None:
-        self.batch.remove(sequence)
+        if sequence.id not in self.queue.waiting:
+            self.batch.remove(sequence)
         self.queue.finish(sequence)
         self._unmasked.discard(sequence.id)
         sequence.ended, last.cached_tokens = True, sequence.cached_tokens

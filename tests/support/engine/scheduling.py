@@ -73,6 +73,7 @@ class Simulation:
         n=1,
         group=None,
         tenant="",
+        priority=0,
         images=(),
         **sampling,
     ):
@@ -82,6 +83,7 @@ class Simulation:
             n=n,
             group=group,
             tenant=tenant,
+            priority=priority,
             images=list(images),
             input_ids=list(ids),
             sampling=SamplingParams(**{"max_new_tokens": 10} | sampling),

@@ -13,6 +13,8 @@ KEYS = {
     "one-request": 'role = "admin"\nprefixes = []\nrequests_per_minute = 1',
     "one-token": "prefixes = []\ntokens_per_minute = 1",
     "two-sequences": "prefixes = []\nmax_sequences = 2",
+    "urgent": "prefixes = []\nhighest_priority = -5",
+    "patient": "prefixes = []\nhighest_priority = 3",
 }
 SECOND_EOS = 40
 INVOCATION = "<go>"

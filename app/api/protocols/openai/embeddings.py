@@ -10,7 +10,7 @@ from loramux.app.api.protocols.openai.models import Named
 from loramux.app.api.protocols.shared.fields import Ignored, Prompts, Salt, Unsupported, batch, refuse_unsupported
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.pooling import PoolingParams
-from loramux.app.api.serving.request import GenerationRequest, Options
+from loramux.app.api.serving.request import GenerationRequest, Options, Priority
 from loramux.app.common.settings import Settings
 
 
@@ -30,7 +30,7 @@ class EmbeddingBody(Named, kw_only=True):
     cache_salt: Salt | None = None
     request_id: Ignored = None
     rid: Ignored = None
-    priority: Ignored = None
+    priority: Priority | None = None
     embed_dtype: Unsupported = "float32"
 
 
@@ -68,7 +68,7 @@ def translate(body: EmbeddingBody, settings: Settings) -> list[GenerationRequest
         GenerationRequest(
             input=text,
             **body.target(settings.served_model_name),
-            options=Options(cache_salt=body.cache_salt),
+            options=Options(cache_salt=body.cache_salt, priority=body.priority),
             add_special_tokens=body.add_special_tokens is not False,
             pooling=pooling,
         )

@@ -73,6 +73,7 @@ class Sampled(Named, kw_only=True):
     return_tokens_as_token_ids: bool | None = None
     cache_salt: Salt | None = None
     extra_key: Salt | None = None
+    priority: fields.Priority | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None
     guided_regex: str | None = None
@@ -82,7 +83,6 @@ class Sampled(Named, kw_only=True):
 
     request_id: Ignored = None
     rid: Ignored = None
-    priority: Ignored = None
     routing_key: Ignored = None
     stream_interval: Ignored = None
     spaces_between_special_tokens: Ignored = None  # without effect on fast tokenizers, in those servers too

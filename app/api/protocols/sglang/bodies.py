@@ -63,7 +63,7 @@ class SGLangInput(Struct, forbid_unknown_fields=True):
     lora_path: str | list[str | None] | None = None
     rid: RequestId | list[RequestId] | None = None
     log_metrics: Ignored = None
-    priority: Ignored = None
+    priority: fields.Priority | None = None  # the lower runs sooner, as on every route
     routing_key: Ignored = None
     routed_dp_rank: Ignored = None
     data_parallel_rank: Ignored = None
@@ -118,7 +118,7 @@ class SGLangBody(SGLangInput):
     session_params: Unsupported = None
 
 
-OWN_FIELDS = set(SGLangBody.__struct_fields__) - {"input_ids", "stream"}
+OWN_FIELDS = set(SGLangBody.__struct_fields__) - {"input_ids", "stream", "priority"}
 
 
 def read_generate(content: bytes) -> SGLangBody:
@@ -163,6 +163,7 @@ def translate_options(body: SGLangBody, params: SGLangSamplingParams, settings: 
         regex=params.regex or None,
         seed=params.sampling_seed,
         cache_salt=body.extra_key,
+        priority=body.priority,
     )
     if body.return_logprob:
         options.logprobs, options.top_logprobs = True, body.top_logprobs_num

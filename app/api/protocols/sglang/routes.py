@@ -98,7 +98,7 @@ def sglang_routers(service: Service) -> list[Router]:
         body = await read_json(request, EncodeBody, settings)
         pooling = PoolingParams(dimensions=body.dimensions)
         requests = [
-            GenerationRequest(input=input, adapters=adapters, options=Options(), pooling=pooling)
+            GenerationRequest(input=input, adapters=adapters, options=Options(priority=body.priority), pooling=pooling)
             for input, adapters in body.prompts(settings)
         ]
         generation = await service.generate(requests)
