@@ -13,6 +13,7 @@ from loramux.app.api.http.schema import openapi_config
 from loramux.app.api.metrics.routes import monitoring_router
 from loramux.app.api.metrics.usage import UsageMetrics
 from loramux.app.api.protocols.routes import protocol_routers
+from loramux.app.api.protocols.server_info import AWAIT_LOAD
 from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.service import Service
 from loramux.app.common.priority import PRIORITY_HEADER
@@ -32,6 +33,8 @@ def create_app(service: Service) -> AccessLog:
         if context.uses_model:
             context.priority_header = connection.headers.get(PRIORITY_HEADER)
         if access not in ("open", "metrics"):
+            if connection.scope["path"] in AWAIT_LOAD:
+                await service.loaded()
             service.check_ready()
 
     app = Litestar(

@@ -152,7 +152,25 @@ class Drop(Struct, tag=True):
     key: str
 
 
-Command = EngineRequest | Cancel | Pin | Unpin | Drop | Pixels | ForgetPixels
+class Pause(Struct, tag=True):
+    """Run no step until Resume, and let nothing time out of the queue. Answered by an Output with this id."""
+
+    id: int
+
+
+class Resume(Struct, tag=True):
+    """Go on after a Pause."""
+
+
+class ResetPrefixCache(Struct, tag=True):
+    """Forget the cached pages, states and encoded images. Answered by an Output with this id."""
+
+    id: int
+    preempt: bool  # the running sequences give up theirs too
+
+
+Control = Pause | Resume | ResetPrefixCache  # these are carried out in order, while no step is in flight
+Command = EngineRequest | Cancel | Pin | Unpin | Drop | Pixels | ForgetPixels | Control
 
 
 class Failure(Struct, array_like=True):

@@ -21,9 +21,11 @@ from loramux.app.common.messages import (
     HostAdapter,
     Load,
     Output,
+    Pause,
     Pin,
     Pixels,
     Ready,
+    ResetPrefixCache,
     Unpin,
 )
 
@@ -80,7 +82,7 @@ class EngineClient:
         assert self._ready
         return self._ready
 
-    def submit(self, command: EngineRequest | Pin, listener: Listener) -> None:
+    def submit(self, command: EngineRequest | Pin | Pause | ResetPrefixCache, listener: Listener) -> None:
         for id in command.ids if isinstance(command, EngineRequest) else [command.id]:
             if self.failure:
                 listener(Output(id, finish="error", failure=self.failure))
@@ -94,8 +96,12 @@ class EngineClient:
 
     async def pin(self, adapter: HostAdapter) -> None:
         await self.ready()
+        await self.call(Pin(next(self.ids), adapter))
+
+    async def call(self, command: Pin | Pause | ResetPrefixCache) -> None:
+        """Returns once the engine has carried it out."""
         answers: asyncio.Queue[Output] = asyncio.Queue()
-        self.submit(Pin(next(self.ids), adapter), answers.put_nowait)
+        self.submit(command, answers.put_nowait)
         if failure := (await answers.get()).failure:
             raise as_problem(failure)
 

@@ -4,6 +4,7 @@
 """
 
 import time
+from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from loramux.app.common.messages import (
     Command,
+    Control,
     EngineOutputs,
     EngineRequest,
     EngineSettings,
@@ -51,10 +53,11 @@ class EngineCore:
         self._ranks = settings.tensor_parallel
         self._pacer = Pacer()
         self._in_flight: InFlightBatch | None = None
+        self._controls: deque[Control] = deque()  # they wait for the step in flight
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.busy or self._in_flight is not None
+        return self.scheduler.busy or self._in_flight is not None or bool(self._controls)
 
     def ready(self) -> Ready:
         runner, pages = self.runner, 1 + sum(each.total for each in self.scheduler.batch.kv_caches)
@@ -67,6 +70,8 @@ class EngineCore:
         if isinstance(command, Pixels | ForgetPixels):
             assert runner.multimodal
             runner.multimodal.handle(command)
+        elif isinstance(command, Control):
+            self._controls.append(command)
         elif isinstance(command, EngineRequest) and (failure := check_request(command, runner)):
             self.scheduler.refuse(command, failure)
         elif isinstance(command, EngineRequest | Pin) and command.adapter:
@@ -84,8 +89,11 @@ class EngineCore:
         drafter, previous = self._drafter, self._in_flight
         idle = self._await_turn(previous, meanwhile)  # for the slack that the host has, and never past the device
 
+        while self._controls and not previous:
+            scheduler.control(self._controls.popleft(), time.monotonic())
+
         batch = None
-        if not (previous and drafter.wants_drafts):  # drafts need its tokens, so then it only finishes `previous`
+        if not (previous and (drafter.wants_drafts or self._controls)):  # then it only finishes `previous`
             output = scheduler.schedule(time.monotonic(), drafter.drafts)
             grammars.start(output.started)
             batch = executor.execute(output)  # syncs with the copies of `previous`'s inputs, but not with its kernels
@@ -107,7 +115,8 @@ class EngineCore:
 
         self._poll(wait_ms=0 if batch or finishing else 1)  # with nothing to run, leave the processor to the grammars
         report = scheduler.report()
-        drafter.propose(scheduler.batch.running.values(), in_flight=self._in_flight is not None)
+        if not scheduler.paused:  # the grammars have made their masks for the drafts that there are
+            drafter.propose(scheduler.batch.running.values(), in_flight=self._in_flight is not None)
         grammars.advance(report.outputs, drafter.drafts)
         return report
 

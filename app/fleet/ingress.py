@@ -13,12 +13,14 @@ from loramux.app.api.auth.access import Access
 from loramux.app.api.http.body import client_timeout
 from loramux.app.api.http.errors import headers_of, media_type_of, status_of
 from loramux.app.api.protocols.declared import DeclaredRoutes
+from loramux.app.api.protocols.server_info import AWAIT_LOAD
 from loramux.app.api.serving.buffers import Buffers
-from loramux.app.api.serving.service import SHUTTING_DOWN
+from loramux.app.api.serving.service import LOAD_POLL, SHUTTING_DOWN
 from loramux.app.common.errors import Problem
 from loramux.app.common.keys import Key
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import as_problem
+from loramux.app.fleet.control import WHOLE_FLEET, FleetController
 from loramux.app.fleet.relay import NotTaken, ProxyExchange
 from loramux.app.fleet.replicas import Replicas, no_replica
 from loramux.app.fleet.totals import total_metrics, total_status
@@ -38,6 +40,7 @@ class Ingress:
     def __init__(self, settings: Settings, replicas: Replicas, session: aiohttp.ClientSession) -> None:
         self._settings, self._replicas, self._session = settings, replicas, session
         self._access, self._routes = Access(settings), DeclaredRoutes(settings)
+        self.controller = FleetController(replicas, session, settings.keys)
         self.buffers = Buffers(settings)
         self.stopping = False
         self.open = 0
@@ -61,11 +64,16 @@ class Ingress:
     async def replace_keys(self, keys: dict[str, Key]) -> None:
         await self._replicas.replace_keys(keys)
         self._access.replace_keys(keys)
+        self.controller.keys = keys
 
     async def _serve(self, exchange: ProxyExchange) -> None:
         method, path = exchange.scope["method"], exchange.scope["path"].rstrip("/")
         if path == "/health" and method in ("GET", "HEAD"):
             return await exchange.answer(200, [(b"content-type", b"application/json")], b'{"status":"alive"}')
+        if path in AWAIT_LOAD and not self._replicas.deployed:
+            self._check_key(exchange)
+            while not (self._replicas.deployed or self.stopping):  # noqa: ASYNC110
+                await asyncio.sleep(LOAD_POLL)
         if self.stopping:
             raise as_problem(SHUTTING_DOWN)
         if not self._replicas.deployed:
@@ -74,16 +82,26 @@ class Ingress:
             return await self._total(exchange, path)
         with ExitStack() as held:
             adapter = await self._read_adapter(exchange, held)
+            if path in WHOLE_FLEET and self._routes.access(method, path):  # otherwise the method is wrong
+                self._check_key(exchange)
+                return await self.controller.serve(exchange, path)
             wait = PROBE_WAIT if path in PROBES else max(PROBE_WAIT, self._settings.engine.max_queue_wait)
             until = asyncio.get_running_loop().time() + wait
             failed: set[str] = set()
             while True:
                 async with self._replicas.one(adapter, method == "POST", failed, until) as replica:
                     with suppress(NotTaken):
+                        if method == "POST":
+                            await self.controller.catch_up(replica)
                         return await exchange.relay(self._session, replica["url"])
                 if replica["name"] in failed:
                     await asyncio.sleep(PAUSE)
                 failed = failed | {replica["name"]}
+
+    def _check_key(self, exchange: ProxyExchange) -> None:
+        """For a request that costs more than one replica's refusal."""
+        access = self._routes.access(exchange.scope["method"], exchange.scope["path"])
+        self._access.check(self._access.identify(ASGIConnection(exchange.scope), access), access)
 
     async def _read_adapter(self, exchange: ProxyExchange, held: ExitStack) -> str | None:
         """No body is kept for a caller without a key, and no id is looked up for one that may not see it."""

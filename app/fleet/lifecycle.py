@@ -53,7 +53,10 @@ async def serve(
                 failure, ingress.stopping = str(error), True
 
     async def end_requests() -> None:
+        await server.told_to_stop()
+        resuming = asyncio.create_task(ingress.controller.resume())
         await server.drain(lambda: ingress.open)
+        resuming.cancel()
         await replicas.stop()  # each ends its streams with an error in their own protocol
         await server.cut_off()
 

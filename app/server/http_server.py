@@ -71,10 +71,12 @@ class HttpServer(uvicorn.Server):
         self.hurry |= self._served.stopping and sig == signal.SIGINT
         self._served.stopping = True
 
-    async def drain(self, open_requests: Callable[[], int]) -> None:
-        """Wait to be told to stop, and then until no request is open or their time is up."""
+    async def told_to_stop(self) -> None:
         while not (self._served.stopping or self.should_exit):  # noqa: ASYNC110
             await asyncio.sleep(TICK)
+
+    async def drain(self, open_requests: Callable[[], int]) -> None:
+        """Wait until no request is open or their time is up."""
         if open_requests() and not self.hurry:
             log.info(f"Stopping. Open requests get {self._drain_timeout:g} s, or until the next Ctrl-C")
         self._deadline = time.monotonic() + self._drain_timeout

@@ -79,6 +79,8 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
         server.hurry = True
 
     async def end_requests() -> None:
+        await server.told_to_stop()
+        service.stop()
         await server.drain(lambda: len(service.open_requests))
         server.should_exit = True  # closes the port, and ends `serve_on` once the replies have been read
         await server.linger()

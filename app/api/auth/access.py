@@ -14,6 +14,8 @@ from loramux.app.common.settings import Settings
 
 OPEN = {"access": "open"}  # values for a route's or a router's `opt`
 ADMIN = {"access": "admin"}
+WHOLE_SERVER = {"access": "operator"}
+ANY_KEY = {"access": "key"}  # as a route has by default, but it does not count as a use of the model
 METRICS = {"access": "metrics"}
 OPERATOR, NOBODY = Caller("admin", "admin", highest_priority=HIGHEST), Caller("", prefixes=())
 
@@ -58,7 +60,9 @@ class Access:
                 raise Problem("forbidden", "This key can only read /metrics. Send another.")
         elif access == "admin" and not caller.admin:
             raise Problem("forbidden", f"This key can only generate. {remedy}")
-        elif access == "metrics" and not (caller is NOBODY or (caller.admin and caller.sees_all)):
+        elif access == "operator" and not caller.operator:
+            raise Problem("forbidden", f"This route acts on the whole server, so its key must see all ids. {remedy}")
+        elif access == "metrics" and not (caller is NOBODY or caller.operator):
             detail = "/metrics needs the operator's admin key, or a metrics key. GET /status has this key's counts."
             raise Problem("forbidden", detail)
 

@@ -35,6 +35,11 @@ class Caller(Scope):
     def admin(self) -> bool:
         return self.role == "admin"
 
+    @property
+    def operator(self) -> bool:
+        """Whether it may act on the whole server."""
+        return self.admin and self.sees_all
+
     def cache_salt(self, own: str | None) -> str:
         """No tenant has a colon in its name, so no salt of its own leads a caller into another's cache."""
         return f"{self.tenant}:{own or ''}"

@@ -34,7 +34,9 @@ class AccessLog:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope["headers"]).get(ID_HEADER, b"")
-        context = RequestContext(given.decode() if GIVEN_ID.fullmatch(given) else secrets.token_hex(16), self._buffers)
+        context = RequestContext(
+            given.decode() if GIVEN_ID.fullmatch(given) else secrets.token_hex(16), self._buffers, receive
+        )
 
         def sending(message: Any) -> Awaitable[None]:  # no coroutine, as every token passes here
             if not context.status:

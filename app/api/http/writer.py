@@ -15,9 +15,12 @@ encode = msgspec.json.Encoder().encode
 class ReplyWriter(ABC):
     """Writes a generation as one protocol's JSON, whole or as the events of a stream. `reply` sends what it writes."""
 
+    has_abort_reason = False  # the protocol has a word for a choice that was aborted. If not, that is an error
+
     def __init__(self, generation: Generation, error_body: Shape) -> None:
         """`error_body` gives the event that ends a stream which has failed."""
         self.generation = generation
+        generation.has_abort_reason = self.has_abort_reason
         self.error_body = error_body
         self.shared = SharedJson()
 

@@ -29,12 +29,16 @@ def replica_metrics(service: Service) -> Iterator[Metric]:
     load, host, outages = engine.load, registry.residents.host, registry.outages
     yield gauge("loramux_sequences_waiting", "Admitted, and not in the batch.", service.admission.waiting())
     yield gauge("loramux_sequences_running", "In the batch.", load.running)
+    yield gauge("loramux_paused", "1 while a trainer has paused it.", service.controller.paused)
     yield gauge("loramux_buffered_bytes", "Bodies of open requests, and unread replies.", service.buffers.total)
     yield gauge("loramux_kv_pages", f"Pages of {PAGE_SIZE} tokens in the KV cache.", engine.pages)
     yield gauge("loramux_kv_pages_used", "The part of them that sequences hold.", load.used_pages)
     yield CounterMetricFamily("loramux_steps", "Steps of the engine.", load.steps)
     yield CounterMetricFamily("loramux_guessed_tokens", "Draft tokens that took a row of a step.", load.draft_tokens)
     yield CounterMetricFamily("loramux_preemptions", "Sequences that lost their pages.", load.preemptions)
+    preemptions = CounterMetricFamily("vllm:num_preemptions", "The same, as TRL reads it.", labels=["model_name"])
+    preemptions.add_metric([service.settings.served_model_name], load.preemptions)
+    yield preemptions
     for name, help, *values in (
         ("adapters", "Adapters and mixes in memory.", len(engine.on_device), len(host.entries)),
         ("adapter_bytes", "The memory that they take.", load.adapter_bytes, host.extents.used),
@@ -60,7 +64,8 @@ def gateway_metrics(service: Service) -> Iterator[Metric]:
     yield gauge("vllm:num_requests_waiting", "Sequences that wait, but for low priorities.", waiting, model_name=model)
     yield gauge("vllm:num_requests_running", "Sequences in the batch.", engine.load.running, model_name=model)
     yield gauge("vllm:kv_cache_usage_perc", "The share of pages in use, from 0 to 1.", used, model_name=model)
-    yield gauge("vllm:cache_config_info", "The KV cache.", 1, block_size=PAGE_SIZE, num_gpu_blocks=engine.pages)
+    sizes = {"block_size": PAGE_SIZE, "num_gpu_blocks": engine.pages, "kv_cache_size_tokens": engine.pages * PAGE_SIZE}
+    yield gauge("vllm:cache_config_info", "The KV cache.", 1, **sizes)
     yield adapter_affinity(service)
 
 

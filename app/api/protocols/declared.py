@@ -28,6 +28,10 @@ class DeclaredRoutes:
         shape: Shape = self._find(method, path)[0].get("shape", details)
         return shape
 
+    def access(self, method: str, path: str) -> str | None:
+        access: str | None = self._find(method, path)[0].get("access")
+        return access
+
     def takes_uploads(self, method: str, path: str) -> bool:
         return bool(self._find(method, path)[0].get("uploads"))
 

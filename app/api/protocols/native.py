@@ -1,6 +1,6 @@
 """loramux's own POST /generate."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
@@ -9,7 +9,7 @@ from loramux.app.api.http.writer import ReplyWriter, encode
 from loramux.app.api.protocols.shared.conversation import Messages, image_urls, template_messages
 from loramux.app.api.protocols.shared.target import Target, User, target_of
 from loramux.app.api.protocols.shared.tokens import likeliest, token_text
-from loramux.app.api.serving.choice import Choice, Prompt
+from loramux.app.api.serving.choice import Choice, Finish, Prompt
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import Chat, GenerationRequest, Options
 from loramux.app.common.errors import invalid
@@ -77,7 +77,7 @@ class GenerateReply(Struct, kw_only=True, gc=False):
     top_logprobs: list[list[Alternative]] | UnsetType = UNSET
     prompt_logprobs: list[float | None] | UnsetType = UNSET
     prompt_top_logprobs: list[list[Alternative] | None] | UnsetType = UNSET
-    finish_reason: Literal["stop", "length"] | UnsetType = UNSET
+    finish_reason: Finish | UnsetType = UNSET
     adapter: AdapterVersion | UnsetType | None = UNSET
     adapters: list[MixedVersion] | UnsetType = UNSET
     usage: Usage | UnsetType = UNSET
@@ -93,6 +93,8 @@ def translate(body: GenerateBody, settings: Settings) -> GenerationRequest:
 
 
 class NativeWriter(ReplyWriter):
+    has_abort_reason = True
+
     def __init__(self, generation: Generation, body: GenerateBody) -> None:
         super().__init__(generation, lambda problem: {"id": generation.id, "error": details(problem)})
         self._mixed = body.adapters is not None

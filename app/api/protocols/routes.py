@@ -9,8 +9,10 @@ from loramux.app.api.http.errors import answer_as
 from loramux.app.api.http.reply import reply
 from loramux.app.api.http.schema import documented
 from loramux.app.api.protocols.admin import admin_router
+from loramux.app.api.protocols.control import control_routers
 from loramux.app.api.protocols.native import GenerateBody, GenerateReply, NativeWriter, translate
 from loramux.app.api.protocols.openai.routes import openai_router
+from loramux.app.api.protocols.server_info import server_info_router
 from loramux.app.api.protocols.sglang import bodies as sglang_bodies
 from loramux.app.api.protocols.sglang import errors as sglang_errors
 from loramux.app.api.protocols.sglang import routes as sglang_routes
@@ -53,6 +55,8 @@ def protocol_routers(service: Service) -> list[Router]:
         Router("/", route_handlers=[generate]),
         openai_router(service),
         vllm_router(service),
+        server_info_router(service),
+        *control_routers(service),
         *sglang_routes.sglang_routers(service),
         tgi_routes.tgi_router(service),
         tokens_router(service),

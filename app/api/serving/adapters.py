@@ -18,6 +18,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.registry.changes import Change, IfMatch
 from loramux.app.registry.leases import Lease
 from loramux.app.registry.registry import Registry
+from loramux.app.registry.sources.limits import NoAdapter
 from loramux.app.registry.store.ids import check_id, parse_reference
 from loramux.app.registry.store.records import Entry
 from loramux.app.registry.versions import unknown_adapter
@@ -74,8 +75,13 @@ class Adapters:
 
     async def load(self, id: str, source: str, pinned: bool | None = None) -> AdapterRecord:
         """As `put`, for other servers' load routes. Such a version is kept only until `unload`."""
-        with self._changing(id, pinned, None, creates=True):
-            record, _ = await self._registry.put(id, source, pinned, scope=self._caller, origin="load")
+        try:
+            with self._changing(id, pinned, None, creates=True):
+                record, _ = await self._registry.put(id, source, pinned, scope=self._caller, origin="load")
+        except NoAdapter as problem:  # trainers repeat a 404, as a shared disk may show the files only later
+            if problem.code == "invalid_source":
+                raise
+            raise Problem("source_not_found/load", problem.detail) from problem
         return self._shown(record)
 
     async def unload(self, id: str) -> None:

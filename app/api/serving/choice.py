@@ -14,6 +14,8 @@ from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.tokenizer.detokenizer import Detokenizer, StopStrings
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
+Finish = Literal["stop", "length", "abort"]
+
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
@@ -32,6 +34,11 @@ class Prompt:
     images: list[PlacedImage] = field(default_factory=list)
     turn: Turn | None = None
     scores: list[Logprob] = field(default_factory=list)  # of its tokens, filled in before any choice's first output
+
+    @property
+    def scored(self) -> bool:
+        """Whether it has its tokens' logprobs, if those were asked for."""
+        return not self.sampling.prompt_logprobs or len(self.scores) == len(self.input_ids) - 1
 
     @property
     def stops(self) -> list[str]:
@@ -58,7 +65,7 @@ class Choice:
         self.embedding: NDArray[np.float32] = np.empty(0, np.float32)
         self.cached_tokens = 0
         self.accepted_tokens = 0  # accepted draft tokens
-        self.finish: Literal["stop", "length"] | None = None
+        self.finish: Finish | None = None
         self.matched: str | int | None = None  # the string or token that stopped it
         self._ids_read = self._pieces_read = 0
         self._stops = StopStrings(stops) if (stops := prompt.stops) else None
@@ -91,7 +98,7 @@ class Choice:
                 self.matched = output.tokens[-1]
                 self.ids.append(self.matched)
             if output.finish:
-                self._end("stop" if stop_token else "length")
+                self._end("stop" if stop_token else "abort" if output.finish == "cancelled" else "length")
         if len(output.tokens) > 1:
             self.accepted_tokens += len(self.ids) - before - 1
         if output.scores:
@@ -125,7 +132,7 @@ class Choice:
         if unfinished and (stops.matched or stops.held):
             self.pieces.append(self._detokenizer.drain())
 
-    def _end(self, finish: Literal["stop", "length"]) -> None:
+    def _end(self, finish: Finish) -> None:
         self._add_text(self._detokenizer.flush())
         if self._stops:
             self.pieces.append(self._stops.flush())

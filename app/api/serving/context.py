@@ -1,8 +1,10 @@
 """What is known of the HTTP request in hand, for its line in the log and its share of the metrics."""
 
 import time
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from loramux.app.api.auth.access import NOBODY
 from loramux.app.api.auth.callers import Caller
@@ -22,6 +24,7 @@ class RequestContext:
 
     id: str
     buffers: Buffers
+    receive: Callable[[], Awaitable[Any]]  # ASGI's
     started: float = field(default_factory=time.monotonic)
     caller: Caller = NOBODY  # until the guard has checked its key
     revoked: bool = False  # that key has gone since
@@ -42,6 +45,11 @@ class RequestContext:
         """After each wait for a client or an adapter, so that a request cannot be held open to outlast its key."""
         if self.revoked:
             raise Problem(*REVOKED)
+
+    async def disconnected(self) -> None:
+        """Returns when the client leaves. The body must have been read."""
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
 
     def hold(self, size: int) -> None:
         self.buffers.take(self.caller, size)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from copy import copy
 from itertools import islice
@@ -17,6 +17,8 @@ from loramux.app.common.messages import EngineRequest, Output, Pooling
 from loramux.app.engine.client import EngineClient, as_problem
 
 log = structlog.get_logger()
+
+ABORTED = Problem("aborted", "The request was aborted, by its id or by a pause of the server. Send it again.")
 
 
 class Generation:
@@ -38,6 +40,7 @@ class Generation:
         self.choices = [Choice(index, prompt) for index, prompt in enumerate(each)]
         self.unfinished = len(self.choices)
         self.problem: Problem | None = None
+        self.has_abort_reason = False  # its reply can say that a choice was aborted. If not, it fails
         self.first_output = 0.0  # when it came, by time.monotonic
         self._engine, self._on_end = engine, on_end
         self._changed: dict[Choice, None] = {}  # an ordered set
@@ -76,6 +79,11 @@ class Generation:
                 self._engine.cancel(id)
             self._wake()
 
+    def abort(self, choices: Iterable[int]) -> None:
+        """End these choices, by their indexes, with the tokens that they have so far."""
+        for index in sorted(choices, reverse=True):
+            self._engine.cancel(self._first_id + index)
+
     def _receive(self, output: Output) -> None:
         choice = self.choices[output.id - self._first_id]
         if output.prompt_scores is not None:
@@ -90,6 +98,9 @@ class Generation:
             return  # the engine ran on until it saw the Cancel
         if output.failure:
             self.fail(as_problem(output.failure))
+            return
+        if output.finish == "cancelled" and not (self.has_abort_reason and choice.prompt.scored):
+            self.fail(ABORTED)
             return
         if not self.first_output:
             self.first_output = time.monotonic()

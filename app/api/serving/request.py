@@ -70,6 +70,7 @@ class GenerationRequest(Struct, kw_only=True):
     input: str | list[int] | Chat
     adapters: list[tuple[str, float]]  # ID or ID@VERSION, and weight. None of them is the base model
     user: str | None = None  # the caller's name for its end user
+    id: str | None = None  # the caller's name for the request, by which it may abort it
     options: Options
     default_new_tokens: int = DEFAULT_NEW_TOKENS  # if neither the caller nor the model says; cut to fit the context
     add_special_tokens: bool = True  # to a text; a chat's template writes its own

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from loramux.app.api.auth.access import Access
 from loramux.app.api.auth.callers import Caller
@@ -12,6 +13,7 @@ from loramux.app.api.serving.admission import Admission, check_limits
 from loramux.app.api.serving.buffers import Buffers
 from loramux.app.api.serving.choice import Prompt
 from loramux.app.api.serving.context import REVOKED, RequestContext, current_context
+from loramux.app.api.serving.control import Controller
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.images import Images
 from loramux.app.api.serving.low_priority import LowPriorityAdapters
@@ -29,6 +31,7 @@ from loramux.app.tokenizer.group import TokenizerGroup
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 from loramux.app.tokenizer.sandbox import Sandbox
 
+LOAD_POLL = 0.1  # seconds
 SHUTTING_DOWN = Failure("shutting_down", "The server is shutting down. Send the request again.")
 
 
@@ -54,6 +57,7 @@ class Service:
         self._sandboxes: defaultdict[Caller, Sandbox] = defaultdict(lambda: Sandbox(settings.engine.max_queue_wait))
         self.admission = Admission(settings, engine)
         self._low_priority = LowPriorityAdapters(registry.residents.host.extents.size // 2)
+        self.controller = Controller(engine)
         self.open_requests: set[RequestContext] = set()
 
     @property
@@ -78,6 +82,16 @@ class Service:
             if context.revoked and context.generation and context.caller.name not in keys:
                 context.generation.fail(Problem(*REVOKED))
 
+    async def loaded(self) -> None:
+        """Returns once the model has loaded, or never will."""
+        while not (self.max_context or self.engine.failure or self.stopping):  # noqa: ASYNC110
+            await asyncio.sleep(LOAD_POLL)
+
+    def stop(self) -> None:
+        """No one could end a pause from now on, so this does, and the open requests can finish."""
+        self.stopping = True
+        self.controller.resume()
+
     def check_alive(self) -> None:
         if self.engine.failure:
             raise as_problem(self.engine.failure)
@@ -98,6 +112,8 @@ class Service:
         context = current_context.get()
         with ExitStack() as held:
             on_end = held.enter_context(self.admission.admit(requests))
+            tracked = held.enter_context(self.controller.track(context))
+            await self.controller.hold(tracked)
             if context.priority > NORMAL:
                 await self._low_priority.reserve(requests, held)
             versions: dict[tuple[tuple[str, float], ...], tuple[Lease | None, ModelTokenizer]] = {}
@@ -107,7 +123,8 @@ class Service:
                 if prompts:
                     await asyncio.sleep(0)  # streams go on between a batch's prompts
                 if (named := tuple(request.adapters)) not in versions:  # once, or a batch could straddle an update
-                    versions[named] = await self.hold(request.adapters, held)
+                    hold = partial(self.hold, request.adapters, held)
+                    versions[named] = await self.controller.outlast_pauses(tracked, hold)
                 prompt = await self.prompts.prepare(request, *versions[named], len(requests), held)
                 prompts.append(replace(prompt, grammar=grammars.setdefault(prompt.grammar, prompt.grammar)))
             if context.priority > NORMAL:
@@ -115,6 +132,7 @@ class Service:
             check_prompt_logprobs(prompts)
             context.check_key()
             context.generation = Generation(prompts, context.caller.tenant, context.priority, self.engine, held, on_end)
+            tracked.start(context.generation)
             return context.generation
 
     async def hold(self, adapters: list[tuple[str, float]], held: ExitStack) -> tuple[Lease | None, ModelTokenizer]:

@@ -128,6 +128,10 @@ class KVCacheManager:
         for each in self._others:
             each.release(sequence)
 
+    def reset_prefix_cache(self) -> None:
+        for pool in self.pages, *(each.pool for each in self._others):
+            pool.forget_keys()
+
     def _publish(self, sequence: Sequence) -> None:
         full = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE
         keys = sequence.page_keys(full)

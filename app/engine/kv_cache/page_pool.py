@@ -62,6 +62,12 @@ class PagePool:
             self._free.append(twin)
         self._by_key[key], self._keys[page] = page, key
 
+    def forget_keys(self) -> None:
+        """Idle pages become free, and held ones will when they are released."""
+        self._free += self._idle
+        for each in self._idle, self._by_key, self._keys:
+            each.clear()
+
     def demote(self, key: bytes) -> None:
         """Make its page, if that is idle, the next to be evicted."""
         if (page := self._by_key.get(key, 0)) in self._idle:

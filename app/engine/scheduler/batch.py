@@ -77,6 +77,15 @@ class RunningBatch:
             self.preempt(next(reversed(self.running.values())))
         return found
 
+    def reset_prefix_cache(self, preempt: bool) -> None:
+        """Unless they are preempted, the running sequences go on with what they hold."""
+        if preempt:
+            for sequence in list(reversed(self.running.values())):
+                self.preempt(sequence)
+        for kv_cache in self.kv_caches:
+            kv_cache.reset_prefix_cache()
+        self._encoder_cache.reset()
+
     def grow(self, sequence: Sequence) -> bool:
         """Give a decoding sequence its next page. False if it was preempted instead."""
         if sequence.computed == self._short_context:  # LongRoPE's frequencies change here, so it is computed again

@@ -96,6 +96,16 @@ class EncoderCache:
                 self._unclaim(claims.pop(after))
         return work
 
+    def take_evictions(self) -> ImageWork:
+        """For a step that encodes nothing."""
+        work, self._work = self._work, ImageWork()
+        return work
+
+    def reset(self) -> None:
+        """Evict every image that no sequence claims."""
+        for key in [key for key in self._kept if key not in self._users]:
+            self._evict(key)
+
     def finish(self, key: ImageKey) -> None:
         """Its last piece has been launched."""
         self._under_way.pop(key, None)

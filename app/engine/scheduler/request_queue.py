@@ -25,6 +25,7 @@ class RequestQueue:
         self.waiting: dict[int, SharedPrompt] = {}  # by the id of each choice
         self.priorities: list[int] = []  # of all that wait or have started, sorted: one for each Tenant
         self.pins: dict[int, tuple[Lane, float]] = {}  # unanswered, with their deadlines
+        self.paused_at: float | None = None  # a group's wait does not count from then on
         self._tenants: dict[tuple[str, int], Tenant] = {}
         self._groups: dict[int, Group] = {}
         self._deadlines: OrderedDict[Group, float] = OrderedDict()  # of those that have not begun, oldest first
@@ -41,7 +42,7 @@ class RequestQueue:
             tenant.groups += 1
             self._groups[id] = group = Group(id, tenant)
             if tenant.priority <= NORMAL:
-                self._deadlines[group] = now + self._max_wait
+                self._deadlines[group] = self._waited_until(now) + self._max_wait
         prompt, lane = SharedPrompt(request, self._groups[id], max_context), self.lanes.of(request.adapter)
         prompt.group.waiting[prompt] = None
         prompt.group.unfinished += request.n
@@ -137,9 +138,17 @@ class RequestQueue:
                 failure = Failure("no_adapter_room", detail)
             self._fail(self._turns.prompts(lane.key), failure)
 
+    def pause(self, now: float) -> None:
+        self.paused_at = self._waited_until(now)
+
+    def resume(self, now: float) -> None:
+        for group in self._deadlines:
+            self._deadlines[group] += now - self._waited_until(now)
+        self.paused_at = None
+
     def expire(self, now: float) -> None:
         """End the groups that have waited too long to begin, and answer the pins whose adapters have arrived."""
-        while self._deadlines and self._deadlines[group := next(iter(self._deadlines))] < now:
+        while self._deadlines and self._deadlines[group := next(iter(self._deadlines))] < self._waited_until(now):
             starved = self.lanes[next(iter(group.waiting)).key].blocked
             detail = f"The request waited {self._max_wait:g} s " + (
                 "for its adapter to fit on the device. Retry later, or raise --adapter-memory."
@@ -157,6 +166,9 @@ class RequestQueue:
                     "Retry later, or raise --adapter-memory."
                 )
                 self.unpin(lane.key, Failure("no_room_to_pin", detail))
+
+    def _waited_until(self, now: float) -> float:
+        return now if self.paused_at is None else self.paused_at
 
     def _fail(self, prompts: Iterable[SharedPrompt], failure: Failure) -> None:
         for id in [id for prompt in prompts for id in prompt.waiting]:

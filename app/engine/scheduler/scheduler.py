@@ -5,6 +5,7 @@ from typing import assert_never
 
 from loramux.app.common.messages import (
     Cancel,
+    Control,
     Drop,
     EngineOutputs,
     EngineRequest,
@@ -12,7 +13,10 @@ from loramux.app.common.messages import (
     Failure,
     Load,
     Output,
+    Pause,
     Pin,
+    ResetPrefixCache,
+    Resume,
     Unpin,
 )
 from loramux.app.common.priority import BACKGROUND
@@ -72,8 +76,13 @@ class Scheduler:
         self._filling: set[bytes] = set()  # the keys of the pages that its prompts complete
 
     @property
+    def paused(self) -> bool:
+        return self.queue.paused_at is not None
+
+    @property
     def busy(self) -> bool:
-        return bool(self.batch.running or self.batch.preempted or self.queue.waiting or self.queue.pins or self._outbox)
+        sequences = self.batch.running or self.batch.preempted or self.queue.waiting
+        return bool((sequences and not self.paused) or self.queue.pins or self._outbox)
 
     def handle(self, command: EngineRequest | Cancel | Pin | Unpin | Drop, now: float) -> None:
         match command:
@@ -90,6 +99,19 @@ class Scheduler:
             case _:
                 assert_never(command)
 
+    def control(self, command: Control, now: float) -> None:
+        """Only while no step is in flight."""
+        match command:
+            case Pause():
+                self.queue.pause(now)
+            case Resume():
+                return self.queue.resume(now)
+            case ResetPrefixCache():
+                self.batch.reset_prefix_cache(command.preempt)
+            case _:
+                assert_never(command)
+        self._outbox.outputs.append(Output(command.id, finish="stop"))
+
     def refuse(self, request: EngineRequest, failure: Failure) -> None:
         for id in request.ids:
             self._outbox.abort(id, failure)
@@ -102,6 +124,10 @@ class Scheduler:
         output = SchedulerOutput(accepted=self._accepted)
         self._accepted, self._token_budget, self._filling = {}, self._settings.max_step_tokens, set()
         self.queue.grant()
+        if self.paused:  # adapters still come and go, so that a pinned id can be pushed
+            self.queue.expire(now)
+            output.images, output.adapter_ops = self._encoder_cache.take_evictions(), self.adapters.take_ops()
+            return output
         contested = self._precedence.contested(self.queue.priorities, now)
         put_back = self._free_adapter_memory() if contested else set()
         preemptions = self.batch.preemptions

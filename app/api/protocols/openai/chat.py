@@ -134,6 +134,7 @@ def translate(body: ChatBody, settings: Settings) -> GenerationRequest:
     return GenerationRequest(
         input=chat,
         **body.target(settings.served_model_name),
+        id=body.own_id,
         options=options,
         default_new_tokens=UNTIL_FULL,
         samples_by_default=True,

@@ -59,7 +59,7 @@ class ChatChoice(Struct, kw_only=True, gc=False):
     message: ReplyMessage | UnsetType = UNSET
     delta: ReplyMessage | UnsetType = UNSET
     logprobs: ChatLogprobs | None = None
-    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    finish_reason: Literal["stop", "length", "abort", "tool_calls"] | None = None
     stop_reason: str | int | None = None
     token_ids: list[int] | UnsetType = UNSET
 

@@ -44,6 +44,7 @@ def translate(body: CompletionBody, settings: Settings) -> list[GenerationReques
             input=prompt,
             truncation=None if limit is None else Truncation(limit, body.truncation_side or "left", reserved),
             **body.target(settings.served_model_name),
+            id=body.own_id,
             options=options,
             default_new_tokens=UNTIL_FULL if body.max_tokens is None else DEFAULT_TOKENS,
             add_special_tokens=body.add_special_tokens is not False,

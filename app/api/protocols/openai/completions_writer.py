@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from loramux.app.api.protocols.openai.completions import CompletionBody
 from loramux.app.api.protocols.openai.writer import IMPOSSIBLE, Envelope, OpenAIWriter, PromptLogprobs
 from loramux.app.api.protocols.shared.tokens import likeliest
-from loramux.app.api.serving.choice import Choice, Prompt
+from loramux.app.api.serving.choice import Choice, Finish, Prompt
 from loramux.app.api.serving.generation import Generation
 from loramux.app.common.messages import Logprob
 from loramux.app.tokenizer.detokenizer import Detokenizer
@@ -25,7 +25,7 @@ class CompletionChoice(Struct, kw_only=True, gc=False):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Finish | None
     stop_reason: str | int | None
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET

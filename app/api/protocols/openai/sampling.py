@@ -1,6 +1,6 @@
 """The fields that chat and completions share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -73,6 +73,8 @@ class Sampled(Named, kw_only=True):
     return_tokens_as_token_ids: bool | None = None
     cache_salt: Salt | None = None
     extra_key: Salt | None = None
+    request_id: Any = None
+    rid: Any = None
     priority: fields.Priority | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None
@@ -81,8 +83,6 @@ class Sampled(Named, kw_only=True):
     json_schema: Schema | None = None
     regex: str | None = None
 
-    request_id: Ignored = None
-    rid: Ignored = None
     routing_key: Ignored = None
     stream_interval: Ignored = None
     spaces_between_special_tokens: Ignored = None  # without effect on fast tokenizers, in those servers too
@@ -93,6 +93,11 @@ class Sampled(Named, kw_only=True):
     guided_grammar: Unsupported = None
     ebnf: Unsupported = None
     stop_regex: Unsupported = None
+
+    @property
+    def own_id(self) -> str | None:
+        """The caller's name for the request. Only a text can be aborted by."""
+        return next((id for id in (self.request_id, self.rid) if isinstance(id, str)), None)
 
     def options(self, max_tokens: int | None, top_logprobs: int | None, settings: Settings) -> Options:
         """`top_logprobs` is None for no logprobs at all."""

@@ -58,6 +58,8 @@ def usage_of(choices: list[Choice]) -> TokenUsage:
 
 
 class OpenAIWriter(ReplyWriter):
+    has_abort_reason = True
+
     def __init__(self, generation: Generation, body: Sampled, base: str, id_prefix: str) -> None:
         super().__init__(generation, error_body)
         self._sampled = body

@@ -134,18 +134,20 @@ def read_generate(content: bytes) -> SGLangBody:
 def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:
     prompts = body.prompts(settings)
     given = sampling_params(body, len(prompts))
+    rids: list[str | None] = each(body.rid, len(prompts), "rid")  # type: ignore[arg-type]
     distinct = {id(params): params for params in given}
     options = {key: translate_options(body, params, settings) for key, params in distinct.items()}
     return [
         GenerationRequest(
             input=input,
             adapters=adapters,
+            id=rid,
             options=options[id(params)],
             default_new_tokens=UNTIL_FULL if params.max_new_tokens is None else DEFAULT_TOKENS,
             model_defaults=False,
             samples_by_default=True,
         )
-        for (input, adapters), params in zip(prompts, given, strict=True)
+        for (input, adapters), params, rid in zip(prompts, given, rids, strict=True)
     ]
 
 

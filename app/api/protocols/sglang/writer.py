@@ -8,7 +8,7 @@ from loramux.app.api.http.writer import ReplyWriter, encode
 from loramux.app.api.protocols.sglang.bodies import SGLangBody, sampling_params
 from loramux.app.api.protocols.sglang.errors import error_body
 from loramux.app.api.protocols.shared.tokens import stop_text
-from loramux.app.api.serving.choice import Choice
+from loramux.app.api.serving.choice import Choice, Finish
 from loramux.app.api.serving.generation import Generation
 from loramux.app.common.messages import Logprob
 
@@ -21,9 +21,15 @@ class Length(Struct, tag="length"):
     length: int
 
 
+class Aborted(Struct, tag="abort"):
+    message: str = "Aborted"
+    status_code: None = None
+    err_type: None = None
+
+
 class MetaInfo(Struct, omit_defaults=True, gc=False):
     id: str
-    finish_reason: Stopped | Length | None
+    finish_reason: Stopped | Length | Aborted | None
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -64,7 +70,9 @@ class Transcript:
             self._add_logprobs(start)
         meta.completion_tokens, meta.cached_tokens = len(choice.ids), choice.cached_tokens
         if choice.finish:
-            meta.finish_reason = Stopped(choice.matched) if choice.finish == "stop" else Length(len(choice.ids))
+            reasons: dict[Finish, Stopped | Length | Aborted]
+            reasons = {"stop": Stopped(choice.matched), "length": Length(len(choice.ids)), "abort": Aborted()}
+            meta.finish_reason = reasons[choice.finish]
             if self._keeps_stop:
                 self._text += encode(stop_text(choice))[1:-1]
         parts = b'{"text":"', self._text, b'","output_ids":[', self._ids[1:], b'],"meta_info":', encode(meta), suffix
@@ -106,6 +114,8 @@ class Transcript:
 
 
 class SGLangWriter(ReplyWriter):
+    has_abort_reason = True
+
     def __init__(self, generation: Generation, body: SGLangBody) -> None:
         super().__init__(generation, error_body)
         choices = generation.choices

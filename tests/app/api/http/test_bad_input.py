@@ -9,6 +9,7 @@ import pytest
 from tokenizers import decoders
 
 from loramux.app.api.http.body import json_shape
+from loramux.app.api.protocols.control import PAUSES, RESETS, RESUMES
 from loramux.app.api.protocols.native import GenerateBody
 from loramux.app.api.protocols.sglang.bodies import SGLangBody, SGLangSamplingParams
 from tests.support.models.tiny import VOCAB, make_adapter, make_model, make_tokenizer
@@ -172,12 +173,13 @@ def test_every_route_but_the_probes_needs_its_key(server):
     paths = server.http.get("/schema").json()["paths"]
     routes = [(method, path.replace("{id}", "a")) for path in paths for method in paths[path]]
     assert len(routes) >= 10
+    whole_server = PAUSES | RESUMES | RESETS | {"/abort_requests"}  # which aborts all if it has no body
     for method, path in [*routes, ("get", "/schema"), ("get", f"{server.url}//admin//adapters/")]:
         if path in ("/health", "/ready", "/health_generate"):
             assert status(method, path, "") == 200
             continue
         assert (status(method, path, ""), status(method, path, "wrong")) == (401, 401), path
-        closed = any(word in path for word in ("admin", "lora", "metrics"))
+        closed = any(word in path for word in ("admin", "lora", "metrics")) or path in whole_server
         assert (status(method, path, API_KEY) == 403) == closed, path
 
 

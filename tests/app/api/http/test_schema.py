@@ -105,6 +105,8 @@ def test_generated_requests(api, world, session):
     def send(case):
         confine(case, world)
         response = case.call(session=session, timeout=120)
+        if "pause" in case.path:
+            session.post(f"{api.config.base_url}/resume").raise_for_status()
         case.validate_response(response, checks=CHECKS)
         if case.path != "/metrics":  # which counts the failures that other tests cause
             assert b"internal_error" not in response.content  # in a stream, after its 200

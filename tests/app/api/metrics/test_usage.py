@@ -11,7 +11,7 @@ def test_an_idle_adapter_gives_its_label_to_a_new_one(monkeypatch):
     def counts_after(ids):
         for id in ids:
             request = GenerationRequest(input="x", adapters=[(id, 1.0)], options=Options())
-            context = RequestContext("id", None, caller=caller, uses_model=True, requests=[request])
+            context = RequestContext("id", None, None, caller=caller, uses_model=True, requests=[request])
             usage.end(context, "/generate")
         [family] = [family for family in usage.registry.collect() if family.name == "loramux_requests"]
         return {sample.labels["adapter"]: sample.value for sample in family.samples}

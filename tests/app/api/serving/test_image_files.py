@@ -165,7 +165,7 @@ def test_the_engine_has_one_copy_of_an_image_for_as_long_as_a_request_shows_it(m
     good, cut = (open_image("", data_url(content), MM_CONFIG, LIMITS) for content in (FILES["PNG"], FILES["PNG"][:200]))
 
     async def requests():
-        current_context.set(RequestContext("", buffers, caller=caller_of("", Key(key="k"))))
+        current_context.set(RequestContext("", buffers, None, caller=caller_of("", Key(key="k"))))
         with ExitStack() as first:
             await images.send({0: good, 100: good}, "", first)
             assert buffers.total == 2 * good.tokens * 8 * 8 * 3

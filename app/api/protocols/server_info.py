@@ -1,0 +1,122 @@
+"""What trainers ask of a vLLM before they start. It is our settings under vLLM's names, and nothing that is secret."""
+
+from importlib.metadata import version
+from typing import Literal
+
+import msgspec
+from litestar import Router, get
+from msgspec import Struct
+
+from loramux.app.api.http.errors import errors_as
+from loramux.app.api.protocols.vllm import error_body
+from loramux.app.api.serving.service import Service
+from loramux.app.common.messages import PAGE_SIZE
+
+VLLM_RELEASE = "0.36.0"  # whose routes ours follow. Trainers compare /version with it to choose among those
+# Trainers call one of these as soon as /health answers, and give up on a 503. So they wait for the model to load.
+AWAIT_LOAD = {
+    "/v1/models",
+    "/server_info",
+    "/version",
+    "/get_world_size",
+    "/load_lora_adapter",
+    "/v1/load_lora_adapter",
+    "/skyrl/v1/load_lora_adapter",
+}
+
+
+class VLLMModelConfig(Struct):
+    model: str
+    served_model_name: str
+    dtype: str  # of the activations
+    max_model_len: int
+    max_logprobs: int
+    logprobs_mode: str
+    return_sampling_mask: bool
+
+
+class VLLMLoRAConfig(Struct):
+    max_lora_rank: int
+    max_loras: int  # in one batch, where each sequence may have its own
+
+
+class VLLMParallelConfig(Struct):
+    tensor_parallel_size: int
+    enable_expert_parallel: bool
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1  # more would tell TRL that a load reaches only one replica
+
+
+class VLLMCacheConfig(Struct):
+    cache_dtype: str
+    num_gpu_blocks: int
+    block_size: int = PAGE_SIZE
+    enable_prefix_caching: bool = True
+
+
+class VLLMSchedulerConfig(Struct):
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+class VLLMConfig(Struct):
+    model_config: VLLMModelConfig
+    lora_config: VLLMLoRAConfig
+    parallel_config: VLLMParallelConfig
+    cache_config: VLLMCacheConfig
+    scheduler_config: VLLMSchedulerConfig
+    weight_transfer_config: None = None  # the base model's weights cannot be replaced
+
+
+class ServerInfo(Struct):
+    vllm_config: VLLMConfig | str
+
+
+class ServerVersion(Struct):
+    version: str
+    loramux: str
+
+
+class WorldSize(Struct):
+    world_size: int
+
+
+def describe_as_vllm(service: Service) -> VLLMConfig:
+    """Each field is named here, so that no key, URL or path among the settings can come along."""
+    settings, engine = service.settings, service.settings.engine
+    return VLLMConfig(
+        VLLMModelConfig(
+            model=settings.served_model_name,
+            served_model_name=settings.served_model_name,
+            dtype=f"torch.{engine.dtype}",
+            max_model_len=service.max_context,
+            max_logprobs=settings.max_top_logprobs,
+            logprobs_mode=f"{settings.logprobs_mode}_logprobs",
+            return_sampling_mask=False,
+        ),
+        VLLMLoRAConfig(engine.max_rank, engine.max_decoding),
+        VLLMParallelConfig(engine.tensor_parallel, engine.expert_parallel),
+        VLLMCacheConfig(engine.kv_dtype, service.engine.pages),
+        VLLMSchedulerConfig(engine.max_decoding, engine.max_step_tokens),
+    )
+
+
+def server_info_router(service: Service) -> Router:
+    @get("/server_info")
+    async def server_info(config_format: Literal["text", "json"] = "text") -> ServerInfo:
+        """One replica's settings, under vLLM's names."""
+        config = describe_as_vllm(service)
+        return ServerInfo(config if config_format == "json" else msgspec.json.encode(config).decode())
+
+    @get("/version")
+    async def server_version() -> ServerVersion:
+        """The release of vLLM whose routes these follow, and our own."""
+        own = version("loramux")
+        return ServerVersion(f"{VLLM_RELEASE}+loramux.{own}", own)
+
+    @get("/get_world_size")
+    async def get_world_size() -> WorldSize:
+        """The ranks of one replica."""
+        return WorldSize(service.settings.engine.tensor_parallel)
+
+    return Router("/", route_handlers=[server_info, server_version, get_world_size], opt=errors_as(error_body))

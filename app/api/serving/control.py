@@ -1,0 +1,165 @@
+"""Pausing the server and aborting its requests, as RL trainers do around an update of their weights."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Literal, TypeVar
+
+import structlog
+
+from loramux.app.api.auth.callers import Caller
+from loramux.app.api.serving.context import RequestContext
+from loramux.app.api.serving.generation import Generation
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import Pause, ResetPrefixCache, Resume
+from loramux.app.engine.client import EngineClient
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+PauseMode = Literal["keep", "wait", "abort"]
+REPLY_PREFIX = re.compile(r"^(chatcmpl|cmpl|generate-tokens)-")  # before a request's id, in its reply's
+
+
+class OpenRequest:
+    """One HTTP request's choices, from their admission until the engine has ended them."""
+
+    def __init__(self, context: RequestContext) -> None:
+        self.context, self._requests = context, context.requests
+        self.choices = range(sum(request.sequences for request in self._requests))
+        self.released: asyncio.Future[None] | None = None  # only while a pause holds it
+        self.ended = asyncio.Event()
+        self._aborted: set[int] = set()
+        self._generation: Generation | None = None
+
+    @property
+    def aborted(self) -> bool:
+        return len(self._aborted) == len(self.choices)
+
+    def start(self, generation: Generation) -> None:
+        self._generation = generation
+        generation.abort(self._aborted)
+
+    def release(self) -> None:
+        if self.released:
+            self.released.set_result(None)
+            self.released = None
+
+    def abort(self, choices: Iterable[int]) -> int:
+        """Returns how many of them had not ended. A held request goes on as far as the engine, to get its reply."""
+        generation = self._generation
+        new = {each for each in choices if not (generation and generation.choices[each].finish)} - self._aborted
+        self._aborted |= new
+        if generation:
+            generation.abort(new)
+        elif self.aborted:
+            self.release()
+        return len(new)
+
+    def named(self, ids: set[str]) -> Iterator[int]:
+        """The choices that have one of these ids, or that SGLang's replies call ID_INDEX."""
+        own = {self.context.id, *([self._generation.id] if self._generation else [])}
+        indexes = iter(self.choices)
+        for request in self._requests:
+            names = own | {request.id} if request.id else own
+            for _, index in zip(range(request.sequences), indexes, strict=False):
+                if any(name in ids or f"{name}_{index}" in ids for name in names):
+                    yield index
+
+
+class Controller:
+    """Pauses, resumes and aborts.
+
+    A pause holds new requests before they lease their adapters, so they take no memory from a push, and get the
+    versions that were pushed meanwhile. Those that have begun are frozen in the engine.
+    """
+
+    def __init__(self, engine: EngineClient) -> None:
+        self.paused = False
+        self._engine = engine
+        self._open: dict[OpenRequest, None] = {}  # oldest first
+        self._changes = 0  # pauses and resumes so far
+
+    @contextmanager
+    def track(self, context: RequestContext) -> Iterator[OpenRequest]:
+        request = OpenRequest(context)
+        self._open[request] = None
+        try:
+            yield request
+        finally:
+            del self._open[request]
+            request.ended.set()
+
+    async def hold(self, request: OpenRequest) -> None:
+        """Wait until the server is not paused, or the request is aborted. Raises if its client leaves."""
+        if not self.paused:
+            return
+        request.released = released = asyncio.get_running_loop().create_future()
+        leaving = asyncio.create_task(request.context.disconnected())
+        try:
+            await asyncio.wait((released, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+        if not released.done():
+            raise Problem("client_gone", "The client left while the server was paused.")
+
+    async def outlast_pauses(self, request: OpenRequest, lease: Callable[[], Awaitable[T]]) -> T:
+        """Frozen requests keep their adapters' host memory, so a wait for that which meets a pause starts again."""
+        while True:
+            changes = self._changes
+            try:
+                return await lease()
+            except Problem as problem:
+                was_paused = self.paused or changes != self._changes
+                if problem.code != "host_memory_busy" or not was_paused or request.aborted:
+                    raise
+
+    async def pause(self, mode: PauseMode, clear_cache: bool) -> None:
+        """Returns once no step runs, and unless they are kept, once the requests that had begun have ended."""
+        self.paused = True
+        self._changes = change = self._changes + 1
+        begun = [each for each in self._open if not each.released]
+        log.info("Pausing", mode=mode, requests=len(begun))
+        if mode == "wait":
+            self._engine.send(Resume())  # an earlier pause may have frozen them
+            await self._ended(begun)
+            if change != self._changes:  # a later call has had the last word
+                return
+        await self._engine.call(Pause(next(self._engine.ids)))
+        if mode == "abort":
+            for each in begun:
+                each.abort(each.choices)
+            await self._ended(begun)
+        if clear_cache:
+            await self.reset_prefix_cache(preempt=True)
+
+    def resume(self) -> None:
+        if not self.paused:
+            return
+        log.info("Resuming")
+        self.paused = False
+        self._changes += 1
+        self._engine.send(Resume())
+        for each in self._open:
+            each.release()
+
+    async def reset_prefix_cache(self, preempt: bool) -> None:
+        await self._engine.call(ResetPrefixCache(next(self._engine.ids), preempt))
+
+    def abort_all(self, caller: Caller) -> int:
+        """Returns the number of choices that it ends."""
+        if not caller.operator:
+            detail = "Aborting every request needs an admin key that sees all ids. Name the ids of this key's requests."
+            raise Problem("forbidden", detail)
+        return sum(each.abort(each.choices) for each in self._open)
+
+    def abort(self, caller: Caller, ids: Iterable[str]) -> int:
+        """As `abort_all`, of the requests with these ids. Only the operator reaches those of other keys."""
+        wanted = {name for id in ids for name in (id, REPLY_PREFIX.sub("", id))}
+        reached = [each for each in self._open if caller.operator or each.context.caller == caller]
+        return sum(each.abort(each.named(wanted)) for each in reached)
+
+    async def _ended(self, requests: list[OpenRequest]) -> None:
+        for each in requests:
+            await each.ended.wait()

@@ -1,0 +1,118 @@
+"""The fan-out of pauses, aborts and resets to every replica. A pause is kept for those that come later."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+import aiohttp
+import msgspec
+
+from loramux.app.api.auth.callers import caller_of
+from loramux.app.api.protocols.control import ABORTS, PAUSES, RESETS, RESUMES, ControlStatus, PauseState
+from loramux.app.common.errors import Problem
+from loramux.app.common.keys import Key
+from loramux.app.fleet.member import Facts
+from loramux.app.fleet.relay import NotTaken, ProxyExchange
+from loramux.app.fleet.replicas import Replicas, no_replica
+
+WHOLE_FLEET = PAUSES | RESUMES | RESETS | ABORTS | {"/is_paused"}
+TRIES = 3  # of a call whose connection breaks. Each may be repeated safely
+
+
+class Answer(NamedTuple):
+    status: int
+    content_type: str
+    body: bytes
+
+
+class FleetController:
+    """Sends a call that acts on the whole server to all replicas, and answers once they have."""
+
+    def __init__(self, replicas: Replicas, session: aiohttp.ClientSession, keys: dict[str, Key]) -> None:
+        self.keys = keys
+        self._replicas, self._session = replicas, session
+        self._paused = False
+        self._changing = asyncio.Lock()  # so that every replica gets pauses and resumes in the same order
+        self._urls: dict[str, str] = {}  # of the replicas that may have work, even if Ray does not list them now
+        self._states: dict[str, bool | None] = {}  # whether each is paused. None: it has not answered the last change
+
+    async def serve(self, exchange: ProxyExchange, path: str) -> None:
+        """The caller's key must have been checked, and the body read ahead."""
+        if not exchange.whole:
+            raise Problem("body_too_large", "The body is larger than --max-body-bytes. Send less.")
+        if path == "/is_paused":
+            answer = Answer(200, "application/json", msgspec.json.encode(PauseState(self._paused)))
+        elif path in PAUSES | RESUMES:
+            answer = await self._change(exchange, paused=path in PAUSES)
+        else:
+            answers = await self._ask_all(lambda name: self._ask(exchange, name))
+            answer = answers[0]
+            if path in ABORTS and answer.status == 200:
+                total = sum(msgspec.json.decode(each.body, type=ControlStatus).aborted or 0 for each in answers)
+                answer = answer._replace(body=msgspec.json.encode(ControlStatus("aborted", aborted=total)))
+        await exchange.answer(answer.status, [(b"content-type", answer.content_type.encode())], answer.body)
+
+    async def catch_up(self, replica: Facts) -> None:
+        """Before a replica gets work. One that has started since the last pause or resume, or missed it, is told."""
+        name = replica["name"]
+        self._urls[name] = replica["url"]
+        if self._is_behind(name):
+            async with self._changing:
+                if self._is_behind(name):
+                    call = ("/pause", "mode=keep&clear_cache=false") if self._paused else ("/resume", "")
+                    await self._tell(self._own_call(*call), name)
+                if self._is_behind(name):
+                    raise NotTaken
+
+    async def resume(self) -> None:
+        """When the fleet is told to stop, so that its open requests can finish."""
+        if self._paused:
+            await self._change(self._own_call("/resume", ""), paused=False)
+
+    def _is_behind(self, name: str) -> bool:
+        return self._states.get(name, False) != self._paused
+
+    async def _change(self, exchange: ProxyExchange, paused: bool) -> Answer:
+        async with self._changing:
+            before, self._paused = self._paused, paused
+            answer = None
+            try:
+                answer = (await self._ask_all(lambda name: self._tell(exchange, name)))[0]
+                return answer
+            finally:
+                if not answer or answer.status != 200:
+                    self._paused = before
+
+    async def _ask_all(self, ask: Callable[[str], Awaitable[Answer | None]]) -> list[Answer]:
+        """The answers of the replicas that live, with any refusal first."""
+        self._urls |= {replica["name"]: replica["url"] for replica in await self._replicas.all()}
+        if answers := [each for each in await asyncio.gather(*map(ask, list(self._urls))) if each]:
+            return sorted(answers, key=lambda each: each.status == 200)
+        raise no_replica()
+
+    async def _tell(self, exchange: ProxyExchange, name: str) -> Answer | None:
+        before, self._states[name] = self._states.get(name, False), None
+        if answer := await self._ask(exchange, name):
+            self._states[name] = self._paused if answer.status == 200 else before
+        return answer
+
+    async def _ask(self, exchange: ProxyExchange, name: str) -> Answer | None:
+        """None if the replica has ended, and its requests with it."""
+        for _ in range(TRIES):
+            if not (url := self._urls.get(name)):
+                break
+            try:
+                async with await exchange.ask(self._session, url) as reply:
+                    return Answer(reply.status, reply.headers["content-type"], await reply.read())
+            except NotTaken:
+                self._urls.pop(name, None)
+            except (Problem, aiohttp.ClientError):
+                continue
+        return None
+
+    def _own_call(self, path: str, query: str) -> ProxyExchange:
+        """It has one of today's keys, as the one that asked for the pause may have been revoked since."""
+        keys = [key.key for name, key in self.keys.items() if caller_of(name, key).operator]
+        headers = [(b"authorization", f"Bearer {key}".encode()) for key in keys[:1]]
+        scope = {"method": "POST", "raw_path": path.encode(), "query_string": query.encode(), "headers": headers}
+        return ProxyExchange(scope, None, None)
