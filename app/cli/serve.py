@@ -85,6 +85,9 @@ def serve(
     logprobs_mode: Annotated[
         Literal["raw", "processed"], flag(MODEL, "processed: those of the distribution sampled from.")
     ] = "raw",
+    return_sampling_mask: Annotated[
+        bool, flag(MODEL, "/inference/v1/generate lists what each token was drawn from, unasked.")
+    ] = False,
     adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the device.", "from what is free")] = None,
     host_adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the host.", "from what is free")] = None,
     kv_memory: Annotated[int | None, size(MEMORY, "For KV and recurrent states.", "from what is free")] = None,
@@ -161,6 +164,9 @@ def serve(
     from loramux.base_model.config import ModelRejected
     from loramux.base_model.loader.download import fetch_model
 
+    if return_sampling_mask and logprobs_mode != "processed":
+        detail = "Trainers take the logprobs to be those within the mask. Add --logprobs-mode processed."
+        raise typer.BadParameter(detail, param_hint="--return-sampling-mask")
     keep_torch_out()
     flags["adapters"] = tuple(map(parse_adapter, flags.pop("adapter") or []))
     flags["adapter_roots"] = tuple(flags.pop("adapter_root") or ["."])

@@ -7,6 +7,7 @@ from msgspec import Struct
 from loramux.app.common.sampling_params import SamplingParams
 
 PAGE_SIZE = 16  # tokens in a page of the KV cache
+IMPOSSIBLE = -9999.0  # stands for a logprob of -inf, which JSON cannot carry
 
 Device = Literal["cuda", "cpu"]
 DType = Literal["bfloat16", "float16", "float32"]
@@ -180,9 +181,12 @@ class Failure(Struct, array_like=True):
     detail: str
 
 
-class Logprob(Struct, array_like=True):
+class Logprob(Struct, array_like=True, omit_defaults=True):
     logprob: float
     top: list[tuple[int, float]] = []
+    named: bytes = b""  # float32: the logprobs of the ids that the request named
+    sampling_mask: bytes = b""  # int32: the ids that it was drawn from. Empty if they were too many
+    sampling_logprob: float = 0.0  # its logprob among those
 
 
 class Output(Struct, array_like=True, omit_defaults=True, gc=False):

@@ -2,10 +2,13 @@
 
 from msgspec import Struct
 
+MAX_SAMPLING_MASK = 16_384  # ids for one token
+
 
 class TokenRules(Struct, frozen=True, kw_only=True):
-    """The biases and bans of a model's generation_config.json."""
+    """The biases and bans of a model's generation_config.json, with a request's `allowed_token_ids` and `bad_words`."""
 
+    allowed: list[int] = []  # if there are any, no other token is drawn
     suppressed: bytes = b""  # one bit for each token, highest first: whether it is never drawn
     suppressed_first: list[int] = []  # not drawn as the first new token
     sequence_bias: list[tuple[tuple[int, ...], float]] = []  # added to the last id's logit, after the other ids
@@ -32,3 +35,12 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_logprobs: bool = False
     top_logprobs: int = 0
     processed_logprobs: bool = False
+    logprob_token_ids: list[int] = []  # scored wherever a token is
+    prompt_logprob_token_ids: list[list[int]] = []  # in their place for the prompt: a list for each of its last tokens
+    sampling_mask: bool = False  # needs `logprobs`
+
+    def named_in_prompt(self, position: int, prompt_length: int) -> list[int]:
+        """The ids that are scored beside the prompt's token at that position."""
+        if not (rows := self.prompt_logprob_token_ids):
+            return self.logprob_token_ids
+        return rows[position - prompt_length] if prompt_length - position <= len(rows) else []

@@ -20,6 +20,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     keys: dict[str, Key] = {}  # by name
     chat_template: str | None = None
     logprobs_mode: Literal["raw", "processed"] = "raw"
+    return_sampling_mask: bool = False
 
     log_format: Literal["text", "json"] = "text"
     log_requests: Literal["none", "summary", "prompts"] = "summary"

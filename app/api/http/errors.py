@@ -70,6 +70,7 @@ STATUS = {
     "no_valid_score": 422,
     "no_valid_token": 422,
     "prompt_too_long": 422,
+    "reply_too_large": 422,
     "source_not_found": 422,
     "source_outside_roots": 422,
     "source_unreadable": 422,

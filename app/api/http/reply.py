@@ -43,7 +43,7 @@ async def reply(writer: ReplyWriter, stream: bool, receive: Receive) -> ASGIApp:
             if stream:
                 await send_events(writer, changed, send)
             else:  # it can have millions of entries
-                body = await asyncio.to_thread(writer.whole) if is_large(generation.choices) else writer.whole()
+                body = await asyncio.to_thread(writer.whole) if is_large(generation) else writer.whole()
                 await send_whole(writer.shared.expand(body), send)
         finally:
             watcher.cancel()
@@ -68,11 +68,15 @@ async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None
     generation.fail(GONE)
 
 
-def is_large(choices: list[Choice]) -> bool:
-    scores = (
-        (len(each.scores) + len(each.prompt.scores)) * (1 + each.prompt.sampling.top_logprobs) for each in choices
-    )
-    return len(choices) + sum(scores) > 1000
+def is_large(generation: Generation) -> bool:
+    entries = len(generation.choices) + generation.array_bytes // 4
+    for choice in generation.choices:
+        prompt, sampling = choice.prompt, choice.prompt.sampling
+        each = 1 + sampling.top_logprobs + len(sampling.logprob_token_ids)
+        entries += (len(choice.scores) + len(prompt.scores)) * each + sum(map(len, sampling.prompt_logprob_token_ids))
+        if entries > 1000:
+            return True
+    return False
 
 
 async def send_whole(pieces: list[bytes], send: Send) -> None:

@@ -6,6 +6,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from loramux.app.api.http.errors import details
 from loramux.app.api.http.writer import ReplyWriter, encode
+from loramux.app.api.protocols.shared.arrays import named_logprobs, sampling_mask
 from loramux.app.api.protocols.shared.conversation import Messages, image_urls, template_messages
 from loramux.app.api.protocols.shared.target import Target, User, target_of
 from loramux.app.api.protocols.shared.tokens import likeliest, token_text
@@ -75,8 +76,11 @@ class GenerateReply(Struct, kw_only=True, gc=False):
     output_ids: list[int]
     output_logprobs: list[float] | UnsetType = UNSET
     top_logprobs: list[list[Alternative]] | UnsetType = UNSET
+    token_id_logprobs: list[list[float]] | UnsetType = UNSET
+    sampling_mask: list[list[int]] | UnsetType = UNSET
     prompt_logprobs: list[float | None] | UnsetType = UNSET
     prompt_top_logprobs: list[list[Alternative] | None] | UnsetType = UNSET
+    prompt_token_id_logprobs: list[list[float] | None] | UnsetType = UNSET
     finish_reason: Finish | UnsetType = UNSET
     adapter: AdapterVersion | UnsetType | None = UNSET
     adapters: list[MixedVersion] | UnsetType = UNSET
@@ -117,6 +121,10 @@ class NativeWriter(ReplyWriter):
             reply.output_logprobs = [score.logprob for score in choice.scores[start:]]
             if sampling.top_logprobs:
                 reply.top_logprobs = [alternatives(score, prompt) for score in choice.scores[start:]]
+            if sampling.logprob_token_ids:
+                reply.token_id_logprobs = list(map(named_logprobs, choice.scores[start:]))
+            if sampling.sampling_mask:
+                reply.sampling_mask = list(map(sampling_mask, choice.scores[start:]))
         if sampling.prompt_logprobs and not start:
             once, scores = self.shared.once, prompt.scores
             reply.prompt_logprobs = once(prompt, "logprobs", lambda: [None, *(score.logprob for score in scores)])
@@ -124,6 +132,8 @@ class NativeWriter(ReplyWriter):
                 reply.prompt_top_logprobs = once(
                     prompt, "top", lambda: [None, *(alternatives(score, prompt) for score in scores)]
                 )
+            if sampling.logprob_token_ids or sampling.prompt_logprob_token_ids:
+                reply.prompt_token_id_logprobs = once(prompt, "named", lambda: [None, *map(named_logprobs, scores)])
         if choice.finish:
             reply.finish_reason = choice.finish
             reply.usage = Usage(len(prompt.input_ids), len(choice.ids), choice.cached_tokens, choice.accepted_tokens)

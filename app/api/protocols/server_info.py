@@ -92,7 +92,7 @@ def describe_as_vllm(service: Service) -> VLLMConfig:
             max_model_len=service.max_context,
             max_logprobs=settings.max_top_logprobs,
             logprobs_mode=f"{settings.logprobs_mode}_logprobs",
-            return_sampling_mask=False,
+            return_sampling_mask=settings.return_sampling_mask,
         ),
         VLLMLoRAConfig(engine.max_rank, engine.max_decoding),
         VLLMParallelConfig(engine.tensor_parallel, engine.expert_parallel),

@@ -137,4 +137,5 @@ def check_limits(requests: list[GenerationRequest], settings: Settings) -> None:
         check_limit(len(options.stops), "`stop` strings", settings, "max_stop_strings")
         check_limit(options.top_logprobs or 0, "`top_logprobs`", settings, "max_top_logprobs")
         named += len(options.logit_bias or ()) + len(options.stop_token_ids or ())
-    check_total(named, "ids in `logit_bias` and `stop_token_ids`", MAX_NAMED_TOKENS)
+        named += len(options.logprob_token_ids or ())
+    check_total(named, "ids in `logit_bias`, `stop_token_ids` and `logprob_token_ids`", MAX_NAMED_TOKENS)

@@ -34,12 +34,14 @@ class RequestContext:
     body_bytes: int = 0  # those that count against --max-buffered-bytes until it ends
     containers: int = 0  # JSON's arrays and objects, in the body and in its strings that hold JSON
     requests: list[GenerationRequest] = field(default_factory=list)
+    token_rules: dict[object, Any] = field(default_factory=dict)  # those that its prompts share
     generation: Generation | None = None
     generated: float = 0.0  # when the engine ended it; a slow client reads on
     counted: dict[Choice, Tokens] = field(default_factory=dict)  # those that the metrics hold already
     changed: str | None = None  # the adapter that it registers, pins or deletes
     refusal: str | None = None  # the code of the error that it was answered with
     status: int = 0
+    ended: bool = False
 
     def check_key(self) -> None:
         """After each wait for a client or an adapter, so that a request cannot be held open to outlast its key."""
@@ -55,7 +57,19 @@ class RequestContext:
         self.buffers.take(self.caller, size)
         self.body_bytes += size
 
+    def hold_reply(self, size: int) -> None:
+        """For the arrays that come with tokens, which can be thousands of times as large as those."""
+        if size > self.buffers.most(self.caller) - self.body_bytes:
+            raise Problem(
+                "reply_too_large",
+                f"The reply's arrays take more than the {self.buffers.most(self.caller):,} bytes that a request may "
+                "hold. Ask for fewer choices or tokens at a time, or raise --max-buffered-bytes.",
+            )
+        if not self.ended:
+            self.hold(size)
+
     def release(self) -> None:
+        self.ended = True
         self.buffers.give(self.caller, self.body_bytes)
 
     @property

@@ -14,6 +14,7 @@ from loramux.app.api.serving.choice import Choice, Prompt
 from loramux.app.api.serving.pooling import shape_embedding
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import EngineRequest, Output, Pooling
+from loramux.app.common.sampling_params import MAX_SAMPLING_MASK
 from loramux.app.engine.client import EngineClient, as_problem
 
 log = structlog.get_logger()
@@ -32,8 +33,9 @@ class Generation:
         engine: EngineClient,
         held: ExitStack,
         on_end: Callable[[], None],
+        hold: Callable[[int], None],
     ) -> None:
-        """`on_end` is called for each choice that the engine ends."""
+        """`on_end` is called for each choice that the engine ends, and `hold` with the bytes of an output's arrays."""
         self.id = uuid.uuid4().hex
         self.prompts = prompts
         each = (prompt for prompt in prompts for _ in range(prompt.request.sequences))
@@ -42,7 +44,8 @@ class Generation:
         self.problem: Problem | None = None
         self.has_abort_reason = False  # its reply can say that a choice was aborted. If not, it fails
         self.first_output = 0.0  # when it came, by time.monotonic
-        self._engine, self._on_end = engine, on_end
+        self.array_bytes = 0
+        self._engine, self._on_end, self._hold = engine, on_end, hold
         self._changed: dict[Choice, None] = {}  # an ordered set
         self._waiter: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
@@ -105,7 +108,13 @@ class Generation:
         if not self.first_output:
             self.first_output = time.monotonic()
         try:
+            if size := _array_bytes(output, choice.prompt):
+                self._hold(size)
+                self.array_bytes += size
             choice.take(output)
+        except Problem as problem:
+            self.fail(problem.with_traceback(None))
+            return
         except BaseException:  # an adapter's tokenizer can panic, and the rest of this step's outputs must go out
             log.exception("Decoding failed", adapters=choice.prompt.versions)
             self.fail(Problem("internal_error", "The tokenizer failed on the output. The log has the cause."))
@@ -124,6 +133,16 @@ class Generation:
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
+
+
+def _array_bytes(output: Output, prompt: Prompt) -> int:
+    """Raises a Problem if the engine left a sampling mask out."""
+    if not output.scores:
+        return 0
+    if prompt.sampling.sampling_mask and not all(score.sampling_mask for score in output.scores):
+        detail = f"A token was drawn from more than {MAX_SAMPLING_MASK:,} ids, which is the limit of a sampling mask."
+        raise Problem("reply_too_large", f"{detail} Set `top_k`.")
+    return sum(len(score.named) + len(score.sampling_mask) for score in output.scores)
 
 
 def _engine_request(prompt: Prompt, id: int, group: int, tenant: str, priority: int) -> EngineRequest:

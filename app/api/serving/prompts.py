@@ -14,6 +14,7 @@ from loramux.app.api.serving.embedding_input import prepare_embedding
 from loramux.app.api.serving.images import Images, ModelInput
 from loramux.app.api.serving.request import Chat, GenerationRequest
 from loramux.app.api.serving.sampling import fit_context, resolve_sampling
+from loramux.app.api.serving.token_rules import add_token_rules
 from loramux.app.api.tool_parsers.grammar import Constraint
 from loramux.app.api.tool_parsers.history import fitted
 from loramux.app.api.tool_parsers.turn import resolve_turn
@@ -52,6 +53,7 @@ class Prompts:
         check_ids(ids, "The prompt", vocab_size)
         check_ids(ids[:start], "The prompt before the adapter's invocation", tokenizer.model_vocab_size)
         sampling = resolve_sampling(request, len(ids), max_new_tokens, tokenizer, vocab_size, settings)
+        sampling = await add_token_rules(sampling, options, tokenizer, vocab_size, prompts)
         turn, answer = None, Constraint(options.json_schema, options.regex)
         if request.turn and isinstance(request.input, Chat):
             turn = resolve_turn(request.turn, answer, request.input, ids, tokenizer, settings)
@@ -102,7 +104,11 @@ def _is_quick(input: str | list[int], tokenizer: ModelTokenizer) -> bool:
 
 def check_prompt_logprobs(prompts: Iterable[Prompt], stream: bool = False) -> None:
     scored = (prompt for prompt in prompts if prompt.sampling.prompt_logprobs)
-    total = sum(len(each.input_ids) * (1 + each.sampling.top_logprobs) for each in scored)
+    total = sum(
+        len(each.input_ids) * (1 + each.sampling.top_logprobs + len(each.sampling.logprob_token_ids))
+        + sum(map(len, each.sampling.prompt_logprob_token_ids))
+        for each in scored
+    )
     what = "logprobs of prompts and their alternatives" + (" to stream" if stream else "")
     check_total(total, what, MAX_STREAMED_LOGPROBS if stream else MAX_PROMPT_LOGPROBS)
 

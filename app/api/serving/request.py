@@ -25,6 +25,9 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Seed = Annotated[int, Meta(ge=0)]
 Stop = Annotated[str, Meta(min_length=1, max_length=1024)]  # matching costs its length for each character
+AllowedIds = Annotated[list[int], Meta(min_length=1)]
+BadWords = Annotated[list[Annotated[str, Meta(min_length=1, max_length=256)]], Meta(max_length=1024)]
+NamedIds = Annotated[list[int], Meta(max_length=1024)]  # to be scored at one position
 
 
 class Options(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -44,6 +47,8 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[int, Bias] | None = None
+    allowed_token_ids: AllowedIds | None = None
+    bad_words: BadWords | None = None
     seed: Seed | None = None
     n: Choices | None = None
     ignore_eos: bool | None = None
@@ -55,6 +60,9 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     logprobs: bool | None = None
     prompt_logprobs: bool | None = None
     top_logprobs: Count | None = None
+    logprob_token_ids: NamedIds | None = None
+    prompt_logprob_token_ids: list[NamedIds] | None = None  # for each of the prompt's last tokens
+    sampling_mask: bool | None = None
     logprobs_mode: Literal["raw", "processed"] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     priority: Priority | None = None
@@ -73,6 +81,7 @@ class GenerationRequest(Struct, kw_only=True):
     id: str | None = None  # the caller's name for the request, by which it may abort it
     options: Options
     default_new_tokens: int = DEFAULT_NEW_TOKENS  # if neither the caller nor the model says; cut to fit the context
+    ends_with_context: bool = False  # a `max_new_tokens` that does not fit is cut too, and not refused
     add_special_tokens: bool = True  # to a text; a chat's template writes its own
     model_defaults: bool = True  # the model's sampling defaults fill in the options. Its constraints always hold
     samples_by_default: bool = False  # even if the model does not say `do_sample`

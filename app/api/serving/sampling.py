@@ -20,6 +20,8 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, tokenizer: Model
     if not prompt_tokens:
         raise invalid("The prompt has no tokens. Send at least one.")
     asked, room = 0 if request.pooling else request.options.max_new_tokens, max_context - prompt_tokens
+    if asked and request.ends_with_context:
+        asked = min(asked, max(room, request.options.min_new_tokens or 1))
     needed = asked if asked is not None else request.options.min_new_tokens or 1
     if needed > room:
         field = "max_new_tokens" if asked is not None else "min_new_tokens"
@@ -63,6 +65,12 @@ def resolve_sampling(
     logit_bias = options.logit_bias or {}
     check_ids(list(logit_bias), "`logit_bias`", vocab_size)
     check_ids(options.stop_token_ids or [], "`stop_token_ids`", vocab_size)
+    named, rows = options.logprob_token_ids or [], options.prompt_logprob_token_ids or []
+    check_ids(named, "`logprob_token_ids`", vocab_size)
+    check_ids([id for row in rows for id in row], "`prompt_logprob_token_ids`", vocab_size)
+    if len(rows) >= prompt_tokens:
+        scored = f"the prompt has {prompt_tokens - 1} tokens after its first"
+        raise invalid(f"`prompt_logprob_token_ids` has {len(rows)} rows, and {scored}. Send at most one for each.")
     stop_ids = set(options.stop_token_ids or [])
     if not options.ignore_eos:
         stop_ids.update(id for id in tokenizer.eos_ids if 0 <= id < vocab_size)
@@ -86,10 +94,13 @@ def resolve_sampling(
         rules=tokenizer.defaults.rules if max_new_tokens else b"",
         seed=random.getrandbits(63) if options.seed is None else options.seed % 2**63,
         stop_token_ids=sorted(stop_ids),
-        logprobs=bool(options.logprobs or top_logprobs),
-        prompt_logprobs=bool(options.prompt_logprobs),
+        logprobs=bool(options.logprobs or top_logprobs or named or options.sampling_mask),
+        prompt_logprobs=bool(options.prompt_logprobs or rows),
         top_logprobs=top_logprobs,
         processed_logprobs=(options.logprobs_mode or settings.logprobs_mode) == "processed",
+        logprob_token_ids=named,
+        prompt_logprob_token_ids=rows,
+        sampling_mask=bool(options.sampling_mask),
     )
 
 

@@ -131,7 +131,9 @@ class Service:
                 self._low_priority.loaded(requests, prompts)
             check_prompt_logprobs(prompts)
             context.check_key()
-            context.generation = Generation(prompts, context.caller.tenant, context.priority, self.engine, held, on_end)
+            context.generation = Generation(
+                prompts, context.caller.tenant, context.priority, self.engine, held, on_end, context.hold_reply
+            )
             tracked.start(context.generation)
             return context.generation
 

@@ -124,5 +124,8 @@ class Executor:
             logits = runner.logits(hidden.select(rows))[:, : sequence.prompt.vocab_size]
             following = np.array(sequence.tokens[positions.start + 1 : positions.stop + 1], np.int64)
             counts = [sequence.sampling.top_logprobs] * len(rows)
-            pieces.append(compute_logprobs(logits, upload(following, runner.device), counts, self._deterministic))
+            named = [sequence.sampling.named_in_prompt(position + 1, sequence.prompt_length) for position in positions]
+            pieces.append(
+                compute_logprobs(logits, upload(following, runner.device), counts, self._deterministic, named)
+            )
         return pieces

@@ -42,7 +42,7 @@ class LogitsProcessor:
 
 
 class LogitBias(LogitsProcessor):
-    """`logit_bias`, the model's constant biases and bans, and the ban on stop tokens until `min_new_tokens`."""
+    """`logit_bias`, the constant biases and bans of `TokenRules`, and the ban on stop tokens until `min_new_tokens`."""
 
     def allocate(self) -> None:
         self._bias = self.last_tokens.new_empty((len(self.active), self.width), dtype=torch.float32)
@@ -77,7 +77,7 @@ class LogitBias(LogitsProcessor):
 
 
 class TextRules(LogitsProcessor):
-    """The model's biases and bans that depend on the text so far, such as `no_repeat_ngram_size`."""
+    """The biases and bans that depend on the text so far, such as `bad_words` and `no_repeat_ngram_size`."""
 
     def allocate(self) -> None:
         self._texts: dict[int, tuple[RuleIndex, Sequence[int], int]] = {}  # with the tokens and the prompt's length

@@ -13,6 +13,7 @@ from loramux.app.common.sampling_params import SamplingParams, TokenRules
 from loramux.app.engine.sample.logits_processors import AFTER_TEMPERATURE, BEFORE_TEMPERATURE, Penalties
 from loramux.app.engine.sample.logprobs import LogprobTensors, compute_logprobs
 from loramux.app.engine.sample.rows import LogitRows, Mask, NewSequence
+from loramux.app.engine.sample.sampling_mask import SamplingMasks, compute_masks
 from loramux.app.engine.sample.token_rules import HUGE
 from loramux.app.engine.transfer import download, upload
 from loramux.kernels.sampling import reference as sampling
@@ -26,6 +27,7 @@ SLOT = np.dtype(
         ("random", np.bool_),
         ("raw_logprobs", np.bool_),
         ("processed_logprobs", np.bool_),
+        ("sampling_mask", np.bool_),
     ],
     align=True,
 )
@@ -41,6 +43,8 @@ EVERY_OPTION = SamplingParams(  # for `warm`
     top_p=0.9,
     min_p=0.1,
     top_logprobs=20,
+    logprob_token_ids=[1],
+    sampling_mask=True,
 )
 
 
@@ -50,6 +54,7 @@ class SamplerOutput(NamedTuple):
     tokens: Tensor
     peaks: Tensor  # each row's largest logit
     logprobs: list[tuple[Mask, LogprobTensors]]
+    sampling_masks: SamplingMasks | None
 
     def read(self) -> tuple[list[int], dict[int, Logprob]]:
         """Each row's token, or -1 where its logits were NaN or left no choice, and the logprobs by row."""
@@ -57,6 +62,8 @@ class SamplerOutput(NamedTuple):
         by_row: dict[int, Logprob] = {}
         for mask, logprobs in self.logprobs:
             by_row.update(zip(np.flatnonzero(mask).tolist(), logprobs.read(), strict=True))
+        if self.sampling_masks:
+            self.sampling_masks.add_to(by_row, tokens)
         return tokens, by_row
 
 
@@ -80,6 +87,7 @@ class Sampler:
         [self._penalties] = (each for each in self._before if isinstance(each, Penalties))
         self._slots = np.zeros(len(last_tokens), SLOT)
         self._vocab_sizes = np.zeros(len(last_tokens), np.int64)
+        self._named: dict[int, list[int]] = {}  # the `logprob_token_ids` of the request slots that have some
         self._plain = np.zeros(len(last_tokens), np.bool_)  # greedy, with no processor and no logprobs
         self._bits = upload(1 << np.arange(8, dtype=np.uint8), self._device)
         self._uploaded: tuple[list[int], Tensor] = [], last_tokens[:0]
@@ -88,9 +96,12 @@ class Sampler:
         settings, random = new.settings, new.settings.temperature > 0
         temperature = min(max(settings.temperature, 1 / HUGE), HUGE) if random else 1
         scored, processed = settings.logprobs or settings.top_logprobs > 0, settings.processed_logprobs
-        logprobs = scored and not processed, scored and processed
+        logprobs = scored and not processed, scored and processed, scored and settings.sampling_mask
         self._slots[slot] = settings.seed, len(new.tokens), settings.top_logprobs, temperature, random, *logprobs
         self._vocab_sizes[slot] = new.vocab_size
+        self._named.pop(slot, None)
+        if settings.logprob_token_ids:
+            self._named[slot] = settings.logprob_token_ids
         for processor in self._before:
             processor.active[slot] = processor.start(slot, new)
         for processor in self._after:
@@ -118,15 +129,16 @@ class Sampler:
             columns = torch.arange(narrowest, logits.shape[1], device=self._device)
             logits[:, narrowest:].masked_fill_(columns >= upload(sizes, self._device)[:, None], -torch.inf)
         logprobs: list[tuple[Mask, LogprobTensors]] = []
+        drawn_from = None
         if not masks and self._plain[index].all():
             peaks, tokens = logits.max(1)
         else:
             rows = LogitRows(index, self._slots["position"][index], drafts, self._device, device_slots)
             rows.positions[certain:] += np.array([len(each) for each in drafts], np.int64)
             self._slots["position"][index[:certain]] += 1
-            peaks, tokens, logprobs = self._process_and_sample(logits, rows, masks)
+            peaks, tokens, logprobs, drawn_from = self._process_and_sample(logits, rows, masks)
         self._last_tokens.index_copy_(0, device_slots[:certain], tokens[:certain])
-        return SamplerOutput(download(tokens), download(peaks), logprobs)
+        return SamplerOutput(download(tokens), download(peaks), logprobs, drawn_from)
 
     def advance(self, accepted: dict[int, list[int]]) -> None:
         """Move request slots past the tokens that their rows of drafts have gained."""
@@ -154,7 +166,7 @@ class Sampler:
 
     def _process_and_sample(
         self, logits: Tensor, rows: LogitRows, masks: dict[int, bytes] | None
-    ) -> tuple[Tensor, Tensor, list[tuple[Mask, LogprobTensors]]]:
+    ) -> tuple[Tensor, Tensor, list[tuple[Mask, LogprobTensors]], SamplingMasks | None]:
         options = self._slots[rows.slots]
         x = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         for processor in self._before:
@@ -181,8 +193,17 @@ class Sampler:
             if mask.any():
                 source, chosen = rows.select(source, mask), rows.select(tokens, mask)
                 counts = options["top_logprobs"][mask].tolist()
-                logprobs.append((mask, compute_logprobs(source, chosen, counts, self._deterministic)))
-        return peaks, tokens, logprobs
+                named = [self._named.get(slot, []) for slot in rows.slots[mask].tolist()]
+                logprobs.append((mask, compute_logprobs(source, chosen, counts, self._deterministic, named)))
+        if not (wanted := options["sampling_mask"]).any():
+            return peaks, tokens, logprobs, None
+        drawn = rows.select(x, wanted), rows.select(tokens, wanted)
+        return (
+            peaks,
+            tokens,
+            logprobs,
+            compute_masks(*drawn, wanted, options["random"], self._bits, self._deterministic),
+        )
 
     def _upload_masks(self, masks: list[bytes], width: int) -> Tensor:
         """[masks, at least width / 8] uint8."""

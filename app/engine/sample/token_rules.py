@@ -1,4 +1,4 @@
-"""A model's own biases and bans on the next token, which may depend on the tokens before it.
+"""A model's and a request's biases and bans on the next token, which may depend on the tokens before it.
 
 While steps overlap, the host has not seen a sequence's last token. So it matches all the others, and lists what
 would follow for each token that the last one may be. The device picks among those.
@@ -25,6 +25,7 @@ class RuleIndex:
     """TokenRules, indexed for the sampler."""
 
     def __init__(self, rules: TokenRules) -> None:
+        self._allowed = np.array(rules.allowed, np.int32)
         self._suppressed = np.flatnonzero(np.unpackbits(np.frombuffer(rules.suppressed, np.uint8)))
         self._first = np.array([(ANY, token, -np.inf) for token in rules.suppressed_first], CHANGE)
         self._ngram = rules.no_repeat_ngram_size
@@ -40,12 +41,16 @@ class RuleIndex:
         self._phrases = {start: np.array(ends, CHANGE) for start, ends in phrases.items()}  # by all but their last two
         self._lengths = sorted({len(start) for start in phrases})
         self.depends_on_text = bool(len(self._first) or phrases or self._ngram)
-        self.has_constant_bias = bool(len(self._suppressed) or single)
+        self.has_constant_bias = bool(len(self._suppressed) or single or rules.allowed)
 
     def add_constant_bias(self, bias: NDArray[np.float32]) -> None:
         single = self._single[self._single["token"] < len(bias)]
         bias[single["token"]] += single["bias"]
         bias[self._suppressed[self._suppressed < len(bias)]] = -np.inf
+        if len(self._allowed):
+            kept = bias[self._allowed]
+            bias.fill(-np.inf)
+            bias[self._allowed] = kept
 
     def changes(self, known: Sequence[int], length: int, prompt_length: int) -> Changes:
         """For the token that follows a text of `length`. `known` is that text, but may lack its last token."""

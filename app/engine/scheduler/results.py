@@ -12,8 +12,8 @@ from loramux.app.engine.sequence import Sequence
 OVERFLOW = "If the adapter overflows float16, serve it with --dtype bfloat16."
 NO_CHOICE = Failure(
     "no_valid_token",
-    "No token can be chosen: the logits are not numbers, or min_new_tokens, the grammar and generation_config.json "
-    f"together rule out all of them. {OVERFLOW}",
+    "No token can be chosen: the logits are not numbers, or min_new_tokens, allowed_token_ids, bad_words, the grammar "
+    f"and generation_config.json together rule out all of them. {OVERFLOW}",
 )
 NO_LOGPROBS = Failure("no_valid_token", f"The prompt cannot be scored: the logits are not numbers. {OVERFLOW}")
 NO_EMBEDDING = Failure("no_valid_embedding", f"The hidden states are not numbers. {OVERFLOW}")

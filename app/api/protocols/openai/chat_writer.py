@@ -7,12 +7,13 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from loramux.app.api.protocols.openai.chat import ChatBody
-from loramux.app.api.protocols.openai.writer import IMPOSSIBLE, Envelope, OpenAIWriter, PromptLogprobs
-from loramux.app.api.protocols.shared.tokens import likeliest, token_bytes
+from loramux.app.api.protocols.openai.writer import Envelope, OpenAIWriter, PromptLogprobs
+from loramux.app.api.protocols.shared.tokens import listed, token_bytes
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import Chat
 from loramux.app.api.tool_parsers.parser import CallPart, Parts
+from loramux.app.common.messages import IMPOSSIBLE
 
 ID_CHARACTERS = string.ascii_letters + string.digits
 ID_LENGTH = 9  # Mistral's templates refuse any other
@@ -147,7 +148,8 @@ class ChatWriter(OpenAIWriter):
         if self._body.logprobs:
             reply.logprobs = ChatLogprobs([])
             for token, score in zip(ids, choice.scores[start:], strict=True):
-                top = [TopLogprob(*self._entry(choice, *pair)) for pair in likeliest(score, self._body.top_logprobs)]
+                pairs = listed(token, score, choice.prompt, self._body.top_logprobs)
+                top = [TopLogprob(*self._entry(choice, *pair)) for pair in pairs]
                 reply.logprobs.content.append(TokenLogprob(*self._entry(choice, token, score.logprob), top))
         return reply
 

@@ -6,11 +6,11 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from loramux.app.api.protocols.openai.completions import CompletionBody
-from loramux.app.api.protocols.openai.writer import IMPOSSIBLE, Envelope, OpenAIWriter, PromptLogprobs
-from loramux.app.api.protocols.shared.tokens import likeliest
+from loramux.app.api.protocols.openai.writer import Envelope, OpenAIWriter, PromptLogprobs
+from loramux.app.api.protocols.shared.tokens import likeliest, listed
 from loramux.app.api.serving.choice import Choice, Finish, Prompt
 from loramux.app.api.serving.generation import Generation
-from loramux.app.common.messages import Logprob
+from loramux.app.common.messages import IMPOSSIBLE, Logprob
 from loramux.app.tokenizer.detokenizer import Detokenizer
 
 
@@ -106,7 +106,8 @@ class CompletionWriter(OpenAIWriter):
         @cache
         def echo() -> CompletionLogprobs:
             logprobs = CompletionLogprobs([], [], [], [])
-            self._add(logprobs, choice, choice.prompt.input_ids, [None, *choice.prompt.scores], Offsets(choice, 0, []))
+            ids, scores = choice.prompt.input_ids, choice.prompt.scores
+            self._add(logprobs, choice, ids, [None, *scores], Offsets(choice, 0, []), echoed=True)
             return logprobs
 
         before, prompt = self.shared.before, choice.prompt
@@ -116,8 +117,10 @@ class CompletionWriter(OpenAIWriter):
         own.text_offset = before(prompt, "offsets", lambda: echo().text_offset, own.text_offset)
 
     def _add(
-        self, logprobs: CompletionLogprobs, choice: Choice, ids: list[int], scores: list[Logprob | None], at: Offsets
-    ) -> None:
+        self, logprobs: CompletionLogprobs, choice: Choice, ids: list[int], scores: list[Logprob | None], at: Offsets,
+        echoed: bool = False,
+    ) -> None:  # fmt: skip
+        count = self._body.alternatives
         for token, score in zip(ids, scores, strict=True):
             logprobs.tokens.append(self._name(choice, token))
             logprobs.text_offset.append(at.next(token))
@@ -126,9 +129,9 @@ class CompletionWriter(OpenAIWriter):
                 logprobs.top_logprobs.append(None)
                 continue
             logprob = max(score.logprob, IMPOSSIBLE)
-            pairs = [*likeliest(score, self._body.alternatives), (token, logprob)]
+            others = likeliest(score, count) if echoed else listed(token, score, choice.prompt, count)
             logprobs.token_logprobs.append(logprob)
             top: dict[str, float] = {}
-            for id, value in pairs:
+            for id, value in [*others, (token, logprob)]:
                 top.setdefault(self._name(choice, id), value)  # of two tokens with one text, the likelier
             logprobs.top_logprobs.append(top)

@@ -62,6 +62,9 @@ class Sampled(Named, kw_only=True):
     min_p: fields.MinP | None = None
     repetition_penalty: fields.RepetitionPenalty | None = None
     stop_token_ids: list[int] | None = None
+    allowed_token_ids: fields.AllowedIds | None = None
+    bad_words: fields.BadWords | None = None
+    logprob_token_ids: fields.NamedIds | None = None
     ignore_eos: bool | None = None
     ignore_eos_token: bool | None = None
     skip_special_tokens: bool | None = None
@@ -88,8 +91,6 @@ class Sampled(Named, kw_only=True):
     spaces_between_special_tokens: Ignored = None  # without effect on fast tokenizers, in those servers too
     use_beam_search: Unsupported = False
     length_penalty: Unsupported = 1
-    allowed_token_ids: Unsupported = None
-    bad_words: Unsupported = None
     guided_grammar: Unsupported = None
     ebnf: Unsupported = None
     stop_regex: Unsupported = None
@@ -102,6 +103,8 @@ class Sampled(Named, kw_only=True):
     def options(self, max_tokens: int | None, top_logprobs: int | None, settings: Settings) -> Options:
         """`top_logprobs` is None for no logprobs at all."""
         refuse_unsupported(self)
+        if self.logprob_token_ids and top_logprobs is None:
+            raise invalid("`logprob_token_ids` needs `logprobs`. Set that too.")
         constraint = self._constraint(settings)
         return options_of(
             self,

@@ -14,8 +14,7 @@ from loramux.app.api.protocols.openai.sampling import Sampled, StreamOptions
 from loramux.app.api.protocols.shared.tokens import likeliest, stop_text, token_name
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
-
-IMPOSSIBLE = -9999.0  # JSON has no infinity
+from loramux.app.common.messages import IMPOSSIBLE
 
 
 class PromptDetails(Struct):

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
+from msgspec.structs import replace
 
 from loramux.app.api.http.body import decode_json
 from loramux.app.api.protocols.shared.fields import (
@@ -111,7 +112,11 @@ class SGLangBody(SGLangInput):
     top_logprobs_num: fields.Count | None = None
     return_text_in_logprobs: bool = False
     stream: bool = False
-    token_ids_logprob: Unsupported = None
+    token_ids_logprob: list[int | fields.NamedIds] | None = None  # for all prompts, or a list for each
+    token_ids_logprob_rows: list[fields.NamedIds] | None = None
+    return_sampling_mask: bool | None = None
+    sampling_logprobs_mode: Unsupported = "selected"
+    return_flat_raw_sampling_mask: Unsupported = False
     return_hidden_states: Unsupported = False
     return_routed_experts: Unsupported = False
     custom_logit_processor: Unsupported = None
@@ -137,7 +142,7 @@ def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:
     rids: list[str | None] = each(body.rid, len(prompts), "rid")  # type: ignore[arg-type]
     distinct = {id(params): params for params in given}
     options = {key: translate_options(body, params, settings) for key, params in distinct.items()}
-    return [
+    requests = [
         GenerationRequest(
             input=input,
             adapters=adapters,
@@ -149,6 +154,34 @@ def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:
         )
         for (input, adapters), params, rid in zip(prompts, given, rids, strict=True)
     ]
+    if body.return_logprob and (body.token_ids_logprob or body.token_ids_logprob_rows is not None):
+        for request, ids in zip(requests, _named_ids(body, len(requests)), strict=True):
+            rows = _named_rows(body, request.input, len(requests))
+            request.options = replace(request.options, logprob_token_ids=ids, prompt_logprob_token_ids=rows)
+    return requests
+
+
+def _named_ids(body: SGLangBody, prompts: int) -> list[list[int]]:
+    given: Any = body.token_ids_logprob or []
+    if not any(isinstance(item, list) for item in given):
+        given = [given]
+    try:
+        lists = msgspec.convert(given, list[fields.NamedIds])
+    except msgspec.ValidationError as error:
+        raise invalid(f"`token_ids_logprob` takes a list of ids, or one for each prompt: {error}.") from None
+    return lists * prompts if len(lists) == 1 else each(lists, prompts, "token_ids_logprob")
+
+
+def _named_rows(body: SGLangBody, input: object, prompts: int) -> list[list[int]] | None:
+    if (rows := body.token_ids_logprob_rows) is None:
+        return None
+    start = -1 if body.logprob_start_len is None else body.logprob_start_len
+    if prompts > 1 or not isinstance(input, list) or start < 0 or len(rows) != len(input) - start - 1:
+        raise invalid(
+            "`token_ids_logprob_rows` needs one prompt of `input_ids`, a `logprob_start_len`, and a row for each of "
+            "the prompt's tokens after the one at that position."
+        )
+    return rows
 
 
 def sampling_params(body: SGLangBody, count: int) -> list[SGLangSamplingParams]:
@@ -165,6 +198,7 @@ def translate_options(body: SGLangBody, params: SGLangSamplingParams, settings: 
         regex=params.regex or None,
         seed=params.sampling_seed,
         cache_salt=body.extra_key,
+        sampling_mask=body.return_sampling_mask,
         priority=body.priority,
     )
     if body.return_logprob:

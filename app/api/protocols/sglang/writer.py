@@ -1,5 +1,8 @@
 """The reply of SGLang's /generate. Each event of a stream repeats all of the text so far."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 import msgspec
 from msgspec import Raw, Struct
 
@@ -7,6 +10,7 @@ from loramux.app.api.http.shared_json import SharedJson
 from loramux.app.api.http.writer import ReplyWriter, encode
 from loramux.app.api.protocols.sglang.bodies import SGLangBody, sampling_params
 from loramux.app.api.protocols.sglang.errors import error_body
+from loramux.app.api.protocols.shared.arrays import named_logprobs, sampling_mask
 from loramux.app.api.protocols.shared.tokens import stop_text
 from loramux.app.api.serving.choice import Choice, Finish
 from loramux.app.api.serving.generation import Generation
@@ -37,6 +41,11 @@ class MetaInfo(Struct, omit_defaults=True, gc=False):
     output_token_logprobs: Raw | None = None
     input_top_logprobs: Raw | None = None
     output_top_logprobs: Raw | None = None
+    input_token_ids_logprobs: Raw | None = None
+    output_token_ids_logprobs: Raw | None = None
+    output_token_sampling_mask: Raw | None = None
+    output_token_sampling_logprobs: Raw | None = None
+    output_token_sampling_mask_length: int | None = None
 
 
 class SGLangReply(Struct, kw_only=True):
@@ -58,7 +67,8 @@ class Transcript:
         self._keeps_stop = keeps_stop
         self._meta = MetaInfo(id, None, len(choice.prompt.input_ids), 0, 0)
         # The insides of a string and of lists. A list's items each start with a comma.
-        self._text, self._ids, self._logprobs, self._top = bytearray(), bytearray(), bytearray(), bytearray()
+        self._text, self._ids = bytearray(), bytearray()
+        self._lists: defaultdict[str, bytearray] = defaultdict(bytearray)  # by their fields of MetaInfo
 
     def render(self, suffix: bytes = b"") -> bytes:
         choice, meta = self._choice, self._meta
@@ -68,6 +78,10 @@ class Transcript:
             self._ids += b",%d" % id
         if self._body.return_logprob:
             self._add_logprobs(start)
+        if self._body.return_sampling_mask:
+            self._extend("output_token_sampling_mask", map(sampling_mask, choice.scores[start:]))
+            self._extend("output_token_sampling_logprobs", (each.sampling_logprob for each in choice.scores[start:]))
+            meta.output_token_sampling_mask_length = len(choice.ids)
         meta.completion_tokens, meta.cached_tokens = len(choice.ids), choice.cached_tokens
         if choice.finish:
             reasons: dict[Finish, Stopped | Length | Aborted]
@@ -80,17 +94,25 @@ class Transcript:
 
     def _add_logprobs(self, start: int) -> None:
         choice, meta, tops = self._choice, self._meta, self._body.top_logprobs_num
+        named = choice.prompt.sampling.logprob_token_ids
         if meta.input_token_logprobs is None:
             meta.input_token_logprobs = self._shared.once(choice.prompt, "logprobs", self._input_logprobs)
             if tops:
                 meta.input_top_logprobs = self._shared.once(choice.prompt, "top", self._input_alternatives)
-        for id, score in zip(choice.ids[start:], choice.scores[start:], strict=True):
-            self._logprobs += b"," + encode(self._entry(id, score.logprob))
-            if tops:
-                self._top += b"," + encode(self._alternatives(score))
-        meta.output_token_logprobs = Raw(b"[" + self._logprobs[1:] + b"]")
+            if named or choice.prompt.sampling.prompt_logprob_token_ids:
+                meta.input_token_ids_logprobs = self._shared.once(choice.prompt, "named", self._input_named)
+        scores = choice.scores[start:]
+        self._extend("output_token_logprobs", map(self._entry, choice.ids[start:], (each.logprob for each in scores)))
         if tops:
-            meta.output_top_logprobs = Raw(b"[" + self._top[1:] + b"]")
+            self._extend("output_top_logprobs", map(self._alternatives, scores))
+        if named:
+            self._extend("output_token_ids_logprobs", (self._named(named, score) for score in scores))
+
+    def _extend(self, field: str, items: Iterable[object]) -> None:
+        inside = self._lists[field]
+        for item in items:
+            inside += b"," + encode(item)
+        setattr(self._meta, field, Raw(b"[" + inside[1:] + b"]"))
 
     def _scored_input(self) -> tuple[list[int], list[Logprob]]:
         prompt = self._choice.prompt
@@ -105,6 +127,15 @@ class Transcript:
     def _input_alternatives(self) -> Raw:
         ids, scores = self._scored_input()
         return Raw(encode([None, *map(self._alternatives, scores)][: len(ids)]))
+
+    def _input_named(self) -> Raw:
+        prompt, (ids, scores) = self._choice.prompt, self._scored_input()
+        length = len(prompt.input_ids)
+        named = (prompt.sampling.named_in_prompt(position, length) for position in range(length - len(scores), length))
+        return Raw(encode([None, *map(self._named, named, scores)][: len(ids)]))
+
+    def _named(self, ids: list[int], score: Logprob) -> list[tuple[float | None, int, str | None]]:
+        return list(map(self._entry, ids, named_logprobs(score)))
 
     def _entry(self, id: int, logprob: float | None) -> tuple[float | None, int, str | None]:
         return logprob, id, self._choice.prompt.tokenizer.token_text(id) if self._body.return_text_in_logprobs else None

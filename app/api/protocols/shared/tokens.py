@@ -4,7 +4,8 @@ import math
 import re
 from weakref import WeakKeyDictionary
 
-from loramux.app.api.serving.choice import Choice
+from loramux.app.api.protocols.shared.arrays import named_logprobs
+from loramux.app.api.serving.choice import Choice, Prompt
 from loramux.app.common.messages import Logprob
 from loramux.app.tokenizer.detokenizer import INCOMPLETE
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
@@ -60,3 +61,10 @@ def stop_text(choice: Choice) -> str:
 def likeliest(score: Logprob, count: int | None) -> list[tuple[int, float]]:
     """Processed logprobs can leave fewer possible tokens than were asked for."""
     return [(id, logprob) for id, logprob in score.top[: count or 0] if logprob > -math.inf]
+
+
+def listed(token: int, score: Logprob, prompt: Prompt, count: int | None) -> list[tuple[int, float]]:
+    """What vLLM lists at a sampled token: the `count` likeliest, or else itself and the `logprob_token_ids`."""
+    if not (ids := prompt.sampling.logprob_token_ids):
+        return likeliest(score, count)
+    return list(({token: score.logprob} | dict(zip(ids, named_logprobs(score), strict=True))).items())

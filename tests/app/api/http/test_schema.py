@@ -39,6 +39,7 @@ WORKING = {  # Generated bodies seldom pass the rules that span fields, so each 
     "/encode": [{"text": "x"}],
     "/generate": [{"prompt": "x", "max_new_tokens": 2}, {"text": "x", "sampling_params": {"max_new_tokens": 2}}, TGI],
     "/generate_stream": [TGI],
+    "/inference/v1/generate": [{"token_ids": [5], "sampling_params": {"max_tokens": 2, "logprobs": 1}}],
     "/tokenize": [{"prompt": "x"}, {"inputs": "x"}],
     "/v1/chat/completions": [CHAT],
     "/v1/completions": [{"prompt": "x", "max_tokens": 2}],

@@ -36,6 +36,7 @@ def routes():
         ("/encode", {"text": "Hi", "lora_path": "x"}, ["x"]),
         ("/v1/chat/completions/", CHAT | {"model": "x"}, ["x"]),
         ("/v1/completions", {"model": "base:x"}, ["x"]),
+        ("/inference/v1/generate", {"model": "x@2", "token_ids": [5], "sampling_params": {"n": 2}}, ["x"]),
         ("/v1/embeddings", {"model": "base", "lora_path": "x"}, ["x"]),
         ("/tokenize", {"model": "x", "prompt": "Hi"}, ["x"]),
         ("/tokenize", {"inputs": "Hi", "parameters": {"adapter_id": "x"}}, ["x"]),

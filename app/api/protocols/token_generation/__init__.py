@@ -1,0 +1,1 @@
+"""vLLM's POST /inference/v1/generate: tokens in, tokens out."""
