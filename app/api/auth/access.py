@@ -48,6 +48,7 @@ class Access:
         given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if not given and access == "metrics" and self._gateway_metrics:
             return NOBODY
+        given = given or headers.get("x-api-key", "").strip().encode("latin-1")  # as Anthropic's clients send it
         if not (given and (found := self._callers.get(hashed(given)))):
             cause = "The key is not one of this server's." if given else "This route needs a key."
             raise Problem("unauthorized", f"{cause} Send it in the header `Authorization: Bearer KEY`.")

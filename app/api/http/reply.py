@@ -8,7 +8,7 @@ import asyncio
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from loramux.app.api.http.writer import ReplyWriter, encode
+from loramux.app.api.http.writer import ReplyWriter
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.prompts import check_prompt_logprobs
@@ -43,7 +43,7 @@ async def reply(writer: ReplyWriter, stream: bool, receive: Receive) -> ASGIApp:
             if stream:
                 await send_events(writer, changed, send)
             else:  # it can have millions of entries
-                body = await asyncio.to_thread(writer.whole) if is_large(generation) else writer.whole()
+                body = await asyncio.to_thread(writer.whole) if is_large(writer) else writer.whole()
                 await send_whole(writer.shared.expand(body), send)
         finally:
             watcher.cancel()
@@ -68,12 +68,14 @@ async def cancel_on_disconnect(generation: Generation, receive: Receive) -> None
     generation.fail(GONE)
 
 
-def is_large(generation: Generation) -> bool:
+def is_large(writer: ReplyWriter) -> bool:
+    generation = writer.generation
     entries = len(generation.choices) + generation.array_bytes // 4
     for choice in generation.choices:
         prompt, sampling = choice.prompt, choice.prompt.sampling
         each = 1 + sampling.top_logprobs + len(sampling.logprob_token_ids)
         entries += (len(choice.scores) + len(prompt.scores)) * each + sum(map(len, sampling.prompt_logprob_token_ids))
+        entries += len(choice.ids) if writer.parses_each_token else 0
         if entries > 1000:
             return True
     return False
@@ -95,7 +97,7 @@ async def send_events(writer: ReplyWriter, changed: dict[Choice, None], send: Se
     generation, started = writer.generation, False
     while True:
         # No await comes between `changes` and these two lines, or a choice could end without its last event.
-        body = b"".join([b"data: %b\n\n" % event for choice in changed for event in writer.events(choice)])
+        body = b"".join([writer.frame % event for choice in changed for event in writer.events(choice)])
         last = not generation.unfinished
         if not started:
             started = True
@@ -107,7 +109,7 @@ async def send_events(writer: ReplyWriter, changed: dict[Choice, None], send: Se
         try:
             changed = await generation.changes()
         except Problem as problem:
-            body = b"data: %b\n\n" % encode(writer.error_body(problem))
+            body = writer.frame % writer.failure(problem)
             break
-    body += b"".join([b"data: %b\n\n" % event for event in writer.ending()])
+    body += b"".join([writer.frame % event for event in writer.ending()])
     await send_last_pieces(writer.shared.expand(body), send)

@@ -8,6 +8,7 @@ from loramux.app.api.http.errors import Shape
 from loramux.app.api.http.shared_json import SharedJson
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
+from loramux.app.common.errors import Problem
 
 encode = msgspec.json.Encoder().encode
 
@@ -15,6 +16,8 @@ encode = msgspec.json.Encoder().encode
 class ReplyWriter(ABC):
     """Writes a generation as one protocol's JSON, whole or as the events of a stream. `reply` sends what it writes."""
 
+    frame = b"data: %b\n\n"  # of each event in a stream
+    parses_each_token = False  # so a long reply takes long to write whole
     has_abort_reason = False  # the protocol has a word for a choice that was aborted. If not, that is an error
 
     def __init__(self, generation: Generation, error_body: Shape) -> None:
@@ -27,6 +30,10 @@ class ReplyWriter(ABC):
     @abstractmethod
     def events(self, choice: Choice) -> list[bytes]:
         """What is new in the choice since the last call."""
+
+    def failure(self, problem: Problem) -> bytes:
+        """The event that tells of it in mid-stream. `ending` follows."""
+        return encode(self.error_body(problem))
 
     def ending(self) -> list[bytes]:
         """The events after all others."""

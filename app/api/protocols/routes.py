@@ -9,9 +9,11 @@ from loramux.app.api.http.errors import answer_as
 from loramux.app.api.http.reply import reply
 from loramux.app.api.http.schema import documented
 from loramux.app.api.protocols.admin import admin_router
+from loramux.app.api.protocols.anthropic.routes import anthropic_router
 from loramux.app.api.protocols.control import control_routers
 from loramux.app.api.protocols.native import GenerateBody, GenerateReply, NativeWriter, translate
 from loramux.app.api.protocols.openai.routes import openai_router
+from loramux.app.api.protocols.responses.routes import responses_router
 from loramux.app.api.protocols.server_info import server_info_router
 from loramux.app.api.protocols.sglang import bodies as sglang_bodies
 from loramux.app.api.protocols.sglang import errors as sglang_errors
@@ -55,6 +57,8 @@ def protocol_routers(service: Service) -> list[Router]:
         admin_router(service),
         Router("/", route_handlers=[generate]),
         openai_router(service),
+        responses_router(service),
+        anthropic_router(service),
         vllm_router(service),
         server_info_router(service),
         *control_routers(service),

@@ -107,23 +107,34 @@ def detokenize(
     return tokenizer.backend.decode_batch(rows, skip is True), tokenizer.backend.decode_batch(rows, skip is not False)
 
 
+@asynccontextmanager
+async def admitted(service: Service, adapters: list[tuple[str, float]]) -> AsyncIterator[tuple[ModelTokenizer, int]]:
+    """The tokenizer, and the most tokens. It counts as a request against the queue and the caller's limits."""
+    with service.admission.admit([GenerationRequest(input=[], adapters=adapters, options=Options())]):
+        with ExitStack() as held:
+            _, tokenizer = await service.hold(adapters, held)
+        yield tokenizer, CONTEXTS * service.max_context
+
+
+async def count_tokens(service: Service, request: GenerationRequest) -> int:
+    """The length of a chat's prompt."""
+    assert isinstance(request.input, Chat)
+    with openai_codes():
+        async with admitted(service, request.adapters) as (tokenizer, limit):
+            count = len((await service.prompts.encode_chat(request.input, tokenizer, limit)).ids)
+            check_size(count, limit)
+            return count
+
+
 def tokens_router(service: Service) -> Router:
     settings, base = service.settings, service.settings.served_model_name
-
-    @asynccontextmanager
-    async def admitted(adapters: list[tuple[str, float]]) -> AsyncIterator[tuple[ModelTokenizer, int]]:
-        """The tokenizer, and the most tokens. It counts as a request against the queue and the caller's limits."""
-        with service.admission.admit([GenerationRequest(input=[], adapters=adapters, options=Options())]):
-            with ExitStack() as held:
-                _, tokenizer = await service.hold(adapters, held)
-            yield tokenizer, CONTEXTS * service.max_context
 
     async def tokenize_as_tgi(request: AnyRequest, content: bytes) -> list[PlacedToken]:
         answer_as(request, tgi.error_body)
         with tgi.tgi_statuses():
             body = decode_json(content, TGITokenizeBody)
             special, parameters = body.add_special_tokens is not False, body.parameters or Parameters()
-            async with admitted(parameters.adapters(base)) as (tokenizer, limit):
+            async with admitted(service, parameters.adapters(base)) as (tokenizer, limit):
                 return await tokenizer.run(partial(place, body.inputs, special, tokenizer, limit))
 
     shapes = documented([TokenizeBody, TGITokenizeBody], errors=[tgi.TGIError])
@@ -144,7 +155,7 @@ def tokens_router(service: Service) -> Router:
         input: Any = body.chat(body.messages, settings) if body.messages else batch(prompt, "prompt", settings)
         rows: Any
         with openai_codes():
-            async with admitted(body.adapters(base)) as (tokenizer, limit):
+            async with admitted(service, body.adapters(base)) as (tokenizer, limit):
                 if isinstance(input, Chat):
                     rows = [(await service.prompts.encode_chat(input, tokenizer, limit)).ids]
                     check_size(len(rows[0]), limit)
@@ -161,7 +172,7 @@ def tokens_router(service: Service) -> Router:
         body = await read_json(request, DetokenizeBody, settings)
         rows: Any = batch(cast("Any", body.tokens), "tokens", settings) if body.tokens else [[]]
         with openai_codes():
-            async with admitted(body.adapters(base)) as (tokenizer, limit):
+            async with admitted(service, body.adapters(base)) as (tokenizer, limit):
                 prompts, texts = await asyncio.to_thread(detokenize, rows, body.skip_special_tokens, tokenizer, limit)
         listed = body.tokens and isinstance(body.tokens[0], list)
         return Detokenized(prompts, texts) if listed else Detokenized(prompts[0], texts[0])

@@ -60,7 +60,7 @@ class Choice:
         self.index = index
         self.prompt = prompt
         self.ids: list[int] = []
-        self.pieces: list[str] = []  # of the text
+        self.pieces: list[str] = []  # of the text: one for each token, and more once it has finished
         self.scores: list[Logprob] = []
         self.embedding: NDArray[np.float32] = np.empty(0, np.float32)
         self.cached_tokens = 0
@@ -126,11 +126,11 @@ class Choice:
 
     def _add_skipped(self, token: int, stops: StopStrings) -> None:
         """Stop strings see a special token that the text leaves out."""
-        if unfinished := self._detokenizer.flush():  # bytes that come before it, and make no character so far
-            self.pieces.append(stops.push(unfinished, armed=False, hidden=True))
+        unfinished = self._detokenizer.flush()  # bytes that come before it, and make no character so far
+        before = stops.push(unfinished, armed=False, hidden=True) if unfinished else ""
         self._add_text(self.prompt.tokenizer.token_text(token), hidden=True)
-        if unfinished and (stops.matched or stops.held):
-            self.pieces.append(self._detokenizer.drain())
+        after = self._detokenizer.drain() if unfinished and (stops.matched or stops.held) else ""
+        self.pieces[-1] = before + self.pieces[-1] + after
 
     def _end(self, finish: Finish) -> None:
         self._add_text(self._detokenizer.flush())

@@ -24,6 +24,8 @@ spec:
     - matches:
         - path: {type: Exact, value: /v1/chat/completions}
         - path: {type: Exact, value: /v1/completions}
+        - path: {type: PathPrefix, value: /v1/responses}
+        - path: {type: PathPrefix, value: /v1/messages}
         - path: {type: Exact, value: /v1/embeddings}
       backendRefs:
         - {group: inference.networking.k8s.io, kind: InferencePool, name: loramux}

@@ -45,6 +45,11 @@ class ToolChoice(Struct, forbid_unknown_fields=True):
     allowed_tools: AllowedTools | None = None
 
 
+def thinking_switches(on: bool) -> dict[str, bool]:
+    """The variables by which chat templates turn reasoning on or off. The second is DeepSeek's."""
+    return {"enable_thinking": on, "thinking": on}
+
+
 class Templated(Sampled, kw_only=True):
     """The fields that reach the chat template, beside the messages."""
 
@@ -59,8 +64,7 @@ class Templated(Sampled, kw_only=True):
 
     def chat(self, messages: list[Message], settings: Settings) -> Chat:
         effort = self.reasoning_effort
-        switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")  # the second is DeepSeek's
-        implied = {} if effort is None else {"reasoning_effort": effort, **switches}
+        implied = {} if effort is None else {"reasoning_effort": effort, **thinking_switches(effort != "none")}
         return Chat(
             template_messages(messages, settings),
             template_tools(self.tools),

@@ -2,13 +2,15 @@
 
 import secrets
 import string
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
 from loramux.app.api.protocols.openai.chat import ChatBody
 from loramux.app.api.protocols.openai.writer import Envelope, OpenAIWriter, PromptLogprobs
-from loramux.app.api.protocols.shared.tokens import listed, token_bytes
+from loramux.app.api.protocols.shared.tokens import token_bytes
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import Chat
@@ -146,20 +148,29 @@ class ChatWriter(OpenAIWriter):
             token_ids=ids if self._body.return_token_ids else UNSET,
         )
         if self._body.logprobs:
-            reply.logprobs = ChatLogprobs([])
-            for token, score in zip(ids, choice.scores[start:], strict=True):
-                pairs = listed(token, score, choice.prompt, self._body.top_logprobs)
-                top = [TopLogprob(*self._entry(choice, *pair)) for pair in pairs]
-                reply.logprobs.content.append(TokenLogprob(*self._entry(choice, token, score.logprob), top))
+            top, name = self._body.top_logprobs, partial(self._name, choice)
+            reply.logprobs = ChatLogprobs(
+                [token_logprob(choice, at, top, name) for at in range(start, len(choice.ids))]
+            )
         return reply
 
-    def _entry(self, choice: Choice, id: int, logprob: float) -> tuple[str, float, list[int]]:
-        return self._name(choice, id), max(logprob, IMPOSSIBLE), list(token_bytes(choice.prompt.tokenizer, id))
+
+def token_logprob(choice: Choice, position: int, top: int | None, name: Callable[[int], str]) -> TokenLogprob:
+    def entry(id: int, logprob: float) -> tuple[str, float, list[int]]:
+        return name(id), max(logprob, IMPOSSIBLE), list(token_bytes(choice.prompt.tokenizer, id))
+
+    score = choice.scores[position]
+    others = [TopLogprob(*entry(*pair)) for pair in likeliest(score, top)]
+    return TokenLogprob(*entry(choice.ids[position], score.logprob), others)
+
+
+def new_call_id() -> str:
+    return "".join(secrets.choice(ID_CHARACTERS) for _ in range(ID_LENGTH))
 
 
 def reply_call(part: CallPart, index: int | UnsetType) -> ReplyCall:
     call = ReplyCall(index=index, function=ReplyFunction(arguments="".join(part.arguments)))
     if part.name is not None:
-        call.id = "".join(secrets.choice(ID_CHARACTERS) for _ in range(ID_LENGTH))
+        call.id = new_call_id()
         call.type, call.function.name = "function", part.name
     return call

@@ -24,11 +24,14 @@ class OpenAIError(Struct):
 
 
 def error_body(problem: Problem) -> OpenAIError:
-    message = problem.detail
-    for ours, theirs in RENAMED.items():
-        message = message.replace(ours, theirs)
     type = TYPES.get(status_of(problem), "invalid_request_error" if status_of(problem) < 500 else "server_error")
-    return OpenAIError(OpenAIErrorInfo(message, type, None, problem.code))
+    return OpenAIError(OpenAIErrorInfo(reworded(problem.detail, RENAMED), type, None, problem.code))
+
+
+def reworded(message: str, words: dict[str, str]) -> str:
+    for ours, theirs in words.items():
+        message = message.replace(ours, theirs)
+    return message
 
 
 @contextmanager

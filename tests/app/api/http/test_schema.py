@@ -43,6 +43,10 @@ WORKING = {  # Generated bodies seldom pass the rules that span fields, so each 
     "/tokenize": [{"prompt": "x"}, {"inputs": "x"}],
     "/v1/chat/completions": [CHAT],
     "/v1/completions": [{"prompt": "x", "max_tokens": 2}],
+    "/v1/messages": [CHAT, CHAT | {"stream": True}],
+    "/v1/messages/count_tokens": [CHAT],
+    "/v1/responses": [{"input": "x", "max_output_tokens": 2}, {"input": "x", "max_output_tokens": 2, "stream": True}],
+    "/v1/responses/input_tokens": [{"input": "x"}],
     "/v1/embeddings": [{"input": "x"}],
 }
 WORKING |= {f"/v1{path}": WORKING[path] for path in ("/tokenize", "/detokenize")}
