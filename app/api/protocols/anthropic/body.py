@@ -72,12 +72,9 @@ class ContextManagement(Struct, forbid_unknown_fields=True):
     def refuse_edits(self) -> None:
         """Claude Code sends one that clears nothing."""
         for edit in self.edits:
-            if not (
-                str(edit.get("type")).startswith("clear_thinking") and edit.get("keep") in ("all", {"type": "all"})
-            ):
-                raise not_supported(
-                    "`context_management` is not supported. Remove it, and shorten `messages` yourself."
-                )
+            keeps_all = edit.get("keep") in ("all", {"type": "all"})
+            if not (keeps_all and str(edit.get("type")).startswith("clear_thinking")):
+                raise not_supported("`context_management` is not supported. Remove it, and send fewer `messages`.")
 
 
 class Metadata(Struct):

@@ -46,8 +46,6 @@ class BridgedBody(Named, kw_only=True):
         return request
 
 
-def function_tool(
-    name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None
-) -> SentTool:
-    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+def function_tool(name: str, description: str | None, schema: dict[str, Any] | None, strict: bool | None) -> SentTool:
+    function = {"name": name, "description": description, "parameters": schema, "strict": strict}
     return {"type": "function", "function": function}

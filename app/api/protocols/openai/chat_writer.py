@@ -10,7 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from loramux.app.api.protocols.openai.chat import ChatBody
 from loramux.app.api.protocols.openai.writer import Envelope, OpenAIWriter, PromptLogprobs
-from loramux.app.api.protocols.shared.tokens import token_bytes
+from loramux.app.api.protocols.shared.tokens import listed, token_bytes
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import Chat
@@ -159,9 +159,9 @@ def token_logprob(choice: Choice, position: int, top: int | None, name: Callable
     def entry(id: int, logprob: float) -> tuple[str, float, list[int]]:
         return name(id), max(logprob, IMPOSSIBLE), list(token_bytes(choice.prompt.tokenizer, id))
 
-    score = choice.scores[position]
-    others = [TopLogprob(*entry(*pair)) for pair in likeliest(score, top)]
-    return TokenLogprob(*entry(choice.ids[position], score.logprob), others)
+    token, score = choice.ids[position], choice.scores[position]
+    others = [TopLogprob(*entry(*pair)) for pair in listed(token, score, choice.prompt, top)]
+    return TokenLogprob(*entry(token, score.logprob), others)
 
 
 def new_call_id() -> str:

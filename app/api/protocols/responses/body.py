@@ -50,7 +50,7 @@ class ReasoningConfig(Struct, forbid_unknown_fields=True):
 
 
 class ResponsesBody(BridgedBody, kw_only=True):
-    input: str | list[InputItem] = []
+    input: str | list[InputItem] | None = None
     instructions: str | None = None
     max_output_tokens: fields.Count | None = None
     tools: list[OfferedTool] | None = None
@@ -93,7 +93,7 @@ def translate(body: ResponsesBody, settings: Settings) -> GenerationRequest:
     refuse_unsupported(reasoning, "reasoning.")
     refuse_unsupported(text, "text.")
     return body.as_chat(
-        history_of(body.instructions, body.input),
+        history_of(body.instructions, [] if body.input is None else body.input),
         settings,
         max_tokens=body.max_output_tokens,
         stop=body.stop,
