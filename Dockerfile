@@ -6,7 +6,7 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates g++ python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=target=/source --mount=type=cache,target=/root/.cache \
-    sh /source/docker/install.sh /opt/loramux '.[cuda]'
+    sh /source/docker/install.sh /opt/loramux '.[cuda,otel]'
 RUN useradd --uid 10001 --create-home loramux && install -d -o loramux /data /cache /kernels
 ENV PATH=/opt/loramux/bin:$PATH LORAMUX_DEVICE=cuda LORAMUX_HOST=0.0.0.0 LORAMUX_ADAPTER_ROOT=/adapters \
     XDG_DATA_HOME=/data XDG_CACHE_HOME=/cache \
@@ -19,7 +19,7 @@ ENTRYPOINT ["loramux-entry"]
 
 FROM python:3.12-slim AS cpu
 RUN --mount=target=/source --mount=type=cache,target=/root/.cache \
-    sh /source/docker/install.sh /opt/loramux . --torch-backend cpu
+    sh /source/docker/install.sh /opt/loramux '.[otel]' --torch-backend cpu
 RUN useradd --uid 10001 --create-home loramux && install -d -o loramux /data /cache
 ENV PATH=/opt/loramux/bin:$PATH LORAMUX_DEVICE=cpu LORAMUX_HOST=0.0.0.0 LORAMUX_ADAPTER_ROOT=/adapters \
     XDG_DATA_HOME=/data XDG_CACHE_HOME=/cache

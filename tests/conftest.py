@@ -11,6 +11,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
     torch.set_num_threads(1)  # the models are tiny, and tests run beside servers
 
+for name in [name for name in os.environ if name.startswith("OTEL_")]:
+    del os.environ[name]  # or the tests' servers would send traces to whatever this machine has
+
 REGISTRY = "tests/app/registry/"
 
 

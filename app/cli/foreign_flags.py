@@ -19,6 +19,9 @@ ADVICE = {
     "--max-queued-requests --max-concurrent-requests": "Use --max-queue.",
     "--max-num-batched-tokens --chunked-prefill-size --max-batch-prefill-tokens": "Use --max-step-tokens.",
     "--gpu-memory-utilization --mem-fraction-static --cuda-memory-fraction": "Use --kv-memory, with a size like 20GiB.",
+    "--otlp-traces-endpoint --otlp-endpoint --enable-trace": (
+        "Set OTEL_EXPORTER_OTLP_ENDPOINT, and for port 4317 OTEL_EXPORTER_OTLP_PROTOCOL=grpc."
+    ),
     "--max-logprobs": "Use --max-top-logprobs.",
     "--lora-modules --lora-paths --preloaded-adapter-ids": "Use --adapter ID=SOURCE, once for each.",
     "--default-adapter-source": "Use --adapter-fallback.",

@@ -159,6 +159,7 @@ def serve(
     from loramux.app.common.messages import EngineSettings
     from loramux.app.common.settings import Settings
     from loramux.app.common.startup import CannotStart, keep_torch_out
+    from loramux.app.common.tracer import get_tracer
     from loramux.app.fleet.launch import check_fleet, launch_fleet
     from loramux.app.server.launch import launch, take_port
     from loramux.base_model.config import ModelRejected
@@ -174,6 +175,7 @@ def serve(
     flags["served_model_name"] = served_model_name or model
     try:
         flags["keys"] = reloader.read(keys, flags.pop("admin_key"), flags.pop("api_key"))
+        get_tracer()  # or it would refuse its settings only after the download
         listener = take_port(host, port, has_admin(flags["keys"]))
         elsewhere = replicas > 1 and check_fleet(device, store)
         flags["device"] = device if elsewhere else choose_device(device)

@@ -11,6 +11,7 @@ IMPOSSIBLE = -9999.0  # stands for a logprob of -inf, which JSON cannot carry
 
 Device = Literal["cuda", "cpu"]
 DType = Literal["bfloat16", "float16", "float32"]
+Milestone = Literal["adapter_on_device", "started"]  # on a request's way through the queue
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -124,6 +125,7 @@ class EngineRequest(Struct, tag=True, kw_only=True):
     grammar: Grammar | None = None
     pooling: Pooling | None = None
     images: list[PlacedImage] = []  # in order
+    traced: bool = False  # asks for its milestones
 
     @property
     def ids(self) -> range:
@@ -201,6 +203,7 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     prompt_scores: list[Logprob] | None = None
     failure: Failure | None = None
     pooled: bytes | None = None  # on the last Output, in float32: [hidden], or [positions, scores]
+    milestone: tuple[Milestone, float] | None = None  # with its `time.monotonic`, in an Output of its own
 
 
 class Load(Struct, array_like=True):

@@ -42,6 +42,7 @@ class SharedPrompt:
     def __init__(self, request: EngineRequest, group: Group, max_context: int) -> None:
         self.id = request.id
         self.group = group
+        self.traced = request.traced
         self.priority = group.tenant.priority
         self.waiting = OrderedDict.fromkeys(request.ids)  # its choices that are in the queue
         self.started = 0  # those that have left it, and have not ended

@@ -21,6 +21,7 @@ from loramux.app.common.keys import Key
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import as_problem
 from loramux.app.fleet.control import WHOLE_FLEET, FleetController
+from loramux.app.fleet.ingress_span import traced
 from loramux.app.fleet.relay import NotTaken, ProxyExchange
 from loramux.app.fleet.replicas import Replicas, no_replica
 from loramux.app.fleet.totals import total_metrics, total_status
@@ -49,15 +50,8 @@ class Ingress:
         exchange = ProxyExchange(scope, receive, send)
         self.open += 1
         try:
-            await self._serve(exchange)
-        except Problem as problem:
-            if problem.code in ("replica_lost", "no_replica"):
-                log.warning("A request failed at the ingress", outcome=problem.code)
-            if not exchange.answered:  # otherwise the connection closes in mid-reply, which every client notices
-                body = self._routes.error_shape(scope["method"], scope["path"])(problem)
-                headers = {"Content-Type": media_type_of(body)} | headers_of(problem)
-                encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-                await exchange.answer(status_of(problem), encoded, msgspec.json.encode(body))
+            with traced(exchange):
+                await self._answer(exchange)
         finally:
             self.open -= 1
 
@@ -65,6 +59,19 @@ class Ingress:
         await self._replicas.replace_keys(keys)
         self._access.replace_keys(keys)
         self.controller.keys = keys
+
+    async def _answer(self, exchange: ProxyExchange) -> None:
+        try:
+            await self._serve(exchange)
+        except Problem as problem:
+            exchange.refusal = problem.code
+            if problem.code in ("replica_lost", "no_replica"):
+                log.warning("A request failed at the ingress", outcome=problem.code)
+            if not exchange.status:  # otherwise the connection closes in mid-reply, which every client notices
+                body = self._routes.error_shape(exchange.scope["method"], exchange.scope["path"])(problem)
+                headers = {"Content-Type": media_type_of(body)} | headers_of(problem)
+                encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+                await exchange.answer(status_of(problem), encoded, msgspec.json.encode(body))
 
     async def _serve(self, exchange: ProxyExchange) -> None:
         method, path = exchange.scope["method"], exchange.scope["path"].rstrip("/")
@@ -90,6 +97,7 @@ class Ingress:
             failed: set[str] = set()
             while True:
                 async with self._replicas.one(adapter, method == "POST", failed, until) as replica:
+                    exchange.replica = replica["name"]
                     with suppress(NotTaken):
                         if method == "POST":
                             await self.controller.catch_up(replica)

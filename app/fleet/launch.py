@@ -61,6 +61,7 @@ def launch_fleet(
     start_log(settings.log_format)
     settings = replace(settings, port=listener.getsockname()[1])
     environment = {} if cluster_address() else {"HOME": str(Path.home())}  # of the replicas' servers; Ray gets another
+    environment |= {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
     if threads := os.environ.get("OMP_NUM_THREADS"):
         environment["OMP_NUM_THREADS"] = threads
     try:

@@ -11,6 +11,7 @@ import uvloop
 from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
 from loramux.app.common.startup import CannotStart
+from loramux.app.common.tracer import close_tracer
 from loramux.app.fleet.ingress import Ingress
 from loramux.app.fleet.relay import open_session
 from loramux.app.fleet.replicas import Replicas
@@ -68,4 +69,5 @@ async def serve(
             log.info("Without --redis-url, requests are routed by a hash of their adapter")
         threading.Thread(target=deploy, daemon=True).start()  # it cannot be cancelled, and must not delay an exit
         await server.serve_on(listener, end_requests(), reloader.follow(ingress.replace_keys))
+    close_tracer()
     return failure

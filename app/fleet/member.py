@@ -12,6 +12,7 @@ from loramux.app.common.hardware import choose_device
 from loramux.app.common.keys import Key, has_admin
 from loramux.app.common.settings import Settings
 from loramux.app.common.startup import CannotStart, keep_torch_out
+from loramux.app.common.tracer import get_tracer
 from loramux.app.engine.client import ENGINE_COMMAND
 from loramux.app.server.launch import launch, take_port
 
@@ -64,6 +65,7 @@ def main() -> None:
     settings = config.settings
     try:
         listener = take_port(settings.host, 0, has_admin(settings.keys))
+        get_tracer()
         choose_device(settings.engine.device)
         engine = replace(settings.engine, model_folder=str(fetch_model(settings.model, config.revision)))
         structlog.contextvars.bind_contextvars(replica=f"{settings.host}:{listener.getsockname()[1]}")

@@ -36,7 +36,8 @@ class ProxyExchange:
     def __init__(self, scope: Any, receive: Any, send: Any) -> None:
         self.scope, self._receive, self.send = scope, receive, send
         self.body = bytearray()  # as far as it was read ahead
-        self.answered = False
+        self.status = 0  # of the response, once that has begun
+        self.replica = self.refusal = ""  # the last that was chosen, and the code of the ingress's own error
         self._streamed = False  # part of the body has gone on, and was not kept
         self._read = asyncio.Event()
         headers = dict(scope["headers"])
@@ -90,14 +91,14 @@ class ProxyExchange:
             leaving.cancel()
 
     async def answer(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> None:
-        headers = [*headers, (b"content-length", b"%d" % len(body))]
+        self.status, headers = status, [*headers, (b"content-length", b"%d" % len(body))]
         await self.send({"type": "http.response.start", "status": status, "headers": headers})
         await self.send({"type": "http.response.body", "body": body})
 
     async def _relay(self, session: aiohttp.ClientSession, url: str) -> None:
         async with await self.ask(session, url) as reply:
             headers = [header for header in reply.raw_headers if header[0].lower() not in NOT_SENT_BACK]
-            self.answered = True
+            self.status = reply.status
             await self.send({"type": "http.response.start", "status": reply.status, "headers": headers})
             try:
                 while chunk := await reply.content.readany():

@@ -12,6 +12,7 @@ from loramux.app.api.app import create_app
 from loramux.app.api.serving.service import SHUTTING_DOWN, Service
 from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
+from loramux.app.common.tracer import close_tracer
 from loramux.app.engine.client import EngineClient
 from loramux.app.registry.registry import Registry
 from loramux.app.server.hangup import reloader
@@ -95,4 +96,5 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
     watcher = asyncio.create_task(watch_engine())
     watcher.add_done_callback(lambda _: setattr(server, "should_exit", True))
     await server.serve_on(listener, watcher, start(), end_requests(), reloader.follow(service.replace_keys))
+    close_tracer()
     return failure

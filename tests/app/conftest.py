@@ -17,6 +17,7 @@ from tests.support.models.tiny import (
     make_model,
     make_tokenizer,
 )
+from tests.support.server.collector import collect
 from tests.support.server.serving import serve
 from tests.support.server.shared import (
     API_KEY,
@@ -62,7 +63,13 @@ def world(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(world):
+def collector():
+    with collect() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="session")
+def server(world, collector):
     adapters = [flag for name in ("a", "b", "alora", "tokens") for flag in ("--adapter", f"{name}={world.root / name}")]
     limits = {"LORAMUX_MAX_BODY_BYTES": "4MiB", "LORAMUX_MAX_QUEUE": "100", "LORAMUX_MAX_RUNNING": "16"}
     tables = (f'[{name}]\nkey = "{key_of(name)}"\n{fields.format(root=world.root)}\n' for name, fields in KEYS.items())
@@ -70,7 +77,8 @@ def server(world):
     (world.root / "fallback").mkdir()
     keys = "--api-key", f"{API_KEY}\n", "--keys", world.root / "keys.toml"
     fallback = "--adapter-fallback", world.root / "fallback"
-    with serve(world.model, *keys, *fallback, *adapters, env=limits | {"HF_HUB_OFFLINE": "1"}) as server:
+    env = limits | collector.environment | {"HF_HUB_OFFLINE": "1"}
+    with serve(world.model, *keys, *fallback, *adapters, env=env) as server:
         yield server
 
 

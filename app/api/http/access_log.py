@@ -1,4 +1,4 @@
-"""Around the whole app: each request gets an id, and at its end a line in the log and a share of the metrics."""
+"""Around the whole app: each request gets an id, and at its end a line in the log, its metrics and its spans."""
 
 import asyncio
 import re
@@ -10,11 +10,13 @@ from typing import Any
 import structlog
 from litestar.types import ASGIApp, Receive, Scope, Send
 
+from loramux.app.api.metrics.spans import RequestTrace, callers_trace_id
 from loramux.app.api.metrics.usage import UsageMetrics
 from loramux.app.api.serving.choice import Prompt
 from loramux.app.api.serving.context import RequestContext, current_context
 from loramux.app.api.serving.request import Chat
 from loramux.app.api.serving.service import Service
+from loramux.app.common.tracer import get_tracer
 from loramux.app.registry.store.ids import MAX_ID
 
 log = structlog.get_logger()
@@ -30,7 +32,8 @@ class AccessLog:
 
     def __init__(self, app: ASGIApp, service: Service, usage: UsageMetrics) -> None:
         self._app, self._usage, self._open, self._buffers = app, usage, service.open_requests, service.buffers
-        self._detail = service.settings.log_requests
+        self._detail, self._base_model = service.settings.log_requests, service.settings.served_model_name
+        self._tracer = get_tracer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope["headers"]).get(ID_HEADER, b"")
@@ -44,9 +47,14 @@ class AccessLog:
                 message["headers"] = [*message["headers"], (ID_HEADER, context.id.encode())]
             return send(message)
 
+        trace, ids = None, {"request_id": context.id}
+        if self._tracer and scope["path"] not in POLLED:
+            trace = RequestTrace(self._tracer, context, scope, self._base_model)
+        if trace_id := (trace and trace.id) or callers_trace_id(scope["headers"]):
+            ids["trace_id"] = trace_id
         token = current_context.set(context)
         self._open.add(context)
-        with structlog.contextvars.bound_contextvars(request_id=context.id):
+        with structlog.contextvars.bound_contextvars(**ids):
             try:
                 await self._app(scope, receive, sending)
             except BaseException as error:
@@ -59,6 +67,8 @@ class AccessLog:
                 route = scope.get("path_template", "")  # the path itself could hold anything, even a key
                 self._open.remove(context)
                 self._usage.end(context, route)
+                if trace:
+                    trace.end(route)
                 if self._detail != "none" and (route not in POLLED or context.status not in (200, 503)):
                     log.info("Request", method=scope.get("method"), route=route, **self._describe(context))
 
@@ -79,8 +89,7 @@ class AccessLog:
             line["reply_id"] = generation.id
             if generation.first_output:
                 line["first_token_ms"] = since(context, generation.first_output)
-            totals = map(sum, zip((0, 0, 0, 0), *context.counted.values(), strict=True))
-            line["prompt_tokens"], line["cached_tokens"], line["generated_tokens"], _ = totals
+            line["prompt_tokens"], line["cached_tokens"], line["generated_tokens"], _ = context.tokens
             if self._detail == "prompts":
                 line["prompts"] = [as_sent(prompt) for prompt in generation.prompts]
         if named:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loramux.app.api.serving.request import Chat, GenerationRequest
+from loramux.app.api.serving.timeline import Timeline
 from loramux.app.api.tool_parsers.turn import Turn
 from loramux.app.common.messages import Grammar, HostAdapter, Logprob, Output, PlacedImage
 from loramux.app.common.sampling_params import SamplingParams
@@ -33,6 +34,7 @@ class Prompt:
     grammar: Grammar | None = None
     images: list[PlacedImage] = field(default_factory=list)
     turn: Turn | None = None
+    timeline: Timeline | None = None  # of its HTTP request, if that is traced
     scores: list[Logprob] = field(default_factory=list)  # of its tokens, filled in before any choice's first output
 
     @property

@@ -12,6 +12,7 @@ from loramux.app.api.serving.buffers import Buffers
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import GenerationRequest
+from loramux.app.api.serving.timeline import Timeline
 from loramux.app.common.errors import Problem
 
 Tokens = tuple[int, int, int, int]  # of the prompt, of those the cached, generated, and of those the accepted
@@ -40,6 +41,7 @@ class RequestContext:
     counted: dict[Choice, Tokens] = field(default_factory=dict)  # those that the metrics hold already
     changed: str | None = None  # the adapter that it registers, pins or deletes
     refusal: str | None = None  # the code of the error that it was answered with
+    timeline: Timeline | None = None  # if it is traced
     status: int = 0
     ended: bool = False
 
@@ -71,6 +73,11 @@ class RequestContext:
     def release(self) -> None:
         self.ended = True
         self.buffers.give(self.caller, self.body_bytes)
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        """The sums of `counted`."""
+        return tuple(map(sum, zip((0, 0, 0, 0), *self.counted.values(), strict=True)))
 
     @property
     def outcome(self) -> str:

@@ -89,6 +89,9 @@ class Generation:
 
     def _receive(self, output: Output) -> None:
         choice = self.choices[output.id - self._first_id]
+        if output.milestone and choice.prompt.timeline:
+            choice.prompt.timeline.mark(*output.milestone)
+            return
         if output.prompt_scores is not None:
             choice.prompt.scores.extend(output.prompt_scores)
             return
@@ -162,5 +165,6 @@ def _engine_request(prompt: Prompt, id: int, group: int, tenant: str, priority: 
         cache_salt=prompt.cache_salt,
         grammar=prompt.grammar,
         images=prompt.images,
+        traced=prompt.timeline is not None,
         pooling=pooling,
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -112,6 +112,8 @@ class Service:
         context = current_context.get()
         with ExitStack() as held:
             on_end = held.enter_context(self.admission.admit(requests))
+            if timeline := context.timeline:
+                timeline.mark("admitted")
             tracked = held.enter_context(self.controller.track(context))
             await self.controller.hold(tracked)
             if context.priority > NORMAL:
@@ -126,11 +128,14 @@ class Service:
                     hold = partial(self.hold, request.adapters, held)
                     versions[named] = await self.controller.outlast_pauses(tracked, hold)
                 prompt = await self.prompts.prepare(request, *versions[named], len(requests), held)
-                prompts.append(replace(prompt, grammar=grammars.setdefault(prompt.grammar, prompt.grammar)))
+                grammar = grammars.setdefault(prompt.grammar, prompt.grammar)
+                prompts.append(replace(prompt, grammar=grammar, timeline=timeline))
             if context.priority > NORMAL:
                 self._low_priority.loaded(requests, prompts)
             check_prompt_logprobs(prompts)
             context.check_key()
+            if timeline:
+                timeline.mark("submitted")
             context.generation = Generation(
                 prompts, context.caller.tenant, context.priority, self.engine, held, on_end, context.hold_reply
             )
@@ -141,8 +146,10 @@ class Service:
         """The adapters' current versions, until `held` closes, and the tokenizer that goes with them."""
         if not adapters:
             return None, self.tokenizers.base
-        lease = await self.adapters().lease(adapters)
-        held.callback(lease.release)
-        key, files = (lease.text.key, lease.text.files) if lease.text else ("", {})
-        sandbox = self._sandboxes[current_context.get().caller]
-        return lease, await self.tokenizers.of_adapter(key, files, lease.has_template, sandbox)
+        context = current_context.get()
+        with context.timeline.loading(adapters) if context.timeline else nullcontext():
+            lease = await self.adapters().lease(adapters)
+            held.callback(lease.release)
+            key, files = (lease.text.key, lease.text.files) if lease.text else ("", {})
+            sandbox = self._sandboxes[context.caller]
+            return lease, await self.tokenizers.of_adapter(key, files, lease.has_template, sandbox)

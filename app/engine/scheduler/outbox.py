@@ -1,8 +1,9 @@
 """Outputs on their way to the API process."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
-from loramux.app.common.messages import Failure, Output
+from loramux.app.common.messages import Failure, Milestone, Output
+from loramux.app.engine.prompt import SharedPrompt
 
 
 class Outbox:
@@ -18,6 +19,13 @@ class Outbox:
     def abort(self, id: int, failure: Failure | None, adapter: str | None = None) -> None:
         """End something that has not run. Without a failure, it was cancelled."""
         self.last.append((Output(id, finish="error" if failure else "cancelled", failure=failure), adapter))
+
+    def reached(self, prompts: Iterable[SharedPrompt], milestone: Milestone, now: float) -> None:
+        """Report it for those that are traced. Nothing is reported after a prompt's start."""
+        for prompt in prompts:
+            if prompt.traced:
+                self.outputs.append(Output(prompt.id, milestone=(milestone, now)))
+                prompt.traced = milestone != "started"
 
     def take(self, reading: Container[str | None]) -> list[Output]:
         """A last Output lets the API reuse the adapter's host memory, so it is kept while a copy is `reading` that."""

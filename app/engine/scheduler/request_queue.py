@@ -90,6 +90,11 @@ class RequestQueue:
         lane.started.clear()
         self.lanes.give_up(lane)
 
+    def report_arrivals(self, keys: list[str], now: float) -> None:
+        """These adapters have reached the device since the last step."""
+        for key in keys:
+            self._outbox.reached(self._turns.prompts(key), "adapter_on_device", now)
+
     def finish(self, sequence: Sequence) -> None:
         if sequence.id in self._put_back:  # its last step was still in flight
             self._leave(sequence.id)

@@ -71,6 +71,7 @@ class Scheduler:
         self._unmasked: set[int] = set()  # sequences that sit out until their grammar's next mask has come
         self._accepted: dict[int, list[int]] = {}  # for the next SchedulerOutput
         self._full = False  # the last step had no request slot or pages for the sequence whose turn it was
+        self._arrivals: list[str] = []  # adapters that have reached the device since the last step
         self._steps = self._draft_tokens = 0
         self._token_budget = 0  # what the step that is being scheduled still has room for
         self._filling: set[bytes] = set()  # the keys of the pages that its prompts complete
@@ -123,6 +124,9 @@ class Scheduler:
         """
         output = SchedulerOutput(accepted=self._accepted)
         self._accepted, self._token_budget, self._filling = {}, self._settings.max_step_tokens, set()
+        if self._arrivals:
+            self.queue.report_arrivals(self._arrivals, now)
+            self._arrivals = []
         self.queue.grant()
         if self.paused:  # adapters still come and go, so that a pinned id can be pushed
             self.queue.expire(now)
@@ -142,6 +146,8 @@ class Scheduler:
         self._token_budget += withheld
         if self._full:
             self.queue.lanes.batch_is_full()
+        if output.started:
+            self._outbox.reached((each.prompt for each in output.started), "started", now)
         for sequence in output.prefilled + output.complete:
             sequence.prompt.prefilled = True
         if drafts and contested:  # only those that yield to none
@@ -163,6 +169,7 @@ class Scheduler:
         match update:
             case CopyProgress():
                 self.adapters.update(update)
+                self._arrivals += update.arrived
             case StepResult():
                 for sequence, last in process_result(update, self._outbox.outputs, self._accepted):
                     self._end(sequence, last)

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support.models.tiny import make_adapter
+from tests.support.server.collector import PARENT, new_trace
 from tests.support.server.fleets import by_replica, replicas_of, serve_fleet, url_of
 from tests.support.server.keys import bearer, hang_up, table
 from tests.support.server.serving import wait_until
@@ -22,10 +23,11 @@ if "/agent" in " ".join(sys.orig_argv[:3]):
 
 
 @pytest.mark.soak
-def test_two_replicas_serve_an_adapter_from_one_of_them_and_stay_on_loopback(model_folder, tmp_path):
+def test_two_replicas_serve_an_adapter_from_one_of_them_and_stay_on_loopback(model_folder, tmp_path, collector):
     adapter = make_adapter(model_folder, tmp_path / "a")
     (tmp_path / "sitecustomize.py").write_text(LATE_AGENTS)  # as on a busy machine, where their imports are slow
     env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
+    env |= collector.environment
     (keys := tmp_path / "keys.toml").write_text(table("acme", "first"))
     with serve_fleet(model_folder, 2, "--adapter-root", tmp_path, "--keys", keys, env=env, wait=False) as server:
         wait_until(lambda: len(list(tmp_path.glob("*.held-*"))) == 2)  # Ray is up, and both of its agents are not
@@ -40,6 +42,12 @@ def test_two_replicas_serve_an_adapter_from_one_of_them_and_stay_on_loopback(mod
         assert sorted(by_replica(server, "loramux_generated_tokens_total").values()) == [0, 8]
         assert sorted(by_replica(server, "loramux_adapters", tier="host").values()) == [0, 1]
         assert server.log().count("sharers=2") == 2
+
+        id, headers = new_trace()
+        assert server.http.post("/generate", json=body, headers=headers).is_success
+        ingress, replica, decode = map(collector.trace(id, servers=2).get, ["POST", "POST /generate", "decode"])
+        assert [span.parent for span in (ingress, replica, decode)] == [PARENT, ingress.id, replica.id]
+        assert ingress.attributes["loramux.replica"] in replicas_of(server)
 
         processes = psutil.Process(server.process.pid).children(recursive=True)
         assert any(process.name() == "raylet" for process in processes)
