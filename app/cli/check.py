@@ -9,6 +9,7 @@ import typer
 from loramux.app.cli.terminal import plain
 
 if TYPE_CHECKING:
+    from loramux.app.common.heads import Head
     from loramux.app.registry.packer.protocol import Summary
 
 
@@ -52,8 +53,15 @@ def _describe(summary: "Summary", dtype: str) -> str:
         ("Memory", f"{size} in {dtype}, on the host and again on the device"),
         ("Vocabulary", f"{summary.vocab_size:,} tokens"),
         ("Acts from", summary.invocation_tokens and f"the prompt's last {summary.invocation_tokens}"),
+        ("Head", summary.head and _describe_head(summary.head)),
         ("Own files", ", ".join(summary.text_files)),
         ("Trained on", summary.trained_on),
         *(("Warning", warning) for warning in summary.warnings),
     ]
     return "\n".join(f"  {label:<11} {plain(value)}" for label, value in rows if value)
+
+
+def _describe_head(head: "Head") -> str:
+    labels = ", ".join(head.labels[:8]) + (f" and {len(head.labels) - 8:,} more" if head.labels[8:] else "")
+    pad = "" if head.pad_token_id is None else f"; pad token {head.pad_token_id}"
+    return f"{head.kind}: {labels}; activation {head.activation}{pad}"

@@ -16,7 +16,7 @@ from loramux.app.cli.terminal import plain
 from loramux.app.common.errors import Problem
 from loramux.app.registry.sources.limits import choose_files
 from loramux.app.registry.store.ids import parse_reference
-from loramux.lora.peft.files import list_folder
+from loramux.lora.peft.files import is_whole_model, list_folder
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -104,6 +104,8 @@ class ServerClient:
             files: list[tuple[str, tuple[str, BinaryIO]]] = []
             try:
                 for name in choose_files(list_folder(folder)):
+                    if is_whole_model(name, (folder / name).stat().st_size):
+                        continue
                     file = bar.open(folder / name, "rb", description=name) if bar else (folder / name).open("rb")
                     files.append(("files", (name, stack.enter_context(file))))
             except OSError as error:

@@ -7,7 +7,7 @@ from litestar import Response, get
 from litestar.handlers import HTTPRouteHandler
 
 from loramux.app.common.errors import Problem
-from loramux.lora.peft.files import CONFIG, PICKLE, SAFETENSORS, SIDE_FILE
+from loramux.lora.peft.files import CONFIG, HEAD_FILES, MAX_VALUE_HEAD_BYTES, PICKLE, SAFETENSORS, SIDE_FILE
 
 STATIC = Path(__file__).with_name("static")
 MEDIA_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -32,7 +32,13 @@ def console_routes(opt: dict[str, str]) -> list[HTTPRouteHandler]:
     """Register these after any Router that has POST /: it brings an OPTIONS handler, and Litestar refuses a second."""
     files = {path.name: path.read_bytes() for path in STATIC.iterdir() if path.suffix in MEDIA_TYPES}
     page = files.pop("index.html")
-    names = {"config": CONFIG, "weights": [SAFETENSORS, PICKLE], "side": SIDE_FILE.pattern}
+    names = {
+        "config": CONFIG,
+        "weights": [SAFETENSORS, PICKLE],
+        "side": SIDE_FILE.pattern,
+        "head": HEAD_FILES,
+        "headBytes": MAX_VALUE_HEAD_BYTES,
+    }
     files["adapter-files.js"] = f"export default {json.dumps(names)};".encode()  # the page uploads only these
 
     @get("/", opt=opt, include_in_schema=False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import resolve_folder
+from loramux.app.common.heads import Head
 from loramux.app.common.messages import HostAdapter
 from loramux.app.common.settings import Settings
 from loramux.app.registry.cache.residents import Mix, Residents
@@ -36,6 +37,7 @@ class Lease:
     invocation_tokens: list[int] | None
     text: TextFiles | None
     has_template: bool
+    head: Head | None  # a mix has none
     _release: Callable[[], None] | None
 
     def release(self) -> None:
@@ -80,6 +82,7 @@ class Leases:
             contents[0].invocation_tokens,
             text,
             any(content.has_template for content in contents),
+            None if packed.is_mix else contents[0].head,
             lambda: self._residents.release(packed),
         )
 

@@ -5,6 +5,7 @@ from datetime import datetime
 from msgspec import UNSET, Struct, UnsetType, convert
 from msgspec.structs import asdict
 
+from loramux.app.common.heads import Head
 from loramux.app.registry.cache.residency import Residency
 from loramux.app.registry.cache.residents import Tier
 from loramux.app.registry.store.records import Entry
@@ -22,6 +23,7 @@ class AdapterRecord(Struct, kw_only=True):
     warnings: list[str]
     source: str
     created: datetime
+    head: Head | None = None  # with which it scores
     tier: Tier | UnsetType | None = UNSET  # the fastest that holds it on this replica; not in a PUT's reply
     unchanged: bool | UnsetType = UNSET  # in the reply to a PUT of content: that was current already
 

@@ -106,7 +106,8 @@ class RegistryWriter:
     async def _inspect(self, staged: StagedUpload, source: str, has_template: bool) -> Content:
         summary = await self._packer.inspect(staged.path, keep=True)
         self._residents.check_fits(summary.bytes)
-        await staged.keep({n: n for n in staged.files if n.startswith("adapter_") or n in summary.text_files})
+        used = {*summary.text_files, *summary.head_files}
+        await staged.keep({name: name for name in staged.files if name.startswith("adapter_") or name in used})
         stored = {"digest": digest_files(staged.files), "files": staged.files, "created": datetime.now(UTC)}
         given = {"source": source, "has_template": has_template or summary.has_template}
         return convert(asdict(summary) | stored | given, Content)

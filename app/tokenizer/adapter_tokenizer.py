@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from loramux.app.tokenizer.encoding import Encoding, TokenizerSettings
+from loramux.app.tokenizer.encoding import Encoding, TextOrPair, TokenizerSettings
 from loramux.app.tokenizer.generation_config import read_generation_config
 from loramux.app.tokenizer.image_processor import read_image_scaling
 from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
@@ -56,7 +56,7 @@ class AdapterTokenizer(ModelTokenizer):
         assert self._own
         return self._own.for_grammars(self._sandbox)
 
-    def tokenize(self, text: str, special_tokens: bool = True, details: bool = False) -> Encoding:
+    def tokenize(self, text: TextOrPair, special_tokens: bool = True, details: bool = False) -> Encoding:
         if self._own:
             return self._own.tokenize(self._sandbox, text, special_tokens, details)
         return super().tokenize(text, special_tokens, details)

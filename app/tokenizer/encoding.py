@@ -10,6 +10,8 @@ from loramux.app.common.errors import Problem
 KEPT = 16  # a large vocabulary takes about 100 MB
 TOKENS_PER_CHARACTER = 8  # twice the bytes of the longest
 
+TextOrPair = str | tuple[str, str]
+
 
 class Encoding(NamedTuple):
     """A tokenized text. Only `ids` is filled in, unless details were asked for."""
@@ -25,11 +27,12 @@ class TokenizerSettings(NamedTuple):
     special_tokens: dict[str, str]  # by the names under which templates get them, such as bos_token
     special_token_ids: set[int]
     eos_id: int | None
+    pad_id: int | None
     max_length: int
     truncation_side: Literal["left", "right"]
 
 
-def tokenize(tokenizer: Tokenizer, text: str, special_tokens: bool, details: bool) -> Encoding:
+def tokenize(tokenizer: Tokenizer, text: TextOrPair, special_tokens: bool, details: bool) -> Encoding:
     """Unlike the library's `encode`, this releases the GIL."""
     if not details:
         return Encoding(tokenizer.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids, [], [])
@@ -50,7 +53,7 @@ def keep_tokenizer(digest: bytes, pipeline: bytes, splits_special_tokens: bool) 
     _kept[digest].encode_special_tokens = splits_special_tokens
 
 
-def tokenize_with_kept(digest: bytes, text: str, special_tokens: bool, details: bool) -> Encoding | None:
+def tokenize_with_kept(digest: bytes, text: TextOrPair, special_tokens: bool, details: bool) -> Encoding | None:
     """None if this process does not have that tokenizer."""
     if digest not in _kept:
         return None

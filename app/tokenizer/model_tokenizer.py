@@ -15,7 +15,8 @@ from transformers import AutoConfig, PreTrainedTokenizerBase
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import ModelTokens, read_file, read_side_files
 from loramux.app.tokenizer import harmony
-from loramux.app.tokenizer.encoding import Encoding, added_tokens, tokenize
+from loramux.app.tokenizer.cross_encoder import CrossEncoder
+from loramux.app.tokenizer.encoding import Encoding, TextOrPair, added_tokens, tokenize
 from loramux.app.tokenizer.generation_config import read_generation_config
 from loramux.app.tokenizer.image_processor import ImageScaling
 from loramux.app.tokenizer.saved import SavedTokenizer, save_tokenizer
@@ -74,7 +75,7 @@ class ModelTokenizer:
         self.defaults = read_generation_config(
             files[GENERATION] if GENERATION in files else (folder / "config.json").read_bytes()  # as transformers
         )
-        self.sentence_model: SentenceModel | ValueError | None
+        self.sentence_model: SentenceModel | CrossEncoder | ValueError | None
         try:
             self.sentence_model = read_sentence_model(files, self.model_hidden_size)
         except ValueError as error:  # it has a part that is not run, and can still generate
@@ -128,7 +129,7 @@ class ModelTokenizer:
             return f"<[{id}]>"
         return json.dumps(text, ensure_ascii=False)
 
-    def tokenize(self, text: str, special_tokens: bool = True, details: bool = False) -> Encoding:
+    def tokenize(self, text: TextOrPair, special_tokens: bool = True, details: bool = False) -> Encoding:
         return tokenize(self.backend, text, special_tokens, details)
 
     def encode(self, text: str, limit: int, special_tokens: bool = True) -> list[int]:

@@ -7,7 +7,14 @@ from typing import NamedTuple
 import msgspec
 from tokenizers import Tokenizer, models
 
-from loramux.app.tokenizer.encoding import Encoding, TokenizerSettings, added_tokens, keep_tokenizer, tokenize_with_kept
+from loramux.app.tokenizer.encoding import (
+    Encoding,
+    TextOrPair,
+    TokenizerSettings,
+    added_tokens,
+    keep_tokenizer,
+    tokenize_with_kept,
+)
 from loramux.app.tokenizer.pipeline import Steps, check_decoder, for_grammars
 from loramux.app.tokenizer.sandbox import Limits, Sandbox
 from loramux.app.tokenizer.tokenizer_files import digest_of, laid_over, load_tokenizer
@@ -43,7 +50,7 @@ class OwnTokenizer(NamedTuple):
     vocabulary: Tokenizer  # only names tokens and decodes them
     added_tokens: dict[int, bool]
 
-    def tokenize(self, sandbox: Sandbox, text: str, special_tokens: bool, details: bool) -> Encoding:
+    def tokenize(self, sandbox: Sandbox, text: TextOrPair, special_tokens: bool, details: bool) -> Encoding:
         seconds = SECONDS + len(text) // CHARACTERS_A_SECOND
         detail = f"The adapter's own tokenizer takes over {seconds} s or 2 GiB on this text. Shorten it, or register"
         limits = Limits("tokenizer", seconds, MEMORY, f"{detail} the adapter with a simpler tokenizer.")

@@ -14,9 +14,9 @@ from transformers import AutoTokenizer
 
 from loramux.app.common.files import decode_file, read_file, text_of
 from loramux.app.tokenizer.encoding import TokenizerSettings
-from loramux.lora.peft.files import TEMPLATES, TOKENIZER_SETTINGS, VOCABULARY
+from loramux.lora.peft.files import MODEL_CONFIG, TEMPLATES, TOKENIZER_SETTINGS, VOCABULARY
 
-SETTINGS, MODEL_CONFIG = "tokenizer_config.json", "config.json"
+SETTINGS = "tokenizer_config.json"
 TOKENIZER_FILE = re.compile(f"{VOCABULARY}|{TOKENIZER_SETTINGS}")
 BPE_PAIR = {"vocab.json", "merges.txt"}
 
@@ -83,6 +83,7 @@ def load_tokenizer(folder: Path) -> tuple[Tokenizer, TokenizerSettings]:
             {name: str(token) for name, token in loaded.special_tokens_map.items()},
             set(loaded.all_special_ids) - {None},  # an empty token, such as some pad tokens, has no id
             loaded.eos_token_id,
+            loaded.pad_token_id,
             int(min(loaded.model_max_length, 2**31)),
             loaded.truncation_side,
         )

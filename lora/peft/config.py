@@ -36,6 +36,12 @@ class AdapterConfig(msgspec.Struct, frozen=True, kw_only=True):
     ensure_weight_tying: bool = False
     base_model_name_or_path: str = ""
     peft_version: str = ""
+    task_type: Any = ""
+    auto_mapping: Any = None  # without a task_type, it names the class of the model that was trained
+
+    @property
+    def task(self) -> str:
+        return str(self.task_type).strip().upper()
 
     def scale(self, alpha: float, rank: int) -> float:
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
@@ -44,10 +50,10 @@ class AdapterConfig(msgspec.Struct, frozen=True, kw_only=True):
 # These steer training, or say what the tensors' names and shapes say too.
 HARMLESS = frozenset(
     {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "bias"}
-    | {"lora_dropout", "inference_mode", "auto_mapping", "revision", "runtime_config"}
+    | {"lora_dropout", "inference_mode", "revision", "runtime_config"}
     | {"megatron_core", "qalora_group_size", "merge_weights", "velora_config", "monteclora_config"}
     | {"loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"}
-    | {"peft_type", "task_type", "init_lora_weights"}  # checked by themselves
+    | {"peft_type", "init_lora_weights"}  # checked by themselves
 )
 # What trainers and their users add: how the run went, and who made it.
 NOTE = re.compile(
@@ -56,7 +62,8 @@ NOTE = re.compile(
     r"|batch_size|max_steps|global_step|max_seq_length|loss|datasets?|dtype"
     r"|(?:transformers|torch|trl|unsloth|axolotl|swift)_version|notes?|comments?|description|author|license|created_at)"
 )
-TASKS = ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_2_SEQ_LM", "")  # a true encoder's tensors fit no base that we serve
+# A true encoder's tensors fit no base that we serve.
+TASKS = ("CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS", "TOKEN_CLS", "SEQ_2_SEQ_LM", "")
 MERGE = "Merge it into its base with merge_and_unload() and serve the result as a base model, or train it as LoRA."
 VARIANTS = {
     "use_qalora": f"QA-LoRA pools the inputs of each update. {MERGE}",
@@ -126,8 +133,8 @@ def _refuse_other_methods(stored: dict[str, Any]) -> None:
         )
     if str(task := stored.get("task_type", "")).strip().upper() not in TASKS:
         raise AdapterRejected(
-            f"The adapter's task_type is {quote(task)}, and this server generates text and embeddings. "
-            "Use an adapter trained with task_type CAUSAL_LM or FEATURE_EXTRACTION."
+            f"The adapter's task_type is {quote(task)}, and this server gives text, embeddings and scores. "
+            "Use an adapter trained with task_type CAUSAL_LM, FEATURE_EXTRACTION, SEQ_CLS or TOKEN_CLS."
         )
     for key, reason in VARIANTS.items():
         if stored.get(key):

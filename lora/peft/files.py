@@ -11,8 +11,13 @@ CONFIG = "adapter_config.json"
 SAFETENSORS = "adapter_model.safetensors"
 PICKLE = "adapter_model.bin"
 GENERATION = "generation_config.json"
+MODEL_CONFIG = "config.json"  # a classifier's, with the names of its labels
+TRL_VALUE_HEAD = "pytorch_model.bin"
+VALUE_HEADS = "value_head.safetensors", "value_head.bin", TRL_VALUE_HEAD  # the first two are LLaMA-Factory's
+HEAD_FILES = MODEL_CONFIG, *VALUE_HEADS
+MAX_VALUE_HEAD_BYTES = 1 << 20
 
-# Side files are all but the config and the weights. Each kind is a pattern of paths, which JavaScript reads too.
+# Side files say what is done to text and images. Each kind is a pattern of paths, which JavaScript reads too.
 VOCABULARY = r"tokenizer(\.\d[\d.]{0,20})?\.json|(tokenizer|tiktoken)\.model|tekken\.json|vocab\.json|merges\.txt"
 TOKENIZER_SETTINGS = r"(tokenizer_config|special_tokens_map|added_tokens)\.json"
 TEMPLATES = r"chat_template\.(jinja|json)|additional_chat_templates/[^/\\]{1,100}\.jinja"
@@ -46,7 +51,7 @@ def side_files(names: Iterable[str]) -> list[str]:
 
 
 def adapter_files(names: Iterable[str]) -> list[str]:
-    """Of names such as `list_folder` gives: the config, the weights, then any side files."""
+    """Of names such as `list_folder` gives: the config, the weights, then any side files and a head's."""
     present = set(names)
     weights = next((name for name in (SAFETENSORS, PICKLE) if name in present), None)
     if weights is None or CONFIG not in present:
@@ -56,7 +61,12 @@ def adapter_files(names: Iterable[str]) -> list[str]:
             f"The folder has {len(side)} tokenizer, template and module files, and {MAX_SIDE_FILES} is the limit. "
             "Remove those that the adapter does not use."
         )
-    return [CONFIG, weights, *side]
+    return [CONFIG, weights, *side, *(name for name in HEAD_FILES if name in present)]
+
+
+def is_whole_model(name: str, size: int) -> bool:
+    """Older trainers saved all of the base beside an adapter, under the name that TRL gives a value head."""
+    return name == TRL_VALUE_HEAD and size > MAX_VALUE_HEAD_BYTES
 
 
 def refuse_lfs_pointer(name: str, start: bytes) -> None:

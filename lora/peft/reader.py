@@ -46,6 +46,7 @@ def replacements(saved: SavedAdapter, adapter: Adapter) -> list[str]:
         "replaced norms": e.NORM in adapter.extras
         or any(update.norm is not None for update in adapter.updates.values()),
         "replaced weights of the vision tower": any(name.endswith(":weight") for name in adapter.extras),
+        "a classifier's head": not saved.has_lm_head,
         "trained biases": any(Role.BIAS in module.tensors for module in saved.modules.values()),
     }
     return [kind for kind, found in present.items() if found]

@@ -16,6 +16,7 @@ from loramux.lora.peft import layer_embedding
 from loramux.lora.peft.config import AdapterConfig, read_adapter_config
 from loramux.lora.peft.experts import refuse_unserved, unstack
 from loramux.lora.peft.files import adapter_files
+from loramux.lora.peft.heads import SavedHead, take_head
 from loramux.lora.peft.keys import Role, SavedModule, group_by_module, in_tower
 from loramux.lora.peft.patterns import match_patterns
 from loramux.lora.peft.shapes import SAME_RUN, check_complete, check_fit, expected_shapes, factors, tower_shapes
@@ -34,6 +35,12 @@ class SavedAdapter:
     pairs: dict[str, Pair]  # likewise. The embedding's maps a one-hot token to its row
     tokens: dict[str, list[int]]  # for EMBEDDING and HEAD: the rows that Role.TOKENS replaces
     vocab_size: int
+    head: SavedHead | None
+
+    @property
+    def has_lm_head(self) -> bool:
+        """A classifier has its own in that place."""
+        return self.head is None or self.head.file is not None
 
     @property
     def rank(self) -> int:
@@ -47,6 +54,9 @@ class SavedAdapter:
     def check_values(self, dtype: torch.dtype) -> bool:
         """Refuse values that `dtype` cannot hold, in one pass over them. Returns False if every pair adds zero."""
         moves = not self.pairs
+        if self.head:
+            for role, tensor in self.head.module.tensors.items():
+                largest_value(self.head.module.keys[role], tensor, torch.float32)
         for name, module in self.modules.items():
             sizes = {role: largest_value(module.keys[role], tensor, dtype) for role, tensor in module.tensors.items()}
             if name in self.pairs and self.pairs[name].scale:
@@ -71,6 +81,9 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
         refuse_unserved(modules)
     layer_embedding.refuse_changed(modules, checkpoint.config)
     expected = expected_shapes(checkpoint)
+    head = take_head(modules, folder, config, checkpoint.config)
+    if head and not head.file:
+        del expected[HEAD]
     if vision := checkpoint.config.vision:  # an adapter of the text model alone lacks even what modules_to_save names
         flatten_convolution(modules)
         expected |= {name: shapes for name, shapes in tower_shapes(vision).items() if name in modules}
@@ -81,7 +94,7 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
     vocabularies = {size["vocabulary"] for size in sizes.values() if "vocabulary" in size}
     vocab_size = _vocab_size(vocabularies, tokens, checkpoint.config.vocab_size)
     layer_embedding.refuse_added(vocab_size, checkpoint.config)
-    return SavedAdapter(config, modules, _pairs(modules, config, max_rank), tokens, vocab_size)
+    return SavedAdapter(config, modules, _pairs(modules, config, max_rank), tokens, vocab_size, head)
 
 
 def _served_modules(tensors: dict[str, Tensor], base: ModelConfig) -> dict[str, SavedModule]:

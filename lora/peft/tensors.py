@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from loramux.lora.adapter import AdapterRejected, quote
-from loramux.lora.peft.files import PICKLE, SAFETENSORS, refuse_lfs_pointer
+from loramux.lora.peft.files import SAFETENSORS, refuse_lfs_pointer
 
 AGAIN = "Copy or save the adapter again."
 
@@ -18,7 +18,7 @@ AGAIN = "Copy or save the adapter again."
 def read_tensors(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         refuse_lfs_pointer(path.name, file.read(32))
-    return _read_pickle(path) if path.name == PICKLE else _read_safetensors(path)
+    return _read_pickle(path) if path.suffix == ".bin" else _read_safetensors(path)
 
 
 def largest_value(key: str, tensor: Tensor, dtype: torch.dtype) -> float:
@@ -43,8 +43,8 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
             return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
     except (SafetensorError, RuntimeError, TypeError, ValueError) as error:  # torch's, for shapes that it cannot make
         if zipfile.is_zipfile(path):
-            raise AdapterRejected(f"{SAFETENSORS} was written by torch.save. Rename it to {PICKLE}.") from error
-        raise AdapterRejected(f"{SAFETENSORS} is truncated or damaged: {quote(str(error))}. {AGAIN}") from error
+            raise AdapterRejected(f"{path.name} was written by torch.save. Rename it to {path.stem}.bin.") from error
+        raise AdapterRejected(f"{path.name} is truncated or damaged: {quote(str(error))}. {AGAIN}") from error
 
 
 def _read_pickle(path: Path) -> dict[str, Tensor]:
@@ -55,16 +55,16 @@ def _read_pickle(path: Path) -> dict[str, Tensor]:
         stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise AdapterRejected(
-            f"{PICKLE} is damaged, or holds objects other than tensors, and loading those could run code. "
+            f"{path.name} is damaged, or holds objects other than tensors, and loading those could run code. "
             f"Save the adapter as {SAFETENSORS}, which is PEFT's default."
         ) from error
     except Exception as error:  # a damaged pickle can raise anything
         raise AdapterRejected(
-            f"{PICKLE} is truncated, damaged or not written by torch.save: {quote(str(error))}. {AGAIN}"
+            f"{path.name} is truncated, damaged or not written by torch.save: {quote(str(error))}. {AGAIN}"
         ) from error
     if not isinstance(stored, dict) or not all(isinstance(key, str) and _is_plain(v) for key, v in stored.items()):
         raise AdapterRejected(
-            f"{PICKLE} does not map names to ordinary tensors. Save the adapter with PeftModel.save_pretrained."
+            f"{path.name} does not map names to ordinary tensors. Save the adapter with PeftModel.save_pretrained."
         )
     return {key: tensor.detach() for key, tensor in stored.items()}
 

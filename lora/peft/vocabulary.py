@@ -1,4 +1,4 @@
-"""Reads an adapter's changes to the embedding, the final norm and the head into `Adapter.extras`."""
+"""Reads an adapter's changes to the embedding, the final norm and the heads into `Adapter.extras`."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from loramux.lora.peft.base_rows import base_rows
 from loramux.lora.peft.dora import dora_gain
 from loramux.lora.peft.keys import WHOLE, Role
 from loramux.lora.peft.saved import SavedAdapter
+from loramux.lora.score_head import SCORE, head_rows
 
 UNDERFLOW = 2.0**-25  # the most that a bfloat16 weight moves when a trainer holds it in float16
 
@@ -31,7 +32,10 @@ def read_embedding_and_head(saved: SavedAdapter, checkpoint: Checkpoint, outline
         extras[e.VOCABULARY] = torch.empty(saved.vocab_size, 0)
     if (norm := saved.tensor(FINAL_NORM, *WHOLE)) is not None:
         extras[e.NORM] = norm.float() + checkpoint.config.family.norm_offset
-    rows = {name: _replaced_rows(saved, checkpoint, name) for name in (EMBEDDING, HEAD)}
+    if saved.head:
+        extras[SCORE] = head_rows(saved.head.weight, saved.head.bias)
+    rows = {EMBEDDING: _replaced_rows(saved, checkpoint, EMBEDDING)}
+    rows[HEAD] = _replaced_rows(saved, checkpoint, HEAD) if saved.has_lm_head else Rows(torch.empty(0), torch.empty(0))
     if all(map(_equal, rows[EMBEDDING], rows[HEAD])):
         rows[HEAD] = rows[EMBEDDING]  # packed once
     for name, ids_key, rows_key, gain_key in (

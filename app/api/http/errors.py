@@ -34,6 +34,7 @@ STATUS = {
     "malformed_json": 400,
     "no_chat_template": 400,
     "not_supported": 400,
+    "wrong_route": 400,
     "unauthorized": 401,
     "forbidden": 403,
     "foreign_host": 403,

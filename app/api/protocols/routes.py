@@ -14,6 +14,7 @@ from loramux.app.api.protocols.control import control_routers
 from loramux.app.api.protocols.native import GenerateBody, GenerateReply, NativeWriter, translate
 from loramux.app.api.protocols.openai.routes import openai_router
 from loramux.app.api.protocols.responses.routes import responses_router
+from loramux.app.api.protocols.scores.routes import scores_router
 from loramux.app.api.protocols.server_info import server_info_router
 from loramux.app.api.protocols.sglang import bodies as sglang_bodies
 from loramux.app.api.protocols.sglang import errors as sglang_errors
@@ -59,6 +60,7 @@ def protocol_routers(service: Service) -> list[Router]:
         openai_router(service),
         responses_router(service),
         anthropic_router(service),
+        scores_router(service),
         vllm_router(service),
         server_info_router(service),
         *control_routers(service),

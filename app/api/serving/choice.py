@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loramux.app.api.serving.request import Chat, GenerationRequest
+from loramux.app.api.serving.scoring import Scores, shape_scores
 from loramux.app.api.serving.timeline import Timeline
 from loramux.app.api.tool_parsers.turn import Turn
+from loramux.app.common.heads import Head
 from loramux.app.common.messages import Grammar, HostAdapter, Logprob, Output, PlacedImage
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.tokenizer.detokenizer import Detokenizer, StopStrings
@@ -43,6 +45,12 @@ class Prompt:
         return not self.sampling.prompt_logprobs or len(self.scores) == len(self.input_ids) - 1
 
     @property
+    def head(self) -> Head:
+        """Of a prompt that is scored."""
+        assert self.request.pooling and self.request.pooling.head
+        return self.request.pooling.head
+
+    @property
     def stops(self) -> list[str]:
         """The model's stop strings are like its EOS ids: they yield to `ignore_eos`, and cut no grammar short."""
         options = self.request.options
@@ -64,7 +72,8 @@ class Choice:
         self.ids: list[int] = []
         self.pieces: list[str] = []  # of the text: one for each token, and more once it has finished
         self.scores: list[Logprob] = []
-        self.embedding: NDArray[np.float32] = np.empty(0, np.float32)
+        self.pooled: NDArray[np.float32] = np.empty(0, np.float32)  # as the engine gave it
+        self.embedding = self.pooled  # once the Generation has shaped that
         self.cached_tokens = 0
         self.accepted_tokens = 0  # accepted draft tokens
         self.finish: Finish | None = None
@@ -85,7 +94,7 @@ class Choice:
         if output.cached_tokens:
             self.cached_tokens = output.cached_tokens
         if output.pooled:
-            self.embedding = np.frombuffer(output.pooled, np.float32)  # as pooled, until the Generation shapes it
+            self.pooled = np.frombuffer(output.pooled, np.float32)
         stop_token, before = output.finish == "stop", len(self.ids)
         for token in output.tokens[:-1] if stop_token else output.tokens:
             self.ids.append(token)
@@ -105,6 +114,11 @@ class Choice:
             self.accepted_tokens += len(self.ids) - before - 1
         if output.scores:
             self.scores += output.scores[: len(self.ids) - len(self.scores)]
+
+    def head_scores(self) -> Scores:
+        """[positions, labels], of a prompt that is scored."""
+        assert self.prompt.request.pooling
+        return shape_scores(self.pooled, self.prompt.request.pooling)
 
     def read(self) -> tuple[int, str]:
         """What is new since the last call: the position of its first token, and its text."""

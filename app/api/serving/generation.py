@@ -13,7 +13,7 @@ import structlog
 from loramux.app.api.serving.choice import Choice, Prompt
 from loramux.app.api.serving.pooling import shape_embedding
 from loramux.app.common.errors import Problem
-from loramux.app.common.messages import EngineRequest, Output, Pooling
+from loramux.app.common.messages import EngineRequest, Output
 from loramux.app.common.sampling_params import MAX_SAMPLING_MASK
 from loramux.app.engine.client import EngineClient, as_problem
 
@@ -70,7 +70,7 @@ class Generation:
         """Wait until all choices have ended."""
         while self.unfinished:
             await self.changes()
-        if self.prompts[0].request.pooling:
+        if (pooling := self.prompts[0].request.pooling) and not pooling.head:
             await asyncio.to_thread(self._shape_embeddings)  # an adapter's Dense modules can be large
         return self.choices
 
@@ -131,7 +131,7 @@ class Generation:
     def _shape_embeddings(self) -> None:
         for choice in self.choices:
             if pooling := choice.prompt.request.pooling:
-                choice.embedding = shape_embedding(choice.embedding, pooling)
+                choice.embedding = shape_embedding(choice.pooled, pooling, len(choice.prompt.input_ids))
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -149,8 +149,7 @@ def _array_bytes(output: Output, prompt: Prompt) -> int:
 
 
 def _engine_request(prompt: Prompt, id: int, group: int, tenant: str, priority: int) -> EngineRequest:
-    asked, length = prompt.request.pooling, len(prompt.input_ids)
-    pooling = Pooling(asked.start if asked.method == "mean" else length - 1, length) if asked else None
+    pooling = prompt.request.pooling
     return EngineRequest(
         id=id,
         n=prompt.request.sequences,
@@ -166,5 +165,5 @@ def _engine_request(prompt: Prompt, id: int, group: int, tenant: str, priority: 
         grammar=prompt.grammar,
         images=prompt.images,
         traced=prompt.timeline is not None,
-        pooling=pooling,
+        pooling=pooling.for_engine(prompt.input_ids) if pooling else None,
     )

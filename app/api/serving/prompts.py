@@ -12,8 +12,11 @@ from loramux.app.api.serving.constraints import resolve_grammar
 from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.embedding_input import prepare_embedding
 from loramux.app.api.serving.images import Images, ModelInput
+from loramux.app.api.serving.pooling import PoolingParams
+from loramux.app.api.serving.pooling_input import prepare_scoring
 from loramux.app.api.serving.request import Chat, GenerationRequest
 from loramux.app.api.serving.sampling import fit_context, resolve_sampling
+from loramux.app.api.serving.scoring import check_generates, resolve_task
 from loramux.app.api.serving.token_rules import add_token_rules
 from loramux.app.api.tool_parsers.grammar import Constraint
 from loramux.app.api.tool_parsers.history import fitted
@@ -24,6 +27,7 @@ from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 MAX_PROMPT_LOGPROBS = 2**22  # 20 alternatives at each of 128K tokens fit
 MAX_STREAMED_LOGPROBS = 2**18  # of prompts: a stream's events are written on the event loop
+MAX_SCORES = 2**22  # 32 labels at each of 128K tokens
 INLINE_CHARACTERS = 512  # tokenizing up to this many costs about as much as a trip to a thread
 
 
@@ -38,9 +42,14 @@ class Prompts:
         self, request: GenerationRequest, lease: Lease | None, tokenizer: ModelTokenizer, prompts: int, held: ExitStack
     ) -> Prompt:
         """`prompts` are those of the whole batch."""
-        if request.pooling or request.truncation:
-            request = await _as_ids(request, tokenizer, self.max_context)
-        encoded = await self._tokenize(request, tokenizer)
+        head = lease.head if lease else None
+        if request.pooling:
+            encoded, pooling = await self._to_pool(request, resolve_task(request.pooling, head, tokenizer), tokenizer)
+            request = replace(request, pooling=pooling)
+        else:
+            check_generates(head)
+            request = await _truncated(request, tokenizer, self.max_context)
+            encoded = await self._tokenize(request, tokenizer)
         ids, options, settings = encoded.ids, request.options, self._settings
         max_new_tokens = fit_context(request, len(ids), tokenizer, self.max_context)
 
@@ -83,19 +92,33 @@ class Prompts:
         encode = partial(tokenizer.encode, input, self.max_context, request.add_special_tokens)
         return ModelInput(encode() if _is_quick(input, tokenizer) else await tokenizer.run(encode))
 
+    async def _to_pool(
+        self, request: GenerationRequest, asked: PoolingParams, tokenizer: ModelTokenizer
+    ) -> tuple[ModelInput, PoolingParams]:
+        """The tokens to embed or to score, and the pooling with the model's defaults."""
+        input, limit = request.input, self.max_context
 
-async def _as_ids(request: GenerationRequest, tokenizer: ModelTokenizer, max_context: int) -> GenerationRequest:
-    """The same request, as the token ids that its truncation leaves, or that its pooling takes."""
-    input, special = request.input, request.add_special_tokens
-    assert not isinstance(input, Chat)
-    if request.truncation:
-        encode = partial(request.truncation.encode, input, special, tokenizer, max_context)
-        return replace(request, input=await tokenizer.run(encode))
-    assert request.pooling
-    prepare = partial(prepare_embedding, input, request.pooling, special, tokenizer, max_context)
-    quick = _is_quick(input, tokenizer) and not tokenizer.sentence_model
-    ids, pooling = prepare() if quick else await tokenizer.run(prepare, renders=bool(tokenizer.sentence_model))
-    return replace(request, input=ids, pooling=pooling)
+        def encode() -> tuple[ModelInput, PoolingParams]:
+            prepare = prepare_scoring if asked.head else prepare_embedding
+            ids, pooling = prepare(input, asked, request.add_special_tokens, tokenizer, limit)
+            if isinstance(input, Chat):
+                return self._images.place(input, ids, tokenizer, limit), pooling
+            return ModelInput(ids), pooling
+
+        if isinstance(input, Chat):
+            self._images.check(input)
+        elif not (asked.query or tokenizer.sentence_model):
+            return encode() if _is_quick(input, tokenizer) else await tokenizer.run(encode)
+        return await tokenizer.run(encode, renders=True)
+
+
+async def _truncated(request: GenerationRequest, tokenizer: ModelTokenizer, max_context: int) -> GenerationRequest:
+    """The same request, as the token ids that its truncation leaves, if it has one."""
+    if not request.truncation:
+        return request
+    assert not isinstance(request.input, Chat)
+    encode = partial(request.truncation.encode, request.input, request.add_special_tokens, tokenizer, max_context)
+    return replace(request, input=await tokenizer.run(encode))
 
 
 def _is_quick(input: str | list[int], tokenizer: ModelTokenizer) -> bool:
@@ -111,6 +134,11 @@ def check_prompt_logprobs(prompts: Iterable[Prompt], stream: bool = False) -> No
     )
     what = "logprobs of prompts and their alternatives" + (" to stream" if stream else "")
     check_total(total, what, MAX_STREAMED_LOGPROBS if stream else MAX_PROMPT_LOGPROBS)
+
+
+def check_token_scores(prompts: Iterable[Prompt]) -> None:
+    scored = (each for each in prompts if each.request.pooling and each.request.pooling.each_token)
+    check_total(sum(len(each.input_ids) * len(each.head.labels) for each in scored), "scores of tokens", MAX_SCORES)
 
 
 def last_match(ids: list[int], pattern: list[int]) -> int | None:

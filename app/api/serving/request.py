@@ -73,7 +73,7 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class GenerationRequest(Struct, kw_only=True):
-    """One prompt, with the adapters that it runs on and how to generate from it or embed it."""
+    """One prompt, with the adapters that it runs on and how to generate from it, embed it or score it."""
 
     input: str | list[int] | Chat
     adapters: list[tuple[str, float]]  # ID or ID@VERSION, and weight. None of them is the base model
@@ -88,7 +88,7 @@ class GenerationRequest(Struct, kw_only=True):
     samples_by_default: bool = False  # even if the model does not say `do_sample`
     truncation: Truncation | None = None  # of a text or of ids
     turn: TurnSpec | None = None  # for a chat whose reply is to be split into reasoning, text and tool calls
-    pooling: PoolingParams | None = None  # asks for an embedding in place of tokens
+    pooling: PoolingParams | None = None  # asks for an embedding or scores in place of tokens
 
     @property
     def sequences(self) -> int:

@@ -39,7 +39,8 @@ function partsOf(files) {
     const side = new RegExp(`^(?:${names.side})$`);
     for (const file of files) {
       const path = file.webkitRelativePath.split("/").slice(1).join("/");
-      if (path === names.config || path === weights || side.test(path)) parts.append("files", file, path);
+      const ofHead = names.head.includes(path) && file.size <= names.headBytes;
+      if (path === names.config || path === weights || side.test(path) || ofHead) parts.append("files", file, path);
     }
   } else {
     // From the names alone, the server says what the folder is instead.

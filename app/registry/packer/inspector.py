@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from loramux.app.registry.packer.head_settings import read_head_settings
 from loramux.app.registry.packer.protocol import Summary
 from loramux.app.registry.packer.text_changes import TextChanges, TextComparer
 from loramux.base_model.loader.checkpoint import Checkpoint
@@ -18,6 +19,7 @@ from loramux.lora.peft.keys import Role
 from loramux.lora.peft.patterns import match_patterns
 from loramux.lora.peft.reader import build_adapter, replacements
 from loramux.lora.peft.saved import SORTED_PATTERNS, SavedAdapter, open_adapter
+from loramux.lora.score_head import SCORE
 
 MAX_NAME_LENGTH = 512
 COPY_SUFFIX = re.compile(
@@ -41,6 +43,7 @@ class Inspector:
         has_effect = saved.check_values(self._dtype)
         adapter = build_adapter(saved, self._checkpoint, outline=True)
         text = self._text.compare(folder)
+        head = read_head_settings(folder, saved, text, self._checkpoint)
         name = saved.config.base_model_name_or_path[:MAX_NAME_LENGTH]
         trained_on = "".join(filter(str.isprintable, name)) or None
         warnings = self._base_warnings(trained_on) + self._text_warnings(saved, text) + _order_warnings(saved)
@@ -54,12 +57,14 @@ class Inspector:
             modules=_changed_modules(saved, adapter),
             bytes=packed_size(adapter, self._checkpoint.linear_specs, self._dtype),
             trained_on=trained_on,
-            warnings=warnings,
+            warnings=[*warnings, *head.warnings],
             vocab_size=saved.vocab_size,
             invocation_tokens=saved.config.alora_invocation_tokens or None,
             text_files=text.files,
             has_template=text.has_template,
             kinds=_kinds(saved, adapter, self._checkpoint.linear_specs),
+            head=head.head,
+            head_files=head.files,
         )
 
     def _base_warnings(self, trained_on: str | None) -> list[str]:
@@ -116,6 +121,8 @@ def _changed_modules(saved: SavedAdapter, adapter: Adapter) -> list[str]:
     for name, module in saved.modules.items():
         if name in saved.pairs or name.startswith(TOWER) or any(tensor.ndim == 1 for tensor in module.tensors.values()):
             names.add(name)
+    if saved.head:
+        names.add("v_head" if saved.head.file else SCORE)
     return sorted({name.rpartition(".")[2] for name in names})
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from loramux.app.common.heads import Head
 from loramux.app.common.messages import Failure
 from loramux.app.registry.store.base_samples import Samples
 
@@ -23,6 +24,8 @@ class Summary(Struct, kw_only=True, tag=True):
     text_files: list[str]  # tokenizer, template and generation files that differ in meaning from the base's
     has_template: bool = False  # it was saved with the base's chat template, which is not among `text_files`
     kinds: list[str]  # such as LoRA, DoRA or replaced norms
+    head: Head | None = None
+    head_files: tuple[str, ...] = ()  # those that `head` was read from, which no request needs
 
 
 class Inspect(Struct, tag=True):

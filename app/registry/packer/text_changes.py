@@ -17,10 +17,11 @@ from cachetools import LRUCache, cachedmethod
 from loramux.app.common.errors import Problem
 from loramux.app.registry.sources.limits import MAX_TEXT_FILE
 from loramux.app.tokenizer import templates
+from loramux.app.tokenizer.cross_encoder import CrossEncoder
 from loramux.app.tokenizer.group import TokenizerGroup, digest_contents
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 from loramux.app.tokenizer.sandbox import Sandbox
-from loramux.app.tokenizer.sentence_model import MODULES
+from loramux.app.tokenizer.sentence_files import MODULES
 from loramux.app.tokenizer.tokenizer_files import tokenizer_files
 from loramux.base_model.config import ModelRejected
 from loramux.lora.adapter import AdapterRejected, quote
@@ -43,6 +44,9 @@ class TextChanges(NamedTuple):
     files: list[str]
     tokens: int | None = None  # how many the adapter's tokenizer has, if that differs from the base's
     has_template: bool = False  # it has the base's, which is not among the files
+    tokenizer_files: tuple[str, ...] = ()  # all that it has, even if they only name a pad token
+    pad_id: int | None = None  # by those
+    cross_encoder: CrossEncoder | None = None  # its own
 
 
 class TextComparer:
@@ -114,7 +118,9 @@ class TextComparer:
         tokens = own.backend.get_vocab_size() if own.has_own_tokenizer else None
         stored = {name: files[name] for name in files if name in kept}
         has_template = template is not None and templates.read_templates(stored, base.saved_template) is None
-        return TextChanges(list(stored), tokens, has_template)
+        pad_id = own.settings.pad_id if own_files else None
+        encoder = own.sentence_model if MODULES in files and isinstance(own.sentence_model, CrossEncoder) else None
+        return TextChanges(list(stored), tokens, has_template, tuple(own_files), pad_id, encoder)
 
 
 def _check_templates(

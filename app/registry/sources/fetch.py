@@ -11,7 +11,7 @@ from loramux.app.common.buckets import BUCKET_ERRORS, BucketPath, connect, descr
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import resolve_folder
 from loramux.app.registry.sources.hub import fetch_from_hub
-from loramux.app.registry.sources.limits import NoAdapter, check_sizes, choose_files, not_found
+from loramux.app.registry.sources.limits import NoAdapter, choose_files, not_found, within_limits
 from loramux.app.registry.store.staging import StagedUpload
 from loramux.lora.peft.files import SIDE_FOLDER, list_folder
 
@@ -89,14 +89,14 @@ class Sources:
         if not sizes and not folders:
             raise not_found(str(path))
         names = [name for name in choose_files([*sizes, *folders]) if name in sizes]
-        check_sizes({name: sizes[name] for name in names}, self._max_bytes)
-        for name in names:
+        for name in within_limits({name: sizes[name] for name in names}, self._max_bytes):
             await staged.write(name, chunks(name))
 
     async def _from_folder(self, source: str, staged: StagedUpload) -> None:
         with ExitStack() as opened:
             files = await asyncio.to_thread(self._open_folder, source, opened)
-            check_sizes({name: before.st_size for name, (_, before) in files.items()}, self._max_bytes)
+            sizes = {name: before.st_size for name, (_, before) in files.items()}
+            files = {name: files[name] for name in within_limits(sizes, self._max_bytes)}
             for name, (descriptor, before) in files.items():
                 await staged.copy(name, descriptor, before.st_size)
             for name, after in await asyncio.to_thread(lambda: [(n, os.fstat(d)) for n, (d, _) in files.items()]):

@@ -11,7 +11,7 @@ from huggingface_hub import HfApi, errors
 from huggingface_hub.utils import httpx  # the client that the hub uses, whose errors are not those of ours
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.sources.limits import NoAdapter, check_sizes, choose_files, not_found
+from loramux.app.registry.sources.limits import NoAdapter, choose_files, not_found, within_limits
 from loramux.app.registry.store.staging import StagedUpload
 
 _SOURCE = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/pr/[0-9]+|[^/]+))?((?:/[^/\\]+)*)/?", re.ASCII)
@@ -32,7 +32,7 @@ async def fetch_from_hub(source: str, staged: StagedUpload, max_bytes: int) -> N
         if not below:
             raise not_found(source)
         names = [name for name in choose_files({*below, *(path.partition("/")[0] for path in below)}) if name in below]
-        check_sizes({name: below[name] for name in names}, max_bytes)
+        names = within_limits({name: below[name] for name in names}, max_bytes)
         scratch = staged.path / ".hub"  # not the hub's cache, which nothing would ever empty
         for name in names:  # by commit, so that a push meanwhile cannot mix two versions
             await staged.make_room(below[name])

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from loramux.app.common.errors import Problem
 from loramux.lora.adapter import AdapterRejected
-from loramux.lora.peft.files import PICKLE, SAFETENSORS, adapter_files
+from loramux.lora.peft.files import PICKLE, SAFETENSORS, adapter_files, is_whole_model
 
 MAX_TEXT_FILE = 128 << 20  # configs and tokenizers are read whole
 
@@ -31,13 +31,16 @@ def too_large(max_bytes: int) -> Problem:
     )
 
 
-def check_sizes(sizes: dict[str, int], max_bytes: int) -> None:
+def within_limits(sizes: dict[str, int], max_bytes: int) -> list[str]:
+    """Those of the chosen files to take: all but a copy of the whole model."""
+    sizes = {name: size for name, size in sizes.items() if not is_whole_model(name, size)}
     if sum(sizes.values()) > max_bytes:
         raise too_large(max_bytes)
     for name, size in sizes.items():
         if size > MAX_TEXT_FILE and not is_weights(name):
             detail = f"{name} has {size:,} bytes, and a file other than weights may have {MAX_TEXT_FILE:,}. Remove it."
             raise Problem("adapter_too_large", detail)
+    return list(sizes)
 
 
 def not_found(source: str) -> Problem:

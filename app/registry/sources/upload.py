@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from multipart import MultipartError, MultipartSegment, PushMultipartParser
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.sources.limits import check_sizes, choose_files, too_large
+from loramux.app.registry.sources.limits import choose_files, too_large, within_limits
 from loramux.app.registry.store.staging import StagedUpload
 
 MAX_FILES = 256
@@ -51,8 +51,8 @@ async def receive_upload(
         raise _malformed("The files are from several folders. Send one adapter's files.")
     inner = {"/".join(path.parts[depth:]): number for path, number in saved.items()}
     chosen = choose_files({*inner, *(path.parts[depth] for path in saved)})
-    await staged.keep({inner[name]: name for name in chosen if name in inner})
-    check_sizes({name: file.size for name, file in staged.files.items()}, max_bytes)
+    sizes = {name: staged.files[inner[name]].size for name in chosen if name in inner}
+    await staged.keep({inner[name]: name for name in within_limits(sizes, max_bytes)})
     return pinned
 
 

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from loramux.app.common.errors import Problem
+from loramux.app.common.heads import Head
 
 FORMAT = 1
 MARKER = "store.json"
@@ -53,6 +54,7 @@ class Content(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     invocation_tokens: list[int] | None
     text_files: list[str]
     has_template: bool = False  # it came with the base's own chat template, which is not among `files`
+    head: Head | None = None
 
     def same_as(self, other: "Content | None") -> bool:
         return other is not None and (self.digest, self.has_template) == (other.digest, other.has_template)

@@ -1,0 +1,84 @@
+"""The fields that embeddings share with vLLM's routes for scores, and their translation."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from loramux.app.api.limits import check_limit
+from loramux.app.api.protocols.openai.models import Named
+from loramux.app.api.protocols.shared.conversation import Message, Messages, image_urls, template_messages
+from loramux.app.api.protocols.shared.fields import Ignored, Prompts, Salt, Unsupported, batch, refuse_unsupported
+from loramux.app.api.serving.pooling import PoolingParams
+from loramux.app.api.serving.request import Chat, GenerationRequest, Options, Priority
+from loramux.app.common.errors import invalid
+from loramux.app.common.settings import Settings
+
+
+class PooledFields(Named, kw_only=True):
+    """A body that asks for something of each input's hidden states."""
+
+    prompt_name: str | None = None  # of a prompt that sentence-transformers saved
+
+    # vLLM's and SGLang's
+    use_activation: bool | None = None  # for an embedding, its later name for `normalize`
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    cache_salt: Salt | None = None
+    priority: Priority | None = None
+    request_id: Ignored = None
+    rid: Ignored = None
+    padding: Unsupported = "do_not_pad"
+    chat_template: Unsupported = None
+    mm_processor_kwargs: Unsupported = None
+
+    def request(self, input: str | list[int] | Chat, settings: Settings, **pooling: Any) -> GenerationRequest:
+        """`pooling` has the fields of `PoolingParams` that are not among the body's."""
+        refuse_unsupported(self)
+        return GenerationRequest(
+            input=input,
+            **self.target(settings.served_model_name),
+            options=Options(cache_salt=self.cache_salt, priority=self.priority),
+            add_special_tokens=self.add_special_tokens is not False,
+            pooling=PoolingParams(
+                prompt_name=self.prompt_name,
+                max_tokens=self.truncate_prompt_tokens,
+                truncation_side=self.truncation_side,
+                **{"use_activation": self.use_activation} | pooling,
+            ),
+        )
+
+
+class PooledInputs(PooledFields, kw_only=True):
+    """Give `input` or `messages`. Either may be a list of several."""
+
+    input: Prompts | None = None
+    messages: Annotated[list[Message | Messages], Meta(min_length=1)] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def inputs(self, settings: Settings) -> list[str | list[int] | Chat]:
+        if self.input is not None and self.messages is None:
+            if self.add_generation_prompt or self.continue_final_message:
+                raise invalid("`add_generation_prompt` and `continue_final_message` are for `messages`. Remove them.")
+            return [*batch(self.input, "input", settings)]
+        if self.input is not None or self.messages is None:
+            raise invalid("Give exactly one of `input` and `messages`.")
+        if self.add_special_tokens:
+            raise invalid("The chat template writes the special tokens of `messages`. Remove `add_special_tokens`.")
+        single = [each for each in self.messages if isinstance(each, Message)]
+        several = [each for each in self.messages if isinstance(each, list)]
+        if single and several:
+            raise invalid("`messages` mixes messages and lists. Send one conversation, or a list of conversations.")
+        check_limit(len(several), "conversations", settings, "max_choices")
+        return [self._chat(messages, settings) for messages in several or [single]]
+
+    def _chat(self, messages: list[Message], settings: Settings) -> Chat:
+        return Chat(
+            template_messages(messages, settings),
+            template_kwargs=self.chat_template_kwargs or {},
+            add_generation_prompt=bool(self.add_generation_prompt),
+            continue_final_message=bool(self.continue_final_message),
+            images=image_urls(messages),
+        )
