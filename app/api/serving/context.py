@@ -16,7 +16,7 @@ from loramux.app.api.serving.timeline import Timeline
 from loramux.app.common.errors import Problem
 
 Tokens = tuple[int, int, int, int]  # of the prompt, of those the cached, generated, and of those the accepted
-REVOKED = "unauthorized", "The key was revoked while this request was open. Send it again with another."
+REVOKED = "The key was revoked while this request was open. Send it again with another."
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +48,7 @@ class RequestContext:
     def check_key(self) -> None:
         """After each wait for a client or an adapter, so that a request cannot be held open to outlast its key."""
         if self.revoked:
-            raise Problem(*REVOKED)
+            raise Problem("unauthorized", REVOKED)
 
     async def disconnected(self) -> None:
         """Returns when the client leaves. The body must have been read."""

@@ -80,7 +80,7 @@ class Service:
         for context in list(self.open_requests):
             context.revoked = self.access.has_revoked(context.caller)
             if context.revoked and context.generation and context.caller.name not in keys:
-                context.generation.fail(Problem(*REVOKED))
+                context.generation.fail(Problem("unauthorized", REVOKED))
 
     async def loaded(self) -> None:
         """Returns once the model has loaded, or never will."""
