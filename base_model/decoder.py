@@ -1,6 +1,7 @@
 """The one decoder, for every family, quantization and device."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -15,7 +16,9 @@ from loramux.base_model.layers.base import (
     LoadContext,
     Step,
 )
+from loramux.base_model.layers.gemma4 import MlpAndMoELayer
 from loramux.base_model.layers.kv_cache import LayerState
+from loramux.base_model.layers.moe import MoELayer
 from loramux.base_model.layers.registry import LOADERS
 from loramux.base_model.layers.rope import cos_sin_cache
 from loramux.base_model.linear import FusedMoE, Linear
@@ -70,6 +73,13 @@ class Decoder:
     def states(self) -> dict[int, LayerState]:
         """By the number of the layer that declares it."""
         return {number: layer.state for number, layer in enumerate(self.layers) if layer.state}
+
+    def record_routes(self, records: list[Tensor]) -> None:
+        """From now on each router, in the order of the layers, writes its choices to one of these. See `Routing`."""
+        routed = [(n, layer) for n, layer in enumerate(self.layers) if isinstance(layer, MoELayer | MlpAndMoELayer)]
+        for (number, layer), record in zip(routed, records, strict=True):
+            experts = layer.moe.experts._replace(routing=layer.moe.experts.routing._replace(record=record))
+            self.layers[number] = replace(layer, moe=replace(layer.moe, experts=experts))
 
     def new_batch(self, positions: Tensor, slots: Tensor, states: dict[int, Tensor], context: int) -> ForwardBatch:
         """For steps of as many tokens as `positions` has, in sequences of up to `context`."""

@@ -88,6 +88,9 @@ def serve(
     return_sampling_mask: Annotated[
         bool, flag(MODEL, "/inference/v1/generate lists what each token was drawn from, unasked.")
     ] = False,
+    enable_return_routed_experts: Annotated[
+        bool, flag(MODEL, "Keep the experts that each token was routed to, and return them to trainers.")
+    ] = False,
     adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the device.", "from what is free")] = None,
     host_adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the host.", "from what is free")] = None,
     kv_memory: Annotated[int | None, size(MEMORY, "For KV and recurrent states.", "from what is free")] = None,

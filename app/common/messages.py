@@ -39,6 +39,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     tensor_parallel: int = 1
     expert_parallel: bool = False
     data_parallel_attention: bool = False
+    enable_return_routed_experts: bool = False
 
     @property
     def max_decoding(self) -> int:
@@ -125,6 +126,7 @@ class EngineRequest(Struct, tag=True, kw_only=True):
     grammar: Grammar | None = None
     pooling: Pooling | None = None
     images: list[PlacedImage] = []  # in order
+    routed_from: int | None = None  # asks for the routed experts, from this position on
     traced: bool = False  # asks for its milestones
 
     @property
@@ -203,6 +205,8 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     prompt_scores: list[Logprob] | None = None
     failure: Failure | None = None
     pooled: bytes | None = None  # on the last Output, in float32: [hidden], or [positions, scores]
+    # Rows of `RoutedShape`, for the positions after those of the Output before, up to that of the last token but one.
+    routed_experts: bytes | None = None
     milestone: tuple[Milestone, float] | None = None  # with its `time.monotonic`, in an Output of its own
 
 
@@ -226,6 +230,18 @@ class MultimodalConfig(Struct, frozen=True):
     resample: int  # Pillow's filter
 
 
+class RoutedShape(Struct, frozen=True):
+    """One token's routed experts: `top` of them for each decoder layer, best first, and zeros for a dense layer."""
+
+    layers: int
+    top: int
+    dtype: Literal["uint8", "uint16"]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.layers * self.top * (1 if self.dtype == "uint8" else 2)
+
+
 class Ready(Struct, tag=True):
     """Sent once, when the weights are loaded and every kernel and graph is built."""
 
@@ -234,6 +250,7 @@ class Ready(Struct, tag=True):
     adapter_memory: int
     max_vocab_size: int  # the base's vocabulary and the spare columns for added tokens
     mm_config: MultimodalConfig | None = None  # None: it takes only text
+    routed_shape: RoutedShape | None = None  # None: it keeps no routed experts
 
 
 class Failed(Struct, tag=True):

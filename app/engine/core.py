@@ -22,6 +22,7 @@ from loramux.app.common.messages import (
     Pixels,
     Ready,
 )
+from loramux.app.engine.kv_cache.routed_experts import RoutedExpertsCache
 from loramux.app.engine.pacing import Pacer
 from loramux.app.engine.runner.batch_invariant import BatchInvariantRunner
 from loramux.app.engine.runner.executor import Executor, InFlightBatch
@@ -46,7 +47,10 @@ class EngineCore:
         self.runner = runner = runner or (BatchInvariantRunner if row_by_row else ModelRunner)(settings, host)
         images = runner.multimodal.limits if runner.multimodal else None
         self.scheduler = Scheduler(settings, runner.budget, runner.config.short_context, images)
-        self.executor = Executor(runner, settings.deterministic)
+        self._routed_shape = shape = runner.recorder.shape if runner.recorder else None
+        kv_caches = self.scheduler.batch.kv_caches
+        routed = RoutedExpertsCache(shape, len(kv_caches), 1 + kv_caches[0].pages.total) if shape else None
+        self.executor = Executor(runner, settings.deterministic, routed)
         self.structured_output = StructuredOutputManager(settings.max_queue_wait)
         self._overlap = runner.device.type == "cuda" if overlap is None else overlap
         self._drafter = Drafter(settings, self._overlap)
@@ -63,7 +67,7 @@ class EngineCore:
         runner, pages = self.runner, 1 + sum(each.total for each in self.scheduler.batch.kv_caches)
         mm_config = runner.multimodal.mm_config if runner.multimodal else None
         adapter_memory = self.scheduler.adapters.capacity * self._ranks
-        return Ready(runner.max_context, pages, adapter_memory, runner.max_vocab_size, mm_config)
+        return Ready(runner.max_context, pages, adapter_memory, runner.max_vocab_size, mm_config, self._routed_shape)
 
     def handle(self, command: Command) -> None:
         runner = self.runner

@@ -54,6 +54,7 @@ class SharedPrompt:
         self.key = request.adapter.key if request.adapter else None
         self.adapter_start = request.adapter_start
         self.images = request.images
+        self.routed_from = request.routed_from
         self.grammar = request.grammar and group.grammars.setdefault(request.grammar, request.grammar)
         self.stops = frozenset(sampling.stop_token_ids).union(self.grammar.eos_ids if self.grammar else ())
         self.tokens = array("i", request.input_ids)

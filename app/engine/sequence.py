@@ -44,6 +44,7 @@ class Sequence:
         self.marks: list[int] = []  # where others may want to resume: the end of its known prefix, and of its prompt
         self.published = 0  # pages offered to the prefix cache
         self.cached_tokens = 0
+        self.routed_from = prompt.routed_from  # the first position whose routed experts are still to be sent
 
         self._root, self._page_keys = prompt.root, prompt.page_keys[:]
 

@@ -27,6 +27,7 @@ class Routing(NamedTuple):
     held: range | None = None  # the experts whose weights are here, if not all. The others add nothing to the sum
     group_best: int = 2  # a group's score is the sum of its best so many: one or two
     gains: Tensor | None = None  # [experts] float32: multiplies each one's weight, after renormalizing
+    record: Tensor | None = None  # [most tokens, top] int32: its first rows get the choices, among all experts
 
 
 class Routes(NamedTuple):

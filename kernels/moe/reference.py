@@ -34,6 +34,8 @@ def route(logits: Tensor, routing: Routing) -> Routes:
         shut = torch.ones_like(totals, dtype=torch.bool).scatter_(1, totals.topk(routing.top_groups).indices, False)
         merits = grouped.masked_fill(shut[:, :, None], -torch.inf).flatten(1)
     chosen = merits.topk(routing.top).indices
+    if routing.record is not None:
+        routing.record[: len(chosen)] = chosen
     weights = scores.gather(1, chosen)
     if routing.renormalize:
         weights /= weights.sum(1, keepdim=True) + operands.LEAST_TOTAL

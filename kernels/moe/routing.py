@@ -43,7 +43,8 @@ def partial_logits(
 def route(partials: Tensor, routing: Routing, counts: Tensor, epilogue: Epilogue = NO_LORA) -> Routes:
     """As `reference.route`, after each token's gain and bias. It also zeroes the two `counts` that sorting adds to."""
     splits, tokens, experts = partials.shape
-    routes = Routes(partials.new_empty(tokens, routing.top, dtype=torch.int32), partials.new_empty(tokens, routing.top))
+    chosen = partials.new_empty(tokens, routing.top, dtype=torch.int32) if routing.record is None else routing.record
+    routes = Routes(chosen[:tokens], partials.new_empty(tokens, routing.top))
     block = triton.next_power_of_2(experts)
     route_kernel[(tokens,)](
         epilogue.header, epilogue.arena, epilogue.linear, partials, routing.correction, routing.gains, *routes, counts,

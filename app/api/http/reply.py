@@ -76,6 +76,7 @@ def is_large(writer: ReplyWriter) -> bool:
         each = 1 + sampling.top_logprobs + len(sampling.logprob_token_ids)
         entries += (len(choice.scores) + len(prompt.scores)) * each + sum(map(len, sampling.prompt_logprob_token_ids))
         entries += len(choice.ids) if writer.parses_each_token else 0
+        entries += len(choice.routed) // 64
         if entries > 1000:
             return True
     return False

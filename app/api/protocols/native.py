@@ -6,7 +6,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from loramux.app.api.http.errors import details
 from loramux.app.api.http.writer import ReplyWriter, encode
-from loramux.app.api.protocols.shared.arrays import named_logprobs, sampling_mask
+from loramux.app.api.protocols.shared.arrays import experts_as_npy, named_logprobs, sampling_mask
 from loramux.app.api.protocols.shared.conversation import Messages, image_urls, template_messages
 from loramux.app.api.protocols.shared.target import Target, User, target_of
 from loramux.app.api.protocols.shared.tokens import likeliest, token_text
@@ -81,6 +81,7 @@ class GenerateReply(Struct, kw_only=True, gc=False):
     prompt_logprobs: list[float | None] | UnsetType = UNSET
     prompt_top_logprobs: list[list[Alternative] | None] | UnsetType = UNSET
     prompt_token_id_logprobs: list[list[float] | None] | UnsetType = UNSET
+    routed_experts: str | UnsetType = UNSET
     finish_reason: Finish | UnsetType = UNSET
     adapter: AdapterVersion | UnsetType | None = UNSET
     adapters: list[MixedVersion] | UnsetType = UNSET
@@ -136,6 +137,7 @@ class NativeWriter(ReplyWriter):
                 reply.prompt_token_id_logprobs = once(prompt, "named", lambda: [None, *map(named_logprobs, scores)])
         if choice.finish:
             reply.finish_reason = choice.finish
+            reply.routed_experts = experts_as_npy(choice)
             reply.usage = Usage(len(prompt.input_ids), len(choice.ids), choice.cached_tokens, choice.accepted_tokens)
             reply.adapter = adapter_version(prompt)
             if self._mixed:

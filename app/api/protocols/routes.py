@@ -26,6 +26,7 @@ from loramux.app.api.protocols.tgi import routes as tgi_routes
 from loramux.app.api.protocols.tgi.writer import TGIReply
 from loramux.app.api.protocols.token_generation.routes import token_generation_router
 from loramux.app.api.protocols.tokenize import tokens_router
+from loramux.app.api.protocols.tokenizer_info import tokenizer_info_router
 from loramux.app.api.protocols.vllm import vllm_router
 from loramux.app.api.serving.service import Service
 
@@ -67,5 +68,6 @@ def protocol_routers(service: Service) -> list[Router]:
         *sglang_routes.sglang_routers(service),
         tgi_routes.tgi_router(service),
         tokens_router(service),
+        tokenizer_info_router(service),
         token_generation_router(service),
     ]

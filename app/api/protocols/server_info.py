@@ -17,6 +17,7 @@ VLLM_RELEASE = "0.36.0"  # whose routes ours follow. Trainers compare /version w
 AWAIT_LOAD = {
     "/v1/models",
     "/server_info",
+    "/tokenizer_info",
     "/version",
     "/get_world_size",
     "/load_lora_adapter",
@@ -33,6 +34,7 @@ class VLLMModelConfig(Struct):
     max_logprobs: int
     logprobs_mode: str
     return_sampling_mask: bool
+    enable_return_routed_experts: bool
 
 
 class VLLMLoRAConfig(Struct):
@@ -93,6 +95,7 @@ def describe_as_vllm(service: Service) -> VLLMConfig:
             max_logprobs=settings.max_top_logprobs,
             logprobs_mode=f"{settings.logprobs_mode}_logprobs",
             return_sampling_mask=settings.return_sampling_mask,
+            enable_return_routed_experts=engine.enable_return_routed_experts,
         ),
         VLLMLoRAConfig(engine.max_rank, engine.max_decoding),
         VLLMParallelConfig(engine.tensor_parallel, engine.expert_parallel),

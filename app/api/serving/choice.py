@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,19 @@ from loramux.app.api.serving.scoring import Scores, shape_scores
 from loramux.app.api.serving.timeline import Timeline
 from loramux.app.api.tool_parsers.turn import Turn
 from loramux.app.common.heads import Head
-from loramux.app.common.messages import Grammar, HostAdapter, Logprob, Output, PlacedImage
+from loramux.app.common.messages import Grammar, HostAdapter, Logprob, Output, PlacedImage, RoutedShape
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.tokenizer.detokenizer import Detokenizer, StopStrings
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 
 Finish = Literal["stop", "length", "abort"]
+
+
+class RoutedRows(NamedTuple):
+    """The routed experts that a request asks for."""
+
+    start: int  # the first position
+    shape: RoutedShape
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +43,7 @@ class Prompt:
     grammar: Grammar | None = None
     images: list[PlacedImage] = field(default_factory=list)
     turn: Turn | None = None
+    routed: RoutedRows | None = None
     timeline: Timeline | None = None  # of its HTTP request, if that is traced
     scores: list[Logprob] = field(default_factory=list)  # of its tokens, filled in before any choice's first output
 
@@ -72,6 +80,7 @@ class Choice:
         self.ids: list[int] = []
         self.pieces: list[str] = []  # of the text: one for each token, and more once it has finished
         self.scores: list[Logprob] = []
+        self.routed = bytearray()  # the routed experts so far, as the engine sends them
         self.pooled: NDArray[np.float32] = np.empty(0, np.float32)  # as the engine gave it
         self.embedding = self.pooled  # once the Generation has shaped that
         self.cached_tokens = 0
@@ -93,6 +102,8 @@ class Choice:
     def take(self, output: Output) -> None:
         if output.cached_tokens:
             self.cached_tokens = output.cached_tokens
+        if output.routed_experts:
+            self.routed += output.routed_experts
         if output.pooled:
             self.pooled = np.frombuffer(output.pooled, np.float32)
         stop_token, before = output.finish == "stop", len(self.ids)
@@ -125,6 +136,16 @@ class Choice:
         start, text = self._ids_read, "".join(self.pieces[self._pieces_read :])
         self._ids_read, self._pieces_read = len(self.ids), len(self.pieces)
         return start, text
+
+    @property
+    def routed_experts(self) -> NDArray[Any] | None:
+        """[positions, layers, top] once it has finished, up to its last token but one: the last has not been run."""
+        prompt = self.prompt
+        if not (prompt.routed and self.finish) or (self.finish == "abort" and not self.ids):
+            return None
+        start, shape = prompt.routed
+        rows = np.frombuffer(self.routed, shape.dtype).reshape(-1, shape.layers, shape.top)
+        return rows[: max(len(prompt.input_ids) + len(self.ids) - 1 - start, 0)]  # the engine ran on past a stop string
 
     @property
     def matched_text(self) -> str:

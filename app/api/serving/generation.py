@@ -139,13 +139,14 @@ class Generation:
 
 
 def _array_bytes(output: Output, prompt: Prompt) -> int:
-    """Raises a Problem if the engine left a sampling mask out."""
+    """Beyond the prompt's routed experts, which are held already. Raises a Problem if a sampling mask is left out."""
+    routed = len(output.tokens) * prompt.routed.shape.row_bytes if prompt.routed else 0
     if not output.scores:
-        return 0
+        return routed
     if prompt.sampling.sampling_mask and not all(score.sampling_mask for score in output.scores):
         detail = f"A token was drawn from more than {MAX_SAMPLING_MASK:,} ids, which is the limit of a sampling mask."
         raise Problem("reply_too_large", f"{detail} Set `top_k`.")
-    return sum(len(score.named) + len(score.sampling_mask) for score in output.scores)
+    return routed + sum(len(score.named) + len(score.sampling_mask) for score in output.scores)
 
 
 def _engine_request(prompt: Prompt, id: int, group: int, tenant: str, priority: int) -> EngineRequest:
@@ -164,6 +165,7 @@ def _engine_request(prompt: Prompt, id: int, group: int, tenant: str, priority: 
         cache_salt=prompt.cache_salt,
         grammar=prompt.grammar,
         images=prompt.images,
+        routed_from=prompt.routed.start if prompt.routed else None,
         traced=prompt.timeline is not None,
         pooling=pooling.for_engine(prompt.input_ids) if pooling else None,
     )

@@ -15,12 +15,14 @@ from loramux.app.api.serving.images import Images, ModelInput
 from loramux.app.api.serving.pooling import PoolingParams
 from loramux.app.api.serving.pooling_input import prepare_scoring
 from loramux.app.api.serving.request import Chat, GenerationRequest
+from loramux.app.api.serving.routed_experts import resolve_routed
 from loramux.app.api.serving.sampling import fit_context, resolve_sampling
 from loramux.app.api.serving.scoring import check_generates, resolve_task
 from loramux.app.api.serving.token_rules import add_token_rules
 from loramux.app.api.tool_parsers.grammar import Constraint
 from loramux.app.api.tool_parsers.history import fitted
 from loramux.app.api.tool_parsers.turn import resolve_turn
+from loramux.app.common.messages import RoutedShape
 from loramux.app.common.settings import Settings
 from loramux.app.registry.leases import Lease
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
@@ -37,6 +39,7 @@ class Prompts:
     def __init__(self, settings: Settings, images: Images) -> None:
         self._settings, self._images = settings, images
         self.max_context = 0  # known once started
+        self.routed_shape: RoutedShape | None = None  # likewise
 
     async def prepare(
         self, request: GenerationRequest, lease: Lease | None, tokenizer: ModelTokenizer, prompts: int, held: ExitStack
@@ -68,9 +71,10 @@ class Prompts:
             turn = resolve_turn(request.turn, answer, request.input, ids, tokenizer, settings)
         grammar = await resolve_grammar(options, turn, tokenizer, vocab_size, prompts, settings)
         versions, salt = lease.versions if lease else [], current_context.get().caller.cache_salt(options.cache_salt)
+        routed = resolve_routed(request, len(ids), self.routed_shape)
         placed = await self._images.send(encoded.images, salt, held)
         return Prompt(
-            request, ids, sampling, tokenizer, vocab_size, versions, adapter, start, salt, grammar, placed, turn
+            request, ids, sampling, tokenizer, vocab_size, versions, adapter, start, salt, grammar, placed, turn, routed
         )
 
     async def encode_chat(self, chat: Chat, tokenizer: ModelTokenizer, limit: int) -> ModelInput:

@@ -28,6 +28,7 @@ Stop = Annotated[str, Meta(min_length=1, max_length=1024)]  # matching costs its
 AllowedIds = Annotated[list[int], Meta(min_length=1)]
 BadWords = Annotated[list[Annotated[str, Meta(min_length=1, max_length=256)]], Meta(max_length=1024)]
 NamedIds = Annotated[list[int], Meta(max_length=1024)]  # to be scored at one position
+RoutedStart = Annotated[int, Meta(ge=-1)]  # a position. -1 is that of the prompt's last token
 
 
 class Options(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -63,6 +64,8 @@ class Options(Struct, kw_only=True, forbid_unknown_fields=True):
     logprob_token_ids: NamedIds | None = None
     prompt_logprob_token_ids: list[NamedIds] | None = None  # for each of the prompt's last tokens
     sampling_mask: bool | None = None
+    routed_experts: bool | None = None
+    routed_experts_prompt_start: RoutedStart | None = None
     logprobs_mode: Literal["raw", "processed"] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     priority: Priority | None = None

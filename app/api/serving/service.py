@@ -68,6 +68,7 @@ class Service:
         await self.registry.start()
         ready = await self.engine.ready()
         self.prompts.max_context, self.images.mm_config = ready.max_context, ready.mm_config
+        self.prompts.routed_shape = ready.routed_shape
 
     def replace_keys(self, keys: dict[str, Key]) -> None:
         """All at once, between two requests. A generation goes on if its key's value or its name is still there."""

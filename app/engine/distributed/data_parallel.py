@@ -40,9 +40,11 @@ class DataParallelRunner(TensorParallelRunner):
     @cached_property
     def _everyones_backend(self) -> LoraBackend:
         settings, ranks = self._settings, self._ranks
-        tokens = max(settings.max_step_tokens + ranks, ranks * settings.max_decoding)
-        capacity = Capacity(tokens, 2 * (settings.max_running + ranks), settings.max_rank)
+        capacity = Capacity(self._most_mlp_rows(settings), 2 * (settings.max_running + ranks), settings.max_rank)
         return select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
+
+    def _most_mlp_rows(self, settings: EngineSettings) -> int:
+        return max(settings.max_step_tokens + self._ranks, self._ranks * settings.max_decoding)
 
     def _capture(self, graphs: CudaGraphs, most_tokens: int) -> None:
         longest = max(most_tokens // self._ranks, 1)
@@ -59,7 +61,7 @@ class DataParallelRunner(TensorParallelRunner):
 
     def _stage_shares(self, shares: list[list[Span]], shape: BatchShape, captured: bool) -> tuple[InputLayout, Forward]:
         layout, own = self._upload(shares[self._rank], shape)
-        starts = [0, *accumulate(shape.rows if captured else _tokens(share) for share in shares)]
+        starts = _starts(shares, shape, captured)
         everyones = self.decoder.ops
         if shape.adapted:
             segments: list[Segment] = []
@@ -82,6 +84,9 @@ class DataParallelRunner(TensorParallelRunner):
         shape = captured or BatchShape(_tokens(shares[self._rank]), False, adapted)
         layout, forward = self._stage_shares(shares, shape, captured is not None)
         own = self._forward(layout, forward, shape.rows, captured)
+        if self.recorder:  # every rank routes everyone's rows
+            for share, start in zip(shares, _starts(shares, shape, captured is not None), strict=False):
+                self.recorder.record(share, start)
         hidden = own.new_zeros(wanted, self.config.hidden)
         if places:
             hidden.index_copy_(0, upload(np.array(places), self.device), own)
@@ -104,3 +109,8 @@ class DataParallelRunner(TensorParallelRunner):
 
 def _tokens(spans: list[Span]) -> int:
     return sum(span.length for span in spans)
+
+
+def _starts(shares: list[list[Span]], shape: BatchShape, captured: bool) -> list[int]:
+    """Where each rank's rows begin among everyone's, and then where they all end."""
+    return [0, *accumulate(shape.rows if captured else _tokens(share) for share in shares)]

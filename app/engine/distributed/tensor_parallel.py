@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from cachetools import LRUCache
+from msgspec.structs import replace
 from torch import Tensor, distributed
 
 from loramux.app.common.messages import EngineSettings, HostAdapter
@@ -78,7 +79,7 @@ class TensorParallelRunner(ModelRunner):
         self._workers = workers
         self._part_sizes: LRUCache[str, int] = LRUCache(REMEMBERED_SIZES)
         if workers:
-            workers.send(LoadModel(settings))
+            workers.send(LoadModel(replace(settings, enable_return_routed_experts=False)))  # all ranks route alike
         super().__init__(settings, host)
 
     def _open(self, settings: EngineSettings) -> Checkpoint:

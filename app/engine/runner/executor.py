@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loramux.app.engine.kv_cache.routed_experts import RoutedExpertsCache, RoutedPages
 from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.app.engine.runner.pooler import Pooler
+from loramux.app.engine.runner.router_recorder import RecordedRows
 from loramux.app.engine.runner.segments import HiddenStates, head_segments
 from loramux.app.engine.sample.logprobs import LogprobTensors, compute_logprobs
 from loramux.app.engine.sample.rows import NewSequence
@@ -34,13 +36,15 @@ class InFlightBatch:
     request_slots: list[int] = field(default_factory=list)  # of their rows
     samples: SamplerOutput | None = None
     unmasked: list[int] = field(default_factory=list)  # rows that lacked their grammars' masks
+    recorded: list[RecordedRows] = field(default_factory=list)  # the routers' choices
+    routed: dict[int, RoutedPages] = field(default_factory=dict)  # for the sequences that ask for those, by their ids
 
 
 class Executor:
     """Joins the model runner, the pooler and the sampler. A step is `execute`, `sample`, and at last `result`."""
 
-    def __init__(self, runner: ModelRunner, deterministic: bool) -> None:
-        self._runner, self._deterministic = runner, deterministic
+    def __init__(self, runner: ModelRunner, deterministic: bool, routed: RoutedExpertsCache | None = None) -> None:
+        self._runner, self._deterministic, self._routed = runner, deterministic, routed
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size, deterministic)
         self._pooler = Pooler(runner, deterministic)
         self._event = torch.get_device_module(runner.device).Event
@@ -61,6 +65,10 @@ class Executor:
             batch.encoded = runner.multimodal.encode(images, runner.pool)
         if output.spans:
             hidden = HiddenStates(runner.run(output.spans), head_segments(output.spans, runner.pool, adapters))
+            if self._routed and runner.recorder:
+                asking = (each for each in (*output.sampled, *output.complete) if each.routed_from is not None)
+                batch.routed = {each.id: self._routed.view(each.dp_rank, each.pages) for each in asking}
+                batch.recorded = runner.recorder.take()
             batch.prompt_logprobs = [self._score(hidden, part) for part in output.scored]
             if output.pooled:
                 batch.pooled = self._pooler.pool(hidden, output.pooled)
@@ -88,7 +96,10 @@ class Executor:
             tokens[row] = UNMASKED
         prompt_logprobs = [[each for piece in pieces for each in piece.read()] for pieces in batch.prompt_logprobs]
         pooled = [each.numpy() for each in batch.pooled]
-        return StepResult(batch.output, tokens, logprobs, prompt_logprobs, pooled)
+        if self._routed:
+            for spans, chosen in batch.recorded:
+                self._routed.write(spans, chosen.numpy())
+        return StepResult(batch.output, tokens, logprobs, prompt_logprobs, pooled, batch.routed)
 
     @torch.inference_mode()
     def warm(self) -> None:

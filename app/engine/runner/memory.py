@@ -89,6 +89,7 @@ def _working_memory(settings: EngineSettings, decoder: Decoder) -> int:
     if experts := config.experts:  # each visit's two products with their deltas, and each token's logits and places
         activations += 2 * (experts.top * (12 * experts.width + 6 * config.hidden) + 16 * experts.number)
         activations += 16 * experts.shared_width
+        activations += 2 * config.layers * experts.top * settings.enable_return_routed_experts  # on their way out
     return (
         FIXED_RESERVE
         + workspace_bytes(settings.max_running)

@@ -16,6 +16,7 @@ from loramux.app.engine.runner.embedding_and_head import EmbeddingAndHead
 from loramux.app.engine.runner.inputs import InputBuffers, InputLayout
 from loramux.app.engine.runner.memory import plan_memory
 from loramux.app.engine.runner.multimodal import load_multimodal_runner
+from loramux.app.engine.runner.router_recorder import RouterRecorder
 from loramux.app.engine.runner.segments import HiddenStates, active_adapter
 from loramux.app.engine.span import PAGE_SIZE, Span, dummy_span
 from loramux.app.engine.support import check_support
@@ -47,6 +48,8 @@ class ModelRunner:
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self._batch_invariant = settings.deterministic and settings.device == "cuda"  # a CPU has its own runner
         self.decoder = self._load(checkpoint, settings.kv_dtype == "fp8")
+        recording = settings.enable_return_routed_experts  # its buffer is made before the free memory is measured
+        self.recorder = RouterRecorder(self.decoder, self._most_mlp_rows(settings)) if recording else None
         self.multimodal = load_multimodal_runner(settings, config, self.dtype, self.device)
         logit_dtype = torch.float32 if settings.float32_head else self.dtype
         head = head_gemm(self.decoder.head, logit_dtype, self._batch_invariant)
@@ -95,6 +98,9 @@ class ModelRunner:
 
     def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> AdapterPool:
         return AdapterPool(size, host, checkpoint.linear_specs, self.dtype, self.device)
+
+    def _most_mlp_rows(self, settings: EngineSettings) -> int:
+        return settings.max_step_tokens
 
     def _allocate(self, tokens: int) -> ForwardBatch:
         like = self.decoder.embedding
@@ -151,7 +157,10 @@ class ModelRunner:
         captured = self._graphs.fit(tokens, tokens == len(spans), adapted) if self._graphs else None
         shape = captured or BatchShape(tokens, False, adapted)
         layout, forward = self._stage(spans, shape, captured is not None)
-        return self._forward(layout, forward, shape.rows, captured)
+        hidden = self._forward(layout, forward, shape.rows, captured)
+        if self.recorder:
+            self.recorder.record(spans)
+        return hidden
 
     def _forward(self, layout: InputLayout, forward: Forward, rows: int, captured: BatchShape | None) -> Tensor:
         """Run the step that is staged, and return the hidden states that it wants."""

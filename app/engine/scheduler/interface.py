@@ -1,13 +1,15 @@
 """All that passes between the scheduler and the rest of the engine: `SchedulerOutput` out, and an `Update` back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loramux.app.common.messages import Failure, Logprob
+from loramux.app.engine.kv_cache.routed_experts import RoutedPages
 from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageWork
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.span import Span
@@ -69,6 +71,7 @@ class StepResult(NamedTuple):
     logprobs: dict[int, Logprob]  # by the same places, where they were asked for
     prompt_logprobs: Iterable[list[Logprob]] = ()  # for each of `scored`
     pooled: Iterable[NDArray[np.floating]] = ()  # for each of `pooled`
+    routed: Mapping[int, RoutedPages] = MappingProxyType({})  # by the ids of the sequences that ask for their experts
 
 
 class ImageEncoded(NamedTuple):

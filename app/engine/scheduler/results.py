@@ -36,7 +36,9 @@ def process_result(
         part.sequence.pooling.add(pooled)
     for sequence in step.complete:
         if not sequence.ended:
-            yield sequence, _send_prompt_logprobs(sequence, outputs) or _complete(sequence)
+            last = _send_prompt_logprobs(sequence, outputs) or _complete(sequence)
+            last.routed_experts = _routed_experts(sequence, result)
+            yield sequence, last
     for row, (sequence, token) in enumerate(zip(step.sampled, result.tokens, strict=not drafts)):
         if sequence.ended or token == UNMASKED:
             continue
@@ -54,6 +56,8 @@ def process_result(
         tokens.append(token)
         if row in drafts and (gained := _verify(drafts[row], sequence, output, result)):
             accepted[sequence.request_slot], token = gained, gained[-1]
+        if result.routed:
+            output.routed_experts = _routed_experts(sequence, result)
         if token in sequence.stops or len(tokens) == sequence.limit:
             output.finish = "stop" if token in sequence.stops else "length"
             yield sequence, output
@@ -79,6 +83,14 @@ def _verify(draft: DraftTokens, sequence: Sequence, output: Output, result: Step
     sequence.computed += len(gained)
     sequence.length += len(gained)
     return gained
+
+
+def _routed_experts(sequence: Sequence, result: StepResult) -> bytes | None:
+    """Those that it has not been sent yet. A position goes out once, even if a preemption has it computed again."""
+    if (start := sequence.routed_from) is None:
+        return None
+    sequence.routed_from = end = max(start, len(sequence.tokens) - 1)
+    return result.routed[sequence.id].read(start, end)
 
 
 def _send_prompt_logprobs(sequence: Sequence, outputs: list[Output]) -> Output | None:

@@ -19,6 +19,10 @@ def check_support(settings: EngineSettings, config: ModelConfig) -> None:
             f"--speculate {settings.speculate} needs {settings.speculate + 1} rows of a step for one sequence. "
             "Raise --max-running and --max-step-tokens to that, or more."
         )
+    if settings.enable_return_routed_experts and not (config.experts and config.experts.layers):
+        raise ModelRejected(
+            "--enable-return-routed-experts is for a mixture of experts, and this model is dense. Serve it without."
+        )
     if settings.device == "cuda":
         check_shapes(settings, config)
         check_card(settings)

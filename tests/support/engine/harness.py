@@ -28,6 +28,7 @@ class Result:
     accepted_tokens: int = 0
     finish: str | None = None
     failure: Failure | None = None
+    routed_experts: bytes = b""
     embedding: torch.Tensor | None = None  # or a head's scores
 
     @property
@@ -85,6 +86,7 @@ class Harness:
         images=(),
         n=1,
         tenant="",
+        routed_from=None,
         **sampling,
     ):
         """`pooling` is a Pooling, or "last" or "mean" for such an embedding."""
@@ -103,6 +105,7 @@ class Harness:
             grammar=grammar,
             pooling=pooling,
             images=list(images),
+            routed_from=routed_from,
         )
 
     def submit(self, request):
@@ -121,6 +124,7 @@ class Harness:
             result.tokens += output.tokens
             result.accepted_tokens += len(output.tokens[1:])
             result.scores += output.scores or []
+            result.routed_experts += output.routed_experts or b""
             if output.prompt_scores is not None:
                 for id in result.request.ids:
                     assert self.results[id].prompt_scores is None, "the prompt's scores came twice"

@@ -40,6 +40,7 @@ class BridgedBody(Named, kw_only=True):
         refuse_unsupported(self)
         same = {name: getattr(self, name) for name in BridgedBody.__struct_fields__}
         same["user"] = self.target(settings.served_model_name)["user"]
+        same["return_routed_experts"] = False  # these protocols have no place for them
         request = chat.translate(chat.ChatBody(messages=history.messages(), **same | translated), settings)
         assert isinstance(request.input, Chat)
         request.input.images = history.images  # by their paths in this protocol's body

@@ -10,6 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from loramux.app.api.protocols.openai.chat import ChatBody
 from loramux.app.api.protocols.openai.writer import Envelope, OpenAIWriter, PromptLogprobs
+from loramux.app.api.protocols.shared.arrays import experts_as_npy
 from loramux.app.api.protocols.shared.tokens import listed, token_bytes
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
@@ -64,6 +65,7 @@ class ChatChoice(Struct, kw_only=True, gc=False):
     logprobs: ChatLogprobs | None = None
     finish_reason: Literal["stop", "length", "abort", "tool_calls"] | None = None
     stop_reason: str | int | None = None
+    routed_experts: str | UnsetType = UNSET
     token_ids: list[int] | UnsetType = UNSET
 
 
@@ -145,6 +147,7 @@ class ChatWriter(OpenAIWriter):
             index=choice.index,
             finish_reason="tool_calls" if called else choice.finish,
             stop_reason=self._stop_reason(choice),
+            routed_experts=experts_as_npy(choice),
             token_ids=ids if self._body.return_token_ids else UNSET,
         )
         if self._body.logprobs:

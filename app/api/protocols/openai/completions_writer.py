@@ -7,6 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from loramux.app.api.protocols.openai.completions import CompletionBody
 from loramux.app.api.protocols.openai.writer import Envelope, OpenAIWriter, PromptLogprobs
+from loramux.app.api.protocols.shared.arrays import experts_as_npy
 from loramux.app.api.protocols.shared.tokens import likeliest, listed
 from loramux.app.api.serving.choice import Choice, Finish, Prompt
 from loramux.app.api.serving.generation import Generation
@@ -30,6 +31,7 @@ class CompletionChoice(Struct, kw_only=True, gc=False):
     token_ids: list[int] | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    routed_experts: str | UnsetType = UNSET
 
 
 class Completion(Envelope, kw_only=True):
@@ -86,6 +88,7 @@ class CompletionWriter(OpenAIWriter):
             logprobs=None,
             finish_reason=choice.finish,
             stop_reason=self._stop_reason(choice),
+            routed_experts=experts_as_npy(choice),
         )
         if body.alternatives is not None:
             reply.logprobs = CompletionLogprobs([], [], [], [])

@@ -74,6 +74,9 @@ class Sampled(Named, kw_only=True):
     logprobs_mode: Literal["raw", "processed"] | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_prompt_start: fields.RoutedStart | None = None
+    routed_experts_start_len: fields.RoutedStart | None = None
     cache_salt: Salt | None = None
     extra_key: Salt | None = None
     request_id: Any = None
@@ -106,6 +109,7 @@ class Sampled(Named, kw_only=True):
         if self.logprob_token_ids and top_logprobs is None:
             raise invalid("`logprob_token_ids` needs `logprobs`. Set that too.")
         constraint = self._constraint(settings)
+        unasked = settings.engine.enable_return_routed_experts and not self.stream  # as in vLLM
         return options_of(
             self,
             max_new_tokens=max_tokens,
@@ -116,6 +120,8 @@ class Sampled(Named, kw_only=True):
             top_logprobs=max(top_logprobs or 0, self.prompt_logprobs or 0),
             json_schema=constraint.json_schema,
             regex=constraint.regex,
+            routed_experts=unasked if self.return_routed_experts is None else self.return_routed_experts,
+            routed_experts_prompt_start=self.routed_experts_prompt_start or self.routed_experts_start_len,
             cache_salt=repr((self.cache_salt, self.extra_key)) if self.extra_key else self.cache_salt,
         )
 

@@ -11,6 +11,7 @@ from loramux.app.api.http.writer import ReplyWriter, encode
 from loramux.app.api.protocols.native import AdapterVersion, adapter_version
 from loramux.app.api.protocols.openai.errors import error_body
 from loramux.app.api.protocols.openai.sampling import Sampled, StreamOptions
+from loramux.app.api.protocols.shared.arrays import experts_as_int32
 from loramux.app.api.protocols.shared.tokens import likeliest, stop_text, token_name
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
@@ -38,6 +39,10 @@ class RankedLogprob(Struct, gc=False):
 PromptLogprobs = list[dict[str, RankedLogprob] | None]  # by token id
 
 
+class SGLangExtension(Struct):
+    routed_experts: str | None  # of the first choice
+
+
 class Envelope(Struct, kw_only=True, gc=False):
     id: str
     created: int
@@ -45,6 +50,7 @@ class Envelope(Struct, kw_only=True, gc=False):
     system_fingerprint: str  # ID@VERSION, or the base's name
     adapter: AdapterVersion | None
     usage: TokenUsage | UnsetType | None = UNSET
+    sglext: SGLangExtension | UnsetType = UNSET
 
 
 def usage_of(choices: list[Choice]) -> TokenUsage:
@@ -89,16 +95,21 @@ class OpenAIWriter(ReplyWriter):
         return list(map(encode, chunks))
 
     def ending(self) -> list[bytes]:
-        if self.generation.problem or not self._options.include_usage:
+        if self.generation.problem or not (self._options.include_usage or self._sampled.return_routed_experts):
             return super().ending()
         chunk = self._empty_chunk()
-        chunk.usage = usage_of(self.generation.choices)
+        chunk.usage = usage_of(self.generation.choices) if self._options.include_usage else UNSET
+        chunk.sglext = self._extension()
         return [encode(chunk), *super().ending()]
 
     def whole(self) -> bytes:
         reply = self._reply()
-        reply.usage = usage_of(self.generation.choices)
+        reply.usage, reply.sglext = usage_of(self.generation.choices), self._extension()
         return encode(reply)
+
+    def _extension(self) -> SGLangExtension | UnsetType:
+        asked = self._sampled.return_routed_experts
+        return SGLangExtension(experts_as_int32(self.generation.choices[0])) if asked else UNSET
 
     def _read(self, choice: Choice) -> tuple[int, str]:
         start, text = choice.read()

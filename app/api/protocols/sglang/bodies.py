@@ -115,10 +115,11 @@ class SGLangBody(SGLangInput):
     token_ids_logprob: list[int | fields.NamedIds] | None = None  # for all prompts, or a list for each
     token_ids_logprob_rows: list[fields.NamedIds] | None = None
     return_sampling_mask: bool | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_start_len: fields.RoutedStart | None = None
     sampling_logprobs_mode: Unsupported = "selected"
     return_flat_raw_sampling_mask: Unsupported = False
     return_hidden_states: Unsupported = False
-    return_routed_experts: Unsupported = False
     custom_logit_processor: Unsupported = None
     session_params: Unsupported = None
 
@@ -199,6 +200,8 @@ def translate_options(body: SGLangBody, params: SGLangSamplingParams, settings: 
         seed=params.sampling_seed,
         cache_salt=body.extra_key,
         sampling_mask=body.return_sampling_mask,
+        routed_experts=body.return_routed_experts,
+        routed_experts_prompt_start=body.routed_experts_start_len,
         priority=body.priority,
     )
     if body.return_logprob:

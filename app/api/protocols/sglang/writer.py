@@ -10,7 +10,7 @@ from loramux.app.api.http.shared_json import SharedJson
 from loramux.app.api.http.writer import ReplyWriter, encode
 from loramux.app.api.protocols.sglang.bodies import SGLangBody, sampling_params
 from loramux.app.api.protocols.sglang.errors import error_body
-from loramux.app.api.protocols.shared.arrays import named_logprobs, sampling_mask
+from loramux.app.api.protocols.shared.arrays import experts_as_int32, named_logprobs, sampling_mask
 from loramux.app.api.protocols.shared.tokens import stop_text
 from loramux.app.api.serving.choice import Choice, Finish
 from loramux.app.api.serving.generation import Generation
@@ -46,6 +46,7 @@ class MetaInfo(Struct, omit_defaults=True, gc=False):
     output_token_sampling_mask: Raw | None = None
     output_token_sampling_logprobs: Raw | None = None
     output_token_sampling_mask_length: int | None = None
+    routed_experts: str | None = None
 
 
 class SGLangReply(Struct, kw_only=True):
@@ -87,6 +88,7 @@ class Transcript:
             reasons: dict[Finish, Stopped | Length | Aborted]
             reasons = {"stop": Stopped(choice.matched), "length": Length(len(choice.ids)), "abort": Aborted()}
             meta.finish_reason = reasons[choice.finish]
+            meta.routed_experts = experts_as_int32(choice)
             if self._keeps_stop:
                 self._text += encode(stop_text(choice))[1:-1]
         parts = b'{"text":"', self._text, b'","output_ids":[', self._ids[1:], b'],"meta_info":', encode(meta), suffix

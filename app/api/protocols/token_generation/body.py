@@ -24,6 +24,7 @@ class VLLMSamplingParams(Sampled, kw_only=True):
     prompt_logprob_start: fields.Count | None = None
     prompt_logprob_token_ids: list[fields.NamedIds] | None = None
     return_sampling_mask: bool | None = None
+    routed_experts_format: Literal["npy", "raw"] | None = None
 
     detokenize: Ignored = None  # `output_mode` says whether the reply has text
     output_kind: Ignored = None

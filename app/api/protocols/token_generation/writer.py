@@ -4,10 +4,16 @@ from typing import Literal
 
 import numpy as np
 from msgspec import UNSET, Struct, UnsetType
-from msgspec.structs import replace
 
+from loramux.app.api.protocols.openai.sampling import Sampled
 from loramux.app.api.protocols.openai.writer import Envelope, OpenAIWriter, PromptLogprobs
-from loramux.app.api.protocols.shared.arrays import npy_base64, sampling_mask
+from loramux.app.api.protocols.shared.arrays import (
+    RawExperts,
+    experts_as_npy,
+    experts_as_raw,
+    npy_base64,
+    sampling_mask,
+)
 from loramux.app.api.protocols.shared.tokens import listed, token_bytes
 from loramux.app.api.protocols.token_generation.body import PADDING, TokensBody
 from loramux.app.api.serving.choice import Choice, Finish, Prompt
@@ -47,6 +53,7 @@ class TokensChoice(Struct, kw_only=True, gc=False):
     stop_reason: str | int | None
     logprobs: SampledTokens | None = None
     sampling_mask: list[list[int]] | None = None
+    routed_experts: str | RawExperts | None = None
     weight_versions: list[WeightVersionSpan] | None = None
 
 
@@ -65,10 +72,14 @@ class TokensWriter(OpenAIWriter):
     def __init__(self, generation: Generation, body: TokensBody, base: str) -> None:
         self._body, self._params, self._with_text = body, body.sampling_params, body.output_mode == "text"
         as_ids = not self._with_text or self._params.return_tokens_as_token_ids
-        as_chat = replace(
-            self._params, model=body.model, stream_options=body.stream_options, return_tokens_as_token_ids=as_ids
+        shape = Sampled(
+            model=body.model,
+            stream_options=body.stream_options,
+            return_tokens_as_token_ids=as_ids,
+            prompt_logprobs=self._params.prompt_logprobs,
+            include_stop_str_in_output=self._params.include_stop_str_in_output or self._params.no_stop_trim,
         )
-        super().__init__(generation, as_chat, base, "generate-tokens")
+        super().__init__(generation, shape, base, "generate-tokens")
         self._envelope["request_id"] = f"generate-tokens-{body.request_id or generation.id}"
         self._envelope["output_mode"] = body.output_mode or "tokens"
         self._prompt_sent = False
@@ -114,6 +125,8 @@ class TokensWriter(OpenAIWriter):
         if choice.finish:  # a request keeps its version, so one span covers it
             version = self._envelope["system_fingerprint"]
             reply.weight_versions = [WeightVersionSpan(version, 0, len(choice.ids))] if choice.ids else []
+            form = experts_as_raw if self._params.routed_experts_format == "raw" else experts_as_npy
+            reply.routed_experts = form(choice) or None
         return reply
 
     def _token(self, choice: Choice, token: int, score: Logprob) -> SampledToken:

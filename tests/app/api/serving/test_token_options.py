@@ -142,7 +142,7 @@ def test_an_empty_contradictory_or_oversized_set_is_a_400(server, body, named):
 
 def new_context(**limits):
     settings = Settings(engine=EngineSettings(model_folder=""), model="", served_model_name="", **limits)
-    return RequestContext("", Buffers(settings))
+    return RequestContext("", Buffers(settings), None)
 
 
 def test_a_request_adds_to_the_models_own_rules_and_lifts_none(world):
