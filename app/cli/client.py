@@ -1,6 +1,7 @@
 """What the commands that talk to a running server share."""
 
 import os
+import ssl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,6 +25,10 @@ Url = Annotated[str, typer.Option("--url", envvar="LORAMUX_URL", help="The serve
 AdminKey = Annotated[
     str | None, typer.Option("--admin-key", envvar="LORAMUX_ADMIN_KEY", help="The server's admin key.")
 ]
+EitherKey = Annotated[
+    str | None,
+    typer.Option("--api-key", "--admin-key", envvar=["LORAMUX_API_KEY", "LORAMUX_ADMIN_KEY"], help="Either key."),
+]
 
 
 def authorization(key: str | None) -> dict[bytes, bytes]:
@@ -40,15 +45,34 @@ def connect(url: str, key: str | None) -> Iterator["ServerClient"]:
     try:
         headers = authorization(key)
         address = url if "://" in url else f"http://{url}"
-        with httpx.Client(base_url=address, headers=headers, timeout=httpx.Timeout(None, connect=10)) as http:
+        timeout = httpx.Timeout(None, connect=10)
+        with httpx.Client(base_url=address, headers=headers, timeout=timeout, verify=trusted()) as http:
             yield ServerClient(http)
         return
     except Problem as problem:
         message = problem.detail
     except (httpx.TransportError, httpx.InvalidURL) as error:
-        message = f"No answer from {url}: {error}. Start `loramux serve`, or set --url."
+        message = f"No answer from {url}: {str(error).rstrip('.')}. {remedy(error, url)}"
     typer.echo(f"Error: {plain(message)}", err=True)
     raise typer.Exit(1)
+
+
+def trusted() -> ssl.SSLContext:
+    """The public authorities, or those in SSL_CERT_FILE."""
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise Problem("unreachable", f"SSL_CERT_FILE cannot be read: {error}. Name a file of certificates.") from error
+
+
+def remedy(error: Exception, url: str) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return "Use the host's name in its certificate. To trust a private authority, set SSL_CERT_FILE to its file."
+    if "[SSL" in str(error):
+        return "If the server has no --tls-cert, use http:// in --url."
+    if isinstance(error, httpx.RemoteProtocolError | httpx.ReadError) and not url.startswith("https"):
+        return "See the server's log. If it has --tls-cert, use https:// in --url."
+    return "Start `loramux serve`, or set --url."
 
 
 def check(response: httpx.Response) -> httpx.Response:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from loramux.app.cli.client import DEFAULT_URL, Url, check, connect
+from loramux.app.cli.client import DEFAULT_URL, EitherKey, Url, check, connect
 from loramux.app.cli.terminal import AsJson, print_json
 from loramux.app.common.errors import Problem
 from loramux.base_model.utf8 import decode_utf8
@@ -34,10 +34,7 @@ def generate(
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="End at this text. Repeatable.")] = None,
     url: Url = DEFAULT_URL,
-    api_key: Annotated[
-        str | None,
-        typer.Option("--api-key", "--admin-key", envvar=["LORAMUX_API_KEY", "LORAMUX_ADMIN_KEY"], help="Either key."),
-    ] = None,
+    api_key: EitherKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Generate text on a running server, printing it as it comes."""

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from loramux.app.cli.adapters import adapters_app
+from loramux.app.cli.batch.command import batch
 from loramux.app.cli.bench import bench
 from loramux.app.cli.check import check
 from loramux.app.cli.demo import demo
@@ -25,6 +26,7 @@ app.command(cls=AdvisingCommand, context_settings=from_environment | passed_on)(
 app.add_typer(adapters_app, name="adapters")
 app.add_typer(store_app, name="store")
 app.command()(generate)
+app.command()(batch)
 app.command()(check)
 app.command()(bench)
 

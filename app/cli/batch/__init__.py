@@ -1,0 +1,1 @@
+"""`loramux batch`: a file of requests in, a file of results out."""
