@@ -71,7 +71,8 @@ def run_trainer(model: Path, folder: Path, styles: list[str]) -> None:
 
 
 async def show_answers(url: str, key: str | None) -> None:
-    async with httpx.AsyncClient(base_url=url, headers=authorization(key), timeout=600, trust_env=False) as http:
+    own = httpx.AsyncHTTPTransport(verify=False)  # this process's own port, by an address that no certificate names
+    async with httpx.AsyncClient(base_url=url, headers=authorization(key), timeout=600, transport=own) as http:
         # One that was deleted in an earlier run stays deleted.
         styles = [style for style in STYLES if (await http.get(f"/admin/adapters/{style}")).status_code != 404]
         steps = check(await http.get("/status")).json()["steps"]

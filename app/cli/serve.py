@@ -54,6 +54,13 @@ def serve(
     keys: Annotated[
         str | None, flag(ACCESS, "A TOML file of keys, with roles and limits. SIGHUP reads it again.", metavar="FILE")
     ] = None,
+    tls_cert: Annotated[str | None, flag(ACCESS, "Serve HTTPS, with this chain in PEM.", metavar="FILE")] = None,
+    tls_key: Annotated[
+        str | None, flag(ACCESS, "Its private key.", metavar="FILE", show_default="in --tls-cert")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, flag(ACCESS, "A site whose pages may call the server. Repeatable.", metavar="ORIGIN")
+    ] = None,
     replicas: Annotated[
         int, flag(MODEL, "More than one run on Ray Serve, here or at RAY_ADDRESS.", min=1, max=1024)
     ] = 1,
@@ -157,6 +164,7 @@ def serve(
 
     reloader.hold_signal(bool(keys))  # before the slower imports
 
+    from loramux.app.cli.web_flags import check_tls, read_origins
     from loramux.app.common.hardware import choose_device, choose_dtype
     from loramux.app.common.keys import KeysRejected, has_admin
     from loramux.app.common.messages import EngineSettings
@@ -179,6 +187,8 @@ def serve(
     try:
         flags["keys"] = reloader.read(keys, flags.pop("admin_key"), flags.pop("api_key"))
         get_tracer()  # or it would refuse its settings only after the download
+        flags["cors_origins"] = read_origins(flags.pop("cors_origin") or [], bool(flags["keys"]))
+        check_tls(tls_cert, tls_key)
         listener = take_port(host, port, has_admin(flags["keys"]))
         elsewhere = replicas > 1 and check_fleet(device, store)
         flags["device"] = device if elsewhere else choose_device(device)

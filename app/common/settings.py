@@ -16,6 +16,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     served_model_name: str
     host: str = "127.0.0.1"
     port: int = 8000
+    tls_cert: str | None = None  # a file, as is the key
+    tls_key: str | None = None
+    cors_origins: tuple[str, ...] = ()
     replicas: int = 1
     keys: dict[str, Key] = {}  # by name
     chat_template: str | None = None

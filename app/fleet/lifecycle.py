@@ -30,13 +30,13 @@ def run_fleet(settings: Settings, replicas: Replicas, listener: socket.socket, o
             connect(settings.redis_url)  # only reads the URL
     except Problem as problem:
         return problem.detail
-    return listen(listener) or uvloop.run(serve(settings, replicas, listener, on_ready))
+    return listen(listener, settings) or uvloop.run(serve(settings, replicas, listener, on_ready))
 
 
 async def serve(
     settings: Settings, replicas: Replicas, listener: socket.socket, on_ready: OnReady | None
 ) -> str | None:
-    url, loop = local_url(listener), asyncio.get_running_loop()
+    url, loop = local_url(listener, settings), asyncio.get_running_loop()
     failure: str | None = None
 
     def deploy() -> None:

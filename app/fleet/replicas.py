@@ -48,6 +48,7 @@ class Replicas:
         )
         # Requests drain at the ingress, so a replica that is told to stop ends those that are left.
         each = replace(settings, replicas=1, drain_timeout=0, engine=replace(settings.engine, sharers=sharers))
+        each = replace(each, tls_cert=None, tls_key=None)  # TLS ends at the ingress
         quiet = {"log_level": "WARNING", "enable_access_log": False}
         deployment = serve.deployment(
             Replica,

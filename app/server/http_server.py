@@ -16,6 +16,7 @@ import uvicorn
 from loramux.app.api.serving.buffers import Buffers
 from loramux.app.common.settings import Settings
 from loramux.app.server.connections import Connection, Connections
+from loramux.app.server.cors import allow_origins
 
 log = structlog.get_logger()
 
@@ -40,7 +41,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: Any, served: Served, settings: Settings) -> None:
         self._connections = Connections(settings, served.buffers)
         config = uvicorn.Config(
-            app,
+            allow_origins(app, settings.cors_origins),
             http=partial(Connection, self._connections),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
@@ -50,6 +51,8 @@ class HttpServer(uvicorn.Server):
             server_header=False,
             access_log=False,
             log_config=None,
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
         )
         super().__init__(config)
         self.hurry = False  # open requests get no more time
@@ -97,16 +100,17 @@ class HttpServer(uvicorn.Server):
         self.force_exit = True
 
 
-def listen(listener: socket.socket) -> str | None:
+def listen(listener: socket.socket, settings: Settings) -> str | None:
     """Returns why it cannot. A port that is only bound can still be taken, as by a server started beside this one."""
     try:
         listener.listen(BACKLOG)
     except OSError as error:
-        return f"Cannot listen on {local_url(listener)}: {error}. Choose another --host or --port."
+        return f"Cannot listen on {local_url(listener, settings)}: {error}. Choose another --host or --port."
     return None
 
 
-def local_url(listener: socket.socket) -> str:
+def local_url(listener: socket.socket, settings: Settings) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if settings.tls_cert else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

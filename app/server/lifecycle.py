@@ -89,8 +89,8 @@ async def serve(service: Service, listener: socket.socket, on_ready: OnReady | N
         engine.stop(SHUTTING_DOWN)
         await server.cut_off()
 
-    url = local_url(listener)
-    if refusal := listen(listener):
+    url = local_url(listener, settings)
+    if refusal := listen(listener, settings):
         return refusal
     log.info("A replica listens" if wrap else "Listening", url=url)
     watcher = asyncio.create_task(watch_engine())

@@ -24,7 +24,7 @@ class Access:
     """Finds a request's caller by its key, and checks that its role reaches the route."""
 
     def __init__(self, settings: Settings) -> None:
-        self._gateway_metrics = settings.gateway_metrics
+        self._gateway_metrics, self._origins = settings.gateway_metrics, settings.cors_origins
         self.replace_keys(settings.keys)
 
     def replace_keys(self, keys: dict[str, Key]) -> None:
@@ -39,7 +39,8 @@ class Access:
     def identify(self, connection: ASGIConnection[Any, Any, Any, Any], access: str | None) -> Caller:
         headers = connection.headers
         if not self._has_admin:
-            refuse_foreign(headers.get("host", "localhost"), headers.get("origin"))
+            allowed = (origin := headers.get("origin")) in self._origins or "*" in self._origins
+            refuse_foreign(headers.get("host", "localhost"), None if allowed else origin)
         if access == "open":
             return NOBODY
         if not self._callers:
@@ -75,6 +76,7 @@ def refuse_foreign(host: str, origin: str | None) -> None:
     if port is None:
         raise Problem("foreign_host", f"A server with no admin key refuses the Host {host[:100]!r}. {remedy}")
     if origin is not None and loopback_port(origin) != port:
+        remedy = "Name it with --cors-origin."
         raise Problem("foreign_origin", f"A server with no admin key refuses the Origin {origin[:100]!r}. {remedy}")
 
 

@@ -97,7 +97,7 @@ def wait_until(condition, seconds=60, describe=lambda: "The condition never held
 
 
 @contextmanager
-def serve(model_folder, *flags, env=None, wait=True, command=None, stop_engine=False):
+def serve(model_folder, *flags, env=None, wait=True, command=None, stop_engine=False, verify=True):
     """Yields the Server once it is ready, or with `wait=False` once it listens.
 
     The defaults below are environment variables, so `flags` and `env` override them. "" unsets one.
@@ -129,10 +129,11 @@ def serve(model_folder, *flags, env=None, wait=True, command=None, stop_engine=F
                 server.wait_for_log(r"engine=\d+\s")
                 os.kill(server.engine_pid, signal.SIGSTOP)
             server.url = server.wait_for_log(
-                rf"(?m)^(?=.*\b{'Ready' if wait else 'Listening'}\b).*url\W+(http://[\w.:]+)"
+                rf"(?m)^(?=.*\b{'Ready' if wait else 'Listening'}\b).*url\W+(https?://[\w.:]+)"
             )[1]
             headers = {"Authorization": f"Bearer {key}"} if key else {}
-            with httpx.Client(base_url=server.url, headers=headers, timeout=120, trust_env=False) as server.http:
+            options = {"timeout": 120, "trust_env": False, "verify": verify}
+            with httpx.Client(base_url=server.url, headers=headers, **options) as server.http:
                 yield server
         except BaseException:
             print(server.log())
