@@ -42,7 +42,8 @@ class InputItem(Struct, forbid_unknown_fields=True):
     phase: Ignored = None
     caller: Ignored = None
     parsed_arguments: Ignored = None
-    async_: Ignored = field(name="async", default=None)
+    is_async: Ignored = field(name="async", default=None)
+    async_: Ignored = None  # the same, as pydantic's `model_dump` spells it
 
 
 NEEDS = {

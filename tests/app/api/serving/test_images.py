@@ -144,6 +144,15 @@ def chat(*parts):
     return [{"role": "system", "content": "Be brief, and say what you see."}, {"role": "user", "content": content}]
 
 
+def for_agents(url):
+    """One image, as the Responses API and Anthropic's take it."""
+    source = {"type": "base64", "media_type": "image/jpeg", "data": url.partition(",")[2]}
+    items = [{"role": "user", "content": [{"type": "input_image", "image_url": url, "detail": "auto"}]}]
+    messages = [{"role": "user", "content": [{"type": "image", "source": source}]}]
+    yield "/v1/responses", {"input": items, "max_output_tokens": 9}
+    yield "/v1/messages", {"messages": messages, "max_tokens": 9}
+
+
 def test_over_http(model, folders):
     tokenizer, pil = AutoTokenizer.from_pretrained(model), Qwen2VLImageProcessorPil.from_pretrained(model)
     processor = Qwen3VLProcessor(pil, tokenizer, Qwen3VLVideoProcessor(), tokenizer.chat_template)
@@ -196,6 +205,17 @@ def test_over_http(model, folders):
                 assert found == pytest.approx(first["output_logprobs"], abs=TOLERANCE)
             with pytest.raises(openai.BadRequestError, match="fetches no address"):
                 client.chat.completions.create(model="a", messages=chat([f"{server.url}/health"]))
+
+        greedy = {"model": "a", "temperature": 0, "logit_bias": {IMAGE: -100}, "ignore_eos": True}
+        expected = server.http.post("/v1/chat/completions", json=greedy | {"messages": chat(cat)[1:], "max_tokens": 9})
+        text, tokens = expected.json()["choices"][0]["message"]["content"], expected.json()["usage"]["prompt_tokens"]
+        response, message = (server.http.post(path, json=greedy | body).json() for path, body in for_agents(cat[0]))
+        assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == text
+        read = message["usage"]["input_tokens"] + message["usage"]["cache_read_input_tokens"]
+        assert response["usage"]["input_tokens"] == read == tokens
+        for (path, body), field in zip(for_agents(cat[0][:1000]), ("input", "messages"), strict=True):
+            error = server.http.post(path, json=greedy | body).json()["error"]
+            assert f"`{field}[0].content[0]` is damaged" in error["message"]
 
         blank = [data_url(saved(picture(1, 1).resize((64, 64))))]
         for messages, status, cause in [
