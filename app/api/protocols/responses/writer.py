@@ -122,8 +122,8 @@ class ResponsesWriter(BlockWriter):
             name, namespace = self._namespaced.get(block.name, (block.name, UNSET))
             return reply.CallItem(id, status, block.call_id, text, name, namespace)
         if block.kind == "reasoning":
-            seals = not begun and "reasoning.encrypted_content" in (self._body.include or [])
-            return reply.ReasoningItem(id, status, [reply.ReasoningText(text)], sealed(text) if seals else UNSET)
+            # Even unasked, as some clients send back no `content` and count on a store.
+            return reply.ReasoningItem(id, status, [reply.ReasoningText(text)], UNSET if begun else sealed(text))
         self._score(block)
         return reply.MessageItem(id, status, [reply.OutputText(text, self._logprobs.get(block, []))])
 

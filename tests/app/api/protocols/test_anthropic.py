@@ -269,7 +269,7 @@ def test_each_status_has_anthropics_type(sdk):
 def test_a_fleets_ingress_gives_such_errors_too(deployed, status, type):
     settings = Settings(engine=EngineSettings(model_folder=""), model="", served_model_name="", max_buffered_bytes=8)
     ingress = Ingress(settings, SimpleNamespace(deployed=deployed), None)
-    ingress.buffers.take(OPERATOR, 8)  # as another open request would
+    ingress.buffers.take(OPERATOR, settings.max_body_bytes)  # as another open request would
 
     async def app(scope, receive, send):
         await ingress(scope | {"state": {"peer": SimpleNamespace()}}, receive, send)
@@ -292,5 +292,5 @@ def test_a_failure_in_mid_stream_is_the_last_event_and_raises(server, sdk, world
         body |= {"output_config": {"format": {"type": "json_schema", "schema": UNWRITABLE}}}
         first, *_, last = checked_events(server, body)
         assert (first["type"], last["error"]["code"]) == ("message_start", "no_valid_token")
-        with pytest.raises(anthropic.APIStatusError, match="no_valid_token"):
+        with pytest.raises(anthropic.APIStatusError, match="No token can be chosen"):
             list(sdk.messages.create(**body, stream=True))

@@ -160,7 +160,7 @@ def test_text_format_holds_the_answer_and_leaves_the_reasoning_free(server, clie
 
 
 def test_items_become_the_messages_that_any_template_takes(server, client):
-    (sealed, *_) = respond(server, include=["reasoning.encrypted_content"]).output
+    (sealed, *_) = respond(server).output
     text = [{"type": "input_text", "text": "B"}, {"type": "input_text", "text": "C"}]
     items = [
         {"type": "message", "id": "msg_1", "role": "developer", "content": text},
@@ -185,6 +185,7 @@ def test_items_become_the_messages_that_any_template_takes(server, client):
 
 def test_what_codex_sends_beside_its_prompt_changes_nothing(server):
     extra = {"tool_choice": "auto", "reasoning": {"summary": "auto"}, "store": False, "prompt_cache_key": "k"}
+    extra |= {"include": ["reasoning.encrypted_content"]}
     extra |= {"client_metadata": {"turn_id": "t"}, "truncation": "disabled", "previous_response_id": None}
     assert comparable(respond(server, **extra).to_dict()["output"]) == comparable(respond(server).to_dict()["output"])
     assert respond(server, reasoning={"effort": "none"}).output_text == ANSWER
