@@ -2,7 +2,7 @@
 
 import os
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
@@ -40,8 +40,10 @@ def authorization(key: str | None) -> dict[bytes, bytes]:
 
 
 @contextmanager
-def connect(url: str, key: str | None) -> Iterator["ServerClient"]:
-    """Ends the command with a message and status 1 on any failure."""
+def connect(
+    url: str, key: str | None, status: int = 1, report: Callable[[Problem], None] = lambda _: None
+) -> Iterator["ServerClient"]:
+    """On any failure, it gives that to `report`, and ends the command with a message and the `status`."""
     try:
         headers = authorization(key)
         address = url if "://" in url else f"http://{url}"
@@ -50,11 +52,12 @@ def connect(url: str, key: str | None) -> Iterator["ServerClient"]:
             yield ServerClient(http)
         return
     except Problem as problem:
-        message = problem.detail
+        failure = problem
     except (httpx.TransportError, httpx.InvalidURL) as error:
-        message = f"No answer from {url}: {str(error).rstrip('.')}. {remedy(error, url)}"
-    typer.echo(f"Error: {plain(message)}", err=True)
-    raise typer.Exit(1)
+        failure = Problem("unreachable", f"No answer from {url}: {str(error).rstrip('.')}. {remedy(error, url)}")
+    report(failure)
+    typer.echo(f"Error: {plain(failure.detail)}", err=True)
+    raise typer.Exit(status)
 
 
 def trusted() -> ssl.SSLContext:

@@ -6,7 +6,7 @@ Bits, group sizes and skip lists are only checked here. Each module is read by t
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -30,6 +30,7 @@ class QuantConfig:
     method: str | None = None
     zeros_less_one: bool = False  # as GPTQ's first version stores them
     weight_only: tuple[tuple[str, bool], ...] = ()  # for each target of compressed-tensors, the most specific first
+    activations: Literal["fp8", "int8"] | None = None  # what any module rounds its inputs to, where a device can
 
     def rounds_inputs(self, module: str) -> bool:
         """Whether an 8-bit weight was made to take 8-bit inputs."""
@@ -72,8 +73,10 @@ def _read(folder: Path, config: dict[str, Any] | None) -> QuantConfig:
         _expect("FP8 type", config.get("fmt") or "e4m3", ("e4m3",))
         _check_block(config.get("weight_block_size"))
     elif method == "modelopt":
-        _expect("ModelOpt algorithm", config.get("quantization", config).get("quant_algo"), MODELOPT_ALGORITHMS)
-    return QuantConfig(method)
+        algorithm = config.get("quantization", config).get("quant_algo")
+        _expect("ModelOpt algorithm", algorithm, MODELOPT_ALGORITHMS)
+        return QuantConfig(method, activations="fp8" if algorithm.startswith("FP8") else None)
+    return QuantConfig(method, activations="fp8" if method == "fp8" else None)
 
 
 def _gptq(config: dict[str, Any]) -> QuantConfig:
@@ -93,6 +96,7 @@ def _compressed(config: dict[str, Any]) -> QuantConfig:
     if config.get("transform_config"):
         _refuse("Rotating weights and activations (transform_config)")
     targets: dict[str, bool] = {}
+    rounding = set()  # the kinds of weight that take rounded inputs
     for name, group in (config.get("config_groups") or {}).items():
         if not (weights := group.get("weights")):
             continue
@@ -104,10 +108,16 @@ def _compressed(config: dict[str, Any]) -> QuantConfig:
         _check_group(weights.get("group_size"))
         _check_block(weights.get("block_structure"))
         targets |= dict.fromkeys(group["targets"], not group.get("input_activations"))
+        if group.get("input_activations"):
+            rounding.add(kind)
     for target in targets:
         re.compile(target[3:] if target.startswith("re:") else "")
     ordered = sorted(targets.items(), key=lambda item: (item[0] == "Linear", item[0].startswith("re:"), item[0]))
-    return QuantConfig("compressed-tensors", weight_only=tuple(ordered))
+    return QuantConfig(
+        "compressed-tensors",
+        weight_only=tuple(ordered),
+        activations="fp8" if ("float", 8) in rounding else "int8" if ("int", 8) in rounding else None,
+    )
 
 
 def _check_group(size: int | None) -> None:

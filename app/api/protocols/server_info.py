@@ -1,6 +1,9 @@
 """What trainers ask of a vLLM before they start. It is our settings under vLLM's names, and nothing that is secret."""
 
+import asyncio
+from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -11,6 +14,8 @@ from loramux.app.api.http.errors import errors_as
 from loramux.app.api.protocols.vllm import error_body
 from loramux.app.api.serving.service import Service
 from loramux.app.common.messages import PAGE_SIZE
+from loramux.base_model.loader.hf_config import read_config
+from loramux.base_model.quantization.config import QuantConfig, read_quant_config
 
 VLLM_RELEASE = "0.36.0"  # whose routes ours follow. Trainers compare /version with it to choose among those
 # Trainers call one of these as soon as /health answers, and give up on a 503. So they wait for the model to load.
@@ -30,6 +35,9 @@ class VLLMModelConfig(Struct):
     model: str
     served_model_name: str
     dtype: str  # of the activations
+    quantization: str | None  # --quantize, or the checkpoint's `quant_method`
+    quantized_at_load: bool  # this and the next are our own, for `loramux verify`
+    activation_quantization: str | None
     max_model_len: int
     max_logprobs: int
     logprobs_mode: str
@@ -83,14 +91,23 @@ class WorldSize(Struct):
     world_size: int
 
 
+@cache
+def stored_quantization(folder: Path) -> QuantConfig:
+    return read_quant_config(folder, read_config(folder).quantization)
+
+
 def describe_as_vllm(service: Service) -> VLLMConfig:
     """Each field is named here, so that no key, URL or path among the settings can come along."""
     settings, engine = service.settings, service.settings.engine
+    stored = stored_quantization(Path(engine.model_folder))
     return VLLMConfig(
         VLLMModelConfig(
             model=settings.served_model_name,
             served_model_name=settings.served_model_name,
             dtype=f"torch.{engine.dtype}",
+            quantization=engine.quantize or stored.method,
+            quantized_at_load=bool(engine.quantize),
+            activation_quantization=engine.quantize or stored.activations,
             max_model_len=service.max_context,
             max_logprobs=settings.max_top_logprobs,
             logprobs_mode=f"{settings.logprobs_mode}_logprobs",
@@ -108,7 +125,7 @@ def server_info_router(service: Service) -> Router:
     @get("/server_info")
     async def server_info(config_format: Literal["text", "json"] = "text") -> ServerInfo:
         """One replica's settings, under vLLM's names."""
-        config = describe_as_vllm(service)
+        config = await asyncio.to_thread(describe_as_vllm, service)
         return ServerInfo(config if config_format == "json" else msgspec.json.encode(config).decode())
 
     @get("/version")
