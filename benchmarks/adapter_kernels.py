@@ -8,6 +8,7 @@ import torch
 from benchmarks.rig import LLAMA_8B, MIXES, RANKS, Rig, Timer, tokens_of
 from loramux.kernels.gemm.fp8 import Fp8Gemm
 from loramux.kernels.lora.sgmv import expand, shrink
+from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.lora import tiling_for
 from loramux.lora.backends.flashinfer_backend import FlashInferBackend
 
@@ -57,7 +58,7 @@ def main():
     print("| Mix | Shrinks | Bytes | Expands | Bytes | Base layer | Triton | FlashInfer |\n" + "|---" * 8 + "|")
     for name, mix in MIXES.items():
         tokens, ranks = tokens_of(mix), sum(RANKS[n] for n in {n for _, n in mix})
-        tiling = tiling_for(tokens)
+        tiling = tiling_for(Platform.of(device), tokens)
         shrinks, expands = [f"{t:.1f}" for t in alone(rig, timer, mix, tiling)]
         base, adapted = (timer.microseconds(rig.forward(mix, t, gemms), repeats=3) / LAYERS for t in (None, tiling))
         cells = (

@@ -7,10 +7,10 @@ import torch
 
 from benchmarks.batch_invariant import compile_together, timed
 from benchmarks.rig import DTYPE, Timer
-from loramux.kernels.attention.auto_backend import LAUNCHES
 from loramux.kernels.attention.flashinfer_backend import FlashInferAttention
 from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
-from loramux.kernels.attention.triton_backend import AttentionLaunch, TritonAttention
+from loramux.kernels.attention.triton_backend import TritonAttention
+from loramux.kernels.tuning.attention import LAUNCHES, AttentionLaunch
 
 LAYERS, PAGES, TOKENS = 3, 11_000, 8192
 SHAPES = {  # heads, KV heads, width, the cache's type
@@ -31,7 +31,7 @@ def candidates(width, cached):
     launches = [AttentionLaunch(rows, keys, width, *rest) for rows, keys, *rest in CANDIDATES]
     if width > 128:
         launches = [each._replace(keys=max(each.keys // 2, 32), registers=255) for each in launches]
-    return list(dict.fromkeys([*LAUNCHES[width, cached.itemsize], *launches]))
+    return list(dict.fromkeys([*LAUNCHES["sm_90", width, cached.itemsize], *launches]))
 
 
 def decoding(rows, mean=640):

@@ -12,6 +12,7 @@ from benchmarks.rig import DTYPE, LLAMA_8B, MIXES, RANKS, Rig, Timer, tokens_of
 from loramux.kernels.elementwise import reference
 from loramux.kernels.gemm import batch_invariant
 from loramux.kernels.gemm.split_k import GemmTiles
+from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.lora import tiling_for
 
 LAYERS = 6
@@ -70,7 +71,8 @@ def time_layers(rig, timer, default):
     for name in ("eight", "distinct", "eight+prompt"):
         mix, times = MIXES[name], []
         for invariant, gemm in ((False, default), (True, batch_invariant.gemm)):
-            times.append(timed(timer, rig.forward(mix, tiling_for(tokens_of(mix), invariant), gemm), 1) / LAYERS)
+            tiling = tiling_for(Platform.of(rig.device), tokens_of(mix), invariant)
+            times.append(timed(timer, rig.forward(mix, tiling, gemm), 1) / LAYERS)
         print(f"{name}: without {times[0]:.0f}, with {times[1]:.0f}")
 
 

@@ -3,7 +3,7 @@
 python -m benchmarks.moe [--shape qwen3-30b] [--form fp8] [--tokens 1 64 576] [--tune]
 
 Each time is of the whole MoE layer, router included, replayed as a CUDA graph. `--tune` changes one GEMM's settings
-at a time, for each height of tile, and writes the best to kernels/tuning/moe.json. Other entries are kept.
+at a time, for each height of tile, and writes the best to kernels/tuning/sm_XX/moe.json. Other entries are kept.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def race_mix(tokens, adapters):
 
 def tune(timer, rig, inputs):
     weights = rig.moe.experts.weights
-    best = default = tuning.default_tiling(weights, len(inputs[0]) * rig.shape.top)
+    best = default = tuning.default_tiling(weights, len(inputs[0]) * rig.shape.top, Platform.of(rig.device))
     least = base_time(timer, rig, inputs, best)
     for rows in [rows for rows in (16, 32, 64, 128) if default.rows // 2 <= rows <= default.rows * 2]:
         launches = list(candidates(rows, isinstance(weights.down[0].weight, Packed)))
@@ -78,9 +78,10 @@ def tune(timer, rig, inputs):
     return best
 
 
-def write_entry(entry):
-    kept = [old for old in tuning.tuned() if (old.shape, old.assignments) != (entry.shape, entry.assignments)]
-    save_table("moe", [*kept, entry])
+def write_entry(platform, entry):
+    key = entry.shape, entry.assignments
+    kept = [old for old in tuning.tuned(platform) if (old.shape, old.assignments) != key]
+    save_table(platform.architecture, "moe", [*kept, entry])
 
 
 def measure(timer, rig, tokens, retune):
@@ -89,8 +90,9 @@ def measure(timer, rig, tokens, retune):
 
     def adapted_time(tiling=None):
         if tiling:
-            shape = tuning.shape_of(rig.moe.experts.weights, Platform.of(rig.device).name)
-            write_entry(tuning.TunedTiling(shape, tokens * rig.shape.top, tiling))
+            platform = Platform.of(rig.device)
+            shape = tuning.shape_of(rig.moe.experts.weights, platform.name)
+            write_entry(platform, tuning.TunedTiling(shape, tokens * rig.shape.top, tiling))
         return time_if_it_fits(timer, [rig.adapted(x, mix) for x in inputs])
 
     best = None

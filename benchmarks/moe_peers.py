@@ -21,7 +21,7 @@ SHAPE, TOKENS, BLOCK = SHAPES["qwen3-30b"], (64, 576, 8192), 128
 
 
 def tiling_of(rig, tokens):
-    return choose_tiling(rig.moe.experts.weights, tokens * SHAPE.top, Platform.of(rig.device).name)
+    return choose_tiling(rig.moe.experts.weights, tokens * SHAPE.top, Platform.of(rig.device))
 
 
 def our_routing(rig, partials):

@@ -1,10 +1,11 @@
-"""Write the tuning tables in kernels/tuning, on a GPU: python -m benchmarks.tune [--shape …] [--tokens …].
+"""Write this GPU's tuning tables in kernels/tuning: python -m benchmarks.tune [--shape …] [--tokens …].
 
 Kernels overlap, so a setting is judged by the time of whole layers in a CUDA graph, over several mixes of adapters.
 Settings change one at a time, starting from the tables as they are. The GEMMs of other shapes are kept.
 """
 
 import argparse
+import math
 from functools import partial
 from itertools import product
 from statistics import geometric_mean
@@ -12,10 +13,12 @@ from typing import NamedTuple
 
 import torch
 from msgspec.structs import astuple, replace
+from triton.runtime.errors import OutOfResources
 
 from benchmarks.rig import LLAMA_8B, MIXES, RANKS, Rig, Shape, Timer, spread
 from loramux.app.engine.runner.cuda_graphs import PIECEWISE_SIZES
 from loramux.kernels.gemm.fp8 import Fp8Gemm
+from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.fp8_gemm import Fp8Choice, Fp8Launch, fp8_choices
 from loramux.kernels.tuning.lora import LoraTiling, lora_tilings, tiling_for
 from loramux.kernels.tuning.tables import save_table
@@ -41,7 +44,7 @@ SETTINGS = [
     (128, 4, 2, 168),
     (128, 4, 3, None),
 ]
-GRIDS = [132, 264, 396, 528, 792, 1056]
+BLOCKS_PER_SM = [1, 2, 3, 4, 6, 8]
 LEAST = [0, 128, 256, 512]
 AHEAD = [0, 512, 1024, 2048, 4096]
 LIBRARIES = ["torch", "unscaled", "sgl-kernel"]
@@ -74,6 +77,8 @@ class Tuner:
     def __init__(self, shape):
         device = torch.device("cuda", 0)
         self.timer, self.gemms = Timer(), Fp8Gemm(device)
+        self.platform = Platform.of(device)
+        self.grids = [blocks * self.platform.sm_count for blocks in BLOCKS_PER_SM]
         self.rig = Rig(shape, layers=4, ranks=RANKS, tokens=8192, device=device)
         self.shapes = list(dict.fromkeys((spec.outputs, spec.inputs) for spec in self.rig.linear_specs))
         self.outputs = {shape: self.rig.normal(8192, shape[0]) for shape in self.shapes}
@@ -87,7 +92,14 @@ class Tuner:
             how = gemms.get(weight.shape) or self.gemms.choose(len(x.values), weight.shape)
             return self.gemms.run(how, x, weight, *rest)
 
-        return self.timer.microseconds(self.rig.forward(mix, tiling, multiply), repeats=3) / self.rig.depth
+        layers = self.rig.forward(mix, tiling, multiply)
+        if not self.platform.has_large_shared_memory:
+            try:
+                layers()
+            except OutOfResources:
+                self.rig.backend._shrunk.zero_()  # as the kernels that did not run would have left it
+                return math.inf
+        return self.timer.microseconds(layers, repeats=3) / self.rig.depth
 
     def best(self, label, mixes, choices):
         times = [[self.time(mix, *choice) for mix in mixes] for choice in choices]
@@ -133,9 +145,10 @@ class Tuner:
         found = {shape: [] for shape in self.shapes}
         for tokens in [size for size in PIECEWISE_SIZES if size > DECODE_TOKENS]:
             mixes, chosen = [beside_prompt(tokens, n) for n in (8, 64)], dict.fromkeys(self.shapes, "torch")
+            tiling = tiling_for(self.platform, tokens)
             for shape, entries in found.items():
                 times = {
-                    how: geometric_mean(self.time(mix, tiling_for(tokens), chosen | {shape: how}) for mix in mixes)
+                    how: geometric_mean(self.time(mix, tiling, chosen | {shape: how}) for mix in mixes)
                     for how in LIBRARIES
                 }
                 print(" ", shape, tokens, *(f"{how} {each:.1f}" for how, each in times.items()))
@@ -152,7 +165,7 @@ class Tuner:
         return choice
 
     def lora(self, start, mixes, tiles):
-        shapes = [dict(zip(FIELDS, each, strict=True), grid=grid) for each, grid in product(SETTINGS, GRIDS)]
+        shapes = [dict(zip(FIELDS, each, strict=True), grid=grid) for each, grid in product(SETTINGS, self.grids)]
         found = []
         for tile in tiles:
             print(start.tokens, tile)
@@ -163,7 +176,7 @@ class Tuner:
             found.append(self.vary(mixes, choice, STREAMS))
         choice = self.best("tiles", mixes, found)
         for name in start.launches:
-            choice = self.launches(mixes, choice, [name], [{"grid": n} for n in GRIDS])
+            choice = self.launches(mixes, choice, [name], [{"grid": n} for n in self.grids])
         choice = self.shortest_shares(mixes, choice)
         return self.decode_gemms(mixes, choice, start.tokens) if start.tokens <= DECODE_TOKENS else choice
 
@@ -182,16 +195,16 @@ def main():
     parser.add_argument("--tokens", nargs="+", type=int, default=list(SIZES), choices=SIZES)
     args = parser.parse_args()
     tuner = Tuner(Shape(*args.shape))
-    tilings = {tiling.tokens: tiling for tiling in lora_tilings()}
-    gemms = {astuple(choice)[:3]: choice for choice in fp8_choices()}
+    tilings = {tiling.tokens: tiling for tiling in lora_tilings(tuner.platform)}
+    gemms = {astuple(choice)[:3]: choice for choice in fp8_choices(tuner.platform)}
     if max(args.tokens) > DECODE_TOKENS:
         gemms = {key: choice for key, choice in gemms.items() if key[:2] not in tuner.shapes or key[2] <= DECODE_TOKENS}
         gemms |= {astuple(choice)[:3]: choice for choice in tuner.libraries()}
     for tokens in args.tokens:
         tilings[tokens], found = tuner.tune(tilings[tokens])
         gemms |= {(*shape, tokens): Fp8Choice(*shape, tokens, how) for shape, how in found.items()}
-        save_table("lora", tilings.values())
-        save_table("fp8_gemm", [gemms[key] for key in sorted(gemms)])
+        save_table(tuner.platform.architecture, "lora", tilings.values())
+        save_table(tuner.platform.architecture, "fp8_gemm", [gemms[key] for key in sorted(gemms)])
 
 
 if __name__ == "__main__":

@@ -27,6 +27,11 @@ class Platform(NamedTuple):
         )
 
     @property
+    def architecture(self) -> str:
+        """As NVIDIA's compilers name it, such as sm_90. The tuning tables are keyed by it."""
+        return "sm_{}{}".format(*self.capability)
+
+    @property
     def is_hopper(self) -> bool:
         return self.capability[0] == 9
 
@@ -38,6 +43,11 @@ class Platform(NamedTuple):
     def has_fp8(self) -> bool:
         """Whether it multiplies in FP8. A CPU imitates that."""
         return not self.sm_count or self.capability >= (8, 9)
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Whether its tensor cores keep their sums in a memory of their own, of 512 columns, as a B200's do."""
+        return self.capability[0] in (10, 11)
 
     @property
     def has_large_shared_memory(self) -> bool:

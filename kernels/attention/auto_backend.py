@@ -9,40 +9,20 @@ from torch import Tensor
 
 from loramux.kernels.attention.flashinfer_backend import FlashInferAttention
 from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
-from loramux.kernels.attention.triton_backend import NO_WINDOW, AttentionLaunch, TritonAttention
+from loramux.kernels.attention.triton_backend import NO_WINDOW, TritonAttention
 from loramux.kernels.platform import Platform
+from loramux.kernels.tuning.attention import LAUNCHES
 
 FILLED = 1.5  # thread blocks for each SM, of which a decoding row has one for each KV head
 BALANCE = 120  # operations that our kernel does in the time that reading a byte takes
-
-# By a head's width and the bytes of a cached value: for steps that only decode, and for those with prompts too.
-# `benchmarks/attention.py` times the candidates, on a Hopper. Any other case is left to FlashInfer.
-LAUNCHES = {
-    (64, 2): (
-        AttentionLaunch(rows=16, keys=64, values=64, stages=5, registers=168),
-        AttentionLaunch(rows=64, keys=32, values=64, stages=7),
-    ),
-    (128, 2): (
-        AttentionLaunch(rows=64, keys=32, values=128, stages=7),
-        AttentionLaunch(rows=64, keys=32, values=128, stages=5, registers=168),
-    ),
-    (128, 1): (
-        AttentionLaunch(rows=16, keys=64, values=128, stages=5, registers=168),
-        AttentionLaunch(rows=64, keys=32, values=128, stages=5, registers=168),
-    ),
-    (256, 2): (
-        AttentionLaunch(rows=16, keys=32, values=256, stages=5),
-        AttentionLaunch(rows=64, keys=32, values=256, stages=3),
-    ),
-}
 
 
 def select_attention(
     shape: AttentionShape, page_size: int, pages: Tensor, workspace: Tensor, tokens: int
 ) -> "FlashInferAttention | AutoAttention":
     flashinfer, device = FlashInferAttention(shape, page_size, pages, workspace), pages.device
-    launches = LAUNCHES.get((shape.width, shape.cache_dtype.itemsize))
-    if not Platform.of(device).is_hopper or not launches:
+    launches = LAUNCHES.get((Platform.of(device).architecture, shape.width, shape.cache_dtype.itemsize))
+    if not launches:
         return flashinfer
     blocks = FILLED * Platform.of(device).sm_count
     triton = [TritonAttention(shape, page_size, tokens, device, launch) for launch in launches]

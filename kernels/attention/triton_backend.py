@@ -6,7 +6,6 @@ the heads that share a KV head, for a few consecutive tokens: decoding leaves mo
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,30 +16,12 @@ from torch import Tensor
 from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from loramux.kernels.pdl import await_inputs, pdl_options
 from loramux.kernels.platform import Platform
+from loramux.kernels.tuning.attention import AttentionLaunch, invariant_launch
 
 FIRST_ROW, TOKENS, POSITION, FIRST_PAGE = map(tl.constexpr, range(4))  # the fields of an item of work
 FIELDS = tl.constexpr(4)
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_WINDOW = 1 << 30
-
-
-class AttentionLaunch(NamedTuple):
-    """The kernel's tile sizes. The last bits depend on them, so they follow the model and card, never the step."""
-
-    rows: int
-    keys: int
-    values: int  # columns of a head's result. The thread blocks that share a head each repeat its scores
-    stages: int
-    registers: int = 255  # for each thread: 168 let three thread blocks share an SM
-
-
-def choose_launch(width: int, hopper: bool) -> AttentionLaunch:
-    """Page numbers are read before keys, so five stages keep two tiles on their way."""
-    if width <= 128:
-        return AttentionLaunch(rows=64, keys=64 if width == 64 else 32, values=width, stages=5, registers=168)
-    if hopper:
-        return AttentionLaunch(rows=64, keys=32, values=256, stages=5 if width == 256 else 3)
-    return AttentionLaunch(rows=64 if width == 256 else 32, keys=32, values=128, stages=3)
 
 
 class TritonAttention:
@@ -56,7 +37,7 @@ class TritonAttention:
     ) -> None:
         """For steps of up to so many tokens. A head's width is a power of two."""
         on_gpu = device.type == "cuda"
-        launch = launch or choose_launch(shape.width, Platform.of(device).is_hopper)
+        launch = launch or invariant_launch(Platform.of(device), shape.width)
         self._shape, self._page_size, self._group = shape, page_size, shape.heads // shape.kv_heads
         self._launch = launch._replace(rows=max(launch.rows, triton.next_power_of_2(self._group)))
         self._staged = torch.zeros(tokens, FIELDS.value, dtype=torch.int32, pin_memory=on_gpu)

@@ -12,9 +12,7 @@ from loramux.kernels.gemm.fp8_decode import fp8_decode_gemm
 from loramux.kernels.gemm.rescale import rescale
 from loramux.kernels.operands import Input
 from loramux.kernels.platform import Platform
-from loramux.kernels.tuning.fp8_gemm import Fp8Choice, Fp8Launch, default_launch, fp8_choices
-
-MANY_TOKENS = 128  # above it, sgl-kernel is as fast as torch at multiples of 256 tokens, and much slower between them
+from loramux.kernels.tuning.fp8_gemm import Fp8Chooser, Fp8Launch
 
 
 class Fp8Gemm:
@@ -23,21 +21,10 @@ class Fp8Gemm:
     def __init__(self, device: torch.device) -> None:
         self._semaphores = torch.zeros(1 << 14, dtype=torch.int32, device=device)
         self._one = torch.ones((), device=device)
-        self._choices: dict[tuple[int, ...], list[Fp8Choice]] = {}
-        self._tuned = Platform.of(device).is_hopper
-        if self._tuned:
-            for choice in fp8_choices():
-                self._choices.setdefault((choice.outputs, choice.inputs), []).append(choice)
+        self.choose = Fp8Chooser(Platform.of(device))
 
     def __call__(self, x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         return self.run(self.choose(len(x.values), weight.shape), x, weight, scales, bias, dtype)
-
-    def choose(self, tokens: int, shape: tuple[int, ...]) -> Fp8Launch | str:
-        if not self._tuned:
-            return "sgl-kernel"
-        library = "torch" if tokens > MANY_TOKENS else "sgl-kernel"
-        tuned = next((choice.best for choice in self._choices.get(shape, ()) if tokens <= choice.tokens), None)
-        return tuned or default_launch(shape[0], shape[1], tokens) or library
 
     def run(
         self, how: Fp8Launch | str, x: Input, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loramux.kernels.platform import Platform
+
 Code = Literal["int4", "int8", "fp4", "mxfp4", "fp8"]  # "fp4" is NVFP4
 PLANES = {"int4": 4, "int8": 2, "fp4": 4, "mxfp4": 4, "fp8": 2}
 LONGEST_CHUNK, SHORTEST_PLANE = 128, 16
@@ -44,6 +46,10 @@ class Packed:
     def span(self) -> int:
         """How many inputs share a word of `scales`."""
         return self.group * (4 if self.code in ("fp4", "mxfp4") else 1)
+
+    def most_tokens(self, platform: Platform) -> int:
+        """Of one tile of a GEMM. In tensor memory, each plane's sum takes a column for each token."""
+        return 64 if platform.has_tensor_memory and PLANES[self.code] == 4 else 128
 
     def rows(self, rows: slice) -> "Packed":
         factors = None if self.factors is None else self.factors[rows]

@@ -14,6 +14,7 @@ from torch import Tensor
 from loramux.kernels.gemm.packing import LONGEST_CHUNK, PLANES, Packed
 from loramux.kernels.gemm.split_k import GemmTiles, split_tiles, store_sum
 from loramux.kernels.pdl import THREADS, await_inputs, pdl_options, prefetch
+from loramux.kernels.platform import Platform
 
 MANY_TOKENS = 512
 WIDE = 16384  # outputs that fill a card in larger tiles, which take fewer instructions for each weight
@@ -32,7 +33,7 @@ def choose_tiles(tokens: int, weight: Packed) -> GemmTiles:
         outputs, stages = (64, 4) if nibbles else (128, 6)
         tiles = GemmTiles(tokens=16 if tokens <= 16 else 32, outputs=outputs, warps=4, stages=stages)
         blocks = 24576 // outputs
-    elif tokens <= 64:
+    elif tokens <= 64 or weight.most_tokens(Platform.of(weight.words.device)) == 64:
         tiles = GemmTiles(tokens=64, outputs=128 if wide else 64, warps=4, stages=3 if wide and not nibbles else 4)
         blocks = 192
     else:

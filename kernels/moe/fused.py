@@ -36,7 +36,7 @@ def fused_moe(
     top = routing.top
     partials = partial_logits(router_input, experts.router, experts.router_bias, batch_invariant, lora)
     tiling = tiling or (
-        INVARIANT_TILING if batch_invariant else choose_tiling(weights, len(x) * top, Platform.of(x.device).name)
+        INVARIANT_TILING if batch_invariant else choose_tiling(weights, len(x) * top, Platform.of(x.device))
     )
     counts = x.new_empty(2, dtype=torch.int32)
     routes = route(partials, routing, counts, lora)

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from loramux.kernels.gemm.packing import Packed
 from loramux.kernels.moe.operands import ExpertWeights
+from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.tables import load_table
 
 REACH = 4
@@ -49,8 +50,8 @@ _INVARIANT = GroupedGemmLaunch(outputs=64, row_bytes=256, warps=4, stages=4)
 INVARIANT_TILING = MoETiling(rows=32, gate_up=_INVARIANT, down=_INVARIANT)
 
 
-def tuned() -> list[TunedTiling]:
-    return load_table("moe", TunedTiling)
+def tuned(platform: Platform) -> list[TunedTiling]:
+    return load_table(platform.architecture, "moe", TunedTiling)
 
 
 def shape_of(weights: ExpertWeights, card: str) -> MoEShape:
@@ -58,18 +59,20 @@ def shape_of(weights: ExpertWeights, card: str) -> MoEShape:
     return MoEShape(card, code, weights.experts, weights.down[0].outputs, weights.down[0].weight.shape[1])
 
 
-def choose_tiling(weights: ExpertWeights, assignments: int, card: str) -> MoETiling:
-    shape = shape_of(weights, card)
-    near = {
-        max(e.assignments / assignments, assignments / e.assignments): e.tiling for e in tuned() if e.shape == shape
-    }
-    return near[min(near)] if near and min(near) <= REACH else default_tiling(weights, assignments)
+def choose_tiling(weights: ExpertWeights, assignments: int, platform: Platform) -> MoETiling:
+    shape = shape_of(weights, platform.name)
+    own = [entry for entry in tuned(platform) if entry.shape == shape]
+    near = {max(e.assignments / assignments, assignments / e.assignments): e.tiling for e in own}
+    return near[min(near)] if near and min(near) <= REACH else default_tiling(weights, assignments, platform)
 
 
-def default_tiling(weights: ExpertWeights, assignments: int) -> MoETiling:
+def default_tiling(weights: ExpertWeights, assignments: int, platform: Platform) -> MoETiling:
     """A tile holds about twice the mean expert's assignments, so that most experts' weights are read once."""
     mean = assignments / weights.experts
     rows = 16 if mean <= 8 else 32 if mean <= 16 else 64 if mean <= 64 else 128
+    for stack in (*weights.gate_up, *weights.down):
+        if isinstance(stack.weight, Packed):
+            rows = min(rows, stack.weight.most_tokens(platform))
     if rows <= 32:  # only streams the weights: narrow blocks fill the card, and long reads keep its memory busy
         packed = isinstance(weights.down[0].weight, Packed)  # but dequantizing those is shared better by wide ones
         outputs, row_bytes = (128, 128) if packed and mean >= 1 else (64, 256)

@@ -2,9 +2,11 @@
 
 from msgspec import Struct
 
+from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.tables import load_table
 
 DECODE_TOKENS = 64  # the most for which our own GEMM wins without tuning
+MANY_TOKENS = 128  # above it, sgl-kernel is as fast as torch at multiples of 256 tokens, and much slower between them
 
 
 class Fp8Launch(Struct, frozen=True):
@@ -27,8 +29,25 @@ class Fp8Choice(Struct, frozen=True):
     best: Fp8Launch | str
 
 
-def fp8_choices() -> list[Fp8Choice]:
-    return load_table("fp8_gemm", Fp8Choice)
+def fp8_choices(platform: Platform) -> list[Fp8Choice]:
+    return load_table(platform.architecture, "fp8_gemm", Fp8Choice)
+
+
+class Fp8Chooser:
+    """Names the GEMM for a step and a shape on one card. The rules were measured on a Hopper, and serve no other."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._by_rule = platform.is_hopper
+        self._choices: dict[tuple[int, ...], list[Fp8Choice]] = {}
+        for choice in fp8_choices(platform):
+            self._choices.setdefault((choice.outputs, choice.inputs), []).append(choice)
+
+    def __call__(self, tokens: int, shape: tuple[int, ...]) -> Fp8Launch | str:
+        if tuned := next((choice.best for choice in self._choices.get(shape, ()) if tokens <= choice.tokens), None):
+            return tuned
+        if not self._by_rule:
+            return "sgl-kernel"
+        return default_launch(shape[0], shape[1], tokens) or ("torch" if tokens > MANY_TOKENS else "sgl-kernel")
 
 
 def default_launch(outputs: int, inputs: int, tokens: int) -> Fp8Launch | None:

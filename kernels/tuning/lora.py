@@ -1,13 +1,15 @@
-"""Launch settings of the LoRA kernels by the size of a step, from the table that `benchmarks/tune.py` writes."""
+"""Launch settings of the LoRA kernels by the size of a step: from the table that `benchmarks/tune.py` writes."""
 
 from functools import cache
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.tables import load_table
 
 INVARIANT_ROWS, INVARIANT_SLOTS, INVARIANT_BLOCK = 16, 32, 64
+MEASURED = Platform(capability=(9, 0), sm_count=132)  # whose table serves the cards that have none
 
 
 class LoraLaunch(Struct, frozen=True, omit_defaults=True):
@@ -36,12 +38,25 @@ class LoraTiling(Struct, frozen=True, omit_defaults=True):
     batch_invariant: bool = False  # whether a row's result must be the same beside any others
 
 
-def lora_tilings() -> list[LoraTiling]:
-    return load_table("lora", LoraTiling)
+def lora_tilings(platform: Platform) -> list[LoraTiling]:
+    return load_table(platform.architecture, "lora", LoraTiling) or _scaled_tilings(platform.sm_count)
 
 
 @cache
-def invariant_tilings() -> list[LoraTiling]:
+def _scaled_tilings(sm_count: int) -> list[LoraTiling]:
+    """A Hopper's tiles, which are small enough for any card, with as many thread blocks for each SM as it has there."""
+
+    def scaled(launch: LoraLaunch) -> LoraLaunch:
+        return replace(launch, grid=max(launch.grid * sm_count // MEASURED.sm_count, 1))
+
+    return [
+        replace(tiling, launches={name: scaled(launch) for name, launch in tiling.launches.items()})
+        for tiling in lora_tilings(MEASURED)
+    ]
+
+
+@cache
+def invariant_tilings(platform: Platform) -> list[LoraTiling]:
     """The slots decide where an expand rounds, and a shrink's block where it turns to integers, so all share those."""
 
     def invariant(tiling: LoraTiling) -> LoraTiling:
@@ -50,9 +65,9 @@ def invariant_tilings() -> list[LoraTiling]:
         tile = {"tile_rows": INVARIANT_ROWS, "slots": INVARIANT_SLOTS, "prefill_rows": 0}
         return replace(tiling, **tile, launches=launches | shrinks, batch_invariant=True)
 
-    return [invariant(tiling) for tiling in lora_tilings()]
+    return [invariant(tiling) for tiling in lora_tilings(platform)]
 
 
-def tiling_for(tokens: int, batch_invariant: bool = False) -> LoraTiling:
-    tilings = invariant_tilings() if batch_invariant else lora_tilings()
+def tiling_for(platform: Platform, tokens: int, batch_invariant: bool = False) -> LoraTiling:
+    tilings = invariant_tilings(platform) if batch_invariant else lora_tilings(platform)
     return next((tiling for tiling in tilings if tokens <= tiling.tokens), tilings[-1])

@@ -1,4 +1,7 @@
-"""Reads and writes the tuning tables: JSON files beside this one, which the benchmarks' tuners fill."""
+"""Reads and writes the tuning tables: JSON files in a folder for each architecture, which the benchmarks' tuners fill.
+
+A card whose architecture has no table gets its settings by rule.
+"""
 
 from collections.abc import Iterable
 from functools import cache
@@ -12,10 +15,13 @@ Entry = TypeVar("Entry")
 
 
 @cache
-def load_table(name: str, entry: type[Entry]) -> list[Entry]:
-    return msgspec.json.decode((FOLDER / f"{name}.json").read_bytes(), type=list[entry])  # type: ignore[valid-type]
+def load_table(architecture: str, name: str, entry: type[Entry]) -> list[Entry]:
+    path = FOLDER / architecture / f"{name}.json"
+    return msgspec.json.decode(path.read_bytes(), type=list[entry]) if path.exists() else []  # type: ignore[valid-type]
 
 
-def save_table(name: str, entries: Iterable[object]) -> None:
-    (FOLDER / f"{name}.json").write_bytes(b"[\n" + b",\n".join(map(msgspec.json.encode, entries)) + b"\n]\n")
+def save_table(architecture: str, name: str, entries: Iterable[object]) -> None:
+    path = FOLDER / architecture / f"{name}.json"
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(b"[\n" + b",\n".join(map(msgspec.json.encode, entries)) + b"\n]\n")
     load_table.cache_clear()

@@ -24,6 +24,7 @@ from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.moe.fused import fused_moe
 from loramux.kernels.operands import Activation, HeadLayout, Input, OutputNorm, QkvTarget
 from loramux.kernels.ops import triton_kernels
+from loramux.kernels.platform import Platform
 from loramux.kernels.streams import Side, fork, rejoin
 from loramux.kernels.tuning.lora import LoraTiling, tiling_for
 from loramux.lora.backends.backend import Capacity, Segment
@@ -135,6 +136,7 @@ class TritonBackend:
 
     def __init__(self, arena: Tensor, capacity: Capacity, batch_invariant: bool = False) -> None:
         self._arena = arena
+        self._platform = Platform.of(arena.device)
         self._batch_invariant = batch_invariant
         rank = capacity.rank + table.RANK_STEP
         listed = (capacity.tokens // FEWEST_ROWS + capacity.segments) * -(-rank // FEWEST_SLOTS)
@@ -146,7 +148,7 @@ class TritonBackend:
         self._streams = {n: Streams(torch.cuda.Stream(priority=n), torch.cuda.Stream(priority=n)) for n in priorities}
 
     def prepare(self, segments: list[Segment], tokens: int, tiling: LoraTiling | None = None) -> TritonLoraOps:
-        tiling = tiling or tiling_for(tokens, self._batch_invariant)
+        tiling = tiling or tiling_for(self._platform, tokens, self._batch_invariant)
         rows = -(-tokens // 4) * 4  # Triton specializes on 16-byte alignment
         length = tiles.plan_tiles(segments, rows, tiling, self._staged.numpy())
         header = self._plan[:length].copy_(self._staged[:length], non_blocking=True)

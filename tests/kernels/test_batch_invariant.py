@@ -27,6 +27,7 @@ from loramux.kernels.gemm import batch_invariant, reference
 from loramux.kernels.gemm.dense import in_blocks
 from loramux.kernels.lora import table
 from loramux.kernels.lora.sgmv import expand, shrink
+from loramux.kernels.platform import Platform
 from loramux.kernels.sampling import reference as sampling
 from loramux.kernels.tuning.lora import invariant_tilings
 from loramux.lora.backends.backend import Capacity
@@ -150,8 +151,9 @@ def test_shrink_and_expand_beside_any_neighbours(rank):
     adapters = {each: random_adapter([spec], each, rng, general=False) for each in (1, 7, 16, 33)}
     (arena, residents), own = place(adapters, [spec], DTYPE, DEVICE), normal(spec.inputs)
     backend, sums, deltas = TritonBackend(arena, Capacity(4096, 8, 40), batch_invariant=True), [], []
+    tilings = invariant_tilings(Platform.of(DEVICE))
     for step, (mix, at) in enumerate(mixes(rank, rng, [2, 5, 9, 30, 100, 500] * 3 if ON_GPU else [2, 3])):
-        runs, tiling = segments_of(mix, residents), few(invariant_tilings()[step % len(invariant_tilings())])
+        runs, tiling = segments_of(mix, residents), few(tilings[step % len(tilings)])
         row, x, delta = runs[at].end - 1, normal(runs[-1].end, spec.inputs), normal(runs[-1].end, spec.outputs)
         x[row], plan = own, backend.prepare(runs, len(x), tiling).plan
         plan.shrunk.zero_()

@@ -8,6 +8,7 @@ from loramux.kernels.gemm.fp8_decode import fp8_decode_gemm
 from loramux.kernels.gemm.reference import fp8_gemm
 from loramux.kernels.gemm.rescale import rescale
 from loramux.kernels.operands import Input
+from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.fp8_gemm import Fp8Launch, fp8_choices
 from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near, normal
 
@@ -33,7 +34,7 @@ def test_every_tuned_gemm():
     from loramux.kernels.gemm.fp8 import Fp8Gemm
 
     gemms = Fp8Gemm(DEVICE)
-    for choice in fp8_choices():
+    for choice in fp8_choices(Platform.of(DEVICE)):
         check_gemm(max(choice.tokens - 3, 1), choice.outputs, choice.inputs, gemms)
 
 

@@ -11,6 +11,7 @@ from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.kernels.moe import reference
 from loramux.kernels.moe.operands import Experts, Routing
 from loramux.kernels.operands import Input
+from loramux.kernels.platform import Platform
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
 from tests.support.adapters.reading import read_adapter
@@ -191,9 +192,9 @@ def test_a_whole_layer_with_shared_experts_against_the_torch_backend(tmp_path):
 
 def test_a_table_serves_only_its_own_card_and_shape(monkeypatch):
     weights = make_rig("fp8").moe.experts.weights
-    default = tuning.default_tiling(weights, 8)
-    own = replace(default, rows=64)
-    monkeypatch.setattr(tuning, "tuned", lambda: [tuning.TunedTiling(tuning.shape_of(weights, "card"), 8, own)])
-    assert tuning.choose_tiling(weights, 2, "card") == tuning.choose_tiling(weights, 32, "card") == own
-    assert tuning.choose_tiling(weights, 33, "card") == tuning.choose_tiling(weights, 8, "other") == default
-    assert tuning.choose_tiling(make_rig("int8").moe.experts.weights, 8, "card") == default
+    default = tuning.default_tiling(weights, 8, Platform())
+    own, card = replace(default, rows=64), Platform("card")
+    monkeypatch.setattr(tuning, "tuned", lambda _: [tuning.TunedTiling(tuning.shape_of(weights, "card"), 8, own)])
+    assert tuning.choose_tiling(weights, 2, card) == tuning.choose_tiling(weights, 32, card) == own
+    assert tuning.choose_tiling(weights, 33, card) == tuning.choose_tiling(weights, 8, Platform("other")) == default
+    assert tuning.choose_tiling(make_rig("int8").moe.experts.weights, 8, card) == default

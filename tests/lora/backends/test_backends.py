@@ -14,6 +14,7 @@ from loramux.base_model.ops import LayerOps
 from loramux.base_model.specs.layers import AttentionSpec, MlpSpec, RopeSpec
 from loramux.kernels.operands import HeadLayout, Norm, OutputNorm, QkvTarget
 from loramux.kernels.ops import Kernels
+from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.lora import lora_tilings
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.torch_backend import TorchBackend
@@ -99,7 +100,7 @@ def compare(prepare, mix, general, fp8, gemma=False):
 )
 def test_triton(mix, size, general, gemma):
     def prepare(arena, segments, tokens):
-        return TritonBackend(arena, CAPACITY).prepare(segments, tokens, few(lora_tilings()[size]))
+        return TritonBackend(arena, CAPACITY).prepare(segments, tokens, few(lora_tilings(Platform.of(DEVICE))[size]))
 
     compare(prepare, mix, general, not general, gemma)
 

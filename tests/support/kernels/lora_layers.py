@@ -5,6 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from loramux.base_model.layers.kv_cache import PagedState
+from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.lora import tiling_for
 from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from tests.support.kernels.numerics import DEVICE, normal
@@ -48,7 +49,8 @@ def few_thread_blocks(monkeypatch):
     if DEVICE.type == "cpu":
         from loramux.kernels.moe import fused, lora
 
-        monkeypatch.setattr("loramux.lora.backends.triton_backend.tiling_for", lambda *_: few(tiling_for(1), 2))
+        tiling = few(tiling_for(Platform(), 1), 2)
+        monkeypatch.setattr("loramux.lora.backends.triton_backend.tiling_for", lambda *_: tiling)
         monkeypatch.setattr(fused, "expert_lora", lambda *args: lora.expert_lora(*args[:-1], replace(args[-1], grid=8)))
 
 
