@@ -36,6 +36,9 @@ spec:
         - path: {type: Exact, value: /generate_stream}
         - path: {type: Exact, value: /tokenize}
         - path: {type: Exact, value: /detokenize}
+        - path: {type: Exact, value: /tokenizer_info}
+        - path: {type: Exact, value: /inference/v1/generate}
+        - path: {type: Exact, value: /skyrl/v1/generate}
       backendRefs:
         - {name: loramux, port: 8000}
       timeouts: {request: 0s}

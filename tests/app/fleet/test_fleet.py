@@ -99,7 +99,11 @@ def test_every_protocol_gives_pefts_text_on_the_replica_that_holds_the_adapter(f
         chunks = client.completions.create(model="a", prompt="Hi", max_tokens=4, temperature=0, stream=True)
         assert "".join(chunk.choices[0].text for chunk in chunks) == text
         assert "a" in [model.id for model in client.models.list()]
-    assert list((by_replica(fleet, "loramux_generated_tokens_total") - before).values()) == [16]
+    tokens = {"model": "a", "token_ids": ids[:-4], "sampling_params": {"max_tokens": 4, "temperature": 0}}
+    assert fleet.http.post("/inference/v1/generate", json=tokens).json()["choices"][0]["token_ids"] == ids[-4:]
+    assert fleet.http.get("/inference/v1/generate").status_code == 405  # by which TRL finds it
+    assert fleet.http.get("/tokenizer_info?model=a").json()["eos_token"] == "</s>"
+    assert list((by_replica(fleet, "loramux_generated_tokens_total") - before).values()) == [20]
 
 
 def test_keys_tenants_and_uploads_work_as_on_one_replica(fleet, world):

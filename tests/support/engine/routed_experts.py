@@ -1,5 +1,6 @@
 """The routers' choices in transformers, and a load that reaches them by every way that the engine has."""
 
+import itertools
 import random
 import re
 
@@ -30,6 +31,19 @@ def returned_experts(harness, result):
     return np.sort(np.frombuffer(result.routed_experts, shape.dtype).reshape(-1, shape.layers, shape.top))
 
 
+def preempt_often(harness):
+    """Every few steps its oldest decoding sequence, whatever memory is left."""
+    scheduler, schedule, steps = harness.engine.scheduler, harness.engine.scheduler.schedule, itertools.count(1)
+
+    def preempting(*given):
+        decoding = [each for each in scheduler.batch.running.values() if each.decoding and each.length < each.limit]
+        if decoding and next(steps) % 15 == 0:
+            scheduler.batch.preempt(decoding[0])
+        return schedule(*given)
+
+    scheduler.schedule = preempting
+
+
 def rollouts(harness, **options):
     """The results of prompts that share a prefix, which requests that ask for no experts have computed."""
     rng, names = random.Random(0), [None, *harness.adapters]
@@ -44,7 +58,9 @@ def rollouts(harness, **options):
         for n, start in enumerate([0, 0, 37, 136])  # the last is the length of its prompt
     ]
     requests.append(harness.request(prefix[::-1], names[-1], max_new_tokens=0, routed_from=0))
+    preempt_often(harness)
     harness.run(requests)
+    assert harness.load.preemptions
     return [harness.results[id] for request in requests for id in request.ids]
 
 

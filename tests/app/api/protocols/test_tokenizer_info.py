@@ -29,7 +29,7 @@ def test_it_gives_the_special_tokens_and_the_template_of_the_model_that_is_named
     assert server.http.get("/tokenizer_info").json() == {
         "bos_token": "<s>",
         "eos_token": "</s>",
-        "pad_token": None,
+        "pad_token": "[PAD]",
         "unk_token": None,
         "chat_template": TEMPLATE,
         "model_max_length": 512,

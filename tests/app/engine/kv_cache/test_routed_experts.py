@@ -72,7 +72,6 @@ def test_they_are_the_routers_through_cached_prefixes_chunks_preemption_and_draf
     speculate = 0 if family == "qwen3_5_moe_text" else 3  # which a recurrent state rules out
     harness = start(model, adapters, sequences=1.6, speculate=speculate)
     results = rollouts(harness)
-    assert harness.load.preemptions
     assert not speculate or 0 < sum(result.accepted_tokens for result in results) < harness.load.draft_tokens
     check_experts(harness, results, oracles)
     adapted = results[2]
@@ -99,7 +98,9 @@ def test_a_token_that_runs_again_for_a_late_mask_is_sent_once(written, monkeypat
 def test_with_deterministic_and_more_experts_than_a_byte_counts(written):
     model, adapters, oracles = written("many")
     harness = start(model, adapters, deterministic=True, max_step_tokens=16)
-    results = harness.run(harness.request([5] * 18 + [n], "a", n=2, max_new_tokens=3, routed_from=0) for n in (7, 8))
+    results = harness.run(
+        harness.request([*range(20, 220, 10), n], "a", n=2, max_new_tokens=3, routed_from=0) for n in (7, 8)
+    )
     check_experts(harness, results, oracles)
     assert max(returned_experts(harness, result).max() for result in results) > 255
 
@@ -115,7 +116,7 @@ def group(model_folder):
 def test_they_are_the_same_on_several_ranks(written, group, split):
     model, adapters, oracles = written("glm4_moe")
     harness = start(model, adapters, group, tensor_parallel=2, **{split: True})
-    check_experts(harness, rollouts(harness, max_new_tokens=8), oracles)
+    check_experts(harness, rollouts(harness, max_new_tokens=20), oracles)
 
 
 def test_nothing_is_kept_without_the_flag_and_a_dense_model_refuses_it(written, model_folder):
