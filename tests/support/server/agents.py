@@ -71,6 +71,19 @@ def chat_loop(client, model, function=FUNCTION):
     return turns
 
 
+def turns_for_agents(client, model):
+    """The reasoning, text and calls of a free turn, from /v1/responses and from /v1/messages."""
+    asked, said = {"model": model, "temperature": 0}, [{"role": "user", "content": "Rain?"}]
+    response = client.responses.create(**asked, input=said, tools=[{"type": "function", **FUNCTION}])
+    thoughts = [item.content[0].text for item in response.output if item.type == "reasoning"]
+    calls = [json.loads(item.arguments) for item in response.output if item.type == "function_call"]
+    asked |= {"messages": said, "max_tokens": 50, "tools": [{"name": "weather", "input_schema": SCHEMA}]}
+    blocks = client.post("/messages", body=asked | {"thinking": {"type": "adaptive"}}, cast_to=object)["content"]
+    texts = ["".join(block.get(key, "") for block in blocks) or None for key in ("thinking", "text")]
+    inputs = [block["input"] for block in blocks if "input" in block]
+    return [("".join(thoughts) or None, response.output_text or None, calls), (*texts, inputs)]
+
+
 def named_events(reply):
     """The JSON of a stream's events, each of which must be named for its type."""
     assert reply.headers["content-type"].startswith("text/event-stream"), reply.text

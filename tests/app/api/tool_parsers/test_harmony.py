@@ -20,6 +20,7 @@ from tests.support.adapters.actors import (
     prompt_of,
     results_of,
 )
+from tests.support.server.agents import turns_for_agents
 from tests.support.server.parsing import TOOLS, parse_with
 
 OPEN, NEXT = f"{START}assistant", f"{END}{START}assistant"
@@ -87,6 +88,7 @@ def test_a_free_turn_is_split_and_can_be_sent_back(client, marks):
     (choice,) = ask(client, model="oss", temperature=0)
     assert parts(choice) == ("One city.", None, [("weather", json.dumps(OSLO))], "tool_calls")
     assert choice.stop_reason is None
+    assert turns_for_agents(client, "oss") == [("One city.", None, [OSLO])] * 2
 
     riga = {"id": "riga", "function": {"name": "weather", "arguments": '{"city": "Riga"}'}}
     turn = choice.message.to_dict() | {"content": "Wait."}

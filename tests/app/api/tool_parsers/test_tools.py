@@ -26,6 +26,7 @@ from tests.support.adapters.actors import (
     results_of,
 )
 from tests.support.models.tiny import EOS
+from tests.support.server.agents import turns_for_agents
 
 RECITED = {  # reasoning, content and calls
     "llama": (None, None, [OSLO]),
@@ -59,6 +60,8 @@ def test_a_free_turn_is_split_and_can_be_sent_back(client, model):
     reasoning, content, calls, finish = parts(choice)
     assert (reasoning, content, [json.loads(arguments) for _, arguments in calls]) == RECITED[model]
     assert ({name for name, _ in calls}, finish) == ({"weather"}, "tool_calls")
+
+    assert turns_for_agents(client, model) == [RECITED[model]] * 2
 
     results = results_of(choice.message)
     assert len({result["tool_call_id"] for result in results}) == len(calls)
