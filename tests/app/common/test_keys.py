@@ -91,7 +91,7 @@ def test_a_file_that_cannot_be_read_is_explained(read):
 
 @pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer  "}])
 def test_a_blank_key_opens_nothing(headers):
-    access = Access(SimpleNamespace(keys=read_keys(None, " \n", None), gateway_metrics=False))
+    access = Access(SimpleNamespace(keys=read_keys(None, " \n", None), gateway_metrics=False, cors_origins=()))
     with pytest.raises(Problem, match="needs a key"):
         access.identify(SimpleNamespace(headers=headers), None)
 

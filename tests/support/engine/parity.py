@@ -30,10 +30,10 @@ def distance(oracle, results, fp8_cache, others=None):
 def preempt_youngest(scheduler):
     """Inside the next `schedule`, which then admits none: where steps overlap, its last token is still on the way."""
 
-    def schedule_decodes(output):
+    def schedule_decodes(*arguments):
         del scheduler._schedule_decodes
         scheduler.batch.preempt([*scheduler.batch.running.values()][-1])
-        return scheduler._schedule_decodes(output)
+        return scheduler._schedule_decodes(*arguments)
 
     scheduler._schedule_decodes = schedule_decodes
 
