@@ -9,17 +9,17 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from loramux.app.cli.client import DEFAULT_URL, AdminKey, Url, adapter_path, connect
+from loramux.app.cli.client import DEFAULT_URL, AdminKey, Id, IfMatch, Url, adapter_path, connect
 from loramux.app.cli.importer import import_adapters
+from loramux.app.cli.releases import export, label, spell_labels, spell_target, tag
 from loramux.app.cli.terminal import AsJson, plain, print_json, print_table, progress
 from loramux.app.common.errors import Problem
 from loramux.app.registry.store.ids import check_id
 
 adapters_app = typer.Typer(help="Manage a running server's adapters.", no_args_is_help=True)
 adapters_app.command("import")(import_adapters)
-
-Id = Annotated[str, typer.Argument(metavar="ID", help="The adapter's id, such as acme/support.")]
-IfMatch = Annotated[int | None, typer.Option(metavar="VERSION", help="Only if this is the current version.")]
+for command in tag, label, export:
+    adapters_app.command()(command)
 
 
 def _when(created: str) -> str:
@@ -66,15 +66,20 @@ def add(
 @adapters_app.command("list")
 def list_adapters(
     prefix: Annotated[str, typer.Option(help="Only ids that start with this.")] = "",
+    labels: Annotated[
+        list[str] | None, typer.Option("--label", metavar="NAME[=VALUE]", help="Only ids with this label. Repeatable.")
+    ] = None,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
     as_json: AsJson = False,
 ) -> None:
     """List the adapters."""
     with connect(url, admin_key) as client:
-        records = list(client.adapters(prefix))
+        records = list(client.adapters(prefix, labels or ()))
     if as_json:
         print_json(records)
+    elif labels and not records:
+        typer.echo("No adapter has those labels.")
     elif not records:
         typer.echo(
             f"No id starts with {prefix!r}."
@@ -82,23 +87,30 @@ def list_adapters(
             else "No adapters. Add one with `loramux adapters add ID FOLDER`."
         )
     else:
-        rows = (
-            (r["id"], r["version"], r["rank"], decimal(r["bytes"]), "yes" * r["pinned"], _when(r["created"]))
-            for r in records
-        )
-        print_table(("ID", "VERSION", "RANK", "SIZE", "PINNED", "CREATED"), rows)
+        print_table(("ID", "VERSION", "RANK", "SIZE", "PINNED", "CREATED", "TAGS", "LABELS"), map(_listed, records))
+
+
+def _listed(record: dict[str, Any]) -> tuple[object, ...]:
+    tags = "; ".join(f"{name}: {spell_target(target)}" for name, target in record["tags"].items())
+    facts = record["id"], record["version"], record["rank"], decimal(record["bytes"]), "yes" * record["pinned"]
+    return *facts, _when(record["created"]), tags, "; ".join(spell_labels(record["labels"]))
 
 
 @adapters_app.command()
 def show(id: Id, url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: AsJson = False) -> None:
-    """Show an adapter, its versions, and where they are in memory."""
+    """Show an adapter, its tags, labels and versions, and where those are in memory."""
     with connect(url, admin_key) as client:
         record = client.call("GET", adapter_path(id))
     _announce(record, as_json)
     if as_json:
         return
     typer.echo(f"Modules: {plain(', '.join(record['modules']))}")
-    typer.echo(f"Trained on: {plain(record['trained_on'] or 'not recorded')}\n")
+    typer.echo(f"Trained on: {plain(record['trained_on'] or 'not recorded')}")
+    for name, target in record["tags"].items():
+        typer.echo(f"Tag {name}: version {spell_target(target)}")
+    for each in spell_labels(record["labels"]):
+        typer.echo(f"Label {each}")
+    typer.echo(f"ETag: {record['etag']}\n")
     rows = []
     residency = record.get("residency", [])  # a tenant is not told
     for v in record["versions"]:
@@ -111,7 +123,7 @@ def show(id: Id, url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: As
 def remove(
     id: Id, if_match: IfMatch = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: AsJson = False
 ) -> None:
-    """Delete an adapter and all its versions."""
+    """Delete an adapter, with all its versions, tags and labels."""
     with connect(url, admin_key) as client:
         client.call("DELETE", adapter_path(id), if_match)
     if as_json:
@@ -147,6 +159,6 @@ def rollback(
     with connect(url, admin_key) as client:
         if version is None:
             current = client.call("GET", adapter_path(id))
-            version, if_match = _step_back(current), current["version"] if if_match is None else if_match
+            version, if_match = _step_back(current), str(current["version"]) if if_match is None else if_match
         record = client.call("PUT", adapter_path(id), if_match, json={"version": version})
     _announce(record, as_json)

@@ -1,8 +1,9 @@
 """What the commands that talk to a running server share."""
 
 import os
+import re
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
@@ -21,6 +22,17 @@ from loramux.lora.peft.files import is_whole_model, list_folder
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
+
+def _etag(given: str) -> str:
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", etag := given.strip('"')):
+        raise typer.BadParameter("Give a version, or the ETag that `loramux adapters show` prints, such as 4.1.")
+    return etag
+
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="The adapter's id, such as acme/support.")]
+IfMatch = Annotated[
+    str | None, typer.Option(parser=_etag, metavar="ETAG", help="Only if this version or ETag is the current one.")
+]
 Url = Annotated[str, typer.Option("--url", envvar="LORAMUX_URL", help="The server's address.")]
 AdminKey = Annotated[
     str | None, typer.Option("--admin-key", envvar="LORAMUX_ADMIN_KEY", help="The server's admin key.")
@@ -102,7 +114,7 @@ class ServerClient:
     def __init__(self, http: httpx.Client) -> None:
         self.http = http
 
-    def call(self, method: str, path: str, if_match: int | None = None, **options: Any) -> Any:
+    def call(self, method: str, path: str, if_match: str | None = None, **options: Any) -> Any:
         headers = {} if if_match is None else {"If-Match": f'"{if_match}"'}
         response = check(self.http.request(method, path, headers=headers, **options))
         try:
@@ -110,10 +122,11 @@ class ServerClient:
         except ValueError:
             raise Problem("unknown", f"{response.url} is not a loramux server. Set --url.") from None
 
-    def adapters(self, prefix: str = "") -> Iterator[dict[str, Any]]:
+    def adapters(self, prefix: str = "", labels: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
         cursor = ""
         while cursor is not None:
-            page = self.call("GET", "/admin/adapters", params={"prefix": prefix, "cursor": cursor, "limit": 1000})
+            query = {"prefix": prefix, "label": labels, "cursor": cursor, "limit": 1000}
+            page = self.call("GET", "/admin/adapters", params=query)
             yield from page["adapters"]
             for id in page.get("damaged", ()):
                 typer.echo(f"Warning: {plain(id)} is damaged in the store. `loramux adapters show` says how.", err=True)
@@ -124,7 +137,7 @@ class ServerClient:
         id: str,
         folder: Path,
         pinned: bool | None = None,
-        if_match: int | None = None,
+        if_match: str | None = None,
         bar: Progress | None = None,
     ) -> Any:
         with ExitStack() as stack:

@@ -24,11 +24,11 @@ from loramux.app.fleet.control import WHOLE_FLEET, FleetController
 from loramux.app.fleet.ingress_span import traced
 from loramux.app.fleet.relay import NotTaken, ProxyExchange
 from loramux.app.fleet.replicas import Replicas, no_replica
-from loramux.app.fleet.totals import total_metrics, total_status
+from loramux.app.fleet.totals import total_metrics, total_splits, total_status
 
 log = structlog.get_logger()
 
-TOTALS = {"/status": total_status, "/metrics": total_metrics}
+TOTALS = {"/status": total_status, "/metrics": total_metrics, "/admin/splits": total_splits}
 PROBES = "/ready", "/health_generate"
 PROBE_WAIT = 2.0  # seconds
 TOTALS_WAIT = 10.0

@@ -1,4 +1,4 @@
-"""The whole fleet's /status and /metrics, from those of its replicas."""
+"""The whole fleet's /status, /metrics and /admin/splits, from those of its replicas."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import msgspec
 from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
+from loramux.app.api.metrics.canary import SplitReport
 from loramux.app.api.metrics.routes import render
 from loramux.app.common.log_relay import relay
 
@@ -19,6 +20,13 @@ def total_status(replies: dict[str, bytes]) -> bytes:
     for name, value in each[0].items():
         if name in NOT_SUMMED or type(value) is int:
             total[name] = NOT_SUMMED.get(name, sum)(status[name] for status in each)
+    return msgspec.json.encode(total)
+
+
+def total_splits(replies: dict[str, bytes]) -> bytes:
+    total, *others = (msgspec.json.decode(reply, type=SplitReport) for reply in replies.values())
+    for report in others:
+        total.add(report)
     return msgspec.json.encode(total)
 
 

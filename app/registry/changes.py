@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from loramux.app.common.errors import Problem
+from loramux.app.registry.metadata import NO_EDITS, Edits
 from loramux.app.registry.scope import EVERYTHING, Scope
 from loramux.app.registry.store.records import Entry
 
-IfMatch = Collection[str] | None  # versions, or "*"
+IfMatch = Collection[str] | None  # ETags, versions, or "*"
 Origin = Literal["put", "load", "flag", "fallback"]  # a PUT, another server's load route, --adapter, --adapter-fallback
 
 
@@ -23,13 +24,18 @@ class Change:
     create_only: bool = False
     origin: Origin = "put"
     has_template: bool = False  # as in `Content`, for a rollback: the stored files no longer show it
+    edits: Edits = NO_EDITS
 
     def check(self, head: Entry) -> None:
         if self.create_only and head.kept:
             detail = f"Adapter {self.id!r} exists already, at version {head.version}. Choose another id, or replace it."
             raise Problem("adapter_exists", detail)
-        if self.if_match is None or (head.kept and ("*" in self.if_match or str(head.version) in self.if_match)):
+        # An edit makes no version, so the version alone would let two racing edits through.
+        current = {"*", head.etag} if self.edits else {"*", head.etag, str(head.version)}
+        if self.if_match is None or (head.kept and not current.isdisjoint(self.if_match)):
             return
         state = f"is at version {head.version}" if head.kept else "is not registered"
+        if head.revision:
+            state += f' with the ETag "{head.etag}"'
         detail = f"Adapter {self.id!r} {state}, which If-Match does not name. Read it again, and decide anew."
         raise Problem("version_mismatch", detail)

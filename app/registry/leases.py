@@ -15,12 +15,13 @@ from loramux.app.registry.changes import Change
 from loramux.app.registry.scope import EVERYTHING, Scope
 from loramux.app.registry.sources.fetch import Sources
 from loramux.app.registry.sources.limits import NoAdapter
+from loramux.app.registry.splits import Draws
 from loramux.app.registry.store.ids import parse_reference
 from loramux.app.registry.store.outages import Outages
 from loramux.app.registry.store.records import Entry
 from loramux.app.registry.store.store import Store
 from loramux.app.registry.tasks import Tasks
-from loramux.app.registry.versions import served_version, unknown_adapter
+from loramux.app.registry.versions import served_version, tag_weights, unknown_adapter
 from loramux.app.registry.writer import Outcome
 
 PARALLEL_FALLBACKS = 8
@@ -56,16 +57,19 @@ class Leases:
         self._fallbacks: dict[str, asyncio.Task[Entry]] = {}
         self._fallback_slots = asyncio.Semaphore(PARALLEL_FALLBACKS)
 
-    async def lease(self, refs: list[tuple[str, float]], scope: Scope = EVERYTHING) -> Lease:
-        """Each of `refs` is ID or ID@VERSION, with its weight."""
-        mix = [(await self._resolve(reference, scope), weight) for reference, weight in refs]
+    async def lease(
+        self, refs: list[tuple[str, float]], scope: Scope = EVERYTHING, draws: Draws | None = None
+    ) -> Lease:
+        """Each of `refs` is ID, ID@VERSION or ID@TAG, with its weight. `draws` chooses where a tag is split."""
+        draws = draws or Draws()
+        mix = [(await self._resolve(reference, scope, draws), weight) for reference, weight in refs]
         try:
             return await self._hold(mix)
         except Problem as problem:
             if problem.code not in ("store_damaged", "adapter_refused", "internal_error"):
                 raise
         # The files may have been swept while it waited to load. Then the log now says what became of them.
-        return await self._hold([(await self._resolve(reference, scope), weight) for reference, weight in refs])
+        return await self._hold([(await self._resolve(reference, scope, draws), weight) for reference, weight in refs])
 
     async def _hold(self, mix: Mix) -> Lease:
         contents = [entry.content for entry, _ in mix if entry.content]
@@ -86,7 +90,7 @@ class Leases:
             lambda: self._residents.release(packed),
         )
 
-    async def _resolve(self, reference: str, scope: Scope) -> Entry:
+    async def _resolve(self, reference: str, scope: Scope, draws: Draws) -> Entry:
         id, version = parse_reference(reference)
         head = await self._outages.head(id) if scope.sees(id) else Entry(id=id)
         if not head.version and id == self._settings.served_model_name:
@@ -96,6 +100,8 @@ class Leases:
             if id not in self._fallbacks:
                 self._fallbacks[id] = self.tasks.spawn(self._fall_back(id, self._settings.adapter_fallback, scope))
             head = await asyncio.shield(self._fallbacks[id])
+        if isinstance(version, str):
+            version = draws.choose(id, version, tag_weights(head, version))
         return await served_version(self._store, head, version)
 
     async def _fall_back(self, id: str, prefix: str, scope: Scope) -> Entry:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from loramux.app.common.errors import Problem
+from loramux.app.registry.metadata import is_growth
 from loramux.app.registry.scope import Scope
 from loramux.app.registry.store.records import Entry
 from loramux.app.registry.store.store import Store
@@ -75,9 +76,9 @@ class Charge:
             self.staged += size
 
     async def admit(self, head: Entry, state: Entry) -> None:
-        """Refuses a new version that would leave the key over its quota. One that frees room is always let in."""
+        """Refuses a new version, tag or label that would leave the key over its quota, unless it frees room."""
         self._growth = 0
-        if (account := self._account) and state.version != head.version:
+        if (account := self._account) and (state.version != head.version or is_growth(head, state)):
             await account.record(head)
             growth = await account.cost(state, head.number + 1) - account.of(self._id)
             if growth > 0:
@@ -97,8 +98,8 @@ class Charge:
         if account.total + more() > (limit := self._limit(account)):
             raise Problem(
                 "quota_exceeded",
-                f"This key's adapters take {account.total:,} bytes of the store, and this one would put them over its "
-                f"quota of {limit:,}. Delete some, or ask the operator to raise the key's `max_store_bytes`.",
+                f"This key's adapters take {account.total:,} bytes of the store, and this change would put them over "
+                f"its quota of {limit:,}. Delete some, or ask the operator to raise the key's `max_store_bytes`.",
             )
 
     def _limit(self, account: _Account) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,9 @@ from loramux.app.registry.cache.pins import Pins
 from loramux.app.registry.cache.residency import Residency, ResidencyMap
 from loramux.app.registry.cache.residents import Residents, Tier
 from loramux.app.registry.changes import Change, IfMatch, Origin
+from loramux.app.registry.export import Exports
 from loramux.app.registry.leases import Leases
+from loramux.app.registry.metadata import NO_EDITS, Edits, has_labels
 from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.scope import EVERYTHING, Owners, Scope
 from loramux.app.registry.sources.fetch import Sources
@@ -38,7 +40,7 @@ from loramux.app.registry.store.store import Store
 from loramux.app.registry.store.sweeper import sweep
 from loramux.app.registry.store.version_files import copy_out
 from loramux.app.registry.tasks import Tasks
-from loramux.app.registry.versions import kept_version, served_version, spell_versions
+from loramux.app.registry.versions import kept_version, main_version, served_version, spell_versions, tag_weights
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord, Unloaded, record_of, version_of
 from loramux.app.registry.writer import Outcome, RegistryWriter
 
@@ -51,7 +53,7 @@ PROBE = 0.25  # seconds between looks at a store that is unreachable
 def _reply(outcome: Outcome) -> tuple[AdapterRecord, bool]:
     """The record for a PUT of content, and whether the id is new."""
     before, after = outcome
-    record = record_of(after, bool(after.pinned_at))
+    record = record_of(after)
     record.unchanged = after.version == before.version
     return record, not before.kept
 
@@ -79,6 +81,7 @@ class Registry:
         self._writer = RegistryWriter(self.store, self._packer, self.residents, self._pins)
         self._leases = Leases(settings, self.store, self.outages, self.residents, self._fetch)
         self.lease = self._leases.lease
+        self.export = Exports(self.store).open
 
     async def start(self) -> None:
         settings, grace = self._settings, self._settings.sweep_after
@@ -141,12 +144,14 @@ class Registry:
         scope: Scope = EVERYTHING,
         create_only: bool = False,
         origin: Origin = "put",
+        edits: Edits = NO_EDITS,
     ) -> tuple[AdapterRecord, bool]:
         """Returns the current version's record, and whether the id is new."""
         sources = self._sources
         if scope.roots is not None:
             sources = await asyncio.to_thread(Sources, scope.roots, self._settings.max_adapter_bytes, confined=True)
-        return _reply(await self._fetch(Change(id, pinned, if_match, scope, create_only, origin), source, sources))
+        change = Change(id, pinned, if_match, scope, create_only, origin, edits=edits)
+        return _reply(await self._fetch(change, source, sources))
 
     async def upload(
         self,
@@ -166,10 +171,16 @@ class Registry:
         return _reply(await self._register(change, "upload", fill))
 
     async def roll_back(
-        self, id: str, version: int, pinned: bool | None = None, if_match: IfMatch = None, scope: Scope = EVERYTHING
+        self,
+        id: str,
+        version: int,
+        pinned: bool | None = None,
+        if_match: IfMatch = None,
+        scope: Scope = EVERYTHING,
+        edits: Edits = NO_EDITS,
     ) -> AdapterRecord:
         """Make an earlier version's content current, as the next version. An unloaded id is then served again."""
-        change = Change(id, pinned, if_match, scope)
+        change = Change(id, pinned, if_match, scope, edits=edits)
 
         async def fill(staged: StagedUpload) -> None:
             entry = await kept_version(self.store, await self.store.head(id), version)
@@ -178,9 +189,17 @@ class Registry:
 
         return _reply(await self._register(change, f"version {version}", fill))[0]
 
-    async def set_pinned(self, id: str, pinned: bool, if_match: IfMatch = None) -> AdapterRecord:
-        _, head = await self._finish(self._writer.set_pinned(Change(check_id(id), pinned, if_match)))
-        return record_of(head, bool(head.pinned_at))
+    async def amend(
+        self,
+        id: str,
+        pinned: bool | None = None,
+        if_match: IfMatch = None,
+        scope: Scope = EVERYTHING,
+        edits: Edits = NO_EDITS,
+    ) -> AdapterRecord:
+        """Change the pin, tags and labels, with no new version."""
+        _, head = await self._finish(self._writer.amend(Change(check_id(id), pinned, if_match, scope, edits=edits)))
+        return record_of(head)
 
     async def unload(self, id: str) -> None:
         await self._finish(self._writer.remove(Change(check_id(id)), unload=True))
@@ -191,8 +210,11 @@ class Registry:
     async def describe(self, reference: str) -> AdapterDetail:
         id, version = parse_reference(reference)
         head = await self.store.head(id)
-        entry = await served_version(self.store, head, version)
-        record = record_of(entry, bool(head.pinned_at) and version in (None, head.version), self._tier(entry))
+        number = main_version(tag_weights(head, version)) if isinstance(version, str) else version
+        entry = await served_version(self.store, head, number)
+        record = record_of(head, entry, self._tier(entry))
+        if isinstance(version, int) and version != head.version:
+            record.etag = str(version)
         history = await self.store.history(head)
         versions = [version_of(entry) for entry in history.values() if isinstance(entry, Entry)]
         if lost := [number for number, entry in history.items() if isinstance(entry, Damage)]:
@@ -207,12 +229,17 @@ class Registry:
         return AdapterDetail(**asdict(record), versions=versions, residency=residency)
 
     async def page(
-        self, prefix: str = "", cursor: str = "", limit: int = 100, scope: Scope = EVERYTHING
+        self,
+        prefix: str = "",
+        cursor: str = "",
+        limit: int = 100,
+        scope: Scope = EVERYTHING,
+        labels: Sequence[str] = (),
     ) -> AdapterPage:
         page, last = AdapterPage([], None), None
         async with aclosing(self.store.heads(scope.within(prefix), cursor)) as heads:
             async for head in heads:
-                if isinstance(head, Entry) and not head.kept:
+                if isinstance(head, Entry) and not (head.kept and has_labels(head, labels)):
                     continue
                 if len(page.adapters) + len(page.damaged) + len(page.unloaded) == limit:
                     page.next = last
@@ -221,7 +248,7 @@ class Registry:
                 if isinstance(head, Damage):
                     page.damaged.append(head.id)
                 elif head.content:
-                    page.adapters.append(record_of(head, bool(head.pinned_at), self._tier(head)))
+                    page.adapters.append(record_of(head, tier=self._tier(head)))
                 else:
                     page.unloaded.append(Unloaded(head.id, head.version, list(head.kept)))
         return page

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.store.records import Entry
+from loramux.app.registry.store.records import Entry, Weights, weights_of
 from loramux.app.registry.store.store import Store
 
 
@@ -17,15 +17,34 @@ async def served_version(store: Store, head: Entry, version: int | None) -> Entr
 
 async def kept_version(store: Store, head: Entry, version: int) -> Entry:
     """An unloaded id keeps versions too."""
+    check_kept(head, version)
+    return await store.version(head, version)
+
+
+def check_kept(head: Entry, version: int) -> None:
     if not head.kept:
         raise unknown_adapter(head)
     if version in head.kept:
-        return await store.version(head, version)
+        return
     kept = f"It keeps {spell_versions(head.kept)}."
     if version > head.version:
         raise Problem("version_not_found", f"Adapter {head.id!r} has no version {version}. {kept}")
     detail = f"Version {version} of {head.id!r} was deleted or unloaded, or is older than --keep-versions keeps."
     raise Problem("version_retired", f"{detail} {kept}")
+
+
+def tag_weights(head: Entry, tag: str) -> Weights:
+    """A tag that is not split has one."""
+    if not head.kept:
+        raise unknown_adapter(head)
+    if tag not in head.tags:  # a key that can only generate is not told the others
+        raise Problem("tag_not_found", f"Adapter {head.id!r} has no tag {tag!r}. `loramux adapters tag` sets one.")
+    return weights_of(head.tags[tag])
+
+
+def main_version(weights: Weights) -> int:
+    """The one that describes a split: that of the greatest weight, or the oldest of those."""
+    return max(weights, key=weights.__getitem__)
 
 
 def unknown_adapter(head: Entry) -> Problem:

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from loramux.app.common.heads import Head
 from loramux.app.registry.cache.residency import Residency
 from loramux.app.registry.cache.residents import Tier
-from loramux.app.registry.store.records import Entry
+from loramux.app.registry.store.records import Entry, Tagged
 
 
 class AdapterRecord(Struct, kw_only=True):
@@ -23,6 +23,9 @@ class AdapterRecord(Struct, kw_only=True):
     warnings: list[str]
     source: str
     created: datetime
+    tags: dict[str, Tagged]
+    labels: dict[str, str]
+    etag: str  # for If-Match
     head: Head | None = None  # with which it scores
     tier: Tier | UnsetType | None = UNSET  # the fastest that holds it on this replica; not in a PUT's reply
     unchanged: bool | UnsetType = UNSET  # in the reply to a PUT of content: that was current already
@@ -57,11 +60,13 @@ class AdapterPage(Struct, omit_defaults=True):
     unloaded: list[Unloaded] = []
 
 
-def record_of(entry: Entry, pinned: bool, tier: Tier | UnsetType | None = UNSET) -> AdapterRecord:
+def record_of(head: Entry, entry: Entry | None = None, tier: Tier | UnsetType | None = UNSET) -> AdapterRecord:
+    """Of the version that `entry` holds, or else of the current one."""
+    entry = entry or head
     assert entry.content
-    record = convert(
-        asdict(entry.content) | {"id": entry.id, "version": entry.version, "pinned": pinned}, AdapterRecord
-    )
+    own = {"version": entry.version, "pinned": bool(head.pinned_at) and entry.version == head.version}
+    shared = {"id": head.id, "tags": head.tags, "labels": head.labels, "etag": head.etag}
+    record = convert(asdict(entry.content) | own | shared, AdapterRecord)
     record.tier = tier
     return record
 

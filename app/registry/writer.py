@@ -1,4 +1,4 @@
-"""Changes to an id: new content, pins, unloads and deletes. Each is made ready before the store hears of it."""
+"""Changes to an id: content, tags, labels, pins, unloads and deletes. Each is made ready before the store hears."""
 
 import asyncio
 import random
@@ -14,6 +14,7 @@ from loramux.app.registry.cache.host_tier import HostEntry
 from loramux.app.registry.cache.pins import Pins
 from loramux.app.registry.cache.residents import Residents
 from loramux.app.registry.changes import Change
+from loramux.app.registry.metadata import newly_tagged
 from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.quotas import Quotas
 from loramux.app.registry.sources.limits import is_weights
@@ -21,7 +22,7 @@ from loramux.app.registry.store.records import Content, Damage, Entry, Kept, dig
 from loramux.app.registry.store.retention import retain
 from loramux.app.registry.store.staging import StagedUpload
 from loramux.app.registry.store.store import Store
-from loramux.app.registry.store.version_files import mend
+from loramux.app.registry.store.version_files import checkout, mend
 from loramux.app.registry.versions import unknown_adapter
 
 ATTEMPTS = 12
@@ -51,6 +52,7 @@ class RegistryWriter:
         async def step(head: Entry) -> Entry:
             state = await self._with_content(change, head, content)
             await charge.admit(head, state)
+            await self._check_whole(head, newly_tagged(head, state) - {state.version})
             return state
 
         async with self._store.objects.staging.stage() as staged, self._quotas.charge(change.scope, head) as charge:
@@ -73,24 +75,44 @@ class RegistryWriter:
                     self._residents.release(packed)
                 await syncing
 
-    async def set_pinned(self, change: Change) -> Outcome:
+    async def amend(self, change: Change) -> Outcome:
+        """Change the pin, tags and labels, with no new version."""
+
         async def step(head: Entry) -> Entry:
             if head.content is None:
                 raise unknown_adapter(head)
-            return _with_pin(head, change.pinned)
+            state = change.edits.apply(_with_pin(head, change.pinned))
+            await charge.admit(head, state)
+            await self._check_whole(head, newly_tagged(head, state))
+            return state
 
-        return await self._commit(change, step)
+        async with self._quotas.charge(change.scope, await self._store.head(change.id)) as charge:
+            outcome = await self._commit(change, step)
+            await charge.record(outcome.after)
+            return outcome
 
     async def remove(self, change: Change, unload: bool) -> Outcome:
-        """Stop serving the id. A delete retires all its versions, and an unload those that came by a load route."""
+        """Stop serving the id. A delete takes all that it has, and an unload its untagged versions by a load route."""
 
         async def step(head: Entry) -> Entry:
             if not (head.content if unload else head.kept):
                 raise unknown_adapter(head)
-            versions = [kept for kept in await self._store.kept(head) if not kept.loaded] if unload else []
-            return replace(head, pinned_at=0, folder=None, content=None).keeping(versions)
+            state, tagged = replace(head, pinned_at=0, folder=None, content=None), head.tagged
+            if not unload:
+                return replace(state, tags={}, labels={}, revision=0).keeping([])
+            return state.keeping([k for k in await self._store.kept(head) if not k.loaded or k.version in tagged])
 
         return await self._commit(change, step, despite_damage=not unload and change.if_match is None)
+
+    async def _check_whole(self, head: Entry, versions: set[int]) -> None:
+        """A tag must not send its requests to a version that is damaged."""
+        for version in sorted(versions):
+            try:
+                async with checkout(self._store, await self._store.version(head, version)):
+                    pass
+            except Damage:
+                if version in (await self._store.head(head.id)).kept:  # or else it was swept, and `head` is behind
+                    raise
 
     async def _head(self, id: str, despite_damage: bool) -> Entry:
         try:
@@ -125,11 +147,11 @@ class RegistryWriter:
         loaded = change.origin == "load"
         if content.same_as(head.content):
             if kept[-1].loaded and not loaded:  # now it has come by a PUT too
-                return state.keeping([*kept[:-1], replace(kept[-1], loaded=False)])
-            return state
+                state = state.keeping([*kept[:-1], replace(kept[-1], loaded=False)])
+            return change.edits.apply(state)
         new = Kept(head.version + 1, size_of(content.files), loaded)
-        versions = await retain(self._store.objects, [*kept, new])
-        return replace(state, version=new.version, content=content).keeping(versions)
+        state = change.edits.apply(replace(state, version=new.version, content=content).keeping([*kept, new]))
+        return await retain(self._store.objects, replace(state, revision=0))
 
     async def _was_replaced(self, head: Entry, content: Content) -> bool:
         """Older entries do not say what --adapter registered, so it may have been any content that they hold."""

@@ -48,6 +48,11 @@ def read_templates(files: Mapping[str, bytes], base: Templates | None = None) ->
     return processors if processors and tokenizers in (None, base) else tokenizers
 
 
+def as_files(templates: Templates | None) -> dict[str, bytes]:
+    """Files from which `read_templates` gives exactly these. A .jinja file would lose its carriage returns."""
+    return {PROCESSORS_FILE: msgspec.json.encode(_Holder(templates))}
+
+
 def jinja_files(files: Mapping[str, bytes]) -> dict[str, str]:
     """The file of each template that has one."""
     named = {match[1]: file for file in files if (match := NAMED_FILE.fullmatch(file))}

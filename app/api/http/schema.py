@@ -23,10 +23,22 @@ UPLOAD = {
 
 
 def documented(
-    takes: Types = (), gives: Types = (), streams: bool = False, errors: Types = (), uploads: bool = False
+    takes: Types = (),
+    gives: Types = (),
+    streams: bool = False,
+    errors: Types = (),
+    uploads: bool = False,
+    archives: bool = False,
 ) -> dict[str, Any]:
     """For a route's `opt`: the types of its bodies, of replies that it writes itself, and of `answer_as` errors."""
-    return {"takes": takes, "gives": gives, "streams": streams, "errors": errors, "uploads": uploads}
+    return {
+        "takes": takes,
+        "gives": gives,
+        "streams": streams,
+        "errors": errors,
+        "uploads": uploads,
+        "archives": archives,
+    }
 
 
 class CompletedSchema(JsonRenderPlugin):
@@ -57,6 +69,8 @@ def complete(operation: dict[str, Any], opt: dict[str, Any], known: dict[str, An
     if route["gives"] or route["streams"]:
         events: dict[str, Any] = {"text/event-stream": {}} if route["streams"] else {}
         responses["200"] = {"description": "The reply.", "content": content(route["gives"]) | events}
+    if route["archives"]:
+        responses["200"]["content"]["application/x-tar"] = {}
     if route["uploads"]:
         responses["201"] = responses["200"] | {"description": "The id is new."}
     errors = [get_type_hints(opt.get("shape", details))["return"], *route["errors"]]

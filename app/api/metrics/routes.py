@@ -1,4 +1,4 @@
-"""The routes that tell how a replica is: probes, /status and /metrics."""
+"""The routes that tell how a replica is: probes, /status, /metrics and /admin/splits."""
 
 import asyncio
 from collections.abc import Iterable
@@ -10,7 +10,8 @@ from litestar import Response, Router, get, route
 from msgspec import Struct
 from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
 
-from loramux.app.api.auth.access import METRICS, NOBODY, OPEN
+from loramux.app.api.auth.access import ADMIN, METRICS, NOBODY, OPEN
+from loramux.app.api.metrics.canary import SplitReport
 from loramux.app.api.metrics.gauges import gateway_metrics, replica_metrics
 from loramux.app.api.metrics.usage import UsageMetrics
 from loramux.app.api.serving.context import current_context
@@ -124,10 +125,16 @@ def monitoring_router(service: Service, usage: UsageMetrics) -> Router:
         async with rendering:  # thousands of samples take too long for the event loop
             usage.catch_up(service.open_requests)
             state = [*gateway_metrics(service), *replica_metrics(service), *PROCESS_COLLECTOR.collect()]
+            state += usage.canaries.collect()
             text = await asyncio.to_thread(render, chain(state, usage.registry.collect()))
         return Response(text, media_type=EXPOSITION)
 
-    return Router("/", route_handlers=[health, ready, status, metrics])
+    @get("/admin/splits", opt=ADMIN)
+    async def splits(id: str) -> SplitReport:
+        """For each of an adapter's tags that is split, what each of its versions has served."""
+        return usage.canaries.report(await service.adapters().describe(id), registry.replica)
+
+    return Router("/", route_handlers=[health, ready, status, metrics, splits])
 
 
 def render(families: Iterable[Metric]) -> str:

@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
 from loramux.app.api.auth.callers import Caller
+from loramux.app.api.metrics.canary import CanaryMetrics
+from loramux.app.api.metrics.latency import BETWEEN_TOKENS, FIRST_TOKEN, WHOLE, latencies
 from loramux.app.api.serving.context import RequestContext
 from loramux.app.api.serving.request import GenerationRequest
 
 BASE, MIX, UNKNOWN, OTHER = "(base)", "(mix)", "(unknown)", "(other)"  # no id has a bracket
 IDLE = 600.0  # seconds until an adapter may lose its label to another; several scrapes have seen its last values
-FIRST_TOKEN = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60  # the histograms' buckets, in seconds
-BETWEEN_TOKENS = 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 1
-WHOLE = 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
 Labels = tuple[str, str]
 
 
@@ -36,6 +35,7 @@ class UsageMetrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self.totals: defaultdict[Caller, Totals] = defaultdict(Totals)
+        self.canaries = CanaryMetrics(max_labels, IDLE)
         self._max_labels, self._is_registered = max_labels, is_registered
         self._labelled: OrderedDict[Labels, float] = OrderedDict()  # when each was last used, oldest first
 
@@ -66,7 +66,7 @@ class UsageMetrics:
 
     def end(self, context: RequestContext, route: str) -> None:
         self._replies.labels(route, context.status).inc()
-        caller, generation = context.caller, context.generation
+        caller = context.caller
         if not context.uses_model:
             return
         self._count_tokens(context)
@@ -74,14 +74,10 @@ class UsageMetrics:
         names = {self._name(caller, request) for request in context.requests} or {UNKNOWN}
         labels = self._labels(caller, names.pop() if len(names) == 1 else MIX)
         self._requests.labels(*labels, context.outcome).inc()
-        if not (generation and generation.first_output):
-            return
-        now, (first, between, whole) = time.monotonic(), self._latencies
-        first.labels(*labels).observe(generation.first_output - context.started)
-        if context.outcome == "ok":
-            whole.labels(*labels).observe(now - context.started)
-            if (gaps := max(len(choice.ids) for choice in generation.choices) - 1) > 0:
-                between.labels(*labels).observe(((context.generated or now) - generation.first_output) / gaps)
+        for histogram, seconds in zip(self._latencies, latencies(context), strict=True):
+            if seconds is not None:
+                histogram.labels(*labels).observe(seconds)
+        self.canaries.end(context)
 
     def _count_tokens(self, context: RequestContext) -> None:
         if not context.generation:

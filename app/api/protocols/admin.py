@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import AsyncIterator
-from typing import Annotated
+from typing import Annotated, Literal
 
 from litestar import Response, Router, delete, get, put
 from litestar.exceptions import InternalServerException
 from litestar.params import Parameter
+from litestar.response.streaming import ASGIStreamingResponse
+from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import Meta, Struct
 
 from loramux.app.api.auth.access import ADMIN
@@ -16,28 +18,33 @@ from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.service import Service
 from loramux.app.common.errors import Problem, invalid
 from loramux.app.common.settings import Settings
+from loramux.app.registry.metadata import MAX_LABELS, Edits
 from loramux.app.registry.sources.limits import too_large
 from loramux.app.registry.sources.upload import FRAMING
+from loramux.app.registry.store.records import Tagged
 from loramux.app.registry.views import AdapterDetail, AdapterPage, AdapterRecord
+from loramux.app.tokenizer.templates import as_files
 
 MAX_PAGE = 1000
-_TAG = re.compile(r'\*|"([^"]*)"|([0-9]+)')
+_ETAG = re.compile(r'\*|"([^"]*)"|([0-9.]+)')
 
 
 class PutAdapter(Struct, forbid_unknown_fields=True):
-    """New content from `source`, or an earlier `version` again, or only a change of `pinned`."""
+    """New content from `source`, or an earlier `version` again, or neither. Null removes a tag or a label."""
 
     source: str | None = None
     version: Annotated[int, Meta(ge=1)] | None = None
     pinned: bool | None = None
+    tags: dict[str, Tagged | None] | None = None
+    labels: dict[str, str | None] | None = None
 
 
 def _if_match(request: AnyRequest) -> set[str] | None:
     values = request.headers.getall("if-match", [])
-    tags = [_TAG.fullmatch(tag.strip()) for tag in ",".join(values).split(",")]
-    if values and not all(tags):
-        raise Problem("invalid_if_match", 'If-Match takes versions in quotes, as in "3", or *.')
-    return {tag[1] or tag[0] for tag in tags if tag} if values else None
+    etags = [_ETAG.fullmatch(etag.strip()) for etag in ",".join(values).split(",")]
+    if values and not all(etags):
+        raise Problem("invalid_if_match", 'If-Match takes ETags in quotes, as in "3" or "3.1", or *.')
+    return {etag[1] or etag[0] for etag in etags if etag} if values else None
 
 
 def _create_only(request: AnyRequest) -> bool:
@@ -61,6 +68,21 @@ async def _body(request: AnyRequest, settings: Settings) -> AsyncIterator[bytes]
         raise Problem("invalid_upload", "The connection closed during the upload. Repeat it.") from error
 
 
+def _export(service: Service, reference: str) -> ASGIApp:
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        async with service.adapters().export(reference, as_files(service.tokenizers.base.saved_template)) as archive:
+            entry = archive.entry
+            headers = {
+                "content-length": str(archive.size),
+                "content-disposition": f'attachment; filename="{re.sub("[/:]", "_", entry.id)}@{entry.version}.tar"',
+                "etag": f'"{entry.version}"',
+            }
+            stream = ASGIStreamingResponse(iterator=archive.chunks(), headers=headers, media_type="application/x-tar")
+            await stream(scope, receive, send)
+
+    return respond
+
+
 def admin_router(service: Service) -> Router:
     settings = service.settings
 
@@ -72,37 +94,44 @@ def admin_router(service: Service) -> Router:
                 raise too_large(settings.max_adapter_bytes)
             body, boundary = _body(request, settings), options.get("boundary", "")
             return await adapters.upload(id, body, boundary, if_match, create_only)
-        match await read_json(request, PutAdapter, settings):
+        given = await read_json(request, PutAdapter, settings)
+        edits = Edits(given.tags or {}, given.labels or {})
+        match given:
             case PutAdapter(source=str(source), version=None, pinned=pinned):
-                return await adapters.put(id, source, pinned, if_match, create_only)
+                return await adapters.put(id, source, pinned, if_match, create_only, edits)
             case _ if create_only:
                 raise invalid("If-None-Match is for a new id. Give `source`, or upload files.")
             case PutAdapter(source=None, version=int(version), pinned=pinned):
-                return await adapters.roll_back(id, version, pinned, if_match), False
-            case PutAdapter(source=None, version=None, pinned=bool(pinned)):
-                return await adapters.set_pinned(id, pinned, if_match), False
-        raise invalid("Give either `source` or `version`, or only `pinned`, or upload files.")
+                return await adapters.roll_back(id, version, pinned, if_match, edits), False
+            case PutAdapter(source=None, version=None, pinned=pinned) if given != PutAdapter():
+                return await adapters.amend(id, pinned, if_match, edits), False
+        raise invalid("Give either `source` or `version`, or only `pinned`, `tags` or `labels`, or upload files.")
 
     @put("/{id:path}", request_max_body_size=None, opt=documented(takes=[PutAdapter], uploads=True))
     async def put_adapter(request: AnyRequest, id: str) -> Response[AdapterRecord]:
-        """Register content from {"source"} or from multipart parts named `files`, or roll back to {"version"}."""
+        """Register {"source"} or multipart parts named `files`, roll back to {"version"}, or set tags and labels."""
         record, created = await change(request)
-        return Response(record, status_code=201 if created else 200, headers={"ETag": f'"{record.version}"'})
+        return Response(record, status_code=201 if created else 200, headers={"ETag": f'"{record.etag}"'})
 
     @get("/")
     async def list_adapters(
         prefix: Annotated[str, Parameter(max_length=128)] = "",
         cursor: Annotated[str, Parameter(max_length=128)] = "",
         limit: Annotated[int, Parameter(ge=1, le=MAX_PAGE)] = 100,
+        label: Annotated[list[str] | None, Parameter(max_items=MAX_LABELS)] = None,
     ) -> AdapterPage:
-        """List adapters in order of id. Pass `next` as `cursor` for the following page."""
-        return await service.adapters().page(prefix, cursor, limit)
+        """List adapters in order of id, with each `label` (NAME=VALUE or NAME). Pass `next` as `cursor` for more."""
+        return await service.adapters().page(prefix, cursor, limit, label or ())
 
-    @get("/{id:path}")
-    async def get_adapter(request: AnyRequest, id: str) -> Response[AdapterDetail]:
-        """Show ID or ID@VERSION, with the versions that are kept and the replicas that hold them."""
-        detail = await service.adapters().describe(path_after(request, "/adapters/"))
-        return Response(detail, headers={"ETag": f'"{detail.version}"'})
+    @get("/{id:path}", opt=documented(gives=[AdapterDetail], archives=True))
+    async def get_adapter(request: AnyRequest, id: str, format: Literal["json", "tar"] = "json") -> ASGIApp:
+        """Show ID, ID@VERSION or ID@TAG, with the kept versions and where they are. `tar` gives its files instead."""
+        reference = path_after(request, "/adapters/")
+        if format == "tar":
+            return _export(service, reference)
+        detail = await service.adapters().describe(reference)
+        response = Response(detail, headers={"ETag": f'"{detail.etag}"'}, media_type="application/json")
+        return response.to_asgi_response(None, request)
 
     @delete("/{id:path}")
     async def delete_adapter(request: AnyRequest, id: str) -> None:

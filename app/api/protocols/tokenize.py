@@ -18,12 +18,14 @@ from loramux.app.api.protocols.openai.errors import error_body, openai_codes
 from loramux.app.api.protocols.openai.models import Named
 from loramux.app.api.protocols.shared.conversation import Messages
 from loramux.app.api.protocols.shared.fields import batch, refuse_unsupported
+from loramux.app.api.protocols.shared.target import Target
 from loramux.app.api.protocols.shared.tokens import token_text
 from loramux.app.api.protocols.tgi import errors as tgi
 from loramux.app.api.protocols.tgi.bodies import Parameters, TGIBody
 from loramux.app.api.serving.request import GenerationRequest, Options
 from loramux.app.api.serving.service import Service
 from loramux.app.common.errors import Problem, invalid
+from loramux.app.registry.splits import Draws
 from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
 
 CONTEXTS = 4  # callers count tokens to learn by how much a text is too long, so the limit is this many contexts
@@ -108,11 +110,11 @@ def detokenize(
 
 
 @asynccontextmanager
-async def admitted(service: Service, adapters: list[tuple[str, float]]) -> AsyncIterator[tuple[ModelTokenizer, int]]:
+async def admitted(service: Service, target: Target) -> AsyncIterator[tuple[ModelTokenizer, int]]:
     """The tokenizer, and the most tokens. It counts as a request against the queue and the caller's limits."""
-    with service.admission.admit([GenerationRequest(input=[], adapters=adapters, options=Options())]):
+    with service.admission.admit([GenerationRequest(input=[], **target, options=Options())]):
         with ExitStack() as held:
-            _, tokenizer = await service.hold(adapters, held)
+            _, tokenizer = await service.hold(target["adapters"], held, Draws(target["user"]))
         yield tokenizer, CONTEXTS * service.max_context
 
 
@@ -120,7 +122,7 @@ async def count_tokens(service: Service, request: GenerationRequest) -> int:
     """The length of a chat's prompt."""
     assert isinstance(request.input, Chat)
     with openai_codes():
-        async with admitted(service, request.adapters) as (tokenizer, limit):
+        async with admitted(service, Target(adapters=request.adapters, user=request.user)) as (tokenizer, limit):
             count = len((await service.prompts.encode_chat(request.input, tokenizer, limit)).ids)
             check_size(count, limit)
             return count
@@ -134,7 +136,7 @@ def tokens_router(service: Service) -> Router:
         with tgi.tgi_statuses():
             body = decode_json(content, TGITokenizeBody)
             special, parameters = body.add_special_tokens is not False, body.parameters or Parameters()
-            async with admitted(service, parameters.adapters(base)) as (tokenizer, limit):
+            async with admitted(service, Target(adapters=parameters.adapters(base), user=None)) as (tokenizer, limit):
                 return await tokenizer.run(partial(place, body.inputs, special, tokenizer, limit))
 
     shapes = documented([TokenizeBody, TGITokenizeBody], errors=[tgi.TGIError])
@@ -155,7 +157,7 @@ def tokens_router(service: Service) -> Router:
         input: Any = body.chat(body.messages, settings) if body.messages else batch(prompt, "prompt", settings)
         rows: Any
         with openai_codes():
-            async with admitted(service, body.adapters(base)) as (tokenizer, limit):
+            async with admitted(service, body.target(base)) as (tokenizer, limit):
                 if isinstance(input, Chat):
                     rows = [(await service.prompts.encode_chat(input, tokenizer, limit)).ids]
                     check_size(len(rows[0]), limit)
@@ -172,7 +174,7 @@ def tokens_router(service: Service) -> Router:
         body = await read_json(request, DetokenizeBody, settings)
         rows: Any = batch(cast("Any", body.tokens), "tokens", settings) if body.tokens else [[]]
         with openai_codes():
-            async with admitted(service, body.adapters(base)) as (tokenizer, limit):
+            async with admitted(service, body.target(base)) as (tokenizer, limit):
                 prompts, texts = await asyncio.to_thread(detokenize, rows, body.skip_special_tokens, tokenizer, limit)
         listed = body.tokens and isinstance(body.tokens[0], list)
         return Detokenized(prompts, texts) if listed else Detokenized(prompts[0], texts[0])

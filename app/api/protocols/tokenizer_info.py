@@ -17,8 +17,8 @@ def tokenizer_info_router(service: Service) -> Router:
     async def tokenizer_info(model: str | None = None) -> dict[str, str | int | None]:
         """The special tokens and the default chat template of the base model, or of the adapter that `model` names."""
         with openai_codes():
-            adapters = Named(model=model).target(service.settings.served_model_name)["adapters"]
-            async with admitted(service, adapters) as (tokenizer, _):
+            target = Named(model=model).target(service.settings.served_model_name)
+            async with admitted(service, target) as (tokenizer, _):
                 return {
                     **dict.fromkeys(USUAL_TOKENS),
                     **tokenizer.settings.special_tokens,

@@ -14,6 +14,7 @@ from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import GenerationRequest
 from loramux.app.api.serving.timeline import Timeline
 from loramux.app.common.errors import Problem
+from loramux.app.registry.splits import Draws
 
 Tokens = tuple[int, int, int, int]  # of the prompt, of those the cached, generated, and of those the accepted
 REVOKED = "The key was revoked while this request was open. Send it again with another."
@@ -36,6 +37,7 @@ class RequestContext:
     containers: int = 0  # JSON's arrays and objects, in the body and in its strings that hold JSON
     requests: list[GenerationRequest] = field(default_factory=list)
     token_rules: dict[object, Any] = field(default_factory=dict)  # those that its prompts share
+    draws: Draws | None = None  # the versions that split tags gave it, even if it then failed
     generation: Generation | None = None
     generated: float = 0.0  # when the engine ended it; a slow client reads on
     counted: dict[Choice, Tokens] = field(default_factory=dict)  # those that the metrics hold already

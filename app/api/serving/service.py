@@ -27,6 +27,7 @@ from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient, as_problem
 from loramux.app.registry.leases import Lease
 from loramux.app.registry.registry import Registry
+from loramux.app.registry.splits import Draws
 from loramux.app.tokenizer.group import TokenizerGroup
 from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 from loramux.app.tokenizer.sandbox import Sandbox
@@ -119,6 +120,7 @@ class Service:
             await self.controller.hold(tracked)
             if context.priority > NORMAL:
                 await self._low_priority.reserve(requests, held)
+            context.draws = Draws(requests[0].user)
             versions: dict[tuple[tuple[str, float], ...], tuple[Lease | None, ModelTokenizer]] = {}
             prompts: list[Prompt] = []
             grammars: dict[Grammar | None, Grammar | None] = {}  # one copy of each
@@ -126,7 +128,7 @@ class Service:
                 if prompts:
                     await asyncio.sleep(0)  # streams go on between a batch's prompts
                 if (named := tuple(request.adapters)) not in versions:  # once, or a batch could straddle an update
-                    hold = partial(self.hold, request.adapters, held)
+                    hold = partial(self.hold, request.adapters, held, context.draws)
                     versions[named] = await self.controller.outlast_pauses(tracked, hold)
                 prompt = await self.prompts.prepare(request, *versions[named], len(requests), held)
                 grammar = grammars.setdefault(prompt.grammar, prompt.grammar)
@@ -144,13 +146,15 @@ class Service:
             tracked.start(context.generation)
             return context.generation
 
-    async def hold(self, adapters: list[tuple[str, float]], held: ExitStack) -> tuple[Lease | None, ModelTokenizer]:
+    async def hold(
+        self, adapters: list[tuple[str, float]], held: ExitStack, draws: Draws
+    ) -> tuple[Lease | None, ModelTokenizer]:
         """The adapters' current versions, until `held` closes, and the tokenizer that goes with them."""
         if not adapters:
             return None, self.tokenizers.base
         context = current_context.get()
         with context.timeline.loading(adapters) if context.timeline else nullcontext():
-            lease = await self.adapters().lease(adapters)
+            lease = await self.adapters().lease(adapters, draws)
             held.callback(lease.release)
             key, files = (lease.text.key, lease.text.files) if lease.text else ("", {})
             sandbox = self._sandboxes[context.caller]

@@ -4,11 +4,12 @@ import { latestOnly, list } from "./api.js";
 import { compare } from "./compare.js";
 import { showDetail, shownId } from "./detail.js";
 import { $, afterTyping, cell, el, redraw, residency, setText, tag } from "./dom.js";
-import { ago, bytes } from "./format.js";
+import { ago, bytes, isSplit } from "./format.js";
 
 const PAGE = 10;
 
 const filter = $("#filter");
+const labelFilter = $("#label-filter");
 const note = $("#adapters-note");
 const problem = $("#adapters-problem");
 const nextSignal = latestOnly();
@@ -21,12 +22,13 @@ const link = (id) => el("button", { className: "link", "data-focus": id, onclick
 const unservedRow = (id, state) =>
   el("tr", { "aria-current": id === shownId() }, el("td", { className: "id", colSpan: 7 }, link(id), state));
 
-function row({ id, version, rank, bytes: size, tier, created, pinned, warnings }) {
+function row({ id, version, rank, bytes: size, tier, created, pinned, warnings, tags }) {
+  const split = Object.values(tags).some(isSplit);
   const add = { "aria-label": `Compare ${id}`, "data-focus": `compare ${id}`, onclick: () => compare(id) };
   return el(
     "tr",
     { "aria-current": id === shownId() },
-    cell("id", link(id), pinned && tag("pinned"), warnings.length > 0 && tag("warning")),
+    cell("id", link(id), pinned && tag("pinned"), warnings.length > 0 && tag("warning"), split && tag("split", "good")),
     cell("number", version),
     cell("number wide", rank),
     cell("number wide", bytes(size)),
@@ -57,15 +59,16 @@ function draw(rows, emptyNote) {
 
 export async function refreshAdapters() {
   const signal = nextSignal();
-  const prefix = filter.value.trim();
+  const [prefix, label] = [filter.value.trim(), labelFilter.value];
   try {
-    const page = await list({ prefix, cursor: cursors.at(-1), limit: PAGE }, signal);
+    const page = await list({ prefix, ...(label && { label }), cursor: cursors.at(-1), limit: PAGE }, signal);
     const rows = rowsOf(page);
     const empty = !rows.length;
     if (empty && cursors.length > 1) return turnTo(cursors.slice(0, -1)); // its last row was deleted
     next = page.next;
     const none = "No adapters yet. Upload a folder that PEFT saved, or run: loramux adapters add ID FOLDER";
-    draw(rows, !empty ? "" : prefix ? `No id starts with “${prefix}”.` : none);
+    const unmatched = label ? `None of these ids has the label “${label}”.` : prefix && `No id starts with “${prefix}”.`;
+    draw(rows, empty ? unmatched || none : "");
     setText(problem, "");
   } catch (error) {
     if (signal.aborted) return;
@@ -85,7 +88,7 @@ export function allowListing(allowed) {
   if (!allowed) draw([], "This key can only generate. To compare an adapter, type its id above.");
 }
 
-afterTyping(filter, () => turnTo([""]));
+for (const field of [filter, labelFilter]) afterTyping(field, () => turnTo([""]));
 $("#next").onclick = () => next && turnTo([...cursors, next]);
 $("#previous").onclick = () => cursors.length > 1 && turnTo(cursors.slice(0, -1));
 document.addEventListener("adapters-changed", refreshAdapters);

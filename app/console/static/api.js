@@ -4,6 +4,7 @@ import { inPageWords } from "./wording.js";
 
 const KEY = "loramux-key";
 const DATA = "data: ";
+const SAVING = 60000; // ms that the browser has to start saving a download
 
 export const keptKey = () => sessionStorage.getItem(KEY);
 
@@ -46,8 +47,8 @@ async function send(method, path, { body, version, signal, key = keptKey() } = {
 }
 
 /**
- * Options: a JSON `body`, the `version` that must be current (0 for an id that must be free), a `signal`, and a `key`
- * other than the kept one.
+ * Options: a JSON `body`, the `version` or ETag that must be current (0 for an id that must be free), a `signal`, and a
+ * `key` other than the kept one.
  */
 export async function call(method, path, options) {
   const response = await send(method, path, options);
@@ -68,6 +69,17 @@ export async function lookUp(id, signal) {
   }
   const { unloaded } = await list({ prefix: id, limit: 1 }, signal);
   return unloaded?.[0].id === id ? { ...unloaded[0], unloaded: true } : null;
+}
+
+/** Save a version's files. A link could not send the key. */
+export async function download(id, version) {
+  const response = await send("GET", `${adapterPath(id)}@${version}?format=tar`);
+  const archive = await response.blob().catch(() => {
+    throw new Problem(0, "The export was cut short. Repeat it, and see the server's log if it fails again.");
+  });
+  const href = URL.createObjectURL(archive);
+  Object.assign(document.createElement("a"), { href, download: `${id.replace(/[/:]/g, "_")}@${version}.tar` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), SAVING);
 }
 
 /** Of the two ways to make a request, only XMLHttpRequest reports an upload's progress. */

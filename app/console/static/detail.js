@@ -1,10 +1,11 @@
 // One adapter: its record, its versions and where they are, and the changes that can be made to it.
 
-import { adapterPath, call, latestOnly, lookUp } from "./api.js";
+import { adapterPath, call, download, latestOnly, lookUp } from "./api.js";
 import { compare } from "./compare.js";
 import { confirmed } from "./confirm.js";
 import { $, cell, el, redraw, residency, setText, tag } from "./dom.js";
-import { ago, bytes, plural } from "./format.js";
+import { ago, bytes, isSplit, plural } from "./format.js";
+import { drawReleases, readSplits } from "./releases.js";
 import { askForUpload } from "./upload.js";
 
 const panel = $("#detail");
@@ -27,6 +28,7 @@ export function showDetail(chosen, outcome = "") {
   problem.textContent = "";
   notice.textContent = outcome;
   body.replaceChildren(el("p", { className: "empty" }, "Loading…"));
+  drawReleases(null);
   $(id ? "#detail-title" : "#filter").focus();
   announce();
 }
@@ -45,16 +47,19 @@ function versionRow(record, { version, created, source, digest }) {
     return replicas.length ? [el("div", { title: replicas.join("\n") }, residency(tier), times)] : [];
   });
   const current = version === record.version;
+  const names = Object.entries(record.tags).filter(([, to]) => (isSplit(to) ? version in to : version === to));
+  const marks = [current && tag("current"), ...names.map(([name]) => tag(name, "good"))];
   return el(
     "tr",
     {},
-    cell("", el("span", { title: `From ${source}\n${digest}` }, `v${version}`), current && tag("current")),
+    cell("", el("span", { title: `From ${source}\n${digest}` }, `v${version}`), ...marks),
     cell("shared", ...(tiers.length ? tiers : [residency(null)])),
     cell("wide muted", el("time", { title: created }, ago(created))),
     cell(
       "actions",
       digest !== record.digest && versionButton("Roll back", version, () => rollBack(version)),
       versionButton("Compare", version, () => compare(`${record.id}@${version}`)),
+      versionButton("Export", version, () => save(record.id, version)),
     ),
   );
 }
@@ -82,8 +87,9 @@ function unloaded({ versions }) {
   return [el("p", { className: "muted" }, state), versionTable(versions.toSorted((a, b) => b - a).map(row))];
 }
 
-function draw(record) {
+function draw(record, report) {
   shown = record;
+  drawReleases(record, report);
   redraw(body, !record || record.damaged ? [] : record.unloaded ? unloaded(record) : served(record));
   $("#detail-upload").hidden = !record?.version;
   $("#detail-pin").hidden = !record?.digest;
@@ -95,7 +101,8 @@ export async function refreshDetail() {
   const signal = nextSignal();
   if (!id) return;
   try {
-    draw(await lookUp(id, signal));
+    const record = await lookUp(id, signal);
+    draw(record, await readSplits(record, signal));
     if (!shown) throw new Error(`${id} has been deleted.`);
     if (readFailed) problem.textContent = "";
     readFailed = false;
@@ -108,12 +115,12 @@ export async function refreshDetail() {
   }
 }
 
-/** Applies only if the version that the user saw is still current. */
+/** Applies only if what the user saw is still current. */
 async function change(seen, method, request) {
   problem.textContent = notice.textContent = "";
   panel.ariaBusy = "true";
   try {
-    await call(method, adapterPath(seen.id), { body: request, version: seen.version });
+    await call(method, adapterPath(seen.id), { body: request, version: seen.etag ?? seen.version });
     if (method === "DELETE" && id === seen.id) return showDetail(null);
   } catch (error) {
     readFailed = false;
@@ -122,6 +129,13 @@ async function change(seen, method, request) {
     panel.ariaBusy = "false";
   }
   announce();
+}
+
+async function save(id, version) {
+  problem.textContent = "";
+  notice.textContent = `Fetching version ${version}…`;
+  await download(id, version).catch((error) => (problem.textContent = error.message));
+  notice.textContent = "";
 }
 
 async function rollBack(version) {
@@ -142,7 +156,9 @@ async function serveAgain(version) {
 
 $("#detail-delete").onclick = async () => {
   const seen = shown;
-  const consequence = "Every version is removed for good. Running requests finish, and new ones are refused.";
+  const tags = Object.keys(seen?.tags ?? {}).join(", ");
+  const removed = `Every version is removed for good${tags && `, even those that are tagged (${tags})`}.`;
+  const consequence = `${removed} Running requests finish, and new ones are refused.`;
   if (seen && (await confirmed(`Delete ${seen.id}?`, consequence, "Delete"))) await change(seen, "DELETE");
 };
 $("#detail-pin").onclick = () => shown && change(shown, "PUT", { pinned: !shown.pinned });

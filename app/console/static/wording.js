@@ -17,6 +17,7 @@ const BY_CODE = new Map(
     adapter_exists: () => CHANGED,
     version_mismatch: () => CHANGED,
     adapter_not_found: withoutRoutes,
+    tag_not_found: (detail) => detail.replace(/ `.*/, ""),
     invalid_request: (detail) => withControls(withoutRoutes(detail)),
     prompt_too_long: withControls,
     no_chat_template: () => "This model has no chat template. Turn off Chat template to send the prompt as it is.",

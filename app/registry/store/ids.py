@@ -12,12 +12,14 @@ MAX_ID = 128
 _PART = r"[A-Za-z0-9][A-Za-z0-9._:-]*"
 _ID = re.compile(f"{_PART}(?:/{_PART})*")
 _VERSION = re.compile(r"[1-9][0-9]{0,17}")
+_TAG = re.compile(r"[A-Za-z][A-Za-z0-9._-]{0,63}")
+_TAG_RULE = "A tag is up to 64 letters, digits, '.', '_' and '-', and starts with a letter."
 
 
 def check_id(id: str) -> str:
     if len(id) > MAX_ID or not _ID.fullmatch(id):
         if _ID.fullmatch(bare := id.partition("@")[0]) and len(bare) <= MAX_ID:
-            detail = f"This applies to a whole adapter, and takes no @VERSION. Name {bare!r} alone."
+            detail = f"This applies to a whole adapter, and takes no @VERSION or @TAG. Name {bare!r} alone."
             raise Problem("invalid_adapter_id", detail)
         raise Problem(
             "invalid_adapter_id",
@@ -27,12 +29,21 @@ def check_id(id: str) -> str:
     return id
 
 
-def parse_reference(reference: str) -> tuple[str, int | None]:
-    """Split ID or ID@VERSION."""
+def check_tag(tag: str) -> str:
+    if not _TAG.fullmatch(tag):
+        raise Problem("invalid_tag", f"{tag[:80]!r} is not a tag. {_TAG_RULE}")
+    return tag
+
+
+def parse_reference(reference: str) -> tuple[str, int | str | None]:
+    """Split ID, ID@VERSION or ID@TAG."""
     id, at, version = reference.partition("@")
     check_id(id)
+    if _TAG.fullmatch(version):
+        return id, version
     if at and not _VERSION.fullmatch(version):
-        raise Problem("invalid_adapter_id", f"{version[:40]!r} is not a version of {id!r}. Versions count up from 1.")
+        detail = f"{version[:80]!r} is not a version or a tag of {id!r}. Versions count up from 1. {_TAG_RULE}"
+        raise Problem("invalid_adapter_id", detail)
     return id, int(version) if at else None
 
 

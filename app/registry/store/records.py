@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -17,7 +17,17 @@ FORMAT = 1
 MARKER = "store.json"
 _SEAL = re.compile(rb',"crc":"([0-9a-f]{8})"}\s*\Z')
 _UNSEALED_FIELDS = {"id", "number", "writer", "time", "version", "oldest", "pinned_at", "folder", "content"}
+_FORMAT_1_FIELDS = _UNSEALED_FIELDS | {"versions", "from_flag"}
+_FORMAT_1_TEXT_FILE = re.compile(
+    r"(added_tokens|generation_config|special_tokens_map|tokenizer|tokenizer_config|vocab)\.json|"
+    r"chat_template\.jinja|merges\.txt|tokenizer\.model"
+)
+_WRAPPED = b'{"format":'
+_NOTICE = "format 2. It is not damaged, so do not delete it: upgrade this server"
 T = TypeVar("T")
+
+Weights = dict[int, int | float]  # by version
+Tagged = int | Weights  # what a tag names: a version, or a split
 
 
 class Base(Struct, frozen=True):
@@ -56,6 +66,11 @@ class Content(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     has_template: bool = False  # it came with the base's own chat template, which is not among `files`
     head: Head | None = None
 
+    @property
+    def format(self) -> int:
+        """2 if a server of format 1 would serve it without all that it has."""
+        return 1 if self.head is None and all(map(_FORMAT_1_TEXT_FILE.fullmatch, self.text_files)) else 2
+
     def same_as(self, other: "Content | None") -> bool:
         return other is not None and (self.digest, self.has_template) == (other.digest, other.has_template)
 
@@ -82,6 +97,26 @@ class Entry(Struct, frozen=True, kw_only=True, gc=False):
     content: Content | None = None  # None once deleted or unloaded
     versions: tuple[Kept, ...] | None = None  # None in older entries, which keep all from `oldest` on
     from_flag: tuple[str, ...] = ()  # the digests that --adapter has ever registered
+    tags: dict[str, Tagged] = {}
+    labels: dict[str, str] = {}
+    revision: int = 0  # the changes of tags and labels since `version` was made
+    spared: tuple[int, ...] = ()  # versions that only a tag kept when `version` was made
+
+    @property
+    def format(self) -> int:
+        """2 if a server of format 1 would misread it. That knows no tags, and serves all versions from `oldest` on."""
+        has_gaps = len(self.kept) != self.version + 1 - self.oldest
+        if self.tags or self.labels or self.revision or self.spared or has_gaps or (self.kept and not self.content):
+            return 2
+        return self.content.format if self.content else 1
+
+    @property
+    def etag(self) -> str:
+        return f"{self.version}.{self.revision}" if self.revision else str(self.version)
+
+    @property
+    def tagged(self) -> set[int]:
+        return {version for target in self.tags.values() for version in weights_of(target)}
 
     @property
     def kept(self) -> Sequence[int]:
@@ -95,7 +130,20 @@ class Entry(Struct, frozen=True, kw_only=True, gc=False):
 
     def keeping(self, versions: Sequence[Kept]) -> "Entry":
         oldest = versions[0].version if versions else self.version + 1
-        return msgspec.structs.replace(self, versions=tuple(versions), oldest=oldest)
+        spared = tuple(kept.version for kept in versions if kept.version in self.spared)
+        return msgspec.structs.replace(self, versions=tuple(versions), oldest=oldest, spared=spared)
+
+
+class WrappedEntry(Struct):
+    """An entry of format 2, as it is stored.
+
+    A server of format 1 that is running already never reads the marker again. It finds `id` to be another's, so it
+    neither serves nor continues the log, and its error quotes the notice there.
+    """
+
+    format: Literal[2]
+    id: str
+    entry: Entry
 
 
 class Damage(Problem):
@@ -110,7 +158,7 @@ class Damage(Problem):
         self.folder = folder  # if it is a version's files
 
 
-def seal(record: Struct) -> bytes:
+def seal(record: Struct | dict[str, Any]) -> bytes:
     """As JSON whose last field is the checksum of the bytes before it."""
     body = msgspec.json.encode(record)[:-1]
     return b'%b,"crc":"%08x"}' % (body, zlib.crc32(body))
@@ -124,14 +172,26 @@ def unseal(data: bytes, type: type[T]) -> T:
     return msgspec.json.decode(data, type=type)
 
 
+def encode_entry(entry: Entry) -> bytes:
+    if entry.format == 2:
+        return seal(WrappedEntry(2, _NOTICE, entry))
+    return seal({name: value for name, value in msgspec.structs.asdict(entry).items() if name in _FORMAT_1_FIELDS})
+
+
 def decode_entry(data: bytes) -> Entry:
     """Raises ValueError. Older entries have no checksum, and only their digest vouches for them."""
+    if data.startswith(_WRAPPED):
+        return unseal(data, WrappedEntry).entry
     if _SEAL.search(data) or msgspec.json.decode(data, type=dict[str, Any]).keys() != _UNSEALED_FIELDS:
         return unseal(data, Entry)
     entry = msgspec.json.decode(data, type=Entry)
     if entry.content and entry.content.digest != digest_files(entry.content.files):
         raise ValueError("its digest is not that of its files")
     return entry
+
+
+def weights_of(target: Tagged) -> Weights:
+    return {target: 1} if isinstance(target, int) else target
 
 
 def size_of(files: dict[str, File]) -> int:

@@ -14,11 +14,11 @@ from loramux.app.common.errors import Problem
 from loramux.app.registry.store.ids import decode_id, encode_id
 from loramux.app.registry.store.layout import LAST, Attempt, attempts, entry_key, log_key, pin_key, witness_key
 from loramux.app.registry.store.objects import Objects
-from loramux.app.registry.store.records import Damage, Entry, Kept, decode_entry, seal, size_of
+from loramux.app.registry.store.records import Damage, Entry, Kept, decode_entry, encode_entry, size_of
 from loramux.app.registry.store.staging import StagedUpload
 
 CACHED_HEADS = 65536
-CACHED_VERSIONS = 4096
+CACHED_VERSIONS = 16384  # a tag often names one that is not the head's
 PARALLEL_READS = 32
 _NUMBERED = re.compile(rf"(?:{LAST}\.)?([1-9][0-9]*)")
 
@@ -220,7 +220,7 @@ class Store:
             raise
         entry = replace(state, number=number, writer=writer, time=time.time())
         # If this raises, the entry may yet appear: the folder stays until the sweeper has made sure.
-        if not await objects.create(entry_key(id, number), seal(entry)):
+        if not await objects.create(entry_key(id, number), encode_entry(entry)):
             winner = await self.entry(id, number)  # a client that retries a put can collide with itself
             if winner is None:  # S3 refuses a put while another is under way, and either may still land
                 return None

@@ -23,7 +23,7 @@ async def checkout(store: Store, entry: Entry) -> AsyncIterator[Path]:
         async with store.objects.checkout(f"files/{entry.folder}", entry.files) as folder:
             yield folder
     except Altered as altered:
-        raise _altered(store, entry, str(altered)) from None
+        raise altered_file(store, entry, str(altered)) from None
 
 
 async def copy_out(store: Store, entry: Entry, staged: StagedUpload) -> None:
@@ -35,13 +35,13 @@ async def copy_out(store: Store, entry: Entry, staged: StagedUpload) -> None:
                 if not isinstance(problem.__cause__, FileNotFoundError):  # or else it was swept just now
                     raise
             if staged.files.get(name) != file:
-                raise _altered(store, entry, name)
+                raise altered_file(store, entry, name)
 
 
 async def read_file(store: Store, entry: Entry, name: str) -> bytes:
     data = await store.objects.read(f"files/{entry.folder}/{name}")
     if data is None or await asyncio.to_thread(describe_bytes, data) != entry.files[name]:
-        raise _altered(store, entry, name)
+        raise altered_file(store, entry, name)
     return data
 
 
@@ -58,6 +58,6 @@ async def mend(store: Store, entry: Entry, staged: StagedUpload) -> None:
         await store.objects.remove_folder(f"files/{entry.folder}")
 
 
-def _altered(store: Store, entry: Entry, name: str) -> Damage:
+def altered_file(store: Store, entry: Entry, name: str) -> Damage:
     cause = f"files/{entry.folder}/{name} is missing or altered"
     return Damage(store.objects.location, entry.id, cause, folder=entry.folder)

@@ -19,7 +19,7 @@ from playwright.sync_api import expect
 from loramux.app.registry.store.ids import encode_id
 from tests.support.adapters.actors import ACTORS, make_actor
 from tests.support.models.tiny import EOS, load_oracle
-from tests.support.server.browser import add_column, chromium, give_key, run, start, tab
+from tests.support.server.browser import add_column, button, chromium, give_key, press_on, run, start, tab
 from tests.support.server.serving import ADMIN_KEY, engine_paused, wait_until
 from tests.support.server.shared import API_KEY, key_of
 
@@ -49,10 +49,6 @@ def leave_no_adapter(server):
 def page(browser, server):
     with tab(browser, server.url, key=ADMIN_KEY) as page:
         yield page
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def listed(page):
@@ -456,30 +452,23 @@ def test_many_adapters_by_keyboard_on_a_narrow_screen(browser, server, world):
         server.add(id, world.root / "b")
     server.add(ids[-1], world.root / "a")
 
-    def press_on(name):
-        for _ in range(60):
-            page.keyboard.press("Tab")
-            if page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent") == name:
-                return page.keyboard.press("Enter")
-        pytest.fail(f"Tab does not reach {name}.")
-
     with tab(browser, server.url, key=ADMIN_KEY, viewport={"width": 320, "height": 640}) as page:
         page.get_by_label("Adapter to compare").fill("many/1")
         expect(page.locator("#suggestions option")).to_have_count(1)
         expect(page.locator("#suggestions option")).to_have_attribute("value", "many/10")
         page.get_by_label("Filter by").fill("many/")
         expect(listed(page)).to_have_text(ids[:10])
-        press_on("Next")
+        press_on(page, "Next")
         expect(listed(page)).to_have_text(ids[10:])
         page.get_by_label("Filter by").focus()
-        press_on(f"Compare {ids[-1]}")
+        press_on(page, f"Compare {ids[-1]}")
         page.keyboard.press("Shift+Tab")
         page.keyboard.press("Enter")
         expect(page.locator("#detail tr")).to_have_count(2)
         expect(page.locator("article h3")).to_have_text(["Base model", ids[-1]])
         assert page.locator(".versions").evaluate("box => box.scrollWidth === box.clientWidth")
         assert page.evaluate("document.documentElement.scrollWidth") == 320
-        press_on("Delete")
+        press_on(page, "Delete")
         page.keyboard.press("Enter")  # Cancel has the keyboard first
         expect(button(page, "Delete")).to_be_focused()
         assert record(server, ids[-1])["version"]
@@ -487,6 +476,6 @@ def test_many_adapters_by_keyboard_on_a_narrow_screen(browser, server, world):
         expect(page.locator("#confirm")).to_be_visible()
         # Cancelled and asked again, before the browser has told of the first closing.
         page.evaluate("document.querySelector('#confirm').close(); document.querySelector('#detail-delete').click()")
-        press_on("Delete")
+        press_on(page, "Delete")
         expect(listed(page)).to_have_text(ids[10:11])
         expect(page.get_by_label("Filter by")).to_be_focused()

@@ -10,6 +10,8 @@ import pytest
 
 from loramux.app.api.http.errors import status_of
 from loramux.app.common.errors import Problem
+from loramux.app.registry.metadata import Edits
+from loramux.app.registry.splits import Draws, choose_version
 from loramux.app.registry.store import folder as folder_module
 from loramux.app.registry.store.ids import encode_id
 from loramux.app.registry.store.sweeper import sweep
@@ -17,36 +19,55 @@ from tests.support.server.registry_rig import stored_folders, sweep_all
 
 pytestmark = pytest.mark.anyio
 KEEP = 3
-CHANGES = ["put"] * 4 + ["load", "load", "roll_back", "roll_back", "unload", "delete"]
+CHANGES = ["put"] * 4 + ["load", "load", "roll_back", "roll_back", "unload", "delete"] + ["tag"] * 4
 DAMAGED = "store_damaged"
 
 
 class Model:
-    """One id: the content of each version that is kept."""
+    """One id: the content of each version that is kept, and the weights of each tag."""
 
     def __init__(self):
         self.last, self.kept, self.loaded, self.served, self.pinned = 0, {}, set(), False, False
+        self.tags, self.moves = {}, 0
+
+    @property
+    def etag(self):
+        return f"{self.last}.{self.moves}".removesuffix(".0")
+
+    @property
+    def tagged(self):
+        return {version for weights in self.tags.values() for version in weights}
 
     def apply(self, action, value, if_match=None):
         """Returns the version that is then current, or an error's status."""
-        if if_match and not (self.kept and str(self.last) in if_match):
+        if if_match and not (self.kept and if_match & {self.etag, self.etag if action == "tag" else str(self.last)}):
             return 412
-        if not {"put": True, "load": True, "pin": self.served, "unload": self.served}.get(action, self.kept):
+        if not (self.served if action in ("pin", "unload", "tag") else self.kept or action in ("put", "load")):
             return 404
         if action in ("delete", "unload"):
-            self.kept = {n: kept for n, kept in self.kept.items() if action == "unload" and n not in self.loaded}
+            if action == "delete":
+                self.kept, self.tags, self.moves = {}, {}, 0
+            self.kept = {n: kept for n, kept in self.kept.items() if n not in self.loaded - self.tagged}
             self.served = self.pinned = False
             return None
         if action == "pin":
             self.pinned = value
+            return self.last
+        if action == "tag":
+            name, weights = value
+            if missing := sorted(set(weights or ()) - set(self.kept)):
+                return 404 if missing[0] > self.last else 410
+            self.moves += self.tags.get(name) != weights
+            self.tags = {tag: target for tag, target in (self.tags | {name: weights}).items() if target}
             return self.last
         if action == "roll_back":
             if value not in self.kept:
                 return 404 if value > self.last else 410
             value = self.kept[value]
         if not self.served or self.kept[self.last] != value:
-            self.last, self.served = self.last + 1, True
-            self.kept = dict([*self.kept.items(), (self.last, value)][-KEEP:])
+            self.last, self.served, self.moves = self.last + 1, True, 0
+            self.kept[self.last] = value
+            self.kept = {n: kept for n, kept in self.kept.items() if n in {*list(self.kept)[-KEEP:], *self.tagged}}
             self.loaded.add(self.last)
         if action != "load":
             self.loaded.discard(self.last)
@@ -56,7 +77,10 @@ class Model:
 def draw(rng, model, actions, conditions=0.25):
     action, content = rng.choice(actions), rng.randrange(4)
     values = {"put": content, "load": content, "roll_back": max(1, model.last - rng.randint(-1, KEEP))}
-    if_match = {str(model.last - rng.randrange(2))} if rng.random() < conditions and action != "unload" else None
+    named = rng.choices([*model.kept, *model.kept, values["roll_back"]], k=rng.choice([0, 1, 1, 2]))
+    values["tag"] = rng.choice(["prod", "next"]), dict.fromkeys(named, 1) or None
+    etag = rng.choice([model.etag, model.etag, str(model.last), str(model.last - 1)])
+    if_match = {etag} if rng.random() < conditions and action != "unload" else None
     return action, values.get(action, rng.random() < 0.5), if_match
 
 
@@ -66,8 +90,10 @@ async def run(registry, adapters, id, action, value, if_match):
             return (await registry.put(id, str(adapters[value]), if_match=if_match, origin=action))[0].version
         if action == "roll_back":
             return (await registry.roll_back(id, value, if_match=if_match)).version
+        if action == "tag":
+            return (await registry.amend(id, if_match=if_match, edits=Edits(dict([value])))).version
         if action == "pin":
-            return (await registry.set_pinned(id, value, if_match)).version
+            return (await registry.amend(id, value, if_match)).version
         return await (registry.unload(id) if action == "unload" else registry.delete(id, if_match))
     except Problem as problem:
         return DAMAGED if problem.code == DAMAGED else status_of(problem)
@@ -103,13 +129,14 @@ async def test_every_history_is_one_that_a_single_writer_could_have_made(digests
         except Problem as problem:
             assert status_of(problem) == 404
             return [version for item in (await registry.page()).unloaded if item.id == id for version in item.versions]
-        return {version.version: version.digest for version in detail.versions}, detail.pinned
+        tags = {tag: {target: 1} if isinstance(target, int) else target for tag, target in detail.tags.items()}
+        return {version.version: version.digest for version in detail.versions}, detail.pinned, tags, detail.etag
 
     def expected(model):
         kept = {version: digests[content] for version, content in model.kept.items()}
-        return (kept, model.pinned) if model.served else list(kept)
+        return (kept, model.pinned, model.tags, model.etag) if model.served else list(kept)
 
-    replicas = [await restart(0), await restart(1)]
+    replicas, spared = [await restart(0), await restart(1)], 0
     for _ in range(25 if "://" in store else 150):
         id, n, chance = rng.choice(list(models)), rng.randrange(2), rng.random()
         if chance < 0.1:
@@ -117,7 +144,7 @@ async def test_every_history_is_one_that_a_single_writer_could_have_made(digests
         elif chance < 0.2:
             await sweep(replicas[n].store, grace=-1)
         elif chance < 0.5:
-            calls = [draw(rng, models[id], ["put"] * 4 + ["delete", "unload", "pin"]) for _ in replicas]
+            calls = [draw(rng, models[id], ["put", "tag"] * 4 + ["delete", "unload", "pin"], 0.5) for _ in replicas]
             results = await asyncio.gather(*(run(replicas[k], adapters, id, *calls[k]) for k in (0, 1)))
             state, fits = await seen(replicas[n], id), []
             for order in (0, 1), (1, 0):
@@ -130,6 +157,12 @@ async def test_every_history_is_one_that_a_single_writer_could_have_made(digests
             call = draw(rng, models[id], [*CHANGES, "pin"])
             assert await run(replicas[n], adapters, id, *call) == models[id].apply(*call), call
         assert await seen(replicas[1 - n], id) == expected(models[id])
+        spared += len(models[id].kept) > KEEP
+        for tag, weights in models[id].tags.items() if models[id].served else ():
+            lease = await replicas[n].lease([(f"{id}@{tag}", 1.0)], draws=Draws("user"))
+            lease.release()
+            assert lease.adapter.key == digests[models[id].kept[choose_version(id, weights, "user")]]
+    assert spared or "://" in store, "a tag kept a version that would have been retired"
 
     await sweep_all(replicas[0])
     fresh = await restart(0)
@@ -201,7 +234,8 @@ async def test_no_damage_gives_a_wrong_reply(rig, restart, store, adapters, scor
                     assert await ask(replicas[1 - n], id) in (scores[call[1]], *[DAMAGED] * await is_torn(registry, id))
         else:
             version = rng.choice([model.last, model.last, *model.kept])
-            reply = await ask(registry, id if version == model.last else f"{id}@{version}")
+            tags = [f"{id}@{tag}" for tag, weights in model.tags.items() if list(weights) == [version]]
+            reply = await ask(registry, tags[0] if tags else id if version == model.last else f"{id}@{version}")
             if reply != DAMAGED or id not in harmed:
                 assert reply == (scores[model.kept[version]] if model.served else 404)
             tally[reply if reply in (DAMAGED, 404) else "right"] += 1

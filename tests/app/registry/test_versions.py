@@ -165,7 +165,7 @@ async def test_a_damaged_log_harms_only_its_id_and_a_delete_clears_it(rig, adapt
             await registry.put(id, str(adapters[0]))
         for n in range(rng.randint(1, 7)):
             version = (await registry.put("b", str(adapters[n])))[0].version
-            await registry.set_pinned("b", rng.random() < 0.3)
+            await registry.amend("b", pinned=rng.random() < 0.3)
     *earlier, last = sorted((tmp_path / "ids" / encode_id("b")).glob("[0-9]*"), key=lambda path: int(path.name))
     for path in [last] * (lost := seed % 2) + rng.sample(earlier, rng.randint(0, len(earlier))):
         path.write_bytes(

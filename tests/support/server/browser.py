@@ -54,6 +54,19 @@ def tab(browser, url, key=None, **options):
         assert not faults
 
 
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def press_on(page, name):
+    """Go there with Tab, and press Enter."""
+    for _ in range(80):
+        page.keyboard.press("Tab")
+        if page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.textContent") == name:
+            return page.keyboard.press("Enter")
+    pytest.fail(f"Tab does not reach {name}.")
+
+
 def give_key(page, key):
     page.get_by_label("Key", exact=True).fill(key)
     page.keyboard.press("Enter")

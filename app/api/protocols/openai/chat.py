@@ -95,7 +95,6 @@ class ChatBody(Templated, kw_only=True):
     prompt_cache_key: Ignored = None
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
-    safety_identifier: Ignored = None
     stream_reasoning: Ignored = None
     modalities: list[Literal["text"]] | None = None
     verbosity: Unsupported = "medium"

@@ -42,7 +42,7 @@ def openai_codes() -> Iterator[None]:
     except Problem as problem:
         if problem.code == "prompt_too_long":
             raise Problem("context_length_exceeded", problem.detail) from None
-        if problem.code in ("adapter_not_found", "version_not_found", "invalid_adapter_id"):
+        if problem.code in ("adapter_not_found", "version_not_found", "tag_not_found", "invalid_adapter_id"):
             detail = f"{problem.detail} `model` takes a name from GET /v1/models."
             raise Problem("model_not_found", detail) from None
         raise

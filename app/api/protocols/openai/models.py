@@ -10,6 +10,8 @@ from loramux.app.api.protocols.shared.fields import Ignored
 from loramux.app.api.protocols.shared.target import Target, User, target_of
 from loramux.app.api.serving.service import Service
 from loramux.app.common.errors import Problem, invalid
+from loramux.app.registry.store.records import weights_of
+from loramux.app.registry.versions import main_version
 from loramux.app.registry.views import AdapterRecord
 
 STARTED = int(time.time())
@@ -20,11 +22,12 @@ PLACEHOLDERS = ("tgi", "dummy")  # TGI reads no `model`, so its users send the f
 class Named(Struct, kw_only=True, forbid_unknown_fields=True):
     """A body that names a model."""
 
-    TARGET_FIELDS: ClassVar = ("model", "lora_path", "user")
+    TARGET_FIELDS: ClassVar = ("model", "lora_path", "user", "safety_identifier")
 
     model: str | None = None
     lora_path: str | None = None  # SGLang's other way to name an adapter
     user: User = None
+    safety_identifier: User = None  # OpenAI's later name for it
     adapter_source: Ignored = None  # LoRAX's two
     api_token: Ignored = None
 
@@ -36,10 +39,7 @@ class Named(Struct, kw_only=True, forbid_unknown_fields=True):
                     f"`model` and `lora_path` name different adapters. Beside `lora_path`, send {base!r} or no `model`."
                 )
             named = self.lora_path
-        return target_of(named, self.user)
-
-    def adapters(self, base: str) -> list[tuple[str, float]]:
-        return self.target(base)["adapters"]
+        return target_of(named, self.safety_identifier if self.user is None else self.user)
 
 
 def adapter_of(model: str | None, base: str) -> str | None:
@@ -73,18 +73,20 @@ class ModelList(Struct, kw_only=True):
     data: list[ModelCard]
 
 
-def card(service: Service, record: AdapterRecord | None) -> ModelCard:
+def card(service: Service, record: AdapterRecord | None, tag: str | None = None) -> ModelCard:
     """An adapter's `root` is its ID@VERSION. Its source is not for every key to see."""
     base, context = service.settings.served_model_name, service.max_context
     if record is None:
         return ModelCard(id=base, created=STARTED, root=base, parent=None, max_model_len=context, version=None)
+    name = f"{record.id}@{tag}" if tag else record.id
+    version = main_version(weights_of(record.tags[tag])) if tag else record.version
     return ModelCard(
-        id=record.id if adapter_of(record.id, base) == record.id else f"{base}:{record.id}",
+        id=name if adapter_of(name, base) == name else f"{base}:{name}",
         created=int(record.created.timestamp()),
-        root=f"{record.id}@{record.version}",
+        root=f"{record.id}@{version}",
         parent=base,
         max_model_len=context,
-        version=record.version,
+        version=version,
     )
 
 
@@ -94,11 +96,14 @@ async def list_models(service: Service) -> ModelList:
     cursor: str | None = ""
     while cursor is not None:
         page = await service.adapters().page(cursor=cursor, limit=PAGE)
-        cards += [card(service, record) for record in page.adapters]
+        cards += [card(service, record, tag) for record in page.adapters for tag in (None, *record.tags)]
         cursor = page.next
     return ModelList(data=cards)
 
 
 async def show_model(service: Service, model: str) -> ModelCard:
     reference = adapter_of(model, service.settings.served_model_name)
-    return card(service, None if reference is None else await service.adapters().describe(reference))
+    if reference is None:
+        return card(service, None)
+    record, tag = await service.adapters().describe(reference), reference.partition("@")[2]
+    return card(service, record, tag if tag in record.tags else None)

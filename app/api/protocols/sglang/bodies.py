@@ -18,7 +18,7 @@ from loramux.app.api.protocols.shared.fields import (
     options_of,
     refuse_unsupported,
 )
-from loramux.app.api.protocols.shared.target import Target, target_of
+from loramux.app.api.protocols.shared.target import Target, User, target_of
 from loramux.app.api.serving import request as fields
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import GenerationRequest, Options
@@ -57,7 +57,7 @@ class SGLangSamplingParams(Struct, forbid_unknown_fields=True):
 
 
 class SGLangInput(Struct, forbid_unknown_fields=True):
-    TARGET_FIELDS: ClassVar = ("lora_path",)
+    TARGET_FIELDS: ClassVar = ("lora_path", "routing_key")
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
@@ -65,7 +65,7 @@ class SGLangInput(Struct, forbid_unknown_fields=True):
     rid: RequestId | list[RequestId] | None = None
     log_metrics: Ignored = None
     priority: fields.Priority | None = None  # the lower runs sooner, as on every route
-    routing_key: Ignored = None
+    routing_key: User = None
     routed_dp_rank: Ignored = None
     data_parallel_rank: Ignored = None
     session_id: Ignored = None
@@ -82,7 +82,7 @@ class SGLangInput(Struct, forbid_unknown_fields=True):
     def target(self, base: str) -> Target:
         """Of a batch, the first adapter."""
         named = self.lora_path
-        return target_of(next(filter(None, named), None) if isinstance(named, list) else named)
+        return target_of(next(filter(None, named), None) if isinstance(named, list) else named, self.routing_key)
 
     def prompts(self, settings: Settings) -> list[tuple[str | list[int], list[tuple[str, float]]]]:
         """Each with its adapters."""
@@ -138,7 +138,7 @@ def read_generate(content: bytes) -> SGLangBody:
 
 
 def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:
-    prompts = body.prompts(settings)
+    prompts, user = body.prompts(settings), body.target(settings.served_model_name)["user"]
     given = sampling_params(body, len(prompts))
     rids: list[str | None] = each(body.rid, len(prompts), "rid")  # type: ignore[arg-type]
     distinct = {id(params): params for params in given}
@@ -147,6 +147,7 @@ def translate(body: SGLangBody, settings: Settings) -> list[GenerationRequest]:
         GenerationRequest(
             input=input,
             adapters=adapters,
+            user=user,
             id=rid,
             options=options[id(params)],
             default_new_tokens=UNTIL_FULL if params.max_new_tokens is None else DEFAULT_TOKENS,

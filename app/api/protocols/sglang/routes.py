@@ -96,9 +96,11 @@ def sglang_routers(service: Service) -> list[Router]:
     async def encode(request: AnyRequest) -> Encoded | list[Encoded]:
         """SGLang's embeddings: the last token's hidden state, normalized."""
         body = await read_json(request, EncodeBody, settings)
-        pooling = PoolingParams(dimensions=body.dimensions)
+        pooling, user = PoolingParams(dimensions=body.dimensions), body.target(settings.served_model_name)["user"]
         requests = [
-            GenerationRequest(input=input, adapters=adapters, options=Options(priority=body.priority), pooling=pooling)
+            GenerationRequest(
+                input=input, adapters=adapters, user=user, options=Options(priority=body.priority), pooling=pooling
+            )
             for input, adapters in body.prompts(settings)
         ]
         generation = await service.generate(requests)

@@ -45,6 +45,7 @@ def routes():
         ("/tokenize", {"inputs": "Hi", "parameters": {"adapter_id": "x"}}, ["x"]),
         ("/load_lora_adapter", {"lora_name": "x", "lora_path": "/a/folder"}, ["x"]),
         ("/v1/unload_lora_adapter", {"lora_name": "x", "lora_path": "y"}, ["x"]),
+        ("/v1/completions", {"model": "x@prod", "user": "u"}, ["x"]),
         ("/v1/completions", {"model": "base"}, []),
         ("/v1/completions", {"model": "y", "lora_path": "x"}, []),
         ("/generate", {"model": "x"}, []),

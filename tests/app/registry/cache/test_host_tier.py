@@ -178,13 +178,13 @@ async def test_pins_hold_through_swaps_pressure_and_a_restart(rig, store, adapte
         for n in 2, 3, 4:
             await registry.put(f"a{n}", str(adapters[n]))
         assert registry.residents.tiers("pinned") == [(2, "device")]
-        assert (await registry.set_pinned("a2", True)).version == 1
+        assert (await registry.amend("a2", pinned=True)).version == 1
         with refused(409, "no_room_to_pin", "--host-adapter-memory"):
             await registry.put("a3", str(adapters[5]), pinned=True)
         detail = await registry.describe("a3")
         assert (detail.version, detail.pinned) == (1, False)
         assert (await registry.put("a2", str(adapters[6])))[0].pinned, "a swap needs room for one version only"
-        await registry.set_pinned("a2", False)
+        await registry.amend("a2", pinned=False)
     await until(lambda: not rig.engine.on_device)
     async with rig.registry(store) as registry:
         assert list(registry.residents.by_id) == ["pinned"]
