@@ -14,6 +14,7 @@ from loramux.app.cli.foreign_flags import AdvisingCommand
 from loramux.app.cli.generate import generate
 from loramux.app.cli.serve import serve
 from loramux.app.cli.store import store_app
+from loramux.app.cli.verify.command import verify
 
 # Rich's own markup would take the brackets in a help text for tags.
 app = typer.Typer(
@@ -28,6 +29,7 @@ app.add_typer(store_app, name="store")
 app.command()(generate)
 app.command()(batch)
 app.command()(check)
+app.command()(verify)
 app.command()(bench)
 
 

@@ -9,6 +9,7 @@ from loramux.app.cli import demo_training
 from loramux.app.cli.demo import show_answers
 from loramux.app.cli.demo_data import STYLES
 from tests.support.server.serving import ADMIN_KEY
+from tests.support.server.verifying import verdict_of
 
 
 def test_it_trains_and_prints_commands_that_work(server, world, tmp_path, capsys, monkeypatch):
@@ -23,6 +24,7 @@ def test_it_trains_and_prints_commands_that_work(server, world, tmp_path, capsys
     for style, (_, _, header, url, _, body) in zip(STYLES, commands[:-1], strict=True):
         assert (header, url) == (f"Authorization: Bearer {ADMIN_KEY}", f"{server.url}/generate")
         assert server.generate(**json.loads(body))["adapter"] == {"id": style, "version": 1}
+        assert verdict_of(server, style, "--base", world.model, "--adapter", world.root / style)["passed"]
         server.http.delete(f"/admin/adapters/{style}").raise_for_status()
     asyncio.run(show_answers(server.url, ADMIN_KEY))  # as the next run does, after they were deleted
     assert "Still serving" in capsys.readouterr().out

@@ -1,0 +1,1 @@
+"""`loramux verify`: whether a running server gives what transformers and PEFT give."""

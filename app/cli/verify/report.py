@@ -1,0 +1,65 @@
+"""What a verification found, as `--json` prints it and as people read it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from loramux.app.cli.terminal import plain
+
+Cause = Literal["template", "tokenizer", "quantization", "base", "scale", "decoding", "adapter"]
+Measure = Literal["largest", "rms"]
+
+
+class Gap(Struct):
+    """How far the server is from the reference on one kind of number."""
+
+    of: str
+    count: int
+    measure: Measure
+    gap: float
+    bound: float
+    control: float | None = None  # the gap from a reference whose scale is 10% off
+
+    @property
+    def holds(self) -> bool:
+        return self.gap <= self.bound
+
+
+class Suspect(Struct):
+    cause: Cause
+    detail: str
+
+
+class Verdict(Struct, kw_only=True):
+    passed: bool
+    id: str
+    version: int
+    digest: str
+    server: str
+    reference: str
+    prompts: int
+    same_tokens: int  # those of the prompts that both sides tokenize alike. Only they are run
+    gaps: list[Gap]
+    suspects: list[Suspect]
+    warnings: list[str]
+
+
+def describe(verdict: Verdict) -> str:
+    rows = [
+        ("Server", verdict.server),
+        ("Reference", verdict.reference),
+        ("Tokens", f"the same for {verdict.same_tokens} of {verdict.prompts} prompts"),
+        *((gap.of.capitalize(), describe_gap(gap)) for gap in verdict.gaps),
+        *(("Suspect", f"{each.cause}: {each.detail}") for each in verdict.suspects),
+        *(("Warning", warning) for warning in verdict.warnings),
+    ]
+    heading = (
+        f"{verdict.id}@{verdict.version} {'matches' if verdict.passed else 'does NOT match'} transformers with PEFT."
+    )
+    return "\n".join([plain(heading), *(f"  {label:<10} {plain(value)}" for label, value in rows)])
+
+
+def describe_gap(gap: Gap) -> str:
+    measure = "RMS gap" if gap.measure == "rms" else "largest gap"
+    line = f"{measure} {gap.gap:.2g} in {gap.count:,}, {'within' if gap.holds else 'OVER'} the bound of {gap.bound:.2g}"
+    return f"{line}. A scale 10% off gives {gap.control:.2g}" if gap.holds and gap.control is not None else line
