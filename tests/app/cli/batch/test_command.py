@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from openai.types import BatchError, BatchRequestCounts, Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 from typer.testing import CliRunner
 
 from loramux.app.cli.batch import lines as lines_module
@@ -71,6 +72,21 @@ def test_each_line_gets_its_own_adapters_answer_in_openais_shapes_and_in_order(f
     got = [result["response"]["body"]["choices"][0]["token_ids"] for result in results[:5]]
     assert got == [world.greedy(name, ids, 4) for name in names]
     assert sorted(path.name for path in files.target.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_the_other_protocols_lines_run_too(files):
+    bodies = {
+        "/v1/responses": {"model": "a", "input": "x", "max_output_tokens": 16},
+        "/v1/messages": CHAT | {"model": "b"},
+        "/inference/v1/generate": {"model": "a", "token_ids": [5], "sampling_params": {"max_tokens": 1}},
+        "/v1/rerank": {"model": "b", "query": "x", "documents": ["y", "z"]},
+        "/encode": {"text": "x", "lora_path": "a"},
+    }
+    files.write([request_line(url, body, url) for url, body in bodies.items()])
+    files.run()
+    results = read_results(files.target)
+    assert [result["error"] for result in results] == [None] * len(bodies)
+    Response.model_validate(results[0]["response"]["body"])
 
 
 def test_its_routes_are_the_servers_and_none_needs_an_admin(server):
