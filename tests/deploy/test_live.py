@@ -9,6 +9,7 @@ import pytest
 import yaml
 from promql_parser import AggregateExpr, MatchOp, MatrixSelector, VectorSelector
 
+from tests.support.models.tiny import make_adapter
 from tests.support.paths import ROOT
 from tests.support.server.manifests import container, objects
 from tests.support.server.services import redis_server
@@ -37,9 +38,12 @@ def stranger(server):
 
 
 @pytest.fixture(scope="module")
-def series(server):
+def series(server, model_folder):
     """The labels of each series that Prometheus would keep."""
-    server.generate(prompt="a prompt", max_new_tokens=3, ignore_eos=True)
+    for seed in 1, 2:
+        server.add("split", make_adapter(model_folder, model_folder.parent / f"split-{seed}", seed=seed))
+    server.http.put("/admin/adapters/split", json={"tags": {"prod": {1: 1, 2: 1}}}).raise_for_status()
+    server.generate(prompt="a prompt", adapter_id="split@prod", max_new_tokens=3, ignore_eos=True)
     assert server.http.post("/generate", json={"prompt": "x", "adapter_id": "absent"}).status_code == 404
     [job] = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())["scrape_configs"]
     [drop] = job["metric_relabel_configs"]

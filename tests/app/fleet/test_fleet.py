@@ -126,6 +126,26 @@ def test_keys_tenants_and_uploads_work_as_on_one_replica(fleet, world):
     assert fleet.http.delete("/admin/adapters/acme/up", headers=ACME).status_code == 204
 
 
+def test_a_split_follows_its_id_and_its_figures_are_summed(fleet, world):
+    def counted():
+        report = fleet.http.get("/admin/splits?id=split").json()
+        assert report["replicas"] == replicas_of(fleet)
+        return {int(version): own["outcomes"].get("ok") for version, own in report["tags"]["prod"].items()}
+
+    for number in 1, 2:
+        fleet.add("split", variant(world.adapter, world.root / "split", 200 + number))
+    fleet.http.put("/admin/adapters/split", json={"tags": {"prod": {1: 1, 2: 1}}}).raise_for_status()
+    bodies = [SHORT | {"adapter_id": "split@prod", "user": user} for user in range(6)]
+    drawn = [fleet.generate(**body)["adapter"]["version"] for body in bodies]
+    assert sorted(by_replica(fleet, "loramux_version_requests_total").values()) == [0, 0, 6]
+    for url in map(url_of, replicas_of(fleet)):
+        assert [fleet.http.post(f"{url}/generate", json=body).json()["adapter"]["version"] for body in bodies] == drawn
+    wait_until(lambda: counted() == {version: 4 * drawn.count(version) for version in (1, 2)})
+    assert fleet.http.get("/admin/splits?id=split", headers=ACME).status_code == 404
+    direct, relayed = (fleet.http.get(f"{url}/admin/adapters/split@1?format=tar") for url in (url, fleet.url))
+    assert relayed.content == direct.content and relayed.headers["content-type"] == "application/x-tar"
+
+
 def test_bad_bodies_get_the_replicas_own_answer(fleet):
     large = json.dumps({"prompt": "x" * 1_000_000}).encode()
     for content, code in (b"{", "malformed_json"), (large, "body_too_large"), (iter([large]), "body_too_large"):

@@ -66,7 +66,6 @@ class ResponsesBody(BridgedBody, kw_only=True):
     store: Ignored = None
     stream_options: Ignored = None
     service_tier: Ignored = None
-    safety_identifier: Ignored = None
     prompt_cache_key: Ignored = None
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None

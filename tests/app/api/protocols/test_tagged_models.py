@@ -1,5 +1,6 @@
 """ID@TAG, and a split's `user`, in every protocol."""
 
+import anthropic
 import openai
 import pytest
 
@@ -35,6 +36,12 @@ def test_a_user_keeps_a_version_in_every_protocol_and_in_a_mix(server, client, v
     reply = client.completions.create(model=SPLIT, prompt=["x", "y"], max_tokens=1, user=user)
     assert reply.system_fingerprint == f"{ID}@{version}"
     assert client.embeddings.create(model=SPLIT, input="x", user=user).adapter["version"] == version
+
+    reply = client.responses.create(model=SPLIT, input="x", max_output_tokens=16, user=user)
+    assert reply.adapter["version"] == version
+    with anthropic.Anthropic(base_url=server.url, api_key=API_KEY, max_retries=0) as other:
+        reply = other.messages.create(model=SPLIT, messages=CHAT, max_tokens=1, metadata={"user_id": user})
+    assert reply.adapter["version"] == version
 
     def encoded(**body):
         return server.http.post("/encode", json={"text": "x"} | body).json()["embedding"]
