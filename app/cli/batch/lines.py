@@ -1,6 +1,7 @@
 """The lines of a batch's input and output, in OpenAI's format."""
 
 import hashlib
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -104,7 +105,10 @@ def parse(number: int, text: str) -> tuple[Job, bytes] | BadLine:
     except UnicodeError:
         return BadLine(number, None, "invalid_json_line", "The line is not UTF-8. Save the file in that encoding.")
     except (msgspec.DecodeError, RecursionError) as error:
-        return BadLine(number, None, "invalid_json_line", f"{error}. Each line must be one whole JSON object.")
+        cause = str(error)
+        if byte := re.search(r"\(byte (\d+)\)", cause):
+            cause += f", at `{text.encode()[int(byte[1]) :][:16].decode(errors='replace')}`"
+        return BadLine(number, None, "invalid_json_line", f"{cause}. Each line must be one whole JSON object.")
     try:
         given = msgspec.convert(fields, InputLine)
     except msgspec.ValidationError as error:

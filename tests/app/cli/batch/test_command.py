@@ -114,6 +114,7 @@ def test_a_bad_line_gets_an_error_in_its_place_and_stops_no_other(files, monkeyp
         (request_line("openai", CHAT | {"model": "nobody"}, "/v1/chat/completions"), "model_not_found"),
         (request_line("sglang", {"text": "x", "lora_path": "nobody"}), "adapter_not_found"),
         (request_line("tgi", {"inputs": ""}, "/embed"), "validation"),
+        (short(6, temperature=float("nan")), "invalid_json_line"),
         (short(5), None),
     ]
     files.source.write_bytes("\n\n".join(line for line, _ in cases).encode(errors="surrogateescape"))
@@ -123,7 +124,7 @@ def test_a_bad_line_gets_an_error_in_its_place_and_stops_no_other(files, monkeyp
     assert [error and error.code for error in errors] == [code for _, code in cases]
     assert all(error.line == 2 * n + 1 and error.message for n, error in enumerate(errors) if error)
     assert (results[5]["custom_id"], results[12]["response"]["status_code"]) == ("no-body", 404)
-    assert "15 failed. The first is line 3" in printed.stderr
+    assert "16 failed. The first is line 3" in printed.stderr and "at `NaN" in errors[-2].message
 
 
 def test_a_file_reads_alike_however_it_was_saved(files):
