@@ -140,9 +140,12 @@ def check_prompt_logprobs(prompts: Iterable[Prompt], stream: bool = False) -> No
     check_total(total, what, MAX_STREAMED_LOGPROBS if stream else MAX_PROMPT_LOGPROBS)
 
 
-def check_token_scores(prompts: Iterable[Prompt]) -> None:
-    scored = (each for each in prompts if each.request.pooling and each.request.pooling.each_token)
-    check_total(sum(len(each.input_ids) * len(each.head.labels) for each in scored), "scores of tokens", MAX_SCORES)
+def check_scores(prompts: Iterable[Prompt]) -> None:
+    total = 0
+    for prompt in prompts:
+        if (pooling := prompt.request.pooling) and pooling.head:
+            total += len(pooling.head.labels) * (len(prompt.input_ids) if pooling.each_token else 1)
+    check_total(total, "scores", MAX_SCORES)
 
 
 def last_match(ids: list[int], pattern: list[int]) -> int | None:

@@ -17,7 +17,7 @@ from loramux.app.api.serving.control import Controller
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.images import Images
 from loramux.app.api.serving.low_priority import LowPriorityAdapters
-from loramux.app.api.serving.prompts import Prompts, check_prompt_logprobs, check_token_scores
+from loramux.app.api.serving.prompts import Prompts, check_prompt_logprobs, check_scores
 from loramux.app.api.serving.request import GenerationRequest
 from loramux.app.common.errors import Problem
 from loramux.app.common.keys import Key
@@ -136,7 +136,7 @@ class Service:
             if context.priority > NORMAL:
                 self._low_priority.loaded(requests, prompts)
             check_prompt_logprobs(prompts)
-            check_token_scores(prompts)
+            check_scores(prompts)
             context.check_key()
             if timeline:
                 timeline.mark("submitted")

@@ -84,6 +84,15 @@ def test_the_vector_is_encodes(server, client, world, folder, kind):
     assert embed(client, truncate_prompt_tokens=30) != encoded(oracle)
 
 
+def test_messages_are_encoded_as_the_library_encodes_them(server, client, world, folder):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": TEXTS[2]}]
+    oracle = save_sentence_model(world.model, folder, **SAVED["chat"])
+    server.add("sentences", folder)
+    reply = server.http.post("/v1/embeddings", json={"model": "sentences", "messages": [chat, chat[:1]]}).json()
+    expected = [pytest.approx(vector.tolist(), abs=2e-4) for vector in oracle.encode([chat, chat[:1]])]
+    assert [item["embedding"] for item in reply["data"]] == expected
+
+
 def test_a_request_may_choose_among_the_prompts_and_dimensions(server, client, world, folder):
     oracle = save_sentence_model(world.model, folder, **SAVED["dense"])
     files = [("files", (str(path.relative_to(folder)), path.read_bytes())) for path in folder.rglob("*.*")]

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta
 
-from loramux.app.api.limits import check_limit
+from loramux.app.api.limits import check_limit, check_total
 from loramux.app.api.protocols.openai.models import Named
 from loramux.app.api.protocols.shared.conversation import Message, Messages, image_urls, template_messages
 from loramux.app.api.protocols.shared.fields import Ignored, Prompts, Salt, Unsupported, batch, refuse_unsupported
@@ -12,6 +13,8 @@ from loramux.app.api.serving.pooling import PoolingParams
 from loramux.app.api.serving.request import Chat, GenerationRequest, Options, Priority
 from loramux.app.common.errors import invalid
 from loramux.app.common.settings import Settings
+
+MAX_REPEATED = 2**24  # bytes: a query of 16 KiB for each of 1,024 documents
 
 
 class PooledFields(Named, kw_only=True):
@@ -32,6 +35,11 @@ class PooledFields(Named, kw_only=True):
     padding: Unsupported = "do_not_pad"
     chat_template: Unsupported = None
     mm_processor_kwargs: Unsupported = None
+
+    def check_repeated(self, inputs: int, *shared: object) -> None:
+        """The template's variables and what else is `shared` are rendered and tokenized again for each input."""
+        size = len(msgspec.json.encode([self.chat_template_kwargs, *shared]))
+        check_total(size * (inputs - 1), "bytes of query and variables, counted once for each input", MAX_REPEATED)
 
     def request(self, input: str | list[int] | Chat, settings: Settings, **pooling: Any) -> GenerationRequest:
         """`pooling` has the fields of `PoolingParams` that are not among the body's."""
@@ -72,6 +80,7 @@ class PooledInputs(PooledFields, kw_only=True):
         if single and several:
             raise invalid("`messages` mixes messages and lists. Send one conversation, or a list of conversations.")
         check_limit(len(several), "conversations", settings, "max_choices")
+        self.check_repeated(len(several))
         return [self._chat(messages, settings) for messages in several or [single]]
 
     def _chat(self, messages: list[Message], settings: Settings) -> Chat:

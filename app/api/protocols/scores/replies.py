@@ -3,7 +3,7 @@
 import time
 from typing import Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from loramux.app.api.protocols.native import AdapterVersion, adapter_version
 from loramux.app.api.serving.generation import Generation
@@ -30,6 +30,7 @@ class ScoredList(Struct, Generic[T], kw_only=True):
     created: int
     model: str
     adapter: AdapterVersion | None
+    labels: tuple[str, ...] | UnsetType  # the names of an item's scores. An embedding has none
     data: list[T]
     usage: ScoringUsage
 
@@ -40,11 +41,13 @@ def usage_of(generation: Generation) -> ScoringUsage:
 
 
 def listed(data: list[T], prefix: str, generation: Generation, model: str) -> ScoredList[T]:
+    pooling = generation.prompts[0].request.pooling
     return ScoredList(
         id=f"{prefix}-{generation.id}",
         created=int(time.time()),
         model=model,
         adapter=adapter_version(generation.prompts[0]),
+        labels=pooling.head.labels if pooling and pooling.head else UNSET,
         data=data,
         usage=usage_of(generation),
     )

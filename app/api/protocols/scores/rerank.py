@@ -1,5 +1,6 @@
 """vLLM's POST /v1/score, and POST /v1/rerank as vLLM, Cohere and Jina have it."""
 
+from itertools import cycle
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -7,7 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from loramux.app.api.protocols.native import AdapterVersion, adapter_version
 from loramux.app.api.protocols.openai.pooled import PooledFields
 from loramux.app.api.protocols.scores.replies import ScoringUsage, usage_of
-from loramux.app.api.protocols.shared.fields import Prompts, Unsupported, batch, each
+from loramux.app.api.protocols.shared.fields import Prompts, Unsupported, batch
 from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.pooling import Query
@@ -23,10 +24,16 @@ class PairFields(PooledFields, kw_only=True):
     max_tokens_per_query: Count | None = None  # 0 is no limit
     max_tokens_per_doc: Count | None = None
 
-    def pair(self, query: Text, document: Text, settings: Settings) -> GenerationRequest:
-        limits = self.max_tokens_per_query, self.max_tokens_per_doc
-        paired = Query(query, self.instruction, self.chat_template_kwargs or {}, *limits)
-        return self.request(document, settings, task="score", query=paired)
+    def pairs(self, queries: list[Text], documents: list[Text], settings: Settings) -> list[GenerationRequest]:
+        """There is one query for all, or one for each."""
+        if len(queries) not in (1, len(documents)):
+            raise invalid(f"{len(queries)} queries came for {len(documents)} documents. Send one, or one for each.")
+        self.check_repeated(len(documents), self.instruction, len(queries) == 1 and queries[0])
+        rest = self.instruction, self.chat_template_kwargs or {}, self.max_tokens_per_query, self.max_tokens_per_doc
+        return [
+            self.request(document, settings, task="score", query=Query(query, *rest))
+            for query, document in zip(cycle(queries), documents)
+        ]
 
 
 class ScoreBody(PairFields, kw_only=True):
@@ -41,16 +48,14 @@ class ScoreBody(PairFields, kw_only=True):
     data_2: Prompts | None = None
 
     def translate(self, settings: Settings) -> list[GenerationRequest]:
-        field, queries = self._one_of(("queries", "text_1", "data_1"), settings)
-        _, documents = self._one_of(("documents", "items", "text_2", "data_2"), settings)
-        queries = queries * len(documents) if len(queries) == 1 else each(queries, len(documents), field)
-        return [self.pair(query, document, settings) for query, document in zip(queries, documents, strict=True)]
+        queries = self._one_of(("queries", "text_1", "data_1"), settings)
+        return self.pairs(queries, self._one_of(("documents", "items", "text_2", "data_2"), settings), settings)
 
-    def _one_of(self, names: tuple[str, ...], settings: Settings) -> tuple[str, list[Text]]:
+    def _one_of(self, names: tuple[str, ...], settings: Settings) -> list[Text]:
         given = [name for name in names if getattr(self, name) is not None]
         if len(given) != 1:
             raise invalid(f"Give exactly one of {', '.join(f'`{name}`' for name in names)}.")
-        return given[0], batch(getattr(self, given[0]), given[0], settings)
+        return batch(getattr(self, given[0]), given[0], settings)
 
 
 class Document(Struct):
@@ -72,7 +77,7 @@ class RerankBody(PairFields, kw_only=True):
         return batch([each.text if isinstance(each, Document) else each for each in given], "documents", settings)
 
     def translate(self, settings: Settings) -> list[GenerationRequest]:
-        return [self.pair(self.query, document, settings) for document in self.texts(settings)]
+        return self.pairs([self.query], self.texts(settings), settings)
 
 
 class PairScore(Struct, kw_only=True):

@@ -1,6 +1,8 @@
 """The routes that give scores, and which protocol a POST /classify is in."""
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from litestar import Router, post
@@ -16,9 +18,11 @@ from loramux.app.api.protocols.scores.entities import EntitiesBody, Entity, find
 from loramux.app.api.protocols.scores.replies import ScoredList, listed
 from loramux.app.api.protocols.scores.rerank import PairScore, RerankBody, RerankReply, ScoreBody, pair_score, ranking
 from loramux.app.api.protocols.tgi import errors as tgi_errors
+from loramux.app.api.serving.choice import Choice
 from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.service import Service
 
+Body = ClassifyBody | PoolingBody | ScoreBody | RerankBody
 Entities = list[Entity] | list[list[Entity]]
 CLASSIFY = documented(
     [ClassifyBody, EntitiesBody], [ScoredList[Classified], list[Entity]], errors=[tgi_errors.TGIError]
@@ -29,11 +33,16 @@ CLASSIFY_BATCH = documented([EntitiesBody], [list[list[Entity]]]) | errors_as(tg
 def scores_router(service: Service) -> Router:
     settings, base = service.settings, service.settings.served_model_name
 
-    async def run(body: ClassifyBody | PoolingBody | ScoreBody | RerankBody, request: AnyRequest) -> Generation:
+    async def run(body: Body, request: AnyRequest) -> Generation:
         with openai_codes():
             generation = await service.generate(body.translate(settings))
         await finished(generation, request.receive)
         return generation
+
+    async def answer(body: Body, request: AnyRequest, prefix: str, item: Callable[[Choice], object]) -> Any:
+        generation = await run(body, request)
+        data = await asyncio.to_thread(list, map(item, generation.choices))  # it can hold millions of scores
+        return listed(data, prefix, generation, body.model or base)
 
     async def entities(content: bytes, request: AnyRequest) -> Entities:
         with tgi_errors.tgi_statuses():
@@ -50,8 +59,7 @@ def scores_router(service: Service) -> Router:
         if "inputs" in decode_json(content, dict[str, Raw]):
             answer_as(request, tgi_errors.error_body)
             return await entities(content, request)
-        generation = await run(body := decode_json(content, ClassifyBody), request)
-        return listed(list(map(classified, generation.choices)), "classify", generation, body.model or base)
+        return await answer(decode_json(content, ClassifyBody), request, "classify", classified)
 
     @post("/classify_batch", status_code=200, opt=CLASSIFY_BATCH)
     async def classify_batch(request: AnyRequest) -> Any:
@@ -61,20 +69,18 @@ def scores_router(service: Service) -> Router:
     @post("/pooling", status_code=200, opt=documented([PoolingBody], [ScoredList[Pooled]]))
     async def pool(request: AnyRequest) -> Any:
         """What the model was trained to give: each token's scores, a text's, or an embedding."""
-        generation = await run(body := await read_json(request, PoolingBody, settings), request)
-        data = await asyncio.to_thread(lambda: [pooled(choice, body) for choice in generation.choices])
-        return listed(data, "pool", generation, body.model or base)
+        body = await read_json(request, PoolingBody, settings)
+        return await answer(body, request, "pool", partial(pooled, body=body))
 
     @post(["/v1/score", "/score"], status_code=200, opt=documented([ScoreBody], [ScoredList[PairScore]]))
     async def score(request: AnyRequest) -> Any:
         """A reranker's score of each document for its query."""
-        generation = await run(body := await read_json(request, ScoreBody, settings), request)
-        return listed(list(map(pair_score, generation.choices)), "score", generation, body.model or base)
+        return await answer(await read_json(request, ScoreBody, settings), request, "score", pair_score)
 
     @post(["/v1/rerank", "/v2/rerank", "/rerank"], status_code=200, opt=documented([RerankBody], [RerankReply]))
     async def rerank(request: AnyRequest) -> RerankReply:
         """The documents in a reranker's order, as vLLM, Cohere and Jina give them."""
         body = await read_json(request, RerankBody, settings)
-        return ranking(await run(body, request), body, settings)
+        return await asyncio.to_thread(ranking, await run(body, request), body, settings)
 
     return Router("/", route_handlers=[classify, classify_batch, pool, score, rerank], opt=errors_as(error_body))

@@ -20,6 +20,8 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from tests.support.adapters.heads import make_classifier
+
 FUZZ = int(os.environ.get("FUZZ", 0))
 UNHURRIED = {"deadline": None, "database": None, "phases": [Phase.generate], "suppress_health_check": list(HealthCheck)}
 CHECKS = [
@@ -31,9 +33,15 @@ CHECKS = [
 ]
 CHAT = {"messages": [{"role": "user", "content": "x"}], "max_tokens": 2}
 TGI = {"inputs": "x", "parameters": {"max_new_tokens": 2, "details": True}}
+SCORER, ENTITIES = {"model": "fuzzed/reward"}, {"inputs": "x", "parameters": {"adapter_id": "fuzzed/tags"}}
 WORKING = {  # Generated bodies seldom pass the rules that span fields, so each is also tried in parts, on top of these.
     "/": [TGI],
     "/admin/adapters/{id}": [{"source": ""}, {"version": 1}],
+    "/classify": [SCORER | {"input": "x"}, SCORER | {"messages": CHAT["messages"]}, ENTITIES],
+    "/classify_batch": [ENTITIES | {"inputs": ["x"]}],
+    "/pooling": [{"input": "x"}, {"model": "fuzzed/tags", "input": "x"}],
+    "/v1/rerank": [SCORER | {"query": "x", "documents": ["y"]}],
+    "/v1/score": [SCORER | {"queries": "x", "documents": "y"}],
     "/detokenize": [{"tokens": [5]}],
     "/embed": [{"inputs": "x"}],
     "/encode": [{"text": "x"}],
@@ -57,8 +65,11 @@ def api(server, world):
     api = schemathesis.openapi.from_dict(server.http.get("/schema").json())
     api.config.update(base_url=server.url)
     server.add("fuzz/a", world.root / "a")
+    for name, task in ("reward", "SEQ_CLS"), ("tags", "TOKEN_CLS"):
+        make_classifier(world.model, world.root / "fuzzed" / name, task, labels=1)
+        server.add(f"fuzzed/{name}", world.root / "fuzzed" / name)
     yield api
-    for record in server.http.get("/admin/adapters?prefix=fuzz/&limit=1000").json()["adapters"]:
+    for record in server.http.get("/admin/adapters?prefix=fuzz&limit=1000").json()["adapters"]:
         server.http.delete(f"/admin/adapters/{record['id']}")
 
 

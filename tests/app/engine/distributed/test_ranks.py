@@ -8,8 +8,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from loramux.app.common.messages import Cancel, Drop, EngineSettings, Pin, Unpin
+from loramux.app.common.messages import Cancel, Drop, EngineSettings, Pin, Pooling, Unpin
 from loramux.base_model.loader.checkpoint import Checkpoint
+from tests.support.adapters.heads import make_classifier
 from tests.support.adapters.kinds import KINDS, Kind
 from tests.support.adapters.reading import read_adapter
 from tests.support.engine.constraints import grammar
@@ -227,6 +228,26 @@ def test_sequences_spread_over_the_ranks_and_return_to_their_prefixes(group, bas
     again = [harness.run([harness.request(prompt(n, 40), "stacked", logprobs=True)])[0] for n in prompts]
     assert [result.cached_tokens for result in again] == [32] * group.size
     assert_same(again, first)
+
+
+@pytest.mark.parametrize(("family", "split"), [("llama", "tensor"), ("qwen3_moe", "attention")])
+def test_heads_score_as_on_one_rank(group, base, tmp_path, family, split):
+    settings, adapters = base(family)
+    for task in "SEQ_CLS", "TOKEN_CLS":
+        targets = {"target_modules": ["q_proj", "o_proj"]}
+        make_classifier(settings.model_folder, tmp_path / task, task, **targets)
+        adapters = adapters | {task: tmp_path / task}
+    asked = {
+        "SEQ_CLS": Pooling(67, 68, True),
+        "TOKEN_CLS": Pooling(0, 70, True),
+        "head": Pooling(69, 70, False, (5, 6)),
+    }
+    found, expected = (
+        harness.run([harness.request(prompt(0, 70), name, pooling=pooling) for name, pooling in asked.items()])
+        for harness in (spread(group, settings, adapters, split), Harness(settings, adapters))
+    )
+    assert [len(result.embedding) for result in found] == [3, 210, 2]
+    assert_same(found, expected)
 
 
 def test_host_memory_is_free_once_the_last_output_is_sent(group, base):

@@ -18,6 +18,7 @@ from structlog.testing import capture_logs
 
 from loramux.app.registry.store.staging import StagedUpload
 from tests.support.adapters.handmade import write
+from tests.support.adapters.heads import make_value_model
 from tests.support.server.registry_rig import refused, stored_folders, sweep_all, tree
 
 pytestmark = pytest.mark.anyio
@@ -262,6 +263,22 @@ async def test_the_hub_as_source(rig, registry, hub, scores):
     for source in "hf://org/absent", "hf://org/repo@absent", "hf://org/repo/absent":
         with refused(422, "source_not_found", source):
             await registry.put("a", source)
+
+
+async def test_a_value_head_arrives_from_every_source_and_a_whole_model_from_none(
+    rig, store, s3, bucket, model_folder, tmp_path
+):
+    make_value_model(model_folder, folder := tmp_path / "out")
+    async with rig.registry(store, adapter_roots=(str(tmp_path), bucket), max_adapter_bytes=1 << 20) as registry:
+        for kind in "value", None:
+            files = {name: (folder / name).read_bytes() for name in (CONFIG, WEIGHTS, "pytorch_model.bin")}
+            for file, data in files.items():
+                await s3.client().put_async(f"{bucket.rpartition('/')[2]}/out/{file}", data)
+            record, _ = await registry.put("a", str(folder))
+            assert (record.head and record.head.kind) == kind
+            assert (await registry.put("a", f"{bucket}/out"))[0].unchanged
+            assert (await upload(registry, list(files.items())))[0].unchanged
+            write(folder, {"pytorch_model.bin": bytes((1 << 20) + 1)})
 
 
 async def test_side_files_in_subfolders_arrive_alike_from_every_source(rig, store, s3, bucket, adapters, tmp_path):
