@@ -21,8 +21,9 @@ export class Problem extends Error {
 
 function refusal(status, text) {
   try {
-    const { detail, code } = JSON.parse(text);
+    const { detail, code, error } = JSON.parse(text);
     if (detail) return new Problem(status, detail, code);
+    if (error?.message) return new Problem(status, error.message, error.code); // the routes for scores have OpenAI's shape
   } catch {
     // a proxy's error page
   }

@@ -53,19 +53,27 @@ form.onsubmit = async (event) => {
   event.preventDefault();
   if (running) return answers.forEach((answer) => answer.stop());
   const prompt = form.prompt.value.toWellFormed();
-  const request = {
-    ...(form.chat.checked ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
+  const input = {
+    prompt,
+    messages: form.chat.checked && [{ role: "user", content: prompt }],
+    document: form.ranks.checked && form.document.value.toWellFormed(),
+  };
+  const options = {
     temperature: form.temperature.valueAsNumber,
     max_new_tokens: form.tokens.valueAsNumber,
     skip_special_tokens: false, // some models mark their reasoning with them, which would else run into the answer
     seed: Math.floor(Math.random() * 2 ** 31), // one for all, so that the columns differ by their weights alone
   };
   setRunning(true);
-  await Promise.all([...answers.values()].map((answer) => answer.run(request)));
+  await Promise.all([...answers.values()].map((answer) => answer.run(input, options)));
   setRunning(false);
 };
 
-form.prompt.onkeydown = (event) => {
+form.ranks.onchange = () => {
+  form.document.hidden = form.document.disabled = !form.ranks.checked;
+};
+
+form.prompt.onkeydown = form.document.onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.run.click();
 };
 

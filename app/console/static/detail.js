@@ -8,6 +8,8 @@ import { ago, bytes, isSplit, plural } from "./format.js";
 import { drawReleases, readSplits } from "./releases.js";
 import { askForUpload } from "./upload.js";
 
+const MOST_LABELS = 12;
+
 const panel = $("#detail");
 const body = $("#detail-body");
 const problem = $("#detail-problem");
@@ -64,10 +66,16 @@ function versionRow(record, { version, created, source, digest }) {
   );
 }
 
+function describeHead({ kind, labels }) {
+  const rest = labels.length > MOST_LABELS ? ` and ${labels.length - MOST_LABELS} more` : "";
+  return `${kind.replace("_", " or ")}: ${labels.slice(0, MOST_LABELS).join(", ")}${rest}`;
+}
+
 function served(record) {
   const facts = {
     "Trained on": record.trained_on ?? "not recorded",
     Modules: record.modules.join(", "),
+    ...(record.head && { Head: describeHead(record.head) }),
     Size: `rank ${record.rank}, ${bytes(record.bytes)}`,
     Source: record.source,
     Kept: plural(record.versions.length, "version"),
