@@ -3,9 +3,10 @@
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from msgspec import convert
 from rich.table import Column, Table
 
 from loramux.app.cli.client import DEFAULT_URL, AdminKey, Url, connect
@@ -15,6 +16,7 @@ from loramux.app.cli.loadgen.measure import MIXES, Mix, Result, measure
 from loramux.app.cli.loadgen.workload import Workload
 from loramux.app.cli.terminal import AsJson, console, print_json
 from loramux.app.common.errors import Problem
+from loramux.app.common.heads import Head
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 
@@ -29,7 +31,7 @@ def bench(
     clients: Annotated[list[int] | None, typer.Option(help="At once. Repeatable.", min=1, show_default="16")] = None,
     requests: Annotated[int | None, typer.Option(help="In each run.", min=1, show_default="4 a client")] = None,
     prompt_tokens: Annotated[int, typer.Option(help="The mean. Prompts are random tokens.", min=1)] = 128,
-    output_tokens: Annotated[int, typer.Option(help="The mean.", min=1)] = 64,
+    output_tokens: Annotated[int, typer.Option(help="The mean. 0 times adapters that score.", min=0)] = 64,
     system_tokens: Annotated[int, typer.Option(help="A further prefix, which an adapter's prompts share.", min=0)] = 0,
     group: Annotated[int, typer.Option(help="So many requests in a row have one prompt and adapter.", min=1)] = 1,
     temperature: Annotated[float, typer.Option(help="0 is greedy.", min=0)] = 0,
@@ -58,10 +60,7 @@ def bench(
         mixes: list[Mix] = [name for name in MIXES if name in (mix or MIXES)]
         if not adapters and mixes != ["base"]:
             page = client.call("GET", "/admin/adapters", params={"limit": 1000})
-            adapters = [record["id"] for record in page["adapters"]]
-            if not adapters:
-                detail = "The server has no adapters. Register some with `loramux adapters add`, or use --mix base."
-                raise Problem("no_adapters", detail)
+            adapters = suited(page["adapters"], generate=output_tokens > 0)
         if (longest := system_tokens + round(1.5 * prompt_tokens) + round(1.5 * output_tokens)) > status["max_context"]:
             detail = f"Requests of up to {longest} tokens do not fit the context of {status['max_context']}."
             raise Problem("prompt_too_long", f"{detail} Lower --prompt-tokens, --system-tokens or --output-tokens.")
@@ -84,6 +83,20 @@ def bench(
         draw(results, f"{status['model']}: {system_tokens + prompt_tokens} tokens in, {output_tokens} out", plot)
 
 
+def suited(records: list[dict[str, Any]], generate: bool) -> list[str]:
+    """The ids of those that can generate, or else of those that score."""
+    heads = {record["id"]: convert(record.get("head"), Head | None) for record in records}
+    if ids := [id for id, head in heads.items() if ((not head or head.generates) if generate else head)]:
+        return ids
+    if not heads:
+        detail = "The server has no adapters. Register some with `loramux adapters add`, or use --mix base."
+    elif generate:
+        detail = "The server's adapters only score. Time them with --output-tokens 0."
+    else:
+        detail = "No adapter of the server has a head that scores. To time embeddings, name the adapters."
+    raise Problem("no_adapters", detail)
+
+
 def check_plot(path: Path) -> None:
     """Before the measuring, which may take long."""
     if path.suffix.lower() not in PLOT_FORMATS or not path.parent.is_dir():
@@ -96,7 +109,8 @@ def tabulate(results: list[Result], model: str) -> Table:
     def cell(times: Percentiles | None) -> str:
         return f"{times.p50:,.1f} / {times.p90:,.1f} / {times.p99:,.1f}" if times else "-"
 
-    headers = "Clients", "Adapters", "Tokens/s\nout", "Tokens/s\nin", "First token, ms", "Between tokens, ms"
+    first = "First token, ms" if results[0].output_tokens else "Reply, ms"
+    headers = "Clients", "Adapters", "Tokens/s\nout", "Tokens/s\nin", first, "Between tokens, ms"
     columns = (Column(header, justify="right") for header in headers)
     table = Table("Mix", *columns, title=model, caption="Times are p50 / p90 / p99.")
     for result in results:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from loramux.app.cli.client import authorization
-from loramux.app.cli.loadgen.protocols import Protocol, native
+from loramux.app.cli.loadgen.protocols import Protocol, native, pooling
 from loramux.app.cli.loadgen.workload import Request
 from loramux.app.common.errors import Problem
 
@@ -21,7 +21,7 @@ OnEvent = Callable[[bytes], None]
 @dataclass
 class Reply:
     request: Request
-    arrivals: list[float]  # seconds from sending to each read that ended an event; none if it was not streamed
+    arrivals: list[float]  # seconds from sending to each read that ended an event, or to the scores; else none
     events: int
 
 
@@ -46,6 +46,7 @@ class Exchange(asyncio.Protocol):
     def __init__(self, sent: float, on_event: OnEvent | None) -> None:
         self.arrivals: list[float] = []
         self.events = 0
+        self.seconds = 0.0  # until the reply's end
         self.last_event = self.rest = b""  # all of a body that is no stream is `rest`
         self.ended: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()  # the status, if whole
         self._on_event = on_event
@@ -74,6 +75,7 @@ class Exchange(asyncio.Protocol):
                         self._on_event(self.last_event)
 
     def on_message_complete(self) -> None:
+        self.seconds = time.perf_counter() - self._sent
         if not self.ended.done():
             self.ended.set_result(self._parser.get_status_code())
 
@@ -91,7 +93,7 @@ class Client:
 
     async def generate(self, request: Request, on_event: OnEvent | None = None) -> Reply:
         """Fails unless the server counted as many tokens as were asked for."""
-        exchange = await self._send("POST", *self._protocol(request), on_event)
+        exchange = await self._send("POST", *(self._protocol if request.output else pooling)(request), on_event)
         try:
             ending = msgspec.json.decode(exchange.last_event or exchange.rest, type=Ending)
         except msgspec.DecodeError as error:
@@ -100,7 +102,7 @@ class Client:
             raise Problem("failed", f"A stream failed: {failure.get('detail') or failure.get('message')}")
         if (tokens := (ending.usage or ending.meta_info or TokenCounts()).completion_tokens) != request.output:
             raise Problem("failed", f"A request for {request.output} tokens got {tokens}.")
-        return Reply(request, exchange.arrivals, exchange.events)
+        return Reply(request, exchange.arrivals if request.output else [exchange.seconds], exchange.events)
 
     async def call(self, method: str, route: str, body: object = None) -> bytes:
         return (await self._send(method, route, body)).rest
@@ -129,7 +131,8 @@ class Client:
 
 def refusal(status: int, body: bytes) -> Problem:
     try:
-        detail = msgspec.json.decode(body)["detail"]
+        error = msgspec.json.decode(body)
+        detail = error["detail"] if "detail" in error else error["error"]["message"]
     except (ValueError, KeyError, TypeError):  # another protocol's error, or a proxy's page
         detail = body[:300].decode(errors="replace")
     return Problem("refused", f"The server answered {status}: {detail}")

@@ -33,7 +33,7 @@ class Run:
 
     @property
     def first_tokens(self) -> list[float]:
-        """Seconds to the first token of each stream."""
+        """Seconds to the first token of each stream, or to a prompt's scores."""
         return [reply.arrivals[0] for reply in self.replies if reply.arrivals]
 
     @property

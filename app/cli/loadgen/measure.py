@@ -30,7 +30,8 @@ class Result(Struct):
 def measure(client: Client, workload: Workload, mix: Mix) -> Result:
     adapters = workload.adapters[:1] if mix == "one" else workload.adapters
     workload = replace(workload, adapters=adapters, base=mix == "base", zipf=mix == "zipf")
-    drive(client, replace(workload, prompt=1, output=1, system=0))  # the same adapters, so that none is timed cold
+    warm_up = replace(workload, prompt=1, output=min(workload.output, 1), system=0)
+    drive(client, warm_up)  # the same adapters, so that none is timed cold
     run = drive(client, workload)
     joined = sum(reply.request.output - len(reply.arrivals) for reply in run.replies)  # came with the token before
     return Result(

@@ -26,5 +26,10 @@ def openai(request: Request) -> Post:
     return "/v1/completions", {**body, **sampling(request), **({"logprobs": 0} if request.logprobs else streamed)}
 
 
+def pooling(request: Request) -> Post:
+    """For a request with no output, whatever the protocol of the others."""
+    return "/pooling", {"model": request.adapter, "input": request.ids}
+
+
 def sampling(request: Request) -> dict[str, object]:
     return {"temperature": 0, "ignore_eos": True, **request.sampling}

@@ -10,7 +10,7 @@ from itertools import accumulate
 class Request:
     ids: list[int]
     adapter: str | None
-    output: int  # the reply has exactly so many tokens
+    output: int  # the reply has exactly so many tokens. With 0, the prompt is scored, or embedded if there is no head
     sampling: Mapping[str, object] = field(default_factory=dict)
     logprobs: bool = False
 
@@ -28,7 +28,7 @@ class Workload:
     clients: int = 64
     requests: int = 256
     prompt: int = 512  # mean tokens; lengths are uniform within half of the mean
-    output: int = 256
+    output: int = 256  # 0 for classifiers, which write none
     vocabulary: range = range(300, 100_000)
     sampling: Mapping[str, object] = field(default_factory=dict)  # greedy, unless this has a temperature
     logprobs: bool = False  # of the output. Such a reply is not streamed
@@ -46,7 +46,7 @@ class Workload:
         systems = {name: tokens.choices(self.vocabulary, k=self.system) for name in self.adapters}
         conversations = []
         for n in range(self.requests):
-            prompt, output = (max(1, round(mean * shape.uniform(0.5, 1.5))) for mean in (self.prompt, self.output))
+            prompt, output = (_around(mean, shape) for mean in (self.prompt, self.output))
             popular = shape.choices(self.adapters, cum_weights=odds)[0]
             if self.long_every and n >= self.clients and n % self.long_every == 0:
                 prompt = self.long_prompt
@@ -60,3 +60,7 @@ class Workload:
     def _turn(self, first: Request, turn: int) -> Request:
         more = random.Random(first.ids[0]).choices(self.vocabulary, k=turn * self.turn_tokens)
         return replace(first, ids=first.ids + more)
+
+
+def _around(mean: int, rng: random.Random) -> int:
+    return max(min(mean, 1), round(mean * rng.uniform(0.5, 1.5)))

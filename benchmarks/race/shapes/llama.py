@@ -10,5 +10,5 @@ CONFIG = COMMON | {
                      "original_max_position_embeddings": 8192},
 }  # fmt: skip
 SMALLER = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28, "num_attention_heads": 24}
-LLAMA_8B = Shape(CONFIG, {16: 128, 8: 8, 32: 8, 64: 8, 128: 8}, {"head": 32, "dora": 4})
+LLAMA_8B = Shape(CONFIG, {16: 128, 8: 8, 32: 8, 64: 8, 128: 8}, {"head": 32, "dora": 4, "classifier": 64})
 LLAMA_3B = Shape(CONFIG | SMALLER, {16: 8})

@@ -23,7 +23,7 @@ def mlp(at, hidden, width):
 class Shape:
     config: dict
     adapters: dict  # rank: how many
-    kinds: dict = field(default_factory=dict)  # "head" or "dora": how many more, of rank 16
+    kinds: dict = field(default_factory=dict)  # "head", "dora" or "classifier": how many more, of rank 16
 
     @property
     def quantization(self):

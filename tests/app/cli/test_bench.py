@@ -8,6 +8,7 @@ from loramux.app.cli.loadgen import measure
 from loramux.app.cli.loadgen.driver import Percentiles, drive, percentiles
 from loramux.app.cli.loadgen.workload import Workload
 from loramux.app.cli.main import app
+from tests.support.adapters.heads import make_classifier
 from tests.support.server.serving import ADMIN_KEY, scrape
 
 
@@ -32,6 +33,23 @@ def test_without_ids_it_takes_the_servers_adapters(server):
     result = bench(server, "--mix", "uniform", "--clients", 2)
     row = next(line for line in result.stdout.splitlines() if "uniform" in line).split("│")
     assert int(row[3]) == len(server.http.get("/admin/adapters").json()["adapters"])
+
+
+def test_it_times_classifiers_apart_from_writers(server, world, tmp_path):
+    make_classifier(world.model, world.root / "benched")
+    server.add("a-classifier", world.root / "benched")
+    try:
+        result = bench(server, "--output-tokens", 0, "--clients", 2, "--json", "--plot", tmp_path / "plot.svg")
+        assert result.exit_code == 0, result.output
+        rows, drawn = json.loads(result.stdout)["results"], Workload(requests=8, prompt=20, output=0).draw("")
+        assert [(row["adapters"], row["output_tokens"]) for row in rows] == [(0, 0), (1, 0), (1, 0), (1, 0)]
+        assert {row["input_tokens"] for row in rows} == {sum(len(request.ids) for (request,) in drawn)}
+        assert all(row["first_token_ms"]["p50"] > 0 and row["between_tokens_ms"] is None for row in rows)
+        assert "Input tokens" in (tmp_path / "plot.svg").read_text()
+        assert bench(server, "--mix", "uniform", "--clients", 1).exit_code == 0
+        assert "/classify" in bench(server, "a-classifier", "--mix", "one").stderr
+    finally:
+        server.http.delete("/admin/adapters/a-classifier")
 
 
 def test_a_refusal_ends_it_with_the_cause(server):

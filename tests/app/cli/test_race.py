@@ -15,6 +15,7 @@ from loramux.app.cli.loadgen import protocols
 from loramux.app.cli.loadgen.client import Client
 from loramux.app.cli.loadgen.workload import Request, Workload
 from loramux.app.common.errors import Problem
+from tests.support.adapters.heads import load_classifier, logits_of
 from tests.support.models.tiny import TINY, load_oracle
 from tests.support.server.serving import ADMIN_KEY
 
@@ -52,6 +53,18 @@ def test_a_refused_workload_does_not_cost_the_next(run):
     status, (refused, bare) = run("solo-echo-base", "sampled-base")  # the biased token is past this vocabulary
     assert status == 1 and "answered 4" in refused["failed"]
     assert bare["output_tok_s"] > 0 and "load_ms_p50" not in bare
+
+
+def test_the_synthetic_classifiers_are_pefts_and_race(run, server, world):
+    folder = world.root / "race" / "racer"
+    shutil.rmtree(folder)
+    synth.write_adapter(Shape(CONFIG | TINY | {"head_dim": 16}, {}), 16, "classifier", folder)
+    race.WORKLOADS["classify"] = replace(race.WORKLOADS["classify"], output=0)
+    status, [line] = run("classify")
+    assert (status, line["output_tok_s"], line["input_tok_s"] > 0, "ttft_ms_p50" in line) == (0, 0, True, True)
+    reply = server.http.post("/classify", json={"model": "racer", "input": [5, 6], "use_activation": False})
+    expected = logits_of(load_classifier(world.model, folder, "SEQ_CLS", synth.LABELS), [5, 6])
+    assert reply.json()["data"][0]["probs"] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 def test_a_reply_of_another_length_fails_the_run(server):
