@@ -2,7 +2,8 @@
 
     python examples/rl_loop.py HuggingFaceTB/SmolLM2-135M-Instruct
 
-The reward is the share of digits in a reply. docs/rl.md explains each call.
+The reward is the share of digits in a reply, or with --reward ID the score of a reward model on the same server.
+docs/rl.md explains each call.
 """
 
 import argparse
@@ -26,7 +27,7 @@ UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_
 Reply = dict[str, Any]
 
 
-def reward(text: str) -> float:
+def share_of_digits(text: str) -> float:
     return sum(character in "0123456789" for character in text) / max(len(text), 1)
 
 
@@ -50,7 +51,18 @@ def sample(http: httpx.Client, reference: str, prompt: list[int], seed: int) -> 
     return answer(http.post("/generate", json=body | UNFILTERED | {"logprobs": True, "logprobs_mode": "processed"}))
 
 
-def learn(policy: PeftModel, prompt: list[int], replies: list[Reply]) -> float:
+def judge(http: httpx.Client, reward_model: str | None, prompt: list[int], replies: list[Reply]) -> list[float]:
+    """Each reply's reward. A reward model gets the very tokens that were sampled, after their prompt."""
+    if reward_model is None:
+        return [share_of_digits(reply["text"]) for reply in replies]
+    body = {"model": reward_model, "input": [prompt + reply["output_ids"] for reply in replies]}
+    scored = answer(http.post("/classify", json=body | {"use_activation": False}))["data"]
+    if (labels := scored[0]["num_classes"]) > 1:
+        raise SystemExit(f"{reward_model} has {labels} labels, and a reward model has one.")
+    return [each["probs"][0] for each in scored]
+
+
+def learn(policy: PeftModel, prompt: list[int], replies: list[Reply], rewards: list[float]) -> float:
     """Adds a group's policy gradient. Returns the largest gap between a logprob of the server's and the trainer's."""
 
     def padded(field: str) -> torch.Tensor:  # on the right, where attention needs no mask
@@ -63,7 +75,6 @@ def learn(policy: PeftModel, prompt: list[int], replies: list[Reply]) -> float:
     logits = policy(input_ids=ids, use_cache=False).logits[:, len(prompt) - 1 :]
     logprobs = logits.log_softmax(-1).gather(-1, outputs[..., None])[..., 0]
 
-    rewards = [reward(reply["text"]) for reply in replies]
     advantages = (served.new_tensor(rewards) - fmean(rewards)) / (pstdev(rewards) + 1e-6)
     gaps = logprobs.detach() - served
     weights = gaps.exp().clamp(max=MAX_WEIGHT)
@@ -71,7 +82,7 @@ def learn(policy: PeftModel, prompt: list[int], replies: list[Reply]) -> float:
     return gaps[real].abs().max().item()
 
 
-def train(http: httpx.Client, model: str, id: str, steps: int, learning_rate: float) -> None:
+def train(http: httpx.Client, model: str, id: str, steps: int, learning_rate: float, reward_model: str | None) -> None:
     torch.manual_seed(0)
     prompts = AutoTokenizer.from_pretrained(model)(PROMPTS)["input_ids"]
     base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
@@ -83,8 +94,8 @@ def train(http: httpx.Client, model: str, id: str, steps: int, learning_rate: fl
         reference, rewards, gap = f"{id}@{version}", [], 0.0
         for n, prompt in enumerate(prompts):
             replies = sample(http, reference, prompt, seed=(step * len(prompts) + n) * GROUP)
-            rewards += [reward(reply["text"]) for reply in replies]
-            gap = max(gap, learn(policy, prompt, replies))
+            rewards += (earned := judge(http, reward_model, prompt, replies))
+            gap = max(gap, learn(policy, prompt, replies, earned))
         print(f"{reference}  reward {fmean(rewards):.2f}  logprob gap {gap:.1e}  {replies[0]['text']!r}", flush=True)
         optimizer.step()
         optimizer.zero_grad()
@@ -97,6 +108,7 @@ def main() -> None:
     parser.add_argument("model", help="the server's base model: a folder or a Hugging Face name")
     parser.add_argument("--url", default=os.environ.get("LORAMUX_URL", "http://127.0.0.1:8000"))
     parser.add_argument("--id", default="rl/digits", help="an id that is registered gets further versions")
+    parser.add_argument("--reward", help="a reward model on the server, as ID or ID@VERSION")
     parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
     options = parser.parse_args()
@@ -104,7 +116,7 @@ def main() -> None:
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
         with httpx.Client(base_url=options.url, headers=headers, timeout=600) as http:
-            train(http, options.model, options.id, options.steps, options.learning_rate)
+            train(http, options.model, options.id, options.steps, options.learning_rate, options.reward)
     except httpx.TransportError as error:
         raise SystemExit(f"No answer from {options.url}: {error}. Start `loramux serve`, or set --url.") from None
 

@@ -6,6 +6,7 @@ from statistics import fmean
 
 import pytest
 
+from tests.support.adapters.heads import logits_of, make_classifier
 from tests.support.paths import ROOT
 from tests.support.server.serving import ADMIN_KEY
 
@@ -32,6 +33,24 @@ def test_it_learns_from_samples_of_the_weights_that_it_pushed(example, server, w
     assert max(gaps) < 1e-3
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.15, output
     assert output.endswith(f"Serving {ID}@{server.http.get(f'/admin/adapters/{ID}').json()['version']}\n")
+
+
+def test_it_takes_its_reward_from_an_adapter_on_the_same_server(example, server, world, monkeypatch):
+    reward_model, groups, learn = make_classifier(world.model, world.root / "judge", labels=1), [], example["learn"]
+    monkeypatch.setitem(learn.__globals__, "learn", lambda *given: groups.append(given[1:]) or learn(*given))
+    monkeypatch.setenv("LORAMUX_ADMIN_KEY", ADMIN_KEY)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    flags = ["--url", server.url, "--steps", "2", "--reward", "rl/judge"]
+    monkeypatch.setattr("sys.argv", ["rl_loop.py", str(world.model), *flags])
+    server.add("rl/judge", world.root / "judge")
+    try:
+        example["main"]()
+    finally:
+        server.http.delete("/admin/adapters/rl/judge")
+    assert len(groups) == 4
+    for prompt, replies, rewards in groups:
+        expected = [logits_of(reward_model, prompt + reply["output_ids"]).item() for reply in replies]
+        assert rewards == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_push_does_not_replace_another_writers(example, server, world):
