@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
+import anthropic
 import httpx
 import openai
 import psutil
@@ -103,7 +104,14 @@ def test_every_protocol_gives_pefts_text_on_the_replica_that_holds_the_adapter(f
     assert fleet.http.post("/inference/v1/generate", json=tokens).json()["choices"][0]["token_ids"] == ids[-4:]
     assert fleet.http.get("/inference/v1/generate").status_code == 405  # by which TRL finds it
     assert fleet.http.get("/tokenizer_info?model=a").json()["eos_token"] == "</s>"
-    assert list((by_replica(fleet, "loramux_generated_tokens_total") - before).values()) == [20]
+    said, greedy = [{"role": "user", "content": "Hi"}], {"temperature": 0, "ignore_eos": True}
+    response = fleet.http.post("/v1/responses", json=greedy | {"model": "a", "input": said, "max_output_tokens": 4})
+    with (
+        anthropic.Anthropic(base_url=fleet.url, api_key=ADMIN_KEY, max_retries=0) as sdk,
+        sdk.messages.stream(model="a", messages=said, max_tokens=4, extra_body=greedy) as stream,
+    ):
+        assert stream.get_final_text() == response.json()["output"][0]["content"][0]["text"]
+    assert list((by_replica(fleet, "loramux_generated_tokens_total") - before).values()) == [28]
 
 
 def test_keys_tenants_and_uploads_work_as_on_one_replica(fleet, world):

@@ -22,7 +22,7 @@ PLACEHOLDERS = ("tgi", "dummy")  # TGI reads no `model`, so its users send the f
 class Named(Struct, kw_only=True, forbid_unknown_fields=True):
     """A body that names a model."""
 
-    TARGET_FIELDS: ClassVar = ("model", "lora_path", "user", "safety_identifier")
+    TARGET_FIELDS: ClassVar[tuple[str, ...]] = ("model", "lora_path", "user", "safety_identifier")
 
     model: str | None = None
     lora_path: str | None = None  # SGLang's other way to name an adapter
