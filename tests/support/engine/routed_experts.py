@@ -32,16 +32,16 @@ def returned_experts(harness, result):
 
 
 def preempt_often(harness):
-    """Every few steps its oldest decoding sequence, whatever memory is left."""
-    scheduler, schedule, steps = harness.engine.scheduler, harness.engine.scheduler.schedule, itertools.count(1)
+    """Every other sequence that needs its next page, whatever memory is left."""
+    batch, turns = harness.engine.scheduler.batch, itertools.cycle([True, False])
+    grow = batch.grow
 
-    def preempting(*given):
-        decoding = [each for each in scheduler.batch.running.values() if each.decoding and each.length < each.limit]
-        if decoding and next(steps) % 15 == 0:
-            scheduler.batch.preempt(decoding[0])
-        return schedule(*given)
+    def grow_or_preempt(sequence):
+        if preempted := next(turns):
+            batch.preempt(sequence)
+        return not preempted and grow(sequence)
 
-    scheduler.schedule = preempting
+    batch.grow = grow_or_preempt
 
 
 def rollouts(harness, **options):

@@ -3,15 +3,21 @@
 import base64
 import io
 import json
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
 import pytest
 import torch
 from transformers.generation import logits_process as processors
+from typer.testing import CliRunner
 
 from loramux.app.api.protocols.token_generation.body import TokensBody, translate
-from loramux.app.common.messages import EngineSettings
+from loramux.app.api.serving.generation import _array_bytes
+from loramux.app.cli.main import app
+from loramux.app.common.errors import Problem
+from loramux.app.common.messages import EngineSettings, Logprob, Output
+from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.common.settings import Settings
 from tests.support.models.tiny import EOS, oracle_logprobs
 
@@ -112,6 +118,18 @@ def test_the_flag_gives_a_mask_to_requests_that_filter(params, masked):
     body = msgspec.convert({"token_ids": PROMPT, "sampling_params": params}, TokensBody)
     assert not translate(body, settings).options.sampling_mask
     assert translate(body, msgspec.structs.replace(settings, return_sampling_mask=True)).options.sampling_mask == masked
+
+
+def test_the_flag_needs_processed_logprobs():
+    result = CliRunner().invoke(app, ["serve", "model", "--return-sampling-mask"])
+    assert (result.exit_code, "processed" in result.output) == (2, True)
+
+
+def test_a_mask_that_the_engine_left_out_fails_the_request():
+    prompt = SimpleNamespace(sampling=SamplingParams(max_new_tokens=2, sampling_mask=True), routed=None)
+    assert _array_bytes(Output(1, [5], scores=[Logprob(-1, sampling_mask=bytes(8))]), prompt) == 8
+    with pytest.raises(Problem, match="Set `top_k`"):
+        _array_bytes(Output(1, [5], scores=[Logprob(-1)]), prompt)
 
 
 def test_text_and_stops(server, world):

@@ -1,4 +1,7 @@
-"""The routed experts of every family, against the routers' choices in transformers with PEFT."""
+"""The routed experts of every family, against the routers' choices in transformers with PEFT.
+
+The choices must be equal. With these weights and seeds none is so close that noise of 1e-5 on the embeddings turns it.
+"""
 
 import random
 from functools import cache
@@ -29,12 +32,16 @@ MODELS = {  # by family: how to write one, and an adapter that changes its route
     "deepseek_v2": (lambda folder: latent.make_mla(folder, "v2"), latent.KINDS["everything"]),
     "deepseek_v3": (lambda folder: latent.make_mla(folder, "v3"), latent.KINDS["everything"]),
     "gemma4_text": (lambda folder: gemma.write_gemma(folder, gemma.text_config("26B-A4B")), gemma.ON_EXPERTS),
-    "qwen3_5_moe_text": (lambda folder: hybrids.make_hybrid(folder, sparse=True), hybrids.SPARSE_KINDS["plain"]),
+    "qwen3_5_moe_text": (
+        lambda folder: hybrids.make_hybrid(folder, True, num_experts=5),
+        hybrids.SPARSE_KINDS["plain"],
+    ),
 }
 MANY = (
     lambda folder: experts.make_moe(folder, "qwen3_moe", num_experts=300, moe_intermediate_size=8),
     Kind({"target_modules": ["o_proj"]}),
 )
+WITH_WINDOWS = ("mixtral", "gpt_oss", "gemma4_text")
 FLAGS = {"enable_return_routed_experts": True, "adapter_memory": 4 << 20, "max_running": 16, "max_context": 200}
 
 
@@ -70,7 +77,8 @@ def test_they_are_the_routers_through_cached_prefixes_chunks_preemption_and_draf
     guess_at_any_cost(monkeypatch)
     model, adapters, oracles = written(family)
     speculate = 0 if family == "qwen3_5_moe_text" else 3  # which a recurrent state rules out
-    harness = start(model, adapters, sequences=1.6, speculate=speculate)
+    sequences = 5 if family in WITH_WINDOWS else 1.6  # with less, no window would stay in the prefix cache
+    harness = start(model, adapters, sequences=sequences, speculate=speculate)
     results = rollouts(harness)
     assert not speculate or 0 < sum(result.accepted_tokens for result in results) < harness.load.draft_tokens
     check_experts(harness, results, oracles)
