@@ -98,7 +98,9 @@ def read_head_settings(folder: Path, saved: SavedAdapter, text: TextChanges, bas
 def _declared_kind(config: AdapterConfig) -> Kind | None:
     """Without a task_type, PEFT notes the class of the model that it wrapped."""
     model = str(config.auto_mapping.get("base_model_class")) if isinstance(config.auto_mapping, dict) else ""
-    return TASKS.get(config.task) or next((kind for end, kind in CLASSES.items() if model.endswith(end)), None)
+    if config.task:
+        return TASKS.get(config.task)
+    return next((kind for end, kind in CLASSES.items() if model.endswith(end)), None)
 
 
 def _yes_no(saved: SavedAdapter, head: Head, base: ModelConfig) -> HeadSettings:

@@ -34,6 +34,14 @@ spec:
         - path: {type: PathPrefix, value: /v1/models}
         - path: {type: Exact, value: /generate}
         - path: {type: Exact, value: /generate_stream}
+        - path: {type: Exact, value: /classify}
+        - path: {type: Exact, value: /classify_batch}
+        - path: {type: Exact, value: /pooling}
+        - path: {type: Exact, value: /score}
+        - path: {type: Exact, value: /v1/score}
+        - path: {type: Exact, value: /rerank}
+        - path: {type: Exact, value: /v1/rerank}
+        - path: {type: Exact, value: /v2/rerank}
         - path: {type: Exact, value: /tokenize}
         - path: {type: Exact, value: /detokenize}
         - path: {type: Exact, value: /tokenizer_info}
