@@ -14,13 +14,21 @@ import torch
 from msgspec.structs import astuple, replace
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.moe_rig import FORMS, SHAPES, MoERig, Ranks, Shape
 from benchmarks.rig import DTYPE, Timer, spread
+from loramux.app.doctor.checks.random_experts import MoERig, MoESizes, PairRanks
+from loramux.app.doctor.checks.random_weights import FORMS
 from loramux.kernels.gemm.packing import Packed
 from loramux.kernels.moe import tuning
 from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.tables import save_table
 
+SHAPES = {
+    "qwen3-30b": MoESizes(2048, 768, 128, 8),
+    "mixtral-8x7b": MoESizes(4096, 14336, 8, 2),
+    "granite-1b": MoESizes(1024, 512, 32, 8),
+    "glm-4.5-air": MoESizes(4096, 1408, 128, 8),
+    "gpt-oss-20b": MoESizes(2880, 2880, 32, 4, "clamped", biases=True),
+}
 DECODING, PROMPT = 64, 512
 TURNS = 16  # inputs that are used in turn, so that a few tokens do not find their experts in the L2 cache
 LORA_LAUNCHES = [tuning.ExpertLoraLaunch(*each) for each in product((128, 256), (1, 2, 4), (3, 4), (264, 528, 1056))]
@@ -121,8 +129,8 @@ def main():
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--tune", action="store_true")
     args = parser.parse_args()
-    shape, device = Shape(*args.sizes) if args.sizes else SHAPES[args.shape], torch.device("cuda", 0)
-    ranks = [Ranks(0, args.rank, args.rank, args.rank)] * args.adapters
+    shape, device = MoESizes(*args.sizes) if args.sizes else SHAPES[args.shape], torch.device("cuda", 0)
+    ranks = [PairRanks(0, args.rank, args.rank, args.rank)] * args.adapters
     rig, timer = MoERig(shape, args.form, ranks, max(args.tokens), device, DTYPE), Timer()
     print(f"{Platform.of(device).name}, {shape}, {args.form}, {args.adapters} adapters of rank {args.rank}")
     for tokens in args.tokens:

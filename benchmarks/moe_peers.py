@@ -8,8 +8,9 @@ import deep_gemm
 import sgl_kernel
 import torch
 
-from benchmarks.moe_rig import SHAPES, MoERig
+from benchmarks.moe import SHAPES
 from benchmarks.rig import DTYPE, Timer
+from loramux.app.doctor.checks.random_experts import MoERig
 from loramux.kernels.elementwise.quantization import quantize
 from loramux.kernels.moe.grouped_gemm import grouped_gemm
 from loramux.kernels.moe.routing import partial_logits, route

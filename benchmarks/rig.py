@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from loramux.app.doctor.checks.random_adapters import segments_of
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.layers.attention import AttentionLayer
 from loramux.base_model.layers.base import ActivationBuffers, ForwardBatch
@@ -24,7 +25,6 @@ from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.triton_backend import TritonBackend
 from loramux.lora.memory.packed import pack, packed_size, read_layout
-from tests.support.kernels.arena import segments_of
 
 DTYPE = torch.bfloat16
 

@@ -10,6 +10,7 @@ from loramux.app.cli.batch.command import batch
 from loramux.app.cli.bench import bench
 from loramux.app.cli.check import check
 from loramux.app.cli.demo import demo
+from loramux.app.cli.doctor import doctor
 from loramux.app.cli.foreign_flags import AdvisingCommand
 from loramux.app.cli.generate import generate
 from loramux.app.cli.serve import serve
@@ -29,6 +30,7 @@ app.add_typer(store_app, name="store")
 app.command()(generate)
 app.command()(batch)
 app.command()(check)
+app.command()(doctor)
 app.command()(verify)
 app.command()(bench)
 

@@ -1,17 +1,38 @@
-"""The host memory that default budgets are shares of."""
+"""The host memory that default budgets are shares of: the machine's, or what the control groups allow."""
 
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
-CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from loramux.kernels.host import control_groups
+
+# The file of a limit, that of the use, and the prefix in memory.stat that counts the groups below too.
+LIMITS = [
+    ("memory.max", "memory.current", ""),
+    ("memory.high", "memory.current", ""),  # past it, a process is slowed to a crawl
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+]
 
 
 def free_memory() -> int:
-    """What is free on the machine, or what the container allows if that is less."""
-    free: int = psutil.virtual_memory().available
-    for limit in CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # no container, or "max"
-            free = min(free, int(limit.read_text()))
-    return free
+    free: int = min([psutil.virtual_memory().available, *(limit - used for limit, used in _limits())])
+    return max(free, 0)
+
+
+def total_memory() -> int:
+    total: int = min([psutil.virtual_memory().total, *(limit for limit, _ in _limits())])
+    return total
+
+
+def _limits() -> Iterator[tuple[int, int]]:
+    """Each with what is used of it. Cached files, such as weights that were just read, give way and do not count."""
+    for folder in control_groups("memory"):
+        for limit_file, use_file, prefix in LIMITS:
+            with suppress(OSError, ValueError):  # the other version's files, or "max"
+                limit, used = int((folder / limit_file).read_text()), 0
+                with suppress(OSError):  # some sandboxes show only the limit
+                    used = int((folder / use_file).read_text())
+                    stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                    used -= sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                yield limit, used

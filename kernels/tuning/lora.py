@@ -10,6 +10,7 @@ from loramux.kernels.tuning.tables import load_table
 
 INVARIANT_ROWS, INVARIANT_SLOTS, INVARIANT_BLOCK = 16, 32, 64
 MEASURED = Platform(capability=(9, 0), sm_count=132)  # whose table serves the cards that have none
+FEWEST_BLOCKS = 4  # which is what Triton's interpreter gets
 
 
 class LoraLaunch(Struct, frozen=True, omit_defaults=True):
@@ -47,7 +48,7 @@ def _scaled_tilings(sm_count: int) -> list[LoraTiling]:
     """A Hopper's tiles, which are small enough for any card, with as many thread blocks for each SM as it has there."""
 
     def scaled(launch: LoraLaunch) -> LoraLaunch:
-        return replace(launch, grid=max(launch.grid * sm_count // MEASURED.sm_count, 1))
+        return replace(launch, grid=max(launch.grid * sm_count // MEASURED.sm_count, FEWEST_BLOCKS))
 
     return [
         replace(tiling, launches={name: scaled(launch) for name, launch in tiling.launches.items()})

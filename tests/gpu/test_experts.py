@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from loramux.app.common.messages import EngineSettings
+from loramux.app.doctor.checks.numerics import FP8_ROUNDING, ROUNDING, assert_near
 from tests.support.adapters.kinds import misscaled
 from tests.support.engine.harness import Harness
-from tests.support.kernels.numerics import FP8_ROUNDING, ROUNDING, assert_near
 from tests.support.models.checkpoints import FORMATS, WHOLE_BLOCKS, write_quantized
 from tests.support.models.experts import (
     ATTENTION,
@@ -44,12 +44,12 @@ KERNELS = {
 
 @pytest.mark.parametrize("case", KERNELS)
 def test_one_graph_serves_any_routes_and_adapters(case):
-    from benchmarks.moe_rig import MoERig, Ranks, Shape
+    from loramux.app.doctor.checks.random_experts import MoERig, MoESizes, PairRanks
 
     forms, shape, tokens = KERNELS[case]
     torch.manual_seed(0)
-    ranks, quarter = [Ranks(16, 32, None, 16), Ranks(0, 0, 40, 0), Ranks(9, 0, 0, 5)], tokens // 4
-    rig = MoERig(Shape(*shape), forms, ranks, tokens, torch.device(DEVICE, 0), torch.bfloat16)
+    ranks, quarter = [PairRanks(16, 32, None, 16), PairRanks(0, 0, 40, 0), PairRanks(9, 0, 0, 5)], tokens // 4
+    rig = MoERig(MoESizes(*shape), forms, ranks, tokens, torch.device(DEVICE, 0), torch.bfloat16)
     x, top, fp8 = rig.normal(tokens), rig.shape.top, rig.moe.experts.weights.down[0].fp8
 
     def check(found, mix):

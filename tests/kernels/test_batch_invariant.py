@@ -1,7 +1,6 @@
 """Batch invariance: each operation gives a row the same bits among any others, and agrees with its reference.
 
-On a GPU these run at an 8B model's shapes. In Triton's interpreter the dense GEMMs are only compared with their
-references.
+On a GPU these run at an 8B model's shapes. The dense GEMMs need one.
 """
 
 import random
@@ -16,33 +15,28 @@ from torch.nn import functional
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 
-from benchmarks import moe_rig
 from benchmarks.batch_invariant import CANDIDATES
+from loramux.app.doctor.checks.attention import SHAPES, random_view
+from loramux.app.doctor.checks.gemm import INVARIANT_FORMS, check_invariant, invariant_gemm
+from loramux.app.doctor.checks.numerics import DEVICE, DTYPE, ON_GPU, PLATFORM, assert_near, normal
+from loramux.app.doctor.checks.random_adapters import place, random_adapter, segments_of
+from loramux.app.doctor.checks.random_experts import MoERig, MoESizes, PairRanks
 from loramux.base_model.specs.linear import LinearSpec, Slice
-from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
+from loramux.kernels.attention.metadata import AttentionMetadata
 from loramux.kernels.attention.reference import TorchAttention
 from loramux.kernels.attention.triton_backend import TritonAttention
-from loramux.kernels.elementwise.reference import quantize
-from loramux.kernels.gemm import batch_invariant, reference
 from loramux.kernels.gemm.dense import in_blocks
 from loramux.kernels.lora import table
 from loramux.kernels.lora.sgmv import expand, shrink
-from loramux.kernels.platform import Platform
 from loramux.kernels.sampling import reference as sampling
 from loramux.kernels.tuning.lora import invariant_tilings
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.triton_backend import TritonBackend
-from tests.support.kernels.arena import place, segments_of
 from tests.support.kernels.interpreter import tensor_core_sums  # noqa: F401
-from tests.support.kernels.lora_layers import few, random_adapter
-from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near, normal
-from tests.support.kernels.random_weights import random_blocks, random_weight
 
 pytestmark = pytest.mark.usefixtures("tensor_core_sums")
-ON_GPU = DEVICE.type == "cuda"
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 COUNTS = [1, 3, 16, 17, 40, 64, 100, 200, 576, 1100] if ON_GPU else [1, 3, 17, 70]
-FP8 = torch.float8_e4m3fn
 
 
 def differing(function, *tensors):
@@ -51,18 +45,10 @@ def differing(function, *tensors):
     return [n for n in COUNTS if not function(*(x[-n:].clone() for x in tensors)).equal(whole[-n:])]
 
 
-ATTENTION = {  # heads, KV heads, width, window, an FP8 cache, sinks
-    "llama": (32, 8, 128, None, False, False) if ON_GPU else (4, 1, 16, None, False, False),
-    "window and sinks": (64, 8, 64, 128, False, True) if ON_GPU else (6, 2, 16, 21, False, True),
-    "fp8 cache": (28, 4, 128, None, True, False) if ON_GPU else (1, 1, 32, None, True, False),
-} | ({"256 wide": (8, 4, 256, 70, False, False), "512 wide": (16, 1, 512, None, False, False)} if ON_GPU else {})
-
-
-@pytest.mark.parametrize("case", ATTENTION)
+@pytest.mark.parametrize("case", SHAPES)
 def test_attention_in_any_chunks(case):
-    heads, kv_heads, width, window, fp8, sinks = ATTENTION[case]
-    shape = AttentionShape(heads, kv_heads, width, window, width**-0.5, DTYPE, FP8 if fp8 else DTYPE)
-    view = CacheView(*((0.5, 2.0) if fp8 else (None, None)), normal(heads).float() + 2 if sinks else None)
+    heads, kv_heads, width, window, *_ = shape = SHAPES[case]
+    view = random_view(shape)
     rng, length, count = random.Random(case), *((700, 44) if ON_GPU else (75, 5))
     torch.manual_seed(0)
     pages = torch.randperm(count, device=DEVICE).int()
@@ -94,42 +80,18 @@ def test_attention_in_any_chunks(case):
         assert found.equal(whole[positions]), name
 
 
-def gemm_of(form, outputs, inputs):
-    """Ours, and its reference."""
-    torch.manual_seed(0)
-    weight, bias = normal(outputs, inputs) * inputs**-0.5, normal(outputs)
-    if form == "16 bits":
-        return batch_invariant.dense(weight, bias), lambda x: functional.linear(x, weight, bias)
-    if form == "head":
-        return lambda x: batch_invariant.head(x, weight[3:], torch.float32), lambda x: x.float() @ weight[3:].float().T
-    if form == "fp8":
-        rest = *quantize(weight), bias, DTYPE
-        return (
-            lambda x, **tiles: batch_invariant.gemm(quantize(x), *rest, **tiles),
-            lambda x: reference.fp8_gemm(quantize(x), *rest),
-        )
-    if form == "block fp8":
-        rest = *random_blocks(outputs, inputs), bias
-        return lambda x: batch_invariant.block_fp8(x, *rest), lambda x: reference.block_fp8_gemm(x, *rest)
-    if form == "int8":
-        rest = *reference.quantize_int8(weight), bias
-        return lambda x: batch_invariant.int8(x, *rest), lambda x: reference.int8_gemm(x, *rest)
-    packed, values = random_weight("int4", 128, outputs, inputs)
-    return partial(batch_invariant.packed, weight=packed, bias=None), lambda x: (x.float() @ values.T).to(DTYPE)
-
-
-@pytest.mark.parametrize(("outputs", "inputs"), [(4096, 14336), (28672, 4096)] if ON_GPU else [(80, 272)])
-@pytest.mark.parametrize("form", ["fp8", "16 bits", "head", "int8", "int4", *["block fp8"] * ON_GPU])
+@needs_gpu
+@pytest.mark.parametrize(("outputs", "inputs"), [(4096, 14336), (28672, 4096)])
+@pytest.mark.parametrize("form", [*INVARIANT_FORMS, *["block fp8"] * PLATFORM.has_fp8])
 def test_gemms_of_any_number_of_rows(form, outputs, inputs):
-    (ours, expected), x = gemm_of(form, outputs, inputs), normal(1300 if ON_GPU else 19, inputs)
-    assert_near(ours(x), expected(x), roundings=5 if "fp8" in form else 1)  # a Hopper sums FP8 in 14 bits
-    if ON_GPU:
-        assert differing(ours, x) == []
+    torch.manual_seed(0)
+    check_invariant(form, outputs, inputs, [1300])
+    assert differing(invariant_gemm(form, outputs, inputs)[0], normal(1300, inputs)) == []
 
 
 @needs_gpu
 def test_every_candidate_tile_gives_the_same_bits():
-    (ours, _), x = gemm_of("fp8", 4096, 14336), normal(300, 14336)
+    (ours, _), x = invariant_gemm("fp8", 4096, 14336), normal(300, 14336)
     assert [tiles for tiles in CANDIDATES if not ours(x, tiles=tiles).equal(ours(x))] == []
 
 
@@ -151,9 +113,9 @@ def test_shrink_and_expand_beside_any_neighbours(rank):
     adapters = {each: random_adapter([spec], each, rng, general=False) for each in (1, 7, 16, 33)}
     (arena, residents), own = place(adapters, [spec], DTYPE, DEVICE), normal(spec.inputs)
     backend, sums, deltas = TritonBackend(arena, Capacity(4096, 8, 40), batch_invariant=True), [], []
-    tilings = invariant_tilings(Platform.of(DEVICE))
+    tilings = invariant_tilings(PLATFORM)
     for step, (mix, at) in enumerate(mixes(rank, rng, [2, 5, 9, 30, 100, 500] * 3 if ON_GPU else [2, 3])):
-        runs, tiling = segments_of(mix, residents), few(tilings[step % len(tilings)])
+        runs, tiling = segments_of(mix, residents), tilings[step % len(tilings)]
         row, x, delta = runs[at].end - 1, normal(runs[-1].end, spec.inputs), normal(runs[-1].end, spec.outputs)
         x[row], plan = own, backend.prepare(runs, len(x), tiling).plan
         plan.shrunk.zero_()
@@ -174,8 +136,8 @@ def test_shrink_and_expand_beside_any_neighbours(rank):
 @pytest.mark.parametrize("form", ["fp8", "block fp8", "16 bits", "packed int4"])
 def test_experts_beside_any_neighbours(form):
     torch.manual_seed(0)
-    ranks = {rank: moe_rig.Ranks(rank, rank, rank, rank) for rank in (1, 7, 16, 33)}
-    rig = moe_rig.MoERig(moe_rig.Shape(2048, 768, 32, 8), form, ranks.values(), 4096, DEVICE, DTYPE)
+    ranks = {rank: PairRanks(rank, rank, rank, rank) for rank in (1, 7, 16, 33)}
+    rig = MoERig(MoESizes(2048, 768, 32, 8), form, ranks.values(), 4096, DEVICE, DTYPE)
     rig.backend._batch_invariant, own, failed = True, rig.normal(1), []
     for rank in (0, 16, 33):
         found = []

@@ -3,21 +3,21 @@ import json
 import pytest
 
 from loramux.app.cli.serve import parse_size
-from loramux.app.common import hardware
+from loramux.app.common import cuda_tools, hardware
 from loramux.app.common.startup import CannotStart
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(hardware, "CUDA_MODULES", {"not_installed": "some-kernels"})
+    monkeypatch.setattr(cuda_tools, "CUDA_MODULES", {"not_installed": "some-kernels"})
     with pytest.raises(CannotStart, match=r"`cuda` extra, and some-kernels is missing"):
-        hardware.prepare_cuda_tools()
+        cuda_tools.prepare_cuda_tools()
 
 
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(hardware, "CUDA_MODULES", {})
+    monkeypatch.setattr(cuda_tools, "CUDA_MODULES", {})
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     with pytest.raises(CannotStart, match=f"no {tmp_path}/bin/nvcc"):
-        hardware.prepare_cuda_tools()
+        cuda_tools.prepare_cuda_tools()
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from itertools import product
 import torch
 
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
+from loramux.app.doctor.checks.gdn import gdn_step
 from loramux.base_model.layers.kv_cache import GPU_HEAD_WIDTHS
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
 from loramux.kernels.attention.sinks import apply_sinks
@@ -42,7 +43,6 @@ from loramux.kernels.sampling.cuda import gumbel_argmax
 from loramux.kernels.tuning import attention
 from loramux.kernels.tuning.fp8_gemm import Fp8Chooser, Fp8Launch, fp8_choices
 from loramux.kernels.tuning.lora import invariant_tilings, lora_tilings
-from tests.support.models.hybrids import gdn_step
 
 CPU, FP8 = torch.device("cpu"), torch.float8_e4m3fn
 TOKENS = [2**n for n in range(13)]  # every rule changes at a power of two

@@ -6,76 +6,38 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from loramux.app.doctor.checks.numerics import DEVICE, DTYPE, assert_near, normal
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.kernels.moe import reference
-from loramux.kernels.moe.operands import Experts, Routing
+from loramux.kernels.moe.operands import Experts
 from loramux.kernels.operands import Input
 from loramux.kernels.platform import Platform
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
 from tests.support.adapters.reading import read_adapter
 from tests.support.kernels.interpreter import tensor_core_sums  # noqa: F401
-from tests.support.kernels.numerics import DEVICE, DTYPE, FP8_ROUNDING, ROUNDING, assert_near, normal
 from tests.support.models.experts import EVERYTHING_APART, Apart, make_moe
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
-from benchmarks.moe_rig import FORMS, MoERig, Ranks, Shape, random_stack
+from loramux.app.doctor.checks.moe import SMALL, make_rig
+from loramux.app.doctor.checks.random_adapters import place, segments_of
+from loramux.app.doctor.checks.random_experts import PairRanks
+from loramux.app.doctor.checks.random_weights import random_stack
 from loramux.kernels.elementwise.quantization import quantize
 from loramux.kernels.lora import tiles
 from loramux.kernels.moe import fused, tuning
 from loramux.kernels.moe.grouped_gemm import grouped_gemm
-from loramux.kernels.moe.routing import partial_logits, route
+from loramux.kernels.moe.routing import partial_logits
 from loramux.kernels.moe.sorting import sort_assignments
-from tests.support.kernels.arena import place, segments_of
 from tests.support.kernels.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("few_thread_blocks")
-SHAPE = Shape(hidden=144, width=48, experts=5, top=2)
-RANKS = [Ranks(3, 8, None, 8), Ranks(0, 0, 40, 0), Ranks(9, 0, 0, 5)]
-
-
-def make_rig(forms, ranks=(), shape=SHAPE):
-    torch.manual_seed(0)
-    shape = shape._replace(hidden=256, width=384) if "block fp8" in forms else shape  # it has only whole blocks
-    return MoERig(shape, forms, ranks, 32, DEVICE, DTYPE)
-
-
-def roundings(forms):
-    """An input that falls on the other side of a tie moves by a step of its form."""
-    return FP8_ROUNDING / ROUNDING if {"fp8", "block fp8"} & {*forms} else 0.02 / ROUNDING if "int8" in forms else 3
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
-@pytest.mark.parametrize(
-    ("experts", "routing"),
-    [
-        (8, Routing(2)),
-        (40, Routing(8, renormalize=False)),
-        (6, Routing(1, sigmoid=True)),
-        (30, Routing(5, sigmoid=True, scale=2.5, groups=5, top_groups=2)),
-        (24, Routing(3, groups=6, top_groups=2, group_best=1)),
-    ],
-)
-def test_routing(experts, routing):
-    torch.manual_seed(experts)
-    x, weight, counts = normal(4, 272), normal(experts, 272) / 16, torch.ones(2, dtype=torch.int32, device=DEVICE)
-    x[3] = torch.nan
-    if routing.sigmoid:
-        routing = routing._replace(correction=normal(experts).float() / 4 - 0.7)  # some merits are below zero
-    if routing.group_best == 1:
-        routing = routing._replace(gains=normal(experts).float())
-    found = route(partial_logits(x, weight), routing, counts)
-    expected = reference.route(x[:3].float() @ weight.float().T, routing)
-    assert found.chosen[:3].equal(expected.chosen)
-    torch.testing.assert_close(found.weights[:3], expected.weights, rtol=1e-4, atol=0)
-    assert len(set(found.chosen[3].tolist()) & set(range(experts))) == routing.top
-    assert not counts.any()
 
 
 @pytest.mark.usefixtures("tensor_core_sums")
 def test_the_router_adds_each_rows_adapter_in_float32_and_alike_beside_any_others():
-    rig = make_rig("16 bits", [Ranks(rank, 0, 0, 0) for rank in (3, 70, 24, 0)])
+    rig = make_rig("16 bits", [PairRanks(rank, 0, 0, 0) for rank in (3, 70, 24, 0)])
     x, layer, own = rig.normal(21), rig.moe, []
     for mix in [(1, 0), (2, 1), (1, None), (1, 3), (13, 0), (3, 2)], [(18, None), (3, 2)], [(17, 0), (1, 1), (3, 2)]:
         router = rig.backend.prepare(rig.segments(mix), len(x))._owners(layer.router.spec.index)
@@ -104,13 +66,6 @@ def test_tiles_cover_each_assignment_once(tokens, experts, top):
         assert sorted(covered) == [n for n in range(tokens * top) if not adapted or owners[n // top] >= 0]
 
 
-@pytest.mark.parametrize("forms", [*([form] * 2 for form in FORMS), ["shuffled", "fp8", "shuffled"]], ids=" + ".join)
-def test_each_form(forms):
-    rig = make_rig(forms)
-    x = rig.normal(2)  # so that an expert gets no token
-    assert_near(rig.base(x), rig.expected(x), roundings(forms))
-
-
 @pytest.mark.parametrize("height", [16, 32, 64, 128])
 def test_each_block_has_its_own_scales(height):
     """The GEMM is checked on the inputs as they were rounded, so its bound is that of 16 bits."""
@@ -131,19 +86,11 @@ def test_each_block_has_its_own_scales(height):
     assert_near(y, gemms.take_along_dim(chosen.long()[:, :, None], 1).flatten(0, 1).to(DTYPE))
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, as a sigmoid saturates
-@pytest.mark.parametrize(("form", "activation"), [("packed mxfp4", "clamped"), ("16 bits", "gelu_pytorch_tanh")])
-def test_biases_and_other_activations(form, activation):
-    rig, mix = make_rig(form, RANKS[:1], SHAPE._replace(activation=activation, biases=True)), [(1, 0), (1, None)]
-    x = rig.normal(2) * torch.tensor([[1], [6]], device=DEVICE)  # the second passes the clamps
-    assert_near(rig.adapted(x, mix)(), rig.expected(x, mix), 3)
-
-
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about rows that nothing writes
 def test_experts_that_are_elsewhere_add_nothing():
     """The rig's five are the middle ones of nine."""
     rig = make_rig(["shuffled"] * 2)
-    x, router, weights = rig.normal(4), normal(9, SHAPE.hidden) / 8, rig.moe.experts.weights
+    x, router, weights = rig.normal(4), normal(9, SMALL.hidden) / 8, rig.moe.experts.weights
     routing = rig.moe.experts.routing._replace(held=range(2, 7))
     routes = reference.route(x.float() @ router.float().T, routing)
     assert 0 < (routes.chosen == 5).sum() < routes.chosen.numel()
@@ -152,25 +99,10 @@ def test_experts_that_are_elsewhere_add_nothing():
 
 
 def test_every_token_on_one_expert():
-    rig = make_rig("16 bits", shape=SHAPE._replace(top=1))
+    rig = make_rig("16 bits", shape=SMALL._replace(top=1))
     x = rig.normal(19) / 4 + rig.moe.experts.router[3] * 8
     assert ((x @ rig.moe.experts.router.T).argmax(1) == 3).all()
     assert_near(rig.base(x), rig.expected(x), 3)
-
-
-@pytest.mark.parametrize(
-    ("form", "mix"),
-    [
-        ("16 bits", [(2, 0), (1, None), (1, 1), (1, 0), (1, 2)]),
-        ("16 bits", [(1, 0)]),
-        ("fp8", [(1, 2), (1, None)]),
-        ("block fp8", [(1, 2), (1, None)]),
-    ],
-)
-def test_adapters_and_base_rows_in_one_step(form, mix):
-    rig = make_rig(form, RANKS)
-    x = rig.normal(sum(rows for rows, _ in mix))
-    assert_near(rig.adapted(x, mix)(), rig.expected(x, mix), roundings([form]))
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the torch backend's bfloat16 logits may choose other experts")

@@ -4,14 +4,14 @@ import pytest
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
+from loramux.app.doctor.checks.numerics import DEVICE, DTYPE, assert_near
+from loramux.app.doctor.checks.random_adapters import place, segments_of
 from loramux.base_model.decoder import Decoder
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
 from tests.support.adapters.reading import read_adapter
-from tests.support.kernels.arena import place, segments_of
 from tests.support.kernels.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
-from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near
 from tests.support.models import gemma, hybrids
 from tests.support.models.families import KINDS, make_family
 

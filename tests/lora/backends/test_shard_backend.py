@@ -3,6 +3,8 @@
 import pytest
 from torch import distributed
 
+from loramux.app.doctor.checks.numerics import DEVICE, DTYPE, assert_near
+from loramux.app.doctor.checks.random_adapters import place, segments_of
 from loramux.app.engine.distributed.tensor_parallel import LOOPBACK
 from loramux.base_model.distributed.checkpoint import ShardedCheckpoint
 from loramux.base_model.distributed.decoder import AllRows, TensorParallelDecoder
@@ -12,9 +14,7 @@ from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
 from loramux.lora.memory.shards import cut_adapter, shard_specs
 from tests.support.adapters.reading import read_adapter
-from tests.support.kernels.arena import place, segments_of
 from tests.support.kernels.lora_layers import TOKENS, few_thread_blocks, forward  # noqa: F401
-from tests.support.kernels.numerics import DEVICE, DTYPE, assert_near
 from tests.support.models.experts import EVERYTHING, make_moe
 from tests.support.models.families import KINDS, make_family
 

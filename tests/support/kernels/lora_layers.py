@@ -1,55 +1,25 @@
-"""Random adapters, and whole layers run with a LoRA backend, to compare one backend with another."""
+"""Whole layers run with a LoRA backend, to compare one backend with another."""
 
 import pytest
 import torch
 from msgspec.structs import replace
 
+from loramux.app.doctor.checks.numerics import DEVICE, normal
 from loramux.base_model.layers.kv_cache import PagedState
 from loramux.kernels.platform import Platform
 from loramux.kernels.tuning.lora import tiling_for
-from loramux.lora.adapter import Adapter, LinearUpdate, Pair
-from tests.support.kernels.numerics import DEVICE, normal
 
 TOKENS = 5
 
 
-def random_adapter(specs, rank, rng, general):
-    """A plain one has every pair. A general one lacks some, and has ranks that differ, gains, biases and norms."""
-
-    def maybe(value):
-        return value if general and rng.random() < 0.6 else None
-
-    def pair(spec, width):
-        r = rng.choice([0, rank, rank, rank // 2 + 1]) if general else rank
-        if r:
-            return Pair(normal(r, spec.inputs) * spec.inputs**-0.5, normal(width, r) * r**-0.5, rng.uniform(0.5, 2))
-
-    return Adapter(
-        {
-            spec.index: LinearUpdate(
-                tuple(pair(spec, width) for width in spec.widths),
-                gain=maybe(1 + normal(spec.outputs).float() / 4),
-                bias=maybe(normal(spec.outputs).float()),
-                norm=maybe(normal(spec.norm_size)) if spec.norm or spec.output_norms else None,
-            )
-            for spec in specs
-        }
-    )
-
-
-def few(tiling, grid=4):
-    """The interpreter takes a while for each thread block."""
-    if DEVICE.type == "cuda":
-        return tiling
-    return replace(tiling, launches={name: replace(old, grid=grid) for name, old in tiling.launches.items()})
-
-
 @pytest.fixture
 def few_thread_blocks(monkeypatch):
+    """The interpreter takes a while for each."""
     if DEVICE.type == "cpu":
         from loramux.kernels.moe import fused, lora
 
-        tiling = few(tiling_for(Platform(), 1), 2)
+        usual = tiling_for(Platform(), 1)
+        tiling = replace(usual, launches={name: replace(old, grid=2) for name, old in usual.launches.items()})
         monkeypatch.setattr("loramux.lora.backends.triton_backend.tiling_for", lambda *_: tiling)
         monkeypatch.setattr(fused, "expert_lora", lambda *args: lora.expert_lora(*args[:-1], replace(args[-1], grid=8)))
 

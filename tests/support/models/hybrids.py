@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from loramux.kernels.attention.metadata import AttentionMetadata, StateSlots
 from tests.support.adapters.kinds import ENDS, INVOCATION, Kind
 from tests.support.models.experts import ROUTERS, STACKS, edit_weights
 from tests.support.models.families import family_config, rope, write_model
@@ -73,12 +71,3 @@ def remember(tensors):
 
 def make_hybrid(folder, sparse=False, dtype=torch.float32, **overrides):
     return edit_weights(write_model(folder, hybrid_config(sparse, **overrides), dtype), remember)
-
-
-def gdn_step(sequences, device):
-    """From each sequence's new tokens, its slots to read, write and fork, and its tokens before the fork."""
-    new, *slots = np.array(sequences, np.int32).T
-    host = np.stack([*slots, new.cumsum() - new]).astype(np.int32)
-    fixed = torch.zeros(5, -(-(len(new) + 1) // 4) * 4, dtype=torch.int32)
-    fixed[:, : len(new)], fixed[4, len(new)] = torch.from_numpy(host), int(new.sum())
-    return AttentionMetadata(int((new == 1).sum()), new, new, None, None, states=StateSlots(host, fixed.to(device)))
