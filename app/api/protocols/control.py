@@ -101,7 +101,12 @@ def vllm_control_router(service: Service) -> Router:
         await service.controller.reset_prefix_cache(reset_running_requests)
         return Succeeded(True, "The prefix cache was emptied.")
 
-    handlers = [pause, resume, is_paused, abort_requests, reset_prefix_cache]
+    @post("/finish_session", status_code=200, opt=ANY_KEY)
+    async def finish_session() -> ControlStatus:
+        """SkyRL tells vLLM's router that a trajectory has ended. We route by adapter, and keep nothing for one."""
+        return ControlStatus("ok")
+
+    handlers = [pause, resume, is_paused, abort_requests, reset_prefix_cache, finish_session]
     return Router("/", route_handlers=handlers, opt=WHOLE_SERVER | errors_as(vllm.error_body))
 
 

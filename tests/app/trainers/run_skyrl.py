@@ -21,6 +21,8 @@ async def main(url, base, first, second, ids):
         await client.load_lora_adapter(SKYRL_LORA_ADAPTER_NAME, first)
         before = await client.generate(batch, SKYRL_LORA_ADAPTER_NAME)
 
+        await client.finish_session("1")
+
         await client.pause_generation()
         held = asyncio.create_task(client.generate(batch, SKYRL_LORA_ADAPTER_NAME))
         await client.load_lora_adapter(SKYRL_LORA_ADAPTER_NAME, second)

@@ -5,6 +5,7 @@ TRL_PYTHON=... SKYRL_PYTHON=... AREAL_PYTHON=... RENDERERS_PYTHON=... pytest -m 
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 from statistics import fmean
@@ -62,7 +63,7 @@ def smollm(tmp_path_factory):
 
 
 def check_samples(world, adapter, samples, prompt=IDS):
-    """Each is its tokens and their logprobs, which must be PEFT's with that adapter."""
+    """Each is its tokens and their logprobs, which must be PEFT's with that adapter, but for a banned EOS."""
     assert samples
     for tokens, logprobs in samples:
         rows = oracle_logprobs(world.oracle(adapter), prompt + tokens)[len(prompt) - 1 : -1]
@@ -89,6 +90,7 @@ def test_trls_asynchronous_trainer_replays_the_set_that_was_sampled_from(smollm,
 
 def test_skyrls_client_pushes_in_a_pause_and_samples(tiny, world, run):
     before, after = run("skyrl", tiny.url, world.model, world.root / "a", world.root / "b", IDS)
+    assert re.search(r"/finish_session.*status=200", tiny.log())
     check_samples(world, "a", before)
     check_samples(world, "b", after)
 

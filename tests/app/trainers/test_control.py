@@ -1,9 +1,13 @@
 """Pauses, aborts, resets and /server_info, on the routes' server."""
 
+import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
+from loramux.app.api.serving.control import Controller
+from loramux.app.common.errors import Problem
 from tests.support.server.keys import bearer
 from tests.support.server.routes import CHAT
 from tests.support.server.serving import ADMIN_KEY, scrape, wait_until
@@ -60,6 +64,7 @@ def in_each_protocol(tokens, n=1):
         "native": ("/generate", own | {"input_ids": IDS, "logprobs": True}, native),
         "completions": ("/v1/completions", openai | {"prompt": IDS}, completions),
         "chat": ("/v1/chat/completions", openai | {"messages": CHAT}, chat),
+        "tokens": ("/inference/v1/generate", {"token_ids": IDS, "sampling_params": openai | {"logprobs": 0}}, chat),
         "sglang": ("/generate", {"input_ids": IDS, "sampling_params": own, "return_logprob": True}, sglang),
     }
 
@@ -142,11 +147,13 @@ def test_held_requests_are_aborted_in_their_protocols_or_with_an_error(server, p
         for path, body in [
             ("/generate", {"inputs": "Hi"}),
             ("/v1/embeddings", {"input": "Hi"}),
+            ("/v1/responses", {"model": "a", "input": "Hi"}),
+            ("/v1/messages", {"model": "a", "messages": CHAT, "max_tokens": 5}),
             ("/generate", SHORT | {"prompt_logprobs": True}),
         ]
     ]
-    await_sequences(server, 11)
-    assert call(server, "/abort_request", json={"abort_all": True})["aborted"] == 11
+    await_sequences(server, 15)
+    assert call(server, "/abort_request", json={"abort_all": True})["aborted"] == 15
     for (_, _, read), reply, stream in zip(protocols, whole, streams, strict=True):
         assert read(reply.result()) == [("abort", [], [])]
         assert stream.result().text.count('"abort"') == 1 and stream.result().text.endswith("data: [DONE]\n\n")
@@ -188,6 +195,21 @@ def test_a_stream_is_aborted_by_the_id_of_its_events(server, pool):
         assert call(server, "/abort_requests", json={"request_ids": [id]})["aborted"]
         *events, done = lines
     assert done == "data: [DONE]" and any('"finish_reason":"abort"' in event for event in events)
+
+
+def test_a_wait_for_host_memory_times_out_only_if_it_met_no_pause():
+    controller, request = Controller(SimpleNamespace(send=lambda command: None)), SimpleNamespace(aborted=False)
+    controller.paused, tries = True, []
+
+    async def lease():
+        tries.append(controller.paused)
+        if len(tries) == 3:
+            controller.resume()
+        raise Problem("host_memory_busy", "The adapter waited too long.")
+
+    with pytest.raises(Problem):
+        asyncio.run(controller.outlast_pauses(request, lease))
+    assert tries == [True, True, True, False]
 
 
 def test_a_held_request_whose_client_leaves_gives_up_its_place(server, pool):
