@@ -124,6 +124,6 @@ def test_the_picker_gets_its_gauges_without_a_key(stranger):
 def test_every_path_of_the_route_exists_and_needs_a_key(server, stranger):
     rules = objects("HTTPRoute")["loramux"]["spec"]["rules"]
     for path in (match["path"]["value"] for rule in rules for match in rule["matches"]):
-        method, statuses = ("GET", [200]) if path == "/v1/models" else ("POST", [400, 422])
+        method, statuses = ("GET", [200]) if path in ("/v1/models", "/tokenizer_info") else ("POST", [400, 422])
         assert server.http.request(method, path, json={}).status_code in statuses, path
         assert stranger.request(method, path, json={}).status_code == 401, path

@@ -9,8 +9,8 @@ from loramux.app.common.errors import Problem
 from loramux.app.registry.store.check import Finding, Report
 from loramux.app.registry.store.layout import entry_key, pin_key, witness_key
 from loramux.app.registry.store.objects import Objects
-from loramux.app.registry.store.ownership import SAMPLES
-from loramux.app.registry.store.records import MARKER, Damage, Entry, Marker, size_of
+from loramux.app.registry.store.ownership import SAMPLES, read_marker
+from loramux.app.registry.store.records import FORMAT, MARKER, Damage, Entry, Marker, size_of
 from loramux.app.registry.store.retention import RETENTION
 from loramux.app.registry.store.store import PARALLEL_READS, Store
 from loramux.app.registry.store.sweeper import hold_files
@@ -22,7 +22,7 @@ PARALLEL_IDS = 4
 
 async def back_up(store: Store, marker: Marker, target: Objects) -> Report:
     """What is damaged in the store is reported, and is damaged in the copy too."""
-    unfinished = msgspec.json.encode(replace(marker, unfinished=True))
+    unfinished = msgspec.json.encode(replace(marker, format=FORMAT, unfinished=True))  # format 1 has no such field
     if await target.folders("ids", "") or not await target.create(MARKER, unfinished):
         raise Problem("store_exists", f"{target.location} holds a store or a backup already. Name a new place.")
     report = Report()
@@ -38,6 +38,7 @@ async def back_up(store: Store, marker: Marker, target: Objects) -> Report:
                 raise failure
     for key in RETENTION, SAMPLES:
         await _copy_key(store, key, target)
+    marker = await read_marker(store.objects) or marker  # a tag that was copied may have raised its format
     await target.replace(MARKER, msgspec.json.encode(marker))
     return report
 

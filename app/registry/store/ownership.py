@@ -21,8 +21,8 @@ async def read_marker(objects: Objects) -> Marker | None:
         return None
     try:
         found = msgspec.json.decode(data, type=dict[str, Any]).get("format")
-        if isinstance(found, int) and found != FORMAT:
-            detail = f"The store at {place} has format {found}, and this loramux reads {FORMAT}. Upgrade loramux."
+        if isinstance(found, int) and not 1 <= found <= FORMAT:
+            detail = f"The store at {place} has format {found}, and this loramux reads up to {FORMAT}. Upgrade it."
             raise Problem("store_format", detail)
         marker = msgspec.json.decode(data, type=Marker)
     except ValueError as error:
@@ -33,11 +33,19 @@ async def read_marker(objects: Objects) -> Marker | None:
     return marker
 
 
+async def raise_format(objects: Objects, format: int) -> None:
+    """Call before writing an entry of this format, so that servers which would misread it no longer start."""
+    if (marker := await read_marker(objects)) is None:
+        raise Problem("store_unreachable", f"{objects.location}/{MARKER} has gone. Restore it, and repeat.")
+    if marker.format < format:
+        await objects.replace(MARKER, msgspec.json.encode(msgspec.structs.replace(marker, format=format)))
+
+
 async def claim_store(objects: Objects, base: Base, samples: Samples) -> str:
     """Claim an empty store for this base, or check that it is this base's. Returns the store's uid."""
     while (marker := await read_marker(objects)) is None:
         await _compare_samples(objects, base, samples, "another model")  # its marker may have been lost
-        mine = msgspec.json.encode(Marker(FORMAT, secrets.token_hex(8), base))
+        mine = msgspec.json.encode(Marker(1, secrets.token_hex(8), base))
         if not await objects.create(MARKER, mine):
             await asyncio.sleep(0.1)  # another replica is making it
         elif await objects.create(MARKER, mine):
@@ -54,7 +62,7 @@ async def claim_store(objects: Objects, base: Base, samples: Samples) -> str:
 async def adopt_store(objects: Objects, marker: Marker, base: Base, samples: Samples) -> None:
     """Hand the store to another base. If this is cut short, repeating it finishes it."""
     await objects.replace(SAMPLES, seal(KnownBase([samples])))
-    await objects.replace(MARKER, msgspec.json.encode(Marker(FORMAT, marker.uid, base)))
+    await objects.replace(MARKER, msgspec.json.encode(Marker(marker.format, marker.uid, base)))
 
 
 async def add_checkpoint(objects: Objects, marker: Marker, base: Base, samples: Samples) -> None:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from loramux.app.common.errors import Problem
 from loramux.app.common.heads import Head
 
-FORMAT = 1
+FORMAT = 2  # the latest. A store stays in format 1 until it holds an entry that needs this one
 MARKER = "store.json"
 _SEAL = re.compile(rb',"crc":"([0-9a-f]{8})"}\s*\Z')
 _UNSEALED_FIELDS = {"id", "number", "writer", "time", "version", "oldest", "pinned_at", "folder", "content"}

@@ -14,6 +14,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.registry.store.ids import decode_id, encode_id
 from loramux.app.registry.store.layout import LAST, Attempt, attempts, entry_key, log_key, pin_key, witness_key
 from loramux.app.registry.store.objects import Objects
+from loramux.app.registry.store.ownership import raise_format
 from loramux.app.registry.store.records import Damage, Entry, Kept, decode_entry, encode_entry, size_of
 from loramux.app.registry.store.staging import StagedUpload
 
@@ -204,6 +205,8 @@ class Store:
         id, number, objects = head.id, head.number + 1, self.objects
         attempt = Attempt(id, number, writer := f"{int(time.time())}-{secrets.token_hex(6)}")
         retires = not set(head.kept) <= set(state.kept) or (head.content and not state.content)
+        if state.format > 1:
+            await raise_format(objects, state.format)
         try:
             if staged or retires:
                 await objects.note(f"pending/{attempt}")

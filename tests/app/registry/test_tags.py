@@ -43,6 +43,7 @@ async def test_a_tagged_version_outlasts_retention_sweeps_a_restart_and_a_backup
         assert await kept(registry) == [1, 2, 4, 5] and len(await stored_folders(registry)) == 4
         with closing(open_objects(f"{store}-copy")) as copy:
             assert (await back_up(registry.store, before, copy)).versions == 4
+            assert (before.format, (await read_marker(copy)).format) == (1, 2)
     async with rig.registry(f"{store}-copy") as registry:
         assert [await rig.score(registry, name) for name in ("a@prod", "a@next", "a")] == [*scores[1:3], scores[5]]
         report = await check_store(registry.store)
@@ -133,7 +134,7 @@ async def test_only_what_format_1_cannot_say_raises_a_stores_format(rig, adapter
             await push(registry, adapters, 1)
             await change(registry)
             stored = json.loads((store / entry_key("a", registry.store.last_seen("a").number)).read_bytes())
-            assert stored.get("format", 1) == format, name
+            assert json.loads((store / "store.json").read_bytes())["format"] == stored.get("format", 1) == format, name
             assert (stored["id"] == "a") == (format == 1), "a running server of format 1 checks the id"
 
 

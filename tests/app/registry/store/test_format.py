@@ -62,8 +62,10 @@ STORE = {
 
 
 @pytest.fixture
-def opened(rig, tmp_path):
-    """Only the fingerprint comes from BASE. The rig's own model serves."""
+def opened(rig, model_folder, tmp_path, monkeypatch):
+    """Only the fingerprint comes from BASE. The rig's own model serves, and is sampled."""
+    sample_base = rig.packer.sample_base
+    monkeypatch.setattr(rig.packer, "sample_base", lambda folder: sample_base(model_folder))
     engine = replace(rig.settings, model_folder=str(write(tmp_path / "base", BASE)))
     return lambda files: rig.registry(write(tmp_path / "store", files), engine=engine)
 
@@ -94,8 +96,8 @@ async def test_a_store_in_format_1_is_served_swept_and_continued(rig, opened, mo
 
 
 async def test_a_newer_format_is_refused_and_left_as_it_is(opened, tmp_path):
-    with refused(409, "store_format", "has format 2, and this loramux reads 1. Upgrade"):
-        async with opened({"store.json": b'{"format":2,"base":"of another form"}'}):
+    with refused(409, "store_format", "has format 3, and this loramux reads up to 2. Upgrade"):
+        async with opened({"store.json": b'{"format":3,"base":"of another form"}'}):
             pass
     assert [name for name in tree(tmp_path / "store") if (tmp_path / "store" / name).is_file()] == ["store.json"]
 
