@@ -96,13 +96,14 @@ class Verification:
     def _measure(self, trials: list[Trial], with_adapter: bool) -> Measurement:
         """Even a float16 server is held to bfloat16's error, which is the one that the tests have."""
         arithmetic, what = self._arithmetic, "the adapter" if with_adapter else "the base alone"
+        is_exact = arithmetic == EXACT and not self._files.method  # a checkpoint is dequantized to 16 bits
         with doing(f"run {what} in transformers"), console(stderr=True).status(f"Running {what} in transformers"):
-            model = ReferenceModel(self._files, with_adapter, self._device, arithmetic.dtype)
+            model = ReferenceModel(self._files, with_adapter, self._device)
             in_bfloat16 = replace(arithmetic, dtype="bfloat16")
             return Measurement(
                 end_to_end([trial.values for trial in trials]),
                 end_to_end(model.values(trials)),
-                None if arithmetic == EXACT else end_to_end(model.values(trials, in_bfloat16)),
+                None if is_exact else end_to_end(model.values(trials, in_bfloat16)),
                 end_to_end(model.values(trials, scale=CONTROL)) if with_adapter else None,
             )
 

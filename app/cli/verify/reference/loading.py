@@ -21,7 +21,7 @@ BY_TOKEN = re.compile(r"\.(?:embed_tokens|lm_head)\.(?:\w+\.)?(?<!lora_A\.)weigh
 COLUMN_BY_TOKEN = re.compile(r"\.embed_tokens\.lora_embedding_A$")
 
 
-def load_base(files: EvaluatedFiles, saved: dict[str, Tensor], dequantized: torch.dtype) -> Any:
+def load_base(files: EvaluatedFiles, saved: dict[str, Tensor]) -> Any:
     """The model that an adapter with the `saved` tensors was trained on, or with none the one that generates."""
     config, stored = deepcopy(files.config), files.stored_quantization
     loader: Any = transformers.AutoModelForCausalLM
@@ -31,7 +31,7 @@ def load_base(files: EvaluatedFiles, saved: dict[str, Tensor], dequantized: torc
         config.num_labels = len(weight)
     elif any(".language_model." in key for key in saved):
         loader = transformers.AutoModelForImageTextToText
-    options: dict[str, Any] = {"config": config, "dtype": dequantized if stored else "auto"}
+    options: dict[str, Any] = {"config": config, "dtype": torch.bfloat16 if stored else "auto"}
 
     if files.method in ("compressed-tensors", "mxfp4") or (files.method == "fp8" and stored.get("weight_block_size")):
         config.quantization_config["dequantize"] = True
@@ -41,7 +41,7 @@ def load_base(files: EvaluatedFiles, saved: dict[str, Tensor], dequantized: torc
         folder = (
             files.base if local else snapshot_download(files.base, revision=files.revision, allow_patterns="model*")
         )
-        tensors = dequantized_tensors(Path(folder).glob("model*.safetensors"), stored, dequantized)
+        tensors = dequantized_tensors(Path(folder).glob("model*.safetensors"), stored, torch.bfloat16)
         return type(skeleton(loader, config)).from_pretrained(None, state_dict=tensors, **options)
     elif stored:
         detail = f"{files.base} is quantized by {files.method}, which no server takes. Give --base its 16-bit original."

@@ -20,9 +20,9 @@ from loramux.app.cli.verify.trials import EXACT, WINDOW, Arithmetic, Trial
 class ReferenceModel:
     """The user's base in transformers, with or without the adapter."""
 
-    def __init__(self, files: EvaluatedFiles, with_adapter: bool, device: str, served_dtype: str) -> None:
+    def __init__(self, files: EvaluatedFiles, with_adapter: bool, device: str) -> None:
         saved = load_peft_weights(str(files.adapter), device="cpu") if with_adapter else {}
-        self._base = load_base(files, saved, torch.float32 if served_dtype == "float32" else torch.bfloat16)
+        self._base = load_base(files, saved)
         self._caster = Caster(self._base, files.quantize, device)
         self._model = (add_adapter(self._base, files, saved) if with_adapter else self._base).eval()
         if with_adapter and files.head:

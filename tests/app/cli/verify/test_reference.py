@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from loramux.app.cli.verify.gaps import end_to_end
+from loramux.app.cli.verify.gaps import Measurement, end_to_end
 from loramux.app.cli.verify.reference import model as reference_module
 from loramux.app.cli.verify.reference.files import EvaluatedFiles
 from loramux.app.cli.verify.reference.model import ReferenceModel
@@ -43,7 +43,7 @@ def base(tmp_path_factory):
 
 
 def load(folder, adapter, quantize=None):
-    return ReferenceModel(EvaluatedFiles(adapter, str(folder), None, quantize, None), True, "cpu", "float32")
+    return ReferenceModel(EvaluatedFiles(adapter, str(folder), None, quantize, None), True, "cpu")
 
 
 def trials_of(oracle, kind, folder, lengths=(24, 31)):
@@ -111,4 +111,14 @@ def test_a_quantized_checkpoint_is_dequantized(tmp_path, name, activations):
     config = json.loads(text)
     assert read_quant_config(folder, config["quantization_config"]).activations == activations
     adapter = Kind().write(plain, tmp_path / "a")
-    assert gap(load(folder, adapter), trials_of(Kind().oracle(plain, adapter), Kind(), plain)) < 1e-3
+    reference, oracle = load(folder, adapter), Kind().oracle(plain, adapter)
+    found = {key: weight.float() for key, weight in reference._model.state_dict().items()}
+    torch.testing.assert_close(found, dict(oracle.state_dict()), rtol=2**-7, atol=0)
+
+    trials = trials_of(oracle, Kind(), plain, (60, 70))  # as from a server in float32
+    values = (
+        [each.values for each in trials],
+        reference.values(trials),
+        reference.values(trials, Arithmetic("bfloat16")),
+    )
+    assert all(each.holds for each in Measurement(*map(end_to_end, values), None).gaps(trials, are_scores=False))
