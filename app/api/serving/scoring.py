@@ -37,7 +37,8 @@ RIGHT_ROUTE = {
 
 def _softmax(logits: Scores) -> Scores:
     powers = np.exp(logits - logits.max(1, keepdims=True))
-    return np.divide(powers, powers.sum(1, keepdims=True), out=powers)
+    shares: Scores = powers / powers.sum(1, keepdims=True)
+    return shares
 
 
 ACTIVATIONS: dict[Activation, Callable[[Scores], Scores]] = {
@@ -84,7 +85,7 @@ def _yes_no(tokenizer: ModelTokenizer, asked: PoolingParams) -> Head | None:
     if isinstance(model, CrossEncoder):
         return model.head() if model.token_ids else None
     yes, no = map(tokenizer.backend.token_to_id, ("yes", "no"))
-    if model is None and None not in (yes, no) and names_pair_roles(tokenizer):
+    if model is None and yes is not None and no is not None and names_pair_roles(tokenizer):
         return yes_no_head((yes, no), "sigmoid")
     return None
 

@@ -106,7 +106,8 @@ def score_rows(arena: Tensor, normed: Tensor, offsets: Integers, labels: Integer
 
 def _runs(starts: Integers, lengths: Integers) -> Integers:
     """range(start, start + length) for each, end to end."""
-    return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+    runs: Integers = np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+    return runs
 
 
 def _groups(heads: list[tuple[int, int]]) -> Iterator[slice]:

@@ -13,7 +13,6 @@ from loramux.app.common.files import read_file
 from loramux.app.common.heads import Activation, Head, default_labels
 from loramux.app.registry.packer.text_changes import TextChanges
 from loramux.base_model.config import ModelConfig
-from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.peft.config import AdapterConfig
 from loramux.lora.peft.files import CONFIG, MODEL_CONFIG
@@ -38,29 +37,26 @@ class HeadSettings(NamedTuple):
 
 
 class _PadToken(Struct):
-    pad_token_id: int | None = None
+    pad_token_id: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
 
 
-class _ConfigWithPad(_PadToken):
+class _ClassifierConfig(_PadToken):
+    """The fields of a classifier's config.json that are used."""
+
     text_config: _PadToken | None = None
+    id2label: dict[int, Label] | None = None
+    problem_type: Literal["regression", "single_label_classification", "multi_label_classification"] | None = None
 
     @property
     def pad(self) -> int | None:
         return (self.text_config or self).pad_token_id
 
 
-class _ClassifierConfig(_ConfigWithPad):
-    """The fields of a classifier's config.json that are used."""
-
-    id2label: dict[int, Label] | None = None
-    problem_type: Literal["regression", "single_label_classification", "multi_label_classification"] | None = None
-
-
-def read_head_settings(folder: Path, saved: SavedAdapter, text: TextChanges, base: Checkpoint) -> HeadSettings:
+def read_head_settings(folder: Path, saved: SavedAdapter, text: TextChanges, base: ModelConfig) -> HeadSettings:
     """Raises AdapterRejected if the folder lacks a head that it was trained with, or does not say what its head is."""
     head, encoder = saved.head, text.cross_encoder
     if encoder and encoder.token_ids:
-        return _yes_no(saved, encoder.head(), base.config)
+        return _yes_no(saved, encoder.head(), base)
     kind = "sequence" if encoder else _declared_kind(saved.config)
     if kind and (head is None or head.file):
         raise AdapterRejected(
@@ -86,7 +82,7 @@ def read_head_settings(folder: Path, saved: SavedAdapter, text: TextChanges, bas
     if kind == "token":
         return HeadSettings(Head(kind=kind, labels=labels, activation=activation), files)
     # transformers' Trainer and TRL's give the model the tokenizer's pad token, and then save only the tokenizer.
-    pads = config.pad, text.pad_id, read_file(base.folder / MODEL_CONFIG, _ConfigWithPad).pad
+    pads = config.pad, text.pad_id, base.stated.pad_token_id
     pad = next((id for id in pads if id is not None), None)
     return HeadSettings(
         Head(kind=kind, labels=labels, activation=activation, pad_token_id=pad),

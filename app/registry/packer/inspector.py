@@ -43,7 +43,7 @@ class Inspector:
         has_effect = saved.check_values(self._dtype)
         adapter = build_adapter(saved, self._checkpoint, outline=True)
         text = self._text.compare(folder)
-        head = read_head_settings(folder, saved, text, self._checkpoint)
+        head = read_head_settings(folder, saved, text, self._checkpoint.config)
         name = saved.config.base_model_name_or_path[:MAX_NAME_LENGTH]
         trained_on = "".join(filter(str.isprintable, name)) or None
         warnings = self._base_warnings(trained_on) + self._text_warnings(saved, text) + _order_warnings(saved)

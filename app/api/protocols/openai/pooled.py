@@ -42,8 +42,9 @@ class PooledFields(Named, kw_only=True):
         check_total(size * (inputs - 1), "bytes of query and variables, counted once for each input", MAX_REPEATED)
 
     def request(self, input: str | list[int] | Chat, settings: Settings, **pooling: Any) -> GenerationRequest:
-        """`pooling` has the fields of `PoolingParams` that are not among the body's."""
+        """`pooling` has the fields of `PoolingParams` that the body's own do not give."""
         refuse_unsupported(self)
+        pooling.setdefault("use_activation", self.use_activation)
         return GenerationRequest(
             input=input,
             **self.target(settings.served_model_name),
@@ -53,7 +54,7 @@ class PooledFields(Named, kw_only=True):
                 prompt_name=self.prompt_name,
                 max_tokens=self.truncate_prompt_tokens,
                 truncation_side=self.truncation_side,
-                **{"use_activation": self.use_activation} | pooling,
+                **pooling,
             ),
         )
 

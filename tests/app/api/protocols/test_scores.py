@@ -14,7 +14,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from sentence_transformers import CrossEncoder
 from transformers import AutoTokenizer, pipeline
+from typer.testing import CliRunner
 
+from loramux.app.cli.main import app
 from loramux.app.common.messages import Pooling
 from tests.support.adapters.heads import logits_of, make_classifier, make_value_model
 from tests.support.adapters.trained_heads import (
@@ -28,7 +30,7 @@ from tests.support.adapters.trained_heads import (
 from tests.support.engine.constraints import oracle_embedding
 from tests.support.models.families import make_family
 from tests.support.models.tiny import EOS, VOCAB, load_oracle, make_adapter, make_tokenizer, perturb
-from tests.support.server.serving import engine_paused, scrape, serve, wait_until
+from tests.support.server.serving import ADMIN_KEY, engine_paused, scrape, serve, wait_until
 from tests.support.server.shared import API_KEY, key_of
 
 TOPICS, TAGS = ["billing", "delivery", "other"], ["O", "B-pet", "I-pet"]
@@ -103,6 +105,8 @@ def test_each_kind_gives_its_trainers_scores_in_a_batch_that_generates(server, w
         ("/v1/score", "joined", {"queries": QUERY, "items": "é"}, "score", trained["joined"].predict(PAIRS[1:2])),
         ("/score", "yes-no", {"text_1": QUERY, "text_2": "é"}, "score", trained["yes-no"].predict(PAIRS[1:2])),
     ]
+    for path, name, body, *_ in cases:  # loads their tokenizers, so that the engine stands still only briefly
+        ask(path, name, cache_salt="first", **body)
     with ThreadPoolExecutor(16) as threads:
         with engine_paused(server):  # so that it finds them all at once
             writers = [threads.submit(server.generate, input_ids=ids, adapter_id=id, **GREEDY) for id in "ab"]
@@ -337,15 +341,13 @@ def test_a_classifier_does_not_mix_and_a_value_model_still_writes(server, world,
 
 
 def test_versions_keep_their_labels_and_pad_tokens(server, world, trained, ask):
-    def upload(folder):
-        files = [("files", (path.name, path.read_bytes())) for path in folder.iterdir()]
-        return server.http.put("/admin/adapters/heads/kept", files=files).json()
-
     folder = shutil.copytree(world.root / "heads" / "reward", world.root / "heads" / "kept")
     (folder / "pytorch_model.bin").write_bytes(bytes(2 << 20))  # as if it were the whole model
-    first = upload(folder)
+    files = [("files", (path.name, path.read_bytes())) for path in folder.iterdir()]
+    first = server.http.put("/admin/adapters/heads/kept", files=files).json()
     (folder / "config.json").write_text(json.dumps({"id2label": {"0": "helpful"}, "pad_token_id": 0}))
-    assert upload(folder)["version"] == 2
+    command = ["adapters", "add", "heads/kept", str(folder), "--url", server.url, "--admin-key", ADMIN_KEY]
+    assert CliRunner().invoke(app, command).exit_code == 0
     shutil.rmtree(folder)
     back = server.http.put("/admin/adapters/heads/kept", json={"version": 1}).json()
     assert (back["head"], back["digest"]) == (first["head"], first["digest"])

@@ -108,6 +108,7 @@ def test_without_a_task_type_the_models_class_tells(inspect, model_folder, tmp_p
         (lambda f: write_config(f, id2label={"0": "no", "1": "yes"}), "3 labels", "save_pretrained"),
         (lambda f: write_config(f, id2label=NAMES | {"0": "x" * 201}), "id2label", "Correct it"),
         (lambda f: write_config(f, problem_type="ranking"), "ranking", "Correct it"),
+        (lambda f: write_config(f, pad_token_id=2**70), "pad_token_id", "Correct it"),
         (lambda f: (f / "config.json").write_text("{"), "config.json", "Correct it"),
     ],
 )

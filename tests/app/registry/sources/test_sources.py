@@ -276,6 +276,7 @@ async def test_a_value_head_arrives_from_every_source_and_a_whole_model_from_non
                 await s3.client().put_async(f"{bucket.rpartition('/')[2]}/out/{file}", data)
             record, _ = await registry.put("a", str(folder))
             assert (record.head and record.head.kind) == kind
+            assert (await registry.store.head("a")).format == (2 if kind else 1)  # the first release would drop it
             assert (await registry.put("a", f"{bucket}/out"))[0].unchanged
             assert (await upload(registry, list(files.items())))[0].unchanged
             write(folder, {"pytorch_model.bin": bytes((1 << 20) + 1)})
