@@ -7,6 +7,7 @@ services:
       target: gpu
     volumes:
       - kernels:/kernels
+    shm_size: 2gb # for NCCL, with --tensor-parallel. Only what is used takes memory
     ulimits:
       memlock: -1 # host adapter memory is pinned
     deploy:

@@ -36,6 +36,7 @@ def demo(
 
     Needs no GPU and no Redis. Other flags are passed to `serve`.
     """
+    from loramux.app.common.hardware import choose_device
     from loramux.app.server.launch import take_port
     from loramux.base_model.config import ModelRejected
     from loramux.base_model.loader.download import fetch_model
@@ -43,6 +44,7 @@ def demo(
     keep_torch_out()
     try:
         take_port(host, port, bool(admin_key)).close()  # fail now, not after the training
+        choose_device(device)
         typer.echo(f"Fetching {MODEL} (270 MB, once)", err=True)
         model = fetch_model(MODEL)
     except (CannotStart, ModelRejected) as error:

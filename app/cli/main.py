@@ -16,6 +16,7 @@ from loramux.app.cli.generate import generate
 from loramux.app.cli.serve import serve
 from loramux.app.cli.store import store_app
 from loramux.app.cli.verify.command import verify
+from loramux.app.common.threads import limit_threads
 
 # Rich's own markup would take the brackets in a help text for tags.
 app = typer.Typer(
@@ -49,4 +50,5 @@ def options(
 
 
 def main() -> None:
+    limit_threads()
     app(prog_name="loramux")

@@ -30,9 +30,9 @@ class CheckProcess:
     """One worker, whose output goes to a file."""
 
     def __init__(self, selection: CheckSelection, cleanup: ExitStack) -> None:
-        self._log = cleanup.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+        self._log = cleanup.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         environment = {"TRITON_INTERPRET": str(int(selection.interpret)), "OMP_NUM_THREADS": "1"}
-        environment |= {"PYTHONFAULTHANDLER": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if selection.interpret else {})
+        environment |= {"CUDA_VISIBLE_DEVICES": ""} if selection.interpret else {}
         self._child: Child[list[str] | CheckResult, str] = Child(
             COMMAND, selection, list[str] | CheckResult, environment=environment, stderr=self._log.fileno()
         )
@@ -44,7 +44,8 @@ class CheckProcess:
         return answer
 
     def run(self, name: str) -> CheckResult:
-        self._log.truncate(0)
+        self._log.seek(0)  # the worker shares this position
+        self._log.truncate()
         self._child.send(name)
         try:
             answer = self._receive(FLASHINFER_SECONDS if name.startswith("FlashInfer") else CHECK_SECONDS)
@@ -62,7 +63,7 @@ class CheckProcess:
             status = self._child.process.wait()
             how = f"The process crashed: {signal.strsignal(-status) if status < 0 else f'status {status}'}."
         self._log.seek(0)
-        written = self._log.read().decode(errors="replace").partition("\nExtension modules:")[0].strip().splitlines()
+        written = self._log.read().decode(errors="replace").strip().splitlines()
         raise WorkerLost("\n".join([how, *written[-LAST_LINES:]]))
 
     def _close(self) -> None:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from loramux.app.common.logs import start_log
 from loramux.app.common.settings import Settings
 from loramux.app.common.startup import CannotStart
+from loramux.app.common.threads import ASKED_THREADS
 from loramux.app.fleet.shared_log import LOG_SOCKET, lend_stderr
 from loramux.app.server.hooks import OnReady
 
@@ -62,8 +63,8 @@ def launch_fleet(
     settings = replace(settings, port=listener.getsockname()[1])
     environment = {} if cluster_address() else {"HOME": str(Path.home())}  # of the replicas' servers; Ray gets another
     environment |= {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
-    if threads := os.environ.get("OMP_NUM_THREADS"):
-        environment["OMP_NUM_THREADS"] = threads
+    if ASKED_THREADS:
+        environment["OMP_NUM_THREADS"] = ASKED_THREADS
     try:
         with ray_session(cluster_address()):
             from loramux.app.fleet.lifecycle import run_fleet

@@ -21,6 +21,7 @@ from loramux.app.fleet.member import Facts, ReplicaConfig, Report
 from loramux.app.fleet.shared_keys import SharedKeys
 from loramux.app.fleet.shared_log import LOG_SOCKET, borrow_stderr
 from loramux.app.registry.cache.host_tier import default_budget
+from loramux.kernels.host import processors
 
 log = structlog.get_logger()
 
@@ -42,7 +43,7 @@ class Replica:
         config.settings = replace(config.settings, host=address, host_adapter_memory=budget, keys=self._keys)
         if await asyncio.to_thread(is_replacement):  # the ids of --adapter may have been changed or deleted since
             config.settings = replace(config.settings, adapters=())
-        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // neighbours))}
+        threads = {"OMP_NUM_THREADS": str(max(1, processors() // neighbours))}
         self._stopping = False
         self._server: Child[Report, dict[str, Key]] = Child(
             python_module("loramux.app.fleet.member"),

@@ -1,6 +1,5 @@
 """Turns an opened PEFT folder into the one form that the backends apply. Every tensor is used, or it is refused."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.specs.linear import EMBEDDING, HEAD, LinearSpec
 from loramux.base_model.specs.vision import TOWER
+from loramux.kernels.host import processors
 from loramux.lora import embedding_head as e
 from loramux.lora.adapter import Adapter, AdapterRejected, LinearUpdate, Pair, quote
 from loramux.lora.peft.base_rows import base_rows
@@ -22,7 +22,7 @@ from loramux.lora.peft.tower import read_tower
 from loramux.lora.peft.vocabulary import read_embedding_and_head
 
 # DoRA reads the whole base. All adapters share these threads, which leave most cores to the API and the engine.
-_DORA_THREADS = ThreadPoolExecutor(min(8, max(1, (os.cpu_count() or 1) // 4)), "dora", torch.init_num_threads)
+_DORA_THREADS = ThreadPoolExecutor(min(8, max(1, processors() // 4)), "dora", torch.init_num_threads)
 
 
 def build_adapter(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool = False) -> Adapter:

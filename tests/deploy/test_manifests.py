@@ -10,6 +10,8 @@ import yaml
 from obstore.store import S3Store
 
 from loramux.app.cli.main import app
+from loramux.app.cli.serve import parse_size
+from loramux.app.doctor.machine import LEAST_SHARED_MEMORY
 from tests.support.paths import ROOT
 from tests.support.server.manifests import build, container, objects, pods
 
@@ -95,6 +97,14 @@ def test_a_pod_has_time_to_drain_and_to_start():
     start = server["startupProbe"]["periodSeconds"] * server["startupProbe"]["failureThreshold"]
     assert objects("Deployment")["loramux"]["spec"]["progressDeadlineSeconds"] > start
     assert pod["enableServiceLinks"] is False
+
+
+def test_nccl_has_its_shared_memory():
+    [mount] = [each["name"] for each in container("loramux")["volumeMounts"] if each["mountPath"] == "/dev/shm"]
+    [volume] = [each["emptyDir"] for each in pods()["loramux"]["spec"]["volumes"] if each["name"] == mount]
+    composed = yaml.safe_load((ROOT / "compose.gpu.yaml").read_text())["services"]["server"]["shm_size"]
+    assert volume["medium"] == "Memory"
+    assert min(parse_size(volume["sizeLimit"] + "B"), parse_size(composed)) >= LEAST_SHARED_MEMORY
 
 
 def test_the_server_can_reach_redis_and_the_bucket():

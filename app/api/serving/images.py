@@ -1,7 +1,6 @@
 """A chat's images: their limits, their places among its tokens, and their stay in the engine."""
 
 import asyncio
-import os
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +17,9 @@ from loramux.app.common.messages import ForgetPixels, MultimodalConfig, Pixels, 
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
 from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
+from loramux.kernels.host import processors
 
-DECODERS = min(4, os.cpu_count() or 1)  # each holds a few copies of one image, at its full size
+DECODERS = min(4, processors())  # each holds a few copies of one image, at its full size
 NO_IMAGES = (
     "This server takes only text. Remove the images, or serve Qwen3.5 with its vision tower and "
     "preprocessor_config.json, and with --max-images above 0."

@@ -2,10 +2,9 @@
 
 import math
 
-import psutil
 import torch
 
-from loramux.app.common.free_memory import free_memory
+from loramux.app.common.free_memory import free_memory, total_memory
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.kv_cache.budget import Budget, Costs, divide
 from loramux.app.engine.span import PAGE_SIZE, window_reach
@@ -56,9 +55,9 @@ def _divide_cpu(
     longest = min(context, kv // (costs.page or costs.window_page) * PAGE_SIZE)
     widest = max(math.prod(each.token) for each in decoder.states.values() if isinstance(each, PagedState))
     attention = working_bytes(longest, widest)
-    if ranks * (adapters + kv + attention) > (total := psutil.virtual_memory().total):
+    if ranks * (adapters + kv + attention) > (total := total_memory()):
         raise ModelRejected(
-            f"This machine has {total // MIB} MiB of memory, of which attention needs {ranks * attention // MIB} to "
+            f"The server may use {total // MIB} MiB of memory, of which attention needs {ranks * attention // MIB} to "
             "work in. Lower --adapter-memory or --kv-memory."
         )
     return adapters, kv

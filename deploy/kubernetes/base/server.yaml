@@ -85,9 +85,11 @@ spec:
           volumeMounts:
             - {name: models, mountPath: /cache}
             - {name: kernels, mountPath: /kernels}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: models, emptyDir: {}}
         - {name: kernels, emptyDir: {}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}} # for NCCL. What it uses counts against the limit
 ---
 apiVersion: v1
 kind: Service

@@ -91,8 +91,8 @@ def test_it_goes_on_past_crashes_and_errors_and_prints_no_secret(doctor, monkeyp
     result = doctor("--device", "interpreter", "--only", "BAD", "--only", "good", "--json", fault="mishaps")
     report, found = by_name(result.stdout)
     assert (result.exit_code, report["ok"]) == (1, False)
-    assert found["bad: crash"][1].startswith("The process crashed: Killed")
-    assert found["bad: crash"][1].endswith("Assertion failed in a compiler, with ***")
+    how, written = found["bad: crash"][1].splitlines()
+    assert how.startswith("The process crashed: Killed") and written == "Assertion failed in a compiler, with ***"
     assert found["bad: spoil"] == ("failed", "RuntimeError: an illegal memory access\nValueError: at redis://***@there")
     assert found["bad: differ"] == ("failed", "ZeroDivisionError: division by zero")
     assert [found[f"good: {n}"] for n in range(8)] == [("ok", "")] * 8

@@ -40,7 +40,7 @@ def mishaps():
             raise RuntimeError("the context is spoiled")
         check()
 
-    faults = {"bad: crash": crash, "bad: spoil": spoil, "bad: differ": lambda: 1 / 0, "stuck": signal.pause}
+    faults = {"bad: differ": lambda: 1 / 0, "bad: crash": crash, "bad: spoil": spoil, "stuck": signal.pause}
     checks = faults | {f"good: {n}": lambda: None for n in range(8)}
     worker.load_checks, worker.run_check = lambda _: checks, run_check
 
