@@ -20,6 +20,7 @@ from loramux.app.cli.demo_data import EDITION, STYLES
 from loramux.app.cli.terminal import plain
 from loramux.app.common.child_process import Child, python_module
 from loramux.app.common.startup import CannotStart, keep_torch_out
+from loramux.app.common.threads import waiting_asleep
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why do cats purr?"
@@ -62,7 +63,8 @@ def demo(
 
 def run_trainer(model: Path, folder: Path, styles: list[str]) -> None:
     """Train an adapter of each style into `folder`, in a process of its own, as this one must stay free of torch."""
-    trainer: Child[None, None] = Child(python_module("loramux.app.cli.demo_training"), (model, folder, styles), None)
+    command = python_module("loramux.app.cli.demo_training")
+    trainer: Child[None, None] = Child(command, (model, folder, styles), None, environment=waiting_asleep())
     try:
         with closing(trainer):
             status = trainer.process.wait()

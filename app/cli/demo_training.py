@@ -11,7 +11,6 @@ from rich.progress import track
 from loramux.app.cli.demo import MODEL
 from loramux.app.cli.demo_data import FACTS, STYLES
 from loramux.app.common.child_process import Parent
-from loramux.app.common.threads import sleep_when_waiting
 
 STEPS, BATCH, LEARNING_RATE = 24, 4, 1.5e-3
 IGNORED = -100
@@ -65,6 +64,5 @@ def train_on(model_folder: Path, turns: list[tuple[str, str]], out: Path) -> Non
 
 if __name__ == "__main__":
     base, folder, styles = Parent(tuple[Path, Path, list[str]], None).arguments
-    sleep_when_waiting()
     for name in styles:
         train(base, name, folder / name)

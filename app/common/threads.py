@@ -15,9 +15,9 @@ def limit_threads() -> None:
         os.environ["OMP_NUM_THREADS"] = str(min(allowed, psutil.cpu_count(logical=False) or allowed))
 
 
-def sleep_when_waiting() -> None:
-    """For a process that computes on the CPU, and its children.
+def waiting_asleep() -> dict[str, str]:
+    """The environment of a child that computes on the CPU.
 
     OpenMP's threads otherwise spin for each other, which beside other work keeps the awaited one from running.
     """
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    return {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}

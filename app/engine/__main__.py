@@ -11,7 +11,6 @@ from loramux.app.common.child_process import Parent
 from loramux.app.common.logs import configure_logging
 from loramux.app.common.messages import Command, EngineSettings, Event, Failed
 from loramux.app.common.startup import gc_paused, torch_kept_out
-from loramux.app.common.threads import sleep_when_waiting
 from loramux.app.engine.distributed.workers import Workers, check_ranks
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.hf_config import read_config
@@ -24,8 +23,6 @@ def main() -> NoReturn:
     api: Parent[Command, Event] = Parent(tuple[EngineSettings, int], Command)
     settings, arena_fd = api.arguments
     configure_logging()
-    if settings.device == "cpu":
-        sleep_when_waiting()
 
     def fail(detail: str) -> NoReturn:
         api.exit(Failed(detail.encode(errors="replace").decode()))

@@ -28,6 +28,7 @@ from loramux.app.common.messages import (
     ResetPrefixCache,
     Unpin,
 )
+from loramux.app.common.threads import waiting_asleep
 
 ENGINE_COMMAND = python_module("loramux.app.engine")
 
@@ -54,7 +55,10 @@ class EngineClient:
         self._ready: Ready | None = None
         self._ready_or_failed = asyncio.Event()
         self._heard = 0.0
-        self._engine: Child[Event, Command] = Child(command, (settings, arena_fd), Event, descriptors=[arena_fd])
+        environment = waiting_asleep() if settings.device == "cpu" else {}
+        self._engine: Child[Event, Command] = Child(
+            command, (settings, arena_fd), Event, descriptors=[arena_fd], environment=environment
+        )
         self.pid = self._engine.process.pid
 
     async def run(self, timeout: float) -> Failure:  # noqa: ASYNC109

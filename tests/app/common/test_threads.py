@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from tests.support.server.fake_driver import with_driver  # noqa: F401
@@ -31,9 +32,12 @@ def test_children_get_the_threads_that_the_command_may_use(allowed, asked, expec
     """On a machine of 32 cores and 64 processors."""
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     environment |= {"OMP_NUM_THREADS": asked} if asked else {}
-    assert subprocess.check_output([sys.executable, "-c", PROBE, str(allowed)], env=environment).split() == [
-        expected.encode()
-    ]
+    seen = subprocess.check_output([sys.executable, "-c", PROBE, str(allowed)], env=environment, text=True)
+    assert seen.strip() == expected
+
+
+def test_an_engine_on_a_cpu_waits_asleep(server):
+    assert psutil.Process(server.engine_pid).environ()["OMP_WAIT_POLICY"] == os.getenv("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.mark.parametrize("command", [("serve", "some/model"), ("demo", "--device", "cuda")])
