@@ -1,11 +1,11 @@
-"""Runs one PUT again and again, each time in a new store and a new process, and breaks it one step later.
+"""Runs one change again and again, each time in a new store and a new process, and breaks it one step later.
 
-    python -m tests.app.registry.interrupted kill|full|trace STORES MODEL SUMMARY OLD NEW
+    python -m tests.app.registry.interrupted kill|full|trace STORES MODEL SUMMARY OLD [NEW] < SAMPLES
 
 Store STORES/N gets OLD as version 1 of "a", and then a pinned PUT of NEW that is broken at step N: by SIGKILL,
 or by a disk that is full from then on. A step is a system call that writes, or either end of a call to a bucket.
-Prints how each run ended. The processes are forked, so they cost milliseconds, and hold no torch: they are
-given the packer's summary, and there is no engine.
+Without NEW, the change is the store's first tag. Prints how each run ended. The processes are forked, so they cost
+milliseconds, and hold no torch: they are given the packer's summary and samples, and there is no engine.
 """
 
 import asyncio
@@ -26,8 +26,10 @@ from loramux.app.common.host_arena import create_arena
 from loramux.app.common.messages import EngineSettings
 from loramux.app.common.settings import Settings
 from loramux.app.common.startup import keep_torch_out
+from loramux.app.registry.metadata import Edits
 from loramux.app.registry.packer.protocol import Summary
 from loramux.app.registry.registry import Registry
+from loramux.app.registry.store.base_samples import Samples
 from loramux.app.registry.store.bucket import Bucket
 from loramux.base_model.loader.hf_config import read_config
 
@@ -73,16 +75,17 @@ def arm(mode, step, in_bucket):
     return lambda: bool(reached)
 
 
-async def run(mode, step, stores, model, summary, old, new):
+async def run(mode, step, samples, stores, model, summary, old, new=None):
     settings = Settings(
         engine=EngineSettings(model_folder=model),
         model="tiny",
         served_model_name="tiny",
         store=f"{stores}/{step}",
-        adapter_roots=(old, new),
+        adapter_roots=(old, new or old),
         keep_versions=1,
     )
     packer = AsyncMock(forget=Mock(), **{"inspect.return_value": msgspec.json.decode(summary, type=Summary)})
+    packer.sample_base.return_value = samples
     engine = Mock(pin=AsyncMock(), ready=AsyncMock(return_value=SimpleNamespace(adapter_memory=1 << 30)))
     with patch("loramux.app.registry.registry.Packer", return_value=packer):
         registry = Registry(settings, create_arena(1 << 20), engine)
@@ -93,7 +96,7 @@ async def run(mode, step, stores, model, summary, old, new):
         return UNBROKEN
     reached = arm(mode, step, "://" in stores)
     try:
-        await registry.put("a", new, pinned=True)
+        await (registry.put("a", new, pinned=True) if new else registry.amend("a", edits=Edits({"prod": 1})))
     except Problem as problem:
         assert problem.code == "store_full", problem
         return REFUSED
@@ -103,11 +106,12 @@ async def run(mode, step, stores, model, summary, old, new):
 def main(mode, *arguments):
     keep_torch_out()
     read_config(Path(arguments[1]))  # imports transformers once, for all the forks
+    samples = msgspec.json.decode(sys.stdin.read(), type=Samples)
     for step in itertools.count(1):
         if not (child := os.fork()):
             try:
                 os.dup2(2, 1)  # the log
-                os._exit(asyncio.new_event_loop().run_until_complete(run(mode, step, *arguments)))
+                os._exit(asyncio.new_event_loop().run_until_complete(run(mode, step, samples, *arguments)))
             finally:
                 traceback.print_exc()
                 os._exit(1)

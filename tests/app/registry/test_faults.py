@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -12,6 +13,7 @@ from structlog.testing import capture_logs
 
 from loramux.app.registry.store import bucket as bucket_module
 from loramux.app.registry.store import outages
+from loramux.app.registry.store.ownership import read_marker
 from loramux.app.registry.store.sweeper import sweep
 from tests.support.paths import ROOT
 from tests.support.server.registry_rig import Relay, refused, stored_folders, sweep_all, tree, until
@@ -23,7 +25,8 @@ async def interrupt(rig, mode, stores, adapters, wrapper=()):
     summary = msgspec.json.encode(await rig.packer.inspect(adapters[0]))
     command = [*wrapper, sys.executable, "-m", "tests.app.registry.interrupted", mode, stores]
     command += [rig.settings.model_folder, summary, *adapters[:2]]
-    done = await asyncio.to_thread(subprocess.run, command, cwd=ROOT, capture_output=True, text=True)
+    samples = msgspec.json.encode(await rig.packer.sample_base(Path(rig.settings.model_folder))).decode()
+    done = await asyncio.to_thread(subprocess.run, command, cwd=ROOT, input=samples, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
 
@@ -50,6 +53,17 @@ async def test_sigkill_at_each_step_of_a_put(rig, store, adapters, scores):
     endings = await interrupt(rig, "kill", store, adapters)
     assert set(endings[:-1]) == {"killed"} and len(endings) > 8
     await check_every_step(rig, store, endings, adapters, scores)
+
+
+@pytest.mark.soak
+async def test_sigkill_at_each_step_of_a_stores_first_tag(rig, adapters, tmp_path):
+    states = []
+    for step, ending in enumerate(await interrupt(rig, "kill", str(tmp_path), adapters[:1]), 1):
+        async with rig.registry(tmp_path / str(step)) as registry:
+            tags, marker = (await registry.describe("a")).tags, await read_marker(registry.store.objects)
+            assert tags == {"prod": 1} or (not tags and ending == "killed")
+            states.append((marker.format, bool(tags)))
+    assert list(dict.fromkeys(states[:-1])) == [(1, False), (2, False), (2, True)], "the format is raised first"
 
 
 @pytest.mark.soak
