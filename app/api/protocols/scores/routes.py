@@ -23,11 +23,9 @@ from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.service import Service
 
 Body = ClassifyBody | PoolingBody | ScoreBody | RerankBody
-Entities = list[Entity] | list[list[Entity]]
-CLASSIFY = documented(
-    [ClassifyBody, EntitiesBody], [ScoredList[Classified], list[Entity]], errors=[tgi_errors.TGIError]
-)
-CLASSIFY_BATCH = documented([EntitiesBody], [list[list[Entity]]]) | errors_as(tgi_errors.error_body)
+ENTITIES = list[Entity], list[list[Entity]]  # of a text, and of a list of texts
+CLASSIFY = documented([ClassifyBody, EntitiesBody], [ScoredList[Classified], *ENTITIES], errors=[tgi_errors.TGIError])
+CLASSIFY_BATCH = documented([EntitiesBody], ENTITIES) | errors_as(tgi_errors.error_body)
 
 
 def scores_router(service: Service) -> Router:
@@ -44,7 +42,7 @@ def scores_router(service: Service) -> Router:
         data = await asyncio.to_thread(list, map(item, generation.choices))  # it can hold millions of scores
         return listed(data, prefix, generation, body.model or base)
 
-    async def entities(content: bytes, request: AnyRequest) -> Entities:
+    async def entities(content: bytes, request: AnyRequest) -> list[Entity] | list[list[Entity]]:
         with tgi_errors.tgi_statuses():
             body = decode_json(content, EntitiesBody)
             generation = await service.generate(body.translate(settings))
