@@ -20,8 +20,6 @@ def test_it_passes_and_catches_a_scale_that_is_a_tenth_off(tmp_path, quantize):
     adapter = RANKS["rank 16"].write(model, tmp_path / "a")
     with serve(model, "--device", DEVICE, "--dtype", "bfloat16", "--adapter", f"a={adapter}", *quantize) as server:
         for device in "cpu", DEVICE:
-            verdict = verdict_of(server, "a", "--device", device, *quantize)
-            print(device, verdict["gaps"])
-            assert verdict["passed"]
+            assert verdict_of(server, "a", "--device", device, *quantize)["passed"]
         off = misscaled(adapter, tmp_path / "off")
         assert not verdict_of(server, "a", "--device", DEVICE, "--adapter", off, *quantize)["passed"]

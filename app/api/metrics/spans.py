@@ -102,7 +102,9 @@ def callers_trace_id(headers: Headers) -> str | None:
 
 def of_requests(requests: list[GenerationRequest], base_model: str) -> Attributes:
     first = requests[0]
-    operation = "embeddings" if first.pooling else "chat" if isinstance(first.input, Chat) else "text_completion"
+    operation = "chat" if isinstance(first.input, Chat) else "text_completion"
+    if first.pooling:  # the conventions have no name for scores
+        operation = "embeddings" if first.pooling.task == "embed" else first.pooling.task or "pooling"
     return {
         "gen_ai.provider.name": "loramux",
         "gen_ai.operation.name": operation,

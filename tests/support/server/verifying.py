@@ -16,7 +16,7 @@ def run_verify(server, *arguments):
 def verdict_of(server, *arguments):
     """What `--json` prints, with the causes that it suspects. The exit status must agree with it."""
     result = run_verify(server, *arguments, "--json")
-    verdict = json.loads(result.stdout)
+    print(verdict := json.loads(result.stdout))
     assert "code" not in verdict, verdict
     assert result.exit_code == (0 if verdict["passed"] else 1)
     return verdict | {"causes": [suspect["cause"] for suspect in verdict["suspects"]]}

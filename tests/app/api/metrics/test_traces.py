@@ -91,6 +91,9 @@ def test_a_chat_has_its_stages_under_the_callers_span_and_its_id_in_the_log(serv
         ("/generate", SHORT | {"stream": True}, "text_completion", STAGES),
         ("/generate", {"text": ["x"] * 20, "sampling_params": {"max_new_tokens": 2}}, "text_completion", STAGES),
         ("/generate_stream", {"inputs": "x", "parameters": {"max_new_tokens": 2}}, "text_completion", STAGES),
+        ("/v1/responses", {"model": "a", "input": "x", "max_output_tokens": 16}, "chat", STAGES),
+        ("/v1/messages", {"model": "a", "messages": CHAT, "max_tokens": 2, "stream": True}, "chat", STAGES),
+        ("/inference/v1/generate", {"token_ids": [5], "sampling_params": {"max_tokens": 2}}, "text_completion", STAGES),
         ("/v1/embeddings", {"input": ["x", "y"]}, "embeddings", STAGES[:-1]),
     ],
 )
@@ -106,6 +109,10 @@ def test_a_refusal_is_on_the_stage_that_it_ended_and_is_no_fault(server, collect
     _, spans = traced(server, collector, "/generate", SHORT | {"adapter_id": "never-registered"})
     assert set(spans) == {"POST /generate", "prepare", "adapter load"}
     assert {(span.attributes["error.type"], span.is_error) for span in spans.values()} == {("adapter_not_found", False)}
+
+    _, spans = traced(server, collector, "/classify", {"model": "a", "input": "x"})  # which has no head
+    assert spans["POST /classify"].attributes["gen_ai.operation.name"] == "classify"
+    assert "error.type" in spans["prepare"].attributes and "error.type" not in spans["adapter load"].attributes
 
     _, spans = traced(server, collector, f"/{ADMIN_KEY}", None, "GET")
     assert spans["GET"].attributes["error.type"] == "no_such_route" and ADMIN_KEY not in str(spans)

@@ -21,9 +21,7 @@ FLAGS = "--max-context", 512, "--kv-memory", "128MiB"
 
 
 def causes(server, *arguments):
-    verdict = verdict_of(server, *arguments)
-    print(verdict)
-    return verdict["causes"]
+    return verdict_of(server, *arguments)["causes"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -23,6 +23,7 @@ from tests.support.models.latent import make_mla
 from tests.support.models.tiny import make_model, oracle_logprobs
 
 SOAK = pytest.mark.soak
+DTYPES = "float32", "bfloat16"
 ON_ATTENTION = Kind({"target_modules": ["o_proj"]})
 MORE_KINDS = ["parameters", "biases_both", "saved_norms", "saved_head", "embedding", "alora", "pickle"]
 MORE_KINDS += ["added_lora", "added_tokens_only"]
@@ -116,9 +117,5 @@ def test_a_quantized_checkpoint_is_dequantized(tmp_path, name, activations):
     torch.testing.assert_close(found, dict(oracle.state_dict()), rtol=2**-7, atol=0)
 
     trials = trials_of(oracle, Kind(), plain, (60, 70))  # as from a server in float32
-    values = (
-        [each.values for each in trials],
-        reference.values(trials),
-        reference.values(trials, Arithmetic("bfloat16")),
-    )
+    values = [each.values for each in trials], *(reference.values(trials, Arithmetic(each)) for each in DTYPES)
     assert all(each.holds for each in Measurement(*map(end_to_end, values), None).gaps(trials, are_scores=False))
