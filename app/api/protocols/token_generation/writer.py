@@ -28,11 +28,11 @@ class TokenCandidate(Struct, gc=False):
     token: str
     logprob: float
     rank: int | None  # null for one that is not among the likeliest that were asked for
-    bytes: list[int] | UnsetType
+    bytes: list[int] | UnsetType = UNSET
 
 
 class SampledToken(TokenCandidate):
-    top_logprobs: list[TokenCandidate]  # the token itself comes first
+    top_logprobs: list[TokenCandidate] = []  # the token itself comes first
 
 
 class SampledTokens(Struct):
