@@ -30,7 +30,7 @@ class ScoredList(Struct, Generic[T], kw_only=True):
     created: int
     model: str
     adapter: AdapterVersion | None
-    labels: tuple[str, ...] | UnsetType  # the names of an item's scores. An embedding has none
+    labels: tuple[str, ...] | UnsetType = UNSET  # the names of an item's scores. An embedding has none
     data: list[T]
     usage: ScoringUsage
 
