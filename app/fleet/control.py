@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import aiohttp
 import msgspec
 
 from loramux.app.api.auth.callers import caller_of
+from loramux.app.api.http.reply import JSON
 from loramux.app.api.protocols.control import ABORTS, PAUSES, RESETS, RESUMES, ControlStatus, PauseState
 from loramux.app.common.errors import Problem
 from loramux.app.common.keys import Key
@@ -19,9 +21,9 @@ WHOLE_FLEET = PAUSES | RESUMES | RESETS | ABORTS | {"/is_paused"}
 TRIES = 3  # of a call whose connection breaks. Each may be repeated safely
 
 
-class Answer(NamedTuple):
+class ReplicaReply(NamedTuple):
     status: int
-    content_type: str
+    headers: list[tuple[bytes, bytes]]
     body: bytes
 
 
@@ -41,7 +43,7 @@ class FleetController:
         if not exchange.whole:
             raise Problem("body_too_large", "The body is larger than --max-body-bytes. Send less.")
         if path == "/is_paused":
-            answer = Answer(200, "application/json", msgspec.json.encode(PauseState(self._paused)))
+            answer = ReplicaReply(200, JSON, msgspec.json.encode(PauseState(self._paused)))
         elif path in PAUSES | RESUMES:
             answer = await self._change(exchange, paused=path in PAUSES)
         else:
@@ -50,7 +52,7 @@ class FleetController:
             if path in ABORTS and answer.status == 200:
                 total = sum(msgspec.json.decode(each.body, type=ControlStatus).aborted or 0 for each in answers)
                 answer = answer._replace(body=msgspec.json.encode(ControlStatus("aborted", aborted=total)))
-        await exchange.answer(answer.status, [(b"content-type", answer.content_type.encode())], answer.body)
+        await exchange.answer(answer.status, answer.headers, answer.body)
 
     async def catch_up(self, replica: Facts) -> None:
         """Before a replica gets work. One that has started since the last pause or resume, or missed it, is told."""
@@ -67,12 +69,13 @@ class FleetController:
     async def resume(self) -> None:
         """When the fleet is told to stop, so that its open requests can finish."""
         if self._paused:
-            await self._change(self._own_call("/resume", ""), paused=False)
+            with suppress(Problem):  # there is no replica
+                await self._change(self._own_call("/resume", ""), paused=False)
 
     def _is_behind(self, name: str) -> bool:
         return self._states.get(name, False) != self._paused
 
-    async def _change(self, exchange: ProxyExchange, paused: bool) -> Answer:
+    async def _change(self, exchange: ProxyExchange, paused: bool) -> ReplicaReply:
         async with self._changing:
             before, self._paused = self._paused, paused
             answer = None
@@ -83,27 +86,28 @@ class FleetController:
                 if not answer or answer.status != 200:
                     self._paused = before
 
-    async def _ask_all(self, ask: Callable[[str], Awaitable[Answer | None]]) -> list[Answer]:
+    async def _ask_all(self, ask: Callable[[str], Awaitable[ReplicaReply | None]]) -> list[ReplicaReply]:
         """The answers of the replicas that live, with any refusal first."""
         self._urls |= {replica["name"]: replica["url"] for replica in await self._replicas.all()}
         if answers := [each for each in await asyncio.gather(*map(ask, list(self._urls))) if each]:
             return sorted(answers, key=lambda each: each.status == 200)
         raise no_replica()
 
-    async def _tell(self, exchange: ProxyExchange, name: str) -> Answer | None:
+    async def _tell(self, exchange: ProxyExchange, name: str) -> ReplicaReply | None:
         before, self._states[name] = self._states.get(name, False), None
         if answer := await self._ask(exchange, name):
             self._states[name] = self._paused if answer.status == 200 else before
         return answer
 
-    async def _ask(self, exchange: ProxyExchange, name: str) -> Answer | None:
+    async def _ask(self, exchange: ProxyExchange, name: str) -> ReplicaReply | None:
         """None if the replica has ended, and its requests with it."""
         for _ in range(TRIES):
             if not (url := self._urls.get(name)):
                 break
             try:
                 async with await exchange.ask(self._session, url) as reply:
-                    return Answer(reply.status, reply.headers["content-type"], await reply.read())
+                    kept = [each for each in reply.raw_headers if each[0].lower() in (b"content-type", b"x-request-id")]
+                    return ReplicaReply(reply.status, kept, await reply.read())
             except NotTaken:
                 self._urls.pop(name, None)
             except (Problem, aiohttp.ClientError):

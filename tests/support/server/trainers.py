@@ -70,5 +70,5 @@ def check_a_whole_batch_is_served(server, adapter, tokens):
     choices = call(server, "/v1/completions", json=body, timeout=600)["choices"]
     assert [choice["prompt_token_ids"] for choice in choices] == [prompt for prompt in prompts for _ in range(8)]
     assert {(len(each["token_ids"]), len(each["logprobs"]["token_logprobs"])) for each in choices} == {(tokens, tokens)}
-    assert len({tuple(choice["token_ids"]) for choice in choices}) > 3000
+    assert all(len({tuple(each["token_ids"]) for each in choices[at : at + 8]}) > 1 for at in range(0, 4096, 8))
     return choices
