@@ -91,7 +91,7 @@ def survive_kills(model, folder, lines, adapters, concurrency):
                 output.follow(batch, server, lines // 3, lines)
             kept, seen["batch_killed_at"] = snapshot(), output.lines
             with running_batch(server.url, *arguments) as batch:
-                output.follow(batch, server, max(2 * lines // 3, output.lines + 1), lines)
+                output.follow(batch, server, max(2 * lines // 3, len(kept) + 1), lines)
                 server.process.kill()
                 server.process.wait()
                 kept, seen["server_killed_at"] = kept | snapshot(), output.lines

@@ -26,7 +26,7 @@ WITH_A_FIELD = [
     ("/v1/responses", {"input": "x", "max_output_tokens": 16}),
     ("/v1/messages", {"messages": [{"role": "user", "content": "x"}], "max_tokens": 1}),
     ("/inference/v1/generate", {"token_ids": [5], "sampling_params": {"max_tokens": 1}}),
-    ("/v1/rerank", {"query": "x", "documents": ["y"]}),
+    ("/pooling", {"input": "x"}),
 ]
 WITHOUT = [("/", {"inputs": "x", "parameters": {"max_new_tokens": 1}}), ("/embed", {"inputs": "x"})]
 

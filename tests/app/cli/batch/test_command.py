@@ -79,7 +79,7 @@ def test_the_other_protocols_lines_run_too(files):
         "/v1/responses": {"model": "a", "input": "x", "max_output_tokens": 16},
         "/v1/messages": CHAT | {"model": "b"},
         "/inference/v1/generate": {"model": "a", "token_ids": [5], "sampling_params": {"max_tokens": 1}},
-        "/v1/rerank": {"model": "b", "query": "x", "documents": ["y", "z"]},
+        "/pooling": {"model": "b", "input": ["y", "z"]},
         "/encode": {"text": "x", "lora_path": "a"},
     }
     files.write([request_line(url, body, url) for url, body in bodies.items()])
