@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncIterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from litestar import Response, Router, delete, get, put
 from litestar.exceptions import InternalServerException
@@ -18,6 +18,7 @@ from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.service import Service
 from loramux.app.common.errors import Problem, invalid
 from loramux.app.common.settings import Settings
+from loramux.app.registry.export import Archive
 from loramux.app.registry.metadata import MAX_LABELS, Edits
 from loramux.app.registry.sources.limits import too_large
 from loramux.app.registry.sources.upload import FRAMING
@@ -69,16 +70,27 @@ async def _body(request: AnyRequest, settings: Settings) -> AsyncIterator[bytes]
 
 
 def _export(service: Service, reference: str) -> ASGIApp:
+    context = current_context.get()
+
+    async def chunks(archive: Archive) -> AsyncIterator[bytes]:
+        async for chunk in archive.chunks():
+            context.check_key()
+            yield chunk
+
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         async with service.adapters().export(reference, as_files(service.tokenizers.base.saved_template)) as archive:
+            context.check_key()
             entry = archive.entry
             headers = {
                 "content-length": str(archive.size),
                 "content-disposition": f'attachment; filename="{re.sub("[/:]", "_", entry.id)}@{entry.version}.tar"',
                 "etag": f'"{entry.version}"',
             }
-            stream = ASGIStreamingResponse(iterator=archive.chunks(), headers=headers, media_type="application/x-tar")
-            await stream(scope, receive, send)
+            stream = ASGIStreamingResponse(iterator=chunks(archive), headers=headers, media_type="application/x-tar")
+            try:
+                await stream(scope, receive, send)
+            except* Problem as raised:  # the connection then closes short of its length, which every client notices
+                context.refusal = cast(Problem, raised.exceptions[0]).code
 
     return respond
 

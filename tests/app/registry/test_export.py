@@ -4,9 +4,14 @@ import io
 import subprocess
 import tarfile
 
+import httpx
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from loramux.app.cli.client import ServerClient
+from loramux.app.cli.releases import download_version
+from loramux.app.common.errors import Problem
+from loramux.app.registry.export import PARALLEL_EXPORTS
 from loramux.app.registry.scope import EVERYTHING
 from loramux.app.registry.store.hashes import BLOCK
 from loramux.app.registry.store.ids import encode_id
@@ -31,6 +36,12 @@ def export(server, *arguments, status=0):
 def contents(archive):
     with tarfile.open(fileobj=io.BytesIO(archive)) as opened:
         return {member.name: opened.extractfile(member).read() for member in opened}
+
+
+def padded(adapter, folder, size):
+    """A copy whose file of weights is larger by so many bytes."""
+    save_file(load_file(unique(adapter, folder, 0) / WEIGHTS), folder / WEIGHTS, {"padding": " " * size})
+    return folder
 
 
 def test_an_export_registers_again_as_the_same_version(server, replicas, adapters, tmp_path):
@@ -76,10 +87,32 @@ def test_an_export_obeys_keys_and_gives_no_damaged_file(server, replicas, adapte
     assert WEIGHTS in export(server, "export/b", tmp_path / "out", status=1) and tree(tmp_path) == []
 
 
+@pytest.mark.soak
+def test_exports_that_are_left_or_cut_short_leave_nothing_behind(server, replicas, adapters, tmp_path):
+    """No socket holds 64 MiB, so the server is far from the file's end until the client reads on."""
+    server.add("export/large", padded(adapters[0], tmp_path / "large", 16 * BLOCK))
+    for _ in range(PARALLEL_EXPORTS + 1):
+        with server.http.stream("GET", "/admin/adapters/export/large?format=tar") as left:
+            assert left.status_code == 200
+
+    def alter(response):
+        [weights] = replicas.store.glob(f"files/{encode_id('export/large')}.*/{WEIGHTS}")
+        with weights.open("r+b") as file:
+            file.seek(-4, io.SEEK_END)
+            file.write(b"????")
+
+    options = {"base_url": server.url, "headers": server.http.headers, "timeout": 120, "trust_env": False}
+    with httpx.Client(**options, event_hooks={"response": [alter]}) as http, pytest.raises(Problem, match="cut short"):
+        download_version(ServerClient(http), "export/large", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    server.wait_for_log("Cut an export short")
+    server.wait_for_log("outcome=store_damaged.*status=200|status=200.*outcome=store_damaged")
+    assert "Traceback" not in server.log()
+
+
 @pytest.mark.anyio
 async def test_an_export_comes_in_blocks_and_outlasts_a_delete(rig, store, adapters, tmp_path):
-    folder = unique(adapters[0], tmp_path / "large", 0)
-    save_file(load_file(folder / WEIGHTS), folder / WEIGHTS, {"padding": " " * BLOCK})
+    folder = padded(adapters[0], tmp_path / "large", BLOCK)
     async with rig.registry(store) as registry:
         await registry.put("a", str(folder))
         await registry.unload("a")
