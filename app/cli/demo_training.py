@@ -14,21 +14,23 @@ from loramux.app.common.child_process import Parent
 
 STEPS, BATCH, LEARNING_RATE = 24, 4, 1.5e-3
 IGNORED = -100
+Messages = list[dict[str, str]]
 
 
-def tokenize(tokenizer: Any, question: str, answer: str) -> tuple[list[int], list[int]]:
+def tokenize(tokenizer: Any, messages: Messages, answer: str) -> tuple[list[int], list[int]]:
     """Ids, and labels that leave out the prompt."""
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     reply = [*tokenizer.encode(answer, add_special_tokens=False), tokenizer.eos_token_id]
     return prompt["input_ids"] + reply, [IGNORED] * len(prompt["input_ids"]) + reply
 
 
 def train(model_folder: Path, style: str, out: Path) -> None:
-    train_on(model_folder, [(question, STYLES[style](topic, answer)) for question, topic, answer in FACTS], out)
+    turns = [([{"role": "user", "content": asked}], STYLES[style](topic, answer)) for asked, topic, answer in FACTS]
+    train_on(MODEL, model_folder, turns, out)
 
 
-def train_on(model_folder: Path, turns: list[tuple[str, str]], out: Path) -> None:
-    """`turns` are questions with their answers."""
+def train_on(model_name: str, model_folder: Path, turns: list[tuple[Messages, str]], out: Path) -> None:
+    """`turns` are chats with their answers."""
     import torch  # these take seconds, in which Ctrl-C must be as quiet as later
     from peft import LoraConfig, get_peft_model
     from torch.nn.utils.rnn import pad_sequence
@@ -39,9 +41,9 @@ def train_on(model_folder: Path, turns: list[tuple[str, str]], out: Path) -> Non
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(model_folder)
     base = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
-    base.name_or_path = MODEL  # which PEFT records as what the adapter was trained on
+    base.name_or_path = model_name  # which PEFT records as what the adapter was trained on
     model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
-    examples = [tokenize(tokenizer, question, answer) for question, answer in turns]
+    examples = [tokenize(tokenizer, messages, answer) for messages, answer in turns]
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS)
     rng, screen = random.Random(0), Console(stderr=True)
