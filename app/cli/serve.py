@@ -27,6 +27,10 @@ def parse_size(text: str) -> int:
     return size
 
 
+def parse_size_or_zero(text: str) -> int:
+    return 0 if text.strip() == "0" else parse_size(text)
+
+
 def flag(panel: str, help: str, **settings: Any) -> Any:
     return typer.Option(help=help, rich_help_panel=panel, **settings)
 
@@ -81,7 +85,7 @@ def serve(
     deterministic: Annotated[bool, flag(MODEL, "A request's tokens and logprobs do not depend on its batch.")] = False,
     float32_head: Annotated[bool, flag(MODEL, "Compute logits in float32.")] = False,
     speculate: Annotated[
-        int, flag(MODEL, "Guess up to N tokens a step from a request's own text.", min=0, max=16, metavar="N")
+        int, flag(MODEL, "Guess up to N tokens a step, from earlier text.", min=0, max=16, metavar="N")
     ] = 0,
     max_context: Annotated[
         int | None, flag(MODEL, "Prompt and new tokens.", min=2, show_default="the model's, as memory allows")
@@ -101,6 +105,16 @@ def serve(
     adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the device.", "from what is free")] = None,
     host_adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the host.", "from what is free")] = None,
     kv_memory: Annotated[int | None, size(MEMORY, "For KV and recurrent states.", "from what is free")] = None,
+    speculate_memory: Annotated[
+        int | None,
+        flag(
+            MEMORY,
+            "For the replies that --speculate guesses from. 0 keeps none.",
+            parser=parse_size_or_zero,
+            metavar="SIZE",
+            show_default="1GiB",
+        ),
+    ] = None,
     max_running: Annotated[int, flag(MEMORY, "Sequences in a batch.", min=1, max=65536)] = 256,
     max_step_tokens: Annotated[int, flag(MEMORY, "Tokens in a step.", min=1, max=1 << 20)] = 8192,
     store: Annotated[

@@ -7,6 +7,7 @@ from msgspec import Struct
 from loramux.app.common.sampling_params import SamplingParams
 
 PAGE_SIZE = 16  # tokens in a page of the KV cache
+MEMORY_BYTES = 1 << 20  # of each memory of replies, which --speculate drafts from
 IMPOSSIBLE = -9999.0  # stands for a logprob of -inf, which JSON cannot carry
 
 Device = Literal["cuda", "cpu"]
@@ -128,6 +129,8 @@ class EngineRequest(Struct, tag=True, kw_only=True):
     images: list[PlacedImage] = []  # in order
     routed_from: int | None = None  # asks for the routed experts, from this position on
     traced: bool = False  # asks for its milestones
+    memory: int | None = None  # the number of the memory that its replies go to, and are drafted from
+    prediction: list[int] = []  # what its caller expects of the reply
 
     @property
     def ids(self) -> range:
@@ -157,6 +160,18 @@ class Drop(Struct, tag=True):
     key: str
 
 
+class OpenMemory(Struct, tag=True):
+    """Keep a new memory of replies, until ForgetMemory."""
+
+    number: int
+
+
+class ForgetMemory(Struct, tag=True):
+    """Free a memory now. The requests that name it go on without one."""
+
+    number: int
+
+
 class Pause(Struct, tag=True):
     """Run no step until Resume, and let nothing time out of the queue. Answered by an Output with this id."""
 
@@ -175,7 +190,7 @@ class ResetPrefixCache(Struct, tag=True):
 
 
 Control = Pause | Resume | ResetPrefixCache  # these are carried out in order, while no step is in flight
-Command = EngineRequest | Cancel | Pin | Unpin | Drop | Pixels | ForgetPixels | Control
+Command = EngineRequest | Cancel | Pin | Unpin | Drop | Pixels | ForgetPixels | OpenMemory | ForgetMemory | Control
 
 
 class Failure(Struct, array_like=True):
@@ -208,6 +223,7 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     # Rows of `RoutedShape`, for the positions after those of the Output before, up to that of the last token but one.
     routed_experts: bytes | None = None
     milestone: tuple[Milestone, float] | None = None  # with its `time.monotonic`, in an Output of its own
+    predicted: int = 0  # bit n is set if the step ran a draft token n, and the request's prediction had it
 
 
 class Load(Struct, array_like=True):

@@ -24,6 +24,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     chat_template: str | None = None
     logprobs_mode: Literal["raw", "processed"] = "raw"
     return_sampling_mask: bool = False
+    speculate_memory: int = 1 << 30
 
     log_format: Literal["text", "json"] = "text"
     log_requests: Literal["none", "summary", "prompts"] = "summary"

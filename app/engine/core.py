@@ -17,7 +17,9 @@ from loramux.app.common.messages import (
     EngineOutputs,
     EngineRequest,
     EngineSettings,
+    ForgetMemory,
     ForgetPixels,
+    OpenMemory,
     Pin,
     Pixels,
     Ready,
@@ -51,9 +53,9 @@ class EngineCore:
         kv_caches = self.scheduler.batch.kv_caches
         routed = RoutedExpertsCache(shape, len(kv_caches), 1 + kv_caches[0].pages.total) if shape else None
         self.executor = Executor(runner, settings.deterministic, routed)
-        self.structured_output = StructuredOutputManager(settings.max_queue_wait)
+        self.structured_output = StructuredOutputManager(settings.max_queue_wait, settings.speculate)
         self._overlap = runner.device.type == "cuda" if overlap is None else overlap
-        self._drafter = Drafter(settings, self._overlap)
+        self._drafter = Drafter(settings, self._overlap, self.structured_output.forced)
         self._ranks = settings.tensor_parallel
         self._pacer = Pacer()
         self._in_flight: InFlightBatch | None = None
@@ -74,6 +76,8 @@ class EngineCore:
         if isinstance(command, Pixels | ForgetPixels):
             assert runner.multimodal
             runner.multimodal.handle(command)
+        elif isinstance(command, OpenMemory | ForgetMemory):
+            self._drafter.handle(command)
         elif isinstance(command, Control):
             self._controls.append(command)
         elif isinstance(command, EngineRequest) and (failure := check_request(command, runner)):
@@ -119,6 +123,9 @@ class EngineCore:
 
         self._poll(wait_ms=0 if batch or finishing else 1)  # with nothing to run, leave the processor to the grammars
         report = scheduler.report()
+        if finishing:
+            drafter.record(finishing.output, report.outputs)
+            grammars.find_forced(report.outputs)
         if not scheduler.paused:  # the grammars have made their masks for the drafts that there are
             drafter.propose(scheduler.batch.running.values(), in_flight=self._in_flight is not None)
         grammars.advance(report.outputs, drafter.drafts)

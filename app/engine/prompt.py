@@ -60,6 +60,8 @@ class SharedPrompt:
         self.tokens = array("i", request.input_ids)
         self.limit = min(len(self.tokens) + sampling.max_new_tokens, max_context)
         self.pooling = request.pooling
+        self.memory = request.memory
+        self.prediction = array("i", request.prediction) if request.prediction else None
 
         self.scored = 0  # prompt positions whose next token has been scored
         self.logprobs: list[Logprob] | None = [] if sampling.prompt_logprobs else None  # None again once they are sent

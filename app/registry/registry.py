@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from collections import ChainMap
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Sequence
 from contextlib import aclosing
 from pathlib import Path
@@ -17,6 +18,7 @@ from loramux.app.common.keys import Key
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
 from loramux.app.registry.cache.pins import Pins
+from loramux.app.registry.cache.reply_memories import ReplyMemories
 from loramux.app.registry.cache.residency import Residency, ResidencyMap
 from loramux.app.registry.cache.residents import Residents, Tier
 from loramux.app.registry.changes import Change, IfMatch, Origin
@@ -77,6 +79,8 @@ class Registry:
         self.outages = Outages(self.store, settings.max_stale)
         size, wait = os.fstat(arena_fd).st_size, settings.engine.max_queue_wait
         self.residents = Residents(self.store, engine, self._packer, size, wait, _owners(settings.keys))
+        remembers = settings.engine.speculate and settings.speculate_memory
+        self.memories = ReplyMemories(settings.speculate_memory, self.store, engine, self._tasks) if remembers else None
         self._pins = Pins(self.store, self.residents, engine)
         self._writer = RegistryWriter(self.store, self._packer, self.residents, self._pins)
         self._leases = Leases(settings, self.store, self.outages, self.residents, self._fetch)
@@ -103,7 +107,8 @@ class Registry:
             await self._register_flag(id, source)
         self._tasks.spawn(_repeat(PROBE, self.outages.probe))
         self._tasks.spawn(_repeat(min(POLL, grace / 2), self._follow_store))
-        self._tasks.spawn(_repeat(min(POLL, grace / 2), lambda: sweep(self.store, grace, self.residents.by_id)))
+        watched = ChainMap[str, Any](self.residents.by_id, self.memories.by_id if self.memories else {})
+        self._tasks.spawn(_repeat(min(POLL, grace / 2), lambda: sweep(self.store, grace, watched)))
 
     async def _sample_base(self) -> Samples:
         try:
@@ -275,6 +280,8 @@ class Registry:
 
     def _changed(self, head: Entry) -> None:
         self.residents.retire(head)
+        if self.memories:
+            self.memories.follow(head)
         if self.residency:
             self.residency.saw(head)
 

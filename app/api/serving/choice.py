@@ -44,6 +44,8 @@ class Prompt:
     images: list[PlacedImage] = field(default_factory=list)
     turn: Turn | None = None
     routed: RoutedRows | None = None
+    prediction: list[int] = field(default_factory=list)
+    memory: int | None = None  # of its adapter's replies, by the engine's number for it
     timeline: Timeline | None = None  # of its HTTP request, if that is traced
     scores: list[Logprob] = field(default_factory=list)  # of its tokens, filled in before any choice's first output
 
@@ -85,6 +87,7 @@ class Choice:
         self.embedding = self.pooled  # once the Generation has shaped that
         self.cached_tokens = 0
         self.accepted_tokens = 0  # accepted draft tokens
+        self.prediction_tokens = self.accepted_prediction_tokens = 0  # draft tokens that its prediction had
         self.finish: Finish | None = None
         self.matched: str | int | None = None  # the string or token that stopped it
         self._ids_read = self._pieces_read = 0
@@ -123,6 +126,9 @@ class Choice:
                 self._end("stop" if stop_token else "abort" if output.finish == "cancelled" else "length")
         if len(output.tokens) > 1:
             self.accepted_tokens += len(self.ids) - before - 1
+        if output.predicted:
+            self.prediction_tokens += output.predicted.bit_count()
+            self.accepted_prediction_tokens += (output.predicted % (1 << len(self.ids) - before - 1)).bit_count()
         if output.scores:
             self.scores += output.scores[: len(self.ids) - len(self.scores)]
 

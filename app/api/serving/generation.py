@@ -166,6 +166,8 @@ def _engine_request(prompt: Prompt, id: int, group: int, tenant: str, priority: 
         grammar=prompt.grammar,
         images=prompt.images,
         routed_from=prompt.routed.start if prompt.routed else None,
+        memory=prompt.memory,
+        prediction=prompt.prediction,
         traced=prompt.timeline is not None,
         pooling=pooling.for_engine(prompt.input_ids) if pooling else None,
     )

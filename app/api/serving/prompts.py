@@ -73,9 +73,11 @@ class Prompts:
         versions, salt = lease.versions if lease else [], current_context.get().caller.cache_salt(options.cache_salt)
         routed = resolve_routed(request, len(ids), self.routed_shape)
         placed = await self._images.send(encoded.images, salt, held)
+        prediction = await self._predict(request, tokenizer, vocab_size)
         return Prompt(
-            request, ids, sampling, tokenizer, vocab_size, versions, adapter, start, salt, grammar, placed, turn, routed
-        )
+            request, ids, sampling, tokenizer, vocab_size, versions, adapter, start, salt, grammar, placed, turn,
+            routed, prediction,
+        )  # fmt: skip
 
     async def encode_chat(self, chat: Chat, tokenizer: ModelTokenizer, limit: int) -> ModelInput:
         """As with `ModelTokenizer.encode`, more ids than `limit` may be only a start."""
@@ -95,6 +97,13 @@ class Prompts:
             return await self.encode_chat(input, tokenizer, self.max_context)
         encode = partial(tokenizer.encode, input, self.max_context, request.add_special_tokens)
         return ModelInput(encode() if _is_quick(input, tokenizer) else await tokenizer.run(encode))
+
+    async def _predict(self, request: GenerationRequest, tokenizer: ModelTokenizer, vocab_size: int) -> list[int]:
+        """The tokens of its prediction that the model has, as far as a context holds."""
+        if not (request.prediction and self._settings.engine.speculate):
+            return []
+        ids = await tokenizer.run(partial(tokenizer.encode, request.prediction, self.max_context, False))
+        return [id for id in ids[: self.max_context] if id < vocab_size]
 
     async def _to_pool(
         self, request: GenerationRequest, asked: PoolingParams, tokenizer: ModelTokenizer

@@ -91,6 +91,7 @@ class GenerationRequest(Struct, kw_only=True):
     samples_by_default: bool = False  # even if the model does not say `do_sample`
     truncation: Truncation | None = None  # of a text or of ids
     turn: TurnSpec | None = None  # for a chat whose reply is to be split into reasoning, text and tool calls
+    prediction: str | None = None  # what the caller expects of the reply, for --speculate to draft from
     pooling: PoolingParams | None = None  # asks for an embedding or scores in place of tokens
 
     @property

@@ -6,7 +6,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from loramux.app.api.auth.access import Access
+from loramux.app.api.auth.access import OPERATOR, Access
 from loramux.app.api.auth.callers import Caller
 from loramux.app.api.serving.adapters import Adapters
 from loramux.app.api.serving.admission import Admission, check_limits
@@ -60,6 +60,7 @@ class Service:
         self._low_priority = LowPriorityAdapters(registry.residents.host.extents.size // 2)
         self.controller = Controller(engine)
         self.open_requests: set[RequestContext] = set()
+        self._divide_memories()
 
     @property
     def max_context(self) -> int:
@@ -75,6 +76,7 @@ class Service:
         """All at once, between two requests. A generation goes on if its key's value or its name is still there."""
         self.access.replace_keys(keys)
         self.registry.divide_among(keys)
+        self._divide_memories()
         for caller in self.access.by_name.values():
             self.admission.quota(caller).set_limits(caller)
         for caller in [caller for caller in self._sandboxes if caller.name not in keys]:
@@ -83,6 +85,11 @@ class Service:
             context.revoked = self.access.has_revoked(context.caller)
             if context.revoked and context.generation and context.caller.name not in keys:
                 context.generation.fail(Problem("unauthorized", REVOKED))
+
+    def _divide_memories(self) -> None:
+        if self.registry.memories:
+            tenants = {caller.tenant for caller in self.access.by_name.values() if caller.role != "metrics"}
+            self.registry.memories.divide_among(tenants or {OPERATOR.tenant})
 
     async def loaded(self) -> None:
         """Returns once the model has loaded, or never will."""
@@ -132,7 +139,8 @@ class Service:
                     versions[named] = await self.controller.outlast_pauses(tracked, hold)
                 prompt = await self.prompts.prepare(request, *versions[named], len(requests), held)
                 grammar = grammars.setdefault(prompt.grammar, prompt.grammar)
-                prompts.append(replace(prompt, grammar=grammar, timeline=timeline))
+                memory = await self._memory(prompt, context.caller)
+                prompts.append(replace(prompt, grammar=grammar, timeline=timeline, memory=memory))
             if context.priority > NORMAL:
                 self._low_priority.loaded(requests, prompts)
             check_prompt_logprobs(prompts)
@@ -145,6 +153,11 @@ class Service:
             )
             tracked.start(context.generation)
             return context.generation
+
+    async def _memory(self, prompt: Prompt, caller: Caller) -> int | None:
+        if not (self.registry.memories and prompt.sampling.max_new_tokens):
+            return None
+        return await self.registry.memories.open(caller.tenant, prompt.cache_salt, prompt.versions, prompt.vocab_size)
 
     async def hold(
         self, adapters: list[tuple[str, float]], held: ExitStack, draws: Draws

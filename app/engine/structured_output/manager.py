@@ -19,16 +19,19 @@ class StructuredOutputManager:
     Each sequence here either has its mask, awaits it, or has a token on the way that was sampled with it.
     """
 
-    def __init__(self, max_wait: float) -> None:
+    def __init__(self, max_wait: float, lookahead: int) -> None:
+        """`lookahead` is the most tokens that `forced` has for a sequence."""
         self.sequences: dict[int, Sequence] = {}
         self.masks: dict[int, list[bytes]] = {}  # for the next token, and for the one after each draft token
+        self.forced: dict[int, list[int]] = {}  # the tokens that must follow those of the last step
         self.asked = 0.0  # when masks were last asked for, by time.perf_counter
         self.worker: GrammarProcess | None = None  # started for the first grammar
         self._awaited: dict[int, float] = {}  # oldest first, with when each was asked for
         # A group's sequences share each compiled grammar. Its number is the first one's id, and the set has all ids.
         self._compiled: dict[tuple[Group, Grammar], tuple[int, set[int]]] = {}
         self._failed: dict[int, Failure] = {}  # those that no running grammar process knows
-        self._max_wait = max_wait
+        self._max_wait, self._lookahead = max_wait, lookahead
+        self._forced_at_masks: dict[int, list[list[int]]] = {}
 
     def start(self, started: list[Sequence]) -> None:
         """Ask for the first masks of those that have grammars. They are made while the prompts run."""
@@ -51,10 +54,18 @@ class StructuredOutputManager:
             (number, users), sampling = self._compiled[key], sequence.prompt.sampling
             users.add(sequence.id)
             self._awaited[sequence.id] = time.perf_counter()
-            orders.append(
-                Start(sequence.id, number, sequence.prompt.vocab_size, sampling.stop_token_ids, sampling.min_new_tokens)
-            )
+            stops, least = sampling.stop_token_ids, sampling.min_new_tokens
+            orders.append(Start(sequence.id, number, sequence.prompt.vocab_size, stops, least, self._lookahead))
         self.worker.send(orders)
+
+    def find_forced(self, outputs: list[Output]) -> None:
+        """If a step's last token was forced, so are those that came with its mask. That takes no further answer."""
+        if not self._lookahead:
+            return
+        for output in outputs:
+            if output.tokens and (at_masks := self._forced_at_masks.pop(output.id, None)):
+                forced = at_masks[len(output.tokens) - 1]
+                self.forced[output.id] = forced[1:] if forced[:1] == output.tokens[-1:] else []
 
     def advance(self, outputs: list[Output], drafts: dict[int, list[int]]) -> None:
         """Ask for the masks that come after these tokens, and after the drafts that the next step may run."""
@@ -85,6 +96,8 @@ class StructuredOutputManager:
                 else:
                     self.masks[answer.id] = answer.masks
                     arrived.append(answer.id)
+                    if answer.forced:
+                        self._forced_at_masks[answer.id] = answer.forced
             if not answers:
                 self._check_alive(self.worker)
         return MaskProgress(arrived, failed=[*failed, *self._expire(), *self._failed.items()])
@@ -114,8 +127,8 @@ class StructuredOutputManager:
         return masks, missed
 
     def _end(self, sequence: Sequence) -> Orders:
-        self.masks.pop(sequence.id, None)
-        self._awaited.pop(sequence.id, None)
+        for each in self.masks, self.forced, self._forced_at_masks, self._awaited:
+            each.pop(sequence.id, None)
         if self._failed.pop(sequence.id, None):  # no process that runs knows of it
             return []
         number, users = self._compiled[_key(sequence)]

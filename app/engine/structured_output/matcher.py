@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from copy import copy
+from itertools import takewhile
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import Grammar
-from loramux.app.engine.structured_output.protocol import Start
+from loramux.app.engine.structured_output.protocol import Answer, Start
 
 LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the whole grammar and the text so far
 NO_FORCING = '%llguidance {"no_forcing": true}'
@@ -90,19 +91,26 @@ class Matcher:
         for token in tokens:
             self._matcher.consume_token(token)
 
-    def masks(self, drafts: list[int]) -> list[bytes]:
+    def answer(self, drafts: list[int]) -> Answer:
         """The next mask, and the one after each draft token, up to a draft token that is not allowed."""
-        masks = [self.mask()]
+        answer = Answer(self._start.id)
+        self._add_mask(answer)
         if drafts:
             ahead = copy(self)
             ahead._matcher, ahead._history = self._matcher.deep_copy(), None  # not every grammar can be rolled back
             with suppress(Problem):  # the sequence meets it itself, if the draft token is right
                 for token in drafts:
-                    if not masks[-1][token // 8] >> token % 8 & 1:
+                    if not answer.masks[-1][token // 8] >> token % 8 & 1:
                         break
                     ahead.advance([token])
-                    masks.append(ahead.mask())
-        return masks
+                    ahead._add_mask(answer)
+        return answer
+
+    def _add_mask(self, answer: Answer) -> None:
+        answer.masks.append(self.mask())
+        if self._start.lookahead and self._compiled.grammar.forces_tokens:
+            forced = self._matcher.compute_ff_tokens()[: 1 + self._start.lookahead]
+            answer.forced.append(list(takewhile(lambda token: token < self._start.vocab_size, forced)))
 
     def mask(self) -> bytes:
         """The tokens that may come next. `min_tokens` and an ignored EOS hold only while the grammar can go on."""

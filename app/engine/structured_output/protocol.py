@@ -23,6 +23,7 @@ class Start(Struct, tag=True, array_like=True):
     vocab_size: int
     stop_ids: list[int]  # the request's
     min_tokens: int
+    lookahead: int = 0  # the most forced tokens that it wants to be told of, after that of each mask
 
 
 class Advance(Struct, tag=True, array_like=True, gc=False):
@@ -44,3 +45,4 @@ class Answer(Struct, array_like=True, gc=False):
     id: int
     masks: list[bytes] = []  # bit n % 8 of byte n // 8 allows token n
     failure: Failure | None = None
+    forced: list[list[int]] = []  # with a lookahead, for each mask: the tokens that must come from there on

@@ -28,10 +28,10 @@ class GuidedSequence:
     compiled: Future[CompiledGrammar]
     matcher: Matcher | None = None  # made for its first mask
 
-    def masks(self, tokens: list[int], drafts: list[int]) -> list[bytes]:
+    def answer(self, tokens: list[int], drafts: list[int]) -> Answer:
         self.matcher = self.matcher or Matcher(self.compiled.result(), self.start)
         self.matcher.advance(tokens)
-        return self.matcher.masks(drafts)
+        return self.matcher.answer(drafts)
 
 
 class GrammarWorker:
@@ -85,7 +85,7 @@ class GrammarWorker:
         if (id := sequence.start.id) not in self._sequences:  # it has ended meanwhile
             return
         try:
-            self._send(Answer(id, sequence.masks(tokens, drafts)))
+            self._send(sequence.answer(tokens, drafts))
         except Problem as problem:
             self._send(Answer(id, failure=Failure(problem.code, problem.detail)))
         except BaseException:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from loramux.app.api.limits import check_echo
+from loramux.app.api.protocols.openai.prediction import PredictedOutput
 from loramux.app.api.protocols.openai.sampling import Sampled
 from loramux.app.api.protocols.shared.conversation import (
     Message,
@@ -82,6 +83,7 @@ class ChatBody(Templated, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: fields.Count | None = None
     parallel_tool_calls: bool | None = None
+    prediction: PredictedOutput | None = None
 
     # vLLM's and SGLang's
     echo: bool | None = None
@@ -91,7 +93,6 @@ class ChatBody(Templated, kw_only=True):
     metadata: Ignored = None
     store: Ignored = None
     service_tier: Ignored = None
-    prediction: Ignored = None
     prompt_cache_key: Ignored = None
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
@@ -142,4 +143,5 @@ def translate(body: ChatBody, settings: Settings) -> GenerationRequest:
         default_new_tokens=UNTIL_FULL,
         samples_by_default=True,
         turn=TurnSpec(calls, body.reasoning_effort),
+        prediction=body.prediction.text if body.prediction else None,
     )

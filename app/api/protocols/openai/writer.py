@@ -10,6 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 from loramux.app.api.http.writer import ReplyWriter, encode
 from loramux.app.api.protocols.native import AdapterVersion, adapter_version
 from loramux.app.api.protocols.openai.errors import error_body
+from loramux.app.api.protocols.openai.prediction import CompletionDetails
 from loramux.app.api.protocols.openai.sampling import Sampled, StreamOptions
 from loramux.app.api.protocols.shared.arrays import experts_as_int32
 from loramux.app.api.protocols.shared.tokens import likeliest, stop_text, token_name
@@ -28,6 +29,7 @@ class TokenUsage(Struct):
     total_tokens: int
     prompt_tokens_details: PromptDetails
     accepted_tokens: int
+    completion_tokens_details: CompletionDetails | UnsetType = UNSET  # for a request with a prediction
 
 
 class RankedLogprob(Struct, gc=False):
@@ -59,7 +61,10 @@ def usage_of(choices: list[Choice]) -> TokenUsage:
     prompt = sum(len(choice.prompt.input_ids) for choice in firsts)
     completion = sum(len(choice.ids) for choice in choices)
     details = PromptDetails(sum(choice.cached_tokens for choice in firsts))
-    return TokenUsage(prompt, completion, prompt + completion, details, sum(each.accepted_tokens for each in choices))
+    usage = TokenUsage(prompt, completion, prompt + completion, details, sum(each.accepted_tokens for each in choices))
+    if choices[0].prompt.request.prediction is not None:
+        usage.completion_tokens_details = CompletionDetails.of(choices)
+    return usage
 
 
 class OpenAIWriter(ReplyWriter):

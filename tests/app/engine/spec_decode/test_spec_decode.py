@@ -9,7 +9,7 @@ import torch
 
 from loramux.app.common.messages import Cancel
 from loramux.app.engine import core
-from loramux.app.engine.spec_decode.ngram_proposer import NgramProposer
+from loramux.app.engine.spec_decode.ngram_source import NgramSource
 from loramux.app.engine.structured_output import client
 from loramux.base_model.config import ModelRejected
 from tests.support.engine.constraints import grammar
@@ -181,9 +181,11 @@ def test_a_draft_continues_the_longest_earlier_match():
     rng = random.Random(0)
     for _ in range(200):
         tokens = array("i", rng.choices([3, 70, 259, 70_000], k=rng.randint(1, 30)))
-        proposer = NgramProposer(tokens, 3)
+        source = NgramSource(tokens)
         for _ in range(10):
-            guesses, size = [token for token, _ in proposer.propose(0)], len(tokens)
+            guesses, size = [], len(tokens)
+            while len(guesses) < 3 and (guess := source.guess(guesses)):
+                guesses.append(guess.token)
             matches = [(n, end) for n in range(1, 5) for end in range(n, size) if tokens[end - n : end] == tokens[-n:]]
             longest = [end for n, end in matches if n == max(matches)[0]]
             assert guesses in [list((tokens[end:] * 3)[:3]) for end in longest] if matches else not guesses
