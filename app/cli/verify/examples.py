@@ -14,7 +14,7 @@ from loramux.app.common.errors import Problem, invalid
 
 MAX_FILE = 1 << 30
 CHAT_FIELDS = "messages", "conversations", "conversation"
-TEXT_FIELDS = "prompt", "text", "question", "input"
+TEXT_FIELDS = "prompt", "text", "question", "instruction", "input"
 TEMPLATE_FIELDS = "tools", "chat_template_kwargs"
 SHAPES = 'Each is a string, {"prompt": "…"} or {"messages": [{"role": "user", "content": "…"}]}.'
 LOOKS_LIKE_JSON = re.compile(r'\s*(?:\{\s*"|\[\s*[\[{"])')
@@ -94,7 +94,7 @@ def table_rows(text: str) -> Iterator[Row]:
     """The column that is named for prompts. A title may come before the header."""
     csv.field_size_limit(MAX_FILE)
     for delimiter in ",;\t":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter)
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         for header in islice(reader, 20):
             names = [name.strip().lower() for name in header]
             for column in (names.index(name) for name in TEXT_FIELDS if name in names):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from loramux.app.cli.client import ServerClient, check
@@ -34,9 +35,14 @@ class ServedModel:
         self.arithmetic = Arithmetic(model["dtype"].removeprefix("torch."), model["activation_quantization"], fp8_cache)
 
     def tokenize(self, example: Example, adapter: str, opens_reply: bool) -> list[int]:
+        """A server that has no template gives a chat no tokens."""
         body = example.chat | {"add_generation_prompt": opens_reply} if example.chat else {"prompt": example.text}
-        ids: list[int] = self._post("/tokenize", body | {"lora_path": adapter})["tokens"]
-        return ids
+        try:
+            return list(self._post("/tokenize", body | {"lora_path": adapter})["tokens"])
+        except Problem as problem:
+            if problem.code != "no_chat_template":
+                raise
+            return []
 
     def detokenize(self, ids: list[int], adapter: str) -> str:
         return str(self._post("/detokenize", {"tokens": ids, "lora_path": adapter})["prompt"])
@@ -69,9 +75,10 @@ class ServedModel:
 
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         response = self._client.http.post(path, content=json.dumps(body), headers={"Content-Type": "application/json"})
-        if response.is_error and response.headers.get("content-type") == "application/json":  # in OpenAI's shape
-            error = response.json().get("error", {})
-            raise Problem(str(error.get("code")), str(error.get("message")))
+        if response.is_error:
+            with suppress(ValueError, KeyError, TypeError):  # it is not in OpenAI's shape
+                error = response.json()["error"]
+                raise Problem(error["code"], error["message"])
         return check(response).json()
 
 

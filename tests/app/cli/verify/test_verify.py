@@ -152,12 +152,15 @@ def test_a_quantized_server_in_bfloat16_is_held_to_twice_the_error_of_bfloat16(t
     model = make_model(tmp_path / "model", dtype=torch.bfloat16)
     # Strong, so that a tenth of its effect stands out of the rounding; but not on q and k, where that makes chaos.
     adapter = make_adapter(model, tmp_path / "a", lora_alpha=64, target_modules=["v_proj", "up_proj", "down_proj"])
-    flags = "--dtype", "bfloat16", "--quantize", "int8", "--adapter", f"a={adapter}"
+    (model / "chat_template.jinja").rename(adapter / "chat_template.jinja")
+    bare = shutil.copytree(adapter, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jinja"))
+    flags = "--adapter", f"bare={bare}", "--dtype", "bfloat16", "--quantize", "int8", "--adapter", f"a={adapter}"
     with serve(model, *flags) as server:
         verdict = verdict_of(server, "a", "--quantize", "int8")
         assert verdict["passed"] and not verdict["warnings"], verdict
         assert verdict["server"].endswith("--quantize int8, bfloat16, int8 activations")
         assert [(gap["measure"], gap["gap"] > 1e-3) for gap in verdict["gaps"]] == [("rms", True)] * 2
+        assert verdict_of(server, "bare", "--quantize", "int8", "--adapter", adapter)["causes"] == ["template"]
         off = misscaled(adapter, tmp_path / "off")
         assert verdict_of(server, "a", "--quantize", "int8", "--adapter", off)["causes"] == ["scale"]
         assert verdict_of(server, "a", "--quantize", "fp8")["causes"] == ["quantization"]
