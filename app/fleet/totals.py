@@ -1,5 +1,6 @@
 """The whole fleet's /status, /metrics and /admin/splits, from those of its replicas."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,11 @@ def total_status(replies: dict[str, bytes]) -> bytes:
     for name, value in each[0].items():
         if name in NOT_SUMMED or type(value) is int:
             total[name] = NOT_SUMMED.get(name, sum)(status[name] for status in each)
+    if "speculation" in total:
+        total["speculation"] = gains = defaultdict[str, Counter[str]](Counter)
+        for status in each:
+            for adapter, counts in status["speculation"].items():
+                gains[adapter].update(counts)
     return msgspec.json.encode(total)
 
 

@@ -7,12 +7,13 @@ from itertools import chain
 from typing import Any
 
 from litestar import Response, Router, get, route
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
 
 from loramux.app.api.auth.access import ADMIN, METRICS, NOBODY, OPEN
 from loramux.app.api.metrics.canary import SplitReport
 from loramux.app.api.metrics.gauges import gateway_metrics, replica_metrics
+from loramux.app.api.metrics.speculation import Gain, gains, tokens_per_step
 from loramux.app.api.metrics.usage import UsageMetrics
 from loramux.app.api.serving.context import current_context
 from loramux.app.api.serving.service import Service
@@ -34,6 +35,7 @@ class OwnStatus(Struct):
     requests: int
     prompt_tokens: int
     generated_tokens: int
+    speculation: dict[str, Gain] | UnsetType  # with --speculate, by adapter label
 
 
 class Status(OwnStatus):
@@ -64,7 +66,7 @@ class Collected:
 
 def monitoring_router(service: Service, usage: UsageMetrics) -> Router:
     engine, registry = service.engine, service.registry
-    rendering = asyncio.Lock()
+    rendering, speculates = asyncio.Lock(), service.settings.engine.speculate > 0
 
     @route("/health", http_method=["GET", "HEAD"], opt=OPEN)
     async def health() -> dict[str, str]:
@@ -95,6 +97,7 @@ def monitoring_router(service: Service, usage: UsageMetrics) -> Router:
             "requests": sum(totals.requests for totals in counted),
             "prompt_tokens": sum(totals.prompt_tokens for totals in counted),
             "generated_tokens": sum(totals.generated_tokens for totals in counted),
+            "speculation": gains(usage, asking) if speculates else UNSET,
         }
         if not asking.sees_all:
             return OwnStatus(**own, sequences=service.admission.quota(asking).sequences)
@@ -126,6 +129,8 @@ def monitoring_router(service: Service, usage: UsageMetrics) -> Router:
             usage.catch_up(service.open_requests)
             state = [*gateway_metrics(service), *replica_metrics(service), *PROCESS_COLLECTOR.collect()]
             state += usage.canaries.collect()
+            if speculates:
+                state.append(tokens_per_step(usage))
             text = await asyncio.to_thread(render, chain(state, usage.registry.collect()))
         return Response(text, media_type=EXPOSITION)
 

@@ -64,6 +64,15 @@ class UsageMetrics:
         for context in open_requests:
             self._count_tokens(context)
 
+    def tokens_and_steps(self) -> dict[Labels, tuple[float, float]]:
+        """New tokens, and the steps that gave them to their sequences. Each step gives one that was not guessed."""
+        generated, accepted = (
+            {(sample.labels["caller"], sample.labels["adapter"]): sample.value for sample in family.samples}
+            for counter in self._tokens[2:]
+            for family in counter.collect()
+        )
+        return {labels: (tokens, tokens - accepted[labels]) for labels, tokens in generated.items() if tokens}
+
     def end(self, context: RequestContext, route: str) -> None:
         self._replies.labels(route, context.status).inc()
         caller = context.caller

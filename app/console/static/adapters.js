@@ -15,12 +15,15 @@ const problem = $("#adapters-problem");
 const nextSignal = latestOnly();
 let cursors = [""]; // of each page up to the one shown
 let next = null;
+let tokensPerStep = new Map();
+
+const stepFigure = (id) => tokensPerStep.get(id)?.toFixed(2) ?? "–";
 
 const link = (id) => el("button", { className: "link", "data-focus": id, onclick: () => showDetail(id) }, id);
 
 /** An id that is in the store, and is not served. */
 const unservedRow = (id, state) =>
-  el("tr", { "aria-current": id === shownId() }, el("td", { className: "id", colSpan: 7 }, link(id), state));
+  el("tr", { "aria-current": id === shownId() }, el("td", { className: "id", colSpan: 8 }, link(id), state));
 
 function row({ id, version, rank, bytes: size, tier, created, pinned, warnings, tags }) {
   const split = Object.values(tags).some(isSplit);
@@ -32,6 +35,7 @@ function row({ id, version, rank, bytes: size, tier, created, pinned, warnings, 
     cell("number", version),
     cell("number wide", rank),
     cell("number wide", bytes(size)),
+    el("td", { className: "number wide speculation", "data-id": id }, stepFigure(id)),
     cell("shared", residency(tier)),
     cell("wide muted", el("time", { title: created }, ago(created))),
     cell("actions", el("button", add, "Compare")),
@@ -80,6 +84,13 @@ export async function refreshAdapters() {
 function turnTo(page) {
   [cursors, next] = [page, null];
   return refreshAdapters();
+}
+
+/** The status has these figures only with --speculate, and the column is hidden without. */
+export function drawTokensPerStep({ speculation }) {
+  tokensPerStep = new Map(Object.entries(speculation ?? {}).map(([id, { tokens, steps }]) => [id, tokens / steps]));
+  $("#adapters").classList.toggle("speculates", Boolean(speculation));
+  for (const place of document.querySelectorAll("td.speculation")) setText(place, stepFigure(place.dataset.id));
 }
 
 /** A key that can only generate may not list. */

@@ -1,6 +1,6 @@
 // Keeps the page up to date while it is in view.
 
-import { allowListing, refreshAdapters } from "./adapters.js";
+import { allowListing, drawTokensPerStep, refreshAdapters } from "./adapters.js";
 import { call, keptKey } from "./api.js";
 import { refreshDetail, showDetail } from "./detail.js";
 import { $, setText } from "./dom.js";
@@ -39,6 +39,7 @@ async function refreshStatus() {
   if (latest.store_reachable) showState("Serving", "good");
   else showState("No store", "bad", "The store is unreachable. The versions that were last seen are served.");
   drawTiles(latest);
+  drawTokensPerStep(latest);
   if (wasUp) return;
   allowListing(latest.admin);
   if (latest.admin) offerSuggestions();

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from loramux.app.engine.spec_decode.reply_memory import LONGEST, ReplyMemory
 from loramux.app.engine.spec_decode.source import Guess
 
-BENEFIT = 2.0  # right guesses that each sequence is credited with at first
+BENEFIT = 4.0  # right guesses that each sequence is credited with at first
 FADING = 7 / 8  # what is left of its record after each further token
 SUREST = 0.99
 

@@ -6,13 +6,10 @@ from array import array
 from loramux.app.common.messages import MEMORY_BYTES
 from loramux.app.engine.spec_decode.source import Guess
 
-# A context is a slice of the tokens before a position. They are listed from the vaguest to the most telling.
-# The first two leave out the last tokens, so that they find the way on after a name or a number that is new.
-GAPPED = slice(-4, -2), slice(-3, -1)
-SUFFIXES = tuple(slice(-length, None) for length in (1, 2, 3, 5, 8, 16))
-LONGEST = 16
-GROWTH = 3  # new suffixes for each token, so that text which never comes again fills few slots
-DOUBT = 2.0  # a context that has come this often counts as much as all the vaguer ones
+LENGTHS = 1, 2, 3, 5, 8, 16  # of the contexts that a token is counted under. A context is the tokens just before it
+LONGEST = LENGTHS[-1]
+GROWTH = 3  # new contexts for each token, so that text which never comes again fills few slots
+DOUBT = 2.0  # a context that has come this often counts as much as all the shorter ones
 MOST = 63  # a slot's counts are halved above this, so that it follows a new version's habits
 
 CHECK, FIRST, SECOND, COUNTS = range(WORDS := 4)  # the words of a slot. COUNTS has a byte each: all, first, second
@@ -34,20 +31,16 @@ class ReplyMemory:
         """Count each token from `start` on."""
         for position in range(start, len(tokens)):
             before, token, new = tuple(tokens[max(position - LONGEST, 0) : position]), tokens[position], 0
-            for part in GAPPED:
-                self._count(hash((-part.stop, before[part])), token)
-            for part in SUFFIXES:
-                new += not self._count(hash(before[part]), token)
+            for length in LENGTHS:
+                new += not self._count(hash(before[-length:]), token)
                 if new == GROWTH:
                     break
 
     def guess(self, before: tuple[int, ...]) -> Guess | None:
         """The likeliest token after these. Each longer match outweighs the shorter, the more so the oftener it came."""
         odds: dict[int, float] = {}
-        for part in GAPPED:
-            self._blend(hash((-part.stop, before[part])), odds)
-        for part in SUFFIXES:
-            if not self._blend(hash(before[part]), odds):
+        for length in LENGTHS:
+            if not self._blend(hash(before[-length:]), odds):
                 break
         return Guess(token := max(odds, key=odds.__getitem__), odds[token]) if odds else None
 
