@@ -1,13 +1,24 @@
-"""Finds what a GPU's kernels are built with, looking where FlashInfer looks."""
+"""Finds what a GPU's kernels are built with: a CUDA toolkit where FlashInfer looks, or else NVIDIA's wheels."""
 
+import hashlib
 import os
+import re
 import shutil
+import subprocess
 import sysconfig
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, distribution
 from importlib.util import find_spec
+from pathlib import Path
 
+import psutil
+from platformdirs import user_cache_path
+
+from loramux.app.common.driver import LEAST_CUDA
 from loramux.app.common.startup import CannotStart
 
 CUDA_MODULES = {"flashinfer": "flashinfer-python", "sgl_kernel": "sglang-kernel", "triton": "triton"}
+USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 
 
 def prepare_cuda_tools() -> None:
@@ -28,15 +39,50 @@ def prepare_extra() -> None:
 
 
 def prepare_nvcc() -> str:
-    """Returns the one that FlashInfer will run."""
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
-    if not (found := shutil.which(nvcc := os.environ.get("FLASHINFER_NVCC", nvcc))):
+    """Returns the one that FlashInfer will run. One that the environment names is never passed over."""
+    home, named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"), os.environ.get("FLASHINFER_NVCC")
+    nvcc = named or (f"{home}/bin/nvcc" if home else shutil.which("nvcc") or USUAL_NVCC)
+    if not (home or named) and (wheels := wheels_toolkit()) and _release(nvcc) < LEAST_CUDA[0]:
+        nvcc = _use_wheels(wheels)
+    if not (found := shutil.which(nvcc)):
         raise CannotStart(
-            f"Serving on a GPU needs the compiler nvcc, and there is no {nvcc}. "
-            "Install the CUDA 13 toolkit and set CUDA_HOME, or use --device cpu."
+            f"Serving on a GPU needs the compiler nvcc, and there is no {nvcc}. Install the `cuda` extra again, which "
+            "brings one, and unset CUDA_HOME or set it to a CUDA 13 toolkit. Or use --device cpu."
         )
     return found
+
+
+def wheels_toolkit() -> Path | None:
+    """The folder that NVIDIA's wheels share, if the compiler's is installed."""
+    try:
+        return Path(str(distribution("nvidia-cuda-nvcc").locate_file(f"nvidia/cu{LEAST_CUDA[0]}")))
+    except PackageNotFoundError:
+        return None
+
+
+def _release(nvcc: str) -> int:
+    """0 if there is no such compiler."""
+    if not shutil.which(nvcc):
+        return 0
+    found = re.search(rb"release (\d+)", subprocess.run([nvcc, "--version"], capture_output=True).stdout)
+    return int(found[1]) if found else 0
+
+
+def _use_wheels(toolkit: Path) -> str:
+    """A linker wants libcudart.so and libcuda.so. Wheels and drivers have those only with a version after the name."""
+    driver = (Path(each.path) for each in psutil.Process().memory_maps() if "/libcuda.so." in each.path)
+    libraries = sorted([*toolkit.glob("lib/*.so.*"), *driver])
+    links = user_cache_path("loramux") / f"cuda-{hashlib.sha256(repr(libraries).encode()).hexdigest()[:16]}"
+    try:
+        links.mkdir(parents=True, exist_ok=True)
+        for library in libraries:
+            with suppress(FileExistsError):
+                (links / f"{library.name.partition('.so.')[0]}.so").symlink_to(library)
+    except OSError as error:
+        raise CannotStart(f"Cannot prepare nvcc: {error}. Set XDG_CACHE_HOME to a folder of yours.") from error
+    os.environ["CUDA_HOME"] = str(toolkit)
+    os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(links), os.environ.get("LIBRARY_PATH")]))
+    return str(toolkit / "bin/nvcc")
 
 
 def find_cxx() -> str:

@@ -16,7 +16,7 @@ def limit_threads() -> None:
 
 
 def waiting_asleep() -> dict[str, str]:
-    """The environment of a child that computes on the CPU.
+    """The environment of a process that computes on the CPU.
 
     OpenMP's threads otherwise spin for each other, which beside other work keeps the awaited one from running.
     """

@@ -1,5 +1,6 @@
 """`loramux verify`: its flags, and its exit status."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +16,7 @@ from loramux.app.cli.verify.examples import built_in, read_examples
 from loramux.app.cli.verify.report import describe
 from loramux.app.cli.verify.served import ServedModel
 from loramux.app.common.errors import Problem
+from loramux.app.common.threads import waiting_asleep
 
 MISMATCH, NOT_CHECKED = 1, 2
 
@@ -61,6 +63,7 @@ def verify(
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="loramux-verify-")))
             download_version(client, f"{record['id']}@{record['version']}", folder)
 
+        os.environ.update(waiting_asleep())
         from transformers.utils import logging  # these take seconds, so a mistake above is told first
 
         from loramux.app.cli.verify.reference.files import EvaluatedFiles

@@ -35,8 +35,8 @@ if ON_GPU:
 
 def random_view(shape: AttentionShape) -> CacheView:
     """Narrow heads with a window have sinks, as gpt-oss's do."""
-    scales = (0.5, 2.0) if shape.cache_dtype == FP8 else (None, None)
-    return CacheView(*scales, normal(shape.heads).float() + 2 if shape.window and shape.width <= 64 else None)
+    sinks = normal(shape.heads).float() + 2 if shape.window and shape.width <= 64 else None
+    return CacheView(0.5, 2.0, sinks) if shape.cache_dtype == FP8 else CacheView(sinks=sinks)
 
 
 def _step() -> tuple[AttentionMetadata, AttentionResources]:

@@ -15,7 +15,7 @@ from loramux.kernels.operands import FP8_BLOCK
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 GROUP = 128
-PACKED: dict[str, Code] = {f"packed {code}": code for code in ("int4", "int8", "fp8", "fp4", "mxfp4")}  # type: ignore[misc]
+PACKED: dict[str, Code] = {f"packed {code}": code for code in ("int4", "int8", "fp8", "fp4", "mxfp4")}
 FORMS = ["16 bits", "fp8", "block fp8", "int8", *PACKED]  # as `Stack.code` names them
 
 

@@ -1,4 +1,7 @@
 import json
+import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,10 +17,33 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(cuda_tools, "CUDA_MODULES", {})
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     with pytest.raises(CannotStart, match=f"no {tmp_path}/bin/nvcc"):
         cuda_tools.prepare_cuda_tools()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the wheels")
+@pytest.mark.parametrize(
+    ("release", "named", "chosen"),
+    [(None, False, "wheels"), ("11.5", False, "wheels"), ("13.1", False, "system"), ("12.8", True, "system")],
+)
+def test_the_wheels_compiler_stands_in_for_a_missing_or_old_toolkit(monkeypatch, tmp_path, release, named, chosen):
+    wheels, system = tmp_path / "wheels", tmp_path / "system"
+    files = [wheels / "bin/nvcc", wheels / "lib/libcudart.so.13", *[system / "bin/nvcc"] * bool(release)]
+    for path in files:
+        path.parent.mkdir(parents=True)
+        path.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'")
+        path.chmod(0o755)
+    environment = {"PATH": f"{system}/bin", "XDG_CACHE_HOME": f"{tmp_path}/cache", "LIBRARY_PATH": "/mine"}
+    monkeypatch.setattr(os, "environ", environment | ({"CUDA_HOME": str(system)} if named else {}))
+    monkeypatch.setattr(cuda_tools, "USUAL_NVCC", f"{tmp_path}/absent")
+    monkeypatch.setattr(cuda_tools, "wheels_toolkit", lambda: wheels)
+    assert cuda_tools.prepare_nvcc() == cuda_tools.prepare_nvcc() == f"{tmp_path}/{chosen}/bin/nvcc"
+    *links, mine = os.environ["LIBRARY_PATH"].split(":")
+    assert mine == "/mine"
+    assert [Path(each, "libcudart.so").readlink() for each in links] == [files[1]] * (chosen == "wheels")
 
 
 @pytest.mark.parametrize(
