@@ -3,6 +3,7 @@
 from typing import Literal, TypeVar
 
 from litestar import MediaType, Router, get, post, route
+from litestar.params import FromQuery
 from msgspec import Struct
 
 from loramux.app.api.auth.access import ANY_KEY, WHOLE_SERVER
@@ -71,7 +72,9 @@ async def read_optional(request: AnyRequest, type: type[Body], service: Service)
 def vllm_control_router(service: Service) -> Router:
     @post("/pause", status_code=200)
     async def pause(
-        mode: PauseMode = "abort", clear_cache: bool = True, wait_for_inflight_requests: bool = False
+        mode: FromQuery[PauseMode] = "abort",
+        clear_cache: FromQuery[bool] = True,
+        wait_for_inflight_requests: FromQuery[bool] = False,
     ) -> ControlStatus:
         """Hold new requests until /resume. The open ones are frozen (`keep`), finished (`wait`) or aborted."""
         await service.controller.pause("wait" if wait_for_inflight_requests else mode, clear_cache)
@@ -96,7 +99,7 @@ def vllm_control_router(service: Service) -> Router:
         return ControlStatus("aborted", aborted=count)
 
     @post("/reset_prefix_cache", status_code=200)
-    async def reset_prefix_cache(reset_running_requests: bool = False) -> Succeeded:
+    async def reset_prefix_cache(reset_running_requests: FromQuery[bool] = False) -> Succeeded:
         """Empty the prefix cache. With `reset_running_requests`, those that run are computed again."""
         await service.controller.reset_prefix_cache(reset_running_requests)
         return Succeeded(True, "The prefix cache was emptied.")

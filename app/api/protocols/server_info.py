@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 from litestar import Router, get
+from litestar.params import FromQuery
 from msgspec import Struct
 
 from loramux.app.api.http.errors import errors_as
@@ -123,7 +124,7 @@ def describe_as_vllm(service: Service) -> VLLMConfig:
 
 def server_info_router(service: Service) -> Router:
     @get("/server_info")
-    async def server_info(config_format: Literal["text", "json"] = "text") -> ServerInfo:
+    async def server_info(config_format: FromQuery[Literal["text", "json"]] = "text") -> ServerInfo:
         """One replica's settings, under vLLM's names."""
         config = await asyncio.to_thread(describe_as_vllm, service)
         return ServerInfo(config if config_format == "json" else msgspec.json.encode(config).decode())
