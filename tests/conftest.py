@@ -14,13 +14,18 @@ if not torch.cuda.is_available():
 for name in [name for name in os.environ if name.startswith("OTEL_")]:
     del os.environ[name]  # or the tests' servers would send traces to whatever this machine has
 
-REGISTRY = "tests/app/registry/"
+REGISTRY, COMPILATION = "tests/app/registry/", "tests/kernels/compilation/"
 
 
 class BySharedServers(LoadFileScheduling):
-    """A worker takes a whole file, or all of the registry's tests, whose servers each worker would start again."""
+    """A worker takes a whole file, or all of the registry's tests, whose servers each worker would start again.
+
+    The compilations share nothing and take a minute each, so any worker takes any.
+    """
 
     def _split_scope(self, nodeid):
+        if nodeid.startswith(COMPILATION):
+            return nodeid
         return REGISTRY if nodeid.startswith(REGISTRY) else super()._split_scope(nodeid)
 
 

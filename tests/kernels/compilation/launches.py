@@ -1,7 +1,7 @@
 """Launches every kernel with every setting that a card can be given. The tensors are empty, as nothing runs.
 
 The settings come from the server's own tables and rules, which are asked about steps of every size. The shapes are
-few, as a kernel's memory follows its tiles. They have too few inputs for split-K, but for one case of each kernel.
+few, as a kernel's memory follows its tiles. Split-K changes no tile, so not every number of splits is launched.
 """
 
 from functools import cache
