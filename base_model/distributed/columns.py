@@ -8,7 +8,7 @@ from torch import Tensor
 
 from loramux.base_model.quantization.config import SMALLEST_GROUP
 from loramux.base_model.quantization.weights import Unpacked, Weight, WeightOnly, whole_row
-from loramux.kernels.gemm.packing import Packed, pack, pack_fp4
+from loramux.kernels.gemm.packing import TABLES, Packed, pack, pack_fp4
 
 
 def take_columns(weight: Weight, columns: slice) -> Weight:
@@ -51,8 +51,9 @@ def _regroup(weight: Packed, start: int, width: int) -> Packed:
 
 def _zeros(weight: Packed, groups: Tensor) -> Tensor:
     """[outputs, groups] uint8: the code that stands for zero."""
-    if weight.code in ("fp4", "fp8"):
-        return weight.words.new_zeros(weight.shape[0], len(groups), dtype=torch.uint8)
+    if weight.code not in ("int4", "int8"):
+        zero = TABLES[weight.code].index(0) if weight.code in TABLES else 0
+        return weight.words.new_full((weight.shape[0], len(groups)), zero, dtype=torch.uint8)
     return (weight.scales[groups].T & 0xFF).byte()
 
 
@@ -62,6 +63,6 @@ def _repack(weight: Packed, codes: Tensor, sources: Tensor, group: int) -> Packe
         scales = weight.scales.T.flatten().view(torch.uint8).view(len(codes), -1)[:, sources]
         return replace(pack_fp4(codes, scales, weight.factors[0]), factors=weight.factors)
     bits = weight.scales[sources].T
-    if weight.code == "fp8":
-        return pack("fp8", codes, bits.view(torch.float32), group)
+    if weight.code == "fp8" or weight.code in TABLES:
+        return pack(weight.code, codes, bits.view(torch.float32), group)
     return pack(weight.code, codes, (bits & ~0xFF).view(torch.float32), group, _zeros(weight, sources))

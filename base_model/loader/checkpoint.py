@@ -11,10 +11,12 @@ from torch import Tensor
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.hf_config import read_config
 from loramux.base_model.loader.tensor_files import TensorFiles
-from loramux.base_model.quantization.config import read_quant_config
+from loramux.base_model.quantization.bitsandbytes import state_name
+from loramux.base_model.quantization.config import NF4_FORMS, read_quant_config
+from loramux.base_model.quantization.nf4 import round_to_nf4, rounded_modules
 from loramux.base_model.quantization.reader import WEIGHT_NAMES, read_module
 from loramux.base_model.quantization.scaled import scales_name
-from loramux.base_model.quantization.stored import StoredModule
+from loramux.base_model.quantization.stored import RowReader, StoredModule
 from loramux.base_model.quantization.weights import Dense, Weight, quantized
 from loramux.base_model.specs.linear import EMBEDDING, HEAD, of_expert
 
@@ -55,7 +57,7 @@ class Checkpoint:
         if quantize and self._quant_config.method:
             raise ModelRejected(f"The model in {folder} is quantized already. Serve it without --quantize.")
         self.linear_specs = self.config.linear_specs
-        self._quantize = quantize
+        self.quantize = quantize
         self._files = TensorFiles(folder)
         self._shapes = dict.fromkeys((EMBEDDING, HEAD), (self.config.vocab_size, self.config.hidden))
         self._fusable: dict[str, _Source] = {}
@@ -75,6 +77,7 @@ class Checkpoint:
         spared = (spec.slices[0].module for spec in self.linear_specs if spec.kind in ("router", "absorbed"))
         self._never_quantized = {EMBEDDING, HEAD, *spared}
         self._never_quantized |= {part.module for spec in self.linear_specs for part in spec.unquantized}
+        self._in_nf4 = set(rounded_modules(self.linear_specs)) if quantize in NF4_FORMS else set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -83,7 +86,7 @@ class Checkpoint:
         """As stored, or its share of the fused tensor that stands for it."""
         module, _, suffix = name.rpartition(".")
         if name not in self._files and module in self._fusable:
-            source = self._fusable[module]
+            source = self._fused(module)
             if (stored := self._stored(module, source, CPU)).has(suffix):
                 whole = stored.load(suffix, (source.outputs,)) if source.experts else stored.peek(suffix)
                 return whole[source.rows(0, self._shapes[module][0])]
@@ -127,27 +130,46 @@ class Checkpoint:
 
     def _blocks(self, module: str, wanted: slice, device: torch.device, values: int | None) -> Iterator[Weight]:
         source, step = self._source(module), max(1, (values or self._block_values) // self._shapes[module][1])
-        rows = read_module(self._stored(module, source, device), self._quant_config)
+        rows = self._reader(module, self._stored(module, source, device))
         for first in range(wanted.start, wanted.stop, step):
             block = rows(source.rows(first, min(first + step, wanted.stop)))
-            if self._quantize and isinstance(block, Dense) and module not in self._never_quantized:
-                block = quantized(block, self._quantize)
+            if self.quantize in ("fp8", "int8") and isinstance(block, Dense) and module not in self._never_quantized:
+                block = quantized(block, self.quantize)
             yield block
+
+    def _reader(self, module: str, stored: StoredModule) -> RowReader:
+        if self.quantize and module in self._in_nf4:
+            return round_to_nf4(stored, self.quantize)
+        return read_module(stored, self._quant_config)
 
     def _stored(self, module: str, source: _Source, device: torch.device) -> StoredModule:
         stacked = source.expert, source.experts, source.interleaved
         return StoredModule(self._files, source.module, source.outputs, self._shapes[module][1], device, *stacked)
 
+    def _fused(self, module: str) -> _Source:
+        """Unsloth's gpt-oss has a fused module for each expert, in place of their stack."""
+        fused = self._fusable[module]
+        apart = f"{fused.module}s.{fused.expert}"
+        if fused.experts and f"{apart}.weight" in self._files:
+            return fused._replace(module=apart, expert=0, experts=0, interleaved=False)
+        return fused
+
     def _source(self, module: str) -> _Source:
-        fused = self._fusable.get(module)
+        fused = self._fused(module) if module in self._fusable else None
         if fused and any(f"{fused[0]}.{name}" in self._files for name in WEIGHT_NAMES):
             return fused
         return _Source(EMBEDDING if module == HEAD and self.config.tied else module, 0, self._shapes[module][0])
 
     def is_quantized(self, module: str) -> bool:
         """As stored."""
-        weight = f"{self._source(module)[0]}.weight"
-        return self._quant_config.method is not None and (weight not in self._files or self._files[weight].itemsize < 2)
+        if self._quant_config.method is None:
+            return False
+        stored = self._stored(module, self._source(module), CPU)
+        return not stored.has("weight") or stored.peek("weight").itemsize < 2 or state_name(stored) is not None
+
+    def scales_cross_rows(self, module: str, run: int) -> bool:
+        """Whether runs of so many values, counted from a row's start, may each have several scales."""
+        return bool(self._shapes[module][1] % run and state_name(self._stored(module, self._source(module), CPU)))
 
     def rounds_in_blocks(self, module: str, size: int) -> bool:
         """Whether an 8-bit weight is stored in whole square blocks of that size, and was made to take 8-bit inputs."""

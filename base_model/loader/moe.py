@@ -1,5 +1,7 @@
 """Loads a `FusedMoE`: its router, and the weights of all its experts in one stack for each GEMM."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.nn import functional
 
@@ -8,8 +10,9 @@ from loramux.base_model.linear import FusedMoE, Linear
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.loader.linear import load_weights
 from loramux.base_model.loader.norms import load_norm
-from loramux.base_model.quantization.weights import Weight, merge
+from loramux.base_model.quantization.weights import Dense, Weight, WeightOnly, merge
 from loramux.base_model.specs.linear import LinearSpec, of_expert
+from loramux.kernels.gemm.packing import TABLES
 from loramux.kernels.moe.operands import Experts, ExpertWeights, Routing, Stack
 
 
@@ -39,6 +42,8 @@ def _load_stacks(
         [of_expert(module, n) for module, _ in spec.slices] for n in checkpoint.held_experts or range(spec.experts)
     ]
     rows = [[_load(checkpoint, name, dtype, device) for name in own] for own in names]
+    columns = (_alike(column, dtype) for column in zip(*rows, strict=True))
+    rows = [list(row) for row in zip(*columns, strict=True)]
     for own, row in zip(names, rows, strict=True):
         for name, weight, first_name, first in zip(own, row, names[0], rows[0], strict=True):
             if not weight.has_form_of(first):
@@ -58,6 +63,14 @@ def _load_stacks(
     if all(row[0].concatenates(row[-1]) for row in rows):
         return (stacked(slice(None)),)
     return tuple(stacked(slice(n, n + 1)) for n in range(len(spec.slices)))
+
+
+def _alike(experts: Sequence[Weight], dtype: torch.dtype) -> Sequence[Weight]:
+    """bitsandbytes may have left some experts in 16 bits. The others then join them, as it would decode them."""
+    looked_up = [isinstance(each, WeightOnly) and each.packed.code in TABLES for each in experts]
+    if all(looked_up):
+        return experts
+    return [Dense(each.dequantized().to(dtype)) if own else each for each, own in zip(experts, looked_up, strict=True)]
 
 
 def _load(checkpoint: Checkpoint, module: str, dtype: torch.dtype, device: torch.device) -> Weight:

@@ -22,14 +22,20 @@ _EXPERT_NAMES = {  # Mixtral's and Granite's
     re.compile(r"\.mlp\.input_linear\b"): ".mlp.experts.gate_up_proj",
     re.compile(r"\.mlp\.output_linear\b"): ".mlp.experts.down_proj",
 }
+_STATE = r"\.(?:(?:nested_)?(?:absmax|quant_map)|quant_state\.\w+)$"  # bitsandbytes' tensors follow their weight's name
 # transformers 5 holds a stack as a bare parameter, and what goes with it as others beside that.
-_BARE_STACK = re.compile(r"(\.experts\.(?:gate_up|down)_proj)(?:_(bias|blocks|scales)$|(?!\.))")
+_BARE_STACK = re.compile(rf"(\.experts\.(?:gate_up|down)_proj)(?:_(bias|blocks|scales)$|$|(?={_STATE}))")
 
 
 def decoder_name(stored: str) -> str:
     """Our name for a stored tensor. A checkpoint with a vision tower nests them deeper."""
     name = module_name(_UNPREFIXED.sub("model.", _TEXT_MODEL.sub("model.", stored).removeprefix("language_model.")))
+    name = name.replace(".mlp.router.linear.", ".mlp.router.")  # Unsloth's gpt-oss
     return _BARE_STACK.sub(lambda found: f"{found[1]}.{found[2] or 'weight'}", name)
+
+
+def module_of(tensor: str) -> str:
+    return re.sub(_STATE, "", tensor).rpartition(".")[0]
 
 
 def module_name(stored: str) -> str:

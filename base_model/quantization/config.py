@@ -15,8 +15,9 @@ from loramux.base_model.utf8 import decode_utf8
 
 SUPPORTED = (
     "16-bit weights; fp8; gptq in 4 or 8 bits; awq in 4 bits (gemm); modelopt FP8 or NVFP4; gpt-oss's mxfp4; "
-    "and compressed-tensors FP8, INT8, W4A16, W8A16 or NVFP4"
+    "bitsandbytes in 4 bits; and compressed-tensors FP8, INT8, W4A16, W8A16 or NVFP4"
 )
+NF4_FORMS = ("nf4", "nf4-single")  # of `--quantize`: with double quantization, and without
 MODELOPT_FILE = "hf_quant_config.json"
 MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
 COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized")
@@ -31,6 +32,7 @@ class QuantConfig:
     zeros_less_one: bool = False  # as GPTQ's first version stores them
     weight_only: tuple[tuple[str, bool], ...] = ()  # for each target of compressed-tensors, the most specific first
     activations: Literal["fp8", "int8"] | None = None  # what any module rounds its inputs to, where a device can
+    bitsandbytes_form: str | None = None  # as in NF4_FORMS, or with fp4. "dynamic" leads if it leaves chosen layers out
 
     def rounds_inputs(self, module: str) -> bool:
         """Whether an 8-bit weight was made to take 8-bit inputs."""
@@ -56,10 +58,7 @@ def _read(folder: Path, config: dict[str, Any] | None) -> QuantConfig:
         return QuantConfig()
     method = config.get("quant_method") or config.get("producer", {}).get("name")
     if method == "bitsandbytes" or config.get("load_in_4bit") or config.get("load_in_8bit"):
-        raise ModelRejected(
-            "This is a bitsandbytes checkpoint, which cannot be served. Serve the 16-bit original that it was made "
-            "from, with --quantize fp8 to save memory: adapters trained with QLoRA load on it."
-        )
+        return _bitsandbytes(config)
     _expect("quantization method", method, ("fp8", "gptq", "awq", "modelopt", "compressed-tensors", "mxfp4"))
     if method == "gptq":
         return _gptq(config)
@@ -77,6 +76,20 @@ def _read(folder: Path, config: dict[str, Any] | None) -> QuantConfig:
         _expect("ModelOpt algorithm", algorithm, MODELOPT_ALGORITHMS)
         return QuantConfig(method, activations="fp8" if algorithm.startswith("FP8") else None)
     return QuantConfig(method, activations="fp8" if method == "fp8" else None)
+
+
+def _bitsandbytes(config: dict[str, Any]) -> QuantConfig:
+    if not (config.get("load_in_4bit") or config.get("_load_in_4bit")):
+        raise ModelRejected(
+            "This is a bitsandbytes checkpoint in 8 bits (LLM.int8), which cannot be served exactly: it chooses the "
+            "inputs that it leaves in 16 bits from a whole batch, so a token's result depends on the others. Serve the "
+            "16-bit original that it was made from, with --quantize int8 to save memory."
+        )
+    kind = config.get("bnb_4bit_quant_type") or "fp4"
+    _expect("bitsandbytes type", kind, ("nf4", "fp4"))
+    form = kind if config.get("bnb_4bit_use_double_quant") else f"{kind}-single"
+    selective = any(re.search(r"layers\.\d", name) for name in config.get("llm_int8_skip_modules") or ())
+    return QuantConfig("bitsandbytes", bitsandbytes_form=f"dynamic {form}" if selective else form)
 
 
 def _gptq(config: dict[str, Any]) -> QuantConfig:

@@ -2,6 +2,7 @@
 
 import torch
 
+from loramux.base_model.quantization.bitsandbytes import read_bitsandbytes, state_name
 from loramux.base_model.quantization.config import QuantConfig
 from loramux.base_model.quantization.integers import read_awq, read_compressed, read_gptq
 from loramux.base_model.quantization.scaled import read_bytes, read_mxfp4, read_nvfp4
@@ -13,6 +14,10 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def read_module(stored: StoredModule, quant_config: QuantConfig) -> RowReader:
+    if state := state_name(stored):
+        if quant_config.method != "bitsandbytes":
+            stored.refuse("weight", "is packed, but config.json does not name bitsandbytes")
+        return read_bitsandbytes(stored, state)
     if stored.has("blocks"):
         return read_mxfp4(stored)
     if stored.transposed:

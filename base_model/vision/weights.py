@@ -8,7 +8,8 @@ from torch import Tensor
 from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.loader.checkpoint import CPU, UNUSED
 from loramux.base_model.loader.tensor_files import TensorFiles
-from loramux.base_model.quantization.config import read_quant_config
+from loramux.base_model.quantization.config import NF4_FORMS, read_quant_config
+from loramux.base_model.quantization.nf4 import round_to_nf4
 from loramux.base_model.quantization.reader import read_module
 from loramux.base_model.quantization.stored import StoredModule
 from loramux.base_model.specs.vision import CHANNELS, PATCHES, POSITIONS
@@ -17,9 +18,11 @@ from loramux.base_model.specs.vision import CHANNELS, PATCHES, POSITIONS
 class TowerWeights:
     """Reads the vision tower's weights, each in float32 with no quantization left."""
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
+    def __init__(self, folder: Path, config: ModelConfig, quantize: str | None = None) -> None:
+        """Of the forms of `--quantize`, only NF4 rounds a tower, as transformers does."""
         assert config.vision
         self.vision = config.vision
+        self._nf4 = quantize if quantize in NF4_FORMS else None
         self._files = TensorFiles(folder, towers=True)
         self._quant_config = read_quant_config(folder, config.quantization)
 
@@ -34,7 +37,8 @@ class TowerWeights:
         if module == PATCHES:
             window = CHANNELS, vision.frames, vision.patch, vision.patch
             return self._tensor(f"{module}.weight", outputs, *window).flatten(1)
-        rows = read_module(StoredModule(self._files, module, outputs, inputs, CPU), self._quant_config)
+        stored = StoredModule(self._files, module, outputs, inputs, CPU)
+        rows = round_to_nf4(stored, self._nf4) if self._nf4 else read_module(stored, self._quant_config)
         return rows(slice(0, outputs)).dequantized()
 
     def bias(self, module: str) -> Tensor:

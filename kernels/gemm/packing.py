@@ -14,8 +14,16 @@ from torch.nn import functional
 
 from loramux.kernels.platform import Platform
 
-Code = Literal["int4", "int8", "fp4", "mxfp4", "fp8"]  # "fp4" is NVFP4
-PLANES = {"int4": 4, "int8": 2, "fp4": 4, "mxfp4": 4, "fp8": 2}
+Code = Literal["int4", "int8", "fp4", "mxfp4", "fp8", "nf4", "bnb_fp4"]  # "fp4" is NVFP4
+PLANES = {"int4": 4, "int8": 2, "fp4": 4, "mxfp4": 4, "fp8": 2, "nf4": 4, "bnb_fp4": 4}
+TABLES = {  # the values of the codes that are looked up, which are bitsandbytes' two
+    "nf4": (
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+        -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634,
+        0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ),
+    "bnb_fp4": tuple(sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)),
+}  # fmt: skip
 LONGEST_CHUNK, SHORTEST_PLANE = 128, 16
 FP4_GROUP, MXFP4_GROUP = 16, 32
 BLOCK_VALUES = 1 << 18  # a block in float32 stays in a core's cache
@@ -70,7 +78,7 @@ def pack(code: Code, codes: Tensor, scales: Tensor, group: int, zeros: Tensor | 
     """codes are [outputs, inputs] uint8; scales and zeros are [outputs, groups]."""
     words = _pack_codes(codes, PLANES[code], group)
     bits = scales.float().contiguous().view(torch.int32)
-    if code != "fp8":
+    if code in ("int4", "int8"):
         bits = (bits + 0x80) & ~0xFF | zeros
     groups = -(-len(words) * words.shape[2] * PLANES[code] // group)
     return Packed(code, codes.shape[1], group, words, functional.pad(bits, (0, groups - bits.shape[1])).T.contiguous())
@@ -105,6 +113,10 @@ def _pack_codes(codes: Tensor, planes: int, group: int) -> Tensor:
     return words.transpose(0, 1).contiguous()
 
 
+def table_of(code: Code, device: torch.device) -> Tensor:
+    return torch.tensor(TABLES[code], dtype=torch.float32, device=device)
+
+
 def fp8_over_256(values: Tensor) -> Tensor:
     """torch converts FP8 one value at a time. Its bits, moved into a float16, are the same number over 256."""
     bits = values.view(torch.int8).to(torch.int16).bitwise_left_shift_(7)
@@ -126,6 +138,9 @@ def _dequantize(weight: Packed) -> Tensor:
             scales = fp8_over_256(scales) * (256 * weight.factors[:, None])
     elif weight.code == "fp8":
         values, scales = fp8_over_256(codes.byte()), scales.view(torch.float32) * 256
+    elif weight.code in TABLES:
+        values = table_of(weight.code, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+        scales = scales.view(torch.float32)
     else:
         assert weight.code in ("int4", "int8")
         values, zeros, scales = codes.float(), (scales & 0xFF).float(), (scales & ~0xFF).view(torch.float32)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from loramux.kernels.gemm.lookup import is_lookup, look_up
 from loramux.kernels.gemm.packing import LONGEST_CHUNK, PLANES, Packed
 from loramux.kernels.gemm.split_k import GemmTiles, split_tiles, store_sum
 from loramux.kernels.pdl import THREADS, await_inputs, pdl_options, prefetch
@@ -157,6 +158,8 @@ def _dequantize(
         code = words >> 8 * n
         scale = bits.to(tl.float32, bitcast=True) * 256
         values = (_as_half((code & 0x7F) << 7 | (code & 0x80) << 8) * scale).to(DTYPE)
+    elif is_lookup(CODE):
+        values = look_up(words, bits.to(tl.float32, bitcast=True), n, CODE, DTYPE, PTX)
     else:
         tl.static_assert(CODE == "int4" or CODE == "int8")
         scale, zero = (bits & -256).to(tl.float32, bitcast=True), bits & 0xFF

@@ -31,7 +31,7 @@ def read_tower(
     names = [name for name in modules if name.startswith(TOWER)]
     if not names:
         return {}
-    base = TowerWeights(checkpoint.folder, checkpoint.config)
+    base = TowerWeights(checkpoint.folder, checkpoint.config, checkpoint.quantize)
     extras: dict[str, Tensor] = {}
     for name in names:
         update = _update(name, modules[name].tensors, pairs.get(name), None if outline or not base.present else base)

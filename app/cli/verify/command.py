@@ -15,6 +15,7 @@ from loramux.app.cli.terminal import AsJson, print_json
 from loramux.app.cli.verify.examples import built_in, read_examples
 from loramux.app.cli.verify.report import describe
 from loramux.app.cli.verify.served import ServedModel
+from loramux.app.cli.verify.trials import Quantize
 from loramux.app.common.errors import Problem
 from loramux.app.common.threads import waiting_asleep
 
@@ -30,9 +31,7 @@ def verify(
         str | None, typer.Option(help="The base that you evaluated on.", show_default="what the adapter's config names")
     ] = None,
     revision: Annotated[str | None, typer.Option(help="The base's branch, tag or commit on the hub.")] = None,
-    quantize: Annotated[
-        Literal["fp8", "int8"] | None, typer.Option(help="Round the base as a server with this flag does.")
-    ] = None,
+    quantize: Annotated[Quantize | None, typer.Option(help="Round the base as a server with this flag does.")] = None,
     chat_template: Annotated[
         str | None, typer.Option(help="The Jinja file that you evaluated with, for an adapter that has none.")
     ] = None,

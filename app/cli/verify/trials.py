@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Rounding = Literal["fp8", "int8"]
+Quantize = Literal["fp8", "int8", "nf4", "nf4-single"]  # the values of `--quantize`
 WINDOW = 2048  # only so many of a sequence's last tokens are scored, as each takes a whole row of logits
 
 

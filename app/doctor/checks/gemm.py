@@ -21,7 +21,7 @@ from loramux.kernels.ops import select_gemms
 from loramux.kernels.tuning.fp8_gemm import Fp8Launch
 
 Gemm = Callable[..., Tensor]
-GROUPS: dict[Code, int] = {"int4": 128, "int8": 128, "fp8": 128, "fp4": 16, "mxfp4": 32}
+GROUPS: dict[Code, int] = {"int4": 128, "int8": 128, "fp8": 128, "fp4": 16, "mxfp4": 32, "nf4": 64, "bnb_fp4": 64}
 SHAPE, COUNTS = ((4096, 4096), (1, 30, 60, 200, 600)) if ON_GPU else ((80, 128), (1, 513))
 INVARIANT_COUNTS = (1, 100, 600) if ON_GPU else (19,)
 INVARIANT_FORMS = ["16 bits", "head", "int8", "int4", *["fp8"] * PLATFORM.has_fp8]

@@ -1,6 +1,7 @@
 """Random quantized weights."""
 
 import math
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from loramux.kernels.operands import FP8_BLOCK
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 GROUP = 128
-PACKED: dict[str, Code] = {f"packed {code}": code for code in ("int4", "int8", "fp8", "fp4", "mxfp4")}
+PACKED: dict[str, Code] = {f"packed {code}": code for code in get_args(Code)}
 FORMS = ["16 bits", "fp8", "block fp8", "int8", *PACKED]  # as `Stack.code` names them
 
 
@@ -35,6 +36,10 @@ def random_weight(code: Code, group: int, outputs: int, inputs: int) -> tuple[Pa
             exponents[0, 0] = 131
             values = FP4.to(DEVICE)[codes.long()] * torch.exp2(exponents - 127.0)[:, groups]
             return packing.pack_mxfp4(codes, exponents), values
+        if code in packing.TABLES:
+            exact = torch.randn(scales.shape) / 16  # with all of a float32's bits
+            values = packing.table_of(code, DEVICE)[codes.long()] * exact[:, groups]
+            return packing.pack(code, codes, exact, group), values
         if code == "fp8":
             codes[codes & 0x7F == 0x7F] = 0  # not a number
             return packing.pack(code, codes, scales, group), codes.view(FP8).float() * scales[:, groups]
@@ -77,4 +82,6 @@ def _scaled_weight(code: Code, rows: int, inputs: int, size: float) -> Packed:
         return packing.pack_mxfp4(codes, exponents)
     if code == "fp4":
         return packing.pack_fp4(codes, (1 + torch.rand(rows, inputs // 16)).to(FP8), torch.tensor(size / 4))
+    if code in packing.TABLES:
+        return packing.pack(code, codes, scales * size, GROUP)
     return packing.pack(code, codes, scales * (2 * size / limit), GROUP, limit // 2)

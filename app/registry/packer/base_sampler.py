@@ -22,10 +22,13 @@ def sample_base(folder: Path) -> Samples:
         samples = {}
         for module in EMBEDDING, HEAD, *(of_expert(module, 0) if spec.experts else module for spec, module in slices):
             rows = checkpoint.middle_rows(module, VALUES)
-            samples[module] = _sample(rows[:, : rows.shape[1] // GROUP * GROUP], checkpoint.is_quantized(module))
+            if not checkpoint.scales_cross_rows(module, GROUP):
+                samples[module] = _sample(rows[:, : rows.shape[1] // GROUP * GROUP], checkpoint.is_quantized(module))
         others = {name: checkpoint.tensor(name) for name in checkpoint.unread() if not _LATER_EXPERT.search(name)}
         others |= {name: towers[name] for name in towers.unread()}
-        samples |= {name: _sample(tensor, False) for name, tensor in others.items() if tensor.is_floating_point()}
+        packed = tuple(name.partition(".quant_state.")[0] for name in others if ".quant_state." in name)  # as any type
+        plain = {name: each for name, each in others.items() if each.is_floating_point() and not name.startswith(packed)}
+        samples |= {name: _sample(tensor, False) for name, tensor in plain.items()}
         return Samples(samples)
 
 

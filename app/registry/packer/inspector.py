@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from loramux.app.registry.packer.base_form import model_name
 from loramux.app.registry.packer.head_settings import read_head_settings
 from loramux.app.registry.packer.protocol import Summary
 from loramux.app.registry.packer.text_changes import TextChanges, TextComparer
@@ -93,9 +94,7 @@ class Inspector:
 
 def model_family(name: str) -> str:
     """A model's name without its owner or folder, and without the suffixes of mirrors and quantized copies."""
-    parts = [part for part in re.split(r"[/\\]", name.lower()) if part] or [""]
-    cached = [part.rpartition("--")[2] for part in parts if part.startswith("models--")]  # the hub's cache
-    family = (cached or parts)[-1].removeprefix("meta-")
+    family = model_name(name).removeprefix("meta-")
     while suffix := COPY_SUFFIX.search(family):
         family = family[: suffix.start()]
     return re.sub(r"[-_.]", "", family)

@@ -13,6 +13,7 @@ from huggingface_hub.utils import httpx
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import read_file
 from loramux.app.common.hardware import choose_dtype
+from loramux.app.registry.packer.base_form import BaseForm
 from loramux.app.registry.packer.inspector import Inspector
 from loramux.app.registry.packer.protocol import Summary
 from loramux.app.registry.sources.hub import fetch_from_hub
@@ -20,7 +21,7 @@ from loramux.app.registry.store.staging import StagedUpload
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.loader.download import fetch_model
-from loramux.base_model.loader.names import INDEX, decoder_name
+from loramux.base_model.loader.names import INDEX, decoder_name, module_of
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.peft.reader import compared_modules
 from loramux.lora.peft.saved import open_adapter
@@ -39,7 +40,9 @@ def inspect_offline(model: str, revision: str | None, adapter: str, dtype: str, 
             modules := compared_modules(open_adapter(folder, checkpoint, max_rank), checkpoint)
         ):
             checkpoint = Checkpoint(_fetch_weights(model, checkpoint.folder, modules, Path(scratch)))
-        return Inspector(checkpoint, model, getattr(torch, dtype), max_rank).inspect(folder), dtype
+        summary = Inspector(checkpoint, model, getattr(torch, dtype), max_rank).inspect(folder)
+        summary.warnings += BaseForm(checkpoint.folder, model, None).warnings(summary.trained_on)
+        return summary, dtype
 
 
 def _fetch_adapter(source: str, into: Path) -> Path:
@@ -62,7 +65,7 @@ def _fetch_weights(name: str, snapshot: Path, modules: set[str], scratch: Path) 
             hf_hub_download(name, "model.safetensors", revision=snapshot.name)
             return snapshot
         shards = read_file(snapshot / INDEX, dict[str, Any])["weight_map"]
-        shards = {key: shard for key, shard in shards.items() if decoder_name(key).rpartition(".")[0] in modules}
+        shards = {key: shard for key, shard in shards.items() if module_of(decoder_name(key)) in modules}
         for shard in set(shards.values()):
             hf_hub_download(name, shard, revision=snapshot.name)
     except (OSError, ValueError, KeyError, httpx.HTTPError) as error:

@@ -2,6 +2,7 @@
 
 A cast moves each value by no more than its rounding. A quantizer that rounds moves them much further, but never swaps
 the order of two that share a scale, and a fine-tune does. So does a quantizer that calibrates.
+A scale near zero that is itself rounded, as in double quantization, may change its sign and reverse a whole group.
 """
 
 import numpy as np
@@ -45,5 +46,6 @@ def _differ(one: Sample, other: Sample) -> bool:
     a, b = (np.nan_to_num(np.frombuffer(sample.values, "<f4")).astype(np.float64) for sample in (one, other))
     if one.quantized or other.quantized:
         a, b = a.reshape(-1, GROUP, 1), b.reshape(-1, GROUP, 1)
-        return bool(((a > a.mT) & (b < b.mT)).any())
+        swapped, kept = (((a > a.mT) & other).any((1, 2)) for other in (b < b.mT, b > b.mT))
+        return bool((swapped & kept).any())
     return bool((abs(a - b) > ROUNDING * np.maximum(abs(a), abs(b)) + SMALLEST).any())

@@ -54,7 +54,7 @@ def test_reordered_experts_are_only_held_whole(tmp_path):
         load(ParallelConfig(2))
 
 
-@pytest.mark.parametrize("code", ["int4", "int8", "fp8", "fp4"])
+@pytest.mark.parametrize("code", ["int4", "int8", "fp8", "fp4", "nf4", "bnb_fp4"])
 def test_the_parts_of_a_packed_weight_hold_its_values(code):
     for seed in range(25):
         choose = random.Random(seed).choice

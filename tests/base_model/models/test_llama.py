@@ -104,7 +104,7 @@ def test_fp8_with_adapters_that_see_unrounded_activations(model_folder, tmp_path
         (configured(num_hidden_layers=1), "model.layers.1"),
         (configured(tie_word_embeddings=True), "lm_head.weight"),
         (configured(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "'dynamic' is not supported"),
-        (configured(quantization_config={"quant_method": "bitsandbytes"}), "Serve the 16-bit original"),
+        (configured(quantization_config={"load_in_8bit": True}), r"8 bits \(LLM.int8\).*Serve the 16-bit original"),
         (configured(quantization_config={"quant_method": "hqq"}), "'hqq' is not supported"),
         (edit_tensors(lambda tensors: tensors.pop("model.norm.weight")), "lacks the tensor model.norm.weight"),
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "model.safetensors"),

@@ -24,7 +24,11 @@ FORMS = [
     ("fp8", 128, 256),
     ("fp4", 16, 176),
     ("mxfp4", 32, 192),  # half a last chunk
+    ("nf4", 64, 256),
+    ("nf4", 16, 176),  # code 0, which fills the last chunk, is -1
+    ("bnb_fp4", 64, 192),
 ]
+LOOKED_UP = [(code, dtype) for code in packing.TABLES for dtype in (DTYPE, torch.float16)]
 
 
 @pytest.mark.parametrize(("code", "group", "inputs"), FORMS)
@@ -50,6 +54,6 @@ def test_inputs_in_another_order():
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-@pytest.mark.parametrize(("code", "dtype"), [("int4", DTYPE), ("int4", torch.float16), ("fp8", DTYPE)])
+@pytest.mark.parametrize(("code", "dtype"), [("int4", DTYPE), ("int4", torch.float16), ("fp8", DTYPE), *LOOKED_UP])
 def test_a_real_shape_from_one_token_to_thousands(code, dtype):
     check_weight_only(code, (4096, 14336), (1, 30, 60, 200, 2000), dtype)

@@ -109,6 +109,15 @@ def nvfp4(name, weight, modelopt=True):
     return own | {"weight_scale": scales}, grid[nearest] * weight.sign() * spread
 
 
+def bitsandbytes(name, weight, **options):
+    """By the library itself."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    packed, state = quantize_4bit(weight, **{"quant_type": "nf4", "compress_statistics": True} | options)
+    tensors = {f"weight.{key}": tensor.clone() for key, tensor in state.as_dict(packed=True).items()}
+    return tensors | {"weight": packed}, dequantize_4bit(packed, state)
+
+
 def overridden(name, weight):
     """Sites whose parts differ in width, in group or in order, or are not all quantized."""
     options = {"k_proj": {"bits": 8}, "v_proj": {"bits": 8, "group": 32}, "gate_proj": {"shuffled": 2}}
@@ -135,6 +144,7 @@ def schemes(*groups):
 
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+FOUR_BITS = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 FORMATS = {
     "gptq": Format(GPTQ, gptq),
     "gptq_v2_8_bits": Format(
@@ -156,6 +166,7 @@ FORMATS = {
     "nvfp4_compressed": Format(
         schemes(scheme("nvfp4-pack-quantized", "float", 4, group_size=16)), partial(nvfp4, modelopt=False)
     ),
+    "nf4": Format(FOUR_BITS | {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}, bitsandbytes),
     "mixed": Format(
         schemes(
             scheme("float-quantized", "float", 8, inputs=True),

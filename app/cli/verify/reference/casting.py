@@ -18,12 +18,13 @@ from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from loramux.app.cli.verify.trials import Arithmetic, Rounding
+from loramux.app.cli.verify.reference.four_bits import Nf4Rounding
+from loramux.app.cli.verify.trials import Arithmetic, Quantize, Rounding
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
 WHOLE_UNITS = GradientCheckpointingLayer, BaseTunerLayer, AuxiliaryTrainingWrapper  # they read their children's weights
-# What `--quantize` leaves alone: heads, routers, gates of one column a head, and MLA's absorbed projection.
+# What 8 bits leave alone: heads, routers, gates of one column a head, and MLA's absorbed projection.
 NEVER_QUANTIZED = re.compile(r"(?:^|\.)(?:lm_head|score|gate|shared_expert_gate|in_proj_[ab]|kv_b_proj)$|\.router\b")
 
 
@@ -52,9 +53,12 @@ class Float32Sums(TorchFunctionMode):
 class Caster:
     """Gives each part of a model its weights in the wanted form just before it runs, and takes them back after."""
 
-    def __init__(self, base: Any, quantize: Rounding | None, device: str) -> None:
+    def __init__(self, base: Any, quantize: Quantize | None, device: str) -> None:
         """`base` has no adapter yet."""
-        self._quantize, self._device = quantize, device
+        self._quantize, self._device = quantize if quantize in ("fp8", "int8") else None, device
+        self._nf4 = Nf4Rounding(quantize == "nf4") if quantize and not self._quantize else None
+        linears = ((name, module) for name, module in base.named_modules() if type(module) is nn.Linear)
+        self._linear_weights = {module.weight for name, module in linears if name not in ("lm_head", "score")}
         self._projections: list[nn.Module] = []
         self._input_dims: dict[Tensor, int] = {}  # of the weights that `--quantize` rounds
         for name, module in base.named_modules():
@@ -79,6 +83,8 @@ class Caster:
                 values = held[weight].to(self._device)
                 if self._quantize and weight in self._input_dims:
                     values = rounded(values, self._quantize, self._input_dims[weight])
+                elif self._nf4 and weight in self._linear_weights:
+                    values = self._nf4.rounded(weight, values)
                 weight.data = values if weight in of_lora else values.to(dtype)
 
         def take(unit: nn.Module, *_: object) -> None:

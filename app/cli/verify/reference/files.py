@@ -9,7 +9,7 @@ from peft import PeftConfig
 from transformers import AutoConfig, AutoTokenizer
 
 from loramux.app.cli.verify.examples import Example
-from loramux.app.cli.verify.trials import Rounding
+from loramux.app.cli.verify.trials import Quantize
 from loramux.app.common.errors import Problem, invalid
 
 VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
@@ -21,7 +21,7 @@ class EvaluatedFiles:
     """A base and an adapter's folder. No code in either is run."""
 
     def __init__(
-        self, adapter: Path, base: str | None, revision: str | None, quantize: Rounding | None, template: str | None
+        self, adapter: Path, base: str | None, revision: str | None, quantize: Quantize | None, template: str | None
     ) -> None:
         """Without a `base`, it is the one that the adapter's config names."""
         if not (adapter / "adapter_config.json").is_file():

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from loramux.app.cli.verify.reference.files import EvaluatedFiles
+from loramux.app.cli.verify.reference.four_bits import decoded_tensors
 from loramux.app.cli.verify.reference.unpacking import dequantized_tensors
 from loramux.app.common.errors import Problem, invalid
 
@@ -32,19 +33,21 @@ def load_base(files: EvaluatedFiles, saved: dict[str, Tensor]) -> Any:
     elif any(".language_model." in key for key in saved):
         loader = transformers.AutoModelForImageTextToText
     options: dict[str, Any] = {"config": config, "dtype": torch.bfloat16 if stored else "auto"}
+    four_bits = stored.get("load_in_4bit") or stored.get("_load_in_4bit")
 
     if files.method in ("compressed-tensors", "mxfp4") or (files.method == "fp8" and stored.get("weight_block_size")):
         config.quantization_config["dequantize"] = True
-    elif files.method in ("gptq", "awq", "modelopt", "fp8"):
+    elif files.method in ("gptq", "awq", "modelopt", "fp8") or four_bits:
         del config.quantization_config
         local = Path(files.base).is_dir()
         folder = (
             files.base if local else snapshot_download(files.base, revision=files.revision, allow_patterns="model*")
         )
-        tensors = dequantized_tensors(Path(folder).glob("model*.safetensors"), stored, torch.bfloat16)
+        shards, dtype = Path(folder).glob("model*.safetensors"), torch.bfloat16
+        tensors = decoded_tensors(shards, dtype) if four_bits else dequantized_tensors(shards, stored, dtype)
         return type(skeleton(loader, config)).from_pretrained(None, state_dict=tensors, **options)
     elif stored:
-        detail = f"{files.base} is quantized by {files.method}, which no server takes. Give --base its 16-bit original."
+        detail = f"{files.base} is in a form of {files.method} that no server takes. Give --base its 16-bit original."
         raise Problem("not_supported", detail)
     return loader.from_pretrained(files.base, revision=files.revision, trust_remote_code=False, **options)
 
