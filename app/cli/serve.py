@@ -75,7 +75,10 @@ def serve(
     kv_dtype: Annotated[
         Literal["auto", "fp8"], flag(MODEL, "fp8 holds twice the tokens in the KV cache, less exactly.")
     ] = "auto",
-    quantize: Annotated[Literal["fp8", "int8"] | None, flag(MODEL, "Quantize a 16-bit model while loading.")] = None,
+    quantize: Annotated[
+        Literal["fp8", "int8", "nf4", "nf4-single"] | None,
+        flag(MODEL, "Quantize a 16-bit model while loading. nf4 is QLoRA's, and nf4-single omits double quantization."),
+    ] = None,
     lora_backend: Annotated[
         Literal["auto", "triton", "flashinfer", "torch"], flag(MODEL, "The kernels that apply adapters.")
     ] = "auto",

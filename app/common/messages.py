@@ -21,7 +21,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     model_folder: str
     device: Device = "cpu"
     dtype: DType = "float32"
-    quantize: Literal["fp8", "int8"] | None = None
+    quantize: Literal["fp8", "int8", "nf4", "nf4-single"] | None = None
     kv_dtype: Literal["auto", "fp8"] = "auto"
     lora_backend: Literal["auto", "triton", "flashinfer", "torch"] = "auto"
     adapter_memory: int | None = None

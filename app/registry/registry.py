@@ -25,6 +25,7 @@ from loramux.app.registry.changes import Change, IfMatch, Origin
 from loramux.app.registry.export import Exports
 from loramux.app.registry.leases import Leases
 from loramux.app.registry.metadata import NO_EDITS, Edits, has_labels
+from loramux.app.registry.packer.base_form import BaseForm
 from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.scope import EVERYTHING, Owners, Scope
 from loramux.app.registry.sources.fetch import Sources
@@ -52,14 +53,6 @@ POLL = 5.0  # seconds between looks at other replicas' pins and deletes
 PROBE = 0.25  # seconds between looks at a store that is unreachable
 
 
-def _reply(outcome: Outcome) -> tuple[AdapterRecord, bool]:
-    """The record for a PUT of content, and whether the id is new."""
-    before, after = outcome
-    record = record_of(after)
-    record.unchanged = after.version == before.version
-    return record, not before.kept
-
-
 def _owners(keys: dict[str, Key]) -> Owners:
     return Owners(prefix for key in keys.values() for prefix in key.prefixes or ())
 
@@ -70,6 +63,7 @@ class Registry:
     def __init__(self, settings: Settings, arena_fd: int, engine: EngineClient) -> None:
         self._settings, self._engine = settings, engine
         self._base = identify_base(Path(settings.engine.model_folder), settings.model)
+        self._base_form = BaseForm(Path(settings.engine.model_folder), settings.model, settings.engine.quantize)
         self._sources = Sources(settings.adapter_roots, settings.max_adapter_bytes)
         self._packer = Packer(settings.engine, settings.model, arena_fd)
         self._tasks = Tasks()
@@ -156,7 +150,7 @@ class Registry:
         if scope.roots is not None:
             sources = await asyncio.to_thread(Sources, scope.roots, self._settings.max_adapter_bytes, confined=True)
         change = Change(id, pinned, if_match, scope, create_only, origin, edits=edits)
-        return _reply(await self._fetch(change, source, sources))
+        return self._reply(await self._fetch(change, source, sources))
 
     async def upload(
         self,
@@ -173,7 +167,7 @@ class Registry:
             change.pinned = await receive_upload(body, boundary, staged, self._settings.max_adapter_bytes)
             scope.check_pin(change.pinned)
 
-        return _reply(await self._register(change, "upload", fill))
+        return self._reply(await self._register(change, "upload", fill))
 
     async def roll_back(
         self,
@@ -192,7 +186,7 @@ class Registry:
             change.has_template = bool(entry.content and entry.content.has_template)
             await copy_out(self.store, entry, staged)
 
-        return _reply(await self._register(change, f"version {version}", fill))[0]
+        return self._reply(await self._register(change, f"version {version}", fill))[0]
 
     async def amend(
         self,
@@ -204,7 +198,7 @@ class Registry:
     ) -> AdapterRecord:
         """Change the pin, tags and labels, with no new version."""
         _, head = await self._finish(self._writer.amend(Change(check_id(id), pinned, if_match, scope, edits=edits)))
-        return record_of(head)
+        return self._noted(record_of(head))
 
     async def unload(self, id: str) -> None:
         await self._finish(self._writer.remove(Change(check_id(id)), unload=True))
@@ -217,7 +211,7 @@ class Registry:
         head = await self.store.head(id)
         number = main_version(tag_weights(head, version)) if isinstance(version, str) else version
         entry = await served_version(self.store, head, number)
-        record = record_of(head, entry, self._tier(entry))
+        record = self._noted(record_of(head, entry, self._tier(entry)))
         if isinstance(version, int) and version != head.version:
             record.etag = str(version)
         history = await self.store.history(head)
@@ -253,7 +247,7 @@ class Registry:
                 if isinstance(head, Damage):
                     page.damaged.append(head.id)
                 elif head.content:
-                    page.adapters.append(record_of(head, tier=self._tier(head)))
+                    page.adapters.append(self._noted(record_of(head, tier=self._tier(head))))
                 else:
                     page.unloaded.append(Unloaded(head.id, head.version, list(head.kept)))
         return page
@@ -274,6 +268,17 @@ class Registry:
         if check_id(change.id) == self._settings.served_model_name:
             raise Problem("invalid_adapter_id", f"{change.id!r} is the base model's name. Choose another id.")
         return await self._finish(self._writer.register(change, source, fill))
+
+    def _reply(self, outcome: Outcome) -> tuple[AdapterRecord, bool]:
+        """The record for a PUT of content, and whether the id is new."""
+        before, after = outcome
+        record = self._noted(record_of(after))
+        record.unchanged = after.version == before.version
+        return record, not before.kept
+
+    def _noted(self, record: AdapterRecord) -> AdapterRecord:
+        record.warnings = [*record.warnings, *self._base_form.warnings(record.trained_on)]
+        return record
 
     def _tier(self, entry: Entry) -> Tier | None:
         return dict(self.residents.tiers(entry.id)).get(entry.version)

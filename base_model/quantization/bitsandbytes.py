@@ -1,7 +1,7 @@
 """bitsandbytes' 4-bit weights, NF4 and FP4.
 
 A weight is flattened, and cut into blocks that may run across its rows. Each block has a scale, its `absmax`, and each
-byte holds two codes, the first in its high half. Double quantization stores the scales in 8 bits, in blocks of their own.
+byte holds two codes, the first in its high half. Double quantization stores the scales in 8 bits, in blocks too.
 """
 
 import math
@@ -93,7 +93,7 @@ def _read_absmax(stored: StoredModule, state: _State, count: int, blocks: slice)
 
 
 def scales_of_groups(absmax: Tensor, block: int, first: int, outputs: int, inputs: int) -> Tensor:
-    """[outputs, groups] for the rows that begin at the flat weight's `first` value. No group leaves a row or a block."""
+    """[outputs, groups] for rows that begin at the flat weight's `first` value. No group leaves a row or a block."""
     starts = torch.arange(first, first + outputs * inputs, math.gcd(block, inputs), device=absmax.device)
     return absmax[starts // block].view(outputs, -1)
 

@@ -108,7 +108,7 @@ def describe_as_vllm(service: Service) -> VLLMConfig:
             dtype=f"torch.{engine.dtype}",
             quantization=engine.quantize or stored.method,
             quantized_at_load=bool(engine.quantize),
-            activation_quantization=engine.quantize or stored.activations,
+            activation_quantization=engine.quantize if engine.quantize in ("fp8", "int8") else stored.activations,
             max_model_len=service.max_context,
             max_logprobs=settings.max_top_logprobs,
             logprobs_mode=f"{settings.logprobs_mode}_logprobs",

@@ -189,7 +189,7 @@ def load_multimodal_runner(
     if not (config.vision and settings.max_images):
         return None
     folder, vision = Path(settings.model_folder), config.vision
-    weights = TowerWeights(folder, config)
+    weights = TowerWeights(folder, config, settings.quantize)
     if not (weights.present and any((folder / name).exists() for name in PROCESSOR_FILES)):
         log.warning(f"Only text is served: the model's folder lacks its vision tower or its {PROCESSOR_FILES[1]}")
         return None

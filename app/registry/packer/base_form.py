@@ -29,7 +29,9 @@ class BaseForm:
 
     def warnings(self, trained_on: str | None) -> list[str]:
         name = model_name(trained_on or "")
-        wanted = next((form for form, words in NAMED_FORMS if re.search(rf"(?:^|[-_.])(?:{words})(?:$|[-_.])", name)), None)
+        wanted = next(
+            (form for form, words in NAMED_FORMS if re.search(rf"(?:^|[-_.])(?:{words})(?:$|[-_.])", name)), None
+        )
         if wanted is None or name == self._own_name or wanted == (self._form or "").removesuffix("-single"):
             return []
         served = f"in {self._form}" if self._form else "unquantized"

@@ -27,7 +27,9 @@ def sample_base(folder: Path) -> Samples:
         others = {name: checkpoint.tensor(name) for name in checkpoint.unread() if not _LATER_EXPERT.search(name)}
         others |= {name: towers[name] for name in towers.unread()}
         packed = tuple(name.partition(".quant_state.")[0] for name in others if ".quant_state." in name)  # as any type
-        plain = {name: each for name, each in others.items() if each.is_floating_point() and not name.startswith(packed)}
+        plain = {
+            name: each for name, each in others.items() if each.is_floating_point() and not name.startswith(packed)
+        }
         samples |= {name: _sample(tensor, False) for name, tensor in plain.items()}
         return Samples(samples)
 
