@@ -13,6 +13,7 @@ from typing import Any
 from loramux.app.common.errors import Problem, invalid
 
 MAX_FILE = 1 << 30
+MAX_TITLE = 20  # lines up to a table's header
 CHAT_FIELDS = "messages", "conversations", "conversation"
 TEXT_FIELDS = "prompt", "text", "question", "instruction", "input"
 TEMPLATE_FIELDS = "tools", "chat_template_kwargs"
@@ -94,14 +95,16 @@ def table_rows(text: str) -> Iterator[Row]:
     """The column that is named for prompts. A title may come before the header."""
     csv.field_size_limit(MAX_FILE)
     for delimiter in ",;\t":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        for header in islice(reader, 20):
-            names = [name.strip().lower() for name in header]
-            for column in (names.index(name) for name in TEXT_FIELDS if name in names):
-                if len(names) > 1 or delimiter == ",":
-                    cells = (",".join(row) if len(names) == 1 else "".join(row[column : column + 1]) for row in reader)
-                    yield from ((f"line {reader.line_num}", cell) for cell in cells if cell.strip())
-                    return
+        lines = io.StringIO(text)
+        for skipped, header in enumerate(csv.reader(islice(lines, MAX_TITLE), delimiter=delimiter), 1):
+            names = [name.strip(' "').lower() for name in header]
+            column = next((names.index(name) for name in TEXT_FIELDS if name in names), None)
+            if column is not None:
+                alone = len(names) == 1  # then a comma that is not quoted is part of the prompt
+                reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=not alone)
+                cells = (",".join(row if alone else row[column : column + 1]) for row in reader)
+                yield from ((f"line {skipped + reader.line_num}", cell) for cell in cells if cell.strip())
+                return
     raise invalid(f"no column is named {' or '.join(TEXT_FIELDS)}. Give the prompts' column one of those names.")
 
 

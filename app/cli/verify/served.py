@@ -53,8 +53,8 @@ class ServedModel:
 
         def ask(seed: int, ids: list[int]) -> Trial:
             body = {"input_ids": ids, "adapter_id": adapter, "logprobs": True, "prompt_logprobs": True, "seed": seed}
-            body |= RAW_SAMPLES | {"max_new_tokens": min(length, self.max_context - len(ids))}
-            reply = self._post("/generate", body)
+            new = min(length, self.max_context - len(ids))
+            reply = self._post("/generate", {**body, **RAW_SAMPLES, "max_new_tokens": new})
             logprobs = reply["prompt_logprobs"][1:] + reply["output_logprobs"]
             return Trial(ids, logprobs[-WINDOW:], reply["output_ids"])
 

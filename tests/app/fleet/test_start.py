@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -66,7 +67,8 @@ def test_two_replicas_serve_an_adapter_from_one_of_them_and_stay_on_loopback(mod
         assert accepted(replicas) == ["second"] * 3
         keys.write_text(table("acme", "third"))
         for process in processes:  # as `systemctl kill` does
-            process.send_signal(signal.SIGHUP)
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGHUP)
         assert "changed=['acme']" in hang_up(server)
         wait_until(lambda: accepted(replicas) == ["third"] * 3)
         assert replicas_of(server) == replicas

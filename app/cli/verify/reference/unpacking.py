@@ -20,7 +20,7 @@ def dequantized_tensors(files: Iterable[Path], quantization: dict[str, Any], dty
         for key, tensor in load_file(file).items():
             module, _, name = key.rpartition(".")
             modules.setdefault(module, {})[name] = tensor
-    state = {}
+    state: dict[str, Tensor] = {}
     for module, parts in modules.items():
         if "qweight" in parts:
             parts["weight"] = (awq(parts) if quantization["quant_method"] == "awq" else gptq(parts, quantization)).to(
@@ -35,7 +35,7 @@ def dequantized_tensors(files: Iterable[Path], quantization: dict[str, Any], dty
 def fields(words: Tensor, bits: int) -> Tensor:
     """[rows, words] to [rows, words, fields], lowest bits first."""
     shifts = torch.arange(0, 8 * words.element_size(), bits, dtype=torch.int32)
-    return (words[..., None] >> shifts) & (2**bits - 1)
+    return (words[..., None] >> shifts) & ((1 << bits) - 1)
 
 
 def gptq(parts: dict[str, Tensor], quantization: dict[str, Any]) -> Tensor:

@@ -35,6 +35,7 @@ def lines(*rows):
         ("a.jsonl", lines({"prompt": "Hello,", "completion": " wörld"}, {"input": TEXTS[1]})),
         ("a.csv", 'Prompt\nHello, wörld\n"a ""quoted"" word; and \u2028 more"\n'),
         ("a.csv", 'Our set\n\nid;prompt\n1;Hello, wörld\n;\n2;"a ""quoted"" word; and \u2028 more"\n'),
+        ("a.csv", 'id, prompt\n1, "Hello, wörld"\n2, "a ""quoted"" word; and \u2028 more"\n'),
         ("a.tsv", f"text\tnote\n{TEXTS[0]}\tx\n{TEXTS[1]}"),
     ],
 )
