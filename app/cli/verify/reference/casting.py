@@ -36,8 +36,8 @@ def rounded(x: Tensor, form: Rounding, dim: int = -1) -> Tensor:
 
 
 class Fp8Cache(DynamicCache):
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        keys, values = (x.clamp(-FP8_MAX, FP8_MAX).to(FP8).to(x.dtype) for x in (keys, values))
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        keys, values = (x.clamp(-FP8_MAX, FP8_MAX).to(FP8).to(x.dtype) for x in (key_states, value_states))
         return super().update(keys, values, *args, **kwargs)
 
 
@@ -46,7 +46,7 @@ class Float32Sums(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.functional.linear and not kwargs and args[0].is_cpu and args[0].dtype != torch.float32:
-            return func(*(None if each is None else each.float() for each in args)).to(args[0].dtype)
+            return func(*(each.float() for each in args if each is not None)).to(args[0].dtype)
         return func(*args, **(kwargs or {}))
 
 
