@@ -14,7 +14,7 @@ ADVICE = {
     "--quantization": "Leave it out, since the checkpoint says. For a 16-bit one, use --quantize.",
     "--kv-cache-dtype": "Use --kv-dtype.",
     "--tensor-parallel-size --tp-size --num-shard": "Use --tensor-parallel.",
-    "--speculative-config --speculative-algorithm": "Use --speculate N, which guesses from n-grams.",
+    "--speculative-config --speculative-algorithm": "Use --speculate N, which guesses from earlier text.",
     "--enable-deterministic-inference": "Use --deterministic.",
     "--enable-fp32-lm-head": "Use --float32-head.",
     "--max-model-len --context-length --max-total-tokens": "Use --max-context.",

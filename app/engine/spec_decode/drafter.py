@@ -91,7 +91,7 @@ class Drafter:
         """The grammars of these sequences could not make their masks in time."""
         for id in ids:
             if id in self.drafts:
-                self._proposers[id].most //= 2
+                self._proposers[id].shorten()
 
     def _offers(
         self, running: Iterable[Sequence], least: float
