@@ -5,14 +5,24 @@ from msgspec import Struct
 MAX_SAMPLING_MASK = 16_384  # ids for one token
 
 
+class ThinkingBudget(Struct, frozen=True):
+    """Once a reply has so many `tokens`, any reasoning that is open gets the `closer` as its next token."""
+
+    tokens: int
+    closer: int
+    openers: list[tuple[int, ...]]  # each opens reasoning, at the reply's start or right after a closer
+    opened: bool  # by the prompt
+
+
 class TokenRules(Struct, frozen=True, kw_only=True):
-    """The biases and bans of a model's generation_config.json, with a request's `allowed_token_ids` and `bad_words`."""
+    """The biases and bans of a model's generation_config.json, with those that a request adds."""
 
     allowed: list[int] = []  # if there are any, no other token is drawn
     suppressed: bytes = b""  # one bit for each token, highest first: whether it is never drawn
     suppressed_first: list[int] = []  # not drawn as the first new token
     sequence_bias: list[tuple[tuple[int, ...], float]] = []  # added to the last id's logit, after the other ids
     no_repeat_ngram_size: int = 0
+    thinking_budget: ThinkingBudget | None = None
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):

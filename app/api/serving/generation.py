@@ -19,6 +19,11 @@ from loramux.app.engine.client import EngineClient, as_problem
 
 log = structlog.get_logger()
 
+MAX_NAMED_LOGPROBS = 2**22  # of output tokens. Each takes hundreds of bytes while the reply is written
+TOO_MANY_NAMED = (
+    f"The reply has more than {MAX_NAMED_LOGPROBS:,} logprobs of chosen tokens. Name fewer ids, or ask for fewer "
+    "choices or tokens at a time."
+)
 ABORTED = Problem("aborted", "The request was aborted, by its id or by a pause of the server. Send it again.")
 
 
@@ -44,7 +49,7 @@ class Generation:
         self.problem: Problem | None = None
         self.has_abort_reason = False  # its reply can say that a choice was aborted. If not, it fails
         self.first_output = 0.0  # when it came, by time.monotonic
-        self.array_bytes = 0
+        self.array_bytes = self._named_logprobs = 0
         self._engine, self._on_end, self._hold = engine, on_end, hold
         self._changed: dict[Choice, None] = {}  # an ordered set
         self._waiter: asyncio.Future[None] | None = None
@@ -112,6 +117,9 @@ class Generation:
             self.first_output = time.monotonic()
         try:
             if size := _array_bytes(output, choice.prompt):
+                self._named_logprobs += len(output.tokens) * len(choice.prompt.sampling.logprob_token_ids)
+                if self._named_logprobs > MAX_NAMED_LOGPROBS:
+                    raise Problem("reply_too_large", TOO_MANY_NAMED)
                 self._hold(size)
                 self.array_bytes += size
             choice.take(output)

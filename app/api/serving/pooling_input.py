@@ -57,10 +57,18 @@ class InputEncoder:
             messages = [{"role": role, "content": text} for role, text in zip(PAIR_ROLES, texts, strict=True)]
             named = {} if query.instruction is None else {"instruction": query.instruction}
             chat = Chat(messages, template_kwargs=named | query.template_kwargs, add_generation_prompt=False)
-            return self._in_template(chat, prompt if self._saved else "")
+            return self._in_template(chat, prompt if self._saved or not prompt else self._system_text(chat, prompt))
         if query.template_kwargs or (query.instruction is not None and not (self._saved and isinstance(texts[0], str))):
             raise invalid("This input has no place for `instruction` or `chat_template_kwargs`. Put it in the query.")
         return self._joined(prompt + texts[0] if isinstance(texts[0], str) else texts[0], texts[1])
+
+    def _system_text(self, pair: Chat, instruction: str) -> str:
+        """The instruction if the template reads it only from a system message, and nothing if it reads the variable."""
+        blank = [message | {"content": ""} for message in pair.messages]
+        for text in "", instruction:
+            if instruction.strip() in self._tokenizer.render(replace(pair, messages=_after_system(text, blank))):
+                return text
+        raise invalid("This model's chat template has no place for `instruction`. Put it in the query.")
 
     def _encode(self, text: Text, special: bool, cut: Truncation | None) -> list[int]:
         if cut:
@@ -80,7 +88,7 @@ class InputEncoder:
         saved = self._saved
 
         def render(messages: list[dict[str, Any]]) -> str:
-            messages = [{"role": "system", "content": prompt}] * bool(prompt) + messages
+            messages = _after_system(prompt, messages)
             if saved and saved.message_format == "structured":
                 messages = [each | {"content": _as_parts(each["content"])} for each in messages]
             opened = chat.add_generation_prompt or bool(saved and saved.add_generation_prompt)
@@ -142,6 +150,10 @@ def _prompt(saved: InputFormat | None, name: str | None) -> str:
         names = f"{sorted(saved.prompts)!r:.300}" if saved else "none"
         raise invalid(f"`prompt_name` must name one of this model's saved prompts, and it has {names}.")
     return saved.prompts[name]
+
+
+def _after_system(text: str, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": text}, *messages] if text else messages
 
 
 def _as_parts(content: Any) -> Any:

@@ -18,6 +18,7 @@ from loramux.app.api.serving.request import Chat, GenerationRequest
 from loramux.app.api.serving.routed_experts import resolve_routed
 from loramux.app.api.serving.sampling import fit_context, resolve_sampling
 from loramux.app.api.serving.scoring import check_generates, resolve_task
+from loramux.app.api.serving.thinking_budget import add_thinking_budget
 from loramux.app.api.serving.token_rules import add_token_rules
 from loramux.app.api.tool_parsers.grammar import Constraint
 from loramux.app.api.tool_parsers.history import fitted
@@ -69,6 +70,7 @@ class Prompts:
         turn, answer = None, Constraint(options.json_schema, options.regex)
         if request.turn and isinstance(request.input, Chat):
             turn = resolve_turn(request.turn, answer, request.input, ids, tokenizer, settings)
+            sampling = await add_thinking_budget(sampling, turn, tokenizer, vocab_size)
         grammar = await resolve_grammar(options, turn, tokenizer, vocab_size, prompts, settings)
         versions, salt = lease.versions if lease else [], current_context.get().caller.cache_salt(options.cache_salt)
         routed = resolve_routed(request, len(ids), self.routed_shape)

@@ -85,7 +85,6 @@ class GenerationRequest(Struct, kw_only=True):
     options: Options
     default_new_tokens: int = DEFAULT_NEW_TOKENS  # if neither the caller nor the model says; cut to fit the context
     ends_with_context: bool = False  # a `max_new_tokens` that does not fit is cut too, and not refused
-    stops_when_full: bool = False  # `max_new_tokens` too is cut to fit the context, in place of an error
     add_special_tokens: bool = True  # to a text; a chat's template writes its own
     model_defaults: bool = True  # the model's sampling defaults fill in the options. Its constraints always hold
     samples_by_default: bool = False  # even if the model does not say `do_sample`

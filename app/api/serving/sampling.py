@@ -22,8 +22,6 @@ def fit_context(request: GenerationRequest, prompt_tokens: int, tokenizer: Model
     asked, room = 0 if request.pooling else request.options.max_new_tokens, max_context - prompt_tokens
     if asked and request.ends_with_context:
         asked = min(asked, max(room, request.options.min_new_tokens or 1))
-    if asked and request.stops_when_full:
-        asked = min(asked, max(room, 1))
     needed = asked if asked is not None else request.options.min_new_tokens or 1
     if needed > room:
         field = "max_new_tokens" if asked is not None else "min_new_tokens"

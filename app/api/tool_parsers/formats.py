@@ -47,6 +47,15 @@ class Thinking:
     label: str = ""  # follows the opener, and is no part of the reasoning
 
 
+@dataclass(frozen=True)
+class ReasoningMarks:
+    """The ways in which a turn opens its reasoning, in any format, and the one in which it closes it."""
+
+    openers: tuple[str, ...]
+    closer: str
+    opened: bool  # by the prompt
+
+
 FUNCTION_TAGS = Tags(("<function=", ">"), ("<parameter=", ">"), ("", "</parameter>"), "</function>", "\n")
 ARG_TAGS = Tags(("", ""), ("<arg_key>", "</arg_key>"), ("<arg_value>", "</arg_value>"))
 ARGS, CALL_ID, PYTHON_TAG, QUOTE = "[ARGS]", "[CALL_ID]", "<|python_tag|>", '<|"|>'

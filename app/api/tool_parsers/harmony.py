@@ -9,7 +9,7 @@ The recipient may also stand before the channel. A call ends the turn, so a turn
 import re
 
 from loramux.app.api.tool_parsers.calls import Calls
-from loramux.app.api.tool_parsers.formats import CallFormat, Thinking, Tool
+from loramux.app.api.tool_parsers.formats import CallFormat, ReasoningMarks, Thinking, Tool
 from loramux.app.api.tool_parsers.grammar import TEXT, Constraint, TurnGrammar, quoted
 from loramux.app.api.tool_parsers.parser import TurnParser
 from loramux.app.api.tool_parsers.scanner import SPACE, Sink, Waits
@@ -31,6 +31,12 @@ def open_header(tokenizer: ModelTokenizer, prompt_ids: list[int]) -> str:
     if at is None or prompt_ids[at] != start:
         return ""
     return "".join(tokenizer.backend.decode(prompt_ids[at : at + LONGEST_HEADER], False).partition(MESSAGE)[:2])
+
+
+def analysis_marks(header: str) -> ReasoningMarks:
+    """`header` is `open_header`'s."""
+    whole = START + ROLE + ANALYSIS + MESSAGE
+    return ReasoningMarks((whole, whole.removeprefix(header) or whole), END, header == whole)
 
 
 class HarmonyParser(TurnParser):

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 from loramux.app.api.tool_parsers import formats
 from loramux.app.api.tool_parsers.calls import Calls
-from loramux.app.api.tool_parsers.formats import CallFormat, Thinking
+from loramux.app.api.tool_parsers.formats import CallFormat, ReasoningMarks, Thinking
 from loramux.app.api.tool_parsers.gemma_grammar import GemmaGrammar
 from loramux.app.api.tool_parsers.gemma_parser import GemmaParser
 from loramux.app.api.tool_parsers.grammar import Constraint, TurnGrammar
-from loramux.app.api.tool_parsers.harmony import EFFORTS, HarmonyGrammar, HarmonyParser, open_header
+from loramux.app.api.tool_parsers.harmony import EFFORTS, HarmonyGrammar, HarmonyParser, analysis_marks, open_header
 from loramux.app.api.tool_parsers.parameters import parameters_of
 from loramux.app.api.tool_parsers.parser import TurnParser
 from loramux.app.api.tool_parsers.xml_grammar import XMLGrammar
@@ -29,6 +29,7 @@ class TurnSpec:
 
     calls: Calls | None = None  # None: it may call no tool
     reasoning_effort: str | None = None
+    thinking_budget: int | None = None  # tokens
 
 
 @dataclass
@@ -40,10 +41,20 @@ class Turn:
     format: CallFormat | None = None
     header: str | None = None  # in harmony, what the prompt has of the reply's first
     grammar: str | None = None  # in Lark. None if the turn is free, or is only the answer
+    thinking_budget: int | None = None
 
     @property
     def reasons(self) -> bool:
         return self.thinking is not None or self.header is not None
+
+    @property
+    def reasoning_marks(self) -> ReasoningMarks | None:
+        if self.header is not None:
+            return analysis_marks(self.header)
+        if not (thinking := self.thinking):
+            return None
+        openers = tuple(space + thinking.opener for space in ("", " ", "\n", "\n\n"))
+        return ReasoningMarks(openers, thinking.closer, thinking.opened)
 
     @property
     def marks(self) -> tuple[str, ...]:
@@ -72,7 +83,7 @@ def resolve_turn(
             raise not_supported(f"This model always reasons. Set `reasoning_effort` to one of {', '.join(EFFORTS)}.")
         header = open_header(tokenizer, prompt_ids)
         grammar = HarmonyGrammar(tokenizer, settings).turn(header, answer, calls) if constrained else None
-        return Turn(calls, header=header, grammar=grammar)
+        return Turn(calls, header=header, grammar=grammar, thinking_budget=spec.thinking_budget)
     thinking = formats.thinking(template, tokenizer, prompt_ids)
     if effort not in (None, "none") and not thinking and "reasoning_effort" not in template:
         raise not_supported("This model's chat template has no reasoning for `reasoning_effort` to set. Remove it.")
@@ -81,7 +92,8 @@ def resolve_turn(
         calls = replace(calls, parameters=parameters_of(calls.tools.values()))
     builder = GRAMMARS.get(format.body if format else "", TurnGrammar)(tokenizer, settings)
     grammar = builder.build(thinking, answer, calls, format) if constrained and (thinking or calls) else None
-    return Turn(calls, thinking, format, grammar=grammar)
+    has_no_switch = effort == "none" and thinking and thinking.opened
+    return Turn(calls, thinking, format, grammar=grammar, thinking_budget=0 if has_no_switch else spec.thinking_budget)
 
 
 def _call_format(template: str, calls: Calls, constrained: bool) -> CallFormat:

@@ -13,7 +13,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from loramux.app.common.sampling_params import TokenRules
+from loramux.app.common.sampling_params import ThinkingBudget, TokenRules
+from loramux.app.engine.sample.thinking_budget import still_thinking
 
 ANY = -1
 CHANGE = np.dtype([("after", np.int32), ("token", np.int32), ("bias", np.float32)])  # `after` is a token, or ANY
@@ -28,7 +29,7 @@ class RuleIndex:
         self._allowed = np.array(rules.allowed, np.int32)
         self._suppressed = np.flatnonzero(np.unpackbits(np.frombuffer(rules.suppressed, np.uint8)))
         self._first = np.array([(ANY, token, -np.inf) for token in rules.suppressed_first], CHANGE)
-        self._ngram = rules.no_repeat_ngram_size
+        self._ngram, self._budget = rules.no_repeat_ngram_size, rules.thinking_budget
         single: list[tuple[int, int, float]] = []
         phrases: dict[tuple[int, ...], list[tuple[int, int, float]]] = defaultdict(list)
         for ids, given in rules.sequence_bias:
@@ -40,7 +41,7 @@ class RuleIndex:
         self._single = np.array(single, CHANGE)
         self._phrases = {start: np.array(ends, CHANGE) for start, ends in phrases.items()}  # by all but their last two
         self._lengths = sorted({len(start) for start in phrases})
-        self.depends_on_text = bool(len(self._first) or phrases or self._ngram)
+        self.depends_on_text = bool(len(self._first) or phrases or self._ngram or self._budget)
         self.has_constant_bias = bool(len(self._suppressed) or single or rules.allowed)
 
     def add_constant_bias(self, bias: NDArray[np.float32]) -> None:
@@ -64,9 +65,11 @@ class RuleIndex:
             found = [_summed(np.concatenate(found))]
         if self._ngram and length >= self._ngram:
             found.append(_repeats(np.array(known[:end]), self._ngram))
+        if self._budget and length - prompt_length >= self._budget.tokens:
+            found.append(_closing(self._budget, known[prompt_length:end]))
         changes = np.concatenate(found) if found else self._first[:0]
         if len(known) >= length:
-            changes = changes[changes["after"] == known[end]]
+            changes = changes[(changes["after"] == known[end]) | (changes["after"] == ANY)]
             changes["after"] = ANY
         return np.concatenate([changes, self._first]) if length == prompt_length else changes
 
@@ -82,6 +85,14 @@ def _summed(changes: Changes) -> Changes:
     summed = changes[first]
     summed["bias"] = np.bincount(group, changes["bias"])
     return summed
+
+
+def _closing(budget: ThinkingBudget, reply: Sequence[int]) -> Changes:
+    """`reply` lacks its last token. The closer gets a bias, so that a grammar may first finish a character."""
+    thinking, opening = still_thinking(budget, reply)
+    if thinking:
+        return np.array([(ANY, budget.closer, HUGE), (budget.closer, budget.closer, -np.inf)], CHANGE)
+    return np.array([(token, budget.closer, HUGE) for token in opening], CHANGE)
 
 
 def _repeats(text: NDArray[Any], size: int) -> Changes:

@@ -52,7 +52,7 @@ class ToolUseChoice(Struct, forbid_unknown_fields=True):
 class ThinkingConfig(Struct, forbid_unknown_fields=True):
     type: Literal["enabled", "adaptive", "disabled"]
     display: Literal["summarized", "omitted"] | None = None
-    budget_tokens: Ignored = None  # a target to Anthropic's models, for which no chat template has a place
+    budget_tokens: fields.Count | None = None
 
 
 class OutputSchema(Struct, forbid_unknown_fields=True):
@@ -142,11 +142,12 @@ def translate(body: CountBody, settings: Settings) -> GenerationRequest:
         tool_choice=choice.as_chat(),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         reasoning_effort=effort,
+        thinking_token_budget=body.thinking.budget_tokens if body.thinking else None,
         chat_template_kwargs=variables | (body.chat_template_kwargs or {}),
         response_format=ResponseFormat("json_schema", schema=format.schema) if format else None,
         continue_final_message=prefilled,
     )
-    request.stops_when_full = True
+    request.ends_with_context = True
     return request
 
 

@@ -21,6 +21,7 @@ TYPES = {
 REWORDED = RENAMED | {  # what is said in chat's words
     "Set `reasoning_effort` to": "Remove `thinking`, and set `output_config.effort` to",
     "`reasoning_effort`": "`thinking`",
+    "`thinking_token_budget`": "`thinking.budget_tokens`",
     "`response_format`": "`output_config.format`",
     "`tool_choice` is 'required'": "`tool_choice` is 'any'",
     "Send 'required' or a function's name": "Send 'any' or 'tool'",

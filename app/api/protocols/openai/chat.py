@@ -16,7 +16,7 @@ from loramux.app.api.protocols.shared.conversation import (
     template_tools,
     tools_by_name,
 )
-from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Ignored, Unsupported
+from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Ignored, Unsupported, own_id
 from loramux.app.api.serving import request as fields
 from loramux.app.api.serving.request import Chat, GenerationRequest
 from loramux.app.api.tool_parsers.calls import Calls
@@ -89,6 +89,7 @@ class ChatBody(Templated, kw_only=True):
     echo: bool | None = None
     include_reasoning: bool | None = None
     separate_reasoning: bool | None = None
+    thinking_token_budget: fields.Count | None = None
 
     metadata: Ignored = None
     store: Ignored = None
@@ -138,10 +139,10 @@ def translate(body: ChatBody, settings: Settings) -> GenerationRequest:
     return GenerationRequest(
         input=chat,
         **body.target(settings.served_model_name),
-        id=body.own_id,
+        id=own_id(body.request_id, body.rid),
         options=options,
         default_new_tokens=UNTIL_FULL,
         samples_by_default=True,
-        turn=TurnSpec(calls, body.reasoning_effort),
+        turn=TurnSpec(calls, body.reasoning_effort, body.thinking_token_budget),
         prediction=body.prediction.text if body.prediction else None,
     )

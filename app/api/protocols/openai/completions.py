@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, UnsetType
 
 from loramux.app.api.protocols.openai.sampling import Sampled
-from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Prompts, Unsupported, batch
+from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Prompts, Unsupported, batch, own_id
 from loramux.app.api.serving import request as fields
 from loramux.app.api.serving.request import GenerationRequest
 from loramux.app.api.serving.truncation import Truncation
@@ -44,7 +44,7 @@ def translate(body: CompletionBody, settings: Settings) -> list[GenerationReques
             input=prompt,
             truncation=None if limit is None else Truncation(limit, body.truncation_side or "left", reserved),
             **body.target(settings.served_model_name),
-            id=body.own_id,
+            id=own_id(body.request_id, body.rid),
             options=options,
             default_new_tokens=UNTIL_FULL if body.max_tokens is None else DEFAULT_TOKENS,
             add_special_tokens=body.add_special_tokens is not False,

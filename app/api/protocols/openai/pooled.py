@@ -8,7 +8,7 @@ from msgspec import Meta
 from loramux.app.api.limits import check_limit, check_total
 from loramux.app.api.protocols.openai.models import Named
 from loramux.app.api.protocols.shared.conversation import Message, Messages, image_urls, template_messages
-from loramux.app.api.protocols.shared.fields import Ignored, Prompts, Salt, Unsupported, batch, refuse_unsupported
+from loramux.app.api.protocols.shared.fields import Prompts, Salt, Unsupported, batch, own_id, refuse_unsupported
 from loramux.app.api.serving.pooling import PoolingParams
 from loramux.app.api.serving.request import Chat, GenerationRequest, Options, Priority
 from loramux.app.common.errors import invalid
@@ -30,8 +30,8 @@ class PooledFields(Named, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: Salt | None = None
     priority: Priority | None = None
-    request_id: Ignored = None
-    rid: Ignored = None
+    request_id: Any = None
+    rid: Any = None
     padding: Unsupported = "do_not_pad"
     chat_template: Unsupported = None
     mm_processor_kwargs: Unsupported = None
@@ -48,6 +48,7 @@ class PooledFields(Named, kw_only=True):
         return GenerationRequest(
             input=input,
             **self.target(settings.served_model_name),
+            id=own_id(self.request_id, self.rid),
             options=Options(cache_salt=self.cache_salt, priority=self.priority),
             add_special_tokens=self.add_special_tokens is not False,
             pooling=PoolingParams(
@@ -67,10 +68,13 @@ class PooledInputs(PooledFields, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def inputs(self, settings: Settings) -> list[str | list[int] | Chat]:
+    def inputs(self, settings: Settings, paired: bool = False) -> list[str | list[int] | Chat]:
+        """If each is `paired` with a query, a template may join the two."""
         if self.input is not None and self.messages is None:
             if self.add_generation_prompt or self.continue_final_message:
                 raise invalid("`add_generation_prompt` and `continue_final_message` are for `messages`. Remove them.")
+            if self.chat_template_kwargs and not paired:
+                raise invalid("`chat_template_kwargs` is for `messages`. Send those in place of `input`, or remove it.")
             return [*batch(self.input, "input", settings)]
         if self.input is not None or self.messages is None:
             raise invalid("Give exactly one of `input` and `messages`.")

@@ -98,11 +98,6 @@ class Sampled(Named, kw_only=True):
     ebnf: Unsupported = None
     stop_regex: Unsupported = None
 
-    @property
-    def own_id(self) -> str | None:
-        """The caller's name for the request. Only a text can be aborted by."""
-        return next((id for id in (self.request_id, self.rid) if isinstance(id, str)), None)
-
     def options(self, max_tokens: int | None, top_logprobs: int | None, settings: Settings) -> Options:
         """`top_logprobs` is None for no logprobs at all."""
         refuse_unsupported(self)

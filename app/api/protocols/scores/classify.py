@@ -22,7 +22,7 @@ class ClassifyBody(PooledInputs, kw_only=True):
         if self.query is not None and self.messages:
             raise invalid("`query` makes a pair with each text of `input`. Send those, or `messages` alone.")
         query = None if self.query is None else Query(self.query, template_kwargs=self.chat_template_kwargs or {})
-        inputs = self.inputs(settings)
+        inputs = self.inputs(settings, paired=query is not None)
         self.check_repeated(len(inputs), self.query)
         return [self.request(input, settings, task="classify", query=query) for input in inputs]
 

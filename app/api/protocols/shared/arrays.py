@@ -2,10 +2,11 @@
 
 import base64
 import io
-from typing import Any
+from typing import Any, cast
 
+import msgspec
 import numpy as np
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Raw, Struct, UnsetType
 from numpy.typing import NDArray
 
 from loramux.app.api.serving.choice import Choice
@@ -28,8 +29,8 @@ def npy_base64(array: NDArray[Any]) -> str:
 
 
 def sampling_mask(score: Logprob) -> list[int]:
-    ids: list[int] = np.frombuffer(score.sampling_mask, np.int32).tolist()
-    return ids
+    """Already as JSON, since a whole reply's masks would take ten times their bytes as Python's integers."""
+    return cast("list[int]", Raw(msgspec.json.encode(np.frombuffer(score.sampling_mask, np.int32).tolist())))
 
 
 def named_logprobs(score: Logprob) -> list[float]:

@@ -35,6 +35,11 @@ def refuse_unsupported(body: Struct, path: str = "") -> None:
             raise not_supported(f"`{path}{name}` is not supported. Remove it.")
 
 
+def own_id(*given: object) -> str | None:
+    """The caller's name for its request. Only a text can be aborted by."""
+    return next((id for id in given if isinstance(id, str)), None)
+
+
 def batch(given: Prompts, field: str, settings: Settings) -> list[str | list[int]]:
     if isinstance(given, str):
         return [given]

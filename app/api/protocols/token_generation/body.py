@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
+from loramux.app.api.limits import check_total
 from loramux.app.api.protocols.openai.models import Named
 from loramux.app.api.protocols.openai.sampling import Sampled, StreamOptions
 from loramux.app.api.protocols.shared.fields import UNTIL_FULL, Ignored, Salt, Unsupported, refuse_unsupported
 from loramux.app.api.serving import request as fields
+from loramux.app.api.serving.prompts import MAX_PROMPT_LOGPROBS
 from loramux.app.api.serving.request import GenerationRequest
 from loramux.app.common.errors import invalid, not_supported
 from loramux.app.common.settings import Settings
@@ -109,4 +111,8 @@ def _prompt_rows(body: TokensBody) -> list[list[int]] | None:
             f"`prompt_logprob_token_ids` has {len(rows)} rows. Send {scored}: one for each of the prompt's tokens "
             "after the one at `prompt_logprob_start`."
         )
+    padded = len(rows) * max(map(len, rows), default=0)
+    check_total(
+        padded, "places in `prompt_logprob_token_ids`, with each row padded to the longest", MAX_PROMPT_LOGPROBS
+    )
     return [[id for id in row if id != PADDING] for row in rows]

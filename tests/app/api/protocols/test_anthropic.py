@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shutil
 from types import SimpleNamespace
 
 import anthropic
@@ -23,11 +24,13 @@ from tests.support.server.agents import (
     CLOSED_SCHEMA,
     REMARK,
     SCHEMA,
+    TEMPLATE,
     THOUGHT,
     UNWRITABLE,
     chat_loop,
     failing_agent,
     named_events,
+    registered,
     weather_in,
 )
 from tests.support.server.shared import API_KEY, key_of
@@ -123,6 +126,39 @@ def test_thinking_is_shown_only_if_asked_for(ask):
     assert [block.type for block in ask().content] == ["text", "tool_use", "tool_use"]
     assert ask(thinking=THINKING).content[0].thinking == THOUGHT
     assert [block.text for block in ask(thinking={"type": "disabled"}).content] == [ANSWER]
+
+
+@pytest.mark.parametrize(("budget", "thoughts"), [(0, []), (2, ["Two ci"]), (3, [THOUGHT]), (5, [THOUGHT])])
+def test_thinking_ends_at_its_budget_and_the_turn_goes_on(ask, budget, thoughts):
+    message = ask(thinking=THINKING | {"budget_tokens": budget})
+    *thinking, text, first, second = message.content
+    assert ([each.thinking for each in thinking], text.text, [first.input, second.input]) == (thoughts, REMARK, CALLS)
+    assert message.usage.output_tokens_details.thinking_tokens <= budget
+
+
+def test_the_budget_holds_before_a_schema(ask):
+    format = {"type": "json_schema", "schema": CLOSED_SCHEMA}
+    thinking, text = ask(tools=[], thinking=THINKING | {"budget_tokens": 2}, output_format=format).content
+    assert thinking.thinking == "Two ci"
+    jsonschema.validate(json.loads(text.text), CLOSED_SCHEMA)
+
+
+def test_a_template_with_no_switch_is_stopped_from_thinking_or_refused(server, world, agent_folder, ask, sdk):
+    def always_thinking(id, source):
+        folder = shutil.copytree(source, world.root / id)
+        (folder / "chat_template.jinja").write_text(TEMPLATE + "<think>")
+        return registered(server, id, folder)
+
+    with always_thinking("pondering", agent_folder) as id:
+        assert ask(model=id).usage.output_tokens_details.thinking_tokens == 2
+        message = ask(model=id, thinking={"type": "disabled"})
+        assert (message.usage.output_tokens_details.thinking_tokens, message.content[0].text) == (0, REMARK)
+    with always_thinking("spelling", world.root / "a") as id:  # its marks are several tokens each
+        asked = ASKED | {"model": id, "tools": [], "max_tokens": 3}
+        assert sdk.messages.create(**asked, thinking=THINKING, extra_body=GREEDY).usage.output_tokens
+        for thinking in THINKING | {"budget_tokens": 2}, {"type": "disabled"}:
+            with pytest.raises(anthropic.BadRequestError, match=r"not a single token.*thinking\.budget_tokens"):
+                sdk.messages.create(**asked, thinking=thinking)
 
 
 def test_a_turn_that_is_cut_anywhere_is_valid_and_can_be_sent_back(ask, sdk):

@@ -32,6 +32,7 @@ from tests.support.models.families import make_family
 from tests.support.models.tiny import EOS, VOCAB, load_oracle, make_adapter, make_tokenizer, perturb
 from tests.support.server.serving import ADMIN_KEY, engine_paused, scrape, serve, wait_until
 from tests.support.server.shared import API_KEY, key_of
+from tests.support.server.trainers import KEEP, call, pausing
 
 TOPICS, TAGS = ["billing", "delivery", "other"], ["O", "B-pet", "I-pet"]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -264,6 +265,14 @@ def test_a_rerankers_template_and_the_tokens_yes_and_no_make_a_reranker(server, 
     assert column(reply, "score") == close(expected)
     assert column(ask("/classify", "asked", input=texts, add_special_tokens=False), "probs")[:, 0] == close(expected)
 
+    body = {"model": "heads/asked", "queries": QUERY, "documents": DOCUMENTS, "instruction": "Judge"}
+    (folder / "chat_template.jinja").write_text(PAIR_TEMPLATE.replace("}}|", "}}."))  # it reads a system message
+    server.add("heads/asked", folder)
+    assert column(server.http.post("/v1/score", json=body).json(), "score") == close(expected)
+    (folder / "chat_template.jinja").write_text(PAIR_TEMPLATE.replace("system", "nobody"))
+    server.add("heads/asked", folder)
+    assert "no place for `instruction`" in server.http.post("/v1/score", json=body).text
+
 
 @pytest.mark.parametrize(
     ("path", "body", "named"),
@@ -292,6 +301,7 @@ def test_the_wrong_route_names_the_right_one(server, trained, path, body, named)
         ("/classify", {"input": "Hi", "messages": CHAT}, 400, "exactly one"),
         ("/classify", {"messages": [CHAT, CHAT[0]]}, 400, "mixes"),
         ("/classify", {"messages": CHAT, "query": "Hi"}, 400, "`query`"),
+        ("/classify", {"input": "Hi", "chat_template_kwargs": {"x": 1}}, 400, "`chat_template_kwargs`"),
         ("/classify", {"input": []}, 400, "empty"),
         ("/classify", {"input": "", "add_special_tokens": False}, 400, "no tokens"),
         ("/classify", {"input": [VOCAB]}, 400, "token id"),
@@ -354,6 +364,15 @@ def test_versions_keep_their_labels_and_pad_tokens(server, world, trained, ask):
     old, new, again = (ask("/classify", f"kept@{n}", input=[5, 6, EOS])["data"][0] for n in (1, 2, 3))
     assert (old["label"], new["label"], again) == ("LABEL_0", "helpful", old | {"probs": close(old["probs"])})
     assert old["probs"] == close(logits_of(trained["reward"], [5, 6]).sigmoid()) != new["probs"]
+
+
+def test_a_request_for_scores_is_aborted_by_its_id(server, trained):
+    body = {"model": "heads/topics", "input": "Hi", "request_id": "scores-1"}
+    with pausing(server) as pool:
+        call(server, KEEP)
+        reply = pool.submit(server.http.post, "/classify", json=body)
+        wait_until(lambda: call(server, "/abort_requests", json={"request_ids": ["scores-1"]})["aborted"])
+    assert (reply.result().status_code, reply.result().json()["error"]["code"]) == (503, "aborted")
 
 
 def test_keys_prefixes_and_metrics(server, trained):

@@ -170,6 +170,7 @@ def test_chosen_tokens_are_scored_at_each_position_of_a_prompt(server, world):
         ({"min_tokens": 3, "max_tokens": 2}, {}, 400, "min_tokens"),
         ({"prompt_logprob_token_ids": [[5]]}, {}, 400, "Send 4"),
         ({"prompt_logprob_token_ids": [[5], [5], [5], [-2]]}, {}, 400, "prompt_logprob_token_ids"),
+        ({"prompt_logprob_token_ids": [[5] * 1024] + [[]] * 4096}, {"token_ids": [5] * 4098}, 400, "padded"),
         ({"prompt_logprob_start": 1}, {}, 400, "prompt_logprob_start"),
         ({}, {"features": {"mm_hashes": {}}}, 400, "features"),
         ({}, {"kv_transfer_params": {"do_remote_decode": True}}, 400, "kv_transfer_params"),
@@ -182,6 +183,12 @@ def test_chosen_tokens_are_scored_at_each_position_of_a_prompt(server, world):
 def test_what_is_not_obeyed_is_refused_by_name(server, params, body, status, named):
     reply = post(server, params, **body)
     assert (reply.status_code, named in reply.json()["error"]["message"]) == (status, True), reply.text
+
+
+@pytest.mark.soak
+def test_the_logprobs_of_chosen_tokens_are_bounded_in_one_reply(server):
+    reply = post(server, {"logprob_token_ids": [5] * 1024, "n": 16, "max_tokens": 257, "ignore_eos": True})
+    assert (reply.status_code, "4,194,304 logprobs" in reply.json()["error"]["message"]) == (422, True)
 
 
 def test_trl_finds_the_route_by_a_get(server):

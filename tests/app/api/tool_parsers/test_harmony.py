@@ -103,6 +103,12 @@ def test_a_free_turn_is_split_and_can_be_sent_back(client, marks):
         prompt_of(client, model="oss", reasoning_effort="none")
 
 
+@pytest.mark.parametrize(("budget", "reasoning"), [(0, None), (3, None), (4, "One city.")])
+def test_a_thinking_token_budget_ends_the_analysis_and_never_a_call(client, marks, budget, reasoning):
+    (choice,) = ask(client, model="oss", temperature=0, extra_body={"thinking_token_budget": budget})
+    assert parts(choice) == (reasoning, None, [("weather", json.dumps(OSLO))], "tool_calls")
+
+
 @pytest.mark.parametrize("separate", [True, False])
 def test_any_reply_can_be_sent_back(client, marks, separate):
     for cut in range(1, len(RECITED)):

@@ -254,6 +254,15 @@ def test_reasoning_stays_free_before_a_constrained_answer(client, answer):
     assert parts(choice) == ("Two cities.", answer, [], "stop")
 
 
+@pytest.mark.parametrize(
+    ("model", "budget", "reasoning"), [("qwen", 2, "Two ci"), ("mistral-args", 1, None), ("gemma", 2, "One ci")]
+)
+def test_a_thinking_token_budget_cuts_only_the_reasoning(client, model, budget, reasoning):
+    (choice,) = ask(client, model=model, temperature=0, extra_body={"thinking_token_budget": budget})
+    thought, content, calls, _ = parts(choice)
+    assert (thought, content, [json.loads(arguments) for _, arguments in calls]) == (reasoning, *RECITED[model][1:])
+
+
 def test_template_variables_reach_the_template(client):
     def prompt_tokens(**extra):
         return client.chat.completions.create(model="qwen", **ASKED, max_tokens=1, extra_body=extra).usage.prompt_tokens

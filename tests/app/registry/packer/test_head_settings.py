@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 from loramux.app.cli.main import app
@@ -92,6 +92,24 @@ def test_without_a_task_type_the_models_class_tells(inspect, model_folder, tmp_p
     assert "never saved" in refusal(inspect, tmp_path / "lost")
     make_classifier(model_folder, tmp_path / "adapted", task, task_type=None, target_modules=["q_proj", "score"])
     assert "low-rank update" in refusal(inspect, tmp_path / "adapted")
+
+
+@pytest.mark.parametrize(
+    ("load", "task"),
+    [
+        (AutoModelForCausalLM, None),
+        (AutoModelForCausalLM, "CAUSAL_LM"),
+        (AutoModel, None),
+        (AutoModel, "FEATURE_EXTRACTION"),
+    ],
+)
+def test_an_adapter_that_writes_or_embeds_is_never_taken_for_a_classifier(inspect, model_folder, tmp_path, load, task):
+    """Not even with the modules to save and the config.json of a recipe for classifiers."""
+    config = LoraConfig(task_type=task, target_modules=["q_proj"], modules_to_save=["classifier", "score"])
+    get_peft_model(load.from_pretrained(model_folder), config).save_pretrained(tmp_path)
+    write_config(tmp_path, architectures=["LlamaForSequenceClassification"], id2label=NAMES)
+    summary = inspect(tmp_path)
+    assert (summary.head, summary.head_files) == (None, ())
 
 
 @pytest.mark.parametrize(
