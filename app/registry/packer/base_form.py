@@ -32,7 +32,9 @@ class BaseForm:
         wanted = next(
             (form for form, words in NAMED_FORMS if re.search(rf"(?:^|[-_.])(?:{words})(?:$|[-_.])", name)), None
         )
-        if wanted is None or name == self._own_name or wanted == (self._form or "").removesuffix("-single"):
+        # Unsloth's have double quantization. Other names do not tell.
+        alike = [wanted] if "unsloth" in (trained_on or "").lower() else [wanted, f"{wanted}-single"]
+        if wanted is None or name == self._own_name or self._form in alike:
             return []
         served = f"in {self._form}" if self._form else "unquantized"
         cure = ", or its 16-bit original with --quantize nf4" if wanted == "nf4" else ""
