@@ -15,7 +15,7 @@ from torch import Tensor
 
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.engine.sample.rows import LogitRows, NewSequence
-from loramux.app.engine.sample.token_rules import ANY, HUGE, RuleIndex, load_rules
+from loramux.app.engine.sample.token_rules import ANY, HUGE, RuleIndex, joined, load_rules
 from loramux.app.engine.transfer import upload
 from loramux.kernels.sampling import reference as sampling
 
@@ -94,9 +94,10 @@ class TextRules(LogitsProcessor):
             if row >= rows.first_draft:
                 known = array("i", known) + array("i", rows.drafts[row - rows.first_draft])
             found.append(rules.changes(known, position, prompt_length))
-        changes, row_of = np.concatenate(found), np.repeat(np.arange(len(found)), [len(each) for each in found])
+        changes, row_of = joined(found), np.repeat(np.arange(len(found)), [len(each) for each in found])
         if (within := changes["token"] < x.shape[1]).any():
-            changes, row_of = changes[within], row_of[within]
+            if not within.all():
+                changes, row_of = changes[within], row_of[within]
             places, slots, after = rows.upload(
                 np.stack([row_of * x.shape[1] + changes["token"], rows.slots[row_of], changes["after"]])
             )

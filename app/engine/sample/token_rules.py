@@ -5,7 +5,7 @@ would follow for each token that the last one may be. The device picks among tho
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import cachetools
@@ -31,17 +31,22 @@ class RuleIndex:
         self._first = np.array([(ANY, token, -np.inf) for token in rules.suppressed_first], CHANGE)
         self._ngram, self._budget = rules.no_repeat_ngram_size, rules.thinking_budget
         single: list[tuple[int, int, float]] = []
-        phrases: dict[tuple[int, ...], list[tuple[int, int, float]]] = defaultdict(list)
+        # A trie of the phrases less their last two tokens, which is walked backwards. Its root is node 0.
+        self._earlier: dict[tuple[int, int], int] = {}  # by node and token
+        self._phrases: dict[int, bytearray] = defaultdict(bytearray)  # the Changes of those that a node completes
+        self._only_bans = True
         for ids, given in rules.sequence_bias:
             bias = min(given, HUGE) if given > -HUGE else -np.inf
             if len(ids) == 1:
                 single.append((ANY, ids[0], bias))
-            else:
-                phrases[ids[:-2]].append((ids[-2], ids[-1], bias))
+                continue
+            node = 0
+            for token in reversed(ids[:-2]):
+                node = self._earlier.setdefault((node, token), len(self._earlier) + 1)
+            self._phrases[node] += np.array((ids[-2], ids[-1], bias), CHANGE).tobytes()
+            self._only_bans &= bias == -np.inf
         self._single = np.array(single, CHANGE)
-        self._phrases = {start: np.array(ends, CHANGE) for start, ends in phrases.items()}  # by all but their last two
-        self._lengths = sorted({len(start) for start in phrases})
-        self.depends_on_text = bool(len(self._first) or phrases or self._ngram or self._budget)
+        self.depends_on_text = bool(len(self._first) or self._phrases or self._ngram or self._budget)
         self.has_constant_bias = bool(len(self._suppressed) or single or rules.allowed)
 
     def add_constant_bias(self, bias: NDArray[np.float32]) -> None:
@@ -56,22 +61,31 @@ class RuleIndex:
     def changes(self, known: Sequence[int], length: int, prompt_length: int) -> Changes:
         """For the token that follows a text of `length`. `known` is that text, but may lack its last token."""
         end = length - 1
-        found = [
-            self._phrases[start]
-            for count in self._lengths
-            if count <= end and (start := tuple(known[end - count : end])) in self._phrases
-        ]
-        if len(found) > 1:
-            found = [_summed(np.concatenate(found))]
+        found = [self._of_phrases(known, end)]
         if self._ngram and length >= self._ngram:
             found.append(_repeats(np.array(known[:end]), self._ngram))
         if self._budget and length - prompt_length >= self._budget.tokens:
             found.append(_closing(self._budget, known[prompt_length:end]))
-        changes = np.concatenate(found) if found else self._first[:0]
+        changes = joined(found)
         if len(known) >= length:
             changes = changes[(changes["after"] == known[end]) | (changes["after"] == ANY)]
             changes["after"] = ANY
-        return np.concatenate([changes, self._first]) if length == prompt_length else changes
+        return joined([changes, self._first]) if length == prompt_length else changes
+
+    def _of_phrases(self, known: Sequence[int], end: int) -> Changes:
+        """Those of the phrases whose other tokens come just before `end`."""
+        nodes = [0]
+        while end and (node := self._earlier.get((nodes[-1], known[end - 1]))):
+            nodes.append(node)
+            end -= 1
+        matched = [self._phrases[node] for node in nodes if node in self._phrases]
+        changes = np.frombuffer(b"".join(matched), CHANGE)
+        return _summed(changes) if matched[1:] and not self._only_bans else changes
+
+
+def joined(parts: Iterable[Changes]) -> Changes:
+    """Many times as fast as `np.concatenate`, which copies records field by field."""
+    return np.frombuffer(b"".join([part.tobytes() for part in parts]), CHANGE)
 
 
 @cachetools.cached(cachetools.LRUCache(64))
