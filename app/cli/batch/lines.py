@@ -114,7 +114,7 @@ def parse(number: int, text: str) -> tuple[Job, bytes] | BadLine:
     except msgspec.ValidationError as error:
         named = fields.get("custom_id") if isinstance(fields, dict) else None
         message = f"{error}. A line looks like {EXAMPLE}."
-        return BadLine(number, named if isinstance(named, CustomId) else None, "invalid_line", message)
+        return BadLine(number, named if type(named) in (str, int) else None, "invalid_line", message)
     if given.method.upper() != "POST":
         return BadLine(number, given.custom_id, "invalid_method", '`method` must be "POST".')
     if given.url not in ROUTES:

@@ -94,7 +94,7 @@ class OutputFile:
 
     def _scan(self, retry_failed: bool) -> bool:
         """Note the results that stand, and where the last whole line ends. Returns whether any must be left out."""
-        self._size, dropped, related = 0, False, False
+        self._size, dropped, answered, related = 0, False, False, False
         with open(self._file, "rb", closefd=False) as file:
             file.seek(0)
             for number, text in enumerate(file, 1):
@@ -108,13 +108,14 @@ class OutputFile:
                     line, error = self._ledger.line_of(result.id), result.error
                     if line is None and error is None:
                         raise self._foreign(self._mismatch(number, result))
+                    answered = answered or result.response is not None  # a bad line's error is worth nothing
                     related = related or bool(line or self._ledger.line_named(result.custom_id))
                     if line is None or (error and (retry_failed or error.line != line)):
                         dropped = True  # the error of a line that has been mended or moved, or is to be sent again
                     elif not self._ledger.note(line, self._size + text.index(content), len(content), error):
                         raise self._foreign(f"Its line {number} answers line {line} of the input a second time")
                 self._size += len(text)
-        if dropped and not related:
+        if answered and not related:
             raise self._foreign("None of its lines is for this input")
         return dropped
 

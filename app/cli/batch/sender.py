@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ CALM = 5.0  # seconds after a 429 until more are sent at once
 QUIET = 60.0  # seconds without an answer, after which the server is asked whether it is still there
 PROBE_TIMEOUT = 30.0
 FAULTS = {408, 500, 502, 503, 504}
+ABORTED = re.compile(rb'"finish_reason":(\{"type":)?"abort"')  # in any protocol's reply. In a text, quotes are escaped
 
 
 class Sender:
@@ -97,7 +99,7 @@ class Sender:
         if reply.status_code in (401, 403) or reply.is_redirect:  # it would be so for every line
             check(reply)
         result = result_of(job, reply)
-        if reply.status_code in FAULTS or (result.error and result.error.code == "queue_timeout"):
+        if reply.status_code in FAULTS or (result.error and result.error.code in ("queue_timeout", "aborted")):
             return await self._after_fault(job, result)
         if reply.status_code == 429:
             self._window, self._refused_at = max(min(self._window, len(self._open)) - 1, 1), time.monotonic()
@@ -149,13 +151,15 @@ class Sender:
 
 
 async def why_not_ready(probe: httpx.AsyncClient) -> str | None:
+    """A server stays ready without its store, for the adapters in its memory. A batch's next ones would all fail."""
     try:
         check(await probe.get("/ready", timeout=PROBE_TIMEOUT))
+        status = await probe.get("/status", timeout=PROBE_TIMEOUT)
     except httpx.RequestError as error:
         return describe(error)
     except Problem as problem:
         return problem.detail
-    return None
+    return "The server cannot reach its store." if b'"store_reachable":false' in status.content else None
 
 
 def describe(error: httpx.RequestError) -> str:
@@ -171,6 +175,8 @@ def result_of(job: Job, reply: httpx.Response) -> OutputLine:
         body = msgspec.json.encode({"error": reply.text[:1000]})
     response = LineResponse(reply.status_code, reply.headers.get("x-request-id", ""), Raw(body))
     error = None if reply.is_success else LineError(*cause_in(body, reply.status_code), job.line)
+    if reply.is_success and ABORTED.search(body):
+        error = LineError("aborted", "The server aborted the request, so its reply is cut short.", job.line)
     return OutputLine(job.id, job.custom_id, response, error)
 
 

@@ -28,7 +28,8 @@ def read_results(path):
 @contextmanager
 def running_batch(url, *arguments, key=ADMIN_KEY, **options):
     command = [sys.executable, "-m", "loramux", "batch", *map(str, arguments), "--url", url]
-    with subprocess.Popen(command, env=os.environ | {"LORAMUX_API_KEY": key}, **options) as process:
+    env = os.environ | {"LORAMUX_API_KEY": key, "PYTHONDONTWRITEBYTECODE": "1"}  # a limit on files would cut that short
+    with subprocess.Popen(command, env=env, **options) as process:
         try:
             yield process
         finally:

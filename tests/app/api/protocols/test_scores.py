@@ -30,6 +30,7 @@ from tests.support.adapters.trained_heads import (
 from tests.support.engine.constraints import oracle_embedding
 from tests.support.models.families import make_family
 from tests.support.models.tiny import EOS, VOCAB, load_oracle, make_adapter, make_tokenizer, perturb
+from tests.support.server.batch_files import read_results, request_line
 from tests.support.server.serving import ADMIN_KEY, engine_paused, scrape, serve, wait_until
 from tests.support.server.shared import API_KEY, key_of
 from tests.support.server.trainers import KEEP, call, pausing
@@ -142,6 +143,24 @@ def test_the_pooled_token_is_transformers_where_the_pad_token_is_the_eos(trained
     expected = logits_of(trained["reward"], ids)
     assert column(ask("/classify", "reward", input=ids), "probs") == close([expected.sigmoid()])
     assert column(ask("/classify", "value", input=ids), "probs") == close(trained["value"](ids)[-1:])
+
+
+def test_a_batchs_lines_get_their_trainers_scores(server, world, trained, tmp_path):
+    pairs = {"model": "heads/joined", "query": QUERY, "documents": DOCUMENTS}
+    bodies = dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), pairs)
+    bodies["/v1/score"] = {"model": "heads/joined", "queries": QUERY, "items": DOCUMENTS}
+    bodies["/classify"] = {"model": "heads/topics", "input": TEXTS[2]}
+    (tmp_path / "in").write_text("\n".join(request_line(url, body, url) for url, body in bodies.items()))
+    arguments = "batch", tmp_path / "in", tmp_path / "out", "--url", server.url, "--api-key", API_KEY
+    assert CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
+    *ranked, scored, classified = (result["response"]["body"] for result in read_results(tmp_path / "out"))
+    expected = trained["joined"].predict(PAIRS)
+    for reply in ranked:
+        scores = {result["index"]: result["relevance_score"] for result in reply["results"]}
+        assert np.array([scores[n] for n in range(len(PAIRS))]) == close(expected)
+    assert column(scored, "score") == close(expected)
+    logits = logits_of(trained["topics"], world.tokenizer.encode(TEXTS[2]))
+    assert column(classified, "probs") == close([logits.softmax(0)])
 
 
 def test_messages_and_truncation(world, trained, ask, client):

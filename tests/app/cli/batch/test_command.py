@@ -89,6 +89,26 @@ def test_the_other_protocols_lines_run_too(files):
     Response.model_validate(results[0]["response"]["body"])
 
 
+def test_a_reply_that_an_abort_cut_short_is_asked_for_again(files, server, monkeypatch):
+    monkeypatch.setattr(sender, "PAUSE", 0.01)
+    options = {"max_tokens": 3, "ignore_eos": True}
+    asked = [
+        ("/v1/completions", {"prompt": "x"} | options),
+        ("/v1/chat/completions", CHAT | options),
+        ("/inference/v1/generate", {"token_ids": [5], "sampling_params": options}),
+        ("/generate", {"prompt": "x", "max_new_tokens": 3, "ignore_eos": True}),
+        ("/generate", {"text": "x", "sampling_params": {"max_new_tokens": 3, "ignore_eos": True}}),
+    ]
+    files.write([request_line(n, body, url) for n, (url, body) in enumerate(asked)])
+    wait_until(lambda: not server.http.get("/status").json()["sequences"])
+    with ThreadPoolExecutor(1) as pool, engine_paused(server):
+        run = pool.submit(files.run)
+        wait_until(lambda: run.done() or server.http.get("/status").json()["sequences"] == len(asked))
+        assert server.http.post("/abort_requests", json={}).json()["aborted"] == len(asked)
+    assert "5 of 5 lines succeeded" in run.result()[0].stderr
+    assert all('"length"' in line and "abort" not in line for line in files.target.read_text().splitlines())
+
+
 def test_its_routes_are_the_servers_and_none_needs_an_admin(server):
     for path in ROUTES:
         reply = server.http.post(path, json={"?": 1}, headers={"Authorization": "Bearer the-key-of-acme-app"})
@@ -103,6 +123,7 @@ def test_a_bad_line_gets_an_error_in_its_place_and_stops_no_other(files, monkeyp
         ("[" * 4000, "invalid_json_line"),
         ('"caf\udce9"', "invalid_json_line"),
         ("[]", "invalid_line"),
+        (request_line(True, {}), "invalid_line"),
         ('{"custom_id": "no-body", "url": "/generate"}', "invalid_line"),
         (short(0, "a"), "duplicate_custom_id"),
         (short(1).replace("POST", "DELETE"), "invalid_method"),
@@ -123,8 +144,8 @@ def test_a_bad_line_gets_an_error_in_its_place_and_stops_no_other(files, monkeyp
     errors = [result["error"] and BatchError.model_validate(result["error"]) for result in results]
     assert [error and error.code for error in errors] == [code for _, code in cases]
     assert all(error.line == 2 * n + 1 and error.message for n, error in enumerate(errors) if error)
-    assert (results[5]["custom_id"], results[12]["response"]["status_code"]) == ("no-body", 404)
-    assert "16 failed. The first is line 3" in printed.stderr and "at `NaN" in errors[-2].message
+    assert (results[6]["custom_id"], results[13]["response"]["status_code"]) == ("no-body", 404)
+    assert "17 failed. The first is line 3" in printed.stderr and "at `NaN" in errors[-2].message
 
 
 def test_a_file_reads_alike_however_it_was_saved(files):
@@ -189,8 +210,10 @@ def test_a_file_with_other_results_is_refused_and_left_as_it_is(files):
 
 
 def test_a_wrong_key_or_path_stops_it_and_fails_no_line(files):
-    files.write([short(0)])
-    assert "refuses this key" in files.run(status=1, key="wrong")[0].stderr and not files.target.read_bytes()
+    files.write([short(0), "bad"])
+    assert "refuses this key" in files.run(status=1, key="wrong")[0].stderr and files.ids() == [None]
+    files.write([short(0), short(1)])
+    assert "2 of 2 lines succeeded" in files.run()[0].stderr, "the bad line was mended meanwhile"
     files.target = files.target.parent / "absent" / "out.jsonl"
     assert "Cannot write" in files.run(status=1)[0].stderr
     files.target = files.source.parent

@@ -71,6 +71,19 @@ def test_a_server_that_is_away_for_long_fails_no_line(monkeypatch, silently):
     assert not failed(send(answer)) and (served, probes) == (20, 50)
 
 
+def test_a_long_outage_of_the_servers_store_fails_no_line():
+    looks = 0
+
+    def answer(request):
+        nonlocal looks
+        looks += request.url.path == "/status"
+        if request.method == "POST" and looks < 50:
+            return httpx.Response(503, json={"code": "store_unreachable", "detail": "…"})
+        return httpx.Response(200, json={"store_reachable": looks >= 50})
+
+    assert not failed(send(answer))
+
+
 def test_it_gives_up_on_a_server_that_stays_away_and_on_one_that_is_not_ours():
     with pytest.raises(Problem, match=r"Loading\. .* run the command again"):
         send(lambda _: httpx.Response(503, json={"code": "not_ready", "detail": "Loading."}), patience=0)
