@@ -71,6 +71,12 @@ def is_growth(before: Entry, after: Entry) -> bool:
     return before.revision != after.revision and not new < old
 
 
+def is_move(before: Entry, after: Entry) -> bool:
+    """Whether there is no new version, tag or label. Tags may name other versions, as when a release is undone."""
+    fewer = after.tags.keys() <= before.tags.keys() and after.labels.items() <= before.labels.items()
+    return fewer and after.version == before.version
+
+
 def has_labels(head: Entry, wanted: Iterable[str]) -> bool:
     """Each of `wanted` is NAME=VALUE, or NAME for any value."""
     asked = (each.partition("=") for each in wanted)

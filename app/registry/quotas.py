@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.metadata import is_growth
+from loramux.app.registry.metadata import is_growth, is_move
 from loramux.app.registry.scope import Scope
 from loramux.app.registry.store.records import Entry
 from loramux.app.registry.store.store import Store
@@ -14,6 +14,7 @@ from loramux.app.registry.store.store import Store
 DEFAULT = 256 << 30
 SHARE = 4  # by default a key also gets no more than this part of the room that others leave on a disk
 ENTRY_BYTES = 4096  # a log is never removed, and each of its entries takes a block of the disk
+SPARE_MOVES = 256  # of tags, by a key that is over its quota: it must be able to undo a release
 IDS_A_CHANGE = 32  # counting again costs each change about this many reads
 RECOUNT = 60.0  # seconds after which a count is too old, as other replicas and other keys change ids too
 
@@ -22,7 +23,7 @@ class _Account:
     """What the ids under some prefixes take, as far as this replica knows."""
 
     def __init__(self, store: Store, prefixes: list[str]) -> None:
-        self.total = 0
+        self.total, self.spare_moves = 0, SPARE_MOVES
         self.charges: set[Charge] = set()
         self._store, self._prefixes = store, prefixes
         self._ids: dict[str, tuple[int, int]] = {}  # the last entry's number, and the id's bytes
@@ -81,9 +82,16 @@ class Charge:
         if (account := self._account) and (state.version != head.version or is_growth(head, state)):
             await account.record(head)
             growth = await account.cost(state, head.number + 1) - account.of(self._id)
-            if growth > 0:
+            if growth <= 0:
+                return
+            try:
                 await self._check(account, lambda: sum(other._growth for other in account.charges) + growth)
-                self._growth = growth
+                account.spare_moves = SPARE_MOVES
+            except Problem as problem:
+                if not (problem.code == "quota_exceeded" and account.spare_moves and is_move(head, state)):
+                    raise
+                account.spare_moves -= 1
+            self._growth = growth
 
     async def record(self, head: Entry) -> None:
         if self._account:

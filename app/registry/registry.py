@@ -221,8 +221,9 @@ class Registry:
         others = await self.residency.others(id) if self.residency else []
         if others is None:
             record.warnings.append("Redis is unreachable, so residency shows only this replica.")
-        if failure := self._pins.failures.get(id):
-            record.warnings.append(f"It is not pinned on {self.replica}: {failure}")
+        for unpinned, failure in self._pins.failures.get(id, {}).items():
+            which = "It" if unpinned == head.version else f"Its tagged version {unpinned}"
+            record.warnings.append(f"{which} is not pinned on {self.replica}: {failure}")
         mine = [Residency(self.replica, *place) for place in self.residents.tiers(id)]
         residency = sorted(place for place in mine + (others or []) if place.version in history)
         return AdapterDetail(**asdict(record), versions=versions, residency=residency)
@@ -254,7 +255,7 @@ class Registry:
 
     def divide_among(self, keys: dict[str, Key]) -> None:
         """Follow a change of the keys, which may give ids to other tenants."""
-        if self.residents.change_owners(_owners(keys)) & self._pins.held.keys():
+        if self.residents.change_owners(_owners(keys)) & self._pins.ids:
             self._tasks.spawn(self._pins.follow_store())
 
     def has_seen(self, id: str) -> bool:

@@ -64,7 +64,7 @@ def record_of(head: Entry, entry: Entry | None = None, tier: Tier | UnsetType | 
     """Of the version that `entry` holds, or else of the current one."""
     entry = entry or head
     assert entry.content
-    own = {"version": entry.version, "pinned": bool(head.pinned_at) and entry.version == head.version}
+    own = {"version": entry.version, "pinned": entry.version in head.pinned}
     shared = {"id": head.id, "tags": head.tags, "labels": head.labels, "etag": head.etag}
     record = convert(asdict(entry.content) | own | shared, AdapterRecord)
     record.tier = tier

@@ -56,9 +56,15 @@ class Residents:
             self.retire(Entry(id=id))
         return moved
 
+    @property
+    def budgets(self) -> dict[str, int]:
+        """The tiers' bytes, by their flags."""
+        device = {} if self.device_budget is None else {"--adapter-memory": self.device_budget}
+        return {"--host-adapter-memory": self.host.extents.size} | device
+
     def check_fits(self, size: int) -> None:
-        for budget, flag in (self.host.extents.size, "--host-adapter-memory"), (self.device_budget, "--adapter-memory"):
-            if budget is not None and aligned(size) > budget:
+        for flag, budget in self.budgets.items():
+            if aligned(size) > budget:
                 detail = f"The adapter needs {aligned(size):,} bytes of memory, and {flag} is {budget:,}. Raise {flag}."
                 raise Problem("adapter_exceeds_memory", detail)
 

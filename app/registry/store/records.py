@@ -15,6 +15,7 @@ from loramux.app.common.heads import Head
 
 FORMAT = 2  # the latest. A store stays in format 1 until it holds an entry that needs this one
 MARKER = "store.json"
+PINNED_TAGGED = 8  # versions that a pin holds beside the current one. Keys that may not pin can set tags
 _SEAL = re.compile(rb',"crc":"([0-9a-f]{8})"}\s*\Z')
 _UNSEALED_FIELDS = {"id", "number", "writer", "time", "version", "oldest", "pinned_at", "folder", "content"}
 _FORMAT_1_FIELDS = _UNSEALED_FIELDS | {"versions", "from_flag"}
@@ -117,6 +118,12 @@ class Entry(Struct, frozen=True, kw_only=True, gc=False):
     @property
     def tagged(self) -> set[int]:
         return {version for target in self.tags.values() for version in weights_of(target)}
+
+    @property
+    def pinned(self) -> list[int]:
+        """The versions that its pin holds: the current one, and then the newest that tags name."""
+        tagged = sorted(self.tagged - {self.version}, reverse=True)
+        return [self.version, *tagged[:PINNED_TAGGED]] if self.pinned_at else []
 
     @property
     def kept(self) -> Sequence[int]:

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from loramux.app.registry import quotas
 from loramux.app.registry.metadata import Edits
 from loramux.app.registry.scope import Scope
 from loramux.app.registry.store.backup import back_up
@@ -13,6 +14,7 @@ from loramux.app.registry.store.layout import entry_key
 from loramux.app.registry.store.objects import open_objects
 from loramux.app.registry.store.ownership import read_marker
 from loramux.app.registry.store.records import Entry, Kept, decode_entry, encode_entry
+from loramux.lora.memory.extents import aligned
 from tests.support.server.registry_rig import refused, stored_folders, sweep_all, unique
 
 pytestmark = pytest.mark.anyio
@@ -102,17 +104,48 @@ async def test_a_tag_is_not_moved_to_a_damaged_version_but_can_leave_one(rig, ad
         assert (record.version, record.tags) == (2, {"old": 2})
 
 
-async def test_a_key_over_its_quota_can_end_a_split_and_remove_but_not_add(rig, adapters, tmp_path):
+async def test_a_pin_holds_what_tags_name_within_half_of_the_memory(rig, adapters, scores, tmp_path):
+    def pinned(registry):
+        entries = registry.residents.host.entries.values()
+        return sorted(version for entry in entries if entry.pins for version in entry.versions["a"])
+
+    host = 6 * aligned((await rig.packer.inspect(adapters[0])).bytes)
+    async with rig.registry(tmp_path, host=host) as registry:
+        await push(registry, adapters, 1, pinned=True)
+        await tag(registry, prod=1)
+        await push(registry, adapters, 3)
+        await tag(registry, prod={1: 9, 2: 1})
+        for n in range(6):
+            await registry.put("other", str(unique(adapters[0], tmp_path / "other", n)))
+        assert pinned(registry) == [1, 2, 4] and {(1, "device"), (2, "device")} < set(registry.residents.tiers("a"))
+        assert [(await registry.describe(name)).pinned for name in ("a@prod", "a@3", "a")] == [True, False, True]
+        await tag(registry, next=3)
+        [warning] = (await registry.describe("a")).warnings
+        assert pinned(registry) == [1, 2, 4] and "version 3" in warning and "--host-adapter-memory" in warning
+        await tag(registry, prod=1)
+        assert pinned(registry) == [1, 3, 4] and not (await registry.describe("a")).warnings
+    async with rig.registry(tmp_path, host=host) as registry:
+        assert pinned(registry) == [1, 3, 4] and await rig.score(registry, "a@prod") == scores[1]
+        await registry.amend("a", pinned=False)
+        assert not any(entry.holds for entry in registry.residents.host.entries.values())
+
+
+async def test_a_key_over_its_quota_can_undo_a_release_and_remove_but_not_add(rig, adapters, tmp_path, monkeypatch):
+    monkeypatch.setattr(quotas, "SPARE_MOVES", 2, raising=False)
     full = Scope(prefixes=("a",), max_store_bytes=1)
     async with rig.registry(tmp_path) as registry:
         await push(registry, adapters, 2)
         await registry.amend("a", edits=Edits({"prod": {1: 9, 2: 1}}, {"team": "x"}))
-        for edits in Edits({"new": 1}), Edits({"prod": {1: 1, 2: 1}}), Edits(labels={"team": "y"}):
+        for edits in Edits({"new": 1}), Edits(labels={"team": "y"}):
             with refused(413, "quota_exceeded"):
                 await registry.amend("a", scope=full, edits=edits)
-        for edits in Edits({"prod": 1}), Edits({"prod": 1}), Edits(labels={"team": None}), Edits({"prod": None}):
+        for target in {1: 1, 2: 1}, 2, 1, 1:  # of which the first and the third are moves
+            await registry.amend("a", scope=full, edits=Edits({"prod": target}))
+        with refused(413, "quota_exceeded"):
+            await registry.amend("a", scope=full, edits=Edits({"prod": 2}))
+        for edits in Edits(labels={"team": None}), Edits({"prod": None}):
             record = await registry.amend("a", scope=full, edits=edits)
-        assert (record.tags, record.labels, record.etag) == ({}, {}, "2.4")
+        assert (record.tags, record.labels, record.etag) == ({}, {}, "2.6")
 
 
 async def test_only_what_format_1_cannot_say_raises_a_stores_format(rig, adapters, tmp_path):
