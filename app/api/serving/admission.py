@@ -16,14 +16,13 @@ from loramux.app.api.serving.context import RequestContext, current_context
 from loramux.app.api.serving.quota import Quota, Ticket
 from loramux.app.api.serving.request import GenerationRequest
 from loramux.app.common.errors import Problem, invalid
-from loramux.app.common.priority import BACKGROUND, HIGHEST, NORMAL, Priority
+from loramux.app.common.priority import BACKGROUND, HIGHEST, LOW_SHARE, NORMAL, Priority
 from loramux.app.common.settings import Settings
 from loramux.app.engine.client import EngineClient
 
 MAX_NAMED_TOKENS = 2**20  # several vocabularies for one prompt, or 2,048 ids for each of 512
 PLACE = 64  # sequences of one request that count as one against --max-queue. A choice that waits costs little
 BANDS = NORMAL - 1, NORMAL, BACKGROUND - 1, BACKGROUND  # the last priority of each
-LOW_SHARE = 4  # low priorities may take one part in so many of --max-queue and of --max-buffered-bytes
 
 
 @dataclass
@@ -48,7 +47,6 @@ class Admission:
         self._settings, self._engine = settings, engine
         self.quota = cache(Quota)
         self._backlogs = {last: Backlog() for last in BANDS}
-        self._low_bytes = 0  # of low-priority requests' bodies
 
     @property
     def sequences(self) -> int:
@@ -66,12 +64,12 @@ class Admission:
         unended = sum(request.sequences for request in requests)
         context.priority = priority_of(requests, context)
         bands = [last for last in BANDS if context.priority <= last]
-        backlogs, low_bytes = [self._backlogs[last] for last in bands], context.body_bytes * (bands[0] > NORMAL)
+        backlogs = [self._backlogs[last] for last in bands]
         self._check_room(tenant, bands[0])
+        context.hold_at_priority()
         quota.tokens.check()
         quota.enter(ticket := Ticket(context, unended))
         places = -(-unended // PLACE)
-        self._low_bytes += low_bytes
         for backlog in backlogs:
             backlog.sequences += unended
             backlog.add_places(tenant, places)
@@ -85,7 +83,6 @@ class Admission:
         try:
             yield end_sequence
         finally:
-            self._low_bytes -= low_bytes
             for backlog in backlogs:
                 backlog.sequences -= unended
                 backlog.add_places(tenant, -places)
@@ -107,9 +104,6 @@ class Admission:
         backlog, limit, cause = self._backlogs[band], self._settings.max_queue, "--max-queue"
         if band > NORMAL:
             limit, cause = -(-limit // LOW_SHARE), "a low priority's share of --max-queue"
-            if self._low_bytes * LOW_SHARE > self._settings.max_buffered_bytes:
-                detail = "Requests of low priority fill their share of --max-buffered-bytes. Try again shortly."
-                raise Problem("server_busy", detail)
         queued = backlog.places * self.waiting(band) // max(backlog.sequences, 1)
         within_share = backlog.places_of[tenant] * len(backlog.places_of) < limit
         if queued >= (2 * limit if within_share else limit):

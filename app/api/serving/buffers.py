@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from loramux.app.api.auth.access import NOBODY
 from loramux.app.api.auth.callers import Caller
 from loramux.app.common.errors import Problem
+from loramux.app.common.priority import LOW_SHARE
 from loramux.app.common.settings import Settings
 
 TENANT_SHARE = 4  # a key that is limited to prefixes may take one part in so many
@@ -27,6 +28,7 @@ class Buffers:
         self._bodies = self._unsent_within_shares = 0
         self._bodies_of: Counter[Caller] = Counter()
         self._unsent_of: Counter[Caller] = Counter()
+        self._low_of: Counter[Caller] = Counter()  # of the bodies, those of low priority
 
     @property
     def total(self) -> int:
@@ -48,6 +50,15 @@ class Buffers:
         self._bodies += size
         self._bodies_of[caller] += size
 
-    def give(self, caller: Caller, size: int) -> None:
+    def take_low(self, caller: Caller, size: int, held: int) -> None:
+        """Low priorities have a share of the whole, and of each key's part. A request that has `held` all may grow."""
+        for used, most in (self._low_of.total(), self._limit), (self._low_of[caller], self.most(caller)):
+            if used > held and (used + size) * LOW_SHARE > most:
+                detail = "Requests of low priority fill their share of --max-buffered-bytes. Try again shortly."
+                raise Problem("server_busy", detail)
+        self._low_of[caller] += size
+
+    def give(self, caller: Caller, size: int, low: int = 0) -> None:
+        self._low_of[caller] -= low
         self._bodies -= size
         self._bodies_of[caller] -= size

@@ -1,5 +1,6 @@
 """What is known of the HTTP request in hand, for its line in the log and its share of the metrics."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ from loramux.app.api.serving.generation import Generation
 from loramux.app.api.serving.request import GenerationRequest
 from loramux.app.api.serving.timeline import Timeline
 from loramux.app.common.errors import Problem
+from loramux.app.common.priority import NORMAL
 from loramux.app.registry.splits import Draws
 
 Tokens = tuple[int, int, int, int]  # of the prompt, of those the cached, generated, and of those the accepted
@@ -34,6 +36,7 @@ class RequestContext:
     priority_header: str | None = None
     priority: int = 0  # that it was admitted with
     body_bytes: int = 0  # those that count against --max-buffered-bytes until it ends
+    low_bytes: int = 0  # those of them that count against the share of low priorities
     containers: int = 0  # JSON's arrays and objects, in the body and in its strings that hold JSON
     requests: list[GenerationRequest] = field(default_factory=list)
     token_rules: dict[object, Any] = field(default_factory=dict)  # those that its prompts share
@@ -57,7 +60,24 @@ class RequestContext:
         while (await self.receive())["type"] != "http.disconnect":
             pass
 
+    async def wait_for(self, turn: asyncio.Future[None], if_gone: str) -> None:
+        """Raises with that detail if the client leaves first."""
+        leaving = asyncio.create_task(self.disconnected())
+        try:
+            await asyncio.wait((turn, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+        if not turn.done():
+            raise Problem("client_gone", if_gone)
+
+    def hold_at_priority(self, more: int = 0) -> None:
+        """With a low priority, count all that it holds, and so much more, against the share of those."""
+        if self.priority > NORMAL:
+            self.buffers.take_low(self.caller, self.body_bytes + more - self.low_bytes, self.low_bytes)
+            self.low_bytes = self.body_bytes + more
+
     def hold(self, size: int) -> None:
+        self.hold_at_priority(size)
         self.buffers.take(self.caller, size)
         self.body_bytes += size
 
@@ -74,7 +94,7 @@ class RequestContext:
 
     def release(self) -> None:
         self.ended = True
-        self.buffers.give(self.caller, self.body_bytes)
+        self.buffers.give(self.caller, self.body_bytes, self.low_bytes)
 
     @property
     def tokens(self) -> tuple[int, ...]:

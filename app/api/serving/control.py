@@ -96,13 +96,7 @@ class Controller:
         if not self.paused:
             return
         request.released = released = asyncio.get_running_loop().create_future()
-        leaving = asyncio.create_task(request.context.disconnected())
-        try:
-            await asyncio.wait((released, leaving), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-        if not released.done():
-            raise Problem("client_gone", "The client left while the server was paused.")
+        await request.context.wait_for(released, "The client left while the server was paused.")
 
     async def outlast_pauses(self, request: OpenRequest, lease: Callable[[], Awaitable[T]]) -> T:
         """Frozen requests keep their adapters' host memory, so a wait for that which meets a pause starts again."""

@@ -125,8 +125,7 @@ class Service:
                 timeline.mark("admitted")
             tracked = held.enter_context(self.controller.track(context))
             await self.controller.hold(tracked)
-            if context.priority > NORMAL:
-                await self._low_priority.reserve(requests, held)
+            loaded = await self._low_priority.reserve(requests, context, held) if context.priority > NORMAL else None
             context.draws = Draws(requests[0].user)
             versions: dict[tuple[tuple[str, float], ...], tuple[Lease | None, ModelTokenizer]] = {}
             prompts: list[Prompt] = []
@@ -141,8 +140,8 @@ class Service:
                 grammar = grammars.setdefault(prompt.grammar, prompt.grammar)
                 memory = await self._memory(prompt, context.caller)
                 prompts.append(replace(prompt, grammar=grammar, timeline=timeline, memory=memory))
-            if context.priority > NORMAL:
-                self._low_priority.loaded(requests, prompts)
+            if loaded:
+                loaded({lease.adapter for lease, _ in versions.values() if lease})
             check_prompt_logprobs(prompts)
             check_scores(prompts)
             context.check_key()

@@ -9,9 +9,18 @@ from types import SimpleNamespace
 
 import pytest
 
+from loramux.app.api.auth.access import OPERATOR
+from loramux.app.api.auth.callers import Caller
+from loramux.app.api.serving.admission import Admission
+from loramux.app.api.serving.buffers import Buffers
+from loramux.app.api.serving.context import RequestContext, current_context
 from loramux.app.api.serving.low_priority import LOADS, LowPriorityAdapters
+from loramux.app.api.serving.request import GenerationRequest, Options
+from loramux.app.common.errors import Problem
 from loramux.app.common.keys import read_keys
+from loramux.app.common.messages import EngineSettings, HostAdapter, Load
 from loramux.app.common.priority import BACKGROUND, HIGHEST
+from loramux.app.common.settings import Settings
 from tests.support.server.serving import ADMIN_KEY, engine_paused, scrape, wait_until
 from tests.support.server.shared import API_KEY, key_of
 
@@ -78,8 +87,10 @@ def test_a_value_that_is_no_priority_is_refused_by_name(server, value):
 
 
 def test_background_work_leaves_the_queue_to_people_and_runs_after_them(server, world):
+    """These need no adapter and no tokenizer, so each is with the engine by the time that /status counts it."""
+
     def post(priority, tokens):
-        body = {"input_ids": [5, 6], "adapter_id": "a", "max_new_tokens": tokens, "ignore_eos": True}
+        body = {"input_ids": [5, 6], "max_new_tokens": tokens, "ignore_eos": True}
         headers = {"X-Request-Id": f"{run}:{priority}"}
         return server.http.post("/generate", json=body | {"priority": priority}, headers=headers)
 
@@ -87,7 +98,6 @@ def test_background_work_leaves_the_queue_to_people_and_runs_after_them(server, 
         return (status := server.http.get("/status").json())["sequences"], status["running"]
 
     run, share = uuid.uuid4().hex, 25  # a quarter of the queue, and more than the batch holds
-    server.generate(**SHORT, adapter_id="a")
     wait_until(lambda: sequences() == (0, 0))
     with ThreadPoolExecutor(share + 2) as pool:
         with engine_paused(server):
@@ -98,35 +108,116 @@ def test_background_work_leaves_the_queue_to_people_and_runs_after_them(server, 
             assert scrape(server)("vllm:num_requests_waiting") == 0
             others = [pool.submit(post, 9, 1), pool.submit(post, 0, 1)]
             wait_until(lambda: sequences()[0] == share + 2)
-        assert [each.result().json()["output_ids"] for each in sent] == [world.greedy("a", [5, 6], 100)] * share
+        assert [each.result().json()["output_ids"] for each in sent] == [world.greedy(None, [5, 6], 100)] * share
         assert [each.result().status_code for each in others] == [200, 200]
     wait_until(lambda: server.log().count(run) == share + 3)
     assert set(re.findall(rf"{run}:(\d+)", server.log())[1:3]) == {"0", "9"}  # after the refusal
 
 
+@pytest.mark.parametrize(("caller", "share"), [(OPERATOR, 400), (Caller("acme", prefixes=("acme/",)), 100)])
+def test_images_and_arrays_count_against_a_low_prioritys_share_of_the_buffers(caller, share):
+    limits = {"max_buffered_bytes": 1600, "max_body_bytes": 10}
+    settings = Settings(engine=EngineSettings(model_folder=""), model="", served_model_name="", **limits)
+    buffers, admission = Buffers(settings), Admission(settings, SimpleNamespace(load=Load()))
+
+    def opens(priority, decoded):
+        current_context.set(context := RequestContext("", buffers, None, caller=caller))
+        context.hold(10)  # its body
+        try:
+            with admission.admit([GenerationRequest(input=[], adapters=[], options=Options(priority=priority))]):
+                context.hold(decoded)
+        except Problem:
+            context.release()
+            raise
+        return context
+
+    async def run():
+        opens(1, 3 * share).release()  # one alone has room
+        low = [opens(BACKGROUND, share // 2 - 10) for _ in range(2)]
+        with pytest.raises(Problem, match="low priority"):
+            opens(BACKGROUND, 0)
+        opens(0, 3 * share - 10).release()
+        low[0].release()
+        opens(BACKGROUND, share // 2 - 10)
+
+    asyncio.run(run())
+
+
+class Asking:
+    """A low-priority request for one adapter, from its wait for room until `end`."""
+
+    def __init__(self, gate, name, priority=1, tenant=""):
+        self._messages, self._held = asyncio.Queue(), ExitStack()
+        caller = Caller(tenant, tenant=tenant)
+        context = RequestContext("", None, self._messages.get, caller=caller, priority=priority)
+        self.task = asyncio.create_task(gate.reserve([SimpleNamespace(adapters=[(name, 1.0)])], context, self._held))
+        self.end = self._held.close
+
+    def load(self, key):
+        self.task.result()({HostAdapter(str(key), 0, 100)})
+
+    def leave(self):
+        self._messages.put_nowait({"type": "http.disconnect"})
+
+
+async def let_in(requests):
+    for _ in range(100):  # turns of the loop
+        await asyncio.sleep(0)
+    return [n for n, request in enumerate(requests) if request.task.done()]
+
+
 def test_low_priorities_hold_only_their_share_of_host_memory_and_of_the_loaders():
     async def run():
-        gate, stacks = LowPriorityAdapters(budget=1200), [ExitStack() for _ in range(21)]
-        named = [[SimpleNamespace(adapters=[(str(n), 1.0)])] for n in [0, *range(20)]]
-        tasks = [asyncio.create_task(gate.reserve(*each)) for each in zip(named, stacks, strict=True)]
+        gate, names = LowPriorityAdapters(budget=1200), [0, *range(20)]
+        asking = [Asking(gate, str(name)) for name in names]
+        assert await let_in(asking) == [0, 1]  # of one adapter, whose size is not known yet
+        asking[0].load(0)
+        assert len(await let_in(asking)) == 2 + LOADS
+        for n in range(1, 10):
+            asking[n].load(names[n])
+        assert len(await let_in(asking)) == 13
+        asking[0].end()
+        assert len(await let_in(asking)) == 13  # its adapter has another user
+        asking[1].end()
+        assert len(await let_in(asking)) == 14
+        for request in asking:
+            await request.task
+            request.end()
+        assert not any(value for value in vars(gate).values() if value != 1200)
 
-        async def let_in_after(*loaded):
-            for n in loaded:
-                gate.loaded(named[n], [SimpleNamespace(adapter=SimpleNamespace(size=100))])
-            for _ in range(100):  # turns of the loop
-                await asyncio.sleep(0)
-            return sum(task.done() for task in tasks)
+    asyncio.run(run())
 
-        assert await let_in_after() == 2  # of one adapter, whose size is not known yet
-        assert await let_in_after(0) == 2 + LOADS
-        assert await let_in_after(*range(10)) == 13
-        stacks[0].close()
-        assert await let_in_after() == 13  # its adapter has another user
-        stacks[1].close()
-        assert await let_in_after() == 14
-        for task, stack in zip(tasks, stacks, strict=True):
-            await task
-            stack.close()
-        assert not (gate._users or gate._sizes)
+
+def test_each_version_of_a_split_counts_against_that_share():
+    async def run():
+        gate = LowPriorityAdapters(budget=300)
+        split = [Asking(gate, "a@prod") for _ in range(4)]
+        await let_in(split)
+        for version, request in enumerate(split):
+            request.load(version)
+        later = [Asking(gate, "a@prod"), Asking(gate, "b")]
+        for request, expected in zip(split, ([], [0], [0, 1]), strict=False):
+            assert await let_in(later) == expected
+            request.end()
+
+    asyncio.run(run())
+
+
+def test_that_room_goes_by_priority_and_then_to_tenants_in_turn_and_not_to_a_client_that_left():
+    async def run():
+        gate = LowPriorityAdapters(budget=200)
+        for name in "xy":
+            await let_in([holder := Asking(gate, name, tenant="a")])
+            holder.load(name)
+        asked = (BACKGROUND, "c"), (1, "a"), (1, "a"), (1, "b"), (1, "b")
+        asking = [Asking(gate, str(n), *each) for n, each in enumerate(asked)]
+        asking[3].leave()
+        assert await let_in(asking) == [3] and asking[3].task.exception().code == "client_gone"
+        asking[3].end()
+        seen = {3}
+        for n in 4, 1, 2, 0:
+            holder.end()
+            assert set(await let_in(asking)) == (seen := seen | {n})
+            (holder := asking[n]).load(n)
 
     asyncio.run(run())
