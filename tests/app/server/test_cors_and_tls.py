@@ -132,7 +132,7 @@ def test_replies_streams_and_errors_carry_the_headers_and_a_preflight_needs_no_k
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-api-key"}
     with httpx.Client(base_url=secure.url, verify=secure.trust, trust_env=False, timeout=120) as keyless:
         allowed = keyless.options("/v1/messages", headers=asking | {"Origin": PAGE})
-        assert allowed.status_code == 204 and "x-api-key" in allowed.headers["access-control-allow-headers"]
+        assert allowed.status_code == 200 and "x-api-key" in allowed.headers["access-control-allow-headers"]
         assert keyless.options("/generate", headers=asking | {"Origin": PAGE + "0"}).status_code == 400
         for origin in PAGE, PAGE + "0":
             headers = {"Origin": origin}
