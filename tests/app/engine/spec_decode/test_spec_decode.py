@@ -1,19 +1,21 @@
 """Speculation against the same engine without it, and against PEFT."""
 
-import itertools
 import random
+import re
 from array import array
+from functools import partial
 
 import pytest
 import torch
+from msgspec.structs import replace
 
-from loramux.app.common.messages import Cancel
+from loramux.app.common.messages import Cancel, ForgetMemory, OpenMemory
 from loramux.app.engine import core
 from loramux.app.engine.spec_decode.ngram_source import NgramSource
 from loramux.app.engine.structured_output import client
 from loramux.base_model.config import ModelRejected
-from tests.support.engine.constraints import grammar
-from tests.support.engine.speculation import FEW, LETTERS, guess_at_any_cost, spell
+from tests.support.engine.constraints import grammar, text_of
+from tests.support.engine.speculation import FEW, LETTERS, assert_distributed_as, guess_at_any_cost, spell
 from tests.support.models.families import GEMMA, KINDS, longrope, make_family
 from tests.support.models.tiny import EOS, load_oracle, make_adapter, oracle_logprobs
 
@@ -40,8 +42,10 @@ def start(start_guided):
 def mixed(harness, count=14, grammar_of=lambda n: None):
     def request(n):
         own = {"logit_bias": FEW, "logprobs": True, "seed": n, "max_new_tokens": 25 + n} | KINDS_OF_REQUEST[n % 7]
-        return harness.request(spell(4 + n, n), "a" if n % 2 else None, grammar=grammar_of(n), **own)
+        plain = harness.request(spell(4 + n, n), "a" if n % 2 else None, grammar=grammar_of(n), **own)
+        return replace(plain, memory=0 if n % 3 else None, prediction=spell(20, n) if n % 5 == 1 else [])
 
+    harness.engine.handle(OpenMemory(0))
     return [request(n) for n in range(count)]
 
 
@@ -141,23 +145,37 @@ def test_sampled_texts_follow_the_distribution_of_peft(start, model_folder, adap
         results += harness.run([harness.request(ids, "a", seed=seed, **own) for seed in range(first, first + 150)])
     assert 500 < sum(result.accepted_tokens for result in results) < harness.load.draft_tokens - 500
 
-    texts, oracle = list(itertools.product(range(3), repeat=length)), load_oracle(model_folder, adapter)
-    with torch.no_grad():
-        logits = oracle(torch.tensor([ids + [LETTERS[n] for n in text] for text in texts])).logits
-    rows = (logits[:, len(ids) - 1 : -1, LETTERS] / temperature).log_softmax(2)
-    expected = rows.gather(2, torch.tensor(texts)[:, :, None]).sum((1, 2)).exp() * len(results)
-    drawn = [texts.index(tuple(map(LETTERS.index, result.tokens))) for result in results]
-    common = expected >= 5
+    drawn = [result.tokens for result in results]
+    assert_distributed_as(load_oracle(model_folder, adapter), ids, temperature, drawn, tells_one_in=20)
 
-    def p_value(drawn):
-        """Of Pearson's test, with the rare texts as one."""
-        counts = torch.tensor(drawn).bincount(minlength=len(texts))
-        found, due = (torch.cat([each[common], each[~common].sum()[None]]) for each in (counts, expected))
-        return torch.special.gammaincc(common.sum() / 2, ((found - due) ** 2 / due.clamp(min=1e-9)).sum() / 2)
 
-    assert p_value(drawn) > 0.01
-    favoured = texts.index((0, 1, 2, 0))  # as if one text in twenty had taken its guesses unchecked
-    assert p_value([favoured if n % 20 == 0 else text for n, text in enumerate(drawn)]) < 1e-4
+@pytest.mark.parametrize("overlap", [False, True])
+def test_what_a_grammar_forces_is_drafted_and_always_right(start, model_folder, monkeypatch, overlap):
+    monkeypatch.setattr(core, "MASK_GRACE", 60)
+    harness, guide = start(overlap, speculate=8), grammar(model_folder, "[01]defghijklmnopq[23]DEFGHIJKLMNOPQ")
+    [result] = harness.run([harness.request([A], grammar=guide, max_new_tokens=40)])
+    assert re.fullmatch(guide.text, text_of(result.tokens))
+    assert result.accepted_tokens == harness.load.draft_tokens >= 20
+    assert harness.engine.structured_output.forced == {}
+    harness.run([harness.request([A], grammar=replace(guide, forces_tokens=False), max_new_tokens=40)])
+    assert harness.load.draft_tokens == result.accepted_tokens
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_choices_learn_from_each_other_until_their_memory_is_forgotten(start, overlap):
+    harness = start(overlap, speculate=8, max_running=9)
+    request = partial(harness.request, [A, B], "a", max_new_tokens=30, frequency_penalty=2.0, presence_penalty=2.0)
+    harness.engine.handle(OpenMemory(7))
+    first = harness.submit(replace(request(n=10), memory=7))
+    harness.run()
+    last = harness.results[first.request.id + 9]  # it waited for a request slot
+    assert last.tokens == first.tokens and (first.accepted_tokens, last.accepted_tokens > 15) == (0, True)
+
+    orphan = harness.submit(replace(request(), memory=7))
+    harness.step()
+    harness.engine.handle(ForgetMemory(7))
+    harness.run()
+    assert orphan.tokens == first.tokens and orphan.accepted_tokens < 9
 
 
 def test_it_backs_off_for_a_request_and_for_a_load(start, model_folder, adapter):
