@@ -21,7 +21,8 @@ COLD_BYTES = 200 << 20  # so many bytes of weights are used in turn, that none i
 
 def copies(code, outputs, inputs):
     codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
-    weight = pack(code, codes, torch.rand(outputs, inputs // GROUP) / 100, GROUP, 8)
+    group = 64 if code == "nf4" else GROUP
+    weight = pack(code, codes, torch.rand(outputs, inputs // group) / 100, group, 8)
     count = -(-COLD_BYTES // weight.words.nbytes)
     return [replace(weight, words=weight.words.clone(), scales=weight.scales.clone()) for _ in range(count)]
 
@@ -63,7 +64,7 @@ def measure(timer, weights, tokens, sweep):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--code", choices=["int4", "int8", "fp8"], default="int4")
+    parser.add_argument("--code", choices=["int4", "int8", "fp8", "nf4"], default="int4")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 64, 256, 2048])
     parser.add_argument("--sweep", action="store_true", help="try other tiles too")
     args = parser.parse_args()

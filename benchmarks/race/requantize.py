@@ -26,7 +26,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("format", choices=["gptq", "awq", "w8a8", "fp8_block", "nvfp4_modelopt"])
+    parser.add_argument("format", choices=["gptq", "awq", "w8a8", "fp8_block", "nvfp4_modelopt", "nf4"])
     args = parser.parse_args()
     form, index = FORMATS[args.format], {}
     shutil.copytree(args.model, args.out, ignore=shutil.ignore_patterns("*.safetensors"))

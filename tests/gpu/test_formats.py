@@ -25,7 +25,7 @@ DEVICE = "cuda"
 SHAPE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 2}
 ADAPTERS = {"lora": RANKS["rank 16"], "dora": KINDS["dora"]}
 # The other formats become the same forms in memory.
-CASES = ["gptq", "gptq_desc_act", "gptq_v2_8_bits", "awq", "w8a8", "nvfp4_modelopt", "mixed"]
+CASES = ["gptq", "gptq_desc_act", "gptq_v2_8_bits", "awq", "w8a8", "nvfp4_modelopt", "nf4", "mixed"]
 FORMS = {name: FORMATS[name] for name in CASES} | {"fp8_block": WHOLE_BLOCKS}
 FORMS["fp8 weight-only"] = FORMATS["fp8_block"]._replace(config=schemes(scheme("float-quantized", "float", 8)))
 
@@ -69,6 +69,14 @@ def test_lora_dora_and_base_rows_in_one_batch(source, tmp_path, name):
     assert rms(found, expected(misscaled(folders["lora"], tmp_path / "off"), torch.float32, results)) > bound
 
 
+def test_rounding_to_nf4_is_that_of_bitsandbytes_on_this_card(source):
+    rounded, stored = Checkpoint(source, "nf4"), load_file(source / "model.safetensors", DEVICE)
+    for module in [part.module for spec in rounded.linear_specs for part in spec.slices]:
+        _, expected = FORMATS["nf4"].packer(module, stored[f"{module}.weight"].float())
+        found = rounded.table(module, torch.float32, torch.device(DEVICE))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def repeat_layer(folder, layers):
     tensors = load_file(folder / "model.safetensors")
     index = dict.fromkeys(tensors, "model.safetensors")
@@ -87,7 +95,7 @@ def test_loading_needs_little_more_than_the_weights(tmp_path):
     for folder in (source, *packed):
         repeat_layer(folder, 32)
     ratios = []
-    for checkpoint in (*map(Checkpoint, packed), Checkpoint(source, "fp8"), Checkpoint(source)):
+    for checkpoint in (*map(Checkpoint, packed), *(Checkpoint(source, form) for form in ("fp8", "nf4", None))):
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -47,7 +47,8 @@ from loramux.kernels.tuning.lora import invariant_tilings, lora_tilings
 CPU, FP8 = torch.device("cpu"), torch.float8_e4m3fn
 TOKENS = [2**n for n in range(13)]  # every rule changes at a power of two
 INPUTS, SPLIT_INPUTS, OUTPUTS = 896, 8192, (1024, weight_only.WIDE)
-GROUPS = {"int4": 32, "int8": 64, "fp8": 128, "fp4": 16, "mxfp4": 32}  # with which a whole chunk has the most scales
+# With which a whole chunk has the most scales. bnb_fp4 differs from nf4 only in its table.
+GROUPS = {"int4": 32, "int8": 64, "fp8": 128, "fp4": 16, "mxfp4": 32, "nf4": 32}
 SEMAPHORES = torch.empty(1, dtype=torch.int32)
 
 
@@ -160,6 +161,7 @@ def launch_gemms(card):
         weight_only.dequantize_then_gemm(empty(1, INPUTS), packed(code, 64, INPUTS), None)
     x = empty(128, SPLIT_INPUTS, dtype=torch.float16)
     weight_only.packed_gemm(x, packed("int4", 1024, SPLIT_INPUTS, group=128), x[0], SEMAPHORES)
+    weight_only.packed_gemm(x, packed("bnb_fp4", 1024, SPLIT_INPUTS, group=64), x[0], SEMAPHORES)
     int8_gemm(x, empty(1024, SPLIT_INPUTS, dtype=torch.int8), floats(1024), x[0], SEMAPHORES)
 
 

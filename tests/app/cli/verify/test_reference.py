@@ -98,6 +98,7 @@ def test_every_family_is_exact_and_is_rounded_where_the_server_rounds_it(tmp_pat
     [
         *[(name, None) for name in ("gptq", "gptq_v2_8_bits", "gptq_desc_act", "gptq_overrides", "awq")],
         ("nvfp4_modelopt", None),
+        ("nf4", None),
         ("fp8_tensor", "fp8"),
         ("fp8_block", "fp8"),
         ("w8a8", "int8"),

@@ -112,7 +112,7 @@ def cases():
     matrix = [
         *itertools.product(["llama"], [None, *(name for name in FORMATS if name not in ROUNDING)], ["tensor"]),
         *itertools.product(families.MODELS, [None], ["tensor"]),
-        *itertools.product(["qwen3_moe", "glm4_moe"], [None, "gptq", "fp8_block"], SPLITS),
+        *itertools.product(["qwen3_moe", "glm4_moe"], [None, "gptq", "fp8_block", "nf4"], SPLITS),
         *itertools.product(["mixtral", "granitemoe"], [None], SPLITS),
         *itertools.product(["qwen3_moe"], ["gptq_desc_act", "nvfp4_modelopt"], ["experts"]),
     ]
@@ -123,6 +123,14 @@ def cases():
 def test_logprobs_are_one_ranks(group, base, family, form, split):
     settings, adapters = base(family, form)
     assert_same(scored(spread(group, settings, adapters, split)), scored(Harness(settings, adapters)))
+
+
+@ON_REQUEST
+def test_ranks_round_to_nf4_as_one_does(group, base):
+    """A rank's share of the down projection begins inside a block."""
+    settings, adapters = base("llama")
+    settings = replace(settings, quantize="nf4")
+    assert_same(scored(spread(group, settings, adapters)), scored(Harness(settings, adapters)))
 
 
 @ON_REQUEST
