@@ -84,7 +84,7 @@ class RuleIndex:
 
 
 def joined(parts: Iterable[Changes]) -> Changes:
-    """Many times as fast as `np.concatenate`, which copies records field by field."""
+    """In place of `np.concatenate`, which spends microseconds on each array of records."""
     return np.frombuffer(b"".join([part.tobytes() for part in parts]), CHANGE)
 
 

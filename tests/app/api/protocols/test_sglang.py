@@ -88,7 +88,7 @@ def test_logprobs_come_as_triples(server, world):
         ({"text": "x", "lora_name": "a"}, "lora_name"),
         ({"text": "x", "sampling_params": {"ebnf": "root ::= 'a'"}}, "ebnf"),
         ({"text": "x", "image_data": "cat.png"}, "`image_data` is not supported"),
-        ({"text": "x", "return_routed_experts": True}, "`return_routed_experts` is not supported"),
+        ({"text": "x", "return_routed_experts": True}, "--enable-return-routed-experts"),
         ({"text": "x", "sampling_params": {"temperature": -1}}, "temperature"),
         ({"text": ["x", "y"], "lora_path": ["a"]}, "lora_path"),
         ({"input_ids": [1, [2]], "lora_path": "a"}, "input_ids"),
