@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from loramux.base_model.specs.layers import LayerSpec
 from loramux.base_model.specs.linear import LinearSpec
@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from loramux.kernels.operands import Activation
 
 Kind = TypeVar("Kind")
+ModelImpl = Literal[
+    "auto", "native", "transformers"
+]  # whose code runs the model. auto is native where there is a family
 
 
 class ModelRejected(Exception):
@@ -105,6 +108,8 @@ class ModelConfig:
     placeholders: frozenset[int] = frozenset()  # those ids, which transformers does not embed as themselves
     draft_layers: int = 0  # stored after the others, for predicting further tokens. They are not used
     headless: bool = False  # saved with no head, so it only gives embeddings. `tied` is then set, to load none
+    head_bias: bool = False  # which only a model that transformers runs can have
+    impl: Literal["native", "transformers"] = "native"
     stated: Any = field(default=None, compare=False, repr=False)  # transformers' config, for a family's own fields
 
     @cached_property

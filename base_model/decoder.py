@@ -29,6 +29,7 @@ from loramux.base_model.loader.norms import load_norm
 from loramux.base_model.loader.progress import with_progress
 from loramux.base_model.ops import LayerOps
 from loramux.base_model.specs.linear import EMBEDDING, FINAL_NORM, HEAD, LinearSpec
+from loramux.kernels.operands import Norm
 from loramux.kernels.ops import select_gemms, select_kernels
 
 LOADER_THREADS = 6
@@ -36,6 +37,11 @@ LOADER_THREADS = 6
 
 class Decoder:
     """A loaded model: its embedding, layers, final norm and LM head. `forward` runs only the layers."""
+
+    norm: Norm | None  # None where `forward` has applied it
+    head_input_scale = 1.0  # what `forward` has then multiplied its result by
+    head_bias: Tensor | None = None
+    capturable = True  # whether a CUDA graph can hold `forward`
 
     def __init__(
         self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device,

@@ -5,6 +5,7 @@ from torch import Tensor
 from loramux.base_model.linear import FusedMoE, Linear
 from loramux.base_model.specs.linear import LinearSpec
 from loramux.kernels.mla.reference import MLAWeights
+from loramux.kernels.moe.operands import ExpertWeights, Routes
 from loramux.kernels.operands import Activation, HeadLayout, Input, OutputNorm, QkvTarget
 from loramux.kernels.ops import Kernels
 
@@ -50,6 +51,10 @@ class LayerOps:
     def moe(self, moe: FusedMoE, x: Tensor, router_input: Tensor) -> Tensor:
         """The routed experts' weighted sum. `router_input` is what one of these methods gave for `moe.router`."""
         return self.kernels.moe(x, router_input, moe.experts)
+
+    def experts(self, gate_up: LinearSpec, x: Tensor, routes: Routes, weights: ExpertWeights) -> Tensor:
+        """As `moe`, for a model that has routed its tokens itself. The linear layer after `gate_up` is their down."""
+        return self.kernels.experts(x, routes, weights)
 
     def mla_compress(self, prev: Linear, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
         """This and the next two are the steps of `kernels.mla.reference`."""

@@ -17,7 +17,7 @@ from loramux.kernels.gemm.dense import DenseGemm, dense_gemm
 from loramux.kernels.gemm.packing import Packed, packed_gemm
 from loramux.kernels.mla import reference as mla
 from loramux.kernels.moe import reference as moe
-from loramux.kernels.moe.operands import Experts
+from loramux.kernels.moe.operands import Experts, ExpertWeights, Routes
 from loramux.kernels.operands import Activation, HeadLayout, Input, Norm, OutputNorm, QkvTarget
 
 
@@ -30,6 +30,7 @@ class Kernels(NamedTuple):
     rope: Callable[[Tensor, OutputNorm | None, HeadLayout, QkvTarget], None] = elementwise.rope
     activate: Callable[[Tensor, Activation, bool], Input] = elementwise.activate
     gate: Callable[[Tensor, Tensor, bool], Tensor] = elementwise.gate
+    experts: Callable[[Tensor, Routes, ExpertWeights], Tensor] = moe.run_experts
     moe: Callable[[Tensor, Tensor, Experts], Tensor] = moe.fused_moe
     mla: ModuleType = mla
 
@@ -38,7 +39,7 @@ class Kernels(NamedTuple):
 def triton_kernels() -> Kernels:
     from loramux.kernels.elementwise import activation, norm, quantization, rope
     from loramux.kernels.mla import fused as mla
-    from loramux.kernels.moe.fused import fused_moe
+    from loramux.kernels.moe.fused import fused_moe, run_experts
 
     return Kernels(
         quantization.quantize,
@@ -47,6 +48,7 @@ def triton_kernels() -> Kernels:
         rope.rope,
         activation.activate,
         activation.gate,
+        run_experts,
         fused_moe,
         mla,
     )

@@ -7,6 +7,7 @@ import msgspec
 import typer
 
 from loramux.app.cli.terminal import plain
+from loramux.app.common.startup import keep_hub_kernels_out
 
 if TYPE_CHECKING:
     from loramux.app.common.heads import Head
@@ -25,6 +26,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say whether an adapter would load, what it changes and what it costs. Exits with 1 if it is refused."""
+    keep_hub_kernels_out()
     from loramux.app.registry.packer.offline import inspect_offline  # imports torch, which the other commands need not
     from loramux.base_model.config import ModelRejected
     from loramux.lora.adapter import AdapterRejected

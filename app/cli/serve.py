@@ -68,6 +68,10 @@ def serve(
     replicas: Annotated[
         int, flag(MODEL, "More than one run on Ray Serve, here or at RAY_ADDRESS.", min=1, max=1024)
     ] = 1,
+    model_impl: Annotated[
+        Literal["auto", "native", "transformers"],
+        flag(MODEL, "Whose code runs the model. auto is native where there is a family."),
+    ] = "auto",
     device: Annotated[Literal["auto", "cuda", "cpu"], flag(MODEL, "auto is cuda if there is a GPU.")] = "auto",
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], flag(MODEL, "auto is float32 on a CPU.")
@@ -209,7 +213,7 @@ def serve(
         listener = take_port(host, port, has_admin(flags["keys"]))
         elsewhere = replicas > 1 and check_fleet(device, store)
         flags["device"] = device if elsewhere else choose_device(device)
-        folder = fetch_model(model, flags.pop("revision"))
+        folder = fetch_model(model, flags.pop("revision"), impl=model_impl)
         flags["dtype"] = choose_dtype(flags["device"], folder) if dtype == "auto" else dtype
     except (CannotStart, KeysRejected, ModelRejected) as error:
         raise SystemExit(f"Error: {error}") from None

@@ -13,6 +13,7 @@ from rich.filesize import decimal
 
 from loramux.app.cli.terminal import AsJson, plain, print_json, print_table
 from loramux.app.common.errors import Problem
+from loramux.app.common.startup import keep_hub_kernels_out
 
 if TYPE_CHECKING:
     from loramux.app.registry.store.check import Report
@@ -66,6 +67,7 @@ def adopt(
     ] = False,
 ) -> None:
     """Hand the store to another base, such as a fine-tune of its own. Stop its servers first."""
+    keep_hub_kernels_out()
     from loramux.app.registry.packer.base_sampler import sample_base
     from loramux.app.registry.store.base_identity import identify_base
     from loramux.app.registry.store.ownership import add_checkpoint, adopt_store

@@ -19,6 +19,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     """What the engine process starts with. A budget of None is taken from the memory that is free."""
 
     model_folder: str
+    model_impl: Literal["auto", "native", "transformers"] = "auto"
     device: Device = "cpu"
     dtype: DType = "float32"
     quantize: Literal["fp8", "int8", "nf4", "nf4-single"] | None = None

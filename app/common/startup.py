@@ -21,6 +21,11 @@ def keep_torch_out() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
+def keep_hub_kernels_out() -> None:
+    """With the `kernels` package, merely importing some of transformers' models downloads code and runs it."""
+    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
+
+
 @contextmanager
 def torch_kept_out() -> Iterator[None]:
     """For a process that needs torch, but not in transformers. That must be first imported inside the block."""

@@ -2,18 +2,17 @@
 
 import sys
 import time
-from pathlib import Path
 from typing import NoReturn
 
 import structlog
 
 from loramux.app.common.child_process import Parent
+from loramux.app.common.first_config import read_first_config
 from loramux.app.common.logs import configure_logging
 from loramux.app.common.messages import Command, EngineSettings, Event, Failed
-from loramux.app.common.startup import gc_paused, torch_kept_out
+from loramux.app.common.startup import gc_paused
 from loramux.app.engine.distributed.workers import Workers, check_ranks
 from loramux.base_model.config import ModelRejected
-from loramux.base_model.loader.hf_config import read_config
 
 log = structlog.get_logger()
 
@@ -31,8 +30,7 @@ def main() -> NoReturn:
     workers = None
     try:
         with gc_paused():  # these imports take seconds, during which the parent may end, and they can fail
-            with torch_kept_out():
-                check_ranks(settings, read_config(Path(settings.model_folder)))
+            check_ranks(settings, read_first_config(settings))
             if settings.tensor_parallel > 1:
                 workers = Workers(settings, arena_fd, fail)
                 log.info("ranks started", pids=[each.process.pid for each in workers.children])

@@ -67,7 +67,8 @@ def main() -> None:
         listener = take_port(settings.host, 0, has_admin(settings.keys))
         get_tracer()
         choose_device(settings.engine.device)
-        engine = replace(settings.engine, model_folder=str(fetch_model(settings.model, config.revision)))
+        folder = fetch_model(settings.model, config.revision, impl=settings.engine.model_impl)
+        engine = replace(settings.engine, model_folder=str(folder))
         structlog.contextvars.bind_contextvars(replica=f"{settings.host}:{listener.getsockname()[1]}")
         command = config.engine_command or ENGINE_COMMAND
         launch(replace(settings, engine=engine), listener, member.on_ready, command, member.wrap)

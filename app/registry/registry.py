@@ -62,8 +62,9 @@ class Registry:
 
     def __init__(self, settings: Settings, arena_fd: int, engine: EngineClient) -> None:
         self._settings, self._engine = settings, engine
-        self._base = identify_base(Path(settings.engine.model_folder), settings.model)
-        self._base_form = BaseForm(Path(settings.engine.model_folder), settings.model, settings.engine.quantize)
+        folder, impl = Path(settings.engine.model_folder), settings.engine.model_impl
+        self._base = identify_base(folder, settings.model, impl)
+        self._base_form = BaseForm(folder, settings.model, settings.engine.quantize, impl)
         self._sources = Sources(settings.adapter_roots, settings.max_adapter_bytes)
         self._packer = Packer(settings.engine, settings.model, arena_fd)
         self._tasks = Tasks()

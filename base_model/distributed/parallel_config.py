@@ -41,6 +41,11 @@ class ParallelConfig:
     whole_attention: bool = False  # a rank has all heads, for some of the sequences
 
     def check(self, config: ModelConfig) -> None:
+        if config.impl == "transformers" and (self.ranks > 1 or self.whole_experts or self.whole_attention):
+            raise ModelRejected(
+                f"A {config.model_type} model cannot be split when transformers runs it. Serve it without "
+                "--tensor-parallel, --expert-parallel and --data-parallel-attention."
+            )
         if self.ranks > 1 and config.family.layer:
             raise ModelRejected(f"A {config.model_type} model cannot be split. Serve it without --tensor-parallel.")
         if self.whole_experts:

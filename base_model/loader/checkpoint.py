@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from loramux.base_model.config import ModelRejected
+from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.loader.hf_config import read_config
 from loramux.base_model.loader.tensor_files import TensorFiles
 from loramux.base_model.quantization.bitsandbytes import state_name
@@ -30,7 +30,7 @@ UNUSED = (
 )
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     """The stored module that holds another."""
 
     module: str
@@ -50,17 +50,24 @@ class Checkpoint:
 
     held_experts: range | None = None  # of each layer, for a rank that has only some
 
-    def __init__(self, folder: Path, quantize: str | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        quantize: str | None = None,
+        config: ModelConfig | None = None,
+        files: TensorFiles | None = None,
+    ) -> None:
+        """The last two are given for a model that has no native family."""
         self.folder = folder
-        self.config = read_config(folder)
+        self.config = config or read_config(folder, "native")
         self._quant_config = read_quant_config(folder, self.config.quantization)
         if quantize and self._quant_config.method:
             raise ModelRejected(f"The model in {folder} is quantized already. Serve it without --quantize.")
         self.linear_specs = self.config.linear_specs
         self.quantize = quantize
-        self._files = TensorFiles(folder)
+        self._files = files or TensorFiles(folder)
         self._shapes = dict.fromkeys((EMBEDDING, HEAD), (self.config.vocab_size, self.config.hidden))
-        self._fusable: dict[str, _Source] = {}
+        self._fusable: dict[str, Source] = {}
         for spec in self.linear_specs:
             outputs, step = spec.outputs, len(spec.slices) if spec.interleaved else 1
             starts = range(step) if spec.interleaved else accumulate((0, *spec.widths))
@@ -69,7 +76,7 @@ class Checkpoint:
                     name = of_expert(module, expert) if spec.experts else module
                     self._shapes[name] = width, spec.inputs
                     if spec.fused_module:
-                        self._fusable[name] = _Source(
+                        self._fusable[name] = Source(
                             spec.fused_module, start, outputs, expert, spec.experts, spec.interleaved, step
                         )
         values = sum(spec.outputs * spec.inputs * (spec.experts or 1) for spec in self.linear_specs)
@@ -81,6 +88,9 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    def our_names(self, stored: list[str]) -> list[str]:
+        return self._files.our_names(stored)
 
     def tensor(self, name: str) -> Tensor:
         """As stored, or its share of the fused tensor that stands for it."""
@@ -97,7 +107,11 @@ class Checkpoint:
 
     def shaped(self, name: str, *shape: int) -> Tensor:
         """In float32."""
-        return self._files.fitting(name, self.tensor(name), shape).float()
+        return self.fitting(name, shape).float()
+
+    def fitting(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """As `tensor`, unless it has another shape."""
+        return self._files.fitting(name, self.tensor(name), shape)
 
     def weight(self, module: str) -> Tensor:
         """[outputs, inputs] float32: the values that the served model multiplies by."""
@@ -142,11 +156,11 @@ class Checkpoint:
             return round_to_nf4(stored, self.quantize)
         return read_module(stored, self._quant_config)
 
-    def _stored(self, module: str, source: _Source, device: torch.device) -> StoredModule:
+    def _stored(self, module: str, source: Source, device: torch.device) -> StoredModule:
         stacked = source.expert, source.experts, source.interleaved
         return StoredModule(self._files, source.module, source.outputs, self._shapes[module][1], device, *stacked)
 
-    def _fused(self, module: str) -> _Source:
+    def _fused(self, module: str) -> Source:
         """Unsloth's gpt-oss has a fused module for each expert, in place of their stack."""
         fused = self._fusable[module]
         apart = f"{fused.module}s.{fused.expert}"
@@ -154,11 +168,11 @@ class Checkpoint:
             return fused._replace(module=apart, expert=0, experts=0, interleaved=False)
         return fused
 
-    def _source(self, module: str) -> _Source:
+    def _source(self, module: str) -> Source:
         fused = self._fused(module) if module in self._fusable else None
         if fused and any(f"{fused[0]}.{name}" in self._files for name in WEIGHT_NAMES):
             return fused
-        return _Source(EMBEDDING if module == HEAD and self.config.tied else module, 0, self._shapes[module][0])
+        return Source(EMBEDDING if module == HEAD and self.config.tied else module, 0, self._shapes[module][0])
 
     def is_quantized(self, module: str) -> bool:
         """As stored."""

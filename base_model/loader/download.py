@@ -5,7 +5,7 @@ from pathlib import Path
 from huggingface_hub import constants, snapshot_download
 from huggingface_hub.utils import httpx  # the client that the hub uses, whose errors are not those of ours
 
-from loramux.base_model.config import ModelRejected
+from loramux.base_model.config import ModelImpl, ModelRejected
 from loramux.base_model.loader.hf_config import read_config
 from loramux.base_model.quantization.config import read_quant_config
 
@@ -13,7 +13,7 @@ SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 OTHER_FORMATS = ["original/*", "onnx/*", "consolidated*"]
 
 
-def fetch_model(name: str, revision: str | None = None, weights: bool = True) -> Path:
+def fetch_model(name: str, revision: str | None = None, weights: bool = True, impl: ModelImpl = "auto") -> Path:
     if name and Path(name).is_dir():
         if (Path(name) / "adapter_config.json").exists() and not (Path(name) / "config.json").exists():
             raise ModelRejected(f"{name} is an adapter. Serve its base model, then use `loramux adapters add`.")
@@ -25,7 +25,7 @@ def fetch_model(name: str, revision: str | None = None, weights: bool = True) ->
         return folder
     if not any(folder.glob("*.safetensors")):
         # Refuse a model that cannot be served before fetching gigabytes of it.
-        read_quant_config(folder, read_config(folder).quantization)
+        read_quant_config(folder, read_config(folder, impl).quantization)
     return _download(name, revision, [*SMALL_FILES, "*.safetensors"])
 
 

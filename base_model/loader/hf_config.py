@@ -2,54 +2,64 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
-from huggingface_hub import constants
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError, safe_open
 
-from loramux.base_model.config import Family, ModelConfig, ModelRejected, MoEConfig
-from loramux.base_model.loader.names import INDEX, read_index
+from loramux.base_model.config import Family, ModelConfig, ModelImpl, ModelRejected, MoEConfig
+from loramux.base_model.loader import transformers_config
+from loramux.base_model.loader.names import stored_names
 from loramux.base_model.models.llama import standard_layer
 from loramux.base_model.models.registry import FAMILIES, WITH_VISION
 from loramux.base_model.specs.linear import HEAD
 from loramux.base_model.specs.vision import VISION_SERVED, describe_vision
 from loramux.base_model.utf8 import decode_utf8
 
+NATIVE = (*FAMILIES, *WITH_VISION)
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 FULL, SLIDING = "full_attention", "sliding_attention"
 UNSERVED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
-def read_config(folder: Path) -> ModelConfig:
+def choose_impl(folder: Path, impl: ModelImpl) -> Literal["native", "transformers"]:
+    """Does not import transformers."""
+    if impl != "auto":
+        return impl
+    return "native" if _read_json(folder).get("model_type") in NATIVE else "transformers"
+
+
+def read_config(folder: Path, impl: ModelImpl = "auto") -> ModelConfig:
     from transformers import AutoConfig  # slow to import, and not every user of ModelConfig needs it
 
+    stored, native = _read_json(folder), choose_impl(folder, impl) == "native"
+    model_type, describe = stored.pop("model_type", None), _describe if native else transformers_config.outline
+    if not native:
+        stored = transformers_config.checked_fields(model_type, stored)
+    elif model_type not in NATIVE:
+        raise ModelRejected(
+            f"The model type {model_type!r} has no native family. Those are {', '.join(NATIVE)}. "
+            "Serve it with --model-impl auto."
+        )
+    try:
+        config = describe(model_type, AutoConfig.for_model(model_type, **stored), stored.get("quantization_config"))
+    except (StrictDataclassError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
+        raise ModelRejected(f"transformers cannot read {folder / 'config.json'}: {error}") from error
+    headless = native and not config.tied and _saved_without_head(folder)
+    return replace(config, tied=True, headless=True) if headless else config
+
+
+def _read_json(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     try:
-        stored = msgspec.json.decode(decode_utf8(path.read_bytes()), type=dict[str, Any])
+        return msgspec.json.decode(decode_utf8(path.read_bytes()), type=dict[str, Any])
     except (OSError, ValueError) as error:
         raise ModelRejected(f"Cannot read {path}: {error}. Name a folder that holds a transformers model.") from error
-    model_type, supported = stored.pop("model_type", None), [*FAMILIES, *WITH_VISION]
-    if model_type not in supported:
-        raise ModelRejected(f"The model type {model_type!r} is not supported. Supported: {', '.join(supported)}.")
-    try:
-        config = _describe(model_type, AutoConfig.for_model(model_type, **stored), stored.get("quantization_config"))
-    except (StrictDataclassError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
-        raise ModelRejected(f"transformers cannot read {path}: {error}") from error
-    return replace(config, tied=True, headless=True) if not config.tied and _saved_without_head(folder) else config
 
 
 def _saved_without_head(folder: Path) -> bool:
     """As `AutoModel` saves a decoder: its tensors lack `model.`, and no head is beside them."""
-    try:
-        if (folder / INDEX).exists():
-            names = list(read_index(folder))
-        else:
-            with safe_open(folder / constants.SAFETENSORS_SINGLE_FILE, "numpy") as file:
-                names = file.keys()
-    except (OSError, ValueError, SafetensorError):
-        return False  # the weights are not downloaded yet, or are broken, which loading them reports
+    names = stored_names(folder)
     return bool(names) and not any({"model", HEAD}.intersection(name.split(".")) for name in names)
 
 

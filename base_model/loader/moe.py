@@ -30,11 +30,11 @@ def load_fused_moe(checkpoint: Checkpoint, spec: LinearSpec, dtype: torch.dtype,
     routing = Routing(
         experts.top, experts.renormalize, experts.sigmoid, experts.scale, experts.groups, experts.top_groups, correction
     )._replace(held=checkpoint.held_experts, group_best=experts.group_best)
-    gate_up, down = (_load_stacks(checkpoint, checkpoint.linear_specs[spec.index + n], dtype, device) for n in (1, 2))
+    gate_up, down = (load_stacks(checkpoint, checkpoint.linear_specs[spec.index + n], dtype, device) for n in (1, 2))
     return FusedMoE(router, Experts(weight, bias, routing, ExpertWeights(gate_up, down, experts.activation)))
 
 
-def _load_stacks(
+def load_stacks(
     checkpoint: Checkpoint, spec: LinearSpec, dtype: torch.dtype, device: torch.device
 ) -> tuple[Stack, ...]:
     """One for all of the spec's slices if they are alike, and else one for each."""

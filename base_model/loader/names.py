@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 import msgspec
+from huggingface_hub.constants import SAFETENSORS_SINGLE_FILE
+from safetensors import SafetensorError, safe_open
 
 from loramux.base_model.utf8 import decode_utf8
 
@@ -53,3 +55,14 @@ class _Index(msgspec.Struct):
 def read_index(folder: Path) -> dict[str, str]:
     """Each stored tensor's file."""
     return msgspec.json.decode(decode_utf8((folder / INDEX).read_bytes()), type=_Index).weight_map
+
+
+def stored_names(folder: Path) -> list[str]:
+    """Empty if the weights are not downloaded yet, or are broken, which loading them reports."""
+    try:
+        if (folder / INDEX).exists():
+            return list(read_index(folder))
+        with safe_open(folder / SAFETENSORS_SINGLE_FILE, "numpy") as file:
+            return list(file.keys())
+    except (OSError, ValueError, SafetensorError):
+        return []

@@ -30,7 +30,11 @@ class TensorFiles:
                 raise ModelRejected(f"Cannot read {self.folder / INDEX}: {error}. Download the model again.") from error
         files = [self._open(name) for name in sorted(names)]
         stored = [(file, key) for file in files for key in file.keys()]  # noqa: SIM118 (not a dict)
-        return {decoder_name(key): (file, key) for file, key in stored if bool(TOWERS.match(key)) == self._towers}
+        wanted = [(file, key) for file, key in stored if bool(TOWERS.match(key)) == self._towers]
+        return dict(zip(self.our_names([key for _, key in wanted]), wanted, strict=True))
+
+    def our_names(self, stored: list[str]) -> list[str]:
+        return [decoder_name(key) for key in stored]
 
     def _open(self, name: str) -> Any:
         try:

@@ -22,7 +22,7 @@ def select_attention(
 ) -> "FlashInferAttention | AutoAttention":
     flashinfer, device = FlashInferAttention(shape, page_size, pages, workspace), pages.device
     launches = LAUNCHES.get((Platform.of(device).architecture, shape.width, shape.cache_dtype.itemsize))
-    if not launches:
+    if not launches or shape.softcap:
         return flashinfer
     blocks = FILLED * Platform.of(device).sm_count
     triton = [TritonAttention(shape, page_size, tokens, device, launch) for launch in launches]

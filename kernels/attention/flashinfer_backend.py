@@ -29,6 +29,7 @@ class FlashInferAttention:
             "kv_data_type": shape.cache_dtype,
             "window_left": shape.window - 1 if shape.window else -1,
             "sm_scale": shape.scale,
+            "logits_soft_cap": shape.softcap,
         }
         self._pages = pages
         self._workspace = workspace

@@ -55,6 +55,7 @@ class AttentionShape(NamedTuple):
     scale: float
     dtype: torch.dtype
     cache_dtype: torch.dtype
+    softcap: float | None = None  # scores become softcap·tanh(score / softcap). Our Triton kernel has none
 
 
 class CacheView(NamedTuple):

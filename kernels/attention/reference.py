@@ -102,12 +102,28 @@ class TorchAttention:
                 keys = keys.to(queries.dtype) * (view.key_scale or 1.0)
                 values = values.to(queries.dtype) * (view.value_scale or 1.0)
             q = queries[rows].unflatten(0, (len(slots), -1)).transpose(1, 2)
-            if view.sinks is not None:
-                q, keys, values, mask = _with_sinks(q, keys, values, mask, view.sinks / self._shape.scale)
-            attended = functional.scaled_dot_product_attention(
-                q, keys, values, mask, scale=self._shape.scale, enable_gqa=True
-            )
+            if self._shape.softcap:
+                attended = _capped(q, keys, values, mask, self._shape.scale, self._shape.softcap, view.sinks)
+            else:
+                if view.sinks is not None:
+                    q, keys, values, mask = _with_sinks(q, keys, values, mask, view.sinks / self._shape.scale)
+                attended = functional.scaled_dot_product_attention(
+                    q, keys, values, mask, scale=self._shape.scale, enable_gqa=True
+                )
             out[rows] = attended[..., : out.shape[2]].transpose(1, 2).flatten(0, 1)
+
+
+def _capped(
+    q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, cap: float, sinks: Tensor | None
+) -> Tensor:
+    """torch's own attention has no cap. This goes a head at a time, so its scores are no larger than the mask."""
+    attended, group = torch.empty_like(q), q.shape[1] // keys.shape[1]
+    for head in range(q.shape[1]):
+        scores = (q[:, head].float() @ keys[:, head // group].float().mT).mul_(scale / cap).tanh_().mul_(cap)
+        total = scores.masked_fill_(~mask[:, 0], -torch.inf).logsumexp(2, keepdim=True)
+        weights = scores.sub_(total if sinks is None else total.logaddexp(sinks[head])).exp_()
+        attended[:, head] = weights @ values[:, head // group].float()
+    return attended
 
 
 def _with_sinks(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor) -> tuple[Tensor, ...]:

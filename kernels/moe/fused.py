@@ -15,7 +15,7 @@ from loramux.kernels.elementwise.quantization import new_input, row_options, sto
 from loramux.kernels.lora.epilogue import NO_LORA, Epilogue
 from loramux.kernels.moe.grouped_gemm import grouped_gemm
 from loramux.kernels.moe.lora import expert_lora, has_pair
-from loramux.kernels.moe.operands import Experts, among_held
+from loramux.kernels.moe.operands import Experts, ExpertWeights, Routes, among_held
 from loramux.kernels.moe.routing import partial_logits, route
 from loramux.kernels.moe.sorting import sort_assignments
 from loramux.kernels.moe.tuning import INVARIANT_TILING, MoETiling, choose_tiling
@@ -32,19 +32,25 @@ def fused_moe(
     tiling: MoETiling | None = None, batch_invariant: bool = False,
 ) -> Tensor:  # fmt: skip
     """As `reference.fused_moe`. `lora` names the router's linear layer, which those of gate-up and down follow."""
-    (header, arena, _, _, router, _), (*_, routing, weights) = lora, experts
-    top = routing.top
+    *_, routing, weights = experts
     partials = partial_logits(router_input, experts.router, experts.router_bias, batch_invariant, lora)
-    tiling = tiling or (
-        INVARIANT_TILING if batch_invariant else choose_tiling(weights, len(x) * top, Platform.of(x.device))
-    )
     counts = x.new_empty(2, dtype=torch.int32)
     routes = route(partials, routing, counts, lora)
-    chosen = among_held(routes.chosen, routing.held) if routing.held else routes.chosen
+    tiling = tiling or (INVARIANT_TILING if batch_invariant else None)
+    return run_experts(x, routes, weights, lora, side, tiling, routing.held, counts)
+
+
+def run_experts(
+    x: Tensor, routes: Routes, weights: ExpertWeights, lora: Epilogue = NO_LORA, side: Side = None,
+    tiling: MoETiling | None = None, held: range | None = None, counts: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """As `reference.run_experts`. `lora` names the linear layer before gate-up, and `counts` are two zeros to use."""
+    (header, arena, _, _, router, _), top = lora, routes.chosen.shape[1]
+    tiling = tiling or choose_tiling(weights, len(x) * top, Platform.of(x.device))
+    counts = x.new_zeros(2, dtype=torch.int32) if counts is None else counts
+    chosen = among_held(routes.chosen, held) if held else routes.chosen
     tiles, adapted = sort_assignments(chosen, weights.experts, counts, tiling.rows, header)
-    if (
-        routing.held
-    ):  # an assignment to an expert that is elsewhere is in no tile, but its inputs may still be reordered
+    if held:  # an assignment to an expert that is elsewhere is in no tile, but its inputs may still be reordered
         routes = routes._replace(chosen=chosen.clamp(max=weights.experts - 1))
 
     def project(gemm: int, rounded: Input, plain: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -68,7 +74,7 @@ def fused_moe(
         TOP=top, ACTIVATION=weights.activation, SPAN=span, **row_options(y, width),
     )  # fmt: skip
     y, delta = project(1, active, plain if fp8 else active.values)
-    if routing.held:
+    if held:
         for unwritten in (y,) if delta is None else (y, delta):
             unwritten.masked_fill_(chosen.view(-1, 1) == weights.experts, 0)
     total = torch.empty_like(x)

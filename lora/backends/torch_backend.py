@@ -13,6 +13,7 @@ from loramux.base_model.specs.linear import LinearSpec
 from loramux.kernels.elementwise.reference import normalize_output, rms_norm
 from loramux.kernels.mla import reference
 from loramux.kernels.mla.reference import MLAWeights
+from loramux.kernels.moe.operands import ExpertWeights, Routes
 from loramux.kernels.moe.reference import route, run_experts
 from loramux.kernels.operands import Activation, HeadLayout, Input, Norm, OutputNorm, QkvTarget
 from loramux.kernels.ops import Kernels
@@ -89,6 +90,9 @@ class TorchLoraOps(LayerOps):
     def moe(self, moe: FusedMoE, x: Tensor, router_input: Tensor) -> Tensor:
         routes = route(self.finish(moe.router, moe.router.matmul(Input(router_input))), moe.experts.routing)
         return run_experts(x, routes, moe.experts.weights, partial(self.adapt_expert, moe.router.spec.index + 1))
+
+    def experts(self, gate_up: LinearSpec, x: Tensor, routes: Routes, weights: ExpertWeights) -> Tensor:
+        return run_experts(x, routes, weights, partial(self.adapt_expert, gate_up.index))
 
     def adapt_expert(self, first: int, gemm: int, expert: int, tokens: list[int], x: Tensor, y: Tensor) -> None:
         """A `moe.reference.Adapt`, for the experts whose gate-up is the linear layer `first`."""

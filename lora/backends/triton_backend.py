@@ -21,7 +21,8 @@ from loramux.kernels.lora.prefill_activation import activate_prefill
 from loramux.kernels.lora.sgmv import SgmvPlan, expand, shrink
 from loramux.kernels.mla import fused
 from loramux.kernels.mla.reference import MLAWeights
-from loramux.kernels.moe.fused import fused_moe
+from loramux.kernels.moe.fused import fused_moe, run_experts
+from loramux.kernels.moe.operands import ExpertWeights, Routes
 from loramux.kernels.operands import Activation, HeadLayout, Input, OutputNorm, QkvTarget
 from loramux.kernels.ops import triton_kernels
 from loramux.kernels.platform import Platform
@@ -118,6 +119,9 @@ class TritonLoraOps(LayerOps):
     def moe(self, moe: FusedMoE, x: Tensor, router_input: Tensor) -> Tensor:
         lora, invariant = self._owners(moe.router.spec.index), self._tiling.batch_invariant
         return fused_moe(x, router_input, moe.experts, lora, self._streams.experts, batch_invariant=invariant)
+
+    def experts(self, gate_up: LinearSpec, x: Tensor, routes: Routes, weights: ExpertWeights) -> Tensor:
+        return run_experts(x, routes, weights, self._owners(gate_up.index - 1), self._streams.experts)
 
     def mla_compress(self, prev: Linear, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
         return fused.compress(y, mla, to, self._epilogue(prev, y))

@@ -56,6 +56,8 @@ def compared_modules(saved: SavedAdapter, checkpoint: Checkpoint) -> set[str]:
     """The modules of the base whose weights an outline reads."""
     weights = {name: saved.tensor(name, *WHOLE) for name in saved.modules if not name.startswith(TOWER)}
     names = {name for name, weight in weights.items() if weight is not None and weight.ndim == 2}
+    if saved.tensor(HEAD, Role.BIAS) is not None:
+        names.add(HEAD)
     if checkpoint.config.tied and HEAD in names:
         names.add(EMBEDDING)
     return names.union(

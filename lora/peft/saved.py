@@ -10,6 +10,7 @@ from loramux.base_model.config import ModelConfig
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.models.registry import WITH_VISION
 from loramux.base_model.specs.linear import EMBEDDING, HEAD
+from loramux.base_model.transformers_backend.spec import TransformersSpec
 from loramux.lora.adapter import AdapterRejected, Pair, quote
 from loramux.lora.embedding_head import SPARE_COLUMNS
 from loramux.lora.peft import layer_embedding
@@ -22,6 +23,7 @@ from loramux.lora.peft.patterns import match_patterns
 from loramux.lora.peft.shapes import SAME_RUN, check_complete, check_fit, expected_shapes, factors, tower_shapes
 from loramux.lora.peft.tensors import largest_value, read_tensors
 from loramux.lora.peft.tower import flatten_convolution
+from loramux.lora.peft.transformers_modules import by_our_names
 
 SORTED_PATTERNS = "PEFT before 0.22 sorts a pattern's keys when it saves; put them back in the order of training."
 
@@ -107,6 +109,8 @@ def _served_modules(tensors: dict[str, Tensor], base: ModelConfig) -> dict[str, 
             "Train it on the language model."
         )
     modules, unused = group_by_module(text), base.family.unused(base)
+    for spec in base.layer_specs_of(TransformersSpec):
+        modules = by_our_names(modules, spec)
     used = {name: module for name, module in modules.items() if not f"{name}.".startswith(unused)}
     if modules and not used:
         raise AdapterRejected(

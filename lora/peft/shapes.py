@@ -27,8 +27,8 @@ def factors(name: str) -> tuple[Role, Role]:
 def expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
     hidden = checkpoint.config.hidden
     tokens: Shapes = {Role.TOKENS: ("tokens", hidden)}
-    linears = {HEAD: _linear_shapes("vocabulary", hidden, has_bias=False) | tokens}
-    norms = {FINAL_NORM: hidden}
+    linears = {HEAD: _linear_shapes("vocabulary", hidden, checkpoint.config.head_bias) | tokens}
+    norms = {FINAL_NORM: hidden} if checkpoint.config.impl == "native" else {}
     experts: dict[str, Shapes] = {}
     for spec in checkpoint.linear_specs:
         if spec.experts:

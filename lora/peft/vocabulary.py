@@ -53,7 +53,22 @@ def read_embedding_and_head(saved: SavedAdapter, checkpoint: Checkpoint, outline
             extras[gain_key] = gain
     if (bias := saved.tensor(HEAD, Role.B_BIAS)) is not None:
         extras[e.HEAD_BIAS] = bias.float() * saved.pairs[HEAD].scale
+    if checkpoint.config.head_bias and saved.has_lm_head and (change := _bias_change(saved, checkpoint)) is not None:
+        extras[e.HEAD_BIAS] = change + extras.get(e.HEAD_BIAS, 0)
     return extras
+
+
+def _bias_change(saved: SavedAdapter, checkpoint: Checkpoint) -> Tensor | None:
+    """From the bias of the base's head, which the engine adds to every row, to the adapter's copy of it."""
+    own, added = saved.tensor(HEAD, Role.BIAS), saved.vocab_size - checkpoint.config.vocab_size
+    if own is not None:
+        return own.float() - torch.nn.functional.pad(checkpoint.tensor(f"{HEAD}.bias").float(), (0, added))
+    if added > 0 or HEAD in saved.tokens or (checkpoint.config.tied and saved.tokens):
+        raise AdapterRejected(
+            "The adapter adds or trains tokens of a head that has a bias, but does not hold that bias. "
+            "Train it with lm_head in modules_to_save."
+        )
+    return None
 
 
 def pair_tensors(name: str, pair: Pair) -> dict[str, Tensor]:

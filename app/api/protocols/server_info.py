@@ -15,6 +15,7 @@ from loramux.app.api.http.errors import errors_as
 from loramux.app.api.protocols.vllm import error_body
 from loramux.app.api.serving.service import Service
 from loramux.app.common.messages import PAGE_SIZE
+from loramux.base_model.config import ModelImpl
 from loramux.base_model.loader.hf_config import read_config
 from loramux.base_model.quantization.config import QuantConfig, read_quant_config
 
@@ -93,14 +94,14 @@ class WorldSize(Struct):
 
 
 @cache
-def stored_quantization(folder: Path) -> QuantConfig:
-    return read_quant_config(folder, read_config(folder).quantization)
+def stored_quantization(folder: Path, impl: ModelImpl) -> QuantConfig:
+    return read_quant_config(folder, read_config(folder, impl).quantization)
 
 
 def describe_as_vllm(service: Service) -> VLLMConfig:
     """Each field is named here, so that no key, URL or path among the settings can come along."""
     settings, engine = service.settings, service.settings.engine
-    stored = stored_quantization(Path(engine.model_folder))
+    stored = stored_quantization(Path(engine.model_folder), engine.model_impl)
     return VLLMConfig(
         VLLMModelConfig(
             model=settings.served_model_name,

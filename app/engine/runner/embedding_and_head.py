@@ -43,7 +43,8 @@ class EmbeddingAndHead:
 
     def normed(self, hidden: HiddenStates) -> Tensor:
         """[rows, hidden] after the final norm of each row's adapter."""
-        return self._final_norm(hidden.values, self._by_adapter(hidden))
+        normed, scale = self._final_norm(hidden.values, self._by_adapter(hidden)), self._decoder.head_input_scale
+        return normed if scale == 1 else normed / scale
 
     def _by_adapter(self, hidden: HiddenStates) -> list[tuple[dict[str, Tensor], Tensor]]:
         """The tensors of each adapter that changes the final norm or the head, and its rows."""
@@ -53,6 +54,8 @@ class EmbeddingAndHead:
         return [(each.adapter.extras, upload(np.array(own), self._device)) for each, own in rows.items() if each]
 
     def _final_norm(self, hidden: Tensor, groups: list[tuple[dict[str, Tensor], Tensor]]) -> Tensor:
+        if self._decoder.norm is None:
+            return hidden
         (weight, eps), shape = self._decoder.norm, hidden.shape[1:]
         normed = functional.rms_norm(hidden, shape, weight, eps)
         for own, rows in groups:
@@ -70,6 +73,8 @@ class EmbeddingAndHead:
         for own, rows in groups:
             changed = self._by_rows(partial(embedding_head.head, own), normed[rows], logits[rows, :vocab])
             logits[rows] = functional.pad(changed, (0, width - changed.shape[1]), value=-torch.inf)
+        if self._decoder.head_bias is not None:
+            logits[:, :vocab] += self._decoder.head_bias
         if cap := self._config.logit_cap:
             absent = logits.isneginf() if groups else None
             logits.div_(cap).tanh_().mul_(cap)

@@ -21,6 +21,7 @@ from loramux.app.engine.runner.segments import HiddenStates, active_adapter
 from loramux.app.engine.span import PAGE_SIZE, Span, dummy_span
 from loramux.app.engine.support import check_support
 from loramux.base_model.decoder import Decoder
+from loramux.base_model.implementations import load_transformers_decoder, open_checkpoint
 from loramux.base_model.layers.attention_backend import AttentionBackends, AttentionResources
 from loramux.base_model.layers.base import Attend, ForwardBatch
 from loramux.base_model.layers.kv_cache import RecurrentState
@@ -47,7 +48,11 @@ class ModelRunner:
         self.device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self._batch_invariant = settings.deterministic and settings.device == "cuda"  # a CPU has its own runner
-        self.decoder = self._load(checkpoint, settings.kv_dtype == "fp8")
+        fp8_cache, context = settings.kv_dtype == "fp8", settings.max_context or config.max_positions
+        if config.impl == "native":
+            self.decoder = self._load(checkpoint, fp8_cache)
+        else:
+            self.decoder = load_transformers_decoder(checkpoint, self.dtype, self.device, fp8_cache, context, PAGE_SIZE)
         recording = settings.enable_return_routed_experts  # its buffer is made before the free memory is measured
         self.recorder = RouterRecorder(self.decoder, self._most_mlp_rows(settings)) if recording else None
         self.multimodal = load_multimodal_runner(settings, config, self.dtype, self.device)
@@ -88,7 +93,7 @@ class ModelRunner:
 
     def _open(self, settings: EngineSettings) -> Checkpoint:
         """This and the next three differ for a rank of several."""
-        return Checkpoint(Path(settings.model_folder), settings.quantize)
+        return open_checkpoint(Path(settings.model_folder), settings.quantize, settings.model_impl)
 
     def _load(self, checkpoint: Checkpoint, fp8_cache: bool) -> Decoder:
         return Decoder(checkpoint, self.dtype, self.device, fp8_cache, self._batch_invariant)
@@ -121,7 +126,7 @@ class ModelRunner:
 
     def _capture(self, graphs: CudaGraphs, most_tokens: int) -> None:
         for adapted in [True] if self._batch_invariant else [False, True] if self.backend.capturable else [False]:
-            for shape in graphs.shapes(adapted):
+            for shape in graphs.shapes(adapted) if self.decoder.capturable else ():
                 graphs.capture(shape, self._dummy_run(shape, captured=True), self._attention)
             self._dummy_run(BatchShape(most_tokens, False, adapted), captured=False)(self._attention)
 

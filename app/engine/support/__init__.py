@@ -4,6 +4,7 @@ from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.span import PAGE_SIZE
 from loramux.app.engine.support.batch_invariance import check_batch_invariant
 from loramux.app.engine.support.gpu import check_card, check_shapes
+from loramux.app.engine.support.transformers_backend import check_transformers_backend
 from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.models.deepseek import MLASpec
 from loramux.base_model.models.qwen3_5 import GDNSpec
@@ -11,9 +12,12 @@ from loramux.base_model.specs.layers import AttentionSpec
 
 
 def check_support(settings: EngineSettings, config: ModelConfig) -> None:
-    check_batch_invariant(settings, config)
     _check_context(settings, config)
-    _check_state(settings, config)
+    if config.impl == "native":
+        check_batch_invariant(settings, config)
+        _check_state(settings, config)
+    else:
+        check_transformers_backend(settings, config)
     if settings.speculate >= settings.max_decoding:
         raise ModelRejected(
             f"--speculate {settings.speculate} needs {settings.speculate + 1} rows of a step for one sequence. "

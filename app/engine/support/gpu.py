@@ -32,6 +32,12 @@ def check_card(settings: EngineSettings) -> None:
 
 
 def check_shapes(settings: EngineSettings, config: ModelConfig) -> None:
+    if config.impl == "native":
+        _check_layers(settings, config)
+    _check_step(settings, config)
+
+
+def _check_layers(settings: EngineSettings, config: ModelConfig) -> None:
     if settings.lora_backend == "flashinfer" and config.experts:
         raise ModelRejected("--lora-backend flashinfer serves dense models, and this one has experts. Use triton.")
     for delta in config.layer_specs_of(GDNSpec):
@@ -53,7 +59,6 @@ def check_shapes(settings: EngineSettings, config: ModelConfig) -> None:
             f"On a GPU, widths must be multiples of 16, and a head's at most {GPU_HEAD_WIDTHS[-1]}. The heads are "
             f"{sorted(heads)} wide, and the layers {config.hidden} and {config.intermediate}. Use --device cpu."
         )
-    _check_step(settings, config)
 
 
 def _check_step(settings: EngineSettings, config: ModelConfig) -> None:

@@ -6,6 +6,7 @@ One store serves every form of its base, so this is worked out for each reply an
 import re
 from pathlib import Path
 
+from loramux.base_model.config import ModelImpl
 from loramux.base_model.loader.hf_config import read_config
 from loramux.base_model.quantization.config import read_quant_config
 
@@ -22,8 +23,8 @@ NAMED_FORMS = (  # the first that matches a word of the name counts
 class BaseForm:
     """The form in which one server has its base's weights."""
 
-    def __init__(self, folder: Path, name: str, quantize: str | None) -> None:
-        stored = read_quant_config(folder, read_config(folder).quantization)
+    def __init__(self, folder: Path, name: str, quantize: str | None, impl: ModelImpl = "auto") -> None:
+        stored = read_quant_config(folder, read_config(folder, impl).quantization)
         self._form = quantize or stored.bitsandbytes_form or stored.method
         self._own_name = model_name(name) if stored.method else None
 

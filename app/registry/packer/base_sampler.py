@@ -7,7 +7,8 @@ from torch import Tensor
 
 from loramux.app.registry.store.base_identity import reading_base
 from loramux.app.registry.store.base_samples import GROUP, Sample, Samples
-from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.config import ModelImpl
+from loramux.base_model.implementations import open_checkpoint
 from loramux.base_model.loader.tensor_files import TensorFiles
 from loramux.base_model.specs.linear import EMBEDDING, HEAD, of_expert
 
@@ -15,9 +16,9 @@ VALUES = 2048
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 
-def sample_base(folder: Path) -> Samples:
+def sample_base(folder: Path, impl: ModelImpl = "auto") -> Samples:
     with reading_base(folder):
-        checkpoint, towers = Checkpoint(folder), TensorFiles(folder, towers=True)
+        checkpoint, towers = open_checkpoint(folder, impl=impl), TensorFiles(folder, towers=True)
         slices = ((spec, module) for spec in checkpoint.linear_specs for module, _ in spec.slices)
         samples = {}
         for module in EMBEDDING, HEAD, *(of_expert(module, 0) if spec.experts else module for spec, module in slices):

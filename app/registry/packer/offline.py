@@ -19,9 +19,10 @@ from loramux.app.registry.packer.protocol import Summary
 from loramux.app.registry.sources.hub import fetch_from_hub
 from loramux.app.registry.store.staging import StagedUpload
 from loramux.base_model.config import ModelRejected
+from loramux.base_model.implementations import open_checkpoint
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.loader.download import fetch_model
-from loramux.base_model.loader.names import INDEX, decoder_name, module_of
+from loramux.base_model.loader.names import INDEX, module_of
 from loramux.lora.adapter import AdapterRejected
 from loramux.lora.peft.reader import compared_modules
 from loramux.lora.peft.saved import open_adapter
@@ -31,7 +32,7 @@ MAX_DOWNLOAD = 8 << 30
 
 def inspect_offline(model: str, revision: str | None, adapter: str, dtype: str, max_rank: int) -> tuple[Summary, str]:
     """The summary, and the dtype that it holds for. Raises AdapterRejected or ModelRejected."""
-    checkpoint = Checkpoint(fetch_model(model, revision, weights=False))
+    checkpoint = open_checkpoint(fetch_model(model, revision, weights=False))
     if dtype == "auto":
         dtype = choose_dtype("cuda", checkpoint.folder)
     with tempfile.TemporaryDirectory(prefix="loramux-") as scratch:
@@ -39,7 +40,7 @@ def inspect_offline(model: str, revision: str | None, adapter: str, dtype: str, 
         if not Path(model).is_dir() and (
             modules := compared_modules(open_adapter(folder, checkpoint, max_rank), checkpoint)
         ):
-            checkpoint = Checkpoint(_fetch_weights(model, checkpoint.folder, modules, Path(scratch)))
+            checkpoint = open_checkpoint(_fetch_weights(model, checkpoint, modules, Path(scratch)))
         summary = Inspector(checkpoint, model, getattr(torch, dtype), max_rank).inspect(folder)
         summary.warnings += BaseForm(checkpoint.folder, model, None).warnings(summary.trained_on)
         return summary, dtype
@@ -58,14 +59,16 @@ def _fetch_adapter(source: str, into: Path) -> Path:
     return into
 
 
-def _fetch_weights(name: str, snapshot: Path, modules: set[str], scratch: Path) -> Path:
+def _fetch_weights(name: str, checkpoint: Checkpoint, modules: set[str], scratch: Path) -> Path:
     """A folder with the snapshot's small files, and only the shards that hold these modules."""
+    snapshot = checkpoint.folder
     try:
         if not (snapshot / INDEX).exists():
             hf_hub_download(name, "model.safetensors", revision=snapshot.name)
             return snapshot
         shards = read_file(snapshot / INDEX, dict[str, Any])["weight_map"]
-        shards = {key: shard for key, shard in shards.items() if module_of(decoder_name(key)) in modules}
+        ours = dict(zip(shards, checkpoint.our_names(list(shards)), strict=True))
+        shards = {key: shard for key, shard in shards.items() if module_of(ours[key]) in modules}
         for shard in set(shards.values()):
             hf_hub_download(name, shard, revision=snapshot.name)
     except (OSError, ValueError, KeyError, httpx.HTTPError) as error:

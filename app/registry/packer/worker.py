@@ -26,7 +26,7 @@ from loramux.app.registry.packer.protocol import (
     WeightedFolder,
 )
 from loramux.base_model.config import ModelRejected
-from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.implementations import open_checkpoint
 from loramux.lora.adapter import Adapter, AdapterRejected
 from loramux.lora.memory.packed import pack, packed_size
 from loramux.lora.mix import mix_adapters
@@ -41,7 +41,7 @@ class JobRunner:
     """Runs the packer's jobs against the base model's checkpoint."""
 
     def __init__(self, settings: EngineSettings, base_name: str, arena_fd: int) -> None:
-        self._checkpoint = Checkpoint(Path(settings.model_folder), settings.quantize)
+        self._checkpoint = open_checkpoint(Path(settings.model_folder), settings.quantize, settings.model_impl)
         self._dtype: torch.dtype = getattr(torch, settings.dtype)
         self._max_rank = settings.max_rank
         self._inspector = Inspector(self._checkpoint, base_name, self._dtype, settings.max_rank)
@@ -72,7 +72,7 @@ class JobRunner:
 
     def _do(self, job: Job) -> Result:
         if isinstance(job, SampleBase):
-            return sample_base(job.folder)
+            return sample_base(job.folder, self._checkpoint.config.impl)
         if isinstance(job, Inspect):
             saved = self._open(job.folder)
             summary = self._inspector.summarize(job.folder, saved)

@@ -6,6 +6,7 @@ keep signs, so every serving of one base agrees. So do some of its fine-tunes, w
 
 import hashlib
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,13 +19,14 @@ from platformdirs import user_data_path
 from loramux.app.common.errors import Problem
 from loramux.app.common.files import read_file
 from loramux.app.registry.store.records import Base
-from loramux.base_model.config import ModelRejected
+from loramux.base_model.config import ModelConfig, ModelImpl, ModelRejected
 from loramux.base_model.loader.hf_config import read_config
 from loramux.base_model.loader.names import decoder_name
 from loramux.base_model.specs.linear import EMBEDDING
 
 ROWS = 64
 MAX_HEADER = 100_000_000  # safetensors' own limit
+_HEAD_NAME = re.compile("head|out")
 _TOP_BIT = bytes(byte >> 7 for byte in range(256))
 
 
@@ -64,16 +66,25 @@ def reading_base(folder: Path) -> Iterator[None]:
         raise Problem("model_refused", detail) from error
 
 
-def identify_base(folder: Path, name: str) -> Base:
+def identify_base(folder: Path, name: str, impl: ModelImpl = "auto") -> Base:
     with reading_base(folder):
-        config = read_config(folder)  # with its defaults, which one copy of a model leaves out and another spells out
-        if not (embedding := stored_tensors(folder).get(f"{EMBEDDING}.weight")):
-            raise ValueError(f"no safetensors file holds {EMBEDDING}.weight")
+        config = read_config(folder, impl)  # with its defaults, which one copy leaves out and another spells out
+        embedding = _find_embedding(stored_tensors(folder), config)
         (rows, width), item = embedding.shape, embedding.item
         sample = b"".join(embedding.read(n * rows // ROWS * width, width) for n in range(ROWS))
     signs = sample[item - 1 :: item].translate(_TOP_BIT)  # little-endian: the sign tops the last byte
     shape = config.stated.model_type, config.layers, config.hidden, config.intermediate or None, config.heads
     return Base(name, config.model_type, hashlib.sha256(msgspec.json.encode(shape) + signs).hexdigest()[:32])
+
+
+def _find_embedding(tensors: dict[str, StoredTensor], config: ModelConfig) -> StoredTensor:
+    """Only torch could tell where transformers keeps it. Like the head, it has a row for each token."""
+    if embedding := tensors.get(f"{EMBEDDING}.weight"):
+        return embedding
+    tables = [name for name, each in tensors.items() if len(each.shape) == 2 and each.shape[0] == config.vocab_size]
+    if config.impl == "native" or not tables:
+        raise ValueError(f"no safetensors file holds {EMBEDDING}.weight")
+    return tensors[min(tables, key=lambda name: (bool(_HEAD_NAME.search(name)), name))]
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:

@@ -173,7 +173,7 @@ def test_fp8_cache(tmp_path, stored, scales):
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("llama", {"model_type": "gemma2"}, "'gemma2' is not supported. Supported: llama, mistral"),
+        ("llama", {"model_type": "llama9"}, "'llama9' is not supported: it is neither a native family"),
         ("llama", {"model_type": ["llama"]}, "is not supported"),
         ("llama", rope("default", partial_rotary_factor=0.5), "partial_rotary_factor"),
         ("llama", longrope(3), "must each hold 8 numbers"),

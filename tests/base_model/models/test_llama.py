@@ -97,7 +97,7 @@ def test_fp8_with_adapters_that_see_unrounded_activations(model_folder, tmp_path
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (configured(model_type="gpt2"), "'gpt2' is not supported. Supported: llama"),
+        (configured(model_type="gpt2"), "'gpt2' has no native family. Those are llama"),
         (configured(hidden_act="gelu"), "'gelu' is not supported"),
         (configured(hidden_size="wide"), "hidden_size"),
         (configured(intermediate_size=100), r"gate_proj.weight .* is \[176, 64\]"),

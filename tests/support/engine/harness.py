@@ -9,7 +9,7 @@ import torch
 from loramux.app.common.messages import EngineRequest, EngineSettings, Failure, HostAdapter, Logprob, Pooling
 from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.engine.core import EngineCore
-from loramux.base_model.loader.checkpoint import Checkpoint
+from loramux.base_model.implementations import open_checkpoint
 from loramux.lora import embedding_head
 from loramux.lora.memory.extents import aligned
 from loramux.lora.memory.packed import pack, packed_size
@@ -53,7 +53,8 @@ class Harness:
 
     def __init__(self, settings: EngineSettings, adapters=None, overlap=None, ranks=None):
         """`adapters` maps names to PEFT folders, or to Adapters that have been read already. See also ranks.py."""
-        checkpoint, dtype = Checkpoint(Path(settings.model_folder), settings.quantize), getattr(torch, settings.dtype)
+        checkpoint = open_checkpoint(Path(settings.model_folder), settings.quantize, settings.model_impl)
+        dtype = getattr(torch, settings.dtype)
         read = {
             name: read_adapter(Path(each), checkpoint, settings.max_rank) if isinstance(each, str | Path) else each
             for name, each in (adapters or {}).items()

@@ -1,0 +1,45 @@
+"""A transformers model as data: its linear layers, and our names for its modules. Needs no torch."""
+
+import re
+from dataclasses import dataclass
+
+from loramux.base_model.loader.names import decoder_name
+from loramux.base_model.specs.linear import EMBEDDING, HEAD, LinearSpec
+
+WIDTH_STEP = 16  # the GPU's quantized GEMMs and LoRA kernels take multiples of this
+
+
+@dataclass(frozen=True)
+class ModuleNames:
+    """Turns transformers' paths into our names, which are the same whichever of its classes holds the decoder.
+
+    They start with `model.`, as a native family's do, and the embedding and the head have their fixed names.
+    """
+
+    prefix: str  # the attribute that holds the decoder, such as GPT-2's `transformer`
+    embedding: str  # its path, and likewise for the next
+    head: str
+
+    def of(self, path: str) -> str:
+        """For a module, or for a tensor within one."""
+        name = f"{self._prefixed(path)}."
+        for theirs, ours in ((self.embedding, EMBEDDING), (self.head, HEAD)):
+            if name.startswith(start := f"{self._prefixed(theirs)}."):
+                return f"{ours}.{name.removeprefix(start)}"[:-1]
+        return name[:-1]
+
+    def _prefixed(self, path: str) -> str:
+        return decoder_name("model." + re.sub(rf"^(?:model\.|{re.escape(self.prefix)}\.)*", "", path))
+
+
+@dataclass(frozen=True)
+class TransformersSpec:
+    """The one `LayerSpec` of a model that transformers runs, which stands for all of its layers."""
+
+    names: ModuleNames
+    linears: tuple[LinearSpec, ...]  # one for each module, as transformers calls them one by one
+    transposed: frozenset[str]  # those whose weight is stored as [inputs, outputs]
+    fixed: frozenset[str]  # the modules that keep their own weights, such as norms, which no adapter can change
+
+    def linear_specs(self) -> list[LinearSpec]:
+        return list(self.linears)
