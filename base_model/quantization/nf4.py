@@ -1,4 +1,4 @@
-"""`--quantize nf4`: rounds a weight as bitsandbytes does on a GPU when transformers loads a model in 4 bits."""
+"""`--quantize nf4`: rounds a weight as bitsandbytes does when transformers loads a model in 4 bits."""
 
 from collections.abc import Iterable, Iterator
 

@@ -21,8 +21,10 @@ from loramux.base_model.loader.checkpoint import CPU, Checkpoint
 from loramux.base_model.quantization.weights import Dense
 from loramux.base_model.specs.linear import of_expert
 from loramux.base_model.vision.weights import TowerWeights
+from loramux.lora.adapter import AdapterRejected
 from loramux.lora.mix import mix_adapters
 from loramux.lora.peft.saved import open_adapter
+from tests.support.adapters.kinds import Kind, edit_tensors
 from tests.support.engine.top_logprobs import SCORING, error, start
 from tests.support.models import experts, families, gemma, hybrids, images, latent
 from tests.support.models.checkpoints import FORMATS, FOUR_BITS, bitsandbytes, write_quantized
@@ -235,6 +237,11 @@ def test_gpt_oss_as_unsloth_saves_it(tmp_path):
 
     assert_served_as(oracle, folder := write(apart))
     assert first_difference(sample_base(source), sample_base(folder)) is None
+    adapter = Kind({"target_modules": ["o_proj"]}).write(source, tmp_path / "adapter")
+    moved = "self_attn.o_proj", "mlp.experts.down_projs.0"
+    edit_tensors(adapter, lambda tensors: {key.replace(*moved): tensor for key, tensor in tensors.items()})
+    with pytest.raises(AdapterRejected, match="down_projs"):
+        open_adapter(adapter, Checkpoint(folder), 64)
     with pytest.raises(ModelRejected, match=r"down_proj .* along its outputs"):
         Decoder(Checkpoint(write(whole)), torch.float32, CPU)
 
