@@ -31,8 +31,8 @@ def _limits() -> Iterator[tuple[int, int]]:
         for limit_file, use_file, prefix in LIMITS:
             with suppress(OSError, ValueError):  # the other version's files, or "max"
                 limit, used = int((folder / limit_file).read_text()), 0
-                with suppress(OSError):  # some sandboxes show only the limit
-                    used = int((folder / use_file).read_text())
+                with suppress(OSError):  # some sandboxes do not say what is used, or how much of that is files
                     stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                    used -= sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                    cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                    used = int((folder / use_file).read_text()) - cached
                 yield limit, used

@@ -42,6 +42,8 @@ def launch(
     wrap: Wrap | None = None,
 ) -> NoReturn:
     """Serve until a signal or a failure, then exit. `wrap` is a fleet's."""
+    if not (host_memory := settings.host_adapter_memory or default_budget()):
+        sys.exit("Error: No memory is free for adapters. Raise this process's limit, or set --host-adapter-memory.")
     if wrap:  # its stderr is the ingress's relay, or a file of Ray's
         configure_logging()
     else:
@@ -49,7 +51,7 @@ def launch(
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, OPEN_FILES)), hard))
     settings = replace(settings, port=listener.getsockname()[1])
-    arena = create_arena(settings.host_adapter_memory or default_budget())
+    arena = create_arena(host_memory)
     with closing(EngineClient(settings.engine, arena, engine_command)) as engine:
         structlog.get_logger().info("Loading", model=settings.model, device=settings.engine.device, engine=engine.pid)
         from loramux.app.server.lifecycle import run_server

@@ -11,13 +11,16 @@ from typing import TypeVar
 import msgspec
 
 FOLDER = Path(__file__).parent
+SHIPPED = "sm_90"  # its tables are part of the package, so a missing one is a broken installation
 Entry = TypeVar("Entry")
 
 
 @cache
 def load_table(architecture: str, name: str, entry: type[Entry]) -> list[Entry]:
     path = FOLDER / architecture / f"{name}.json"
-    return msgspec.json.decode(path.read_bytes(), type=list[entry]) if path.exists() else []  # type: ignore[valid-type]
+    if architecture != SHIPPED and not path.exists():
+        return []
+    return msgspec.json.decode(path.read_bytes(), type=list[entry])  # type: ignore[valid-type]
 
 
 def save_table(architecture: str, name: str, entries: Iterable[object]) -> None:

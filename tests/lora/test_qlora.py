@@ -50,7 +50,7 @@ def test_one_store_on_the_original_on_its_checkpoint_and_on_the_original_rounded
             assert warnings_of(server, "lora") == []
             for name, oracle in oracles.items():
                 assert gaps(server, name, oracle, ids).max() < TOLERANCE, name
-            assert verdict_of(server, "dora", "--base", model, *more)["passed"]
+            assert verdict_of(server, "dora", "--base", model, *more)["causes"] == []
 
 
 @pytest.mark.published

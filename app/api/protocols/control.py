@@ -1,10 +1,10 @@
 """The routes by which trainers pause, abort and empty the prefix cache, in vLLM's, SGLang's and AReaL's spellings."""
 
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from litestar import MediaType, Router, get, post, route
 from litestar.params import FromQuery
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from loramux.app.api.auth.access import ANY_KEY, WHOLE_SERVER
 from loramux.app.api.http.body import AnyRequest, decode_json, read_body
@@ -19,6 +19,9 @@ from loramux.app.api.serving.service import Service
 from loramux.app.common.errors import invalid
 
 Body = TypeVar("Body")
+
+MAX_ABORTED_IDS, MAX_ABORTED_ID = 2**14, 512  # any key may send these, and they are matched on the event loop
+AbortedId = Annotated[str, Meta(max_length=MAX_ABORTED_ID)]
 
 # A fleet's ingress sends these to every replica.
 PAUSES = {"/pause", "/pause_generation", "/areal_pause_generation"}
@@ -43,11 +46,11 @@ class Succeeded(Struct):
 
 
 class VLLMAbortBody(Struct, forbid_unknown_fields=True):
-    request_ids: list[str] | None = None  # none of them: every request
+    request_ids: Annotated[list[AbortedId], Meta(max_length=MAX_ABORTED_IDS)] | None = None  # none: every request
 
 
 class SGLangAbortBody(Struct, forbid_unknown_fields=True):
-    rid: str | None = None
+    rid: AbortedId | None = None
     abort_all: bool = False
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Literal, TypeVar
@@ -19,6 +20,7 @@ log = structlog.get_logger()
 T = TypeVar("T")
 
 PauseMode = Literal["keep", "wait", "abort"]
+Wanted = dict[str, set[str | None]]  # by a request's id, the indexes of its choices. None is all of them
 REPLY_PREFIX = re.compile(r"^(chatcmpl|cmpl|generate-tokens)-")  # before a request's id, in its reply's
 
 
@@ -57,15 +59,18 @@ class OpenRequest:
             self.release()
         return len(new)
 
-    def named(self, ids: set[str]) -> Iterator[int]:
-        """The choices that have one of these ids, or that SGLang's replies call ID_INDEX."""
-        own = {self.context.id, *([self._generation.id] if self._generation else [])}
-        indexes = iter(self.choices)
+    def named(self, wanted: Wanted) -> Iterator[int]:
+        """An id may be as long as a body, so it is only looked up."""
+        for id, choices in self._ids():
+            if id and (indexes := wanted.get(id)):
+                yield from choices if None in indexes else (each for each in choices if str(each) in indexes)
+
+    def _ids(self) -> Iterator[tuple[str | None, range]]:
+        yield self.context.id, self.choices
+        yield self._generation.id if self._generation else None, self.choices
+        first = 0
         for request in self._requests:
-            names = own | {request.id} if request.id else own
-            for _, index in zip(range(request.sequences), indexes, strict=False):
-                if any(name in ids or f"{name}_{index}" in ids for name in names):
-                    yield index
+            yield request.id, range(first, first := first + request.sequences)
 
 
 class Controller:
@@ -150,7 +155,11 @@ class Controller:
 
     def abort(self, caller: Caller, ids: Iterable[str]) -> int:
         """As `abort_all`, of the requests with these ids. Only the operator reaches those of other keys."""
-        wanted = {name for id in ids for name in (id, REPLY_PREFIX.sub("", id))}
+        wanted: Wanted = defaultdict(set)
+        for id in {name for given in ids for name in (given, REPLY_PREFIX.sub("", given))}:
+            of_request, _, index = id.rpartition("_")  # SGLang's replies call a choice ID_INDEX
+            wanted[id].add(None)
+            wanted[of_request].add(index)
         reached = [each for each in self._open if caller.operator or each.context.caller == caller]
         return sum(each.abort(each.named(wanted)) for each in reached)
 

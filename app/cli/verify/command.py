@@ -19,7 +19,7 @@ from loramux.app.cli.verify.trials import Quantize
 from loramux.app.common.errors import Problem
 from loramux.app.common.threads import waiting_asleep
 
-MISMATCH, NOT_CHECKED = 1, 2
+MISMATCH, NOT_CHECKED, INCONCLUSIVE = 1, 2, 3
 
 
 def verify(
@@ -47,7 +47,7 @@ def verify(
 ) -> None:
     """Compare a running server's logprobs for an adapter with those of transformers and PEFT on this machine.
 
-    Exits with 1 if they differ, and with 2 if they cannot be compared.
+    Exits with 1 if they differ, with 2 if they cannot be compared, and with 3 if a wrong adapter could look the same.
     """
     template = chat_template and read_template(chat_template)
 
@@ -79,4 +79,4 @@ def verify(
         print_json(verdict)
     else:
         typer.echo(describe(verdict))
-    raise typer.Exit(0 if verdict.passed else MISMATCH)
+    raise typer.Exit(0 if verdict.passed else MISMATCH if verdict.suspects else INCONCLUSIVE)

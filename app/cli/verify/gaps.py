@@ -51,7 +51,9 @@ class Measurement:
             return float(apart.max() if measure == "largest" else np.sqrt(np.square(apart).mean()))
 
         bound = FLOAT32_BOUND if self.rounded is None else TIMES_BFLOAT16 * distance(self.rounded, self.exact)
-        control = None if self.misscaled is None else distance(self.served, self.misscaled)
+        control = None
+        if self.misscaled is not None:  # a scale that is as much too low moves each number about as far the other way
+            control = min(distance(self.served, each) for each in (self.misscaled, 2 * self.exact - self.misscaled))
         return Gap(of, int(chosen.sum()), measure, distance(self.served, self.exact), bound, control)
 
 

@@ -18,11 +18,16 @@ class Gap(Struct):
     measure: Measure
     gap: float
     bound: float
-    control: float | None = None  # the gap from a reference whose scale is 10% off
+    control: float | None = None  # the gap from the nearer of the references whose scales are 10% too high and too low
 
     @property
     def holds(self) -> bool:
         return self.gap <= self.bound
+
+    @property
+    def is_sensitive(self) -> bool:
+        """Whether a scale that is 10% off would be over the bound."""
+        return self.control is not None and self.control > self.bound
 
 
 class Suspect(Struct):
@@ -41,6 +46,7 @@ class Verdict(Struct, kw_only=True):
     same_tokens: int  # those of the prompts that both sides tokenize alike. Only they are run
     gaps: list[Gap]
     suspects: list[Suspect]
+    doubts: list[str]  # why it does not pass, though nothing is suspected
     warnings: list[str]
 
 
@@ -51,11 +57,11 @@ def describe(verdict: Verdict) -> str:
         ("Tokens", f"the same for {verdict.same_tokens} of {verdict.prompts} prompts"),
         *((gap.of.capitalize(), describe_gap(gap)) for gap in verdict.gaps),
         *(("Suspect", f"{each.cause}: {each.detail}") for each in verdict.suspects),
+        *(("Doubt", doubt) for doubt in verdict.doubts),
         *(("Warning", warning) for warning in verdict.warnings),
     ]
-    heading = (
-        f"{verdict.id}@{verdict.version} {'matches' if verdict.passed else 'does NOT match'} transformers with PEFT."
-    )
+    outcome = "matches" if verdict.passed else "does NOT match" if verdict.suspects else "is NOT SHOWN to match"
+    heading = f"{verdict.id}@{verdict.version} {outcome} transformers with PEFT."
     return "\n".join([plain(heading), *(f"  {label:<10} {plain(value)}" for label, value in rows)])
 
 

@@ -47,8 +47,9 @@ class Verification:
             gaps = measured.gaps(trials, are_scores=bool(files.head))
             if not all(gap.holds for gap in gaps):
                 suspects += self._find_cause(prompts, measured, gaps)
+        doubts = [] if suspects else list(self._doubts(gaps))
         return Verdict(
-            passed=not suspects,
+            passed=not (suspects or doubts),
             id=self._record["id"],
             version=self._record["version"],
             digest=self._record["digest"],
@@ -58,7 +59,8 @@ class Verification:
             same_tokens=len(prompts),
             gaps=gaps,
             suspects=suspects,
-            warnings=[] if suspects else list(self._limits_of_a_pass(examples, gaps)),
+            doubts=doubts,
+            warnings=[] if suspects else list(self._warnings(examples)),
         )
 
     def _compare_tokens(self, examples: list[Example]) -> tuple[list[list[int]], list[Suspect]]:
@@ -147,15 +149,17 @@ class Verification:
         theirs, ours = (each.quantization or "no quantization" for each in (self._served, self._files))
         return f"The server's base has {theirs}, and the reference's has {ours}."
 
-    def _limits_of_a_pass(self, examples: list[Example], gaps: list[Gap]) -> Iterator[str]:
-        if all(gap.control is not None and gap.control <= gap.bound for gap in gaps):
-            yield "A scale 10% off would pass too. Give --prompts on which the adapter does more."
+    def _doubts(self, gaps: list[Gap]) -> Iterator[str]:
+        if not any(gap.is_sensitive for gap in gaps):
+            yield "A scale 10% off would be within the bound too. Give --prompts on which the adapter does more."
+        if self._head == "value":
+            yield "The value head was not compared, as it is no part of PEFT."
+
+    def _warnings(self, examples: list[Example]) -> Iterator[str]:
         if not self._same_quantization:
             yield self._quantizations
         if self._files.tokenizer.chat_template and not any(example.chat for example in examples):
             yield "No prompt was a chat, so the template was not compared. --chat makes a chat of each text."
-        if self._head == "value":
-            yield "The value head was not compared, as it is no part of PEFT."
 
 
 def first_difference(one: Sequence[object], other: Sequence[object]) -> int:

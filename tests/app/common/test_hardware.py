@@ -46,6 +46,18 @@ def test_the_wheels_compiler_stands_in_for_a_missing_or_old_toolkit(monkeypatch,
     assert [Path(each, "libcudart.so").readlink() for each in links] == [files[1]] * (chosen == "wheels")
 
 
+@pytest.mark.parametrize("found_by", ["PATH", "CUDA_HOME", "its usual place"])
+def test_without_the_wheels_a_toolkit_is_used_as_it_is(monkeypatch, tmp_path, found_by):
+    (nvcc := tmp_path / "bin/nvcc").parent.mkdir()
+    nvcc.touch(0o755)
+    given = {"PATH": str(nvcc.parent) if found_by == "PATH" else ""}
+    given |= {"CUDA_HOME": str(tmp_path)} if found_by == "CUDA_HOME" else {}
+    monkeypatch.setattr(os, "environ", given.copy())
+    monkeypatch.setattr(cuda_tools, "USUAL_NVCC", str(nvcc) if found_by == "its usual place" else f"{tmp_path}/absent")
+    monkeypatch.setattr(cuda_tools, "wheels_toolkit", lambda: None)
+    assert (cuda_tools.prepare_nvcc(), os.environ) == (str(nvcc), given)
+
+
 @pytest.mark.parametrize(
     ("config", "expected"),
     [

@@ -8,7 +8,9 @@ import pytest
 
 from loramux.app.common.free_memory import free_memory, total_memory
 from loramux.app.common.messages import EngineSettings
+from loramux.app.common.settings import Settings
 from loramux.app.registry.cache.host_tier import default_budget
+from loramux.app.server.launch import launch
 from loramux.kernels import host
 from tests.support.engine.harness import Harness
 
@@ -31,6 +33,7 @@ LAYOUTS = {  # /proc/self/cgroup, the mounts, the files; then the processors, an
         [V2],
         {"v2/ml.slice/cpu.max": "400000 100000", "v2/ml.slice/a:b.service/cpu.max": "800000 100000"}
         | {"v2/ml.slice/memory.max": 32 * GIB, "v2/ml.slice/memory.current": 29 * GIB}
+        | {"v2/ml.slice/memory.stat": "active_file 0"}
         | {"v2/ml.slice/a:b.service/memory.max": "max", "v2/ml.slice/a:b.service/memory.high": 16 * GIB}
         | {"v2/other.slice/memory.max": GIB},
         (4, 3, 16),
@@ -53,8 +56,15 @@ LAYOUTS = {  # /proc/self/cgroup, the mounts, the files; then the processors, an
     "outside its namespace, and over its limit": (
         "0::/../elsewhere",
         [V2],
-        {"v2/memory.high": 2 * GIB, "v2/memory.current": 3 * GIB, "elsewhere/memory.max": GIB},
+        {"v2/memory.high": 2 * GIB, "v2/memory.current": 3 * GIB, "elsewhere/memory.max": GIB}
+        | {"v2/memory.stat": "active_file 0"},
         (64, 0, 2),
+    ),
+    "a sandbox that does not say how much of its use is cached files": (
+        "4:memory:/\n3:cpu,cpuacct:/",
+        [each.format(root="/") for each in V1],
+        {"memory/memory.limit_in_bytes": 16 * GIB, "memory/memory.usage_in_bytes": 16 * GIB},
+        (64, 16, 16),
     ),
 }
 
@@ -91,7 +101,13 @@ def test_affinity_counts_without_any_groups(limit, monkeypatch):
     assert (host.processors(), free_memory()) == (3, 200 * GIB)
 
 
+def test_a_group_with_no_memory_left_is_named_at_the_start(limit):
+    limit(*LAYOUTS["outside its namespace, and over its limit"][:3])
+    with pytest.raises(SystemExit, match=r"No memory is free.*--host-adapter-memory"):
+        launch(Settings(model="unused", served_model_name="unused", engine=EngineSettings(model_folder="")), None)
+
+
 def test_default_budgets_follow_a_containers_limit(model_folder, limit):
-    limit("0::/", [V2], {"v2/memory.max": GIB, "v2/memory.current": GIB - 100 * MIB})
+    limit("0::/", [V2], {"v2/memory.max": GIB, "v2/memory.current": GIB - 100 * MIB, "v2/memory.stat": "anon 0"})
     assert default_budget() == 24 * MIB
     assert Harness(EngineSettings(model_folder=str(model_folder))).engine.ready().adapter_memory == 15 * MIB

@@ -23,7 +23,8 @@ from tests.support.server.shared import API_KEY, key_of
 SHORT = {"input_ids": [5], "max_new_tokens": 2, "ignore_eos": True}
 # Runs the server with the terminal that its first argument names as its controlling terminal and its stdin.
 IN_A_TERMINAL = """
-import fcntl, os, sys, termios
+import fcntl, os, signal, sys, termios
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
 os.setsid()
 os.dup2(os.open(sys.argv[1], os.O_RDWR), 0)
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
@@ -169,13 +170,15 @@ def test_an_id_that_gets_a_tenant_stops_sharing_its_copy_in_memory_and_stays_pin
         server.http.delete("/admin/adapters/newcomer/a")
 
 
-def is_packer(process):
-    with suppress(psutil.Error):  # a sandbox may end meanwhile
-        return "loramux.app.registry.packer" in process.cmdline()
+def with_argument(processes, argument):
+    for process in processes:
+        with suppress(psutil.Error):  # another may have ended
+            if argument in process.cmdline():
+                yield process
 
 
 def test_no_child_ends_when_every_process_gets_the_signal(server, load):
-    family = [psutil.Process(server.engine_pid), *(each for each in children(server) if is_packer(each))]
+    family = [psutil.Process(server.engine_pid), *with_argument(children(server), "loramux.app.registry.packer")]
     for child in family:
         child.send_signal(signal.SIGHUP)
     load()
@@ -196,7 +199,7 @@ def test_a_server_with_a_file_of_keys_reads_it_during_its_start_and_outlives_its
 
     def change_the_key_before_the_port_is_taken():
         with path.open("w") as pipe:  # the server waits here, at its first reading
-            (process,) = [child for child in psutil.Process().children() if str(path) in child.cmdline()]
+            (process,) = with_argument(psutil.Process().children(), str(path))
             path.unlink()
             path.write_text(table("root", "second", **admin))
             process.send_signal(signal.SIGHUP)

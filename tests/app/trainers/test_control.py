@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
 
+from loramux.app.api.auth.access import OPERATOR
+from loramux.app.api.protocols.control import MAX_ABORTED_ID, MAX_ABORTED_IDS
 from loramux.app.api.serving.control import Controller
 from loramux.app.common.errors import Problem
 from tests.support.server.keys import bearer
@@ -187,6 +190,20 @@ def test_an_abort_by_id_ends_only_what_it_names_and_what_the_key_sent(server, po
     assert reasons == ["length", "abort", "abort", "length"]
 
 
+def test_an_abort_does_not_copy_an_open_requests_id_for_each_choice():
+    """With an id as long as a body, that would stall every stream for a minute."""
+    controller, long_id = Controller(None), "x" * 2**23
+    requests = [SimpleNamespace(id=id, sequences=64) for id in (long_id, "short")]
+    with controller.track(SimpleNamespace(id="header", requests=requests, caller=OPERATOR)):
+        tracemalloc.start()
+        try:
+            aborted = controller.abort(OPERATOR, ["short_70", "short_3", "short_", "header_5"])
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert aborted == 2 and peak < len(long_id)
+
+
 def test_a_stream_is_aborted_by_the_id_of_its_events(server, pool):
     body = in_each_protocol(480, n=512)["completions"][1] | {"stream": True}
     with server.http.stream("POST", "/v1/completions", json=body) as stream:
@@ -259,6 +276,9 @@ def test_bad_calls_name_their_cause_and_pause_nothing(server, pool):
         ("/pause?clear_cache=perhaps", None, "clear_cache"),
         ("/pause_generation", {"mode": "keep"}, "mode"),
         ("/abort_requests", {"request_id": "one"}, "request_id"),
+        ("/abort_requests", {"request_ids": ["x"] * (MAX_ABORTED_IDS + 1)}, str(MAX_ABORTED_IDS)),
+        ("/abort_requests", {"request_ids": ["x" * (MAX_ABORTED_ID + 1)]}, str(MAX_ABORTED_ID)),
+        ("/abort_request", {"rid": "x" * (MAX_ABORTED_ID + 1)}, str(MAX_ABORTED_ID)),
         ("/abort_request", {}, "rid"),
         ("/skyrl/v1/load_lora_adapter", {"lora_name": "x", "in_memory": True}, "in_memory"),
         ("/skyrl/v1/load_lora_adapter", {"lora_name": "x"}, "lora_path"),

@@ -81,8 +81,10 @@ def collect():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             assert (self.path, self.headers["content-type"]) == ("/v1/traces", "application/x-protobuf")
+            hangs = not collector.answering.is_set()  # asked first, so that a batch that a test has seen is not held
             collector.take(ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["content-length"]))))
-            collector.answering.wait()
+            if hangs:
+                collector.answering.wait()
             self.send_response(200)
             self.send_header("Content-Length", "0")
             self.end_headers()

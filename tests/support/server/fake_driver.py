@@ -38,7 +38,8 @@ def with_driver(tmp_path_factory):
     subprocess.run(build, input=SOURCE, text=True, check=True)
 
     def run(*arguments, cuda=13000, status=0, sm=89, **variables):
-        told = {"FAKE_CUDA": str(cuda), "FAKE_STATUS": str(status), "FAKE_SM": str(sm), "LD_LIBRARY_PATH": str(folder)}
+        told = {"FAKE_CUDA": str(cuda), "FAKE_STATUS": str(status), "FAKE_SM": str(sm)}
+        told["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
         command = [sys.executable, "-m", "loramux", *arguments]
         return subprocess.run(command, env=os.environ | told | variables, capture_output=True, text=True)
 

@@ -1,4 +1,4 @@
-"""Checks the demo and the console of an installed copy against PEFT.
+"""Checks that an installed copy has the GPU's tuning tables, and its demo and console against PEFT.
 
     python -m tests.support.server.installed PATH/TO/loramux FOLDER
 
@@ -7,6 +7,7 @@ adapters, so only a first run trains.
 """
 
 import contextlib
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,12 +17,22 @@ from playwright.sync_api import expect
 from loramux.app.cli.demo import MODEL, QUESTION
 from loramux.app.cli.demo_data import EDITION, STYLES
 from tests.support.models.tiny import load_oracle, make_model, make_tokenizer, oracle_logprobs
+from tests.support.paths import ROOT
 from tests.support.server.browser import chromium, run, tab
 from tests.support.server.serving import ADMIN_KEY, serve, wait_until
 
 COMMIT = "0" * 40
 TOKENS = 8
 CHAT = [{"role": "user", "content": QUESTION}]
+
+
+def check_tables(command):
+    """A CPU reads none of them, so the demo would not miss them."""
+    where = "from loramux.kernels.tuning.tables import FOLDER; print(FOLDER)"
+    installed = Path(subprocess.check_output([Path(command).with_name("python"), "-Ic", where], text=True).strip())
+    folders = installed, ROOT / "kernels" / "tuning"
+    found, expected = ({path.relative_to(each) for path in each.rglob("*.json")} for each in folders)
+    assert expected and found == expected, f"{installed} lacks {expected - found}"
 
 
 def cache_model(hub):
@@ -39,6 +50,7 @@ def check_against_peft(reply, model, adapter):
 
 
 def main(command, folder):
+    check_tables(command)
     model = cache_model(folder / "hub")
     env = {"PYTHONPATH": "", "HF_HUB_CACHE": str(folder / "hub"), "HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": str(folder)}
     with contextlib.chdir(folder), serve(model, command=[command, "demo"], env=env, wait=False) as server:

@@ -22,7 +22,7 @@ def hang_up(server, how=None):
     """Send SIGHUP, or have `how` cause one, and return the log's line on what came of it."""
 
     def lines():
-        return re.findall(r".*(?:Read the keys again|Kept the old keys).*\n", server.log())
+        return re.findall(r"(?m)^.*(?:Read the keys again|Kept the old keys).*\n", server.log())
 
     before = len(lines())
     how() if how else server.process.send_signal(signal.SIGHUP)

@@ -18,5 +18,5 @@ def verdict_of(server, *arguments):
     result = run_verify(server, *arguments, "--json")
     print(verdict := json.loads(result.stdout))
     assert "code" not in verdict, verdict
-    assert result.exit_code == (0 if verdict["passed"] else 1)
+    assert result.exit_code == (0 if verdict["passed"] else 1 if verdict["suspects"] else 3)
     return verdict | {"causes": [suspect["cause"] for suspect in verdict["suspects"]]}

@@ -82,7 +82,7 @@ def test_a_chat_has_its_stages_under_the_callers_span_and_its_id_in_the_log(serv
     conventions = {value for name, value in vars(gen_ai_attributes).items() if name.startswith("GEN_AI_")}
     assert {name for name in root.attributes if name.startswith("gen_ai")} <= conventions
     assert not any(text.encode() in body for text in (SECRET, API_KEY, ADMIN_KEY) for body in collector.bodies)
-    assert root.attributes["loramux.request.id"] in server.wait_for_log(rf".*\bRequest\b.*trace_id={id}.*\n")[0]
+    assert root.attributes["loramux.request.id"] in server.wait_for_log(rf"(?m)^.*\bRequest\b.*trace_id={id}.*\n")[0]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,9 @@ def test_probes_and_unsampled_or_malformed_parents_make_no_span(server, collecto
 def test_requests_do_not_wait_for_a_collector_that_hangs(server, collector):
     collector.answering.clear()
     try:
-        traced(server, collector, "/generate", SHORT)  # the exporter now waits for an answer to this one
+        first, headers = new_trace()
+        assert server.http.post("/generate", json=SHORT, headers=headers).is_success
+        wait_until(lambda: any(span.trace == first for span in collector.spans), 120)  # some may be in the next batch
         later = [new_trace() for _ in range(3)]
         assert all(server.http.post("/generate", json=SHORT, headers=headers).is_success for _, headers in later)
         assert not any(span.trace == later[0][0] for span in collector.spans)

@@ -27,7 +27,7 @@ def causes(server, *arguments):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_demos_adapters_pass_and_a_scale_that_is_a_tenth_off_fails(tmp_path, dtype):
     with serve(tmp_path / "unused", "--dtype", dtype, *FLAGS, command=DEMO) as server:
-        assert [causes(server, style) for style in STYLES] == [[], []]
+        assert [verdict_of(server, style)["passed"] for style in STYLES] == [True, True]
         server.add("off", shutil.copytree(misscaled(TRAINED / "pirate", tmp_path / "linked"), tmp_path / "off"))
         assert causes(server, "off", "--adapter", TRAINED / "pirate") == ["scale"]
 

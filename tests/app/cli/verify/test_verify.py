@@ -102,10 +102,13 @@ def test_the_version_is_pinned_at_the_start(server, world, few, push, monkeypatc
     assert server.http.get("/admin/adapters/verified").json()["version"] == first + 1
 
 
-def test_a_pass_says_what_it_could_not_have_caught(server, few, tmp_path):
+def test_a_check_that_could_not_have_failed_does_not_pass(server, few, tmp_path):
     (tmp_path / "texts.txt").write_text("Nothing here invokes it.")
     verdict = verdict_of(server, "alora", "--prompts", tmp_path / "texts.txt")
-    assert verdict["passed"] and [warning.split()[1] for warning in verdict["warnings"]] == ["scale", "prompt"]
+    [doubt], [warning] = verdict["doubts"], verdict["warnings"]
+    assert (verdict["passed"], verdict["causes"]) == (False, []) and "10% off" in doubt and "template" in warning
+    result = run_verify(server, "alora", "--prompts", tmp_path / "texts.txt")
+    assert result.exit_code == 3 and result.stdout.startswith("alora@1 is NOT SHOWN to match")
 
 
 @pytest.mark.parametrize(
@@ -148,14 +151,15 @@ def test_what_cannot_be_compared_exits_with_2_and_says_why(server, world, few, t
 
 
 @pytest.mark.soak
-def test_a_quantized_server_in_bfloat16_is_held_to_twice_the_error_of_bfloat16(tmp_path):
+def test_a_quantized_server_in_bfloat16_is_held_to_twice_the_error_of_bfloat16(tmp_path, monkeypatch):
+    monkeypatch.setattr(served, "AT_ONCE", 1)  # with that and no drafts, timing changes no step, and so no rounding
     model = make_model(tmp_path / "model", dtype=torch.bfloat16)
     # Strong, so that a tenth of its effect stands out of the rounding; but not on q and k, where that makes chaos.
     adapter = make_adapter(model, tmp_path / "a", lora_alpha=64, target_modules=["v_proj", "up_proj", "down_proj"])
     (model / "chat_template.jinja").rename(adapter / "chat_template.jinja")
     bare = shutil.copytree(adapter, tmp_path / "bare", ignore=shutil.ignore_patterns("*.jinja"))
     flags = "--adapter", f"bare={bare}", "--dtype", "bfloat16", "--quantize", "int8", "--adapter", f"a={adapter}"
-    with serve(model, *flags) as server:
+    with serve(model, *flags, "--speculate", 0) as server:
         verdict = verdict_of(server, "a", "--quantize", "int8")
         assert verdict["passed"] and not verdict["warnings"], verdict
         assert verdict["server"].endswith("--quantize int8, bfloat16, int8 activations")
