@@ -98,8 +98,8 @@ class Verification:
     def _measure(self, trials: list[Trial], with_adapter: bool) -> Measurement:
         """Even a float16 server is held to bfloat16's error, which is the one that the tests have."""
         arithmetic, what = self._arithmetic, "the adapter" if with_adapter else "the base alone"
-        # A checkpoint is dequantized to 16 bits, and on a CPU bitsandbytes rounds a few scales otherwise than on a GPU.
-        is_exact = arithmetic == EXACT and not self._files.method and self._files.quantize != "nf4"
+        # A checkpoint is dequantized to 16 bits, and bitsandbytes' kernels each round a few values their own way.
+        is_exact = arithmetic == EXACT and not self._files.method and "nf4" not in (self._files.quantize or "")
         with doing(f"run {what} in transformers"), console(stderr=True).status(f"Running {what} in transformers"):
             model = ReferenceModel(self._files, with_adapter, self._device)
             in_bfloat16 = replace(arithmetic, dtype="bfloat16")

@@ -143,6 +143,18 @@ def test_every_family_is_rounded_where_transformers_rounds_it(tmp_path, family):
 
 
 @SOAK
+@pytest.mark.parametrize("model_type", ["olmo2", "starcoder2", "gpt_neox"])
+def test_a_model_that_transformers_runs(tmp_path, model_type):
+    source = families.make_family(tmp_path / "source", model_type)
+    folder = save_in_4_bits(source, tmp_path / "model")
+    kind = InFourBits({"target_modules": "all-linear"})
+    adapter = kind.write(folder, tmp_path / "adapter")
+    assert_served_as(oracle := kind.oracle(folder, adapter), folder, adapter)
+    assert_served_as(oracle, source, adapter, quantize="nf4")
+    assert first_difference(sample_base(source), sample_base(folder)) is None
+
+
+@SOAK
 @pytest.mark.parametrize("storage", [torch.uint8, torch.float32])
 def test_the_vision_tower(tmp_path, storage):
     source, loader = images.make_seeing(tmp_path / "source"), AutoModelForImageTextToText
