@@ -42,7 +42,8 @@ class ForwardPass:
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         """[1, rows, heads, width], from [1, heads, rows, width]. Each call of a pass has a layer of its own."""
-        return next(self._layers).attend(*(x[0].transpose(0, 1) for x in (q, k, v)), self.step)[None]
+        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+        return next(self._layers).attend(q, k, v, self.step)[None]
 
     def head(self, hidden: Tensor) -> Tensor:
         """The engine runs the head later, on the rows that need it. So the model gets logits with no columns."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import sdpa_mask
 
-from loramux.base_model.transformers_backend.refusals import Unreproducible
+from loramux.base_model.transformers_backend.refusals import NOT_CAUSAL, Unreproducible
 
 
 class MaskRule(NamedTuple):
@@ -30,7 +30,7 @@ class MaskRule(NamedTuple):
                 continue
             seen = self.seen(position, position + 1, context)[0]
             if seen[position + 1 :].any():
-                raise Unreproducible(f"{path} attends to later tokens too, as an encoder does")
+                raise Unreproducible(f"{path} {NOT_CAUSAL}")
             if not seen.equal((keys <= position) & (keys > position - window)):
                 raise Unreproducible(
                     f"{path} attends in chunks or by another pattern than all earlier tokens or a sliding window"

@@ -84,6 +84,7 @@ class _HostWatch(TorchDispatchMode):
 
 def host_operation(model: Any, step: Step) -> str | None:
     """One in the model's own code that a CUDA graph cannot capture."""
-    with _HostWatch() as watch:
+    watch = _HostWatch()  # type: ignore[no-untyped-call]
+    with watch:
         _HollowPass(step).run(model)
     return watch.found

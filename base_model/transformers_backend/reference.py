@@ -20,7 +20,7 @@ from loramux.base_model.layers.kv_cache import GPU_HEAD_WIDTHS, cached_width
 from loramux.base_model.transformers_backend.attention import as_cached
 from loramux.base_model.transformers_backend.forward_pass import ForwardPass, attention_forward
 from loramux.base_model.transformers_backend.masks import MaskRule
-from loramux.base_model.transformers_backend.refusals import Unreproducible
+from loramux.base_model.transformers_backend.refusals import NOT_CAUSAL, Unreproducible
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
 
 SINKS = "s_aux"  # their name in the attention interface
@@ -113,7 +113,8 @@ class ReferencePass(ForwardPass):
             del ALL_ATTENTION_FUNCTIONS["eager"], ALL_MASK_ATTENTION_FUNCTIONS["eager"]
 
     def _mask(self, **arguments: Any) -> Tensor:
-        mask: Tensor = eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
+        arguments["allow_is_bidirectional_skip"] = False
+        mask: Tensor = eager_mask(**arguments)
         self._masks.append((mask, mask.clone(), MaskRule({"use_vmap": False} | arguments)))
         return mask
 
@@ -134,6 +135,8 @@ class ReferencePass(ForwardPass):
         path, like = self._paths[module], self.step.batch.hidden
         if any((len(x), x.shape[2]) != (1, len(like)) for x in (q, k, v)) or k.shape[1] != v.shape[1]:
             raise Unreproducible(f"{path} has other keys than one for each token, such as compressed or learned ones")
+        if not (getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]):
+            raise Unreproducible(f"{path} {NOT_CAUSAL}")
         for name, value in options.items():
             if isinstance(value, Tensor) and name not in (SINKS, "position_ids"):
                 raise Unreproducible(f"{path} gives its attention a tensor `{name}`, which ours does not take")

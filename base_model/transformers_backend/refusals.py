@@ -9,6 +9,7 @@ from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.transformers_config import refusal
 
 LAYERS_IN_HEAD = "it has further layers between its decoder and its head, as BERT has"
+NOT_CAUSAL = "attends to later tokens too, as an encoder does"
 NO_INTERFACE = "it mixes tokens by code of its own, such as ALiBi or a recurrence, and not by the attention interface"
 
 

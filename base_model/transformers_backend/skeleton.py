@@ -19,7 +19,8 @@ Part = Literal["embedding", "head", "linear", "experts", "router", "fixed"]
 
 def build_skeleton(config: Any, dtype: torch.dtype) -> Any:
     """On the meta device. The implementations are named here, as config.json could name ones to download."""
-    if not MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._can_set_attn_implementation():
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not model_class._can_set_attn_implementation():
         raise Unreproducible(NO_INTERFACE)
     own = {"attn_implementation": "eager", "experts_implementation": "eager", "trust_remote_code": False}
     with torch.device("meta"):
@@ -71,7 +72,15 @@ def describe_model(model: Any) -> TransformersSpec:
             linears.append(_linear_spec(path, names.of(path), module, _beside_experts(model, path)))
     transposed = frozenset(names.of(path) for path, module, _ in found if isinstance(module, Conv1D))
     fixed = frozenset(names.of(path) for path, _, part in found if part == "fixed")
-    return TransformersSpec(names, tuple(linears), transposed, fixed)
+    tables = tuple(path for path, module, part in found if part == "fixed" and _is_token_table(module, model.config))
+    return TransformersSpec(names, tuple(linears), transposed, fixed, tables)
+
+
+def _is_token_table(module: nn.Module, config: Any) -> bool:
+    """Any embedding counts, but for one that has a row for each position, perhaps after two spare ones as OPT's has."""
+    positions = getattr(config, "max_position_embeddings", 0)
+    by_position = {positions, positions + 2} - {config.vocab_size}
+    return isinstance(module, nn.Embedding) and module.num_embeddings not in by_position
 
 
 def _linear_spec(path: str, name: str, module: Any, routes: bool) -> LinearSpec:

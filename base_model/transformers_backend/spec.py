@@ -40,6 +40,7 @@ class TransformersSpec:
     linears: tuple[LinearSpec, ...]  # one for each module, as transformers calls them one by one
     transposed: frozenset[str]  # those whose weight is stored as [inputs, outputs]
     fixed: frozenset[str]  # the modules that keep their own weights, such as norms, which no adapter can change
+    token_tables: tuple[str, ...]  # those of them that are looked up by token, as per-layer embeddings are
 
     def linear_specs(self) -> list[LinearSpec]:
         return list(self.linears)

@@ -23,7 +23,7 @@ from loramux.lora.peft.patterns import match_patterns
 from loramux.lora.peft.shapes import SAME_RUN, check_complete, check_fit, expected_shapes, factors, tower_shapes
 from loramux.lora.peft.tensors import largest_value, read_tensors
 from loramux.lora.peft.tower import flatten_convolution
-from loramux.lora.peft.transformers_modules import by_our_names
+from loramux.lora.peft.transformers_modules import by_our_names, refuse_added_tokens
 
 SORTED_PATTERNS = "PEFT before 0.22 sorts a pattern's keys when it saves; put them back in the order of training."
 
@@ -96,6 +96,8 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
     vocabularies = {size["vocabulary"] for size in sizes.values() if "vocabulary" in size}
     vocab_size = _vocab_size(vocabularies, tokens, checkpoint.config.vocab_size)
     layer_embedding.refuse_added(vocab_size, checkpoint.config)
+    for spec in checkpoint.config.layer_specs_of(TransformersSpec):
+        refuse_added_tokens(vocab_size - checkpoint.config.vocab_size, spec)
     return SavedAdapter(config, modules, _pairs(modules, config, max_rank), tokens, vocab_size, head)
 
 

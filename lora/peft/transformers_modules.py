@@ -24,3 +24,11 @@ def by_our_names(modules: dict[str, SavedModule], spec: TransformersSpec) -> dic
                 "Save each adapter by itself, with PeftModel.save_pretrained."
             )
     return renamed
+
+
+def refuse_added_tokens(added: int, spec: TransformersSpec) -> None:
+    if added > 0 and spec.token_tables:
+        raise AdapterRejected(
+            f"The adapter adds {added} tokens, for which the base's {spec.token_tables[0]} has no rows. "
+            "Train it on tokens that the base has, such as its unused ones."
+        )

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import peft
 import structlog
+import torch
 import transformers
 from huggingface_hub import constants
 from huggingface_hub.errors import StrictDataclassError
@@ -37,6 +38,7 @@ from tests.support.models.causal_types import PARTICULAR, tiny_config, write_tin
 from tests.support.paths import ROOT
 
 PAGE = ROOT / "docs" / "model-types.md"
+MOST_WEIGHTS = 20_000_000
 MATCHES, REFUSED, WRONG = "matches", "refused", "WRONG"
 INTRODUCTION = """\
 # Model types
@@ -86,6 +88,8 @@ def try_type(model_type, root):
             config = transformers.AutoConfig.for_model(model_type, **PARTICULAR.get(model_type, {}))
         config.save_pretrained(folder)
         open_checkpoint(folder)  # many are refused by their config alone, and need no weights
+        with torch.device("meta"):
+            assert transformers.AutoModelForCausalLM.from_config(config).num_parameters() < MOST_WEIGHTS, "Not tiny."
         write_tiny(folder, config)
         error = max(largest_errors(folder, {"adapter": _AsTrained(ALL_LINEAR.config)}, started).values())
         assert identify_base(folder, model_type) and sample_base(folder).tensors

@@ -25,14 +25,17 @@ def test_any_pieces_give_the_plain_softmax(seed, monkeypatch):
     starts = np.cumsum([0, *-(-lengths // 16)], dtype=np.int32)
     pages, queries = torch.randperm(int(starts[-1])).int(), torch.randn(new.sum(), 4, 8)
     cache, found = torch.randn(2, len(pages), 16, 2, 8), torch.full_like(queries, torch.nan)
-    attention = reference.TorchAttention(AttentionShape(4, 2, 8, window, 0.3, torch.float32, torch.float32), 16)
+    cap, sinks = rng.choice([None, 1.5]), rng.choice([None, torch.randn(4)])
+    attention = reference.TorchAttention(AttentionShape(4, 2, 8, window, 0.3, torch.float32, torch.float32, cap), 16)
     attention.plan(AttentionMetadata(decoding, new, lengths, starts, pages), fixed=False)
-    attention.run(queries, cache, found, CacheView())
+    attention.run(queries, cache, found, CacheView(sinks=sinks))
     ends = [(n, end) for n, length in enumerate(lengths) for end in range(length - new[n] + 1, length + 1)]
     for query, ours, (n, end) in zip(queries, found, ends, strict=True):
         own = cache[:, pages[starts[n] : starts[n + 1]]].flatten(1, 2)[:, :end][:, -(window or end) :]
         keys, values = own.repeat_interleave(2, 2)
-        weights = (0.3 * torch.einsum("hw,khw->hk", query, keys)).softmax(1)
+        scores = 0.3 * torch.einsum("hw,khw->hk", query, keys)
+        scores = cap * (scores / cap).tanh() if cap else scores
+        weights = scores.softmax(1) if sinks is None else torch.cat([scores, sinks[:, None]], 1).softmax(1)[:, :-1]
         torch.testing.assert_close(ours, torch.einsum("hk,khw->hw", weights, values))
 
 

@@ -7,7 +7,6 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from tests.support.models.tiny import BOS, EOS, VOCAB, make_tokenizer, shake_vectors
 
-MOST_WEIGHTS = 20_000_000
 SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
     256: "max_position_embeddings max_seq_len",
@@ -31,6 +30,7 @@ WHERE_SET = {
     "attention_chunk_size": 16,
     "pad_token_id": EOS,
 }  # only where the type has one by default
+CAPPED = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 16}  # so both show
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 PARTICULAR = {  # where a type's defaults do not make a model, or its fields depend on each other
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [3, 3, 2]}}},
@@ -45,6 +45,7 @@ PARTICULAR = {  # where a type's defaults do not make a model, or its fields dep
 
 def tiny_config(model_type, **overrides):
     kind = CONFIG_MAPPING[model_type]
+    overrides = {kind.attribute_map.get(name, name): value for name, value in overrides.items()}
     return kind(**_tiny_fields(kind) | PARTICULAR.get(model_type, {}) | overrides)
 
 
@@ -63,9 +64,6 @@ def _tiny_fields(kind):
 @torch.no_grad()
 def write_tiny(folder, config, dtype=torch.float32):
     """Every weight is large enough to show in the logprobs, whatever the type starts it at."""
-    with torch.device("meta"):
-        count = AutoModelForCausalLM.from_config(config).num_parameters()
-    assert count <= MOST_WEIGHTS, f"It still has {count:,} weights."
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():
