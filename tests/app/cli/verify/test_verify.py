@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from loramux.app.cli.verify import served
+from tests.support.adapters.heads import make_value_model
 from tests.support.adapters.kinds import edit_config, misscaled
 from tests.support.models.tiny import EOS, load_oracle, make_adapter, make_model, make_tokenizer, perturb
 from tests.support.server.serving import serve
@@ -109,6 +110,14 @@ def test_a_check_that_could_not_have_failed_does_not_pass(server, few, tmp_path)
     assert (verdict["passed"], verdict["causes"]) == (False, []) and "10% off" in doubt and "template" in warning
     result = run_verify(server, "alora", "--prompts", tmp_path / "texts.txt")
     assert result.exit_code == 3 and result.stdout.startswith("alora@1 is NOT SHOWN to match")
+
+
+def test_a_value_model_does_not_pass_on_its_lora_alone(server, world, few, push, tmp_path):
+    make_value_model(world.model, tmp_path / "value")
+    push(tmp_path / "value")
+    verdict = verdict_of(server, "verified", *few)
+    [doubt] = verdict["doubts"]
+    assert not verdict["passed"] and "value head" in doubt
 
 
 @pytest.mark.parametrize(
