@@ -12,6 +12,7 @@ ADVICE = {
     "--allowed-origins --cors-allow-origin": "Use --cors-origin, once for each.",
     "--scheduling-policy --enable-priority-scheduling": "Leave it out: `priority` needs no flag.",
     "--quantization": "Leave it out, since the checkpoint says. For a 16-bit one, use --quantize.",
+    "--trust-remote-code": "Leave it out: remote code is never run.",
     "--kv-cache-dtype": "Use --kv-dtype.",
     "--tensor-parallel-size --tp-size --num-shard": "Use --tensor-parallel.",
     "--speculative-config --speculative-algorithm": "Use --speculate N, which guesses from earlier text.",
