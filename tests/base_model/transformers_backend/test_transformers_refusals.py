@@ -168,3 +168,9 @@ def test_added_tokens_where_each_layer_has_an_embedding_too(tmp_path):
     edit_tensors(adapter, lambda tensors: tensors | ends)
     with pytest.raises(AdapterRejected, match=r"adds 2 tokens, .*embed_tokens_per_layer has no rows"):
         read_adapter(adapter, open_checkpoint(model))
+
+
+def test_nf4_on_transposed_weights(tmp_path):
+    tiny_config("gpt2", num_hidden_layers=1).save_pretrained(tmp_path)
+    with pytest.raises(ModelRejected, match="--quantize nf4 does not round the Conv1D layers"):
+        open_checkpoint(tmp_path, "nf4")
