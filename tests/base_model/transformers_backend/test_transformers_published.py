@@ -1,18 +1,27 @@
-"""Published checkpoints that transformers runs, whole. Runs on request, with `-m published`.
+"""Published checkpoints that transformers runs, through the real server. Runs on request, with `-m published`.
 
-It downloads 10 GB. In float32, OLMo needs 8 GB of memory and SmolLM3 needs 15.
+It downloads 10 GB. In float32, OLMo needs 9 GB of memory and SmolLM3 needs 16.
 """
 
-import gc
-
 import pytest
-from transformers import AutoTokenizer
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from loramux.app.common.messages import EngineSettings
 from loramux.base_model.loader.download import fetch_model
-from tests.support.engine.harness import Harness
-from tests.support.engine.scored_runs import SCORED, TOLERANCE, error
-from tests.support.models.tiny import load_oracle, make_adapter
+from tests.support.engine.scored_runs import TOLERANCE
+from tests.support.models.tiny import load_oracle, oracle_logprobs, perturb
+from tests.support.server.serving import serve
+
+
+def write_adapter(model, folder):
+    """On the base in its stored dtype, which stays a view of its files."""
+    torch.manual_seed(0)
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", r=8, lora_alpha=1)
+    trained = get_peft_model(AutoModelForCausalLM.from_pretrained(model), config)
+    perturb(trained, 0)
+    trained.save_pretrained(folder)
+    return folder
 
 
 @pytest.mark.published
@@ -21,19 +30,23 @@ from tests.support.models.tiny import load_oracle, make_adapter
 )
 def test_with_and_without_an_adapter(tmp_path, name):
     model = fetch_model(name)
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    adapter = make_adapter(model, tmp_path, lora_alpha=1, target_modules="all-linear")
-    gc.collect()
-    memory = {"kv_memory": 64 << 20, "adapter_memory": 128 << 20, "max_step_tokens": 16}
-    harness = Harness(EngineSettings(model_folder=str(model), **memory), {"a": adapter})
+    tokenizer, adapter = AutoTokenizer.from_pretrained(model), write_adapter(model, tmp_path / "adapter")
     ids = tokenizer.encode("The capital of Italy is Rome, and the capital of France is")
-    base, adapted = harness.run([harness.request(ids, each, max_new_tokens=4, **SCORED) for each in (None, "a")])
-    del harness
-    gc.collect()
+    memory = ("--kv-memory", "64MiB", "--adapter-memory", "128MiB", "--host-adapter-memory", "128MiB")
+    with serve(model, *memory, "--max-step-tokens", 8, "--adapter-root", tmp_path) as server:
+        server.add("a", adapter)
+        body = {"input_ids": ids, "max_new_tokens": 3, "temperature": 0, "logprobs": True, "prompt_logprobs": True}
+        base, adapted = server.generate(**body), server.generate(**body, adapters=[{"id": "a"}])
     oracle = load_oracle(model, adapter)
-    errors = [error(adapted, oracle), error(base, oracle)]
+
+    def error(reply):
+        whole = ids + reply["output_ids"]
+        expected = oracle_logprobs(oracle, whole)[range(len(whole) - 1), whole[1:]]
+        return (torch.tensor(reply["prompt_logprobs"][1:] + reply["output_logprobs"]) - expected).abs().max()
+
+    errors = [error(adapted), error(base)]
     with oracle.disable_adapter():
-        errors.append(error(base, oracle))
+        errors.append(error(base))
     print(name, "adapter, control and base:", *(f"{each:.1e}" for each in errors))
-    assert "Paris" in tokenizer.decode(base.tokens)
+    assert "Paris" in base["text"]
     assert max(errors[0], errors[2]) < TOLERANCE < errors[1]
