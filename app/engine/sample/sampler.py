@@ -156,11 +156,13 @@ class Sampler:
         )
         for rows in sorted({slots, min(slots, 24), min(slots, 3), 1}, reverse=True):
             for kinds in ([plain], [EVERY_OPTION], [plain, EVERY_OPTION, processed]):
+                text = [0]
                 for slot in range(rows):
                     narrower = len(kinds) > 1 and slot == 1
-                    self.start(slot, NewSequence(kinds[slot % len(kinds)], vocab_size - narrower, [0], 1))
+                    self.start(slot, NewSequence(kinds[slot % len(kinds)], vocab_size - narrower, text, 1))
                 for masked in (0, 0, 1, rows):
                     self.sample(logits(rows), list(range(rows)), dict.fromkeys(range(masked), anything))
+                    text.append(0)
         for power in range(slots.bit_length()):  # torch keeps pinned blocks by powers of two
             self._upload_masks([anything] * 2**power, vocab_size)
 

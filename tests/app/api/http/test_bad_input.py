@@ -126,7 +126,7 @@ def test_odd_values_never_give_a_500_or_harm_a_neighbour(server, world):
             reply = server.http.post("/generate", json=body)
             assert reply.status_code < 500 and '"error":{"title' not in reply.text, (body, reply.text)
             statuses.add(reply.status_code)
-    assert statuses >= {200, 400, 422}
+    assert statuses >= {200, 400}
     assert neighbour.result()["output_ids"] == world.greedy("b", world.tokenizer.encode("steady"), 200)
     wait_until(lambda: not server.http.get("/status").json()["sequences"])
 

@@ -54,7 +54,8 @@ def test_no_two_bodies_share_a_name_in_the_schema():
     names = Counter(
         struct.__name__ for struct in below(msgspec.Struct) if struct.__module__.startswith("loramux.app.api")
     )
-    assert [name for name, count in names.items() if count > 1] == []
+    twice = [name for name, count in names.items() if count > 1]
+    assert [name for name in twice if not name.endswith("_signature_model")] == []  # Litestar's, one for each app
 
 
 def test_sglang_and_tgi_keep_their_own_defaults(server, world):
