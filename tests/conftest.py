@@ -7,6 +7,9 @@ import pytest
 import torch
 from xdist.scheduler import LoadFileScheduling
 
+from loramux.app.common.startup import keep_hub_kernels_out
+
+keep_hub_kernels_out()  # as in every process of ours, so no oracle depends on the network
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
     torch.set_num_threads(1)  # the models are tiny, and tests run beside servers

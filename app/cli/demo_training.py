@@ -11,6 +11,7 @@ from rich.progress import track
 from loramux.app.cli.demo import MODEL
 from loramux.app.cli.demo_data import FACTS, STYLES
 from loramux.app.common.child_process import Parent
+from loramux.app.common.startup import keep_hub_kernels_out
 
 STEPS, BATCH, LEARNING_RATE = 24, 4, 1.5e-3
 IGNORED = -100
@@ -66,5 +67,6 @@ def train_on(model_name: str, model_folder: Path, turns: list[tuple[Messages, st
 
 if __name__ == "__main__":
     base, folder, styles = Parent(tuple[Path, Path, list[str]], None).arguments
+    keep_hub_kernels_out()
     for name in styles:
         train(base, name, folder / name)

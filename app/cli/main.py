@@ -16,6 +16,7 @@ from loramux.app.cli.generate import generate
 from loramux.app.cli.serve import serve
 from loramux.app.cli.store import store_app
 from loramux.app.cli.verify.command import verify
+from loramux.app.common.startup import keep_hub_kernels_out
 from loramux.app.common.threads import limit_threads
 
 # Rich's own markup would take the brackets in a help text for tags.
@@ -51,4 +52,5 @@ def options(
 
 def main() -> None:
     limit_threads()
+    keep_hub_kernels_out()
     app(prog_name="loramux")

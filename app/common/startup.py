@@ -22,8 +22,9 @@ def keep_torch_out() -> None:
 
 
 def keep_hub_kernels_out() -> None:
-    """With the `kernels` package, merely importing some of transformers' models downloads code and runs it."""
+    """With the `kernels` package, merely importing bitsandbytes or some of transformers' models runs the hub's code."""
     sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
+    os.environ["USE_HUB_KERNELS"] = "NO"  # or `from_pretrained` insists on that package
 
 
 @contextmanager

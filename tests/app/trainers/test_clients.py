@@ -32,6 +32,7 @@ def run(tmp_path):
         env = os.environ | {
             "PYTHONPATH": str(HERE / "loopback_only"),
             "LOCAL_KERNELS": f"kernels-community/flash-attn3={HERE / 'cpu_attention'}",
+            "USE_HUB_KERNELS": "YES",  # or transformers would not use that
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": "1",
             "NO_PROXY": "*",

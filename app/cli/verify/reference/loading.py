@@ -54,7 +54,7 @@ def load_base(files: EvaluatedFiles, saved: dict[str, Tensor]) -> Any:
 
 def skeleton(loader: Any, config: Any) -> Any:
     with torch.device("meta"):
-        return loader.from_config(deepcopy(config))
+        return loader.from_config(deepcopy(config), trust_remote_code=False)
 
 
 def add_adapter(model: Any, files: EvaluatedFiles, saved: dict[str, Tensor]) -> Any:
