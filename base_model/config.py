@@ -13,9 +13,7 @@ if TYPE_CHECKING:
     from loramux.kernels.operands import Activation
 
 Kind = TypeVar("Kind")
-ModelImpl = Literal[
-    "auto", "native", "transformers"
-]  # whose code runs the model. auto is native where there is a family
+ModelImpl = Literal["auto", "native", "transformers"]  # whose code runs the model. auto prefers a native family
 
 
 class ModelRejected(Exception):

@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from loramux.app.cli.terminal import plain
-from loramux.app.common.startup import keep_hub_kernels_out
+from loramux.base_model.config import ModelImpl, ModelRejected
 
 if TYPE_CHECKING:
     from loramux.app.common.heads import Head
@@ -22,17 +22,16 @@ def check(
         typer.Option(help="What the server computes in. auto is what it picks on a GPU."),
     ] = "auto",
     revision: Annotated[str | None, typer.Option(help="The base's branch, tag or commit on the hub.")] = None,
+    model_impl: Annotated[ModelImpl, typer.Option(help="The server's implementation of the model.")] = "auto",
     max_rank: Annotated[int, typer.Option(help="The server's limit.", min=1)] = 1024,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say whether an adapter would load, what it changes and what it costs. Exits with 1 if it is refused."""
-    keep_hub_kernels_out()
     from loramux.app.registry.packer.offline import inspect_offline  # imports torch, which the other commands need not
-    from loramux.base_model.config import ModelRejected
     from loramux.lora.adapter import AdapterRejected
 
     try:
-        summary, served_dtype = inspect_offline(model, revision, adapter, dtype, max_rank)
+        summary, served_dtype = inspect_offline(model, revision, adapter, dtype, max_rank, model_impl)
     except (AdapterRejected, ModelRejected) as error:
         code = "adapter_refused" if isinstance(error, AdapterRejected) else "model_refused"
         if as_json:

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 
 from loramux.app.cli.terminal import AsJson, plain, print_json, print_table
 from loramux.app.common.errors import Problem
-from loramux.app.common.startup import keep_hub_kernels_out
+from loramux.base_model.config import ModelImpl, ModelRejected
 
 if TYPE_CHECKING:
     from loramux.app.registry.store.check import Report
@@ -30,14 +30,21 @@ Location = Annotated[
 ]
 Model = Annotated[str | None, typer.Option(envvar="LORAMUX_MODEL", help="Without --store, the base whose store it is.")]
 Revision = Annotated[str | None, typer.Option(envvar="LORAMUX_REVISION", help="A branch, tag or commit on the hub.")]
+Impl = Annotated[ModelImpl, typer.Option(envvar="LORAMUX_MODEL_IMPL", help="The server's implementation of the model.")]
 
 
 @store_app.command()
-def check(store: Location = None, model: Model = None, revision: Revision = None, as_json: AsJson = False) -> None:
+def check(
+    store: Location = None,
+    model: Model = None,
+    revision: Revision = None,
+    model_impl: Impl = "auto",
+    as_json: AsJson = False,
+) -> None:
     """Read every kept file against its hash. Exits with 1 if any is damaged."""
     from loramux.app.registry.store.check import check_store
 
-    with _opened(store, model, revision) as (opened, _):
+    with _opened(store, model, revision, model_impl) as (opened, _):
         _show(asyncio.run(check_store(opened)), "Checked", as_json)
 
 
@@ -47,13 +54,14 @@ def backup(
     store: Location = None,
     model: Model = None,
     revision: Revision = None,
+    model_impl: Impl = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Copy the store while its servers run. To restore it, give the copy as --store."""
     from loramux.app.registry.store.backup import back_up
     from loramux.app.registry.store.objects import open_objects
 
-    with _opened(store, model, revision) as (opened, marker), closing(open_objects(target)) as objects:
+    with _opened(store, model, revision, model_impl) as (opened, marker), closing(open_objects(target)) as objects:
         _show(asyncio.run(back_up(opened, marker, objects)), "Copied", as_json)
 
 
@@ -62,37 +70,39 @@ def adopt(
     model: Annotated[str, typer.Argument(help="The new base: a folder or a Hugging Face name.")],
     store: Location = None,
     revision: Revision = None,
+    model_impl: Impl = "auto",
     also: Annotated[
         bool, typer.Option("--also", help="It is the same base, quantized otherwise: keep serving the others too.")
     ] = False,
 ) -> None:
     """Hand the store to another base, such as a fine-tune of its own. Stop its servers first."""
-    keep_hub_kernels_out()
     from loramux.app.registry.packer.base_sampler import sample_base
     from loramux.app.registry.store.base_identity import identify_base
     from loramux.app.registry.store.ownership import add_checkpoint, adopt_store
 
-    with _opened(store, model, revision) as (opened, marker):
-        folder, change = _model_folder(model, revision), add_checkpoint if also else adopt_store
-        asyncio.run(change(opened.objects, marker, identify_base(folder, model), sample_base(folder)))
+    with _opened(store, model, revision, model_impl) as (opened, marker):
+        folder, change = _model_folder(model, revision, model_impl), add_checkpoint if also else adopt_store
+        base, samples = identify_base(folder, model, model_impl), sample_base(folder, model_impl)
+        asyncio.run(change(opened.objects, marker, base, samples))
     now = (
         f"is {marker.base.name}'s, and now {model}'s too" if also else f"was {marker.base.name}'s, and is now {model}'s"
     )
     typer.echo(plain(f"The store at {opened.objects.location} {now}."))
 
 
-def _model_folder(model: str, revision: str | None) -> Path:
-    from loramux.base_model.config import ModelRejected
+def _model_folder(model: str, revision: str | None, impl: ModelImpl) -> Path:
     from loramux.base_model.loader.download import fetch_model
 
     try:
-        return fetch_model(model, revision)
+        return fetch_model(model, revision, impl=impl)
     except ModelRejected as error:
         raise Problem("model_refused", str(error)) from error
 
 
 @contextmanager
-def _opened(location: str | None, model: str | None, revision: str | None) -> Iterator[tuple["Store", "Marker"]]:
+def _opened(
+    location: str | None, model: str | None, revision: str | None, impl: ModelImpl
+) -> Iterator[tuple["Store", "Marker"]]:
     """A store that exists already. Ends the command with a message and status 1 on any failure."""
     from loramux.app.common.files import resolve_folder
     from loramux.app.registry.store.base_identity import default_store, identify_base
@@ -105,7 +115,7 @@ def _opened(location: str | None, model: str | None, revision: str | None) -> It
         if not location:
             if not model:
                 raise typer.BadParameter("Give --store, or --model for that base's own store.")
-            location = default_store(identify_base(_model_folder(model, revision), model))
+            location = default_store(identify_base(_model_folder(model, revision, impl), model, impl))
         absent = Problem("store_not_found", f"There is no store at {location}. A server's log names its store.")
         if "://" not in location and not os.path.exists(resolve_folder(location) / MARKER):  # opening would make one
             raise absent

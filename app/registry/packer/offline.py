@@ -18,7 +18,7 @@ from loramux.app.registry.packer.inspector import Inspector
 from loramux.app.registry.packer.protocol import Summary
 from loramux.app.registry.sources.hub import fetch_from_hub
 from loramux.app.registry.store.staging import StagedUpload
-from loramux.base_model.config import ModelRejected
+from loramux.base_model.config import ModelImpl, ModelRejected
 from loramux.base_model.implementations import open_checkpoint
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.loader.download import fetch_model
@@ -30,9 +30,11 @@ from loramux.lora.peft.saved import open_adapter
 MAX_DOWNLOAD = 8 << 30
 
 
-def inspect_offline(model: str, revision: str | None, adapter: str, dtype: str, max_rank: int) -> tuple[Summary, str]:
+def inspect_offline(
+    model: str, revision: str | None, adapter: str, dtype: str, max_rank: int, impl: ModelImpl
+) -> tuple[Summary, str]:
     """The summary, and the dtype that it holds for. Raises AdapterRejected or ModelRejected."""
-    checkpoint = open_checkpoint(fetch_model(model, revision, weights=False))
+    checkpoint = open_checkpoint(fetch_model(model, revision, weights=False), impl=impl)
     if dtype == "auto":
         dtype = choose_dtype("cuda", checkpoint.folder)
     with tempfile.TemporaryDirectory(prefix="loramux-") as scratch:
@@ -40,9 +42,9 @@ def inspect_offline(model: str, revision: str | None, adapter: str, dtype: str, 
         if not Path(model).is_dir() and (
             modules := compared_modules(open_adapter(folder, checkpoint, max_rank), checkpoint)
         ):
-            checkpoint = open_checkpoint(_fetch_weights(model, checkpoint, modules, Path(scratch)))
+            checkpoint = open_checkpoint(_fetch_weights(model, checkpoint, modules, Path(scratch)), impl=impl)
         summary = Inspector(checkpoint, model, getattr(torch, dtype), max_rank).inspect(folder)
-        summary.warnings += BaseForm(checkpoint.folder, model, None).warnings(summary.trained_on)
+        summary.warnings += BaseForm(checkpoint.folder, model, None, impl).warnings(summary.trained_on)
         return summary, dtype
 
 
