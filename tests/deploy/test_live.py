@@ -15,6 +15,8 @@ from tests.support.server.manifests import container, objects
 from tests.support.server.services import redis_server
 from tests.support.server.serving import scrape, serve
 
+pytestmark = pytest.mark.soak
+
 MONITORING = ROOT / "deploy/monitoring"
 DASHBOARD = json.loads((MONITORING / "grafana/dashboards/loramux.json").read_text())
 VARIABLES = {variable["name"]: variable for variable in DASHBOARD["templating"]["list"]}

@@ -13,6 +13,8 @@ from tests.support.models.tiny import load_oracle, make_adapter, make_model, ora
 from tests.support.server.overload import request
 from tests.support.server.serving import ADMIN_KEY, engine_paused, scrape, serve, wait_until
 
+pytestmark = pytest.mark.soak
+
 SEATS, WAIT, MIB = 4, 3, 1 << 20
 OTHER = {"Authorization": "Bearer the-other-tenants-key"}
 ENDLESS = {"prompt": "x", "adapter_id": "shared-a", "max_new_tokens": 4000, "ignore_eos": True, "stream": True}

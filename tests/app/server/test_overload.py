@@ -18,6 +18,8 @@ from tests.support.models.tiny import make_adapter
 from tests.support.server.overload import BODY, KINDS, STALLS, client, memory, request
 from tests.support.server.serving import engine_paused, scrape, serve, wait_until
 
+pytestmark = pytest.mark.soak
+
 RUNNING, QUEUE, MIB = 8, 10, 1 << 20
 TENANT_KEY = "the-tenants-key"
 SHORT = BODY | {"max_new_tokens": 2}

@@ -187,6 +187,7 @@ def test_mistrals_regex_is_as_the_files_say_with_no_warning(model_folder, tmp_pa
     edit("config.json", lambda config: config | {"transformers_version": None, "model_type": "mistral"})
     edit("tokenizer_config.json", lambda config: config | ({"fix_mistral_regex": fix} if fix else {}))
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    caplog.set_level(logging.WARNING, "transformers")
     ours = ModelTokenizer(folder).backend.pre_tokenizer.pre_tokenize_str("McDonald 123")
     assert not caplog.text
     assert ours == AutoTokenizer.from_pretrained(folder).backend_tokenizer.pre_tokenizer.pre_tokenize_str(

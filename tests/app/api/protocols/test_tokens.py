@@ -33,6 +33,7 @@ COSTLY = """{% set asked = messages[0].content %}
 {% elif asked == 'hi' %}{{ bos_token }}{% else %}{{ raise_exception('Say hi') }}{% endif %}"""
 
 
+@pytest.mark.soak
 def test_an_adapters_template_is_held_to_limits(server, world):
     folder = shutil.copytree(world.root / "a", world.root / "costly")
     (folder / "chat_template.jinja").write_text(COSTLY)

@@ -14,6 +14,8 @@ from tests.support.server.browser import chromium, tab
 from tests.support.server.serving import ADMIN_KEY, scrape, serve
 from tests.support.server.shared import key_of
 
+pytestmark = pytest.mark.soak
+
 REGEX = "(ab c){12}xyz"
 ASKED = {"prompt": "ab cab c", "adapter_id": "a", "max_new_tokens": 60, "logprobs": True}
 NOISE = {"prompt": "x", "max_new_tokens": 40, "temperature": 50.0, "ignore_eos": True}  # only a memory can guess it
@@ -123,7 +125,6 @@ def test_a_memory_outlasts_versions_and_tags_but_no_delete_or_unload(guessing, w
     assert [knows(guessing, adapter_id="kept"), knows(guessing, adapters=mixes[0]), knows(guessing)] == [0, 0, 1]
 
 
-@pytest.mark.soak
 def test_a_version_is_never_given_a_draft_token_that_only_another_has(guessing, world):
     guessing.add("grown", world.root / "tokens")
     asked = {"adapter_id": "grown", "prompt": "x", "max_new_tokens": 30, "temperature": 1.0, "seed": 0}
@@ -158,7 +159,6 @@ def test_no_other_tenant_or_salt_changes_accepted_tokens(guessing):
     assert min(colleague) > 15
 
 
-@pytest.mark.soak
 def test_replies_that_are_drafted_from_a_memory_follow_the_distribution_of_peft(guessing, world):
     ids, temperature, replies, salt = LETTERS * 3, 0.7, [], next(SALTS)
     asked = {"model": "a", "prompt": ids, "max_tokens": 4, "n": 2, "temperature": temperature, "logit_bias": FEW}
@@ -226,7 +226,6 @@ def test_tokens_a_step_are_reported_within_the_bound_on_labels(server, guessing,
     assert "speculation" not in server.http.get("/status").json() and not scrape(server)("loramux_tokens_per_step")
 
 
-@pytest.mark.soak
 def test_the_console_shows_tokens_a_step_only_with_the_flag(server, guessing):
     with chromium() as browser:
         with tab(browser, guessing.url, key=ADMIN_KEY) as page:
