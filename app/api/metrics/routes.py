@@ -21,7 +21,7 @@ from loramux.app.api.serving.service import Service
 EXPOSITION = "text/plain; version=0.0.4"
 
 
-class OwnStatus(Struct):
+class OwnStatus(Struct, kw_only=True):
     """For a key that is limited to prefixes. The counts are of its own requests."""
 
     model: str
@@ -35,10 +35,10 @@ class OwnStatus(Struct):
     requests: int
     prompt_tokens: int
     generated_tokens: int
-    speculation: dict[str, Gain] | UnsetType  # with --speculate, by adapter label
+    speculation: dict[str, Gain] | UnsetType = UNSET  # with --speculate, by adapter label
 
 
-class Status(OwnStatus):
+class Status(OwnStatus, kw_only=True):
     """For a key that sees every adapter. The counts are the replica's."""
 
     waiting: int
