@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import sys
 from collections import Counter
 
 import jsonschema
@@ -51,11 +52,10 @@ def test_no_two_bodies_share_a_name_in_the_schema():
     def below(struct):
         return {struct}.union(*map(below, struct.__subclasses__()))
 
-    names = Counter(
-        struct.__name__ for struct in below(msgspec.Struct) if struct.__module__.startswith("loramux.app.api")
-    )
-    twice = [name for name, count in names.items() if count > 1]
-    assert [name for name in twice if not name.endswith("_signature_model")] == []  # Litestar's, one for each app
+    ours = (struct for struct in below(msgspec.Struct) if struct.__module__.startswith("loramux.app.api"))
+    declared = (each for each in ours if getattr(sys.modules[each.__module__], each.__name__, None) is each)
+    names = Counter(struct.__name__ for struct in declared)  # Litestar and the ingress derive others as they run
+    assert "ChatBody" in names and [name for name, count in names.items() if count > 1] == []
 
 
 def test_sglang_and_tgi_keep_their_own_defaults(server, world):

@@ -391,7 +391,7 @@ def test_a_request_for_scores_is_aborted_by_its_id(server, trained):
         call(server, KEEP)
         reply = pool.submit(server.http.post, "/classify", json=body)
         wait_until(lambda: call(server, "/abort_requests", json={"request_ids": ["scores-1"]})["aborted"])
-    assert (reply.result().status_code, reply.result().json()["error"]["code"]) == (503, "aborted")
+        assert (reply.result().status_code, reply.result().json()["error"]["code"]) == (503, "aborted")
 
 
 def test_keys_prefixes_and_metrics(server, trained):
