@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # the scheduler reads FORK_STRIDE, and imports no torch
 
 NO_SLOT = -1
 FORK_STRIDE = 64  # tokens: a fork lies a multiple of this into its sequence's rows
+MOST_BEHIND = 16  # tokens: the largest value in `AttentionMetadata.behind`
 
 
 class StateSlots(NamedTuple):
@@ -34,7 +35,12 @@ class StateSlots(NamedTuple):
 
 
 class AttentionMetadata(NamedTuple):
-    """A step's sequences in row order, with their page tables. The first `decoding` have one new token each."""
+    """A step's sequences in row order, with their page tables.
+
+    The first `decoding` have one new token each. For a backend that `verifies`, they may have draft tokens too, and
+    may have been planned before the host knew how many of their last drafts were right. Their `lengths` and pages
+    are then upper bounds, and `behind` says how much shorter each really is. It is given in every step or in none.
+    """
 
     decoding: int
     new_tokens: NDArray[np.int32]
@@ -43,6 +49,8 @@ class AttentionMetadata(NamedTuple):
     pages: Tensor  # int32, on the device
     states: StateSlots | None = None  # for a model with recurrent layers
     skipped: NDArray[np.int32] | int = 0  # each one's tokens before its first page here, which `lengths` leaves out
+    host_pages: NDArray[np.int32] | None = None  # as `pages`. A backend finds shared prefixes in it
+    behind: Tensor | None = None  # int32 for each sequence, on the device: the same buffer in every step
 
 
 class AttentionShape(NamedTuple):
@@ -55,7 +63,7 @@ class AttentionShape(NamedTuple):
     scale: float
     dtype: torch.dtype
     cache_dtype: torch.dtype
-    softcap: float | None = None  # scores become softcap·tanh(score / softcap). Our Triton kernel has none
+    softcap: float | None = None  # scores become softcap·tanh(score / softcap)
 
 
 class CacheView(NamedTuple):

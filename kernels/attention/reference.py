@@ -6,6 +6,7 @@ It copies the keys that it reads, so it works in pieces, whose size does not gro
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -42,12 +43,18 @@ class _Indices(NamedTuple):
 class TorchAttention:
     """Gathers each sequence's pages, and calls `scaled_dot_product_attention`."""
 
+    verifies = True
+
     def __init__(self, shape: AttentionShape, page_size: int) -> None:
         self._page_size = page_size
         self._shape = shape
 
     def plan(self, metadata: AttentionMetadata, fixed: bool) -> None:
         """All layers share the indices of the first pieces. Any others are too large to keep."""
+        if metadata.behind is not None:
+            metadata = metadata._replace(
+                lengths=metadata.lengths - metadata.behind[: len(metadata.lengths)].cpu().numpy()
+            )
         self._metadata, self._pieces, entries = metadata, list(self._cut(metadata)), 0
         self._kept: list[_Indices] = []
         for piece in self._pieces:
@@ -57,7 +64,8 @@ class TorchAttention:
 
     def _cut(self, metadata: AttentionMetadata) -> Iterator[_AttentionPiece]:
         """Decoding rows of like length attend together, so that padding at most doubles the work."""
-        shape, lengths, decoding = self._shape, metadata.lengths.tolist(), metadata.decoding
+        shape, lengths = self._shape, metadata.lengths.tolist()
+        decoding = int(np.logical_and.accumulate(metadata.new_tokens[: metadata.decoding] == 1).sum())  # without drafts
         seen = [min(length, shape.window or length) for length in lengths[:decoding]]
         most, first = min(COPIED_VALUES // (shape.kv_heads * shape.width), MASK_ENTRIES), 0
         while first < decoding:

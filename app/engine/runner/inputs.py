@@ -50,7 +50,8 @@ class _Paging(NamedTuple):
         page = self.pages[np.repeat(page_starts[:-1], new) + positions // PAGE_SIZE]
         self.slots[:tokens], self.slots[tokens:rows] = page * PAGE_SIZE + positions % PAGE_SIZE, 0
         decoding = int((new == 1).sum())
-        return AttentionMetadata(decoding, new, lengths, page_starts, self.device_pages[:listed]), positions
+        metadata = AttentionMetadata(decoding, new, lengths, page_starts, self.device_pages[:listed])
+        return metadata._replace(host_pages=self.pages[:listed]), positions
 
 
 class InputBuffers:
