@@ -46,3 +46,8 @@ def processors() -> int:
     """How many threads can run at once without being throttled for long."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return math.ceil(min(allowed, cpu_quota()))
+
+
+def loading_threads() -> int:
+    """How many threads copy, hash or pack one adapter. The other half of the processors goes on serving."""
+    return min(max(processors() // 2, 2), 8)

@@ -19,11 +19,22 @@ def quote(value: object, limit: int = 160) -> str:
     return shown if len(shown) <= limit else f"{shown[:limit]}..."
 
 
+def is_common(factor: Tensor) -> bool:
+    """Whether it is one matrix that all experts have."""
+    return factor.ndim == 3 and factor.stride(0) == 0
+
+
+def distinct(factor: Tensor) -> Tensor:
+    """The factor, or only the first expert's if it is common."""
+    return factor[:1] if is_common(factor) else factor
+
+
 @dataclass(frozen=True)
 class Pair:
     """LoRA's two low-rank matrices for one module, which add scale·B·A·x to its output.
 
-    At a linear layer of an MoE, both tensors have a leading dimension for the expert.
+    At a linear layer of an MoE, both tensors have a leading dimension for the expert. Its stride is 0 in a factor that
+    all experts have in common.
     """
 
     a: Tensor  # [rank, inputs]

@@ -9,7 +9,7 @@ from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.specs.linear import EMBEDDING, HEAD
 from loramux.base_model.specs.vision import TOWER
 from loramux.lora import embedding_head as e
-from loramux.lora.adapter import Adapter, AdapterRejected, LinearUpdate, Pair
+from loramux.lora.adapter import Adapter, AdapterRejected, LinearUpdate, Pair, distinct
 from loramux.lora.peft.config import MAX_SCALE
 from loramux.lora.peft.reader import build_adapter, replacements
 from loramux.lora.peft.saved import SavedAdapter
@@ -64,8 +64,15 @@ def _join(name: str, pairs: list[Pair | None], weights: list[float], max_rank: i
     if not all(abs(scale) <= MAX_SCALE for _, scale in scaled):
         raise AdapterRejected(f"A weight of the mix makes a scale larger than {MAX_SCALE:g}. Use a smaller weight.")
     top = max((scale for _, scale in scaled), key=abs)
-    a = torch.cat([pair.a.float() * (scale / top if top else 0.0) for pair, scale in scaled], dim=-2)
-    return Pair(a, torch.cat([pair.b for pair, _ in scaled], dim=-1), top)
+    lead = scaled[0][0].a.shape[:-2]
+    a = _concatenate([distinct(pair.a).float() * (scale / top if top else 0.0) for pair, scale in scaled], -2, lead)
+    return Pair(a, _concatenate([distinct(pair.b) for pair, _ in scaled], -1, lead), top)
+
+
+def _concatenate(factors: list[Tensor], dim: int, lead: torch.Size) -> Tensor:
+    """`lead` is the experts' dimension, if any. The result is common to all experts if each factor is."""
+    most = max(factor.shape[:-2] for factor in factors)
+    return torch.cat([factor.expand(*most, -1, -1) for factor in factors], dim).expand(*lead, -1, -1)
 
 
 def _sum(vectors: list[Tensor | None], weights: list[float]) -> Tensor | None:

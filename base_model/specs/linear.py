@@ -51,6 +51,11 @@ class LinearSpec:
         return sum(self.widths)
 
     @property
+    def has_own_gemm(self) -> bool:
+        """Whether the decoder runs it as a `Linear`. The others' weights go to an MoE's or to attention's kernels."""
+        return self.kind not in ("router", "absorbed") and not self.experts
+
+    @property
     def norm_size(self) -> int:
         """Of an adapter's norm vector: the weights for the inputs, then those of `output_norms` and `other_norms`."""
         return self.other_norm_start(len(self.other_norms))

@@ -6,6 +6,7 @@ Offsets count UNIT bytes from the start of the adapter, and 0 means absent. Rank
 a multiple of RANK_STEP.
 
 For an MoE's linear layers, A and each B have a leading dimension for the expert, and slices may share their rows of A.
+A factor that is the same for all experts is there once.
 """
 
 ALIGNMENT = 256  # of an adapter in the arena, and of each of its tensors. Kernels take its offset in these units
@@ -26,3 +27,4 @@ SLICE_FIELDS = 4
 
 FIELDS = SLICES + MAX_SLICES * SLICE_FIELDS
 EXPERT_ROWS = FIELDS - SLICE_FIELDS + FIRST  # of one expert's A: where the last slice would start
+COMMON = FIELDS - SLICE_FIELDS + B  # experts have no last slice. Bit 0: all have the same A. Bit 1 + n: the same n-th B

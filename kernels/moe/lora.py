@@ -18,7 +18,7 @@ from loramux.kernels.moe.tuning import ExpertLoraLaunch
 
 MOST_PARTS = 4
 FEW_RANKS = tl.constexpr(16)  # at a time. An adapter with more takes twice as many, in blocks of half the width
-EXPERT_ROWS = tl.constexpr(table.EXPERT_ROWS)
+EXPERT_ROWS, COMMON = tl.constexpr(table.EXPERT_ROWS), tl.constexpr(table.COMMON)
 
 
 def expert_lora(
@@ -105,11 +105,12 @@ def expert_lora_kernel(
         field = index * SLICE_FIELDS + SLICES
         ranks = read_field(arena, adapter, linear, field + RANK)
         scale = read_field(arena, adapter, linear, field + SCALE).to(tl.float32, bitcast=True)
-        first = expert * read_field(arena, adapter, linear, EXPERT_ROWS) + read_field(
-            arena, adapter, linear, field + FIRST
-        )
+        common = read_field(arena, adapter, linear, COMMON)
+        of_a, of_b = tl.where((common & 1) != 0, 0, expert), tl.where((common & (2 << index)) != 0, 0, expert)
+        first = of_a * read_field(arena, adapter, linear, EXPERT_ROWS)
+        first += read_field(arena, adapter, linear, field + FIRST)
         a = locate(arena, adapter, read_field(arena, adapter, linear, A), DTYPE) + first * INPUTS
-        b = locate(arena, adapter, read_field(arena, adapter, linear, field + B), DTYPE) + expert * ranks * WIDTH
+        b = locate(arena, adapter, read_field(arena, adapter, linear, field + B), DTYPE) + of_b * ranks * WIDTH
         inputs = x + (assignment // SHARING).to(tl.int64)[:, None] * INPUTS
         outputs = delta + (assignment.to(tl.int64)[:, None] * COUNT + index) * WIDTH
         pair, low, high = PairPointers(a, b, ranks, scale), part * BLOCKS // parts, (part + 1) * BLOCKS // parts

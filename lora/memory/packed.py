@@ -19,9 +19,10 @@ from loramux.base_model.specs.linear import LinearSpec
 from loramux.base_model.specs.vision import TOWER
 from loramux.kernels.lora import table as t
 from loramux.kernels.lora.table import ALIGNMENT
-from loramux.lora.adapter import Adapter, LinearUpdate, Pair
+from loramux.lora.adapter import Adapter, LinearUpdate, Pair, distinct, is_common
 from loramux.lora.embedding_head import FIXED_DTYPES
 from loramux.lora.score_head import SCORE
+from loramux.lora.threads import Map, in_turn
 
 
 class ExtraEntry(msgspec.Struct, array_like=True, frozen=True):
@@ -78,7 +79,7 @@ def packed_size(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype) -
     return _plan(adapter, specs, dtype).size
 
 
-def pack(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype, out: Tensor) -> None:
+def pack(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype, out: Tensor, each: Map = in_turn) -> None:
     """Write the adapter to the start of `out`, uint8 on the host. Gaps between tensors are left as they were."""
     layout, directory, size = _plan(adapter, specs, dtype)
     if size > out.numel():
@@ -86,10 +87,9 @@ def pack(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype, out: Ten
     header = layout.table.tobytes() + np.int32(len(directory)).tobytes() + directory
     out.numpy()[: len(header)] = np.frombuffer(header, np.uint8)
     target = unpack(layout, out, specs, dtype)
-    for index, update in target.updates.items():
-        _copy_update(update, adapter.updates[index])
-    for name, into in target.extras.items():
-        into.copy_(adapter.extras[name])
+    each(lambda index: _copy_update(target.updates[index], adapter.updates[index]), target.updates)
+    names = {entry: name for name, entry in layout.extras.items()}  # one for each tensor
+    each(lambda name: target.extras[name].copy_(adapter.extras[name]), names.values())
 
 
 def read_layout(host_bytes: Tensor, specs: list[LinearSpec]) -> PackedLayout:
@@ -125,8 +125,10 @@ def unpack(layout: PackedLayout, data: Tensor, specs: list[LinearSpec], dtype: t
                 a = view(row[t.A], dtype, (rank, spec.inputs), (spec.inputs, 1), row[at + t.FIRST] * spec.inputs)
                 b = view(row[at + t.B], dtype, (width, rank), (1, width))
                 if spec.experts:
-                    a = a.as_strided((spec.experts, *a.shape), (row[t.EXPERT_ROWS] * spec.inputs, *a.stride()))
-                    b = b.as_strided((spec.experts, *b.shape), (rank * width, *b.stride()))
+                    a_step = 0 if row[t.COMMON] & 1 else row[t.EXPERT_ROWS] * spec.inputs
+                    b_step = 0 if row[t.COMMON] & 2 << n else rank * width
+                    a = a.as_strided((spec.experts, *a.shape), (a_step, *a.stride()))
+                    b = b.as_strided((spec.experts, *b.shape), (b_step, *b.stride()))
                 pairs.append(Pair(a, b, floats[at + t.SCALE]))
             else:
                 pairs.append(None)
@@ -176,12 +178,16 @@ def _plan(adapter: Adapter, specs: list[LinearSpec], dtype: torch.dtype) -> _Pac
         shared = spec.experts and len(ranks) == 2 and first and last and first.a is last.a
         rows = [0, ranks[0]] if shared else ranks
         if any(ranks):
-            row[t.A] = take(copies * sum(rows) * spec.inputs, dtype)
+            common = all(is_common(pair.a) for pair in update.pairs if pair)
+            row[t.A] = take((1 if common else copies) * sum(rows) * spec.inputs, dtype)
+            row[t.COMMON] = common
         for n in range(t.MAX_SLICES):
             at = t.SLICES + n * t.SLICE_FIELDS
             row[at + t.FIRST] = sum(rows[:n])
             if n < len(ranks) and (pair := update.pairs[n]):
-                row[at + t.B] = take(copies * ranks[n] * spec.slices[n].width, dtype)
+                common = is_common(pair.b)
+                row[at + t.B] = take((1 if common else copies) * ranks[n] * spec.slices[n].width, dtype)
+                row[t.COMMON] |= common << 1 + n
                 row[at + t.RANK] = ranks[n]
                 row.view(np.float32)[at + t.SCALE] = pair.scale
         if update.norm is not None:
@@ -208,8 +214,9 @@ def _plan_extras(extras: dict[str, Tensor], dtype: torch.dtype) -> tuple[dict[st
 def _copy_update(target: LinearUpdate, source: LinearUpdate) -> None:
     for into, pair in zip(target.pairs, source.pairs, strict=True):
         if into and pair:
-            _copy_rows(into.a, pair.a)
-            _copy_rows(into.b.mT, pair.b.to(into.b.dtype).mT)  # converting while transposing is slower
+            _copy_rows(distinct(into.a), distinct(pair.a))
+            b = distinct(pair.b).to(into.b.dtype)  # converting while transposing is slower
+            _copy_rows(distinct(into.b).mT, b.mT)
     for vector, values in ((target.gain, source.gain), (target.bias, source.bias), (target.norm, source.norm)):
         if vector is not None and values is not None:
             vector.copy_(values)

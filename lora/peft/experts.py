@@ -3,11 +3,16 @@
 They are saved in one of two ways. On transformers 4, each expert's projections are modules with ordinary pairs. With
 `target_parameters`, one pair holds all experts: A is [experts·rank, inputs] with an expert's rows together, and B is
 [outputs, rank·experts] with an expert's columns every so many apart.
+
+Tinker trains one A for all experts' gate, one for their up, and one B for their down, and its export repeats those for
+each expert. Such a factor is found by its values, and kept once.
 """
 
 import re
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from loramux.base_model.specs.linear import LinearSpec, of_expert
 from loramux.lora.adapter import AdapterRejected, Pair, quote
@@ -105,7 +110,18 @@ def expert_pairs(pairs: dict[str, Pair], spec: LinearSpec, outline: bool) -> tup
         cut = whole.b.unflatten(1, (-1, len(spec.slices))).unbind(2)
     else:
         cut = whole.b.split_with_sizes(spec.widths, 1)
-    return tuple(Pair(whole.a, b, whole.scale) for b in cut)
+    a = _once(whole.a)
+    return tuple(Pair(a, _once(b), whole.scale) for b in cut)
+
+
+def _repeats(factors: Sequence[Tensor] | Tensor) -> bool:
+    """Factors that differ cost one comparison."""
+    first = factors[0]
+    return all(first.equal(factors[n]) for n in range(1, len(factors)))
+
+
+def _once(stack: Tensor) -> Tensor:
+    return stack[:1].expand_as(stack) if _repeats(stack) else stack
 
 
 def _stacked(pairs: list[Pair | None], outline: bool) -> Pair | None:
@@ -116,8 +132,13 @@ def _stacked(pairs: list[Pair | None], outline: bool) -> Pair | None:
     top = max((pair.scale for pair in present.values()), key=abs)
     uniform = all((pair.scale, pair.a.dtype, pair.b.dtype) == (top, *[first.a.dtype] * 2) for pair in present.values())
     like = torch.empty(0, dtype=first.a.dtype if uniform else torch.float32, device="meta" if outline else "cpu")
-    a, b = like.new_zeros(len(pairs), rank, first.a.shape[1]), like.new_zeros(len(pairs), len(first.b), rank)
+    alike = all(pair and pair.scale == top for pair in pairs)
+    copies_a = 1 if alike and _repeats([pair.a for pair in present.values()]) else len(pairs)
+    copies_b = 1 if alike and _repeats([pair.b for pair in present.values()]) else len(pairs)
+    a, b = like.new_zeros(copies_a, rank, first.a.shape[1]), like.new_zeros(copies_b, len(first.b), rank)
     for expert, pair in () if outline else present.items():
-        a[expert, : pair.rank] = pair.a if pair.scale == top else pair.a.float() * (pair.scale / top)
-        b[expert, :, : pair.rank] = pair.b
-    return Pair(a, b, top)
+        if expert < copies_a:
+            a[expert, : pair.rank] = pair.a if pair.scale == top else pair.a.float() * (pair.scale / top)
+        if expert < copies_b:
+            b[expert, :, : pair.rank] = pair.b
+    return Pair(a.expand(len(pairs), -1, -1), b.expand(len(pairs), -1, -1), top)

@@ -20,16 +20,27 @@ from loramux.lora.peft.keys import WHOLE, Role
 from loramux.lora.peft.saved import SavedAdapter
 from loramux.lora.peft.tower import read_tower
 from loramux.lora.peft.vocabulary import read_embedding_and_head
+from loramux.lora.threads import Map, in_turn
 
 # DoRA reads the whole base. All adapters share these threads, which leave most cores to the API and the engine.
 _DORA_THREADS = ThreadPoolExecutor(min(8, max(1, processors() // 4)), "dora", torch.init_num_threads)
 
 
-def build_adapter(saved: SavedAdapter, checkpoint: Checkpoint, outline: bool = False) -> Adapter:
-    """With `outline`, gains and biases have only the right shapes, which takes none of the base's projections."""
-    read = partial(_linear_update, saved, checkpoint, outline=outline)
-    slow = saved.config.use_dora and not outline
-    updates = _DORA_THREADS.map(read, checkpoint.linear_specs) if slow else map(read, checkpoint.linear_specs)
+def build_adapter(
+    saved: SavedAdapter,
+    checkpoint: Checkpoint,
+    outline: bool = False,
+    resident_norms: bool = False,
+    each: Map = in_turn,
+) -> Adapter:
+    """With `outline`, gains and biases have only the right shapes, which takes none of the base's projections.
+
+    With `resident_norms`, DoRA is left unfinished on linear layers that have a GEMM of their own. A gain is then still
+    the magnitude, and a bias lacks its term of minus the gain times the base's bias.
+    """
+    read = partial(_linear_update, saved, checkpoint, outline=outline, resident_norms=resident_norms)
+    slow = saved.config.use_dora and not (outline or resident_norms)
+    updates = _DORA_THREADS.map(read, checkpoint.linear_specs) if slow else each(read, checkpoint.linear_specs)
     changed = {index: update for index, update in enumerate(updates) if update}
     tower = read_tower(saved.modules, saved.pairs, checkpoint, outline)
     adapter = Adapter(changed, read_embedding_and_head(saved, checkpoint, outline) | tower)
@@ -109,7 +120,9 @@ def _slices(saved: SavedAdapter, spec: LinearSpec) -> list[tuple[dict[Role, Tens
     ]
 
 
-def _linear_update(saved: SavedAdapter, checkpoint: Checkpoint, spec: LinearSpec, outline: bool) -> LinearUpdate | None:
+def _linear_update(
+    saved: SavedAdapter, checkpoint: Checkpoint, spec: LinearSpec, outline: bool, resident_norms: bool
+) -> LinearUpdate | None:
     if spec.experts:
         stacked = expert_pairs(saved.pairs, spec, outline)
         return LinearUpdate(stacked) if any(stacked) else None
@@ -125,7 +138,7 @@ def _linear_update(saved: SavedAdapter, checkpoint: Checkpoint, spec: LinearSpec
     if roles & {Role.BIAS, Role.B_BIAS} or (gain is not None and spec.has_bias):
         bias = torch.zeros(spec.outputs)
     if not outline and (gain is not None or bias is not None):
-        _fill(checkpoint, spec, slices, gain, bias)
+        _fill(checkpoint, spec, slices, gain, bias, resident_norms and spec.has_own_gemm)
     norm = _norm_vector(saved, checkpoint, spec, outline)
     return LinearUpdate(pairs, gain, bias, norm) if any(pairs) or bias is not None or norm is not None else None
 
@@ -150,15 +163,20 @@ def _fill(
     slices: list[tuple[dict[Role, Tensor], Pair | None]],
     gain: Tensor | None,
     bias: Tensor | None,
+    unfinished: bool,
 ) -> None:
     start = 0
     for (name, width), (tensors, pair) in zip(spec.slices, slices, strict=True):
         rows = slice(start, start := start + width)
+        on_base_bias = None
         if gain is not None and pair:
-            gain[rows] = dora_gain(name, tensors[Role.MAGNITUDE], pair, base_rows(checkpoint, name))
+            if unfinished:
+                gain[rows], on_base_bias = tensors[Role.MAGNITUDE], torch.zeros(width)
+            else:
+                gain[rows] = on_base_bias = dora_gain(name, tensors[Role.MAGNITUDE], pair, base_rows(checkpoint, name))
         if bias is not None:
             base = checkpoint.tensor(f"{name}.bias").float() if spec.has_bias else torch.zeros(width)
-            bias[rows] = added_bias(tensors, pair, base, None if gain is None else gain[rows])
+            bias[rows] = added_bias(tensors, pair, base, on_base_bias)
 
 
 def _check_unchanged(checkpoint: Checkpoint, name: str, weight: Tensor) -> None:

@@ -24,6 +24,7 @@ from loramux.lora.peft.shapes import SAME_RUN, check_complete, check_fit, expect
 from loramux.lora.peft.tensors import largest_value, read_tensors
 from loramux.lora.peft.tower import flatten_convolution
 from loramux.lora.peft.transformers_modules import by_our_names, refuse_added_tokens
+from loramux.lora.threads import Map, in_turn
 
 SORTED_PATTERNS = "PEFT before 0.22 sorts a pattern's keys when it saves; put them back in the order of training."
 
@@ -53,17 +54,18 @@ class SavedAdapter:
         tensors = self.modules[name].tensors if name in self.modules else {}
         return next((tensors[role] for role in roles if role in tensors), None)
 
-    def check_values(self, dtype: torch.dtype) -> bool:
+    def check_values(self, dtype: torch.dtype, each: Map = in_turn) -> bool:
         """Refuse values that `dtype` cannot hold, in one pass over them. Returns False if every pair adds zero."""
-        moves = not self.pairs
         if self.head:
             for role, tensor in self.head.module.tensors.items():
                 largest_value(self.head.module.keys[role], tensor, torch.float32)
-        for name, module in self.modules.items():
+
+        def moves(name: str) -> bool:
+            module = self.modules[name]
             sizes = {role: largest_value(module.keys[role], tensor, dtype) for role, tensor in module.tensors.items()}
-            if name in self.pairs and self.pairs[name].scale:
-                moves |= all(sizes[role] for role in factors(name))
-        return moves
+            return bool(name in self.pairs and self.pairs[name].scale) and all(sizes[role] for role in factors(name))
+
+        return any(each(moves, self.modules)) or not self.pairs
 
 
 def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAdapter:

@@ -27,7 +27,7 @@ from loramux.kernels.moe.routing import partial_logits, route
 
 SMALL = MoESizes(hidden=144, width=48, experts=5, top=2)
 LARGE = MoESizes(hidden=2048, width=768, experts=8, top=2)  # Qwen3-30B-A3B's widths
-RANKS = [PairRanks(3, 8, None, 8), PairRanks(0, 0, 40, 0), PairRanks(9, 0, 0, 5)]
+RANKS = [PairRanks(3, 8, None, 8), PairRanks(0, 0, 40, 0), PairRanks(9, 0, 0, 5), PairRanks(0, 4, 9, 8, common=True)]
 FP8_FORMS = {"fp8", "block fp8"}
 SERVED = [form for form in FORMS if PLATFORM.has_fp8 or form not in FP8_FORMS]
 ROUTINGS = {
@@ -92,6 +92,7 @@ CHECKS: Checks = {
     **{f"experts: {form}": partial(check_forms, form, form) for form in SERVED},
     "experts: reordered inputs": partial(check_forms, "shuffled", "fp8" if PLATFORM.has_fp8 else "16 bits", "shuffled"),
     "experts: one adapter": partial(check_adapters, "16 bits", [(1, 0)]),
+    "experts: factors in common": partial(check_adapters, "16 bits", [(1, 3), (1, 0)]),
     "experts: several adapters": partial(check_adapters, "16 bits", [(2, 0), (1, None), (1, 1), (1, 0), (1, 2)]),
     **{
         f"experts: adapters on {form}": partial(check_adapters, form, [(1, 2), (1, None)])

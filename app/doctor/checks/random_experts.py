@@ -39,6 +39,7 @@ class PairRanks(NamedTuple):
     gate: int
     up: int | None  # None: it shares the gate's A
     down: int
+    common: bool = False  # as Tinker's: all experts have the same A for gate and for up, and the same B for down
 
 
 class MoERig:
@@ -81,7 +82,10 @@ class MoERig:
                 return None
             lead = (spec.experts,) if spec.experts else ()
             a, b = torch.randn(*lead, rank, spec.inputs), torch.randn(*lead, spec.widths[0], rank)
-            return Pair(a * spec.inputs**-0.5, b * rank**-0.5, 0.5 + 1 / rank)
+            a, b = a * spec.inputs**-0.5, b * rank**-0.5
+            if ranks.common and spec.experts:
+                a, b = (a, b[:1].expand_as(b)) if spec.kind == "down" else (a[:1].expand_as(a), b)
+            return Pair(a, b, 0.5 + 1 / rank)
 
         router, gate_up, down = self.linear_specs
         gate = pair(gate_up, ranks.gate)

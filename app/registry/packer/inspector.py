@@ -21,6 +21,7 @@ from loramux.lora.peft.patterns import match_patterns
 from loramux.lora.peft.reader import build_adapter, replacements
 from loramux.lora.peft.saved import SORTED_PATTERNS, SavedAdapter, open_adapter
 from loramux.lora.score_head import SCORE
+from loramux.lora.threads import side_by_side
 
 MAX_NAME_LENGTH = 512
 COPY_SUFFIX = re.compile(
@@ -41,8 +42,8 @@ class Inspector:
         return self.summarize(folder, open_adapter(folder, self._checkpoint, self._max_rank))
 
     def summarize(self, folder: Path, saved: SavedAdapter) -> Summary:
-        has_effect = saved.check_values(self._dtype)
-        adapter = build_adapter(saved, self._checkpoint, outline=True)
+        has_effect = saved.check_values(self._dtype, side_by_side)
+        adapter = build_adapter(saved, self._checkpoint, outline=True, each=side_by_side)
         text = self._text.compare(folder)
         head = read_head_settings(folder, saved, text, self._checkpoint.config)
         name = saved.config.base_model_name_or_path[:MAX_NAME_LENGTH]

@@ -7,9 +7,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from loramux.app.registry.store.records import File
+from loramux.kernels.host import loading_threads
 
 BLOCK = 4 << 20  # part of the store's format
-HASHERS = 4
+HASHERS = loading_threads()
 Block = tuple[int, bytes]  # its size and its SHA-256
 _HASHERS = ThreadPoolExecutor(HASHERS, "hasher")
 _thread = threading.local()
@@ -50,7 +51,16 @@ def read_block(source: int, size: int, start: int) -> memoryview:
     """Into the thread's own buffer, as fresh memory for each block would have to be faulted in."""
     if not hasattr(_thread, "buffer"):
         _thread.buffer = bytearray(BLOCK)
-    block, done = memoryview(_thread.buffer)[:size], 0
-    while done < size and (count := os.preadv(source, [block[done:]], start + done)):
+    block = memoryview(_thread.buffer)[:size]
+    return block[: read_into(block, source, start)]
+
+
+def read_into(block: memoryview, source: int, start: int) -> int:
+    """Returns how many bytes were read, which is fewer than the block has if the file ends."""
+    done = 0
+    while done < len(block):
+        with block[done:] as rest:
+            if not (count := os.preadv(source, [rest], start + done)):
+                break
         done += count
-    return block[:done]
+    return done

@@ -4,9 +4,11 @@ import asyncio
 import errno
 import fcntl
 import hashlib
+import mmap
 import os
 import secrets
 import shutil
+import sys
 import time
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
@@ -16,14 +18,15 @@ from functools import partial
 from pathlib import Path
 
 from loramux.app.common.errors import Problem
-from loramux.app.registry.store.hashes import BLOCK, describe_blocks, read_block
+from loramux.app.registry.store.hashes import BLOCK, Block, describe_blocks, read_block, read_into
 from loramux.app.registry.store.records import File
+from loramux.kernels.host import loading_threads
 
-COPIERS = 4
+COPIERS = loading_threads()
 RESERVE, RESERVED_FILES = 256 << 20, 256  # left free on a disk, so that deletes can still be written
-Read = Callable[[], bytes | memoryview]
+WriteBlock = Callable[[int, int], Block]  # to an open file, at an offset
 _COPIERS = ThreadPoolExecutor(COPIERS, "copier")
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 
 
 @contextmanager
@@ -53,26 +56,26 @@ class StagedUpload:
     async def copy(self, name: str, source: int, size: int) -> None:
         """Add the first `size` bytes of an open file."""
 
-        async def blocks() -> AsyncIterator[Read]:
+        async def blocks() -> AsyncIterator[WriteBlock]:
             for start in range(0, size, BLOCK):
                 await self.make_room(length := min(BLOCK, size - start))
-                yield partial(read_block, source, length, start)
+                yield partial(_copy_block, source, length)
 
-        await self._add(name, blocks())
+        await self._add(name, blocks(), size)
 
     async def copy_path(self, name: str, source: Path) -> None:
         with disk_errors(source.parent), await asyncio.to_thread(source.open, "rb") as file:
             await self.copy(name, file.fileno(), os.fstat(file.fileno()).st_size)
 
     async def write(self, name: str, chunks: AsyncIterable[bytes | bytearray]) -> None:
-        async def blocks() -> AsyncIterator[Read]:
+        async def blocks() -> AsyncIterator[WriteBlock]:
             pieces: list[memoryview] = []
             room = BLOCK
             async for chunk in chunks:
                 rest = memoryview(chunk)
                 while len(rest) >= room:
                     await self.make_room(BLOCK)
-                    yield partial(b"".join, [*pieces, rest[:room]])
+                    yield partial(_join_block, [*pieces, rest[:room]])
                     rest, pieces, room = rest[room:], [], BLOCK
                 if rest:
                     pieces.append(rest)
@@ -81,7 +84,7 @@ class StagedUpload:
                     pieces = [memoryview(b"".join(pieces))]
             if pieces:
                 await self.make_room(BLOCK - room)
-                yield partial(b"".join, pieces)
+                yield partial(_join_block, pieces)
 
         await self._add(name, blocks())
 
@@ -106,15 +109,18 @@ class StagedUpload:
             (self.path / name).parent.mkdir(exist_ok=True)
         return self.path / name
 
-    async def _add(self, name: str, blocks: AsyncIterator[Read]) -> None:
+    async def _add(self, name: str, blocks: AsyncIterator[WriteBlock], size: int = 0) -> None:
+        """`size` is the file's, if that is known."""
         run = partial(asyncio.get_running_loop().run_in_executor, _COPIERS)
-        writing: deque[asyncio.Future[tuple[int, bytes]]] = deque()
-        written: list[tuple[int, bytes]] = []
+        writing: deque[asyncio.Future[Block]] = deque()
+        written: list[Block] = []
         with disk_errors(self.path.parent.parent):
             target = await asyncio.to_thread(lambda: os.open(self._place(name), _NEW_FILE, 0o666))
             try:
-                async for read in blocks:
-                    writing.append(run(_write_block, target, (len(written) + len(writing)) * BLOCK, read))
+                if size > BLOCK:
+                    await run(os.ftruncate, target, size)
+                async for write in blocks:
+                    writing.append(run(write, target, (len(written) + len(writing)) * BLOCK))
                     if len(writing) > COPIERS:
                         written.append(await asyncio.shield(writing[0]))
                         writing.popleft()
@@ -128,12 +134,38 @@ class StagedUpload:
         self.files[name] = describe_blocks(written)
 
 
-def _write_block(target: int, start: int, read: Read) -> tuple[int, bytes]:
-    block = memoryview(read())
+def _join_block(pieces: list[memoryview], target: int, start: int) -> Block:
+    return _write_block(memoryview(b"".join(pieces)), target, start)
+
+
+def _copy_block(source: int, size: int, target: int, start: int) -> Block:
+    """Writes to one file take turns, which is what a store in memory would wait for. Copies into a mapping do not."""
+    if start + size <= BLOCK or not _is_in_memory(target):
+        return _write_block(read_block(source, size, start), target, start)
+    with mmap.mmap(target, size, offset=start) as mapped, memoryview(mapped) as block:
+        try:
+            done = read_into(block, source, start)
+        except OSError as error:
+            if error.errno == errno.EFAULT:  # a page of the mapping could not be had
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            raise
+        return done, hashlib.sha256(block[:done]).digest()
+
+
+def _write_block(block: memoryview, target: int, start: int) -> Block:
     done = 0
     while done < len(block):
         done += os.pwrite(target, block[done:], start + done)
     return done, hashlib.sha256(block).digest()
+
+
+def _is_in_memory(file: int) -> bool:
+    """Only a file of tmpfs has seals to ask for."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            fcntl.fcntl(file, fcntl.F_GET_SEALS)
+            return True
+    return False
 
 
 class Staging:

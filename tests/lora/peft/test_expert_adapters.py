@@ -15,7 +15,16 @@ from loramux.lora.peft.saved import open_adapter
 from tests.support.adapters.kinds import Kind, edit_config, edit_tensors, misscaled
 from tests.support.adapters.reading import read_adapter
 from tests.support.engine.scored_runs import SCORED, TOLERANCE, error, start
-from tests.support.models.experts import ATTENTION, EVERYTHING, EVERYTHING_APART, STACKS, make_moe, reverse, stacked
+from tests.support.models.experts import (
+    ATTENTION,
+    EVERYTHING,
+    EVERYTHING_APART,
+    STACKS,
+    make_moe,
+    repeat_outer_factors,
+    reverse,
+    stacked,
+)
 from tests.support.models.tiny import load_oracle
 
 BLOCK = "base_model.model.model.layers.0.block_sparse_moe"
@@ -136,3 +145,37 @@ def test_a_square_stack_needs_its_version_only_when_no_other_shows_the_direction
         edit_config(alone, peft_version=version)
         with pytest.raises(AdapterRejected, match=f"is square.*{re.escape(version)}.*Set it to 0.19.0 or 0.19.1"):
             read_adapter(alone, Checkpoint(model))
+
+
+@pytest.mark.parametrize("kind", [EVERYTHING, EVERYTHING_APART], ids=["stacked", "apart"])
+def test_a_factor_that_all_experts_repeat_is_held_once(mixtral, tmp_path, kind):
+    (model, whole, apart), checkpoint = mixtral, Checkpoint(mixtral[0])
+    original = whole if kind is EVERYTHING else apart
+    folder = repeat_outer_factors(shutil.copytree(original, tmp_path / "adapter"), 5, 64)
+    assert error(answer(model, folder), kind.oracle(model, folder)) < TOLERANCE
+
+    def size(adapter):
+        return packed_size(adapter, checkpoint.linear_specs, torch.float32)
+
+    before, after = (Inspector(checkpoint, "", torch.float32, 8).inspect(each).bytes for each in (original, folder))
+    layers, spared, factors, rank, hidden = 2, 4, 2 if kind is EVERYTHING else 3, 8, 64
+    assert before - after == layers * spared * factors * rank * hidden * 4
+    assert after == size(read_adapter(folder, checkpoint))
+
+    own, other = (open_adapter(each, checkpoint, 64) for each in (folder, original))
+    halves, with_other = (mix_adapters([(own, a), (b, 1 - a)], checkpoint, 64) for a, b in ((0.5, own), (1, other)))
+    assert size(halves) < size(with_other)
+    for mix in halves, with_other:
+        torch.testing.assert_close(answer(model, mix).logprobs, answer(model, folder).logprobs, atol=TOLERANCE, rtol=0)
+
+
+def test_one_value_of_one_expert_keeps_a_factor_apart(mixtral, tmp_path):
+    model, _, apart = mixtral
+    folder = repeat_outer_factors(shutil.copytree(apart, tmp_path / "adapter"), 5, 64)
+
+    def nudge(tensors):
+        tensors["base_model.model.model.layers.0.mlp.experts.4.up_proj.lora_A.weight"][-1, -1] += 1
+        return tensors
+
+    edit_tensors(folder, nudge)
+    assert error(answer(model, folder), EVERYTHING_APART.oracle(model, folder)) < TOLERANCE

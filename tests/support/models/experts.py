@@ -1,5 +1,6 @@
 """Tiny mixtures of experts, and each way that PEFT writes an adapter for them."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -88,6 +89,26 @@ def reverse(experts, version):
         edit_config(folder, peft_version=version)
 
     return rewrite
+
+
+def repeat_outer_factors(folder, experts, hidden):
+    """As Tinker exports: every expert has the first one's factor on the side of the hidden state."""
+
+    def repeated(tensors):
+        for key, tensor in tensors.items():
+            on_a = ".lora_A." in key
+            if ".experts." not in key or tensor.shape[on_a] != hidden:
+                continue
+            if re.search(r"\.experts\.\d", key):
+                tensors[key] = tensors[re.sub(r"\.experts\.\d+", ".experts.0", key)].clone()
+            elif on_a:
+                tensors[key] = tensor[: len(tensor) // experts].repeat(experts, 1)
+            else:
+                tensors[key] = tensor[:, ::experts].repeat_interleave(experts, 1)
+        return tensors
+
+    edit_tensors(folder, repeated)
+    return folder
 
 
 def stacked(*parameters, **config):
