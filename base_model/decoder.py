@@ -67,9 +67,11 @@ class Decoder:
         self.embedding = next(tables)
         self.head = next(tables, self.embedding)
         self.layers: list[Layer] = []
+        self.linears: dict[int, Linear] = {}  # by their indices: those that have a GEMM of their own
         for number, layer_spec in enumerate(self.config.layer_specs):
             own = list(islice(loaded, sum(not spec.experts for spec in layer_spec.linear_specs())))
             linears = [each for each in own if isinstance(each, Linear)]
+            self.linears |= {each.spec.index: each for each in linears if each.spec.has_own_gemm}
             moe = next((each for each in own if isinstance(each, FusedMoE)), None)
             context = LoadContext(checkpoint, dtype, device, fp8_cache, number, linears, moe)
             self.layers.append(LOADERS[type(layer_spec)](layer_spec, context))

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from loramux.base_model.quantization.weights import Matmul
+from torch import Tensor
+
+from loramux.base_model.quantization.weights import Matmul, Weight
 from loramux.base_model.specs.linear import LinearSpec
 from loramux.kernels.moe.operands import Experts
 from loramux.kernels.operands import Norm, OutputNorm
@@ -17,6 +19,8 @@ class Linear:
     fp8_input: bool = False
     norm: Norm | None = None  # of its input
     output_norm: OutputNorm | None = None
+    weights: tuple[Weight, ...] = ()  # those that `matmul` multiplies by, side by side, unless it has a copy of its own
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)

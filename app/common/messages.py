@@ -161,6 +161,16 @@ class Drop(Struct, tag=True):
     key: str
 
 
+class FinishDora(Struct, tag=True):
+    """Divide an adapter's magnitudes by its rows' norms, in the host arena. Answered by an Output with this id.
+
+    That is "cancelled" if the weights are not on the device. The adapter must then be packed again.
+    """
+
+    id: int
+    offset: int
+
+
 class OpenMemory(Struct, tag=True):
     """Keep a new memory of replies, until ForgetMemory."""
 
@@ -191,7 +201,19 @@ class ResetPrefixCache(Struct, tag=True):
 
 
 Control = Pause | Resume | ResetPrefixCache  # these are carried out in order, while no step is in flight
-Command = EngineRequest | Cancel | Pin | Unpin | Drop | Pixels | ForgetPixels | OpenMemory | ForgetMemory | Control
+Command = (
+    EngineRequest
+    | Cancel
+    | Pin
+    | Unpin
+    | Drop
+    | FinishDora
+    | Pixels
+    | ForgetPixels
+    | OpenMemory
+    | ForgetMemory
+    | Control
+)
 
 
 class Failure(Struct, array_like=True):

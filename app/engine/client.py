@@ -18,6 +18,7 @@ from loramux.app.common.messages import (
     EngineSettings,
     Event,
     Failure,
+    FinishDora,
     HostAdapter,
     Load,
     Output,
@@ -86,7 +87,7 @@ class EngineClient:
         assert self._ready
         return self._ready
 
-    def submit(self, command: EngineRequest | Pin | Pause | ResetPrefixCache, listener: Listener) -> None:
+    def submit(self, command: EngineRequest | FinishDora | Pin | Pause | ResetPrefixCache, listener: Listener) -> None:
         for id in command.ids if isinstance(command, EngineRequest) else [command.id]:
             if self.failure:
                 listener(Output(id, finish="error", failure=self.failure))
@@ -102,12 +103,18 @@ class EngineClient:
         await self.ready()
         await self.call(Pin(next(self.ids), adapter))
 
-    async def call(self, command: Pin | Pause | ResetPrefixCache) -> None:
+    async def finish_dora(self, offset: int) -> bool:
+        """Returns whether the engine had its weights to do it with."""
+        await self.ready()
+        return (await self.call(FinishDora(next(self.ids), offset))).finish == "stop"
+
+    async def call(self, command: FinishDora | Pin | Pause | ResetPrefixCache) -> Output:
         """Returns once the engine has carried it out."""
         answers: asyncio.Queue[Output] = asyncio.Queue()
         self.submit(command, answers.put_nowait)
-        if failure := (await answers.get()).failure:
+        if failure := (answer := await answers.get()).failure:
             raise as_problem(failure)
+        return answer
 
     def unpin(self, key: str) -> None:
         self.send(Unpin(key))

@@ -17,6 +17,7 @@ from loramux.app.common.messages import (
     EngineOutputs,
     EngineRequest,
     EngineSettings,
+    FinishDora,
     ForgetMemory,
     ForgetPixels,
     OpenMemory,
@@ -24,6 +25,7 @@ from loramux.app.common.messages import (
     Pixels,
     Ready,
 )
+from loramux.app.engine.dora import DoraFinisher
 from loramux.app.engine.kv_cache.routed_experts import RoutedExpertsCache
 from loramux.app.engine.pacing import Pacer
 from loramux.app.engine.runner.batch_invariant import BatchInvariantRunner
@@ -58,12 +60,13 @@ class EngineCore:
         self._drafter = Drafter(settings, self._overlap, self.structured_output.forced)
         self._ranks = settings.tensor_parallel
         self._pacer = Pacer()
+        self._dora = DoraFinisher(runner.row_norms(host))
         self._in_flight: InFlightBatch | None = None
         self._controls: deque[Control] = deque()  # they wait for the step in flight
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.busy or self._in_flight is not None or bool(self._controls)
+        return self.scheduler.busy or self._in_flight is not None or bool(self._controls) or self._dora.busy
 
     def ready(self) -> Ready:
         runner, pages = self.runner, 1 + sum(each.total for each in self.scheduler.batch.kv_caches)
@@ -78,6 +81,8 @@ class EngineCore:
             runner.multimodal.handle(command)
         elif isinstance(command, OpenMemory | ForgetMemory):
             self._drafter.handle(command)
+        elif isinstance(command, FinishDora):
+            self._dora.add(command)
         elif isinstance(command, Control):
             self._controls.append(command)
         elif isinstance(command, EngineRequest) and (failure := check_request(command, runner)):
@@ -129,6 +134,7 @@ class EngineCore:
         if not scheduler.paused:  # the grammars have made their masks for the drafts that there are
             drafter.propose(scheduler.batch.running.values(), in_flight=self._in_flight is not None)
         grammars.advance(report.outputs, drafter.drafts)
+        report.outputs += self._dora.advance()
         return report
 
     def _await_turn(self, previous: InFlightBatch | None, meanwhile: Callable[[], None]) -> float:

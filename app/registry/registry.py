@@ -27,6 +27,7 @@ from loramux.app.registry.leases import Leases
 from loramux.app.registry.metadata import NO_EDITS, Edits, has_labels
 from loramux.app.registry.packer.base_form import BaseForm
 from loramux.app.registry.packer.client import Packer
+from loramux.app.registry.packer.with_engine import PackerWithEngine, takes_resident_norms
 from loramux.app.registry.scope import EVERYTHING, Owners, Scope
 from loramux.app.registry.sources.fetch import Sources
 from loramux.app.registry.sources.upload import receive_upload
@@ -73,7 +74,8 @@ class Registry:
         self.store = Store(open_objects(settings.store or default_store(self._base)), self._changed)
         self.outages = Outages(self.store, settings.max_stale)
         size, wait = os.fstat(arena_fd).st_size, settings.engine.max_queue_wait
-        self.residents = Residents(self.store, engine, self._packer, size, wait, _owners(settings.keys))
+        packer = PackerWithEngine(self._packer, engine, takes_resident_norms(settings.engine))
+        self.residents = Residents(self.store, engine, packer, size, wait, _owners(settings.keys))
         remembers = settings.engine.speculate and settings.speculate_memory
         self.memories = ReplyMemories(settings.speculate_memory, self.store, engine, self._tasks) if remembers else None
         self._pins = Pins(self.store, self.residents, engine)

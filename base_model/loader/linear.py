@@ -21,9 +21,10 @@ def load_linear(
     bias = torch.cat([checkpoint.tensor(f"{m}.bias") for m in modules]).to(device, dtype) if spec.has_bias else None
     norm = load_norm(checkpoint, spec.norm, dtype, device, spec.inputs) if spec.norm else None
     output_norm = load_output_norm(checkpoint, spec, dtype, device) if spec.output_norms else None
+    kept = () if device.type == "cpu" and dtype == torch.float32 else tuple(weights)  # oneDNN lays those out anew
     if len(weights) > 1:
-        return Linear(spec, _side_by_side(weights, bias, gemms, dtype, device), False, norm, output_norm)
-    return Linear(spec, weights[0].matmul(gemms, bias, dtype), weights[0].fp8_input, norm, output_norm)
+        return Linear(spec, _side_by_side(weights, bias, gemms, dtype, device), False, norm, output_norm, kept, bias)
+    return Linear(spec, weights[0].matmul(gemms, bias, dtype), weights[0].fp8_input, norm, output_norm, kept, bias)
 
 
 def _side_by_side(

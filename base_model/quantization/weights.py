@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from loramux.kernels.elementwise.reference import quantize
+from loramux.kernels.gemm.dense import linear
 from loramux.kernels.gemm.packing import LONGEST_CHUNK, Packed, fp8_over_256, pack
 from loramux.kernels.gemm.reference import dequantize_blocks, quantize_int8
 from loramux.kernels.moe.operands import Stack
-from loramux.kernels.operands import Input
+from loramux.kernels.operands import FP8_BLOCK, Input
 from loramux.kernels.ops import Gemms
 from loramux.kernels.platform import Platform
 
@@ -34,6 +35,19 @@ class Weight(ABC):
     @abstractmethod
     def dequantized(self) -> Tensor:
         """In float32."""
+
+    @abstractmethod
+    def rows(self, rows: slice) -> Self:
+        """A view of consecutive ones."""
+
+    def row_norms(self) -> Tensor:
+        """[outputs] float32."""
+        norms: Tensor = torch.linalg.vector_norm(self.dequantized(), dim=1)
+        return norms
+
+    def times(self, x: Tensor) -> Tensor:
+        """weight @ x.T in float32, for x in the model's dtype. Unlike `matmul`, it never rounds x."""
+        return self.dequantized() @ x.float().T
 
     @abstractmethod
     def matmul(self, gemms: Gemms, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
@@ -68,6 +82,13 @@ class Unpacked(Weight):
     @property
     def outputs(self) -> int:
         return len(self.values)
+
+    def rows(self, rows: slice) -> Self:
+        return type(self)(self.values[rows], None if self.scales is None else self.scales[rows])
+
+    def times(self, x: Tensor) -> Tensor:
+        products = linear(self.values.to(x.dtype), x, torch.float32)  # 16 bits hold any value of 8
+        return products if self.scales is None else products.mul_(self.scales[:, None])
 
     def concatenated(self, others: Sequence[Self]) -> Self:
         scales = [each.scales for each in (self, *others) if each.scales is not None]
@@ -120,6 +141,13 @@ class BlockFp8(Unpacked):
     def dequantized(self) -> Tensor:
         return dequantize_blocks(self.values, self.scales)
 
+    def rows(self, rows: slice) -> Self:
+        """They must be whole blocks."""
+        return type(self)(self.values[rows], self.scales[rows.start // FP8_BLOCK : rows.stop // FP8_BLOCK])
+
+    def times(self, x: Tensor) -> Tensor:
+        return Weight.times(self, x)
+
     def matmul(self, gemms: Gemms, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
         return lambda x: gemms.block_fp8(x.values, self.values, self.scales, bias)
 
@@ -148,6 +176,20 @@ class WeightOnly(Weight):
 
     def dequantized(self) -> Tensor:
         return self.packed.dequantized()
+
+    def rows(self, rows: slice) -> Self:
+        return type(self)(self.packed.rows(rows))
+
+    def row_norms(self) -> Tensor:
+        return Weight.row_norms(self._as_packed())
+
+    def times(self, x: Tensor) -> Tensor:
+        order = self.packed.order
+        return Weight.times(self._as_packed(), x if order is None else x.index_select(1, order))
+
+    def _as_packed(self) -> Self:
+        """Without its order, which in a rank's part may name an input for several columns."""
+        return type(self)(replace(self.packed, order=None))
 
     def matmul(self, gemms: Gemms, bias: Tensor | None, dtype: torch.dtype) -> Matmul:
         return lambda x: gemms.packed(x.values, self.packed, bias)

@@ -40,7 +40,7 @@ class TransformersDecoder(Decoder):
         self.config, self.batch_invariant, self.norm = config, False, None
         self.ops, self.layers = LayerOps(select_kernels(device)), []
         with refusing(config.model_type, "loading it"):
-            self.model = load_model(checkpoint, dtype, device)
+            self.model, self.linears = load_model(checkpoint, dtype, device)
         self.embedding = checkpoint.table(EMBEDDING, dtype, device)
         self.head = self.embedding if config.tied else checkpoint.table(HEAD, dtype, device)
         if config.head_bias:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loramux.base_model.linear import Linear
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.loader.linear import load_linear
 from loramux.base_model.loader.moe import load_stacks
@@ -20,13 +21,14 @@ from loramux.kernels.moe.operands import ExpertWeights
 from loramux.kernels.ops import select_gemms
 
 
-def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
-    """It runs only within a `ForwardPass`."""
+def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> tuple[Any, dict[int, Linear]]:
+    """The model, which runs only within a `ForwardPass`, and `Decoder.linears`."""
     [spec] = checkpoint.config.layer_specs_of(TransformersSpec)
     model, gemms = build_skeleton(checkpoint.config.stated, dtype), select_gemms(device)
     _derive_buffers(model)
     specs = {each.fused_module or each.slices[0].module: each for each in checkpoint.linear_specs}
     found, nothing = list(parts(model)), torch.empty(0, dtype=dtype, device=device)
+    linears: dict[int, Linear] = {}
     for path, module, part in with_progress(found, len(found)):
         name = spec.names.of(path)
         if part == "embedding":
@@ -37,6 +39,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
         elif part == "linear":
             stand_ins.check_linear(path, module)
             linear = load_linear(checkpoint, specs[name], dtype, device, gemms)
+            linears[linear.spec.index] = linear
             _take_over(module, partial(modules.linear_forward, path, linear), nothing)
         elif part == "experts":
             pair = specs[f"{name}.gate_up_proj"], specs[f"{name}.down_proj"]
@@ -48,7 +51,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
             linear = load_linear(checkpoint, specs[name], dtype, device, gemms)
             module.forward = partial(modules.router_forward, path, linear, module.forward)
     _load_the_rest(model, checkpoint, spec.names, dtype)
-    return model.to(device)
+    return model.to(device), linears
 
 
 def _derive_buffers(model: Any) -> None:

@@ -17,6 +17,7 @@ from loramux.app.engine.runner.inputs import InputBuffers, InputLayout
 from loramux.app.engine.runner.memory import plan_memory
 from loramux.app.engine.runner.multimodal import load_multimodal_runner
 from loramux.app.engine.runner.router_recorder import RouterRecorder
+from loramux.app.engine.runner.row_norms import RowNorms
 from loramux.app.engine.runner.segments import HiddenStates, active_adapter
 from loramux.app.engine.span import PAGE_SIZE, Span, dummy_span
 from loramux.app.engine.support import check_support
@@ -150,6 +151,9 @@ class ModelRunner:
         if self._graphs:
             self._staged.record()
         return layout, ops
+
+    def row_norms(self, host: Tensor) -> RowNorms:
+        return RowNorms(self.decoder, host, self.decoder.linear_specs)
 
     def own_part(self, adapter: HostAdapter) -> HostAdapter:
         """With the size that it has in this runner's pool."""

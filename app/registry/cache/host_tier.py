@@ -16,7 +16,7 @@ from pathlib import Path
 from loramux.app.common.errors import Problem
 from loramux.app.common.free_memory import free_memory
 from loramux.app.common.messages import HostAdapter
-from loramux.app.registry.packer.client import Packer
+from loramux.app.registry.packer.with_engine import PackerWithEngine
 from loramux.app.registry.tasks import Tasks
 from loramux.lora.memory.extents import Extents, aligned
 
@@ -24,7 +24,7 @@ Parts = list[tuple[Path, float]]
 OpenParts = Callable[[], AbstractAsyncContextManager[Parts]]
 
 MIX = "mix:"  # starts the key of a weighted sum of adapters
-PARALLEL_LOADS = 24  # below the packer's threads; many, because a DoRA load takes seconds
+PARALLEL_LOADS = 24  # below the packer's threads; many, because a DoRA load can take seconds
 PATIENCE = 0.5  # seconds that a load waits before it holds back requests for other adapters
 
 
@@ -70,7 +70,7 @@ class HostTier:
     def __init__(
         self,
         size: int,
-        packer: Packer,
+        packer: PackerWithEngine,
         max_wait: float,
         check: Callable[[int], None],
         on_gone: Callable[[HostEntry], None],

@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 from loramux.app.common.errors import Problem
 from loramux.app.engine.client import EngineClient
 from loramux.app.registry.cache.host_tier import MIX, HostEntry, HostTier, Parts
-from loramux.app.registry.packer.client import Packer
+from loramux.app.registry.packer.with_engine import PackerWithEngine
 from loramux.app.registry.scope import Owners
 from loramux.app.registry.store.records import Content, Damage, Entry
 from loramux.app.registry.store.store import Store
@@ -35,7 +35,7 @@ class Residents:
     """The versions that are in this replica's memory. Each is a label on the host entry with its content."""
 
     def __init__(
-        self, store: Store, engine: EngineClient, packer: Packer, size: int, max_wait: float, owners: Owners
+        self, store: Store, engine: EngineClient, packer: PackerWithEngine, size: int, max_wait: float, owners: Owners
     ) -> None:
         self.host = HostTier(size, packer, max_wait, self.check_fits, self._gone)
         self.by_id: dict[str, set[HostEntry]] = {}

@@ -92,9 +92,9 @@ class Packer:
         assert isinstance(size, int)
         return size
 
-    async def pack(self, parts: list[WeightedFolder], offset: int, size: int) -> None:
-        """Even if cancelled, this ends only once the worker has stopped writing, so the extent can then be reused."""
-        await self._run(Pack(next(self._ids), parts, offset, size))
+    async def pack(self, parts: list[WeightedFolder], offset: int, size: int, resident_norms: bool = False) -> bool:
+        """As `Pack`. Even if cancelled, this ends only once the worker has stopped writing to the extent."""
+        return bool(await self._run(Pack(next(self._ids), parts, offset, size, resident_norms)))
 
     def _running(self) -> PackerProcess:
         if self._closed:

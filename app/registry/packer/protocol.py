@@ -45,10 +45,13 @@ class Measure(Struct, tag=True):
 
 
 class Pack(Struct, tag=True):
+    """Its result says whether it has left DoRA's gains for the engine to finish."""
+
     id: int
     parts: list[WeightedFolder]
     offset: int
     size: int
+    resident_norms: bool = False  # allows that
 
 
 class SampleBase(Struct, tag=True):
@@ -57,7 +60,7 @@ class SampleBase(Struct, tag=True):
 
 
 Job = Inspect | Discard | Measure | Pack | SampleBase
-Result = Summary | Samples | int | None
+Result = Summary | Samples | int | bool | None
 
 
 class JobResult(Struct):

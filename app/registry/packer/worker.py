@@ -1,4 +1,4 @@
-"""The packer's loop. Each job has a thread, and torch releases the GIL, so a long job does not hold up the others."""
+"""The packer's loop. Each job has a thread and shares a few helpers, so a long job does not hold up the others."""
 
 import mmap
 import sys
@@ -23,7 +23,6 @@ from loramux.app.registry.packer.protocol import (
     Measure,
     Result,
     SampleBase,
-    WeightedFolder,
 )
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.implementations import open_checkpoint
@@ -32,9 +31,10 @@ from loramux.lora.memory.packed import pack, packed_size
 from loramux.lora.mix import mix_adapters
 from loramux.lora.peft.reader import build_adapter
 from loramux.lora.peft.saved import SavedAdapter, open_adapter
+from loramux.lora.threads import side_by_side
 
 THREADS = 32
-TOUCHERS, TOUCH_BYTES = 4, 8 << 20
+TOUCH_BYTES = 8 << 20
 
 
 class JobRunner:
@@ -47,7 +47,6 @@ class JobRunner:
         self._inspector = Inspector(self._checkpoint, base_name, self._dtype, settings.max_rank)
         self._arena = torch.frombuffer(map_arena(arena_fd), dtype=torch.uint8)
         self._kept: dict[Path, SavedAdapter] = {}
-        self._touchers = ThreadPoolExecutor(TOUCHERS)
 
     def serve(self, api: Parent[Job, JobResult]) -> NoReturn:
         sys.setswitchinterval(0.0005)  # a job takes the GIL back after each of thousands of short torch calls
@@ -84,26 +83,30 @@ class JobRunner:
             return None
         specs = self._checkpoint.linear_specs
         if isinstance(job, Measure):
-            return packed_size(self._read(job.parts, outline=True), specs, self._dtype)
-        adapter, extent = self._read(job.parts, outline=False), self._arena[job.offset : job.offset + job.size]
-        if job.size > TOUCH_BYTES:  # faulting in fresh pages costs thrice the copy, and threads can share it
-            list(self._touchers.map(lambda part: part[:: mmap.PAGESIZE].zero_(), extent.split(TOUCH_BYTES)))
-        pack(adapter, specs, self._dtype, extent)
-        return None
+            opened = [(self._kept.get(folder) or self._open(folder), weight) for folder, weight in job.parts]
+            return packed_size(self._build(opened, outline=True), specs, self._dtype)
+        opened = [(self._checked(folder), weight) for folder, weight in job.parts]
+        adapter = self._build(opened, resident_norms=job.resident_norms)
+        extent = self._arena[job.offset : job.offset + job.size]
+        # A write faults for each page that this process has not yet mapped, and a read maps its neighbours too.
+        side_by_side(lambda part: part[:: mmap.PAGESIZE].max(), extent.split(TOUCH_BYTES))
+        pack(adapter, specs, self._dtype, extent, side_by_side)
+        return job.resident_norms and any(update.gain is not None for update in adapter.updates.values())
 
     def _open(self, folder: Path) -> SavedAdapter:
         return open_adapter(folder, self._checkpoint, self._max_rank)
 
-    def _read(self, parts: list[WeightedFolder], outline: bool) -> Adapter:
-        opened = []
-        for folder, weight in parts:
-            if (saved := self._kept.get(folder)) is None:
-                saved = self._open(folder)
-                if not outline:  # again, since the replica that registered it may serve another dtype
-                    saved.check_values(self._dtype)
-            opened.append((saved, weight))
+    def _checked(self, folder: Path) -> SavedAdapter:
+        if (saved := self._kept.get(folder)) is None:
+            saved = self._open(folder)
+            saved.check_values(self._dtype, side_by_side)  # the replica that registered it may serve another dtype
+        return saved
+
+    def _build(
+        self, opened: list[tuple[SavedAdapter, float]], outline: bool = False, resident_norms: bool = False
+    ) -> Adapter:
         if len(opened) == 1 and opened[0][1] == 1:
-            return build_adapter(opened[0][0], self._checkpoint, outline)
+            return build_adapter(opened[0][0], self._checkpoint, outline, resident_norms, side_by_side)
         try:
             return mix_adapters(opened, self._checkpoint, self._max_rank)
         except AdapterRejected as error:  # each of them is served by itself

@@ -85,7 +85,7 @@ async def run(mode, step, samples, stores, model, summary, old, new=None):
         keep_versions=1,
     )
     packer = AsyncMock(forget=Mock(), **{"inspect.return_value": msgspec.json.decode(summary, type=Summary)})
-    packer.sample_base.return_value = samples
+    packer.sample_base.return_value, packer.pack.return_value = samples, False
     engine = Mock(pin=AsyncMock(), ready=AsyncMock(return_value=SimpleNamespace(adapter_memory=1 << 30)))
     with patch("loramux.app.registry.registry.Packer", return_value=packer):
         registry = Registry(settings, create_arena(1 << 20), engine)

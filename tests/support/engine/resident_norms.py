@@ -1,0 +1,42 @@
+"""An engine that finishes a DoRA adapter, beside the same adapter as the packer alone makes it."""
+
+from pathlib import Path
+
+import torch
+
+from loramux.app.common.messages import FinishDora
+from loramux.base_model.implementations import open_checkpoint
+from loramux.lora.memory.packed import read_layout, unpack
+from loramux.lora.peft.reader import build_adapter
+from loramux.lora.peft.saved import open_adapter
+from tests.support.engine.harness import Harness, Result
+
+
+def _checkpoint(settings):
+    return open_checkpoint(Path(settings.model_folder), settings.quantize, settings.model_impl)
+
+
+def unfinished_harness(settings, folder, ranks=None, **others):
+    checkpoint = _checkpoint(settings)
+    unfinished = build_adapter(open_adapter(folder, checkpoint, 1024), checkpoint, resident_norms=True)
+    return Harness(settings, {"unfinished": unfinished, **others}, ranks=ranks)
+
+
+def assert_finished_alike(settings, folder, ranks=None):
+    """While a request runs. The engine has A, B and the base in 16 bits, where the packer has the files' float32."""
+    harness, specs = unfinished_harness(settings, folder, ranks, whole=folder), _checkpoint(settings).linear_specs
+
+    def vectors(name, field):
+        data = harness.host[harness.adapters[name].offset :]
+        updates = unpack(read_layout(data, specs), data, specs, getattr(torch, settings.dtype)).updates.values()
+        return torch.cat(
+            [torch.zeros(0), *(vector for each in updates if (vector := getattr(each, field)) is not None)]
+        )
+
+    assert not torch.allclose(vectors("unfinished", "gain"), vectors("whole", "gain"), rtol=0.02)
+    harness.results[-1] = answer = Result(None)
+    harness.engine.handle(FinishDora(-1, harness.adapters["unfinished"].offset))
+    [result] = harness.run([harness.request([3, 4, 5], "whole", max_new_tokens=2)])
+    assert (answer.finish, result.finish) == ("stop", "length")
+    torch.testing.assert_close(vectors("unfinished", "gain"), vectors("whole", "gain"), rtol=3e-3, atol=0)
+    torch.testing.assert_close(vectors("unfinished", "bias"), vectors("whole", "bias"), rtol=0, atol=1e-2)
