@@ -39,7 +39,7 @@ def main():
         shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
         make_model(Path(folder), intermediate_size=8, max_position_embeddings=2048, **shape)
         settings = EngineSettings(model_folder=folder, max_running=clients)
-        harness = Harness(settings, dict.fromkeys(names, Adapter({})), overlap=True)
+        harness = Harness(settings, dict.fromkeys(names, Adapter({})), overlap=True, timed=True)
     engine, in_model = harness.engine, 0.0
 
     def untimed(method):

@@ -66,6 +66,10 @@ class Sequence:
         """Take LongRoPE's long frequencies, with which no page of a short sequence is of use."""
         self.long, self._root, self._page_keys = True, sha256(b"long:" + self._root).digest(), []
 
+    def has_page(self, index: int, key: bytes) -> bool:
+        """Whether that page of its prompt has this key."""
+        return self._page_keys[index : index + 1] == [key]
+
     def page_keys(self, count: int) -> list[bytes]:
         """The prefix cache's keys for its first `count` pages."""
         self.prompt.extend_keys(self._page_keys, self._root, self.tokens, count)

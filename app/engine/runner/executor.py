@@ -13,6 +13,7 @@ from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.app.engine.runner.pooler import Pooler
 from loramux.app.engine.runner.router_recorder import RecordedRows
 from loramux.app.engine.runner.segments import HiddenStates, head_segments
+from loramux.app.engine.runner.timed_event import timed_event
 from loramux.app.engine.sample.logprobs import LogprobTensors, compute_logprobs
 from loramux.app.engine.sample.rows import NewSequence
 from loramux.app.engine.sample.sampler import Sampler, SamplerOutput
@@ -28,6 +29,7 @@ class InFlightBatch:
     """A step that has been launched. Its host tensors may be read once `done` has passed."""
 
     output: SchedulerOutput
+    started: Any  # an event, before its first kernel
     done: Any  # an event, after all that has been launched of it so far
     encoded: ImageKey | None = None  # a large image whose last piece it has
     prompt_logprobs: list[list[LogprobTensors]] = field(default_factory=list)
@@ -47,7 +49,6 @@ class Executor:
         self._runner, self._deterministic, self._routed = runner, deterministic, routed
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size, deterministic)
         self._pooler = Pooler(runner, deterministic)
-        self._event = torch.get_device_module(runner.device).Event
 
     def execute(self, output: SchedulerOutput) -> InFlightBatch | None:
         """Launch a step as far as its logits. None if the model has nothing to run."""
@@ -57,10 +58,11 @@ class Executor:
             self._sampler.advance(output.accepted)
         if not output:
             return None
-        batch = InFlightBatch(output, self._event())
+        batch = InFlightBatch(output, timed_event(runner.device), timed_event(runner.device))
         users = (*output.spans, *images.whole, images.piece)
         adapters = {each.adapter for each in users if each and each.adapter}
         runner.pool.acquire(adapters, batch.done)
+        batch.started.record()
         if runner.multimodal:
             batch.encoded = runner.multimodal.encode(images, runner.pool)
         if output.spans:
@@ -99,7 +101,8 @@ class Executor:
         if self._routed:
             for spans, chosen in batch.recorded:
                 self._routed.write(spans, chosen.numpy())
-        return StepResult(batch.output, tokens, logprobs, prompt_logprobs, pooled, batch.routed)
+        seconds = batch.started.elapsed_time(batch.done) / 1e3
+        return StepResult(batch.output, tokens, logprobs, prompt_logprobs, pooled, batch.routed, seconds)
 
     @torch.inference_mode()
     def warm(self) -> None:

@@ -72,6 +72,7 @@ class StepResult(NamedTuple):
     prompt_logprobs: Iterable[list[Logprob]] = ()  # for each of `scored`
     pooled: Iterable[NDArray[np.floating]] = ()  # for each of `pooled`
     routed: Mapping[int, RoutedPages] = MappingProxyType({})  # by the ids of the sequences that ask for their experts
+    seconds: float | None = None  # that it took the device
 
 
 class ImageEncoded(NamedTuple):

@@ -21,7 +21,7 @@ from loramux.app.common.messages import (
 )
 from loramux.app.common.priority import BACKGROUND
 from loramux.app.engine.kv_cache.budget import Budget
-from loramux.app.engine.kv_cache.manager import KVCacheManager
+from loramux.app.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from loramux.app.engine.prompt import Tenant
 from loramux.app.engine.scheduler.batch import RunningBatch
 from loramux.app.engine.scheduler.encoder_cache import EncoderCache, ImageLimits
@@ -39,11 +39,13 @@ from loramux.app.engine.scheduler.policy import gives_way, standing
 from loramux.app.engine.scheduler.precedence import Precedence, StepShare
 from loramux.app.engine.scheduler.request_queue import RequestQueue
 from loramux.app.engine.scheduler.results import process_result
+from loramux.app.engine.scheduler.step_costs import StepCosts, Work
+from loramux.app.engine.scheduler.step_time import STREAMS, Ration, StepTime
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.span import PAGE_SIZE
 from loramux.lora.memory.adapter_cache import AdapterCache, AdapterOp, CopyProgress
 
-WORTH_WAITING = 4  # pages: a sequence waits one step for this many that another is computing, and then shares them
+WORTH_WAITING = 4  # pages: a sequence waits for this many that another is computing, and then shares them
 
 
 class Scheduler:
@@ -67,6 +69,7 @@ class Scheduler:
         self._encoder_cache = EncoderCache(images or ImageLimits(), self.adapters.arrived)
         self.queue = RequestQueue(self.adapters, self._outbox, self._max_running, settings.max_queue_wait)
         self.batch = RunningBatch(budget, self._max_running, dp_ranks, short_context, self._encoder_cache)
+        self.costs = StepCosts()
         self._precedence = Precedence()
         self._unmasked: set[int] = set()  # sequences that sit out until their grammar's next mask has come
         self._accepted: dict[int, list[int]] = {}  # for the next SchedulerOutput
@@ -74,7 +77,8 @@ class Scheduler:
         self._arrivals: list[str] = []  # adapters that have reached the device since the last step
         self._steps = self._draft_tokens = 0
         self._token_budget = 0  # what the step that is being scheduled still has room for
-        self._filling: set[bytes] = set()  # the keys of the pages that its prompts complete
+        self._time = StepTime(self.costs, Work(), None)  # and how long its prompts may still take
+        self._filling: list[Sequence] = []  # those whose prompts take part in it
 
     @property
     def paused(self) -> bool:
@@ -123,7 +127,7 @@ class Scheduler:
         `drafts` has tokens by the ids of sequences. They may be given only when no step is in flight.
         """
         output = SchedulerOutput(accepted=self._accepted)
-        self._accepted, self._token_budget, self._filling = {}, self._settings.max_step_tokens, set()
+        self._accepted, self._token_budget = {}, self._settings.max_step_tokens
         if self._arrivals:
             self.queue.report_arrivals(self._arrivals, now)
             self._arrivals = []
@@ -139,6 +143,10 @@ class Scheduler:
             self._make_way()
         share = self._contested_share(put_back) if contested else StepShare(list(self.batch.running.values()))
         prefilling = self._schedule_decodes(share.sequences, output)
+        self._filling = prefilling[:]
+        if prefilling or self.queue.waiting or self.batch.preempted:
+            patience = share.patience or (STREAMS if output.spans else None)
+            self._time = StepTime(self.costs, Work.of(output.spans), patience)
         withheld = int(max(self._token_budget - share.prompt_tokens, 0))
         self._token_budget -= withheld
         skipped = {*put_back, *self._schedule_prefills(prefilling, output, share)}
@@ -173,6 +181,8 @@ class Scheduler:
             case StepResult():
                 for sequence, last in process_result(update, self._outbox.outputs, self._accepted):
                     self._end(sequence, last)
+                if update.seconds and not update.output.images:
+                    self.costs.record(Work.of(update.output.spans), update.seconds)
                 self._steps += 1
                 self.queue.grant()
             case ImageEncoded():
@@ -255,18 +265,25 @@ class Scheduler:
             return set()
         waiting = None if self._full or not share.starts else self._next(tenants)
         shares = len(tenants) + (waiting is not None and waiting.priority <= share.priority)
-        left = dict.fromkeys(tenants, -(-self._token_budget // shares))
+        left = {tenant: Ration(-(-self._token_budget // shares), self._time.left / shares) for tenant in tenants}
         for sequence in sorted(prefilling, key=lambda each: each.group.tenant.running):
-            if room := min(self._token_budget, left[sequence.group.tenant]):
-                left[sequence.group.tenant] -= self._schedule_chunk(sequence, output, room)
+            if self._token_budget and (ration := left[sequence.group.tenant]):
+                self._schedule_chunk(sequence, output, ration)
         return {tenant for tenant in tenants if not left[tenant]}
 
-    def _schedule_chunk(self, sequence: Sequence, output: SchedulerOutput, room: int) -> int:
-        """Add up to `room` tokens of a prompt. Returns what that took of the token budget."""
+    def _rest_of_step(self) -> Ration:
+        return Ration(self._token_budget, self._time.left)
+
+    def _schedule_chunk(self, sequence: Sequence, output: SchedulerOutput, ration: Ration) -> None:
+        """Add as much of a prompt as the ration has room for, and take that from it."""
         start, prompt, pooling, row = sequence.computed, sequence.prompt, sequence.pooling, output.hidden_rows
-        offered = self._encoder_cache.reach(sequence, min(sequence.length, start + room)) - start
+        room = min(sequence.length - start, ration.tokens, self._token_budget)
+        in_time = self._time.cut(start, room, ration.seconds)
+        offered = self._encoder_cache.reach(sequence, start + in_time) - start
         if not offered:  # it waits for an image
-            return 0
+            return
+        self._time.spend(start, offered, ration, was_cut=in_time < room and in_time <= offered)
+        ration.tokens -= offered
         end = self.batch.kv_caches[sequence.dp_rank].chunk(sequence, start + offered)
         samples = end == sequence.length < sequence.limit
         wanted = int(samples)
@@ -280,7 +297,6 @@ class Scheduler:
         output.spans.append(sequence.span(sequence.tokens[start:end], start, end - start, wanted))
         output.hidden_rows += wanted
         self._token_budget -= offered
-        self._filling.update(sequence.page_keys(end // PAGE_SIZE)[start // PAGE_SIZE :])
         sequence.computed = end
         if samples:
             output.sampled.append(sequence)
@@ -290,7 +306,6 @@ class Scheduler:
             sequence.length += 1
         elif end == sequence.length:
             output.complete.append(sequence)
-        return offered
 
     def _schedule_drafts(self, output: SchedulerOutput, drafts: Mapping[int, list[int]]) -> None:
         """Each draft token is one more decoding row, as far as the prompts and the free pages leave room."""
@@ -311,7 +326,7 @@ class Scheduler:
         """Start sequences in turn. False if one lacked room. None passes it, so a long prompt cannot starve."""
         batch, promised = self.batch, 0  # request slots, to the choices that wait for their prompt's first
         starts = share.starts
-        while starts and (self._token_budget or not batch.free_slots) and (sequence := self._next(skipped)):
+        while starts and ((rest := self._rest_of_step()) or not batch.free_slots) and (sequence := self._next(skipped)):
             if sequence.priority > share.priority:
                 break
             prompt, resumes = sequence.prompt, sequence.id not in sequence.prompt.waiting
@@ -319,11 +334,10 @@ class Scheduler:
                 promised += len(prompt.waiting)
                 skipped.add(prompt if promised < len(batch.free_slots) else prompt.group)
                 continue
-            if not (batch.free_slots or (self._token_budget and batch.displace(sequence))):
+            if not (batch.free_slots or (rest and batch.displace(sequence))):
                 return False
             hit = batch.match(sequence)
-            ahead = len(hit.pages) + WORTH_WAITING - 1
-            if not resumes and ahead < len(hit.keys) and hit.keys[ahead] in self._filling:
+            if not resumes and self._being_computed(hit):
                 skipped.add((sequence.group.tenant, sequence.key))
                 continue
             if not batch.fits(sequence, hit):
@@ -337,8 +351,17 @@ class Scheduler:
                 output.started.append(sequence)
             batch.add(sequence, hit)
             starts -= 1
-            self._schedule_chunk(sequence, output, self._token_budget)
+            self._filling.append(sequence)
+            self._schedule_chunk(sequence, output, rest)
         return True
+
+    def _being_computed(self, hit: PrefixHit) -> bool:
+        """Whether a prompt that has begun is yet to compute pages that would make this hit much longer."""
+        worthwhile = len(hit.pages) + WORTH_WAITING - 1
+        if worthwhile >= len(hit.keys):
+            return False
+        pages = ((each, max(worthwhile, each.published)) for each in self._filling)
+        return any(page < len(hit.keys) and each.has_page(page, hit.keys[page]) for each, page in pages)
 
     def _next(self, skipped: Container[Hashable] = ()) -> Sequence | None:
         """Whose turn it is. At the same standing, a preempted sequence goes before a new one."""

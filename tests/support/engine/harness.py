@@ -51,8 +51,11 @@ class Harness:
     [result] = harness.run([harness.request([0, 5, 6], "a", max_new_tokens=4, logprobs=True)])
     """
 
-    def __init__(self, settings: EngineSettings, adapters=None, overlap=None, ranks=None):
-        """`adapters` maps names to PEFT folders, or to Adapters that have been read already. See also ranks.py."""
+    def __init__(self, settings: EngineSettings, adapters=None, overlap=None, ranks=None, timed=False):
+        """`adapters` maps names to PEFT folders, or to Adapters that have been read already. See also ranks.py.
+
+        Unless it is `timed`, the scheduler learns no costs, so that its steps do not depend on the clock.
+        """
         checkpoint = open_checkpoint(Path(settings.model_folder), settings.quantize, settings.model_impl)
         dtype = getattr(torch, settings.dtype)
         read = {
@@ -70,6 +73,9 @@ class Harness:
         for name, place in self.adapters.items():
             pack(read[name], checkpoint.linear_specs, dtype, self.host[place.offset : place.offset + place.size])
         self.engine = ranks.engine(settings, overlap) if ranks else EngineCore(settings, self.host, overlap)
+        if not timed:
+            result = self.engine.executor.result
+            self.engine.executor.result = lambda batch: result(batch)._replace(seconds=None)
         self.results = {}
         self.load = None
         self.evicted = []

@@ -11,6 +11,7 @@ from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.scheduler.encoder_cache import ImageKey
 from loramux.app.engine.scheduler.interface import UNMASKED, ImageEncoded, MaskProgress, StepResult
 from loramux.app.engine.scheduler.scheduler import Scheduler
+from loramux.app.engine.scheduler.step_costs import Work
 from loramux.app.engine.span import PAGE_SIZE, window_reach
 from loramux.kernels.attention.metadata import FORK_STRIDE
 
@@ -48,9 +49,11 @@ class Simulation:
         overlap=True,
         late=None,
         images=None,
+        device=None,
         **settings,
     ):
-        """`late` is a Random, which picks the masks of grammars that come late."""
+        """`late` is a Random, which picks the masks of grammars that come late. `device` gives a Work's seconds."""
+        self.device = device
         ranks = {"tensor_parallel": dp_ranks, "data_parallel_attention": dp_ranks > 1}
         self.settings = EngineSettings(model_folder="", **{"max_queue_wait": 1e9} | ranks | settings)
         self.shelf, self.pool, self.overlap, self.late = shelf, shelf.pool(room), overlap, late
@@ -203,7 +206,8 @@ class Simulation:
             self.last_tokens[sequence.request_slot] = token
             self.draws[sequence.id] += 1
             self.check_history(sequence)
-        return StepResult(output, tokens, {}, [[] for _ in output.scored])
+        seconds = self.device and self.device(Work.of(output.spans))
+        return StepResult(output, tokens, {}, [[] for _ in output.scored], seconds=seconds)
 
     def check_windows(self, spans, runs):
         """A run has the hash before its span, and after each token. A step writes all its KV before it reads any."""
