@@ -45,7 +45,7 @@ from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.span import PAGE_SIZE
 from loramux.lora.memory.adapter_cache import AdapterCache, AdapterOp, CopyProgress
 
-WORTH_WAITING = 4  # pages: a sequence waits for this many that another is computing, and then shares them
+WORTH_WAITING = 4  # pages: a prompt that has this many in common with one that is being computed waits for them
 
 
 class Scheduler:
@@ -259,17 +259,27 @@ class Scheduler:
     def _schedule_prefills(self, prefilling: list[Sequence], output: SchedulerOutput, share: StepShare) -> set[Tenant]:
         """Go on with the prompts that have begun. Returns the tenants that have had their share of the step.
 
-        Each gets the same, and one share is left for a tenant that waits.
+        Each gets the same, and one share is left for a tenant that waits. A tenant's long prompts leave half of its
+        share to its short ones, which would otherwise wait for many steps.
         """
         if not (tenants := {each.group.tenant for each in prefilling}):
             return set()
-        waiting = None if self._full or not share.starts else self._next(tenants)
+        admitting = not self._full and share.starts
+        waiting = self._next(tenants) if admitting else None
         shares = len(tenants) + (waiting is not None and waiting.priority <= share.priority)
-        left = {tenant: Ration(-(-self._token_budget // shares), self._time.left / shares) for tenant in tenants}
+        kinds = set(map(self._kind, prefilling))
+        if admitting and any(long for _, long in kinds) and (first := self._next()) and first.group.tenant in tenants:
+            kinds.add(self._kind(first))
+        parts = {(tenant, long): shares * (1 + ((tenant, not long) in kinds)) for tenant, long in kinds}
+        left = {kind: Ration(-(-self._token_budget // n), self._time.left / n) for kind, n in parts.items()}
         for sequence in sorted(prefilling, key=lambda each: each.group.tenant.running):
-            if self._token_budget and (ration := left[sequence.group.tenant]):
+            if self._token_budget and (ration := left[self._kind(sequence)]):
                 self._schedule_chunk(sequence, output, ration)
-        return {tenant for tenant in tenants if not left[tenant]}
+        return tenants - {tenant for (tenant, _), ration in left.items() if ration}
+
+    def _kind(self, sequence: Sequence) -> tuple[Tenant, bool]:
+        """Its tenant, and whether its prompt is long: what is left of it exceeds a whole step."""
+        return sequence.group.tenant, sequence.length - sequence.computed > self._settings.max_step_tokens
 
     def _rest_of_step(self) -> Ration:
         return Ration(self._token_budget, self._time.left)
@@ -356,8 +366,8 @@ class Scheduler:
         return True
 
     def _being_computed(self, hit: PrefixHit) -> bool:
-        """Whether a prompt that has begun is yet to compute pages that would make this hit much longer."""
-        worthwhile = len(hit.pages) + WORTH_WAITING - 1
+        """Whether a prompt that has begun is yet to compute pages that would add to this hit."""
+        worthwhile = max(len(hit.pages), WORTH_WAITING - 1)
         if worthwhile >= len(hit.keys):
             return False
         pages = ((each, max(worthwhile, each.published)) for each in self._filling)

@@ -117,6 +117,20 @@ def test_tenants_share_the_time_and_not_the_tokens():
     assert FAST(work) < 0.06 and step_time.LEAST_CHUNK < deep.length < shallow.length / 3
 
 
+@pytest.mark.parametrize("streams", [0, 4])
+def test_short_prompts_do_not_wait_for_a_long_one_of_their_tenant_nor_stop_it(streams):
+    server = Timed(FAST).streams(streams)
+    server.submit(100_000)
+    server.step()
+    for _ in range(10):
+        server.submit(3000)
+    first_tokens = 0
+    while first_tokens < 10:
+        assert server.step().tokens
+        first_tokens += len(server.flight.output.prefilled)
+        assert any(len(span.pages) > 6000 and span.length > 300 for span in server.flight.output.spans)
+
+
 @pytest.mark.parametrize(("priority", "times"), [(1, 5), (BACKGROUND, 2)])
 def test_later_prompts_slow_a_stream_only_so_many_times_at_any_depth(priority, times):
     server = Timed(FAST).streams(2)
