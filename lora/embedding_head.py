@@ -1,6 +1,6 @@
 """Applies an adapter outside the decoder's layers: to the embedding, and to the final norm with the LM head.
 
-Each function takes the rows of one adapter, on any device, and never waits for that device.
+Each function takes the rows of one adapter. They are the CPU path, and the reference of the GPU's kernels.
 V is the adapter's own vocabulary. Any key of `extras` may be absent.
 """
 
@@ -37,10 +37,6 @@ FIXED_DTYPES = dict.fromkeys((EMBED_IDS, HEAD_IDS), torch.int64) | dict.fromkeys
 
 def vocab_size(extras: dict[str, Tensor], base_vocab: int) -> int:
     return extras[VOCABULARY].shape[0] if VOCABULARY in extras else base_vocab
-
-
-def final_norm_weight(extras: dict[str, Tensor], base_weight: Tensor) -> Tensor:
-    return extras.get(NORM, base_weight)
 
 
 def embed(extras: dict[str, Tensor], ids: Tensor, base_table: Tensor) -> Tensor:

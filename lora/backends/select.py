@@ -5,6 +5,7 @@ from torch import Tensor
 from loramux.base_model.decoder import Decoder
 from loramux.lora.backends.backend import Capacity, LoraBackend
 from loramux.lora.backends.torch_backend import TorchBackend
+from loramux.lora.backends.torch_embedding_head import TorchEmbeddingHead
 
 
 def select_backend(name: str, decoder: Decoder, arena: Tensor, capacity: Capacity) -> LoraBackend:
@@ -17,3 +18,12 @@ def select_backend(name: str, decoder: Decoder, arena: Tensor, capacity: Capacit
     from loramux.lora.backends.triton_backend import TritonBackend
 
     return TritonBackend(arena, capacity, decoder.batch_invariant)
+
+
+def select_embedding_head(table: Tensor, arena: Tensor) -> TorchEmbeddingHead:
+    """By the device alone. `table` is the base's embedding."""
+    if arena.is_cpu:
+        return TorchEmbeddingHead(table)
+    from loramux.lora.backends.triton_embedding_head import TritonEmbeddingHead
+
+    return TritonEmbeddingHead(table, arena)
