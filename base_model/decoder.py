@@ -2,7 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from loramux.base_model.layers.base import (
     Layer,
     LayerOutput,
     LoadContext,
+    MixerLayer,
     Step,
 )
 from loramux.base_model.layers.gemma4 import MlpAndMoELayer
@@ -33,6 +36,13 @@ from loramux.kernels.operands import Norm
 from loramux.kernels.ops import select_gemms, select_kernels
 
 LOADER_THREADS = 6
+
+
+class WantedRows(NamedTuple):
+    """The rows of a step whose hidden states are read."""
+
+    rows: Tensor
+    ops: LayerOps  # planned for those alone, in that order
 
 
 class Decoder:
@@ -105,3 +115,26 @@ class Decoder:
         for layer in self.layers:
             last = layer.forward(last, step)
         hidden.add_(ops.finish(*last))
+
+    @cached_property
+    def last_mixer(self) -> int | None:
+        """The number of the last layer that needs all rows, if `forward_wanted` can leave rows out from there on."""
+        number = max((n for n, layer in enumerate(self.layers) if not layer.rowwise), default=None)
+        return number if number is not None and isinstance(self.layers[number], MixerLayer) else None
+
+    def forward_wanted(self, batch: ForwardBatch, ops: LayerOps, wanted: WantedRows, attend: Attend) -> None:
+        """As `forward`, but only the wanted rows go on past the last attention, and get their hidden states."""
+        step, last = Step(batch, ops, attend), LayerOutput(None, batch.embedded)
+        batch.hidden.zero_()
+        assert self.last_mixer is not None
+        for layer in self.layers[: self.last_mixer]:
+            last = layer.forward(last, step)
+        mixer, *rest = self.layers[self.last_mixer :]
+        assert isinstance(mixer, MixerLayer)
+        mixed = mixer.mix(last, step)
+        if len(wanted.rows):
+            step = Step(batch._replace(hidden=batch.hidden.index_select(0, wanted.rows)), wanted.ops, attend)
+            last = step.linear(mixed.index_select(0, wanted.rows), mixer.out)
+            for layer in rest:
+                last = layer.forward(last, step)
+            batch.hidden[wanted.rows] = step.batch.hidden.add_(wanted.ops.finish(*last))

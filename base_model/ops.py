@@ -6,7 +6,7 @@ from loramux.base_model.linear import FusedMoE, Linear
 from loramux.base_model.specs.linear import LinearSpec
 from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.moe.operands import ExpertWeights, Routes
-from loramux.kernels.operands import Activation, HeadLayout, Input, OutputNorm, QkvTarget
+from loramux.kernels.operands import Activation, HeadLayout, Input, OutputNorm, Product, QkvTarget
 from loramux.kernels.ops import Kernels
 
 
@@ -25,22 +25,23 @@ class LayerOps:
         """x, in the form that `next` takes."""
         return self.kernels.quantize(x) if next.fp8_input else Input(x)
 
-    def finish(self, prev: Linear | None, y: Tensor) -> Tensor:
-        """Apply the adapters and `prev`'s output norm to y, in place. The methods below do this on their way."""
+    def finish(self, prev: Linear | None, y: Product) -> Tensor:
+        """Apply any scales, the adapters and `prev`'s output norm, in place. The methods below do this on their way."""
+        y = self.kernels.scaled(y)
         if prev and prev.output_norm:
             self.kernels.normalize_output(y, prev.output_norm)
         return y
 
-    def add_norm(self, prev: Linear | None, y: Tensor, hidden: Tensor, next: Linear) -> Input:
+    def add_norm(self, prev: Linear | None, y: Product, hidden: Tensor, next: Linear) -> Input:
         """Add y to the residual stream, in place, and normalize that."""
         assert next.norm
         return self.kernels.add_norm(y, prev.output_norm if prev else None, hidden, next.norm, next.fp8_input)
 
-    def rope(self, prev: Linear, y: Tensor, heads: HeadLayout, to: QkvTarget) -> None:
+    def rope(self, prev: Linear, y: Product, heads: HeadLayout, to: QkvTarget) -> None:
         """Rotate the queries and keys, and write the keys and values to the KV cache."""
         self.kernels.rope(y, prev.output_norm, heads, to)
 
-    def activate(self, prev: Linear, y: Tensor, activation: Activation, next: Linear) -> Input:
+    def activate(self, prev: Linear, y: Product, activation: Activation, next: Linear) -> Input:
         return self.kernels.activate(y, activation, next.fp8_input)
 
     def normalize(self, spec: LinearSpec, x: Tensor, norm: OutputNorm) -> Tensor:
@@ -56,12 +57,12 @@ class LayerOps:
         """As `moe`, for a model that has routed its tokens itself. The linear layer after `gate_up` is their down."""
         return self.kernels.experts(x, routes, weights)
 
-    def mla_compress(self, prev: Linear, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
+    def mla_compress(self, prev: Linear, y: Product, mla: MLAWeights, to: QkvTarget) -> Tensor:
         """This and the next two are the steps of `kernels.mla.reference`."""
-        queries: Tensor = self.kernels.mla.compress(y, mla, to)
+        queries: Tensor = self.kernels.mla.compress(self.kernels.scaled(y), mla, to)
         return queries
 
-    def mla_absorb(self, prev: Linear | None, queries: Tensor, mla: MLAWeights, to: QkvTarget) -> None:
+    def mla_absorb(self, prev: Linear | None, queries: Product, mla: MLAWeights, to: QkvTarget) -> None:
         self.kernels.mla.absorb(self.finish(prev, queries), mla, to)
 
     def mla_emit(self, attended: Tensor, mla: MLAWeights) -> Tensor:

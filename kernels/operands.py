@@ -21,6 +21,26 @@ class Input(NamedTuple):
     scales: Tensor | None = None
 
 
+class Unscaled(NamedTuple):
+    """An FP8 GEMM's output without its scales. The kernel that reads it applies them on its way."""
+
+    values: Tensor  # [tokens, outputs]
+    token_scales: Tensor
+    output_scales: Tensor
+
+
+Product = Tensor | Unscaled  # a GEMM's output
+
+
+def with_scales(y: Product) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The fields of an `Unscaled`, for either kind of product."""
+    return y if isinstance(y, Unscaled) else (y, None, None)
+
+
+def values_of(y: Product) -> Tensor:
+    return y.values if isinstance(y, Unscaled) else y
+
+
 class Norm(NamedTuple):
     """An RMSNorm over a whole row."""
 

@@ -18,17 +18,18 @@ from loramux.kernels.gemm.packing import Packed, packed_gemm
 from loramux.kernels.mla import reference as mla
 from loramux.kernels.moe import reference as moe
 from loramux.kernels.moe.operands import Experts, ExpertWeights, Routes
-from loramux.kernels.operands import Activation, HeadLayout, Input, Norm, OutputNorm, QkvTarget
+from loramux.kernels.operands import Activation, HeadLayout, Input, Norm, OutputNorm, Product, QkvTarget
 
 
 class Kernels(NamedTuple):
     """What runs between GEMMs. Each reference has the shapes."""
 
     quantize: Callable[[Tensor], Input] = elementwise.quantize
-    add_norm: Callable[[Tensor, OutputNorm | None, Tensor, Norm, bool], Input] = elementwise.add_norm
+    scaled: Callable[[Product], Tensor] = elementwise.scaled
+    add_norm: Callable[[Product, OutputNorm | None, Tensor, Norm, bool], Input] = elementwise.add_norm
     normalize_output: Callable[[Tensor, OutputNorm], None] = elementwise.normalize_output
-    rope: Callable[[Tensor, OutputNorm | None, HeadLayout, QkvTarget], None] = elementwise.rope
-    activate: Callable[[Tensor, Activation, bool], Input] = elementwise.activate
+    rope: Callable[[Product, OutputNorm | None, HeadLayout, QkvTarget], None] = elementwise.rope
+    activate: Callable[[Product, Activation, bool], Input] = elementwise.activate
     gate: Callable[[Tensor, Tensor, bool], Tensor] = elementwise.gate
     experts: Callable[[Tensor, Routes, ExpertWeights], Tensor] = moe.run_experts
     moe: Callable[[Tensor, Tensor, Experts], Tensor] = moe.fused_moe
@@ -43,6 +44,7 @@ def triton_kernels() -> Kernels:
 
     return Kernels(
         quantization.quantize,
+        norm.scaled,
         norm.add_norm,
         norm.finish,
         rope.rope,
@@ -62,7 +64,7 @@ class Gemms(NamedTuple):
     """A matmul for each form of weight. All but `fp8` take their input in 16 bits."""
 
     dense: Callable[[Tensor, Tensor | None], DenseGemm] = dense_gemm  # this one is bound to its weight first
-    fp8: Callable[[Input, Tensor, Tensor, Tensor | None, torch.dtype], Tensor] = gemm.fp8_gemm
+    fp8: Callable[[Input, Tensor, Tensor, Tensor | None, torch.dtype], Product] = gemm.fp8_gemm
     block_fp8: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor] = gemm.block_fp8_gemm
     int8: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor] = gemm.int8_gemm
     packed: Callable[[Tensor, Packed, Tensor | None], Tensor] = packed_gemm

@@ -29,6 +29,8 @@ class TensorParallelDecoder(Decoder):
     gain·(y + scale·B·A·x) is linear in the inputs, so each rank finishes its own part before the sum.
     """
 
+    last_mixer = None  # `forward_wanted` has no all-reduces
+
     def __init__(
         self, checkpoint: ShardedCheckpoint, dtype: torch.dtype, device: torch.device, fp8_cache: bool
     ) -> None:

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.layers.attention_backend import AttentionBackend, AttentionResources
-from loramux.base_model.layers.base import Layer, LayerOutput, LoadContext, Step
+from loramux.base_model.layers.base import LayerOutput, LoadContext, MixerLayer, Step
 from loramux.base_model.layers.kv_cache import PagedState, cache_view, cached_width
 from loramux.base_model.linear import Linear
 from loramux.base_model.specs.layers import AttentionSpec
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
 from loramux.kernels.attention.reference import TorchAttention
-from loramux.kernels.operands import HeadLayout, QkvTarget
+from loramux.kernels.operands import HeadLayout, QkvTarget, values_of
 
 
 class PagedBackendSpec(NamedTuple):
@@ -32,7 +32,7 @@ class PagedBackendSpec(NamedTuple):
         return select_attention(self.shape, resources.page_size, resources.pages, resources.workspace, resources.tokens)
 
 
-class AttentionLayer(Layer):
+class AttentionLayer(MixerLayer):
     """The QKV GEMM, RoPE and the write to the KV cache, attention, and the output GEMM."""
 
     def __init__(
@@ -47,7 +47,7 @@ class AttentionLayer(Layer):
         scales = view.key_scale or 1.0, view.value_scale or 1.0
         self.heads = HeadLayout(spec.head_dim, spec.interleaved, *scales, qkv.spec.gated)
 
-    def forward(self, last: LayerOutput, step: Step) -> LayerOutput:
+    def mix(self, last: LayerOutput, step: Step) -> Tensor:
         (batch, ops, attend), qkv, shape = step, self.qkv, self.shape
         queries = batch.buffer("queries", shape.heads, shape.width)
         attended, cache = batch.buffer("attended", shape.heads, shape.width), batch.states[self.number]
@@ -58,7 +58,7 @@ class AttentionLayer(Layer):
             qkv, y, self.heads, QkvTarget(batch.cos_sin_caches[self.spec.rope], batch.positions, slots, queries, own)
         )
         attend(self.backend_specs[0], queries, cache, attended, self.view)
-        return step.linear(self.merged(attended[..., : self.spec.head_dim], y, step), self.out)
+        return self.merged(attended[..., : self.spec.head_dim], values_of(y), step)
 
     def merged(self, attended: Tensor, y: Tensor, step: Step) -> Tensor:
         """The output projection's input, from the heads without their padding. y is the QKV GEMM's output."""

@@ -14,6 +14,7 @@ from loramux.base_model.linear import FusedMoE, Linear
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.ops import LayerOps
 from loramux.base_model.specs.layers import RopeSpec
+from loramux.kernels.operands import Product
 
 
 class LoadContext(NamedTuple):
@@ -85,7 +86,7 @@ class LayerOutput(NamedTuple):
     """What a layer adds to the residual stream, with the linear layer that gave it if `ops` has yet to finish it."""
 
     prev: Linear | None
-    y: Tensor
+    y: Product
 
 
 class Layer:
@@ -95,7 +96,21 @@ class Layer:
     backend_specs: tuple[AttentionBackendSpec, ...] = ()  # those that it passes to `Step.attend`
     window: int | None = None  # that of the pages which they read
     rope: RopeSpec | None = None
+    rowwise = False  # whether it reads only each row's own `last` and hidden state, so can run on some rows alone
 
     def forward(self, last: LayerOutput, step: Step) -> LayerOutput:
         """Add `last` to the residual stream, which fuses with this layer's norm, and return this layer's own."""
+        raise NotImplementedError
+
+
+class MixerLayer(Layer):
+    """A layer whose rows read their sequence's earlier ones, and which ends in an output GEMM."""
+
+    out: Linear
+
+    def forward(self, last: LayerOutput, step: Step) -> LayerOutput:
+        return step.linear(self.mix(last, step), self.out)
+
+    def mix(self, last: LayerOutput, step: Step) -> Tensor:
+        """All but the output GEMM, whose input it returns. A subclass overrides this, and not `forward`."""
         raise NotImplementedError

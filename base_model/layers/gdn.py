@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.layers.attention_backend import AttentionBackend, AttentionResources
-from loramux.base_model.layers.base import Layer, LayerOutput, LoadContext, Step
+from loramux.base_model.layers.base import LayerOutput, LoadContext, MixerLayer, Step
 from loramux.base_model.layers.kv_cache import RecurrentState
 from loramux.base_model.loader.norms import load_other_norms
 from loramux.base_model.models.qwen3_5 import GDNSpec
@@ -25,7 +25,7 @@ class GDNBackendSpec(NamedTuple):
         return TritonGDN(self.shape)
 
 
-class GDNLayer(Layer):
+class GDNLayer(MixerLayer):
     """The input GEMM, the convolution and the delta rule, a gated norm, and the output GEMM."""
 
     def __init__(self, spec: GDNSpec, context: LoadContext) -> None:
@@ -42,7 +42,7 @@ class GDNLayer(Layer):
         self.state = RecurrentState(((window, context.dtype), (memory, torch.float32)))
         self.backend_specs = (GDNBackendSpec(shape),)
 
-    def forward(self, last: LayerOutput, step: Step) -> LayerOutput:
+    def mix(self, last: LayerOutput, step: Step) -> Tensor:
         (batch, ops, attend), inputs, shape = step, self.inputs, self.shape
         y = ops.finish(inputs, inputs.matmul(ops.add_norm(*last, batch.hidden, inputs)))
         recalled = batch.buffer("recalled", shape.heads, shape.width)
@@ -50,7 +50,7 @@ class GDNLayer(Layer):
         attend(self.backend_specs[0], _borrowed(y), tensors, recalled)
         ops.normalize(inputs.spec, recalled.flatten(1), self.norm)
         gates = y[:, shape.channels : shape.rates_at].view_as(recalled)
-        return step.linear(ops.kernels.gate(recalled, gates, True), self.out)
+        return ops.kernels.gate(recalled, gates, True)
 
 
 def _borrowed(y: Tensor) -> Tensor:

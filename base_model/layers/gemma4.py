@@ -33,6 +33,7 @@ class MlpAndMoELayer(Layer):
     moe: FusedMoE
     router_norm: Norm
     norms: list[OutputNorm]  # the router's `other_norms`
+    rowwise = True
 
     def forward(self, last: LayerOutput, step: Step) -> LayerOutput:
         ops, hidden, router = step.ops, step.batch.hidden, self.moe.router
@@ -75,6 +76,7 @@ class ResidualScaleLayer(Layer):
     """Scales the hidden state. All layers' scalars multiply to too small a number to fold into the norms."""
 
     scalar: float
+    rowwise = True
 
     def forward(self, last: LayerOutput, step: Step) -> LayerOutput:
         y = step.ops.finish(*last)

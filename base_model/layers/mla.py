@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from loramux.base_model.layers.attention_backend import AttentionBackend, AttentionResources
-from loramux.base_model.layers.base import Layer, LayerOutput, LoadContext, Step
+from loramux.base_model.layers.base import LayerOutput, LoadContext, MixerLayer, Step
 from loramux.base_model.layers.kv_cache import PagedState
 from loramux.base_model.models.deepseek import MLASpec
 from loramux.kernels.attention.metadata import AttentionShape
@@ -25,7 +27,7 @@ class MLABackendSpec(NamedTuple):
         return FlashInferMLA(self.shape, self.rank, resources.page_size, resources.workspace)
 
 
-class MLALayer(Layer):
+class MLALayer(MixerLayer):
     """MLA with kv_b_proj absorbed, in prefill and decode alike. `kernels.mla.reference` has the steps."""
 
     def __init__(self, spec: MLASpec, context: LoadContext) -> None:
@@ -37,7 +39,7 @@ class MLALayer(Layer):
         shape = AttentionShape(spec.heads, 1, self.width, None, spec.scale, context.dtype, context.dtype)
         self.backend_specs = (MLABackendSpec(shape, spec.rank),)
 
-    def forward(self, last: LayerOutput, step: Step) -> LayerOutput:
+    def mix(self, last: LayerOutput, step: Step) -> Tensor:
         (batch, ops, attend), spec, first, cache = step, self.spec, self.first, step.batch.states[self.number]
         queries = batch.buffer("queries", spec.heads, self.width)
         attended = batch.buffer("attended", spec.heads, spec.rank)
@@ -45,7 +47,7 @@ class MLALayer(Layer):
         y = ops.mla_compress(first, first.matmul(ops.add_norm(*last, batch.hidden, first)), self.mla, to)
         ops.mla_absorb(*(step.linear(y, self.second) if self.second else LayerOutput(None, y)), self.mla, to)
         attend(self.backend_specs[0], queries, cache, attended)
-        return step.linear(ops.mla_emit(attended, self.mla), self.out)
+        return ops.mla_emit(attended, self.mla)
 
 
 def _load_mla(spec: MLASpec, context: LoadContext) -> MLAWeights:

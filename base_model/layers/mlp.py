@@ -15,6 +15,7 @@ class MlpLayer(Layer):
     gate_up: Linear
     down: Linear
     activation: Activation = "silu"
+    rowwise = True
 
     def forward(self, last: LayerOutput, step: Step) -> LayerOutput:
         return self.multiply(step.ops.add_norm(*last, step.batch.hidden, self.gate_up), step)

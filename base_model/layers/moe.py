@@ -18,6 +18,7 @@ class MoELayer(Layer):
     moe: FusedMoE
     shared: MlpLayer | None
     sharded: bool = field(default=False, kw_only=True)  # its output is one rank's part, so must hold both kinds
+    rowwise = True
 
     def forward(self, last: LayerOutput, step: Step) -> LayerOutput:
         ops, hidden = step.ops, step.batch.hidden

@@ -31,12 +31,12 @@ def _side_by_side(
     weights: list[Weight], bias: Tensor | None, gemms: Gemms, dtype: torch.dtype, device: torch.device
 ) -> Matmul:
     """For slices that are quantized differently. It takes its input in 16 bits."""
-    quantize, widths = select_kernels(device).quantize, [weight.outputs for weight in weights]
+    kernels, widths = select_kernels(device), [weight.outputs for weight in weights]
     biases = [None] * len(weights) if bias is None else [share.clone() for share in bias.split(widths)]
     parts = [(each.matmul(gemms, own, dtype), each.fp8_input) for each, own in zip(weights, biases, strict=True)]
 
     def matmul(x: Input) -> Tensor:
-        return torch.cat([part(quantize(x.values) if fp8 else x) for part, fp8 in parts], 1)
+        return torch.cat([kernels.scaled(part(kernels.quantize(x.values) if fp8 else x)) for part, fp8 in parts], 1)
 
     return matmul
 

@@ -16,11 +16,11 @@ from loramux.kernels.gemm.dense import linear
 from loramux.kernels.gemm.packing import LONGEST_CHUNK, Packed, fp8_over_256, pack
 from loramux.kernels.gemm.reference import dequantize_blocks, quantize_int8
 from loramux.kernels.moe.operands import Stack
-from loramux.kernels.operands import FP8_BLOCK, Input
+from loramux.kernels.operands import FP8_BLOCK, Input, Product
 from loramux.kernels.ops import Gemms
 from loramux.kernels.platform import Platform
 
-Matmul = Callable[[Input], Tensor]
+Matmul = Callable[[Input], Product]
 
 
 class Weight(ABC):

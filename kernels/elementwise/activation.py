@@ -7,23 +7,25 @@ from torch import Tensor
 from loramux.kernels.activations import activated
 from loramux.kernels.elementwise.quantization import new_input, row_options, store_input
 from loramux.kernels.lora.epilogue import NO_LORA, Epilogue, clear_shrunk, load_finished, open_row
-from loramux.kernels.operands import Activation, Input
+from loramux.kernels.operands import Activation, Input, Product, values_of, with_scales
 from loramux.kernels.pdl import await_inputs, pdl_options
 
 GATE_COLUMNS = 1024  # for a thread block
 
 
-def activate(y: Tensor, activation: Activation, fp8: bool) -> Input:
-    return activate_into(y, activation, new_input(y, y.shape[1] // 2, fp8))
+def activate(y: Product, activation: Activation, fp8: bool) -> Input:
+    return activate_into(y, activation, new_input(values_of(y), values_of(y).shape[1] // 2, fp8))
 
 
 def activate_into(
-    y: Tensor, activation: Activation, out: Input, epilogue: Epilogue = NO_LORA, unquantized: Tensor | None = None,
+    y: Product, activation: Activation, out: Input, epilogue: Epilogue = NO_LORA, unquantized: Tensor | None = None,
     done: Tensor | None = None,
 ) -> Input:  # fmt: skip
     """A row that `done` has a one for has its 16-bit result already, and is only rounded to FP8."""
-    options = row_options(y, y.shape[1] // 2)
-    activate_kernel[(len(y),)](*epilogue, y, *out, unquantized, done, ACTIVATION=activation, **options)
+    rows, width = out.values.shape
+    activate_kernel[(rows,)](
+        *epilogue, *with_scales(y), *out, unquantized, done, ACTIVATION=activation, **row_options(out.values, width)
+    )
     return out
 
 
@@ -40,7 +42,8 @@ def gate(x: Tensor, gates: Tensor, silu: bool) -> Tensor:
 @triton.jit(do_not_specialize=["linear", "next_linear"])
 def activate_kernel(
     header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, linear: tl.tensor, next_linear: tl.tensor,
-    y: tl.tensor, values: tl.tensor, scales: tl.tensor, unquantized: tl.tensor, done: tl.tensor,
+    y: tl.tensor, token_scales: tl.tensor, output_scales: tl.tensor,
+    values: tl.tensor, scales: tl.tensor, unquantized: tl.tensor, done: tl.tensor,
     ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
@@ -52,7 +55,9 @@ def activate_kernel(
             x = tl.load(unquantized + tl.program_id(0) * WIDTH + column, column < WIDTH, 0.0)
             store_input(x.to(tl.float32), values, scales, None, WIDTH, BLOCK)
     else:
-        gate, up = load_finished(y, delta, column, WIDTH, column < WIDTH, lora, arena, linear, 2 * WIDTH)
+        gate, up = load_finished(
+            y, delta, column, WIDTH, column < WIDTH, lora, arena, linear, 2 * WIDTH, token_scales, output_scales
+        )
         clear_shrunk(shrunk, lora)
         store_input(activated(gate, up, ACTIVATION), values, scales, unquantized, WIDTH, BLOCK)
 

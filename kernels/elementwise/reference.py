@@ -14,7 +14,9 @@ from loramux.kernels.operands import (
     Input,
     Norm,
     OutputNorm,
+    Product,
     QkvTarget,
+    Unscaled,
 )
 
 
@@ -24,6 +26,11 @@ def quantize(x: Tensor) -> Input:
     # Multiplied, as torch divides by a number differently on a CPU and on a GPU, and both must give the same weights.
     scales = x.abs().amax(1).clamp(min=SMALLEST_PEAK) * (1 / FP8_MAX)
     return Input((x / scales[:, None]).to(torch.float8_e4m3fn), scales)
+
+
+def scaled(y: Product) -> Tensor:
+    """With its scales applied, in place."""
+    return y.values.copy_(y.values * y.output_scales * y.token_scales[:, None]) if isinstance(y, Unscaled) else y
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -41,16 +48,18 @@ def normalize_output(y: Tensor, norm: OutputNorm) -> None:
         part.copy_(rms_norm(part, Norm(weight, norm.eps)))
 
 
-def add_norm(y: Tensor, output_norm: OutputNorm | None, hidden: Tensor, norm: Norm, fp8: bool) -> Input:
+def add_norm(product: Product, output_norm: OutputNorm | None, hidden: Tensor, norm: Norm, fp8: bool) -> Input:
     """Add y, after its own norm, to the residual stream in place, and return the norm of that. Both are as wide."""
+    y = scaled(product)
     if output_norm:
         normalize_output(y, output_norm)
     x = rms_norm(hidden.add_(y), norm)
     return quantize(x) if fp8 else Input(x.to(y.dtype))
 
 
-def activate(y: Tensor, activation: Activation, fp8: bool) -> Input:
+def activate(product: Product, activation: Activation, fp8: bool) -> Input:
     """activation(gate) * up, for y [tokens, gate and up]."""
+    y = scaled(product)
     gate, up = y.float().chunk(2, dim=1)
     if activation == "clamped":
         gate = gate.clamp(max=LIMIT)
@@ -65,11 +74,12 @@ def gate(x: Tensor, gates: Tensor, silu: bool) -> Tensor:
     return (x * (functional.silu if silu else torch.sigmoid)(gates.float())).to(x.dtype).flatten(1)
 
 
-def rope(y: Tensor, head_norm: OutputNorm | None, heads: HeadLayout, to: QkvTarget) -> None:
+def rope(product: Product, head_norm: OutputNorm | None, heads: HeadLayout, to: QkvTarget) -> None:
     """Normalize the heads of y [tokens, q, k and v], rotate its queries and keys, and store all three.
 
     As many of a head's first columns rotate as `to.cos_sin` has.
     """
+    y = scaled(product)
     if head_norm:
         normalize_output(y, head_norm)
     count, (kv_heads, padded), dim = to.queries.shape[1], to.cache.shape[-2:], to.cos_sin.shape[1]

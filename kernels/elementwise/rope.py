@@ -5,27 +5,27 @@ What a model does not have is left out when the kernel is compiled.
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from loramux.kernels.elementwise.quantization import FP8_MAX
 from loramux.kernels.lora.epilogue import NO_LORA, Epilogue, clear_shrunk, load_finished, open_row
 from loramux.kernels.lora.lookup import NORM, locate, read_field
-from loramux.kernels.operands import HeadLayout, OutputNorm, QkvTarget
+from loramux.kernels.operands import HeadLayout, OutputNorm, Product, QkvTarget, with_scales
 from loramux.kernels.pdl import await_inputs, pdl_options
 
 COLUMNS, WARPS = 8192, 8  # for a thread block
 
 
 def rope(
-    y: Tensor, head_norm: OutputNorm | None, heads: HeadLayout, to: QkvTarget, epilogue: Epilogue = NO_LORA
+    product: Product, head_norm: OutputNorm | None, heads: HeadLayout, to: QkvTarget, epilogue: Epilogue = NO_LORA
 ) -> None:
-    """As `reference.rope`. Gates stay in y, with the epilogue applied."""
+    """As `reference.rope`. Gates stay in y, with the scales and the epilogue applied."""
+    y, *scales = with_scales(product)
     kv_heads, padded = to.cache.shape[-2:]
     weight, eps, _, bare, _, start = head_norm or (None, 0.0, (), 0, False, 0)
     pairs = triton.next_power_of_2(padded // 2)
     together = max(COLUMNS // (2 * pairs), 1)
     rope_kernel[len(y), triton.cdiv(y.shape[1] // heads.width, together)](
-        *epilogue, y, weight, eps, to.cos_sin, to.positions, to.slots, to.queries, *to.cache,
+        *epilogue, y, *scales, weight, eps, to.cos_sin, to.positions, to.slots, to.queries, *to.cache,
         1 / heads.key_scale, 1 / heads.value_scale,
         HEADS=to.queries.shape[1], KV_HEADS=kv_heads, WIDTH=heads.width, PADDED=padded, HALF=to.cos_sin.shape[1] // 2,
         INTERLEAVED=heads.interleaved, GATED=heads.gated, NORM_VALUES=bare > 0, START=start,
@@ -62,7 +62,8 @@ def _store_pairs(at: tl.tensor, apart: tl.tensor, low: tl.tensor, high: tl.tenso
 @triton.jit(do_not_specialize=["linear", "next_linear"])
 def rope_kernel(
     header: tl.tensor, arena: tl.tensor, shrunk: tl.tensor, delta: tl.tensor, linear: tl.tensor, next_linear: tl.tensor,
-    y: tl.tensor, weight: tl.tensor, eps: float, cos_sin: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    y: tl.tensor, token_scales: tl.tensor, output_scales: tl.tensor, weight: tl.tensor, eps: float,
+    cos_sin: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_gain: float, value_gain: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr, GATED: tl.constexpr, NORM_VALUES: tl.constexpr, START: tl.constexpr,
@@ -88,9 +89,11 @@ def rope_kernel(
     cos_at = cos_sin + position * 2 * HALF + pair
     cos, sin = tl.load(cos_at, pair < HALF, 1.0), tl.load(cos_at + HALF, pair < HALF, 0.0)
     own = 0 if arena is None or weight is None else read_field(arena, lora.adapter, linear, NORM)
-    low, high = load_finished(y, delta, head * WIDTH + first, apart, inside, lora, arena, linear, OUTPUTS)
+    low, high = load_finished(
+        y, delta, head * WIDTH + first, apart, inside, lora, arena, linear, OUTPUTS, token_scales, output_scales
+    )
     clear_shrunk(shrunk, lora)
-    if GATED and delta is not None:
+    if GATED and (delta is not None or token_scales is not None):
         _store_pairs(y + row * OUTPUTS + head * WIDTH + first, apart, low, high, inside & (head < KEYS) & ~is_query)
     if weight is not None:
         if arena is not None and own != 0:

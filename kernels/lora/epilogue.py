@@ -49,21 +49,25 @@ def open_row(header: tl.tensor) -> LoraRow:
 def load_finished(
     y: tl.tensor, delta: tl.tensor, column: tl.tensor, apart: tl.tensor, inside: tl.tensor, lora: LoraRow,
     arena: tl.tensor, linear: tl.tensor, OUTPUTS: tl.constexpr,
+    token_scales: tl.tensor = None, output_scales: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Those columns of this block's row in float32, and the ones that lie `apart` from them.
+    """Those columns of this block's row in float32, and the ones that lie `apart` from them. y may be `Unscaled`.
 
     The row's loads come first, so that they are under way while the adapter's table is looked up.
     """
     at = tl.program_id(0) * OUTPUTS + column
     near, far = tl.load(y + at, inside, 0.0), tl.load(y + at + apart, inside, 0.0)
-    if delta is None:
-        near, far = near.to(tl.float32), far.to(tl.float32)
-    else:
+    if delta is not None:
         near_delta, far_delta = tl.load(delta + at, inside, 0.0), tl.load(delta + at + apart, inside, 0.0)
+    near, far = near.to(tl.float32), far.to(tl.float32)
+    if token_scales is not None:  # every row reads the outputs' scales, so they are to stay in the L1 cache
+        scale, scales = tl.load(token_scales + tl.program_id(0)), output_scales + column
+        near *= scale * tl.load(scales, inside, 0.0, eviction_policy="evict_last")
+        far *= scale * tl.load(scales + apart, inside, 0.0, eviction_policy="evict_last")
+    if delta is not None:
         gain, bias = read_field(arena, lora.adapter, linear, GAIN), read_field(arena, lora.adapter, linear, BIAS)
         written = (lora.adapter >= 0) & (linear >= 0)
-        near = near.to(tl.float32) + tl.where(written, near_delta, 0.0)
-        far = far.to(tl.float32) + tl.where(written, far_delta, 0.0)
+        near, far = near + tl.where(written, near_delta, 0.0), far + tl.where(written, far_delta, 0.0)
         if gain != 0:
             gains = locate(arena, lora.adapter, gain, tl.float32) + column
             near, far = near * tl.load(gains, inside, 0.0), far * tl.load(gains + apart, inside, 0.0)

@@ -37,8 +37,9 @@ def activate_prefill(
     """Write activation(gate) * up of the finished y, for the tiles past `tiles.EXPANDED`."""
     launch = tiling.launches["activate"]
     activate_prefill_kernel[(launch.grid,)](
-        *plan, linear, y, out, ACTIVATION=activation, WIDTH=out.shape[1], PREFILL_ROWS=tiling.prefill_rows,
-        SLOTS=tiling.slots, BLOCK=launch.block, STAGES=launch.stages, **launch.options(), **pdl_options(y.device),
+        *plan, linear, y, out, ACTIVATION=activation, WIDTH=out.shape[1],
+        PREFILL_ROWS=tiling.prefill_rows,
+        SLOTS=tiling.slots, BLOCK=launch.block, STAGES=launch.stages, **launch.options(), **pdl_options(out.device),
     )  # fmt: skip
 
 

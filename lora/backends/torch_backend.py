@@ -15,7 +15,7 @@ from loramux.kernels.mla import reference
 from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.moe.operands import ExpertWeights, Routes
 from loramux.kernels.moe.reference import route, run_experts
-from loramux.kernels.operands import Activation, HeadLayout, Input, Norm, OutputNorm, QkvTarget
+from loramux.kernels.operands import Activation, HeadLayout, Input, Norm, OutputNorm, Product, QkvTarget
 from loramux.kernels.ops import Kernels
 from loramux.lora.adapter import LinearUpdate
 from loramux.lora.backends.backend import Segment
@@ -51,7 +51,8 @@ class TorchLoraOps(LayerOps):
         self.shrink(next.spec, x)
         return super().input_for(x, next)
 
-    def finish(self, prev: Linear | None, y: Tensor) -> Tensor:
+    def finish(self, prev: Linear | None, y: Product) -> Tensor:
+        y = self.kernels.scaled(y)
         if prev is None:
             return y
         self.expand(prev.spec, y)
@@ -62,7 +63,7 @@ class TorchLoraOps(LayerOps):
                 y[rows] += update.bias
         return self.normalize(prev.spec, y, prev.output_norm) if prev.output_norm else y
 
-    def add_norm(self, prev: Linear | None, y: Tensor, hidden: Tensor, next: Linear) -> Input:
+    def add_norm(self, prev: Linear | None, y: Product, hidden: Tensor, next: Linear) -> Input:
         assert next.norm
         x = self.kernels.add_norm(self.finish(prev, y), None, hidden, next.norm, False).values
         for rows, update in self._updates(next.spec.index):
@@ -70,10 +71,10 @@ class TorchLoraOps(LayerOps):
                 x[rows] = rms_norm(hidden[rows], Norm(update.norm[: next.spec.inputs], next.norm.eps))
         return self.input_for(x, next)
 
-    def rope(self, prev: Linear, y: Tensor, heads: HeadLayout, to: QkvTarget) -> None:
+    def rope(self, prev: Linear, y: Product, heads: HeadLayout, to: QkvTarget) -> None:
         self.kernels.rope(self.finish(prev, y), None, heads, to)
 
-    def activate(self, prev: Linear, y: Tensor, activation: Activation, next: Linear) -> Input:
+    def activate(self, prev: Linear, y: Product, activation: Activation, next: Linear) -> Input:
         return self.input_for(self.kernels.activate(self.finish(prev, y), activation, False).values, next)
 
     def normalize(self, spec: LinearSpec, x: Tensor, norm: OutputNorm) -> Tensor:
@@ -102,8 +103,9 @@ class TorchLoraOps(LayerOps):
                 if pair and len(part):
                     part.addmm_(functional.linear(x[rows], pair.a[expert]), pair.b[expert].T, alpha=pair.scale)
 
-    def mla_compress(self, prev: Linear, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
-        queries = reference.compress(self.finish(prev, y), mla, to)
+    def mla_compress(self, prev: Linear, y: Product, mla: MLAWeights, to: QkvTarget) -> Tensor:
+        y = self.finish(prev, y)
+        queries = reference.compress(y, mla, to)
         for rows, updates in self._adapters:
             query_norm = mla.query_norm and _own_norm(mla.query_norm, updates.get(mla.linear - 1))
             norm = _own_norm(mla.norm, updates.get(mla.linear))
@@ -112,10 +114,11 @@ class TorchLoraOps(LayerOps):
                 queries[rows] = reference.compress(y[rows], mla._replace(query_norm=query_norm, norm=norm), target)
         return queries
 
-    def mla_absorb(self, prev: Linear | None, queries: Tensor, mla: MLAWeights, to: QkvTarget) -> None:
+    def mla_absorb(self, prev: Linear | None, queries: Product, mla: MLAWeights, to: QkvTarget) -> None:
         """`kernels.mla.fused` says how an adapter is absorbed."""
         (heads, rank, width), updates = mla.keys.shape, self._updates(mla.linear)
-        unrotated = self.finish(prev, queries).unflatten(1, (heads, -1))[..., :width]
+        queries = self.finish(prev, queries)
+        unrotated = queries.unflatten(1, (heads, -1))[..., :width]
         for rows, update in updates:
             if update.gain is not None:
                 unrotated[rows] *= update.gain.view(heads, -1)[:, :width]

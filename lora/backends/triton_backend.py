@@ -23,7 +23,7 @@ from loramux.kernels.mla import fused
 from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.moe.fused import fused_moe, run_experts
 from loramux.kernels.moe.operands import ExpertWeights, Routes
-from loramux.kernels.operands import Activation, HeadLayout, Input, OutputNorm, QkvTarget
+from loramux.kernels.operands import Activation, HeadLayout, Input, OutputNorm, Product, QkvTarget, values_of
 from loramux.kernels.ops import triton_kernels
 from loramux.kernels.platform import Platform
 from loramux.kernels.streams import Side, fork, rejoin
@@ -70,9 +70,9 @@ class TritonLoraOps(LayerOps):
             shrink(self.plan, spec.index, len(spec.slices), x, tiling, tiling.launches[f"shrink_{spec.kind}"])
             expand(self.plan, spec.index, spec.widths, delta, tiling, tiling.launches[f"expand_{spec.kind}"], counted)
 
-    def _epilogue(self, prev: Linear | None, y: Tensor, next: Linear | None = None) -> Epilogue:
+    def _epilogue(self, prev: Linear | None, y: Product, next: Linear | None = None) -> Epilogue:
         """Wait for `prev`'s delta."""
-        delta = y  # stands in where there is none
+        delta = values_of(y)  # stands in where there is none
         if prev and self._pending:
             delta = self._pending.delta
             rejoin(self._streams.dense)
@@ -87,26 +87,27 @@ class TritonLoraOps(LayerOps):
         self._start(next, x)
         return super().input_for(x, next)
 
-    def finish(self, prev: Linear | None, y: Tensor) -> Tensor:
+    def finish(self, prev: Linear | None, y: Product) -> Tensor:
         if prev:
             finish(y, prev.output_norm, self._epilogue(prev, y))
             self._pending = None
-        return y
+        return values_of(y)
 
-    def add_norm(self, prev: Linear | None, y: Tensor, hidden: Tensor, next: Linear) -> Input:
+    def add_norm(self, prev: Linear | None, y: Product, hidden: Tensor, next: Linear) -> Input:
         assert next.norm
-        unquantized, epilogue = torch.empty_like(y) if next.fp8_input else None, self._epilogue(prev, y, next)
+        unquantized, epilogue = torch.empty_like(hidden) if next.fp8_input else None, self._epilogue(prev, y, next)
         out = add_norm(y, prev.output_norm if prev else None, hidden, next.norm, next.fp8_input, epilogue, unquantized)
         self._start(next, out.values if unquantized is None else unquantized)
         return out
 
-    def rope(self, prev: Linear, y: Tensor, heads: HeadLayout, to: QkvTarget) -> None:
+    def rope(self, prev: Linear, y: Product, heads: HeadLayout, to: QkvTarget) -> None:
         rope(y, prev.output_norm, heads, to, self._epilogue(prev, y))
 
-    def activate(self, prev: Linear, y: Tensor, activation: Activation, next: Linear) -> Input:
-        out, epilogue = new_input(y, next.spec.inputs, next.fp8_input), self._epilogue(prev, y)
-        x = torch.empty_like(out.values, dtype=y.dtype) if next.fp8_input else out.values
+    def activate(self, prev: Linear, y: Product, activation: Activation, next: Linear) -> Input:
+        out, epilogue = new_input(values_of(y), next.spec.inputs, next.fp8_input), self._epilogue(prev, y)
+        x = torch.empty_like(out.values, dtype=values_of(y).dtype) if next.fp8_input else out.values
         if self._late_rows is not None:
+            y = self.kernels.scaled(y)
             activate_prefill(self.plan, prev.spec.index, y, activation, x, self._tiling)
         activate_into(y, activation, out, epilogue, x if next.fp8_input else None, self._late_rows)
         self._start(next, x)
@@ -123,10 +124,10 @@ class TritonLoraOps(LayerOps):
     def experts(self, gate_up: LinearSpec, x: Tensor, routes: Routes, weights: ExpertWeights) -> Tensor:
         return run_experts(x, routes, weights, self._owners(gate_up.index - 1), self._streams.experts)
 
-    def mla_compress(self, prev: Linear, y: Tensor, mla: MLAWeights, to: QkvTarget) -> Tensor:
-        return fused.compress(y, mla, to, self._epilogue(prev, y))
+    def mla_compress(self, prev: Linear, y: Product, mla: MLAWeights, to: QkvTarget) -> Tensor:
+        return fused.compress(self.kernels.scaled(y), mla, to, self._epilogue(prev, y))
 
-    def mla_absorb(self, prev: Linear | None, queries: Tensor, mla: MLAWeights, to: QkvTarget) -> None:
+    def mla_absorb(self, prev: Linear | None, queries: Product, mla: MLAWeights, to: QkvTarget) -> None:
         fused.absorb(self.finish(prev, queries), mla, to, self._owners(mla.linear))
 
     def mla_emit(self, attended: Tensor, mla: MLAWeights) -> Tensor:

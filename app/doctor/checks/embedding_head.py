@@ -77,7 +77,7 @@ def check_head(dtype: torch.dtype) -> None:
     expect(found.isneginf().equal(absent), "Other logits are -inf than those past each row's vocabulary.")
     found, expected = found.masked_fill(absent, 0), expected.masked_fill(absent, 0)
     assert_near(found, expected)
-    assert_near(found.T[: VOCAB + 1], expected.T[: VOCAB + 1], roundings=3)  # so that one wrong token cannot hide either
+    assert_near(found.T[: VOCAB + 1], expected.T[: VOCAB + 1], roundings=3)  # nor can one wrong token hide
 
 
 CHECKS: Checks = {

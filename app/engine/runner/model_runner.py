@@ -18,10 +18,10 @@ from loramux.app.engine.runner.memory import plan_memory
 from loramux.app.engine.runner.multimodal import load_multimodal_runner
 from loramux.app.engine.runner.router_recorder import RouterRecorder
 from loramux.app.engine.runner.row_norms import RowNorms
-from loramux.app.engine.runner.segments import HiddenStates, active_adapter
+from loramux.app.engine.runner.segments import HiddenStates, active_adapter, wanted_segments
 from loramux.app.engine.span import PAGE_SIZE, Span, dummy_span
 from loramux.app.engine.support import check_support
-from loramux.base_model.decoder import Decoder
+from loramux.base_model.decoder import Decoder, WantedRows
 from loramux.base_model.implementations import load_transformers_decoder, open_checkpoint
 from loramux.base_model.layers.attention_backend import AttentionBackends, AttentionResources
 from loramux.base_model.layers.base import Attend, ForwardBatch
@@ -65,7 +65,7 @@ class ModelRunner:
         self.max_context = budget.max_context
         self.max_vocab_size = config.vocab_size + embedding_head.SPARE_COLUMNS
         self.pool = self._pool(budget.adapter_bytes, host, checkpoint)
-        self._embedding_and_head = EmbeddingAndHead(self.decoder, head)
+        self._embedding_and_head = EmbeddingAndHead(self.decoder, head, self.pool.arena, logit_dtype)
         log.info(
             "weights loaded",
             seconds=round(time.perf_counter() - started, 1),
@@ -81,6 +81,9 @@ class ModelRunner:
         segments = 2 * max_running  # a span has rows before its adapter starts, and after
         capacity = Capacity(tokens, segments, settings.max_rank)
         self.backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
+        self._few_rows = max_running if self.decoder.last_mixer is not None and not recording else None
+        few = capacity._replace(tokens=max_running)  # the wanted rows of a step, where the others stop early
+        self._wanted_backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, few)
         self._graphs: CudaGraphs | None = None
         started = time.perf_counter()
         backend_specs = ((each, layer.window) for layer in self.decoder.layers for each in layer.backend_specs)
@@ -139,7 +142,18 @@ class ModelRunner:
 
     def _stage(self, spans: list[Span], shape: BatchShape, captured: bool) -> tuple[InputLayout, Forward]:
         layout, ops = self._upload(spans, shape)
-        return layout, partial(self.decoder.forward, self._batch.first(shape.rows), ops)
+        batch = self._batch.first(shape.rows)
+        if captured or self._few_rows is None or len(layout.wanted) > min(self._few_rows, shape.rows // 2):
+            return layout, partial(self.decoder.forward, batch, ops)
+        return layout, partial(self.decoder.forward_wanted, batch, ops, self._wanted_rows(layout))
+
+    def _wanted_rows(self, layout: InputLayout) -> WantedRows:
+        segments, ops = wanted_segments(layout.spans, self.pool), self.decoder.ops
+        if any(self._batch_invariant or each.resident for each in segments):
+            ops = self._wanted_backend.prepare(segments, len(layout.wanted))
+            if self._graphs:
+                self._staged.record()
+        return WantedRows(layout.wanted, ops)
 
     def _upload(self, spans: list[Span], shape: BatchShape) -> tuple[InputLayout, LayerOps]:
         """Put all that the step needs to know on the device."""

@@ -52,6 +52,12 @@ def decoder_segments(spans: Iterable[Span], pool: AdapterPool, row: int = 0) -> 
     return segments
 
 
+def wanted_segments(spans: Iterable[Span], pool: AdapterPool) -> list[Segment]:
+    """For only the rows that the spans want, in the spans' order."""
+    ends = (span._replace(start=span.start + span.length - span.wanted, length=span.wanted) for span in spans)
+    return decoder_segments(ends, pool)
+
+
 def head_segments(spans: list[Span], pool: AdapterPool, adapters: Iterable[str]) -> list[Segment]:
     """For the rows that the spans want. `adapters` has at least the keys that they name."""
     segments, end = [], 0
