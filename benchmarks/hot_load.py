@@ -1,40 +1,47 @@
-"""What loading adapters costs a running server. Prints one JSON line for each measurement, in under 40 s.
+"""What loading adapters costs a running server. Prints one JSON line for each measurement, in under 25 s.
 
-    loramux serve DIR/model --admin-key KEY --adapter-root DIR --store DIR/store \\
-        --adapter-memory 2GiB --host-adapter-memory 10GiB
-    python benchmarks/hot_load.py http://127.0.0.1:8000 KEY DIR/adapters
+    python -m benchmarks.race.synth llama-8b DIR
+    loramux serve DIR/model --admin-key KEY --adapter-root DIR --store DIR/store --keep-versions 2 --sweep-after 1 \\
+        --adapter-memory 2GiB --host-adapter-memory 4GiB
+    python -m benchmarks.hot_load http://127.0.0.1:8000 KEY DIR/adapters
 
-The folder holds adapters r16-0 to r16-127 of distinct content. It must lie under an --adapter-root and be
-writable: the large adapter is made in it, and removed. Use a server that has no adapters registered.
-The device budget must hold the large adapter, yet fewer than --cycle small ones, so that asking for those in
-turn always finds the next in host memory but not on the device. Each sample's tier is read from the server.
+Use a server that has no adapters registered. The adapters that are pushed again and again are made in --scratch, which
+must lie under an --adapter-root, and are removed. The device budget must hold the large adapter, yet fewer than --cycle
+small ones, so that asking for those in turn always finds the next in host memory but not on the device. The host's must
+hold all of those, and at most four large ones. Each sample's tier is read from the server.
 
+put_to_token   from sending a PUT of new content to the first token of a request for it
 host_tier      first-token time of an adapter in host memory, against the same one on the device
-put_to_token   from sending a PUT to the first token of a request for the new adapter
-registering    tokens a second of 64 streams while two new adapters a second are registered, against none;
-               the two kinds of window alternate
+store_tier     first-token time of an adapter that is only in the store, with the check of its hashes
+pushing        what a workload of the race loses while new versions are pushed, each followed by a request for one
+               token. Its sequences keep their adapters. Seconds with and without pushes alternate
 """
 
 import argparse
 import asyncio
 import json
 import math
+import os
 import random
 import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import uvloop
 
+from benchmarks.race.race import WORKLOADS
 from loramux.app.cli.loadgen.client import Client
 from loramux.app.cli.loadgen.workload import Request
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
-STREAM_ADAPTERS = 8
+MOST_SEQUENCES = 255  # which leaves one of a server's 256 slots to the request that follows a push
+SETTLING = 16  # tokens of the sequence that started last, after which every prompt has run
+OUTPUT = 4096  # tokens, which no sequence reaches before it is cancelled
 
 
 def report(name: str, **figures: Any) -> None:
@@ -42,8 +49,8 @@ def report(name: str, **figures: Any) -> None:
     print(json.dumps({"name": name} | rounded), flush=True)
 
 
-def write_large(small: Path, folder: Path, size: float, seed: int) -> None:
-    """The small adapter's values, repeated and rotated to a rank that gives about `size` bytes."""
+def write_large(small: Path, folder: Path, size: float) -> None:
+    """The small adapter's values, repeated to a rank that gives about `size` bytes."""
     data = (small / WEIGHTS).read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
     config = json.loads((small / CONFIG).read_text())
@@ -55,7 +62,7 @@ def write_large(small: Path, folder: Path, size: float, seed: int) -> None:
             values = memoryview(data)[start + first : start + last]
             shape = [rows * times, columns] if "lora_A" in name else [rows, columns * times]
             header[name] = tensor | {"shape": shape, "data_offsets": [offset, offset + len(values) * times]}
-            pieces += [values[4 * seed :], *[values] * (times - 1), values[: 4 * seed]]
+            pieces += [values] * times
             offset += len(values) * times
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -64,42 +71,60 @@ def write_large(small: Path, folder: Path, size: float, seed: int) -> None:
     (folder / CONFIG).write_text(json.dumps(config | {"r": config["r"] * times}))
 
 
+def train(folder: Path) -> Path:
+    """Makes the content new, by the low bytes of its last four values. They are bfloat16."""
+    with (folder / WEIGHTS).open("r+b") as file:
+        for back in range(2, 10, 2):
+            file.seek(-back, os.SEEK_END)
+            file.write(random.randbytes(1))
+    return folder
+
+
+def megabytes(folder: Path) -> int:
+    return round((folder / WEIGHTS).stat().st_size / 1e6)
+
+
 class Server:
     def __init__(self, client: Client, prompt_tokens: int) -> None:
         self.client, self.prompt_tokens = client, prompt_tokens
-        self.ids: list[str] = []
-        self.tokens = 0
+        self.ids: set[str] = set()
 
-    async def put(self, folder: Path) -> dict[str, Any]:
-        reply = await self.client.call("PUT", f"/admin/adapters/hot/{folder.name}", {"source": str(folder)})
-        record: dict[str, Any] = json.loads(reply)
-        self.ids.append(record["id"])
-        return record
+    async def push(self, folder: Path) -> tuple[float, float]:
+        """The milliseconds to the PUT's answer, and to the first token."""
+        start = time.perf_counter()
+        self.ids.add(id := id_of(folder))
+        await self.client.call("PUT", f"/admin/adapters/{id}", {"source": str(folder)})
+        put = 1e3 * (time.perf_counter() - start)
+        return put, put + await self.generate(id, 1)
+
+    async def delete(self, ids: set[str]) -> None:
+        for id in ids:
+            await self.client.call("DELETE", f"/admin/adapters/{id}")
+        self.ids = self.ids - ids
 
     async def tier(self, id: str) -> str:
-        places = json.loads(await self.client.call("GET", f"/admin/adapters/{id}"))["residency"]
-        return str(places[0]["tier"]) if places else "store"
+        return json.loads(await self.client.call("GET", f"/admin/adapters/{id}"))["tier"] or "store"
 
     async def generate(self, id: str, tokens: int) -> float:
         """Returns the milliseconds to the first token. Prompts are random, so no cache helps."""
         request = Request(random.choices(range(2, 256), k=self.prompt_tokens), id, tokens)
-        return 1e3 * (await self.client.generate(request, self.count)).arrivals[0]
-
-    def count(self, event: bytes) -> None:
-        self.tokens += len(json.loads(event).get("output_ids", ()))
+        return 1e3 * (await self.client.generate(request)).arrivals[0]
 
 
-async def put_to_token(server: Server, folders: list[Path]) -> list[str]:
-    puts, totals = [], []
-    for folder in folders:
-        start = time.perf_counter()
-        record = await server.put(folder)
-        puts.append((time.perf_counter() - start) * 1e3)
-        totals.append(puts[-1] + await server.generate(record["id"], 1))
-    megabytes = (folders[0] / WEIGHTS).stat().st_size / 1e6
+def id_of(folder: Path) -> str:
+    return f"hot/{folder.name}"
+
+
+def report_pushes(name: str, folder: Path, pushes: list[tuple[float, float]], **more: Any) -> None:
+    puts, totals = zip(*pushes, strict=True)
+    config = json.loads((folder / CONFIG).read_text())
+    kind = {"file_mb": megabytes(folder), "rank": config["r"], "dora": config.get("use_dora", False), "n": len(pushes)}
     middle = {"put_ms": statistics.median(puts), "first_token_ms": statistics.median(totals)}
-    report("put_to_token", file_mb=megabytes, rank=record["rank"], n=len(folders), **middle, max_ms=max(totals))
-    return server.ids[-len(folders) :]
+    report(name, **more, **kind, **middle, max_ms=max(totals))
+
+
+async def put_to_token(server: Server, folders: list[Path]) -> None:
+    report_pushes("put_to_token", folders[0], [await server.push(folder) for folder in folders])
 
 
 async def host_tier(server: Server, ids: list[str]) -> None:
@@ -116,69 +141,93 @@ async def host_tier(server: Server, ids: list[str]) -> None:
     report("host_tier", n=len(pairs), host_ms=host_ms, device_ms=device_ms, **extras)
 
 
-async def registering(server: Server, ids: list[str], new: Iterator[Path], args: argparse.Namespace) -> None:
-    async def stream(n: int) -> None:
-        await server.generate(ids[n % len(ids)], 1 + n * args.tokens // args.streams)  # spreads the streams' ends
-        while True:
-            await server.generate(ids[n % len(ids)], args.tokens)
+async def store_tier(server: Server, folders: list[Path]) -> None:
+    times = [await server.generate(id, 1) for id in map(id_of, folders) if await server.tier(id) == "store"]
+    if times:
+        report("store_tier", file_mb=megabytes(folders[0]), n=len(times), first_token_ms=statistics.median(times))
+    else:
+        report("store_tier", error="No adapter had left host memory. Lower --host-adapter-memory.")
 
-    async def timed_put(delay: float) -> None:
+
+async def pushing(server: Server, name: str, folder: Path, rate: int) -> None:
+    """All sequences decode in every step, so the tokens of one that is streamed count the steps."""
+    workload = replace(WORKLOADS[name], requests=min(WORKLOADS[name].clients, MOST_SEQUENCES))
+    drawn = [first for first, *_ in workload.draw(None)]
+    *others, last = (replace(each, adapter=f"hot/{each.adapter}", output=OUTPUT) for each in drawn)
+    steps: list[float] = []
+    pushes: list[tuple[float, float]] = []
+
+    async def push(delay: float) -> None:
         await asyncio.sleep(delay)
-        start = time.perf_counter()
-        await server.put(next(new))
-        puts.append((time.perf_counter() - start) * 1e3)
+        pushes.append(await server.push(train(folder)))
 
-    rates: dict[bool, list[float]] = {False: [], True: []}
-    puts: list[float] = []
+    async def more_steps(count: int) -> None:
+        count += len(steps)
+        while len(steps) < count:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+    def count(event: bytes) -> None:
+        steps.extend(time.perf_counter() for _ in json.loads(event).get("output_ids", ()))
+
     async with asyncio.TaskGroup() as group:
-        streams = [group.create_task(stream(n)) for n in range(args.streams)]
-        await asyncio.sleep(2)
-        for busy in [False, True, True, False] * 2:
-            start, before = time.perf_counter(), server.tokens
-            await asyncio.gather(asyncio.sleep(2), *(timed_put(n / 2) for n in range(4 if busy else 0)))
-            rates[busy].append((server.tokens - before) / (time.perf_counter() - start))
-        for task in streams:
+        running = [group.create_task(server.client.generate(each)) for each in others]
+        await asyncio.sleep(0.2)
+        running.append(group.create_task(server.client.generate(replace(last, logprobs=False), count)))
+        await more_steps(SETTLING)
+        edges = [time.perf_counter()]
+        for busy in False, True, True, False:  # steps get longer as the sequences do, which this order cancels
+            await asyncio.gather(asyncio.sleep(1), *(push(n / rate) for n in range(rate if busy else 0)))
+            edges.append(time.perf_counter())
+        await more_steps(1)
+        for task in running:
             task.cancel()
-    quiet, loaded = statistics.mean(rates[False]), statistics.mean(rates[True])
-    report(
-        "registering",
-        streams=args.streams,
-        quiet_tokens_s=quiet,
-        registering_tokens_s=loaded,
-        slowdown_percent=100 * (1 - loaded / quiet),
-        put_ms=statistics.median(puts),
-        quiet_windows=[round(rate) for rate in rates[False]],
-        registering_windows=[round(rate) for rate in rates[True]],
-    )
+    rates = len(drawn) * np.diff(np.interp(edges, steps, range(len(steps)))) / np.diff(edges)
+    lost = float(100 * (1 - rates[1:3].sum() / rates[::3].sum()))
+    figures = {"workload": name, "pushes_a_second": rate, "lost_percent": lost, "tokens_s": rates.round().tolist()}
+    report_pushes("pushing", folder, pushes, **figures)
 
 
-async def main(args: argparse.Namespace) -> None:
-    small = [args.adapters.resolve() / f"r16-{n}" for n in range(128)]
-    large = [Path(tempfile.mkdtemp(prefix="large", dir=small[0].parent)) for _ in range(2)]
+async def measure(args: argparse.Namespace, scratch: Path) -> None:
+    def named(prefix: str, count: int) -> list[Path]:
+        return [args.adapters / f"{prefix}{n}" for n in range(count)]
+
+    small, wide, dora = named("r16-", args.cycle), named("r128-", 2), named("r16-dora", 4)
+    policy, large = scratch / "policy", scratch / "large"
     server = Server(Client(args.url, args.key), args.prompt_tokens)
     try:
-        await server.generate((await server.put(small[-1]))["id"], 4)  # whatever is slow only the first time
-        ids = await put_to_token(server, small[: args.cycle])
-        await host_tier(server, ids)
-        await registering(server, ids[:STREAM_ADAPTERS], iter(small[args.cycle :]), args)
-        writes = (asyncio.to_thread(write_large, small[n], path, args.large, n) for n, path in enumerate(large))
-        await asyncio.gather(*writes)
-        await put_to_token(server, large)
+        await server.push(train(policy))  # whatever is slow only the first time
+        await put_to_token(server, small)
+        await host_tier(server, list(map(id_of, small)))
+        await server.delete(set(map(id_of, small[8:])))
+        await put_to_token(server, dora)
+        await put_to_token(server, wide)
+        report_pushes("put_to_token", large, [await server.push(train(large)) for _ in range(4)])
+        await store_tier(server, small[:8])
+        await store_tier(server, wide[:1])
+        await pushing(server, "rollout", large, 1)
+        await pushing(server, "rollout", policy, 1)
+        await pushing(server, "eight", policy, 2)
     finally:
-        for folder in large:
-            shutil.rmtree(folder)
-        for id in server.ids:
-            await server.client.call("DELETE", f"/admin/adapters/{id}")
+        await server.delete(server.ids)
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("url")
     parser.add_argument("key")
-    parser.add_argument("adapters", type=Path)
-    parser.add_argument("--cycle", type=int, default=28, help="adapters asked for in turn (at most 110)")
+    parser.add_argument("adapters", type=lambda text: Path(text).resolve())
+    parser.add_argument("--scratch", type=Path, help="by default the adapters' folder")
+    parser.add_argument("--cycle", type=int, default=28, help="adapters asked for in turn (8 to 128)")
     parser.add_argument("--large", type=float, default=1e9, help="bytes of the large adapter")
-    parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--prompt-tokens", type=int, default=128)
-    parser.add_argument("--tokens", type=int, default=256, help="that each streamed request makes")
-    uvloop.run(main(parser.parse_args()))
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="pushed", dir=args.scratch or args.adapters) as made:
+        scratch = Path(made).resolve()
+        shutil.copytree(args.adapters / "r16-0", scratch / "policy")
+        (scratch / "large").mkdir()
+        write_large(args.adapters / "r16-0", scratch / "large", args.large)
+        uvloop.run(measure(args, scratch))
+
+
+if __name__ == "__main__":
+    main()
