@@ -366,8 +366,11 @@ class Scheduler:
         return True
 
     def _being_computed(self, hit: PrefixHit) -> bool:
-        """Whether a prompt that has begun is yet to compute pages that would add to this hit."""
-        worthwhile = max(len(hit.pages), WORTH_WAITING - 1)
+        """Whether a prompt that has begun is yet to compute pages that would add to this hit.
+
+        Pages that are cached already add to it only with a recurrent state, which is not left so close to another.
+        """
+        worthwhile = max(min(hit.known, len(hit.pages) + WORTH_WAITING - 1), WORTH_WAITING - 1)
         if worthwhile >= len(hit.keys):
             return False
         pages = ((each, max(worthwhile, each.published)) for each in self._filling)
