@@ -33,7 +33,7 @@ VOCAB = 128_256
 
 
 def write_model(folder: Path) -> None:
-    """All that the API process reads of a model."""
+    """A model of one small layer, which never runs."""
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     pieces += [f"Ġw{n}" for n in range(VOCAB - len(pieces))]
     tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
@@ -48,10 +48,11 @@ def write_model(folder: Path) -> None:
         "transformers_version": "5.17.0",
     }
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": VOCAB, **shape}))
-    tensors = {
-        "model.embed_tokens.weight": np.ones((VOCAB, 64), np.float16),
-        "model.norm.weight": np.ones(64, np.float16),
-    }
+    linears = [f"self_attn.{name}" for name in "qkvo"] + ["mlp.gate", "mlp.up", "mlp.down"]
+    shapes = {"lm_head": (VOCAB, 64), "model.embed_tokens": (VOCAB, 64), "model.norm": (64,)}
+    shapes |= {f"model.layers.0.{name}_proj": (64, 64) for name in linears}
+    shapes |= {f"model.layers.0.{name}_layernorm": (64,) for name in ("input", "post_attention")}
+    tensors = {f"{name}.weight": np.ones(size, np.float16) for name, size in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
 
 
@@ -63,17 +64,17 @@ def run_api(folder: str, port: str, step_seconds: str) -> None:
     app(["serve", folder, *flags], obj={"engine_command": source})
 
 
-def measure(client: Client, pid: int, clients: int, requests: int) -> str:
+def measure(client: Client, pid: int, clients: int, requests: int, logprobs: bool = False) -> str:
     """The figures of a run, with the CPU time of the process `pid`."""
     process = psutil.Process(pid)
     before = sum(process.cpu_times()[:2])
-    run = drive(client, Workload(clients=clients, requests=requests))
+    run = drive(client, Workload(clients=clients, requests=requests, logprobs=logprobs))
     cpu = sum(process.cpu_times()[:2]) - before
     tokens, events, first = run.output_tokens, sum(reply.events for reply in run.replies), percentiles(run.first_tokens)
-    return (
-        f"{tokens / run.seconds:,.0f} tokens a second, {tokens / events:.2f} tokens an event, "
-        f"{tokens / cpu:,.0f} tokens a CPU second, first token p50 {first.p50:.0f} ms, p99 {first.p99:.0f} ms"
-    )
+    rates = f"{tokens / run.seconds:,.0f} tokens a second, {tokens / cpu:,.0f} tokens a CPU second"
+    if not first:  # not streamed
+        return rates
+    return f"{rates}, {tokens / events:.2f} tokens an event, first token p50 {first.p50:.0f} ms, p99 {first.p99:.0f} ms"
 
 
 def wait_until_ready(server: subprocess.Popen, port: int, log: Path) -> None:
@@ -105,6 +106,7 @@ def main() -> None:
             for protocol in protocols.native, protocols.sglang:
                 client = Client(f"http://127.0.0.1:{port}", protocol=protocol)
                 print(f"{protocol.__name__}: {measure(client, server.pid, args.clients, args.requests)}")
+            print(f"whole, with logprobs: {measure(client, server.pid, args.clients, args.requests, logprobs=True)}")
         finally:
             server.terminate()
             server.wait()
