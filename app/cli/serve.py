@@ -132,7 +132,7 @@ def serve(
         flag(STORE, "Versions kept for each id. The store remembers it.", min=1, show_default="the store's, or 10"),
     ] = None,
     sweep_after: Annotated[float, seconds(STORE, "Seconds until retired files are removed.", min=0.01)] = 60,
-    max_stale: Annotated[float, seconds(STORE, "Seconds that a version is served with no store or Redis.", min=0)] = 60,
+    max_stale: Annotated[float, seconds(STORE, "Seconds that a version is served with no store or Redis.", min=0)] = 0,
     redis_url: Annotated[str | None, flag(STORE, "Replicas that share a store and a Redis are one fleet.")] = None,
     adapter_root: Annotated[
         list[str] | None,

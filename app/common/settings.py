@@ -34,7 +34,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     store: str | None = None  # None: a folder for this base, in the user's data folder
     keep_versions: int | None = None  # None: the number that the store has
     sweep_after: float = 60.0  # seconds that retired files stay, for replicas that are reading them
-    max_stale: float = 60.0  # seconds that a version is served on, with no word from the store or Redis
+    max_stale: float = 0.0  # seconds that a version is served on, with no word from the store or Redis
     redis_url: str | None = None
     host_adapter_memory: int | None = None  # None: from what is free
     adapter_roots: tuple[str, ...] = (".",)

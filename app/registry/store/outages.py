@@ -46,7 +46,7 @@ class Outages:
                 raise
             problem = error
         if not self._down:
-            log.warning("The store is unreachable: serving the versions last seen", cause=problem.detail)
+            log.warning("The store is unreachable", cause=problem.detail)
         self._down = True
         if seen := await self._trusted(id):
             return seen

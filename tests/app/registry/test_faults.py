@@ -119,12 +119,12 @@ async def relay(s3, monkeypatch):
 
 
 async def test_an_unreachable_bucket_serves_what_was_last_seen_and_says_so(rig, bucket, relay, adapters, scores):
-    async with rig.registry(bucket) as registry:
+    async with rig.registry(bucket, max_stale=3600) as registry:
         await registry.put("a", str(adapters[0]))
         relay.cut = True
         with capture_logs() as logs:
             assert [await rig.score(registry, "a") for _ in range(3)] == [scores[0]] * 3
-        assert [log["event"] for log in logs] == ["The store is unreachable: serving the versions last seen"]
+        assert [log["event"] for log in logs] == ["The store is unreachable"]
         assert (registry.outages.reachable, registry.outages.stale_reads) == (False, 3)
         for call in registry.put("a", str(adapters[1])), registry.delete("a"), registry.lease([("b", 1.0)]):
             with refused(503, "store_unreachable"):
@@ -163,7 +163,7 @@ async def test_a_put_whose_reply_from_the_bucket_is_lost(rig, bucket, relay, ada
 
 
 async def test_a_hanging_bucket_holds_up_only_the_first_request(rig, s3, bucket, adapters, scores, monkeypatch):
-    async with rig.registry(bucket) as registry:
+    async with rig.registry(bucket, max_stale=3600) as registry:
         await registry.put("a", str(adapters[0]))
         with s3.frozen(), monkeypatch.context() as patch:
             patch.setattr(outages, "CHECK_TIMEOUT", 0.1)
@@ -179,7 +179,7 @@ async def test_a_hanging_bucket_holds_up_only_the_first_request(rig, s3, bucket,
 async def test_a_store_that_hangs_after_showing_a_later_entry_ends_the_earlier_one(
     rig, adapters, tmp_path, monkeypatch
 ):
-    async with rig.registry(tmp_path) as registry, rig.registry(tmp_path) as other:
+    async with rig.registry(tmp_path, max_stale=3600) as registry, rig.registry(tmp_path) as other:
         await registry.put("a", str(adapters[0]))
         await other.put("a", str(adapters[1]))
         monkeypatch.setattr(outages, "CHECK_TIMEOUT", 0.1)
@@ -189,7 +189,7 @@ async def test_a_store_that_hangs_after_showing_a_later_entry_ends_the_earlier_o
 
 
 async def test_a_folder_that_goes_missing_is_not_taken_for_an_empty_store(rig, adapters, scores, tmp_path):
-    async with rig.registry(tmp_path / "store") as registry:
+    async with rig.registry(tmp_path / "store", max_stale=3600) as registry:
         await registry.put("a", str(adapters[0]))
         (tmp_path / "store").rename(tmp_path / "away")
         assert await rig.score(registry, "a") == scores[0]

@@ -10,7 +10,7 @@ from loramux.app.registry.store.hashes import BLOCK
 from loramux.app.registry.store.ids import encode_id
 from tests.support.models.tiny import load_oracle, make_adapter, oracle_logprobs
 from tests.support.server.registry_rig import KEEP, PROMPT, TENANT_KEY, ask, command, unique, upload, versions
-from tests.support.server.serving import wait_until
+from tests.support.server.serving import scrape, wait_until
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -200,6 +200,7 @@ async def test_a_replica_without_the_store_refuses_an_id_that_has_changed(rig, r
             await other.roll_back("changed", 1)
             await other.delete("removed")
             assert [ask(server, id) for id in ("changed", "removed", "same")] == [*["store_unreachable"] * 2, scores[3]]
+            assert scrape(server)("loramux_stale_reads_total") == 2
     finally:
         moved.rename(replicas.store)
     wait_until(lambda: ask(server, "changed") == scores[0])

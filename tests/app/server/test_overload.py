@@ -157,15 +157,17 @@ def test_labels_are_bounded_and_a_gateway_needs_no_key(server):
     assert names == {f"vllm:{name}" for name in gauges.split()}
 
 
-def test_a_lost_store_shows_before_any_request_meets_it(server):
+def test_a_lost_store_shows_at_once_and_no_version_is_served_on_trust(server):
     away = server.store.rename(server.store.with_name("away"))
     wait_until(lambda: scrape(server)("loramux_store_reachable") == 0)
-    server.generate(**SHORT, adapter_id="a")
-    assert scrape(server)("loramux_stale_reads_total") == 1
+    assert server.http.post("/generate", json=SHORT | {"adapter_id": "a"}).json()["code"] == "store_unreachable"
+    assert scrape(server)("loramux_stale_reads_total") == 0
+    server.generate(**SHORT)
     headers = {"Authorization": f"Bearer {TENANT_KEY}"}
     told = server.http.post("/generate", json=SHORT | {"adapter_id": "own/a"}, headers=headers).json()
     assert told["code"] == "store_unreachable" and str(server.store) not in told["detail"]
     away.rename(server.store)
+    server.generate(**SHORT, adapter_id="a")
     wait_until(lambda: scrape(server)("loramux_store_reachable") == 1)
 
 
