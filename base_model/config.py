@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from loramux.base_model.specs.layers import LayerSpec
-from loramux.base_model.specs.linear import LinearSpec
+from loramux.base_model.specs.linear import FINAL_NORM, LinearSpec
 from loramux.base_model.specs.vision import VisionSpec
 
 if TYPE_CHECKING:
@@ -56,18 +56,24 @@ class Family:
     head_norms: bool | None = False  # q_norm and k_norm, over each head. None: the config's use_qk_norm says
     mlp_norm: str = "post_attention_layernorm"  # before the MLP
     post_norms: tuple[str, str] | None = None  # on the outputs of attention and of the MLP
+    final_norm: str = FINAL_NORM
     norm_offset: float = 0.0  # added to every norm's stored weight
     plain_norms: tuple[str, ...] = ()  # but for those whose names end so
     activation: "Activation" = "silu"
+    rotary: Callable[[Any], bool] = lambda _: True  # whether it has RoPE at all, from transformers' config
     partial_rotary: bool = False  # whether it obeys partial_rotary_factor
     interleaved: bool = False  # RoPE's pairs are neighbours, rather than half the rotated width apart
+    growing_queries: bool = False  # whether it obeys llama_4_scaling_beta
     scales: Callable[[Any], Scales] = lambda _: Scales()  # from transformers' config
     experts: Callable[[Any], MoEConfig] | None = None  # likewise
     layer: Callable[["ModelConfig", int], tuple[LayerSpec, ...]] | None = None  # where not `llama.standard_layer`
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # that a config may list
     unused: Callable[["ModelConfig"], tuple[str, ...]] = lambda _: ()  # prefixes of stored tensors that nothing runs
+    unadapted: tuple[str, ...] = ()  # the last names of the projections that PEFT refuses to put LoRA on
     placeholders: tuple[str, ...] = ()  # the config's fields with the ids of media that are not served
     fault: Callable[[Any], str | None] = lambda _: None  # why a config cannot be served, with the remedy
+    activation_field: str = "hidden_act"  # the config's name for it, unless it has a hidden_activation
+    eps_field: str = "rms_norm_eps"
 
     def offset_of(self, norm: str) -> float:
         return 0.0 if norm.endswith(self.plain_norms) else self.norm_offset
@@ -128,6 +134,8 @@ class ModelConfig:
 
     @property
     def rotary_dim(self) -> int:
+        if self.rope["rope_type"] == "none":  # the kernels then turn one pair, by an angle of zero
+            return 2
         whole = self.rope["rope_type"] == "proportional"  # which leaves some pairs of the whole head unrotated
         return self.head_dim if whole else int(self.head_dim * self.rope.get("partial_rotary_factor", 1.0))
 

@@ -31,7 +31,7 @@ from loramux.base_model.loader.moe import load_fused_moe
 from loramux.base_model.loader.norms import load_norm
 from loramux.base_model.loader.progress import with_progress
 from loramux.base_model.ops import LayerOps
-from loramux.base_model.specs.linear import EMBEDDING, FINAL_NORM, HEAD, LinearSpec
+from loramux.base_model.specs.linear import EMBEDDING, HEAD, LinearSpec
 from loramux.kernels.operands import Norm
 from loramux.kernels.ops import select_gemms, select_kernels
 
@@ -62,7 +62,7 @@ class Decoder:
         self.batch_invariant = batch_invariant
         self.ops = LayerOps(select_kernels(device))  # of a step with no adapters
         gemms = select_gemms(device, batch_invariant)
-        self.norm = load_norm(checkpoint, FINAL_NORM, dtype, device)
+        self.norm = load_norm(checkpoint, self.config.family.final_norm, dtype, device)
         specs = [spec for spec in checkpoint.linear_specs if not spec.experts]  # those are loaded with their router
 
         def load(spec: LinearSpec) -> Linear | FusedMoE:

@@ -1,4 +1,4 @@
-"""The gated activation functions, for any kernel that applies one."""
+"""The activation functions, for any kernel that applies one."""
 
 import triton
 import triton.language as tl
@@ -12,6 +12,8 @@ LIMIT, STEEPNESS = tl.constexpr(operands.LIMIT), tl.constexpr(operands.STEEPNESS
 def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x = gate * tl.sigmoid(gate) * up
+    elif ACTIVATION == "relu2":  # whose one input is given as both
+        x = tl.maximum(gate, 0.0) * up
     elif ACTIVATION == "clamped":
         gate = tl.minimum(gate, LIMIT)
         x = gate * tl.sigmoid(STEEPNESS * gate) * (tl.clamp(up, -LIMIT, LIMIT) + 1)

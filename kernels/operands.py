@@ -10,8 +10,14 @@ INT8_MAX = 127
 SMALLEST_PEAK = 1e-12  # keeps the scale of an all-zero row above zero
 
 # With "clamped", gate is at most LIMIT and up within it, and the result is gate·sigmoid(STEEPNESS·gate)·(up + 1).
-Activation = Literal["silu", "gelu_pytorch_tanh", "clamped"]
+# "relu2" has no gate, and is relu(up) squared.
+Activation = Literal["silu", "gelu_pytorch_tanh", "clamped", "relu2"]
 LIMIT, STEEPNESS = 7.0, 1.702
+
+
+def activation_inputs(activation: Activation) -> int:
+    """How many of a GEMM's outputs make one of the activation's."""
+    return 1 if activation == "relu2" else 2
 
 
 class Input(NamedTuple):
@@ -53,7 +59,7 @@ class OutputNorm(NamedTuple):
 
     weight: Tensor  # [len(groups), a group's width]
     eps: float
-    groups: tuple[int, ...] = (1,)  # how many consecutive groups take each row of the weight: at most two numbers
+    groups: tuple[int, ...] = (1,)  # how many consecutive groups take each row. With over two rows, all are ones
     bare: int = 0  # how many more follow those, and have no weight
     gated: bool = False  # of the first row's groups, every second holds gates, and is left alone
     start: int = 0  # where an adapter that replaces the weight has it, in its norm vector
@@ -67,6 +73,7 @@ class HeadLayout(NamedTuple):
     key_scale: float = 1.0  # an FP8 cache holds the keys over this
     value_scale: float = 1.0
     gated: bool = False  # each query is followed by as many gates
+    query_growth: tuple[float, int] | None = None  # (rate, span): queries are 1 + rate·ln(1 + position // span) as long
 
 
 class QkvTarget(NamedTuple):

@@ -8,6 +8,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from loramux.base_model.loader.config_json import read_config_json
 from loramux.base_model.utf8 import decode_utf8
 from loramux.lora.peft.files import VOCABULARY, list_folder, side_files
 
@@ -43,6 +44,13 @@ def decode_file(name: str, content: bytes, type: type[T]) -> T:
 
 def read_file(path: Path, type: type[T]) -> T:
     return decode_file(path.name, _read(path), type)
+
+
+def read_model_config(folder: Path, type: type[T]) -> T:
+    try:
+        return msgspec.convert(read_config_json(folder), type)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"config.json cannot be read ({error})") from error
 
 
 def read_side_files(folder: Path) -> dict[str, bytes]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from loramux.app.common.cuda_tools import prepare_cuda_tools
 from loramux.app.common.driver import Driver
-from loramux.app.common.files import read_file
+from loramux.app.common.files import read_model_config
 from loramux.app.common.messages import Device, DType
 from loramux.app.common.startup import CannotStart
 from loramux.base_model.models.registry import OVERFLOW_FLOAT16, WITH_VISION
@@ -34,7 +34,7 @@ def choose_dtype(device: Device, model_folder: Path) -> DType:
     if device == "cpu":
         return "float32"
     try:
-        config = read_file(model_folder / "config.json", dict[str, Any])
+        config = read_model_config(model_folder, dict[str, Any])
     except ValueError as error:
         raise CannotStart(f"Cannot serve {model_folder}: {error}. Name a folder that transformers saved.") from error
     if WITH_VISION.get(model_type := str(config.get("model_type")), model_type) in OVERFLOW_FLOAT16:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from transformers import AutoConfig, PreTrainedTokenizerBase
 
 from loramux.app.common.errors import Problem
-from loramux.app.common.files import ModelTokens, read_file, read_side_files
+from loramux.app.common.files import ModelTokens, read_model_config, read_side_files
 from loramux.app.tokenizer import harmony
 from loramux.app.tokenizer.cross_encoder import CrossEncoder
 from loramux.app.tokenizer.encoding import Encoding, TextOrPair, added_tokens, tokenize
@@ -174,7 +174,7 @@ class ModelTokenizer:
 
 def _read_model(folder: Path) -> tuple[int, int, int | list[int] | None]:
     """The vocabulary's size, the hidden size and the EOS ids in config.json."""
-    model = read_file(folder / "config.json", ModelTokens)
+    model = read_model_config(folder, ModelTokens)
     if model.vocab_size and model.hidden_size:
         return model.vocab_size, model.hidden_size, model.eos_token_id
     with laid_over(folder, {}) as staged:

@@ -45,7 +45,7 @@ class AttentionLayer(MixerLayer):
         )
         self.backend_specs, self.window, self.rope = (PagedBackendSpec(shape),), shape.window, spec.rope
         scales = view.key_scale or 1.0, view.value_scale or 1.0
-        self.heads = HeadLayout(spec.head_dim, spec.interleaved, *scales, qkv.spec.gated)
+        self.heads = HeadLayout(spec.head_dim, spec.interleaved, *scales, qkv.spec.gated, spec.query_growth)
 
     def mix(self, last: LayerOutput, step: Step) -> Tensor:
         (batch, ops, attend), qkv, shape = step, self.qkv, self.shape

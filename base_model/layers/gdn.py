@@ -7,6 +7,7 @@ from torch import Tensor
 
 from loramux.base_model.layers.attention_backend import AttentionBackend, AttentionResources
 from loramux.base_model.layers.base import LayerOutput, LoadContext, MixerLayer, Step
+from loramux.base_model.layers.borrowed import borrowed
 from loramux.base_model.layers.kv_cache import RecurrentState
 from loramux.base_model.loader.norms import load_other_norms
 from loramux.base_model.models.qwen3_5 import GDNSpec
@@ -44,19 +45,28 @@ class GDNLayer(MixerLayer):
 
     def mix(self, last: LayerOutput, step: Step) -> Tensor:
         (batch, ops, attend), inputs, shape = step, self.inputs, self.shape
-        y = ops.finish(inputs, inputs.matmul(ops.add_norm(*last, batch.hidden, inputs)))
+        y = self.ordered(ops.finish(inputs, inputs.matmul(ops.add_norm(*last, batch.hidden, inputs))))
         recalled = batch.buffer("recalled", shape.heads, shape.width)
         tensors = GDNTensors(self.filters, self.decay, *batch.recurrent[self.number])
-        attend(self.backend_specs[0], _borrowed(y), tensors, recalled)
+        attend(self.backend_specs[0], borrowed(y), tensors, recalled)
         ops.normalize(inputs.spec, recalled.flatten(1), self.norm)
         gates = y[:, shape.channels : shape.rates_at].view_as(recalled)
         return ops.kernels.gate(recalled, gates, True)
 
+    def ordered(self, y: Tensor) -> Tensor:
+        """The input GEMM's output, as `GDNShape` lays it out."""
+        return y
 
-def _borrowed(y: Tensor) -> Tensor:
-    """The same memory, without keeping it. The caller keeps y until the backend has run.
 
-    A piecewise CUDA graph holds a backend's arguments for good, so later layers could not reuse the GEMM's output.
-    """
-    storage = torch._C._construct_storage_from_data_pointer(y.data_ptr(), y.device, y.nbytes)
-    return y.new_empty(0).set_(storage, 0, y.shape, y.stride())
+class GroupedGDNLayer(GDNLayer):
+    """Qwen3-Next's. Its weights and adapters keep their own order of outputs, and the GEMM's result is reordered."""
+
+    def __init__(self, spec: GDNSpec, context: LoadContext) -> None:
+        super().__init__(spec, context)
+        each, columns = spec.heads // spec.key_heads, torch.arange(self.inputs.spec.outputs, device=context.device)
+        qkvz, ba = (part.view(spec.key_heads, -1) for part in columns.split_with_sizes(self.inputs.spec.widths))
+        runs = *qkvz.split_with_sizes([spec.key_width] * 2 + [each * spec.width] * 2, 1), *ba.chunk(2, 1)
+        self._order = torch.cat([run.flatten() for run in runs])
+
+    def ordered(self, y: Tensor) -> Tensor:
+        return y.index_select(1, self._order)

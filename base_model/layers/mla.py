@@ -15,6 +15,11 @@ from loramux.kernels.operands import QkvTarget
 NORM_EPS = 1e-6  # of both latents, whatever the config's rms_norm_eps
 
 
+def padded_heads(heads: int) -> int:
+    """On a GPU, queries of zeros follow the model's. FlashInfer masks wrongly where a token's heads span two tiles."""
+    return 1 << (heads - 1).bit_length()
+
+
 class MLABackendSpec(NamedTuple):
     shape: AttentionShape
     rank: int
@@ -36,18 +41,19 @@ class MLALayer(MixerLayer):
         self.second = second[0] if second else None  # makes the queries from their latent
         self.mla, self.width = _load_mla(spec, context), spec.rank + spec.rope.dim
         self.state = PagedState(1, (self.width,), context.dtype)
-        shape = AttentionShape(spec.heads, 1, self.width, None, spec.scale, context.dtype, context.dtype)
+        self.heads = spec.heads if context.device.type == "cpu" else padded_heads(spec.heads)
+        shape = AttentionShape(self.heads, 1, self.width, None, spec.scale, context.dtype, context.dtype)
         self.backend_specs = (MLABackendSpec(shape, spec.rank),)
 
     def mix(self, last: LayerOutput, step: Step) -> Tensor:
         (batch, ops, attend), spec, first, cache = step, self.spec, self.first, step.batch.states[self.number]
-        queries = batch.buffer("queries", spec.heads, self.width)
-        attended = batch.buffer("attended", spec.heads, spec.rank)
-        to = QkvTarget(batch.cos_sin_caches[spec.rope], batch.positions, batch.slots, queries, cache)
+        queries = batch.buffer("queries", self.heads, self.width)
+        attended = batch.buffer("attended", self.heads, spec.rank)
+        to = QkvTarget(batch.cos_sin_caches[spec.rope], batch.positions, batch.slots, queries[:, : spec.heads], cache)
         y = ops.mla_compress(first, first.matmul(ops.add_norm(*last, batch.hidden, first)), self.mla, to)
         ops.mla_absorb(*(step.linear(y, self.second) if self.second else LayerOutput(None, y)), self.mla, to)
         attend(self.backend_specs[0], queries, cache, attended)
-        return ops.mla_emit(attended, self.mla)
+        return ops.mla_emit(attended[:, : spec.heads], self.mla)
 
 
 def _load_mla(spec: MLASpec, context: LoadContext) -> MLAWeights:

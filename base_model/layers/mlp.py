@@ -25,6 +25,14 @@ class MlpLayer(Layer):
         return LayerOutput(self.down, self.down.matmul(activated))
 
 
+class UngatedMlpLayer(MlpLayer):
+    """Its `gate_up` is only the up GEMM."""
+
+    def multiply(self, x: Input, step: Step) -> LayerOutput:
+        y = step.ops.finish(self.gate_up, self.gate_up.matmul(x))
+        return step.linear(step.ops.kernels.activate(y, self.activation, False).values, self.down)
+
+
 def load_mlp(spec: MlpSpec, context: LoadContext) -> MlpLayer:
     gate_up, down, *_ = context.linears
-    return MlpLayer(gate_up, down, context.checkpoint.config.family.activation)
+    return (MlpLayer if spec.gated else UngatedMlpLayer)(gate_up, down, context.checkpoint.config.family.activation)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from loramux.base_model.layers.attention import AttentionLayer, load_attention
 from loramux.base_model.layers.base import Layer, LayerOutput, LoadContext, Step
-from loramux.base_model.layers.gdn import GDNLayer
+from loramux.base_model.layers.gdn import GDNLayer, GroupedGDNLayer
 from loramux.base_model.layers.mlp import MlpLayer, load_mlp
 from loramux.base_model.layers.moe import MoELayer
 from loramux.base_model.linear import Linear
-from loramux.base_model.models.qwen3_5 import GatedAttentionSpec, GatedMoESpec, GDNSpec
+from loramux.base_model.models.qwen3_5 import GatedAttentionSpec, GatedMoESpec, GDNSpec, GroupedGDNSpec
 from loramux.base_model.quantization.weights import Dense
 from loramux.base_model.specs.layers import LayerSpec
 from loramux.kernels.ops import Gemms
@@ -47,6 +47,7 @@ def load_gated_moe(spec: GatedMoESpec, context: LoadContext) -> GatedMoELayer:
 
 QWEN3_5_LOADERS: dict[type[LayerSpec], Callable[[Any, LoadContext], Layer]] = {
     GDNSpec: GDNLayer,
+    GroupedGDNSpec: GroupedGDNLayer,
     GatedAttentionSpec: partial(load_attention, kind=GatedAttentionLayer),
     GatedMoESpec: load_gated_moe,
 }

@@ -28,6 +28,8 @@ def _angles(frequencies: Tensor, positions: int) -> Tensor:
 def _frequencies(rope: dict[str, Any], plain: Tensor) -> Tensor:
     """Llama 3 and YaRN keep the waves that turn often within the original context, and stretch the slow ones."""
     match rope["rope_type"]:
+        case "none":
+            return torch.zeros_like(plain)
         case "linear":
             return plain / float(rope["factor"])
         case "proportional":

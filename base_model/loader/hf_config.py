@@ -4,20 +4,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
 from huggingface_hub.errors import StrictDataclassError
 
 from loramux.base_model.config import Family, ModelConfig, ModelImpl, ModelRejected, MoEConfig
 from loramux.base_model.loader import transformers_config
+from loramux.base_model.loader.config_json import read_config_json
 from loramux.base_model.loader.names import stored_names
 from loramux.base_model.models.llama import standard_layer
-from loramux.base_model.models.registry import FAMILIES, WITH_VISION
+from loramux.base_model.models.registry import FAMILIES, MISTRAL3_TEXTS, WITH_VISION
 from loramux.base_model.specs.linear import HEAD
 from loramux.base_model.specs.vision import VISION_SERVED, describe_vision
-from loramux.base_model.utf8 import decode_utf8
 
 NATIVE = (*FAMILIES, *WITH_VISION)
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+NO_ROPE = {"rope_type": "none", "rope_theta": 1.0}
 FULL, SLIDING = "full_attention", "sliding_attention"
 UNSERVED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
@@ -45,6 +45,8 @@ def read_config(folder: Path, impl: ModelImpl = "auto") -> ModelConfig:
         config = describe(model_type, AutoConfig.for_model(model_type, **stored), stored.get("quantization_config"))
     except (StrictDataclassError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
         raise ModelRejected(f"transformers cannot read {folder / 'config.json'}: {error}") from error
+    if model_type == "mistral3" and any(name.endswith(f"{HEAD}.weight") for name in stored_names(folder)):
+        config = replace(config, tied=False)  # its config says tied by default, also where it has a head of its own
     headless = native and not config.tied and _saved_without_head(folder)
     return replace(config, tied=True, headless=True) if headless else config
 
@@ -52,7 +54,7 @@ def read_config(folder: Path, impl: ModelImpl = "auto") -> ModelConfig:
 def _read_json(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     try:
-        return msgspec.json.decode(decode_utf8(path.read_bytes()), type=dict[str, Any])
+        return read_config_json(folder)
     except (OSError, ValueError) as error:
         raise ModelRejected(f"Cannot read {path}: {error}. Name a folder that holds a transformers model.") from error
 
@@ -64,20 +66,24 @@ def _saved_without_head(folder: Path) -> bool:
 
 
 def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) -> ModelConfig:
-    family, config = FAMILIES[WITH_VISION.get(model_type, model_type)], whole.get_text_config()
+    config = whole.get_text_config()
+    family = _family(model_type, config.model_type)
     if fault := family.fault(config):
         raise ModelRejected(fault)
     if family.head_norms is None:
         family = replace(family, head_norms=config.use_qk_norm)
-    activation = config.hidden_activation if hasattr(type(config), "hidden_activation") else config.hidden_act
+    renamed = hasattr(type(config), "hidden_activation")
+    activation = getattr(config, "hidden_activation" if renamed else family.activation_field)
     if activation != family.activation:
         raise ModelRejected(f"The activation {activation!r} is not supported. Supported: {family.activation}.")
     scales = family.scales(config)
     for name in UNSERVED:  # attention that is bidirectional only among an image's tokens leaves text alone
         if hasattr(type(config), name) and getattr(config, name) not in (None, 0, "vision", scales.logit_cap):
             raise ModelRejected(f"The model sets {name}, which is not supported. Serve a model that leaves it unset.")
-    rope = _rope(config.rope_parameters.get(FULL, config.rope_parameters), family)
-    window_rope = _rope(config.rope_parameters[SLIDING], family) if SLIDING in config.rope_parameters else None
+    rope, window_rope = dict(NO_ROPE), None
+    if family.rotary(config):
+        rope = _rope(config.rope_parameters.get(FULL, config.rope_parameters), family)
+        window_rope = _rope(config.rope_parameters[SLIDING], family) if SLIDING in config.rope_parameters else None
     positions, first = config.max_position_embeddings, config.per_layer_config[0]  # later layers' heads may differ
     if rope["rope_type"] in ("yarn", "longrope"):
         original = rope["original_max_position_embeddings"]
@@ -97,7 +103,7 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
         heads=config.num_attention_heads,
         kv_heads=first.num_key_value_heads,
         head_dim=getattr(first, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        norm_eps=config.rms_norm_eps / scales.residual**2,
+        norm_eps=getattr(config, family.eps_field) / scales.residual**2,
         max_positions=positions,
         rope=rope,
         tied=bool(whole.tie_word_embeddings),
@@ -125,6 +131,15 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
     if not described.layer_specs:  # listing them also finds a family's own faults, while they can still be reported
         raise ModelRejected("num_hidden_layers is 0. Correct config.json.")
     return described
+
+
+def _family(model_type: str, text_type: str) -> Family:
+    """Mistral 3 alone leaves the type of its text model open."""
+    if model_type != "mistral3":
+        return FAMILIES[WITH_VISION.get(model_type, model_type)]
+    if text_type not in MISTRAL3_TEXTS:
+        raise ModelRejected(f"The text model {text_type!r} is not supported. Supported: {', '.join(MISTRAL3_TEXTS)}.")
+    return FAMILIES[text_type]
 
 
 def _checked(experts: MoEConfig) -> MoEConfig | None:

@@ -15,6 +15,8 @@ TOWERS = re.compile(  # the parts of a multimodal model that text never passes t
 )
 _TEXT_MODEL = re.compile(r"^(?:language_model\.model\.|model\.language_model\.)")
 _UNPREFIXED = re.compile(r"^(?=layers\.|embed_tokens|norm\.|per_layer_)")  # as `AutoModel` saves an embedding model
+_BACKBONE = re.compile(r"^(?:model\.)?backbone\.")  # Nemotron-H's, as is the next
+_EMBEDDINGS = re.compile(r"^model\.embeddings(?=$|\.weight)")
 _EXPERT_NAMES = {  # Mixtral's and Granite's
     re.compile(r"\.block_sparse_moe\."): ".mlp.",
     re.compile(r"(?<=\d\.)w1\b"): "gate_proj",
@@ -26,14 +28,20 @@ _EXPERT_NAMES = {  # Mixtral's and Granite's
 }
 _STATE = r"\.(?:(?:nested_)?(?:absmax|quant_map)|quant_state\.\w+)$"  # bitsandbytes' tensors follow their weight's name
 # transformers 5 holds a stack as a bare parameter, and what goes with it as others beside that.
-_BARE_STACK = re.compile(rf"(\.experts\.(?:gate_up|down)_proj)(?:_(bias|blocks|scales)$|$|(?={_STATE}))")
+_BARE_STACK = re.compile(rf"(\.experts\.(?:gate_up|up|down)_proj)(?:_(bias|blocks|scales)$|$|(?={_STATE}))")
 
 
 def decoder_name(stored: str) -> str:
     """Our name for a stored tensor. A checkpoint with a vision tower nests them deeper."""
-    name = module_name(_UNPREFIXED.sub("model.", _TEXT_MODEL.sub("model.", stored).removeprefix("language_model.")))
+    name = _TEXT_MODEL.sub("model.", with_usual_root(stored)).removeprefix("language_model.")
+    name = module_name(_UNPREFIXED.sub("model.", name))
     name = name.replace(".mlp.router.linear.", ".mlp.router.")  # Unsloth's gpt-oss
     return _BARE_STACK.sub(lambda found: f"{found[1]}.{found[2] or 'weight'}", name)
+
+
+def with_usual_root(stored: str) -> str:
+    """With the decoder and its embedding named as in Llama."""
+    return _EMBEDDINGS.sub("model.embed_tokens", _BACKBONE.sub("model.", stored))
 
 
 def module_of(tensor: str) -> str:

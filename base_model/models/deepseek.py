@@ -1,7 +1,7 @@
-"""DeepSeek V2 and V3: multi-head latent attention (MLA), and an MoE with shared experts."""
+"""DeepSeek V2 and V3, and GLM-4.7-Flash: multi-head latent attention (MLA), and an MoE with shared experts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from loramux.base_model.config import Family, ModelConfig, MoEConfig, Scales
@@ -89,7 +89,15 @@ def _scales(c: Any) -> Scales:
 
 
 def v3_experts(c: Any) -> MoEConfig:
-    layers, width = tuple(range(c.first_k_dense_replace, c.num_hidden_layers)), c.moe_intermediate_size
+    return _sigmoid_experts(c, tuple(range(c.first_k_dense_replace, c.num_hidden_layers)))
+
+
+def _listed_experts(c: Any) -> MoEConfig:
+    return _sigmoid_experts(c, tuple(layer for layer, kind in enumerate(c.mlp_layer_types) if kind == "sparse"))
+
+
+def _sigmoid_experts(c: Any, layers: tuple[int, ...]) -> MoEConfig:
+    width = c.moe_intermediate_size
     return MoEConfig(
         c.n_routed_experts, c.num_experts_per_tok, width, layers, c.norm_topk_prob, sigmoid=True,
         scale=c.routed_scaling_factor, groups=c.n_group, top_groups=c.topk_group,
@@ -120,3 +128,5 @@ DEEPSEEK_V2 = Family(
     interleaved=True, scales=_scales, experts=_v2_experts, layer=_layer, fault=lambda c: _fault(c, V2_VALUES)
 )
 DEEPSEEK_V3 = Family(scales=_scales, experts=v3_experts, layer=_layer, fault=lambda c: _fault(c, V3_VALUES))
+# Its config does not count the layer that drafts further tokens, which is stored after the others.
+GLM4_MOE_LITE = replace(DEEPSEEK_V3, experts=_listed_experts, unused=lambda own: (f"model.layers.{own.layers}.",))

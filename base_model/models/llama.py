@@ -26,7 +26,12 @@ def standard_attention(config: ModelConfig, layer: int) -> AttentionSpec:
         head_norms=bool(family.head_norms),
         interleaved=family.interleaved,
         post_norm=family.post_norms and f"{at}.{family.post_norms[0]}",
+        query_growth=_query_growth(config) if family.growing_queries else None,
     )
+
+
+def _query_growth(config: ModelConfig) -> tuple[float, int]:
+    return float(config.rope["llama_4_scaling_beta"]), int(config.rope["original_max_position_embeddings"])
 
 
 def standard_mlp(config: ModelConfig, layer: int) -> MlpSpec | MoESpec:

@@ -1,4 +1,4 @@
-"""Qwen3.5 and its successors: hybrids of Gated DeltaNet (GDN) layers and attention with an output gate."""
+"""Qwen3-Next, Qwen3.5 and its successors: hybrids of Gated DeltaNet (GDN) layers and attention with an output gate."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,6 +39,17 @@ class GDNSpec:
 
 
 @dataclass(frozen=True)
+class GroupedGDNSpec(GDNSpec):
+    """Qwen3-Next's, with two modules for the projections. In each, all that belongs to one key head lies together."""
+
+    def linear_specs(self) -> list[LinearSpec]:
+        inputs, out = super().linear_specs()
+        qkv, z, b, a = inputs.widths
+        slices = Slice(f"{self.at}.in_proj_qkvz", qkv + z), Slice(f"{self.at}.in_proj_ba", b + a)
+        return [replace(inputs, slices=slices, unquantized=slices[1:]), out]
+
+
+@dataclass(frozen=True)
 class GatedAttentionSpec(AttentionSpec):
     """Attention with an output gate. In q_proj's output, each head's query is followed by its gates."""
 
@@ -73,6 +84,11 @@ def _layer(config: ModelConfig, layer: int) -> tuple[LayerSpec, ...]:
     return mixer, GatedMoESpec(replace(mlp, shared=shared), f"{at}.mlp.shared_expert_gate")
 
 
+def _next_layer(config: ModelConfig, layer: int) -> tuple[LayerSpec, ...]:
+    mixer, mlp = _layer(config, layer)
+    return GroupedGDNSpec(**vars(mixer)) if isinstance(mixer, GDNSpec) else mixer, mlp
+
+
 def _sizes(c: Any) -> tuple[int, int, int, int]:
     return c.linear_num_key_heads, c.linear_num_value_heads, c.linear_key_head_dim, c.linear_value_head_dim
 
@@ -95,6 +111,16 @@ def _experts(c: Any) -> MoEConfig:
     return MoEConfig(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, layers, shared_width=shared)
 
 
+def qwen3_experts(c: Any) -> MoEConfig:
+    every = range(c.decoder_sparse_step - 1, c.num_hidden_layers, c.decoder_sparse_step)
+    layers = tuple(layer for layer in every if layer not in c.mlp_only_layers and c.num_experts)
+    return MoEConfig(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, layers, c.norm_topk_prob)
+
+
+def _next_experts(c: Any) -> MoEConfig:
+    return qwen3_experts(c)._replace(shared_width=c.shared_expert_intermediate_size)
+
+
 QWEN3_5 = Family(
     head_norms=True,
     norm_offset=1.0,
@@ -106,3 +132,4 @@ QWEN3_5 = Family(
     fault=_fault,
 )
 QWEN3_5_MOE = replace(QWEN3_5, experts=_experts)
+QWEN3_NEXT = replace(QWEN3_5, experts=_next_experts, layer=_next_layer)

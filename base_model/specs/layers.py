@@ -43,6 +43,7 @@ class AttentionSpec:
     value_norm: bool = False  # over each head, with no weight
     keys_as_values: bool = False  # k_proj gives both. Its rows are held twice, so that each has a norm of its own
     reads: str | None = None  # an earlier attention, whose keys and values it takes in place of its own
+    query_growth: tuple[float, int] | None = None  # as `HeadLayout.query_growth`
 
     def linear_specs(self) -> list[LinearSpec]:
         at, q, kv = self.at, self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -59,7 +60,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class MlpSpec:
-    """A gated MLP, dense or as each of an MoE's experts."""
+    """An MLP, dense or as each of an MoE's experts."""
 
     at: str
     hidden: int
@@ -68,20 +69,23 @@ class MlpSpec:
     norm: str | None = None
     post_norm: str | None = None
     interleaved: bool = False  # as `LinearSpec.interleaved`
+    gated: bool = True  # or else it has no gate_proj
+    names: tuple[str, str] = "gate_up_proj", "down_proj"  # of the first two where they are fused, and of the last
 
     def linear_specs(self, experts: int = 0) -> list[LinearSpec]:
-        at, down, after = self.at, f"{self.at}.down_proj", _norms(self.post_norm, self.hidden)
-        gate_up = Slice(f"{at}.gate_proj", self.width), Slice(f"{at}.up_proj", self.width)
-        stack = down if experts else None
+        at, (fused, down) = self.at, (f"{self.at}.{name}" for name in self.names)
+        gate, up = Slice(f"{at}.gate_proj", self.width), Slice(f"{at}.up_proj", self.width)
+        first = LinearSpec(UNNUMBERED, "gate_up", self.hidden, (gate, up), self.bias, self.norm, fused, (), experts)
+        if not self.gated:
+            first = replace(first, kind="qkv", slices=(up,), fused_module=up.module if experts else None)
+        stack, after = down if experts else None, _norms(self.post_norm, self.hidden)
         specs = [
-            LinearSpec(
-                UNNUMBERED, "gate_up", self.hidden, gate_up, self.bias, self.norm, f"{at}.gate_up_proj", (), experts
-            ),
+            first,
             LinearSpec(
                 UNNUMBERED, "down", self.width, (Slice(down, self.hidden),), self.bias, None, stack, after, experts
             ),
         ]
-        return [replace(spec, interleaved=self.interleaved) for spec in specs]
+        return [replace(spec, interleaved=self.interleaved, ungated=not self.gated) for spec in specs]
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class LinearSpec:
     other_norms: tuple[Slice, ...] = ()  # beside no GEMM. Its layer runs them, through `LayerOps.normalize`
     interleaved: bool = False  # as gpt-oss's stacks: [experts, inputs, outputs], where the slices' outputs alternate
     gated: bool = False  # in the first slice, each group of `output_norms` is followed by as many gates
+    ungated: bool = False  # of an MLP that has no gate_proj
     unquantized: tuple[Slice, ...] = ()  # those that `--quantize` leaves alone in 8 bits
 
     @property

@@ -7,14 +7,15 @@ from torch import Tensor
 from loramux.kernels.activations import activated
 from loramux.kernels.elementwise.quantization import new_input, row_options, store_input
 from loramux.kernels.lora.epilogue import NO_LORA, Epilogue, clear_shrunk, load_finished, open_row
-from loramux.kernels.operands import Activation, Input, Product, values_of, with_scales
+from loramux.kernels.operands import Activation, Input, Product, activation_inputs, values_of, with_scales
 from loramux.kernels.pdl import await_inputs, pdl_options
 
 GATE_COLUMNS = 1024  # for a thread block
 
 
 def activate(y: Product, activation: Activation, fp8: bool) -> Input:
-    return activate_into(y, activation, new_input(values_of(y), values_of(y).shape[1] // 2, fp8))
+    width = values_of(y).shape[1] // activation_inputs(activation)
+    return activate_into(y, activation, new_input(values_of(y), width, fp8))
 
 
 def activate_into(
@@ -46,6 +47,7 @@ def activate_kernel(
     values: tl.tensor, scales: tl.tensor, unquantized: tl.tensor, done: tl.tensor,
     ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    APART: tl.constexpr = 0 if ACTIVATION == "relu2" else WIDTH
     column = tl.arange(0, BLOCK)
     lora, is_done = open_row(header), 0 if done is None else tl.load(done + tl.program_id(0))
     await_inputs(PDL)
@@ -56,7 +58,7 @@ def activate_kernel(
             store_input(x.to(tl.float32), values, scales, None, WIDTH, BLOCK)
     else:
         gate, up = load_finished(
-            y, delta, column, WIDTH, column < WIDTH, lora, arena, linear, 2 * WIDTH, token_scales, output_scales
+            y, delta, column, APART, column < WIDTH, lora, arena, linear, WIDTH + APART, token_scales, output_scales
         )
         clear_shrunk(shrunk, lora)
         store_input(activated(gate, up, ACTIVATION), values, scales, unquantized, WIDTH, BLOCK)

@@ -42,7 +42,7 @@ def finish(product: Product, norm: OutputNorm | None, epilogue: Epilogue = NO_LO
     together = max(COLUMNS // block, 1)
     finish_kernel[(len(y), triton.cdiv(y.shape[1], together * width))](
         *epilogue, y, *scales, weight, eps, START=start, OUTPUTS=y.shape[1], WIDTH=width, FIRST=groups[0],
-        NORMED=sum(groups), BARE=bare, GATED=gated, GROUPS=together, BLOCK=block,
+        NORMED=sum(groups), LAST=len(groups) - 1, BARE=bare, GATED=gated, GROUPS=together, BLOCK=block,
         num_warps=min(together * block // 512, 32), **pdl_options(y.device),
     )  # fmt: skip
 
@@ -84,7 +84,7 @@ def finish_kernel(
     y: tl.tensor, token_scales: tl.tensor, output_scales: tl.tensor, weight: tl.tensor, eps: float,
     START: tl.constexpr, OUTPUTS: tl.constexpr, WIDTH: tl.constexpr,
     FIRST: tl.constexpr, NORMED: tl.constexpr, BARE: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
-    GATED: tl.constexpr, PDL: tl.constexpr,
+    LAST: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     group, place = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None], tl.arange(0, BLOCK)[None, :]
     column = group * WIDTH + place
@@ -95,7 +95,8 @@ def finish_kernel(
     if weight is not None:
         if arena is not None:
             weight = norm_weight(arena, lora.adapter, linear, weight, START)
-        gain = tl.load(weight + tl.where(group < FIRST, 0, WIDTH) + place, inside & (group < NORMED), 1.0)
+        of_weight = tl.minimum(tl.maximum(group - FIRST + 1, 0), LAST)
+        gain = tl.load(weight + of_weight * WIDTH + place, inside & (group < NORMED), 1.0)
         normed = x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps) * gain.to(tl.float32)
         if GATED:
             normed = tl.where((group < FIRST) & (group % 2 == 1), x, normed)

@@ -58,10 +58,12 @@ def add_norm(product: Product, output_norm: OutputNorm | None, hidden: Tensor, n
 
 
 def activate(product: Product, activation: Activation, fp8: bool) -> Input:
-    """activation(gate) * up, for y [tokens, gate and up]."""
+    """activation(gate) * up, for y [tokens, gate and up]. With relu2, y has only up."""
     y = scaled(product)
-    gate, up = y.float().chunk(2, dim=1)
-    if activation == "clamped":
+    gate, up = (y.float(),) * 2 if activation == "relu2" else y.float().chunk(2, dim=1)
+    if activation == "relu2":
+        x = up.relu().square()
+    elif activation == "clamped":
         gate = gate.clamp(max=LIMIT)
         x = gate * (STEEPNESS * gate).sigmoid() * (up.clamp(-LIMIT, LIMIT) + 1)
     else:
@@ -92,6 +94,9 @@ def rope(product: Product, head_norm: OutputNorm | None, heads: HeadLayout, to: 
     cos, sin = to.cos_sin[to.positions, None].chunk(2, dim=2)
     low[:], high[:] = low * cos - high * sin, high * cos + low * sin
     queries, keys, values = x.split_with_sizes([count, kv_heads, kv_heads], dim=1)
+    if heads.query_growth:
+        rate, span = heads.query_growth
+        queries *= 1 + rate * (to.positions // span).log1p()[:, None, None]
     to.queries.copy_(queries)
     for half, new, scale in zip(to.cache, (keys, values), (heads.key_scale, heads.value_scale), strict=True):
         if half.dtype == torch.float8_e4m3fn:

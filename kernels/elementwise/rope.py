@@ -22,13 +22,14 @@ def rope(
     y, *scales = with_scales(product)
     kv_heads, padded = to.cache.shape[-2:]
     weight, eps, _, bare, _, start = head_norm or (None, 0.0, (), 0, False, 0)
+    growth, span = heads.query_growth or (0.0, 0)
     pairs = triton.next_power_of_2(padded // 2)
     together = max(COLUMNS // (2 * pairs), 1)
     rope_kernel[len(y), triton.cdiv(y.shape[1] // heads.width, together)](
         *epilogue, y, *scales, weight, eps, to.cos_sin, to.positions, to.slots, to.queries, *to.cache,
         1 / heads.key_scale, 1 / heads.value_scale,
         HEADS=to.queries.shape[1], KV_HEADS=kv_heads, WIDTH=heads.width, PADDED=padded, HALF=to.cos_sin.shape[1] // 2,
-        INTERLEAVED=heads.interleaved, GATED=heads.gated, NORM_VALUES=bare > 0, START=start,
+        INTERLEAVED=heads.interleaved, GATED=heads.gated, NORM_VALUES=bare > 0, START=start, GROWTH=growth, SPAN=span,
         BLOCK_HEADS=together, BLOCK_PAIRS=pairs, num_warps=WARPS, **pdl_options(y.device),
     )  # fmt: skip
 
@@ -67,7 +68,7 @@ def rope_kernel(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_gain: float, value_gain: float,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr, GATED: tl.constexpr, NORM_VALUES: tl.constexpr, START: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_PAIRS: tl.constexpr, PDL: tl.constexpr,
+    GROWTH: tl.constexpr, SPAN: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_PAIRS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     STEP: tl.constexpr = 2 if GATED else 1  # between queries, in heads
     KEYS: tl.constexpr = STEP * HEADS  # the first head of y that holds keys, and likewise for the next
@@ -105,6 +106,9 @@ def rope_kernel(
         low, high = low * scale * low_gain, high * scale * high_gain
     cos, sin, stored = tl.where(is_value, 1.0, cos), tl.where(is_value, 0.0, sin), pair < PADDED // 2
     low, high = low * cos - high * sin, high * cos + low * sin
+    if SPAN > 0:
+        grown = tl.where(is_query, 1 + GROWTH * tl.log((1 + position // SPAN).to(tl.float32)), 1.0)
+        low, high = low * grown, high * grown
     _store_pairs(queries + (row * HEADS + head // STEP) * PADDED + first, apart, low, high, stored & is_query)
     if keys.dtype.element_ty == tl.float8e4nv:
         gain = tl.where(is_value, value_gain, key_gain)

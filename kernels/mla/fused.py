@@ -25,12 +25,13 @@ class MLATiles(NamedTuple):
 
     rows: int
     outputs: int
-    step: int  # of `emit`'s inputs at a time
+    step: int  # of the inputs at a time
     slots: int  # ranks at a time, of all the adapters of its rows
     warps: int = 4
     stages: int = 3
 
 
+WIDEST_STEP = 128  # up to which `absorb` takes all of a query at once
 MANY = MLATiles(rows=64, outputs=128, step=64, slots=32)
 ABSORBING = {256: MLATiles(rows=16, outputs=128, step=128, slots=64, warps=8), math.inf: MANY}  # up to so many tokens
 EMITTING = {
@@ -68,13 +69,15 @@ def _heads_gemm(x: Tensor, mla: MLAWeights, out: Tensor, to: QkvTarget | None, e
     weight, sizes = (mla.keys, ABSORBING) if to else (mla.values, EMITTING)
     tiles = next(tiles for tokens, tiles in sizes.items() if len(x) <= tokens)
     heads, outputs, inputs = weight.shape
-    columns = min(tiles.outputs, outputs)
+    columns, step = min(tiles.outputs, outputs), min(tiles.step, inputs & -inputs)
+    if to and inputs & (inputs - 1) == 0 and inputs <= WIDEST_STEP:
+        step = inputs
     options = pdl_options(x.device) | ({} if to else {"launch_pdl": False})  # attention must end before `emit` starts
     heads_kernel[triton.cdiv(len(x), tiles.rows), heads, outputs // columns](
         epilogue.header, epilogue.arena, mla.linear, x, weight, out, len(x), *(to[:2] if to else (None, None)),
         HEADS=heads, INPUTS=inputs, OUTPUTS=outputs, WIDTH=mla.keys.shape[2] + mla.values.shape[1],
-        HALF=(x.shape[2] - inputs) // 2, INTERLEAVED=mla.interleaved, STRIDE=x.stride(0),
-        ROWS=tiles.rows, COLUMNS=columns, STEP=inputs if to else min(tiles.step, inputs), SLOTS=tiles.slots,
+        HALF=(x.shape[2] - inputs) // 2, INTERLEAVED=mla.interleaved, STRIDE=x.stride(0), OUT_STRIDE=out.stride(0),
+        ROWS=tiles.rows, COLUMNS=columns, STEP=step, SLOTS=tiles.slots,
         num_warps=tiles.warps, num_stages=tiles.stages, **options,
     )  # fmt: skip
 
@@ -167,7 +170,7 @@ def heads_kernel(
     header: tl.tensor, arena: tl.tensor, linear: tl.tensor, x: tl.tensor, weight: tl.tensor, out: tl.tensor,
     tokens: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor,
     HEADS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr,
-    INTERLEAVED: tl.constexpr, STRIDE: tl.constexpr,
+    INTERLEAVED: tl.constexpr, STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, SLOTS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `cos_sin` it is `absorb`, which goes through B and then A, and else `emit`. A head has WIDTH rows of B.
@@ -176,39 +179,44 @@ def heads_kernel(
     """
     DTYPE: tl.constexpr = x.dtype.element_ty
     KEYS: tl.constexpr = cos_sin is not None
+    ONCE: tl.constexpr = KEYS and STEP == INPUTS
     LATENT: tl.constexpr = OUTPUTS if KEYS else INPUTS
     row, head, inner = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), tl.arange(0, STEP)
     column, live = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS), (row < tokens)[:, None]
     rows = x + row.to(tl.int64)[:, None] * STRIDE + head * (INPUTS + 2 * HALF)
     weights = weight + (head * OUTPUTS + column[None, :]) * INPUTS + inner[:, None]
     own, total = head * WIDTH + (0 if KEYS else WIDTH - OUTPUTS), tl.zeros([ROWS, COLUMNS], tl.float32)
-    if KEYS:  # which take one step, and load both weights while the kernel before still runs
+    if ONCE:  # loads both weights while the kernel before still runs
         matrix = tl.load(weights)
     if header is not None:
         runs, slot = open_runs(header, arena, linear, row, tokens, RANK_STEP), tl.arange(0, SLOTS)
         adapter, gain = runs.adapter, read_field(arena, runs.adapter, linear, GAIN)
         early = _open_pass(runs, arena, linear, slot, own, column, LATENT, HEADS * WIDTH, KEYS, DTYPE)
         shrunk = tl.zeros([ROWS, SLOTS], tl.float32)
-        if KEYS:
+        if ONCE:
             down = _load_down(early, inner)
     await_inputs(PDL)
-    if KEYS:
+    if ONCE:
         queries = tl.load(rows + inner[None, :], live, 0.0)
-    if KEYS and header is not None:  # noqa: SIM102, as only this condition is known when compiling
+    if ONCE and header is not None:  # noqa: SIM102, as only this condition is known when compiling
         if tl.max(gain) != 0:
             queries = (queries * _vectors(arena, adapter, gain, own + inner, 1.0)).to(DTYPE)
     for at in range(0, INPUTS, STEP):
-        inputs = queries if KEYS else tl.load(rows + at + inner[None, :], live, 0.0)
-        total = tl.dot(inputs, matrix if KEYS else tl.load(weights + at), total)
+        inputs = queries if ONCE else tl.load(rows + at + inner[None, :], live, 0.0)
+        if KEYS and not ONCE and header is not None:
+            inputs = (inputs * _vectors(arena, adapter, gain, own + at + inner, 1.0)).to(DTYPE)
+        total = tl.dot(inputs, matrix if ONCE else tl.load(weights + at), total)
         if header is not None:
-            shrunk = tl.dot(inputs, down if KEYS else _load_down(early, at + inner), shrunk)
+            shrunk = tl.dot(inputs, down if ONCE else _load_down(early, at + inner), shrunk)
     if header is not None:
         total = _expand(early, shrunk, total)
         for first in tl.range(SLOTS, runs.slots, SLOTS, num_stages=1, disable_licm=True):
             more = _open_pass(runs, arena, linear, first + slot, own, column, LATENT, HEADS * WIDTH, KEYS, DTYPE)
             rest = tl.zeros([ROWS, SLOTS], tl.float32)
             for at in range(0, INPUTS, STEP):
-                again = queries if KEYS else tl.load(rows + at + inner[None, :], live, 0.0)
+                again = queries if ONCE else tl.load(rows + at + inner[None, :], live, 0.0)
+                if KEYS and not ONCE:
+                    again = (again * _vectors(arena, adapter, gain, own + at + inner, 1.0)).to(DTYPE)
                 rest = tl.dot(again, _load_down(more, at + inner), rest)
             total = _expand(more, rest, total)
         if not KEYS:
@@ -217,7 +225,7 @@ def heads_kernel(
                 total *= _vectors(arena, adapter, gain, own + column, 1.0)
             if tl.max(bias) != 0:
                 total += _vectors(arena, adapter, bias, own + column, 0.0)
-    results = out + (row.to(tl.int64)[:, None] * HEADS + head) * (OUTPUTS + 2 * HALF)
+    results = out + row.to(tl.int64)[:, None] * OUT_STRIDE + head * (OUTPUTS + 2 * HALF)
     tl.store(results + column[None, :], total.to(DTYPE), live)
     if KEYS:  # noqa: SIM102, as only the first is known when compiling
         if tl.program_id(2) == 0:

@@ -19,7 +19,7 @@ from loramux.kernels.moe.operands import Experts, ExpertWeights, Routes, among_h
 from loramux.kernels.moe.routing import partial_logits, route
 from loramux.kernels.moe.sorting import sort_assignments
 from loramux.kernels.moe.tuning import INVARIANT_TILING, MoETiling, choose_tiling
-from loramux.kernels.operands import Input
+from loramux.kernels.operands import Input, activation_inputs
 from loramux.kernels.pdl import await_inputs, pdl_options
 from loramux.kernels.platform import Platform
 from loramux.kernels.streams import Side, fork, rejoin
@@ -46,6 +46,7 @@ def run_experts(
 ) -> Tensor:  # fmt: skip
     """As `reference.run_experts`. `lora` names the linear layer before gate-up, and `counts` are two zeros to use."""
     (header, arena, _, _, router, _), top = lora, routes.chosen.shape[1]
+    slices = activation_inputs(weights.activation), 1  # of each GEMM
     tiling = tiling or choose_tiling(weights, len(x) * top, Platform.of(x.device))
     counts = x.new_zeros(2, dtype=torch.int32) if counts is None else counts
     chosen = among_held(routes.chosen, held) if held else routes.chosen
@@ -61,13 +62,13 @@ def run_experts(
             assert header is not None and arena is not None and plain is not None
             delta = torch.empty_like(y)
             with fork(side):
-                expert_lora(header, arena, router + 1 + gemm, 2 - gemm, top, plain, adapted, delta, tiling.lora)
+                expert_lora(header, arena, router + 1 + gemm, slices[gemm], top, plain, adapted, delta, tiling.lora)
         grouped_gemm(rounded, routes.chosen, stacks, y, tiles, launch)
         rejoin(side)
         return y, delta
 
     y, delta = project(0, Input(x), x)
-    width, fp8, span = y.shape[1] // 2, weights.down[0].fp8, weights.down[0].span
+    width, fp8, span = y.shape[1] // slices[0], weights.down[0].fp8, weights.down[0].span
     active, plain = new_input(y, width, fp8, span), y.new_empty(len(y), width) if fp8 and adapted else None
     moe_activate_kernel[(len(y),)](
         header, arena, router + 1, y, delta, *active, plain,
@@ -91,16 +92,17 @@ def moe_activate_kernel(
     values: tl.tensor, scales: tl.tensor, plain: tl.tensor, TOP: tl.constexpr, ACTIVATION: tl.constexpr,
     SPAN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    UP: tl.constexpr = 0 if ACTIVATION == "relu2" else 1  # its slice
     assignment, column = tl.program_id(0), tl.arange(0, BLOCK)
-    at, inside = assignment.to(tl.int64) * (2 * WIDTH) + column, column < WIDTH
+    at, inside = assignment.to(tl.int64) * ((1 + UP) * WIDTH) + column, column < WIDTH
     if header is not None:
         on_gate = has_pair(header, arena, assignment // TOP, linear, 0)
-        on_up = has_pair(header, arena, assignment // TOP, linear, 1)
+        on_up = has_pair(header, arena, assignment // TOP, linear, UP)
     await_inputs(PDL)
-    gate, up = tl.load(y + at, inside, 0.0).to(tl.float32), tl.load(y + at + WIDTH, inside, 0.0).to(tl.float32)
+    gate, up = tl.load(y + at, inside, 0.0).to(tl.float32), tl.load(y + at + UP * WIDTH, inside, 0.0).to(tl.float32)
     if header is not None:
         gate += tl.load(delta + at, inside & on_gate, 0.0).to(tl.float32)
-        up += tl.load(delta + at + WIDTH, inside & on_up, 0.0).to(tl.float32)
+        up += tl.load(delta + at + UP * WIDTH, inside & on_up, 0.0).to(tl.float32)
     store_input(activated(gate, up, ACTIVATION), values, scales, plain, WIDTH, BLOCK, SPAN)
 
 

@@ -33,7 +33,11 @@ def stack_names(spec: LinearSpec) -> tuple[str, str, str]:
 def unstack(modules: dict[str, SavedModule], specs: list[LinearSpec], config: AdapterConfig) -> dict[str, SavedModule]:
     """Name each pair on a stack by its parameter, and view it as [experts, rank, inputs], [experts, outputs, rank]."""
     named = [(name, spec) for spec in specs if spec.experts for name in stack_names(spec) if name in modules]
-    fitting = {name: (spec, ways) for name, spec in named if (ways := _directions(modules[name], spec))}
+    fits = [(name, (spec, ways)) for name, spec in named if (ways := _directions(modules[name], spec, config))]
+    if len(fitting := dict(fits)) < len(fits):
+        raise AdapterRejected(
+            f"This model's experts are square, so the keys do not say which of their two stacks a pair is on. {MERGE}"
+        )
     for name, spec in named:
         if name not in fitting:
             a, b = (list(modules[name].tensors[role].shape) for role in (Role.A, Role.B))
@@ -61,10 +65,15 @@ def unstack(modules: dict[str, SavedModule], specs: list[LinearSpec], config: Ad
     return renamed
 
 
-def _directions(module: SavedModule, spec: LinearSpec) -> list[bool]:
-    """Whether the pair is reversed, for each way in which it fits the spec. It never fits both gate-up and down."""
+def _directions(module: SavedModule, spec: LinearSpec, config: AdapterConfig) -> list[bool]:
+    """Whether the pair is reversed, for each way in which it fits the spec.
+
+    With no gate, the up stack has the shape of the down stack reversed, so only PEFT's version tells them apart.
+    """
     a, b = module.tensors[Role.A], module.tensors[Role.B]
     ways = {False: (spec.inputs, spec.outputs), True: (spec.outputs, spec.inputs)}
+    if spec.ungated:
+        del ways[not _written_reversed(config, module)]
     return [way for way, sizes in ways.items() if (a.shape[1], len(b)) == sizes and len(a) % spec.experts == 0]
 
 
@@ -77,8 +86,9 @@ def _written_reversed(config: AdapterConfig, module: SavedModule) -> bool:
         if not (match[4] and version == (0, 19, 1)):  # somewhere between the two releases
             return version <= LAST_REVERSED
     raise AdapterRejected(
-        f"{quote(module.path)} is square, and PEFT exchanged the roles of A and B on experts after 0.19.0. The "
-        f"peft_version {quote(config.peft_version)} does not say which this is. Set it to 0.19.0 or 0.19.1 in {CONFIG}."
+        f"{quote(module.path)} is square or has a mirror image, and PEFT exchanged the roles of A and B on experts "
+        f"after 0.19.0. The peft_version {quote(config.peft_version)} does not say which this is. Set it to 0.19.0 or "
+        f"0.19.1 in {CONFIG}."
     )
 
 

@@ -6,7 +6,7 @@ from enum import Enum
 
 from torch import Tensor
 
-from loramux.base_model.loader.names import TOWERS, module_name
+from loramux.base_model.loader.names import TOWERS, module_name, with_usual_root
 from loramux.base_model.specs.linear import HEAD
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.peft.files import MLX
@@ -49,6 +49,7 @@ KEY = re.compile(
 MAX_KEY_LENGTH = 512
 EXPERT_PARAMETERS = (
     ".experts.gate_up_proj",
+    ".experts.up_proj",
     ".experts.down_proj",
     "_proj_bias",
     ".e_score_correction_bias",
@@ -58,9 +59,9 @@ WHOLE_EXPERTS = (
     "replaces a tensor of a mixture of experts, which can only take low-rank updates. Move it from modules_to_save to "
     "target_parameters and train again, or merge the adapter with merge_and_unload() and serve the result as a base."
 )
-RECURRENCE = re.compile(r"\.linear_attn\.(?:modules_to_save\.)?(?:conv1d|A_log|dt_bias)\b")
+RECURRENCE = re.compile(r"\.(?:linear_attn|mamba|mixer)\.(?:modules_to_save\.)?(?:conv1d|A_log|dt_bias|D)\b")
 OWN_RECURRENCE = (
-    "changes a DeltaNet layer's convolution or decay, which all of a batch's requests share. Train only the layer's "
+    "changes a recurrent layer's convolution or decay, which all of a batch's requests share. Train only the layer's "
     'projections and norm, with bias="none" or "lora_only", or merge the adapter with merge_and_unload() and serve the '
     "result as a base."
 )
@@ -99,7 +100,7 @@ def group_by_module(tensors: dict[str, Tensor]) -> dict[str, SavedModule]:
         if role is Role.WEIGHT and match["wrapped"]:
             role = Role.UNDERLYING
         path = PEFT_PREFIX.sub("", match["path"], count=1)
-        inner = module_name(MODEL_PREFIX.sub("", path, count=1))
+        inner = module_name(MODEL_PREFIX.sub("", with_usual_root(path), count=1))
         if inner.endswith(".experts") and match["wrapped"]:
             inner += f".{INNER}"
         module = modules.setdefault(HEAD if inner in HEAD_NAMES else f"model.{inner}", SavedModule(path))

@@ -4,7 +4,7 @@ import torch
 
 from loramux.base_model.config import ModelConfig
 from loramux.base_model.loader.checkpoint import Checkpoint
-from loramux.base_model.specs.linear import EMBEDDING, FINAL_NORM, HEAD, LinearSpec, of_expert
+from loramux.base_model.specs.linear import EMBEDDING, HEAD, LinearSpec, of_expert
 from loramux.base_model.specs.vision import POSITIONS, VisionSpec
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.peft.config import AdapterConfig, wrong_base
@@ -28,7 +28,7 @@ def expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
     hidden = checkpoint.config.hidden
     tokens: Shapes = {Role.TOKENS: ("tokens", hidden)}
     linears = {HEAD: _linear_shapes("vocabulary", hidden, checkpoint.config.head_bias) | tokens}
-    norms = {FINAL_NORM: hidden} if checkpoint.config.impl == "native" else {}
+    norms = {checkpoint.config.family.final_norm: hidden} if checkpoint.config.impl == "native" else {}
     experts: dict[str, Shapes] = {}
     for spec in checkpoint.linear_specs:
         if spec.experts:
@@ -83,6 +83,12 @@ def check_fit(
         if name not in expected:
             absent[name] = f"it changes {quote(module.path)}, which this model does not have"
             continue
+        if Role.A in module.tensors and name.rpartition(".")[2] in base.family.unadapted:
+            raise AdapterRejected(
+                f"The adapter has a pair on {quote(module.path)}, and PEFT refuses to load LoRA there on a "
+                f"{base.model_type} model: Mamba's training kernel reads that weight without calling its module. "
+                "Train the adapter with that module in exclude_modules."
+            )
         try:
             sizes[name] = _check_shapes(module, expected[name])
         except _Misfit as misfit:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.loader.checkpoint import Checkpoint
-from loramux.base_model.specs.linear import EMBEDDING, FINAL_NORM, HEAD
+from loramux.base_model.specs.linear import EMBEDDING, HEAD
 from loramux.lora import embedding_head as e
 from loramux.lora.adapter import AdapterRejected, Pair
 from loramux.lora.peft.base_rows import base_rows
@@ -30,7 +30,7 @@ def read_embedding_and_head(saved: SavedAdapter, checkpoint: Checkpoint, outline
     extras: dict[str, Tensor] = {}
     if saved.vocab_size != checkpoint.config.vocab_size:
         extras[e.VOCABULARY] = torch.empty(saved.vocab_size, 0)
-    if (norm := saved.tensor(FINAL_NORM, *WHOLE)) is not None:
+    if (norm := saved.tensor(checkpoint.config.family.final_norm, *WHOLE)) is not None:
         extras[e.NORM] = norm.float() + checkpoint.config.family.norm_offset
     if saved.head:
         extras[SCORE] = head_rows(saved.head.weight, saved.head.bias)

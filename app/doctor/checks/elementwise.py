@@ -21,6 +21,7 @@ from loramux.kernels.ops import Kernels, triton_kernels
 TOKENS = 3
 OURS, REFERENCE = triton_kernels(), Kernels()
 ACTIVATED: list[tuple[Activation, int]] = [("silu", 48), ("silu", 576), ("gelu_pytorch_tanh", 2100), ("clamped", 80)]
+ACTIVATED += [("relu2", 48)]
 ROPES = {  # the heads, their padded and rotated widths, and which of q, k and v have a norm
     "Llama's": (HeadLayout(128), 128, 128, ""),
     "tiny": (HeadLayout(16), 16, 16, ""),
@@ -30,6 +31,7 @@ ROPES = {  # the heads, their padded and rotated widths, and which of q, k and v
     "no power of two": (HeadLayout(48), 48, 48, "qk"),
     "interleaved": (HeadLayout(96, interleaved=True), 128, 64, "qk"),
     "gated": (HeadLayout(256, gated=True), 256, 64, "qk"),
+    "growing queries, and one pair": (HeadLayout(128, query_growth=(0.3, 4)), 128, 2, ""),
     "normed values": (HeadLayout(128), 128, 128, "qkv"),
 }
 
@@ -101,6 +103,7 @@ CHECKS: Checks = {
     "norm: 48 wide": partial(check_add_norm, 48, fp8=False, normed=False),
     "norm: after an output norm": partial(check_add_norm, 576, fp8=False, normed=True),
     "norm: of heads": partial(check_output_norm, 30 * 96, 96, (20, 5)),
+    "norm: of groups, each with a weight": partial(check_output_norm, 5 * 320, 320, (1,) * 5),
     "norm: of heads, some with no weight": partial(check_output_norm, 12 * 512, 512, (8, 2), bare=2),
     **{f"norm: of {width} outputs": partial(check_output_norm, width, width, (1,)) for width in (144, 2560)},
     **{f"activation: {name}, {width} wide": partial(check_activate, name, width, False) for name, width in ACTIVATED},

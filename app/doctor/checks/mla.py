@@ -26,6 +26,8 @@ from loramux.lora.backends.triton_backend import TritonBackend
 LITE = MLASpec("at", 64, "norm", 16, None, 512, 128, 128, RopeSpec(64, {}), True, 1.0, False)
 FULL = replace(LITE, query_rank=1536, heads=128)
 SMALL = replace(LITE, heads=2, rank=64, key_width=32, value_width=16, rope=RopeSpec(16, {}))
+FLASH = replace(LITE, query_rank=768, heads=20, key_width=192, value_width=256)  # GLM-4.7-Flash
+ODD = replace(SMALL, heads=1, rank=32, key_width=48)
 
 
 class RandomMLA:
@@ -48,13 +50,13 @@ class RandomMLA:
         spec, tokens, width = self.spec, self.tokens, self.spec.rank + self.spec.rope.dim
         rows, cos_sin = torch.arange(tokens, dtype=torch.int32, device=DEVICE), normal(tokens, spec.rope.dim).float()
         cache = normal(1, tokens // 16 + 2, 16, width)
-        to = QkvTarget(cos_sin, rows.flip(0), rows + 3, normal(tokens, spec.heads, width), cache)
+        to = QkvTarget(cos_sin, rows.flip(0), rows + 3, normal(tokens, spec.heads + 1, width)[:, :-1], cache)
         ops.input_for(normal(tokens, spec.hidden), self.first)
         compressed = ops.mla_compress(self.first, normal(tokens, self.first.spec.outputs), self.mla, to).clone()
         if self.second:
             ops.input_for(normal(tokens, self.second.spec.inputs), self.second)
         ops.mla_absorb(self.second, normal(tokens, spec.heads * (spec.key_width + spec.rope.dim)), self.mla, to)
-        emitted = ops.mla_emit(normal(tokens, spec.heads, spec.rank), self.mla)
+        emitted = ops.mla_emit(normal(tokens, spec.heads + 1, spec.rank)[:, :-1], self.mla)
         return [compressed, to.cache.flatten(0, 2), *to.queries.split([spec.rank, spec.rope.dim], 2), emitted]
 
     def adapter(self, rank: int, extras: bool = False, absorbed: bool = True) -> Adapter:
@@ -89,6 +91,7 @@ def check_mla(spec: MLASpec, tokens: int) -> None:
 
 
 CHECKS: Checks = {"MLA: few rows": partial(check_mla, LITE, 50) if ON_GPU else partial(check_mla, SMALL, 19)}
+CHECKS["MLA: keys in several steps"] = partial(check_mla, FLASH, 50) if ON_GPU else partial(check_mla, ODD, 8)
 if ON_GPU:
     CHECKS["MLA: a latent for the queries"] = partial(check_mla, FULL, 300)
     CHECKS["MLA: many rows"] = partial(check_mla, LITE, 1100)

@@ -5,13 +5,16 @@ import torch
 from loramux.app.common.messages import EngineSettings
 from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.layers.kv_cache import GPU_HEAD_WIDTHS
+from loramux.base_model.layers.mla import padded_heads
 from loramux.base_model.models.deepseek import MLASpec
+from loramux.base_model.models.mamba import MambaSpec
 from loramux.base_model.models.qwen3_5 import GDNSpec
 from loramux.base_model.specs.layers import AttentionSpec
 from loramux.kernels.platform import Platform
 
 WIDEST_FP8_HEAD = 256  # that FlashInfer attends to before Blackwell
-WIDTHS = (16, 32, 64, 128)  # of the heads of GDN and of latent attention
+WIDTHS = (16, 32, 64, 128)  # of GDN's heads, and of Mamba's state
+LATENT_WIDTHS = (*WIDTHS, 256)  # of latent attention's values. Its keys may have any multiple of 16
 CACHED = 512, 64  # the widths of the latent and of the rotated key that FlashInfer's kernel is written for
 TILE = 128  # of latent attention's heads times tokens
 MOST_TILES = 16384 - 256  # that FlashInfer's plan has room for, which it does not check, less the splits of long ones
@@ -42,6 +45,8 @@ def _check_layers(settings: EngineSettings, config: ModelConfig) -> None:
         raise ModelRejected("--lora-backend flashinfer serves dense models, and this one has experts. Use triton.")
     for delta in config.layer_specs_of(GDNSpec):
         _check_delta_net(settings, delta)
+    for mamba in config.layer_specs_of(MambaSpec):
+        _check_mamba(settings, mamba)
     for latent in config.layer_specs_of(MLASpec):
         _check_latent(settings, latent)
     if config.experts and config.experts.width % 16:
@@ -81,20 +86,31 @@ def _check_delta_net(settings: EngineSettings, part: GDNSpec) -> None:
         )
 
 
-def _check_latent(settings: EngineSettings, part: MLASpec) -> None:
-    if (part.rank, part.rope.dim) != CACHED or TILE % part.heads:
+def _check_mamba(settings: EngineSettings, part: MambaSpec) -> None:
+    if settings.lora_backend == "flashinfer":
+        raise ModelRejected("--lora-backend flashinfer does not serve Mamba layers. Use triton.")
+    if part.state not in WIDTHS or part.width % 16:
         raise ModelRejected(
-            f"On a GPU, latent attention needs a kv_lora_rank of {CACHED[0]}, a qk_rope_head_dim of {CACHED[1]} and a "
-            f"number of heads that divides {TILE}. They are {part.rank}, {part.rope.dim} and {part.heads}. "
+            f"On a GPU, Mamba's state must have one of the widths {WIDTHS}, and a head a multiple of 16. They are "
+            f"{part.state} and {part.width} wide. Use --device cpu."
+        )
+
+
+def _check_latent(settings: EngineSettings, part: MLASpec) -> None:
+    heads = padded_heads(part.heads)
+    if (part.rank, part.rope.dim) != CACHED or heads > TILE:
+        raise ModelRejected(
+            f"On a GPU, latent attention needs a kv_lora_rank of {CACHED[0]}, a qk_rope_head_dim of {CACHED[1]} and "
+            f"at most {TILE} heads. They are {part.rank}, {part.rope.dim} and {part.heads}. "
             "Use --device cpu."
         )
-    if part.key_width not in WIDTHS or part.value_width not in WIDTHS or (part.query_rank or 0) % 16:
+    if part.key_width % 16 or part.value_width not in LATENT_WIDTHS or (part.query_rank or 0) % 16:
         raise ModelRejected(
-            f"On a GPU, qk_nope_head_dim and v_head_dim must be among {WIDTHS}, and q_lora_rank a multiple of 16. "
-            f"They are {part.key_width}, {part.value_width} and {part.query_rank}. Use --device cpu."
+            f"On a GPU, v_head_dim must be among {LATENT_WIDTHS}, and qk_nope_head_dim and q_lora_rank multiples of "
+            f"16. They are {part.value_width}, {part.key_width} and {part.query_rank}. Use --device cpu."
         )
-    if settings.max_step_tokens * part.heads // TILE + 2 * settings.max_running > MOST_TILES:
+    if settings.max_step_tokens * heads // TILE + 2 * settings.max_running > MOST_TILES:
         raise ModelRejected(
-            f"With {part.heads} heads of latent attention, --max-step-tokens times {part.heads / TILE:g} and twice "
+            f"With {part.heads} heads of latent attention, --max-step-tokens times {heads / TILE:g} and twice "
             f"--max-running may add up to {MOST_TILES}. Lower one of them."
         )

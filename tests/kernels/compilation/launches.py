@@ -29,6 +29,8 @@ from loramux.kernels.gemm.rescale import rescale
 from loramux.kernels.lora import sgmv
 from loramux.kernels.lora.epilogue import NO_LORA
 from loramux.kernels.lora.prefill_activation import activate_prefill
+from loramux.kernels.mamba.operands import MambaShape, MambaTensors
+from loramux.kernels.mamba.triton_backend import TritonMamba
 from loramux.kernels.mla import fused as mla
 from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.moe import tuning
@@ -98,6 +100,8 @@ def launch_families(card, rig):
     finish(y, row_norm, ops._owners(0))
     activate(y, "gelu_pytorch_tanh", fp8)
     activate_prefill(ops.plan, 2, y, "gelu_pytorch_tanh", empty(4, 24 * 128), tiling)
+    activate(y, "relu2", False)
+    rope(y, None, HeadLayout(128, query_growth=(0.1, 16384)), to._replace(cos_sin=floats(4, 2)))
     rope(y, None, HeadLayout(96), to._replace(cos_sin=floats(4, 48)))
     rope(y, None, HeadLayout(128, interleaved=True), to._replace(cos_sin=floats(4, 64)))
     rope(y, head_norm, HeadLayout(128, gated=True), to._replace(cos_sin=floats(4, 32)), epilogue)
@@ -117,6 +121,14 @@ def launch_gdn():
     backend.run(y, GDNTensors(weights, weights, y, weights), empty(3, 32, 128))
 
 
+def launch_mamba():
+    """At Nemotron 3 Nano's widths, whose state is the widest that is served."""
+    shape = MambaShape(64, 64, 8, 128, 4)
+    y, backend = empty(3, shape.outputs), TritonMamba(shape)
+    backend.plan(gdn_step([(1, 0, 0, -1, 0), (2, 1, 1, -1, 0)], CPU))
+    backend.run(y, MambaTensors(floats(4), floats(4), y, floats(4)), y)
+
+
 def launch_mla(rig, adapted):
     """DeepSeek's widths, with a latent for the queries and without."""
     heads, norm = 16, Norm(empty(1536), 1e-6)
@@ -127,6 +139,8 @@ def launch_mla(rig, adapted):
     for tokens, epilogue in product(TOKENS, (NO_LORA, adapted)):
         mla.absorb(empty(tokens, heads * 192), weights, to, epilogue)
         mla.emit(empty(tokens, heads, 512), weights, epilogue)
+    for tokens in TOKENS:  # GLM-4.7-Flash's keys, which take several steps
+        mla.absorb(empty(tokens, heads * 256), weights._replace(keys=empty(heads, 512, 192)), to, adapted)
 
 
 def launch_attention(card):
@@ -217,6 +231,7 @@ def launch_all(card):
     launch_layers(card, rig)
     launch_families(card, rig)
     launch_gdn()
+    launch_mamba()
     launch_mla(rig, ops._epilogue(None, rig.batch.hidden))
     launch_attention(card)
     launch_gemms(card)
