@@ -53,6 +53,7 @@ class Generation:
         self._engine, self._on_end, self._hold = engine, on_end, hold
         self._changed: dict[Choice, None] = {}  # an ordered set
         self._waiter: asyncio.Future[None] | None = None
+        self._awaits_end = False  # so no token before the last need wake it
         self._loop = asyncio.get_running_loop()
         self._in_engine = set(islice(engine.ids, len(self.choices)))
         self._first_id = id = min(self._in_engine)
@@ -73,6 +74,7 @@ class Generation:
 
     async def finished(self) -> list[Choice]:
         """Wait until all choices have ended."""
+        self._awaits_end = True
         while self.unfinished:
             await self.changes()
         if (pooling := self.prompts[0].request.pooling) and not pooling.head:
@@ -134,7 +136,8 @@ class Generation:
             self.unfinished -= 1
             self._engine.cancel(output.id)
         self._changed[choice] = None
-        self._wake()
+        if not (self._awaits_end and self.unfinished):
+            self._wake()
 
     def _shape_embeddings(self) -> None:
         for choice in self.choices:
