@@ -48,7 +48,7 @@ This page is the output of `python -m tests.base_model.transformers_backend.ever
 an `all-linear` adapter. It runs base rows and the adapter's in one batch on a CPU, through chunked prompts and then the
 prefix cache. A type matches if its logprobs are within {tolerance} of PEFT's. {matches} match, and {refused} are
 refused. PEFT drops the pairs on `laguna`'s shared experts when it loads an adapter. They are served, and compared, as
-trained.
+trained. On `nemotron_h` it refuses `out_proj`, which the adapter leaves out.
 
 A published model may set options that the tiny one does not, and then
 [the check at the start](transformers.md#the-check-at-the-start) decides. [Support](support.md) says what has run on a
@@ -87,11 +87,12 @@ def try_type(model_type, root):
         except (StrictDataclassError, ValueError):  # then its config at full size must be enough to refuse it
             config = transformers.AutoConfig.for_model(model_type, **PARTICULAR.get(model_type, {}))
         config.save_pretrained(folder)
-        open_checkpoint(folder)  # many are refused by their config alone, and need no weights
+        family = open_checkpoint(folder).config.family  # many are refused by their config alone, and need no weights
         with torch.device("meta"):
             assert transformers.AutoModelForCausalLM.from_config(config).num_parameters() < MOST_WEIGHTS, "Not tiny."
         write_tiny(folder, config)
-        error = max(largest_errors(folder, {"adapter": _AsTrained(ALL_LINEAR.config)}, started).values())
+        adapter = _AsTrained(ALL_LINEAR.config | {"exclude_modules": list(family.unadapted) or None})
+        error = max(largest_errors(folder, {"adapter": adapter}, started).values())
         assert identify_base(folder, model_type) and sample_base(folder).tensors
     except ModelRejected as refusal:
         if "through transformers: " not in str(refusal) or " fails with " in str(refusal):

@@ -40,14 +40,15 @@ NEMOTRON_STACKS = ["experts.up_proj", "experts.down_proj"]
 TARGETS = {  # the linear modules, and the stacked parameters
     "ministral3": ([*ATTENTION, "gate_proj", "up_proj", "down_proj"], []),
     "glm4_moe_lite": (latent.ATTENTION, [*STACKS, ROUTERS[0]]),
-    "qwen3_next": (hybrids.SHARED, [*STACKS, ROUTERS[0]]),
-    "nemotron_h": (r".*\.([qkvo]|in|up|down|fc\d_latent)_proj", [*NEMOTRON_STACKS, ROUTERS[0]]),
+    "qwen3_next": ([*ATTENTION, "in_proj_qkvz", "in_proj_ba", "out_proj", "shared_expert_gate"], [*STACKS, ROUTERS[0]]),
+    "nemotron_h": ([*ATTENTION, "in_proj", "up_proj", "down_proj"], [*NEMOTRON_STACKS, ROUTERS[0]]),
     "granitemoehybrid": ([*ATTENTION, "in_proj", "out_proj", "input_linear", "output_linear"], [*STACKS, ROUTERS[1]]),
 }
 
 
 def kinds_of(name):
     modules, parameters = TARGETS[MODELS[name][0]]
+    modules = modules + ["fc1_latent_proj", "fc2_latent_proj"] * ("latent" in name)
     sparse = parameters and "dense" not in name
     return {
         "plain": Kind({"target_modules": modules, "target_parameters": parameters if sparse else None}),
