@@ -77,8 +77,7 @@ class EngineCore:
     def handle(self, command: Command) -> None:
         runner = self.runner
         if isinstance(command, Pixels | ForgetPixels):
-            assert runner.multimodal
-            runner.multimodal.handle(command)
+            runner.handle_pixels(command)
         elif isinstance(command, OpenMemory | ForgetMemory):
             self._drafter.handle(command)
         elif isinstance(command, FinishDora):

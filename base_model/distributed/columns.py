@@ -8,7 +8,7 @@ from torch import Tensor
 
 from loramux.base_model.quantization.config import SMALLEST_GROUP
 from loramux.base_model.quantization.weights import Unpacked, Weight, WeightOnly, whole_row
-from loramux.kernels.gemm.packing import TABLES, Packed, pack, pack_fp4
+from loramux.kernels.gemm.packing import TABLES, Packed, pack, pack_fp4, pack_mxfp4
 
 
 def take_columns(weight: Weight, columns: slice) -> Weight:
@@ -20,7 +20,8 @@ def take_columns(weight: Weight, columns: slice) -> Weight:
 
 def _packed_columns(weight: Packed, columns: slice) -> Packed:
     start, width = columns.start, columns.stop - columns.start
-    group = whole_row(width) if weight.group >= weight.inputs else math.gcd(weight.group, width)
+    one_group = weight.group >= weight.inputs and weight.span == weight.group
+    group = whole_row(width) if one_group else math.gcd(weight.group, width)
     if weight.order is not None or group < SMALLEST_GROUP:
         return _regroup(weight, start, width)
     sources = torch.arange(start, start + width, group, device=weight.words.device) // weight.group
@@ -59,8 +60,10 @@ def _zeros(weight: Packed, groups: Tensor) -> Tensor:
 
 def _repack(weight: Packed, codes: Tensor, sources: Tensor, group: int) -> Packed:
     """`sources` has, for each new group, the one of `weight` whose scale it takes."""
-    if weight.factors is not None:
+    if weight.code in ("fp4", "mxfp4"):
         scales = weight.scales.T.flatten().view(torch.uint8).view(len(codes), -1)[:, sources]
+        if weight.factors is None:
+            return pack_mxfp4(codes, scales, group)
         return replace(pack_fp4(codes, scales, weight.factors[0]), factors=weight.factors)
     bits = weight.scales[sources].T
     if weight.code == "fp8" or weight.code in TABLES:

@@ -89,6 +89,9 @@ class LayerOutput(NamedTuple):
     y: Product
 
 
+AllReduce = Callable[[LayerOutput], LayerOutput]  # from one rank's term to the sum over all ranks
+
+
 class Layer:
     """One residual branch with its weights, such as attention or an MLP. A decoder layer consists of two or more."""
 
@@ -101,6 +104,13 @@ class Layer:
     def forward(self, last: LayerOutput, step: Step) -> LayerOutput:
         """Add `last` to the residual stream, which fuses with this layer's norm, and return this layer's own."""
         raise NotImplementedError
+
+    def forward_part(self, last: LayerOutput, step: Step, all_reduce: AllReduce) -> LayerOutput:
+        """As `forward`, for a layer that is divided among ranks. Override it if their outputs do not just add up.
+
+        It adds nothing but `last` to the residual stream itself, as that may be a copy.
+        """
+        return all_reduce(self.forward(last, step))
 
 
 class MixerLayer(Layer):

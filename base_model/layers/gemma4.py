@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loramux.base_model.layers.base import Layer, LayerOutput, LoadContext, Step
+from loramux.base_model.layers.base import AllReduce, Layer, LayerOutput, LoadContext, Step
 from loramux.base_model.layers.mlp import MlpLayer, load_mlp
 from loramux.base_model.linear import FusedMoE, Linear
 from loramux.base_model.loader.norms import load_other_norms
@@ -36,12 +36,17 @@ class MlpAndMoELayer(Layer):
     rowwise = True
 
     def forward(self, last: LayerOutput, step: Step) -> LayerOutput:
+        return self.forward_part(last, step, lambda whole: whole)
+
+    def forward_part(self, last: LayerOutput, step: Step, all_reduce: AllReduce) -> LayerOutput:
+        """Each branch has a norm of its own, which must follow its sum."""
         ops, hidden, router = step.ops, step.batch.hidden, self.moe.router
         before_experts, after_experts, after_both = self.norms
-        dense = ops.finish(*self.dense.forward(last, step))
+        dense = ops.finish(*all_reduce(self.dense.forward(last, step)))
         x = ops.normalize(router.spec, hidden.clone(), before_experts)
         router_input = ops.input_for(functional.rms_norm(hidden, hidden.shape[1:], *self.router_norm), router).values
-        routed = ops.normalize(router.spec, ops.moe(self.moe, x, router_input), after_experts)
+        routed = ops.finish(*all_reduce(LayerOutput(None, ops.moe(self.moe, x, router_input))))
+        routed = ops.normalize(router.spec, routed, after_experts)
         return LayerOutput(None, ops.normalize(router.spec, routed.add_(dense), after_both))
 
 

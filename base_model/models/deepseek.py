@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from loramux.base_model.config import Family, ModelConfig, MoEConfig, Scales
 from loramux.base_model.models.llama import standard_mlp
 from loramux.base_model.specs.layers import LayerSpec, RopeSpec
 from loramux.base_model.specs.linear import UNNUMBERED, LinearSpec, Slice
+from loramux.base_model.specs.split import Split
 
 Values = dict[str, tuple[object, ...]]
 # Fields that DeepSeek's own code obeys. For any other value, transformers would compute another model, or none.
@@ -58,6 +59,10 @@ class MLASpec:
             spec("absorbed", self.rank, f"{self.at}.kv_a_layernorm", kv_b_proj=expanded),
             spec("out", self.heads * self.value_width, None, self.bias, o_proj=self.hidden),
         ]
+
+    def shard(self, split: Split) -> Self:
+        """Every rank makes the latents, and caches them whole."""
+        return self if split.whole_attention else replace(self, heads=split.heads(self.heads))
 
 
 def _layer(config: ModelConfig, layer: int) -> tuple[LayerSpec, ...]:

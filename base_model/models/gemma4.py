@@ -1,12 +1,13 @@
 """Gemma 4, and the layer specs that only it has."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from loramux.base_model.config import Family, ModelConfig, MoEConfig, Scales
 from loramux.base_model.models.llama import standard_attention
 from loramux.base_model.specs.layers import AttentionSpec, LayerSpec, MlpSpec, RopeSpec
 from loramux.base_model.specs.linear import UNNUMBERED, LinearSpec, Slice
+from loramux.base_model.specs.split import Split
 
 LAYER_EMBEDDING = "model.embed_tokens_per_layer"
 
@@ -29,6 +30,9 @@ class MlpAndMoESpec:
         )  # fmt: skip
         return [*self.dense.linear_specs(), router, *self.each.linear_specs(self.experts)]
 
+    def shard(self, split: Split) -> Self:
+        return replace(self, dense=self.dense.shard(split), each=self.each.shard_experts(split, self.experts))
+
 
 @dataclass(frozen=True)
 class PerLayerEmbeddingSpec:
@@ -45,6 +49,9 @@ class PerLayerEmbeddingSpec:
         return [
             LinearSpec(UNNUMBERED, "out", self.hidden, (projection,), False, output_norms=(norm,), output_scale=scale)
         ]
+
+    def shard(self, split: Split) -> Self:
+        return self
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,10 @@ class PerLayerInputSpec:
             LinearSpec(UNNUMBERED, "out", width, (back,), False, output_norms=(norm,)),
         ]
 
+    def shard(self, split: Split) -> Self:
+        """It is too narrow to be worth an all-reduce."""
+        return self
+
 
 @dataclass(frozen=True)
 class ResidualScaleSpec:
@@ -72,6 +83,9 @@ class ResidualScaleSpec:
 
     def linear_specs(self) -> list[LinearSpec]:
         return []
+
+    def shard(self, split: Split) -> Self:
+        return self
 
 
 def _sharing(config: ModelConfig) -> range:

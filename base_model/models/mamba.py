@@ -1,8 +1,10 @@
 """The Mamba-2 layer's spec, which Nemotron-H and Granite 4 share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from loramux.base_model.specs.linear import UNNUMBERED, LinearSpec, Slice
+from loramux.base_model.specs.split import Split
 
 MAMBA = "linear_attention"  # as transformers names such a layer's type
 
@@ -34,8 +36,18 @@ class MambaSpec:
 
     def linear_specs(self) -> list[LinearSpec]:
         at, inner, shared = self.at, self.heads * self.width, self.groups * self.state
-        projected, norm = Slice(f"{at}.in_proj", 2 * inner + 2 * shared + self.heads), Slice(f"{at}.norm", inner)
+        channels, heads = (inner, shared, shared), (self.heads,)  # of the convolution: x, B and C
+        sections = inner, *channels, self.heads
+        projected, norm = Slice(f"{at}.in_proj", sum(sections)), Slice(f"{at}.norm", inner)
+        tensors = {"conv1d.weight": channels, "conv1d.bias": channels, "A_log": heads, "dt_bias": heads, "D": heads}
+        inputs = LinearSpec(UNNUMBERED, "qkv", self.hidden, (projected,), self.bias, self.norm, other_norms=(norm,))
         return [
-            LinearSpec(UNNUMBERED, "qkv", self.hidden, (projected,), self.bias, self.norm, other_norms=(norm,)),
+            replace(inputs, sections=sections, head_tensors=tuple((f"{at}.{x}", own) for x, own in tensors.items())),
             LinearSpec(UNNUMBERED, "out", inner, (Slice(f"{at}.out_proj", self.hidden),), self.bias),
         ]
+
+    def shard(self, split: Split) -> Self:
+        """A group is normalized on one rank. Where there are too few for that, every rank runs the whole layer."""
+        if split.whole_attention or self.groups % split.ranks:
+            return self
+        return replace(self, heads=self.heads // split.ranks, groups=self.groups // split.ranks)

@@ -1,13 +1,14 @@
 """Nemotron-H and Nemotron 3. Each decoder layer is one of Mamba-2, attention with no RoPE, an MLP or an MoE."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from loramux.base_model.config import Family, ModelConfig, MoEConfig
 from loramux.base_model.models.llama import standard_attention
 from loramux.base_model.models.mamba import MAMBA, MambaSpec
 from loramux.base_model.specs.layers import LayerSpec, MlpSpec, MoESpec
 from loramux.base_model.specs.linear import UNNUMBERED, LinearSpec, Slice
+from loramux.base_model.specs.split import Split
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class LatentMoESpec:
             LinearSpec(UNNUMBERED, "out", self.hidden, (narrow,), self.bias),
             LinearSpec(UNNUMBERED, "out", latent, (widen,), self.bias),
         ]
+
+    def shard(self, split: Split) -> Self:
+        """Every rank has both projections whole."""
+        return replace(self, sparse=self.sparse.shard(split))
 
 
 def _mamba(c: Any, at: str, norm: str) -> MambaSpec:

@@ -1,12 +1,13 @@
 """Qwen3-Next, Qwen3.5 and its successors: hybrids of Gated DeltaNet (GDN) layers and attention with an output gate."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from loramux.base_model.config import Family, ModelConfig, MoEConfig
 from loramux.base_model.models.llama import standard_attention, standard_mlp
 from loramux.base_model.specs.layers import AttentionSpec, LayerSpec, MlpSpec, MoESpec
 from loramux.base_model.specs.linear import UNNUMBERED, LinearSpec, Slice
+from loramux.base_model.specs.split import Split
 
 LINEAR = "linear_attention"
 GDN_NORM = "linear_attn.norm"
@@ -26,16 +27,25 @@ class GDNSpec:
     taps: int  # of the convolution
 
     def linear_specs(self) -> list[LinearSpec]:
-        at, values = self.at, self.heads * self.width
-        widths = {"qkv": 2 * self.key_heads * self.key_width + values, "z": values, "b": self.heads, "a": self.heads}
+        at, heads, values = self.at, self.heads, self.heads * self.width
+        channels = self.key_heads * self.key_width, self.key_heads * self.key_width, values
+        widths = {"qkv": sum(channels), "z": values, "b": heads, "a": heads}
         slices = tuple(Slice(f"{at}.in_proj_{name}", width) for name, width in widths.items())
         norm = Slice(f"{at}.norm", self.width)
+        tensors = (f"{at}.conv1d.weight", channels), (f"{at}.A_log", (heads,)), (f"{at}.dt_bias", (heads,))
         return [
             LinearSpec(
-                UNNUMBERED, "qkv", self.hidden, slices, False, self.norm, other_norms=(norm,), unquantized=slices[2:]
+                UNNUMBERED, "qkv", self.hidden, slices, False, self.norm, other_norms=(norm,), unquantized=slices[2:],
+                sections=(*channels, values, heads, heads), head_tensors=tensors,
             ),
             LinearSpec(UNNUMBERED, "out", values, (Slice(f"{at}.out_proj", self.hidden),), False),
-        ]
+        ]  # fmt: skip
+
+    def shard(self, split: Split) -> Self:
+        if split.whole_attention:
+            return self
+        heads = split.heads(self.heads, "DeltaNet value heads")
+        return replace(self, heads=heads, key_heads=split.kv_heads(self.key_heads, "DeltaNet key heads"))
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,13 @@ class GroupedGDNSpec(GDNSpec):
         inputs, out = super().linear_specs()
         qkv, z, b, a = inputs.widths
         slices = Slice(f"{self.at}.in_proj_qkvz", qkv + z), Slice(f"{self.at}.in_proj_ba", b + a)
-        return [replace(inputs, slices=slices, unquantized=slices[1:]), out]
+        return [replace(inputs, slices=slices, unquantized=slices[1:], sections=()), out]
+
+    def shard(self, split: Split) -> Self:
+        """No two ranks can share a key head, as its rows lie with those of all its value heads."""
+        if not split.whole_attention:
+            split.heads(self.key_heads, "DeltaNet key heads")
+        return super().shard(split)
 
 
 @dataclass(frozen=True)
@@ -72,6 +88,10 @@ class GatedMoESpec:
             *self.sparse.linear_specs(),
             LinearSpec(UNNUMBERED, "out", self.sparse.each.hidden, gate, False, unquantized=gate),
         ]
+
+    def shard(self, split: Split) -> Self:
+        """Every rank has the gate, and weighs its own part of the shared expert by it."""
+        return replace(self, sparse=self.sparse.shard(split))
 
 
 def _layer(config: ModelConfig, layer: int) -> tuple[LayerSpec, ...]:

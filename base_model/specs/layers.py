@@ -1,9 +1,10 @@
 """The layer specs that most families share. `layers` has the code that runs each kind."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from loramux.base_model.specs.linear import UNNUMBERED, LinearSpec, Slice
+from loramux.base_model.specs.split import Split
 
 
 class LayerSpec(Protocol):
@@ -11,6 +12,12 @@ class LayerSpec(Protocol):
 
     def linear_specs(self) -> list[LinearSpec]:
         """In the order that they run."""
+
+    def shard(self, split: Split) -> Self:
+        """As one rank has it, or `self` if every rank runs all of it. The cuts of its tensors and adapters follow.
+
+        The outputs of all ranks' shards must add up to the layer's, or else see `Layer.forward_part`.
+        """
 
 
 @dataclass(frozen=True)
@@ -52,10 +59,17 @@ class AttentionSpec:
         heads = tuple(Slice(f"{at}.{x}_norm", self.head_dim) for x in names[:2] if self.head_norms)
         fused = f"{at}.qkv_proj" if names == "qkv" else None
         out, after = (Slice(f"{at}.o_proj", self.hidden),), _norms(self.post_norm, self.hidden)
+        first = LinearSpec(UNNUMBERED, "qkv", self.hidden, qkv, self.qkv_bias, self.norm, fused, heads)
+        sinks = ((f"{at}.sinks", (self.heads,)),) if self.sinks else ()
         return [
-            LinearSpec(UNNUMBERED, "qkv", self.hidden, qkv, self.qkv_bias, self.norm, fused, heads, 0, self.value_norm),
+            replace(first, bare_norms=self.value_norm, head_tensors=sinks),
             LinearSpec(UNNUMBERED, "out", q, out, self.out_bias, output_norms=after),
         ]
+
+    def shard(self, split: Split) -> Self:
+        if split.whole_attention:
+            return self
+        return replace(self, heads=split.heads(self.heads), kv_heads=split.kv_heads(self.kv_heads))
 
 
 @dataclass(frozen=True)
@@ -87,6 +101,12 @@ class MlpSpec:
         ]
         return [replace(spec, interleaved=self.interleaved, ungated=not self.gated) for spec in specs]
 
+    def shard(self, split: Split, name: str = "MLP") -> Self:
+        return replace(self, width=split.width(self.width, name))
+
+    def shard_experts(self, split: Split, experts: int) -> Self:
+        return replace(self, width=split.expert_width(self.width, experts))
+
 
 @dataclass(frozen=True)
 class MoESpec:
@@ -103,6 +123,10 @@ class MoESpec:
         logits = (Slice(self.router, self.experts),)
         router = LinearSpec(UNNUMBERED, "router", self.each.hidden, logits, self.router_bias, self.norm)
         return [router, *self.each.linear_specs(self.experts), *(self.shared.linear_specs() if self.shared else ())]
+
+    def shard(self, split: Split) -> Self:
+        each = self.each.shard_experts(split, self.experts)
+        return replace(self, each=each, shared=self.shared and self.shared.shard(split, "shared experts'"))
 
 
 def _norms(module: str | None, width: int) -> tuple[Slice, ...]:

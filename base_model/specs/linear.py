@@ -42,6 +42,8 @@ class LinearSpec:
     gated: bool = False  # in the first slice, each group of `output_norms` is followed by as many gates
     ungated: bool = False  # of an MLP that has no gate_proj
     unquantized: tuple[Slice, ...] = ()  # those that `--quantize` leaves alone in 8 bits
+    sections: tuple[int, ...] = ()  # the widths of the runs of outputs that ranks cut apart, if a slice has several
+    head_tensors: tuple[tuple[str, tuple[int, ...]], ...] = ()  # others that are cut with them, and their sections
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -55,6 +57,11 @@ class LinearSpec:
     def has_own_gemm(self) -> bool:
         """Whether the decoder runs it as a `Linear`. The others' weights go to an MoE's or to attention's kernels."""
         return self.kind not in ("router", "absorbed") and not self.experts
+
+    @property
+    def norms(self) -> list[tuple[str | None, int]]:
+        """The modules and widths of the parts of an adapter's norm vector."""
+        return [(self.norm, self.inputs), *self.output_norms, *self.other_norms]
 
     @property
     def norm_size(self) -> int:

@@ -2,9 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from typing import Self
 
 from loramux.base_model.loader.names import decoder_name
 from loramux.base_model.specs.linear import EMBEDDING, HEAD, LinearSpec
+from loramux.base_model.specs.split import Split
 
 WIDTH_STEP = 16  # the GPU's quantized GEMMs and LoRA kernels take multiples of this
 
@@ -44,3 +46,6 @@ class TransformersSpec:
 
     def linear_specs(self) -> list[LinearSpec]:
         return list(self.linears)
+
+    def shard(self, split: Split) -> Self:
+        raise NotImplementedError("ParallelConfig.check refuses to split a model that transformers runs.")

@@ -90,9 +90,9 @@ def pack_fp4(codes: Tensor, scales: Tensor, factor: Tensor) -> Packed:
     return replace(_pack_by_planes("fp4", codes, scales, FP4_GROUP), factors=factors)
 
 
-def pack_mxfp4(codes: Tensor, exponents: Tensor) -> Packed:
-    """codes are [outputs, inputs] uint8, and exponents [outputs, inputs / 32] uint8: a scale is 2^(exponent - 127)."""
-    return _pack_by_planes("mxfp4", codes, exponents, MXFP4_GROUP)
+def pack_mxfp4(codes: Tensor, exponents: Tensor, group: int = MXFP4_GROUP) -> Packed:
+    """codes are [outputs, inputs] uint8, and exponents [outputs, groups] uint8: a scale is 2^(exponent - 127)."""
+    return _pack_by_planes("mxfp4", codes, exponents, group)
 
 
 def _pack_by_planes(code: Code, codes: Tensor, scales: Tensor, group: int) -> Packed:

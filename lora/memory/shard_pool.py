@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loramux.base_model.distributed.parallel_config import Shard
+from loramux.base_model.distributed.shard import Shard
 from loramux.lora.memory.adapter_cache import CopyProgress, LoadAdapter
 from loramux.lora.memory.packed import pack, packed_size
 from loramux.lora.memory.pool import AdapterPool

@@ -145,12 +145,11 @@ def _linear_update(
 
 def _norm_vector(saved: SavedAdapter, checkpoint: Checkpoint, spec: LinearSpec, outline: bool) -> Tensor | None:
     """All of the linear layer's norms, if the adapter replaces any."""
-    norms = [(spec.norm, spec.inputs), *spec.output_norms, *spec.other_norms]
-    own = [saved.tensor(name, *WHOLE) if name else None for name, _ in norms]
+    own = [saved.tensor(name, *WHOLE) if name else None for name, _ in spec.norms]
     if all(weight is None for weight in own):
         return None
     parts = []
-    for (name, width), weight in zip(norms, own, strict=True):
+    for (name, width), weight in zip(spec.norms, own, strict=True):
         if weight is None:
             weight = checkpoint.tensor(f"{name}.weight") if name and not outline else torch.zeros(width)
         parts.append(weight.float() + checkpoint.config.family.offset_of(name or ""))

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from loramux.app.common.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings, ForgetPixels, Pixels
+from loramux.app.engine.scheduler.encoder_cache import ImageWork
 from loramux.app.engine.span import Span
 from loramux.base_model.distributed.parallel_config import ParallelConfig
 from loramux.lora.memory.adapter_cache import AdapterOp
@@ -27,7 +28,20 @@ class Execute(Struct, tag=True):
     spans: list[Span]
 
 
-Order = LoadModel | AdapterOp | Execute
+class Encode(Struct, tag=True):
+    """Every rank has the whole vision tower and runs it, as each would otherwise wait for the one that did."""
+
+    work: ImageWork
+
+
+class MeasureRows(Struct, tag=True):
+    """Take part in `RowNorms.measure`."""
+
+    offset: int
+    indices: list[int]
+
+
+Order = LoadModel | AdapterOp | Execute | Pixels | ForgetPixels | Encode | MeasureRows
 # None answers a LoadAdapter, once the worker no longer reads it in the host arena. A text says why the worker ends.
 WorkerReply = str | None
 

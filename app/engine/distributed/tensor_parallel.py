@@ -11,15 +11,17 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 from torch import Tensor, distributed
 
-from loramux.app.common.messages import EngineSettings, HostAdapter
-from loramux.app.engine.distributed.orders import Execute, LoadModel, split_of
+from loramux.app.common.messages import EngineSettings, ForgetPixels, HostAdapter, Pixels
+from loramux.app.engine.distributed.orders import Encode, Execute, LoadModel, split_of
+from loramux.app.engine.distributed.shard_norms import ShardRowNorms
 from loramux.app.engine.distributed.workers import Workers
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.runner.model_runner import ModelRunner
+from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageWork
 from loramux.app.engine.span import Span
 from loramux.base_model.distributed.checkpoint import ShardedCheckpoint
 from loramux.base_model.distributed.decoder import TensorParallelDecoder
-from loramux.base_model.distributed.parallel_config import Shard
+from loramux.base_model.distributed.shard import Shard
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.memory.adapter_cache import AdapterOp, CopyProgress, LoadAdapter
 from loramux.lora.memory.shard_pool import ShardPool
@@ -101,6 +103,19 @@ class TensorParallelRunner(ModelRunner):
     def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> ShardPool:
         given = size, host, self._checkpoint.shard, self.dtype, self.device
         return DriverPool(self._workers, *given) if self._workers else ShardPool(*given)
+
+    def row_norms(self, host: Tensor) -> ShardRowNorms:
+        return ShardRowNorms(self.decoder, host, self._checkpoint.shard, self._workers)
+
+    def handle_pixels(self, command: Pixels | ForgetPixels) -> None:
+        if self._workers:
+            self._workers.send(command)
+        super().handle_pixels(command)
+
+    def encode(self, work: ImageWork) -> ImageKey | None:
+        if self._workers and work:
+            self._workers.send(Encode(work))
+        return super().encode(work)
 
     def own_part(self, adapter: HostAdapter) -> HostAdapter:
         if adapter.key not in self._part_sizes:

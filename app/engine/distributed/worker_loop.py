@@ -1,16 +1,18 @@
 """A worker's loop. It loads and runs what it is told to, and decides nothing."""
 
 import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from loramux.app.common.child_process import Parent
+from loramux.app.common.messages import ForgetPixels, Pixels
 from loramux.app.engine.distributed.data_parallel import make_runner
-from loramux.app.engine.distributed.orders import Execute, LoadModel, Order, WorkerReply
+from loramux.app.engine.distributed.orders import Encode, Execute, LoadModel, MeasureRows, Order, WorkerReply
 from loramux.app.engine.distributed.tensor_parallel import TensorParallelRunner
-from loramux.app.engine.span import Span
 from loramux.lora.memory.adapter_cache import LoadAdapter
 
 POLL = 0.001  # seconds between looks at the adapters' copies, while there are some and no orders
@@ -22,12 +24,14 @@ def follow(driver: Parent[Order, WorkerReply], host: Tensor) -> NoReturn:
         assert isinstance(order, LoadModel)
         runner = make_runner(order.settings, host)
         gc.freeze()
-        order = _serve(runner, driver)
+        order = _serve(runner, driver, host)
 
 
 @torch.inference_mode()
-def _serve(runner: TensorParallelRunner, driver: Parent[Order, WorkerReply]) -> LoadModel:
-    pool = runner.pool
+def _serve(runner: TensorParallelRunner, driver: Parent[Order, WorkerReply], host: Tensor) -> LoadModel:
+    pool, norms = runner.pool, runner.row_norms(host)
+    if runner.multimodal and runner.device.type == "cuda":
+        runner.multimodal.warm()
     while True:
         pool.advance()
         try:
@@ -36,7 +40,15 @@ def _serve(runner: TensorParallelRunner, driver: Parent[Order, WorkerReply]) -> 
             continue
         match order:
             case Execute(spans):
-                _run(runner, spans)
+                with _reading(runner, (span.adapter for span in spans)):
+                    runner.run(spans)
+            case Encode(work):
+                with _reading(runner, (key.adapter for key in (*work.whole, work.piece) if key)):
+                    runner.encode(work)
+            case Pixels() | ForgetPixels():
+                runner.handle_pixels(order)
+            case MeasureRows(offset, indices):
+                norms.measure(offset, indices)
             case LoadModel():
                 return order
             case _:
@@ -45,8 +57,9 @@ def _serve(runner: TensorParallelRunner, driver: Parent[Order, WorkerReply]) -> 
                     pool.cutter.submit(driver.send, None)
 
 
-def _run(runner: TensorParallelRunner, spans: list[Span]) -> None:
+@contextmanager
+def _reading(runner: TensorParallelRunner, adapters: Iterable[str | None]) -> Iterator[None]:
     done = torch.get_device_module(runner.device).Event()
-    runner.pool.acquire({span.adapter for span in spans if span.adapter is not None}, done)
-    runner.run(spans)
+    runner.pool.acquire({key for key in adapters if key is not None}, done)
+    yield
     done.record()

@@ -63,8 +63,7 @@ class Executor:
         adapters = {each.adapter for each in users if each and each.adapter}
         runner.pool.acquire(adapters, batch.done)
         batch.started.record()
-        if runner.multimodal:
-            batch.encoded = runner.multimodal.encode(images, runner.pool)
+        batch.encoded = runner.encode(images)
         if output.spans:
             hidden = HiddenStates(runner.run(output.spans), head_segments(output.spans, runner.pool, adapters))
             if self._routed and runner.recorder:

@@ -9,7 +9,7 @@ import structlog
 import torch
 from torch import Tensor
 
-from loramux.app.common.messages import EngineSettings, HostAdapter
+from loramux.app.common.messages import EngineSettings, ForgetPixels, HostAdapter, Pixels
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.runner.cuda_graphs import BatchShape, CudaGraphs
 from loramux.app.engine.runner.embedding_and_head import EmbeddingAndHead
@@ -19,6 +19,7 @@ from loramux.app.engine.runner.multimodal import load_multimodal_runner
 from loramux.app.engine.runner.router_recorder import RouterRecorder
 from loramux.app.engine.runner.row_norms import RowNorms
 from loramux.app.engine.runner.segments import HiddenStates, active_adapter, wanted_segments
+from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageWork
 from loramux.app.engine.span import PAGE_SIZE, Span, dummy_span
 from loramux.app.engine.support import check_support
 from loramux.base_model.decoder import Decoder, WantedRows
@@ -168,6 +169,14 @@ class ModelRunner:
 
     def row_norms(self, host: Tensor) -> RowNorms:
         return RowNorms(self.decoder, host, self.decoder.linear_specs)
+
+    def handle_pixels(self, command: Pixels | ForgetPixels) -> None:
+        assert self.multimodal
+        self.multimodal.handle(command)
+
+    def encode(self, work: ImageWork) -> ImageKey | None:
+        """As `MultimodalRunner.encode`."""
+        return self.multimodal.encode(work, self.pool) if self.multimodal else None
 
     def own_part(self, adapter: HostAdapter) -> HostAdapter:
         """With the size that it has in this runner's pool."""

@@ -13,7 +13,7 @@ from loramux.base_model.distributed.decoder import TensorParallelDecoder
 from loramux.base_model.distributed.parallel_config import ParallelConfig
 from loramux.base_model.loader.hf_config import read_config
 from loramux.base_model.quantization.weights import WeightOnly
-from loramux.kernels.gemm.packing import pack, pack_fp4, packed_gemm
+from loramux.kernels.gemm.packing import pack, pack_fp4, pack_mxfp4, packed_gemm
 from tests.support.models.checkpoints import FORMATS, write_quantized
 from tests.support.models.experts import make_moe
 
@@ -54,7 +54,7 @@ def test_reordered_experts_are_only_held_whole(tmp_path):
         load(ParallelConfig(2))
 
 
-@pytest.mark.parametrize("code", ["int4", "int8", "fp8", "fp4", "nf4", "bnb_fp4"])
+@pytest.mark.parametrize("code", ["int4", "int8", "fp8", "fp4", "mxfp4", "nf4", "bnb_fp4"])
 def test_the_parts_of_a_packed_weight_hold_its_values(code):
     for seed in range(25):
         choose = random.Random(seed).choice
@@ -64,6 +64,8 @@ def test_the_parts_of_a_packed_weight_hold_its_values(code):
         codes = torch.randint(16 if "4" in code else 120, (5, inputs), dtype=torch.uint8)
         if code == "fp4":
             weight = pack_fp4(codes, torch.rand(5, -(-inputs // 16)).to(torch.float8_e4m3fn), torch.tensor(0.3))
+        elif code == "mxfp4":
+            weight = pack_mxfp4(codes, torch.randint(120, 130, (5, -(-inputs // 32)), dtype=torch.uint8))
         else:
             scales = torch.randn(5, -(-inputs // group))
             weight = pack(code, codes, scales, group, torch.randint(16, scales.shape, dtype=torch.uint8))

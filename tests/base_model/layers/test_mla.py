@@ -77,8 +77,8 @@ def test_block_fp8_as_it_is_published_through_the_server(tmp_path):
 def test_what_cannot_be_served_is_refused_at_the_start(tmp_path):
     model = make_mla(tmp_path, "v2")
     config, stored = read_config(model), (model / "config.json").read_text()
-    with pytest.raises(ModelRejected, match="without --tensor-parallel"):
-        ParallelConfig(2).check(config)
+    with pytest.raises(ModelRejected, match=r"4 attention heads.*: 1, 2, 4\.$"):
+        ParallelConfig(3).check(config)
     with pytest.raises(ModelRejected, match="without --kv-dtype"):
         check_support(EngineSettings(model_folder=str(model), kv_dtype="fp8"), config)
     on_gpu = EngineSettings(model_folder=str(model), device="cuda", max_step_tokens=1 << 19)

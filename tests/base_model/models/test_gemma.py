@@ -112,7 +112,7 @@ def test_refused_adapters(tmp_path, layout, kind, cause):
         ({"num_kv_shared_layers": 3}, "no full_attention layer to compute keys"),
         ({"vocab_size_per_layer_input": 100}, "less than vocab_size"),
         ({"enable_moe_block": True}, "config.json"),
-        ({}, "without --tensor-parallel"),
+        ({"intermediate_size": 175}, "MLP width of 175"),
     ],
 )
 def test_refused_models(tmp_path, changes, cause):

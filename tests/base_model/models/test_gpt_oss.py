@@ -64,8 +64,8 @@ def test_what_cannot_be_served_is_refused(world, tmp_path):
             Kind({"target_modules": ["q_proj"], "modules_to_save": ["experts"]}).write(checkpoint.folder, tmp_path),
             checkpoint,
         )
-    with pytest.raises(ModelRejected, match="tensor-parallel"):
-        ParallelConfig(2).check(checkpoint.config)
+    with pytest.raises(ModelRejected, match="5 experts"):
+        ParallelConfig(2, whole_experts=True).check(checkpoint.config)
 
 
 def published(layers, experts, packed):
