@@ -9,6 +9,7 @@ from loramux.app.common.startup import CannotStart
 LIBRARY = "libcuda.so.1"
 KERNEL_MODULE = Path("/sys/module/nvidia/version")
 LEAST_CUDA, LEAST_DRIVER = (13, 0), 580  # what the `cuda` extra is built for, and the first driver that runs it
+STUB_LIBRARY, NO_DEVICE = 34, 100  # of CUresult
 SM_COUNT, MAJOR, MINOR = 16, 75, 76  # of CUdevice_attribute
 
 
@@ -44,6 +45,11 @@ class Driver:
         name = ctypes.c_char_p(b"")
         self._library.cuGetErrorName(self._status, ctypes.byref(name))
         return (name.value or b"CUDA error %d" % self._status).decode() if self._status else None
+
+    @property
+    def broken(self) -> bool:
+        """Whether it failed to start for another cause than that there is no GPU to be had."""
+        return self._status not in (0, STUB_LIBRARY, NO_DEVICE)
 
     def count(self) -> int:
         """CUDA_VISIBLE_DEVICES counts."""

@@ -1,5 +1,6 @@
 """The choice of device and dtype, made without the seconds that importing torch takes."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,9 @@ def choose_device(asked: str) -> Device:
         Driver().check()
         prepare_cuda_tools()
         return "cuda"
+    with suppress(OSError):
+        if (driver := Driver()).broken:
+            raise CannotStart(f"The {driver}, fails with {driver.error}. Check `nvidia-smi`, or use --device cpu.")
     if asked == "cuda":
         raise CannotStart("No NVIDIA GPU is visible. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use --device cpu.")
     return "cpu"

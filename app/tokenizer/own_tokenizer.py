@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 from tokenizers import Tokenizer, models
 
 from loramux.app.tokenizer.encoding import (
@@ -15,7 +14,7 @@ from loramux.app.tokenizer.encoding import (
     keep_tokenizer,
     tokenize_with_kept,
 )
-from loramux.app.tokenizer.pipeline import Steps, check_decoder, for_grammars
+from loramux.app.tokenizer.pipeline import Step, check_decoder, decoder_of, for_grammars
 from loramux.app.tokenizer.sandbox import Limits, Sandbox
 from loramux.app.tokenizer.tokenizer_files import digest_of, laid_over, load_tokenizer
 
@@ -30,15 +29,14 @@ class BaseTokenizer(NamedTuple):
     """What an adapter's tokenizer is compared with."""
 
     digest: bytes
-    steps: Steps
+    decoder: Step | None
     size: int
     longest_token: int
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "BaseTokenizer":
         pipeline, tokens = tokenizer.to_str().encode(), tokenizer.get_vocab()
-        steps = msgspec.json.decode(pipeline, type=Steps)
-        return cls(digest_of(tokenizer, pipeline), steps, len(tokens), max(map(len, tokens)))
+        return cls(digest_of(tokenizer, pipeline), decoder_of(pipeline), len(tokens), max(map(len, tokens)))
 
 
 class OwnTokenizer(NamedTuple):
@@ -80,7 +78,7 @@ def _load(folder: Path, base: BaseTokenizer) -> tuple[OwnTokenizer | None, Token
     pipeline = tokenizer.to_str().encode()
     if (digest := digest_of(tokenizer, pipeline)) == base.digest:
         return None, settings
-    check_decoder(msgspec.json.decode(pipeline, type=Steps), base.steps)
+    check_decoder(decoder_of(pipeline), base.decoder)
     added, vocabulary = added_tokens(tokenizer), _vocabulary(tokenizer, base)
     vocabulary.add_special_tokens([tokenizer.id_to_token(id) for id, special in added.items() if special])
     return OwnTokenizer(digest, pipeline, tokenizer.encode_special_tokens, vocabulary, added), settings

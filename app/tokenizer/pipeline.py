@@ -15,17 +15,20 @@ LONGEST_PATTERN = 16
 LINEAR_DECODERS = {"BPEDecoder", "ByteFallback", "ByteLevel", "Fuse", "Metaspace", "Strip", "WordPiece"}
 
 
-class Steps(Struct):
-    """What of a tokenizer.json runs outside a sandbox."""
-
+class _Pipeline(Struct):
     decoder: Step | None = None
 
 
-def check_decoder(own: Steps, base: Steps) -> None:
+def decoder_of(pipeline: bytes) -> Step | None:
+    """Of a tokenizer.json, whose vocabulary is skipped."""
+    return msgspec.json.decode(pipeline, type=_Pipeline).decoder
+
+
+def check_decoder(own: Step | None, base: Step | None) -> None:
     """Raises ValueError unless decoding takes time in proportion to the tokens' length."""
-    if own.decoder == base.decoder:
+    if own == base:
         return
-    if len(steps := _flat(own.decoder)) > MOST_STEPS:
+    if len(steps := _flat(own)) > MOST_STEPS:
         raise ValueError(f"the tokenizer's decoder has {len(steps)} steps, and {MOST_STEPS} is the limit")
     for step in steps:
         if not (_shortens(step) or (step["type"] in LINEAR_DECODERS and step.get("suffix") != "")):

@@ -46,3 +46,8 @@ def test_an_old_driver_is_named_before_any_download(with_driver, tmp_path, comma
     done = with_driver(*command, "--port", "0", cuda=12080, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
     assert done.returncode == 1 and "Fetching" not in done.stderr
     assert "for CUDA 12.8, is too old: the kernels need CUDA 13. Install driver 580 or later" in done.stderr
+
+
+def test_a_broken_driver_is_named_and_the_cpu_does_not_stand_in(with_driver, tmp_path):  # noqa: F811
+    done = with_driver("serve", "some/model", "--port", "0", status=803, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
+    assert done.returncode == 1 and "fails with CUDA_ERROR_SYSTEM_DRIVER_MISMATCH" in done.stderr
