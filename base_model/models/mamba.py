@@ -50,4 +50,5 @@ class MambaSpec:
         """A group is normalized on one rank. Where there are too few for that, every rank runs the whole layer."""
         if split.whole_attention or self.groups % split.ranks:
             return self
-        return replace(self, heads=self.heads // split.ranks, groups=self.groups // split.ranks)
+        own = replace(self, heads=self.heads // split.ranks, groups=self.groups // split.ranks)
+        return self if own.linear_specs()[0].outputs % split.unit else own  # likewise if no GEMM would take that

@@ -6,11 +6,10 @@ import torch
 from tests.support.engine.parity import attend_as_if_full, check_parity
 from tests.support.models.experts import ATTENTION, ROUTERS, STACKS, Eager, stacked
 from tests.support.models.gpt_oss import make_gpt_oss, to_mxfp4
+from tests.support.models.gpu_shapes import GPT_OSS_SHAPE
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE = "cuda"
-SHAPE = {"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8}
-SHAPE |= {"head_dim": 64, "sliding_window": 128, "num_local_experts": 6}
 LENGTH = 300
 # Strong, so that a tenth of the effect stands out of rounding; but not on q, k and the router, where that makes chaos.
 STRONG = {"lora_alpha": 64, "alpha_pattern": {"(q|k)_proj|weight": 8}}
@@ -24,7 +23,7 @@ class Decoded(Eager):
 @pytest.mark.parametrize("form", ["mxfp4", "bfloat16"])
 def test_adapters_and_base_rows_in_one_batch(tmp_path, monkeypatch, form):
     with torch.device(DEVICE):
-        model = make_gpt_oss(tmp_path / "plain", torch.bfloat16, **SHAPE)
+        model = make_gpt_oss(tmp_path / "plain", torch.bfloat16, **GPT_OSS_SHAPE)
     if form == "mxfp4":
         model = to_mxfp4(model, tmp_path / form, DEVICE)
         attend_as_if_full(monkeypatch)

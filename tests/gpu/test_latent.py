@@ -6,14 +6,12 @@ import torch
 from tests.support.engine.parity import check_parity
 from tests.support.models.checkpoints import FORMATS, WHOLE_BLOCKS, Format, write_quantized
 from tests.support.models.experts import PROJECTIONS, Apart
+from tests.support.models.gpu_shapes import LATENT_ALPHAS, LATENT_SHAPE
 from tests.support.models.latent import ATTENTION, KINDS, make_mla
 from tests.support.models.quantized import round_activations
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE = "cuda"
-SHAPE = {"hidden_size": 2048, "intermediate_size": 10944, "moe_intermediate_size": 1408, "rms_norm_eps": 1e-6}
-SHAPE |= {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-SHAPE |= {"n_routed_experts": 16, "num_experts_per_tok": 8, "topk_group": 3, "routed_scaling_factor": 1.0}
 FEW, MANY = ({"num_attention_heads": n, "num_key_value_heads": n} for n in (16, 128))  # FlashInfer has a grid for each
 FP8 = FORMATS["fp8_tensor"]
 CASES = {
@@ -21,9 +19,7 @@ CASES = {
     "lite-fp8": ("lite", FEW, Format(*FP8[:2], lambda name: None if "kv_b" in name else FP8.rounding(name))),
     "v3-block_fp8": ("v3", MANY | {"q_lora_rank": 1536}, WHOLE_BLOCKS),
 }
-# Strong, so that a tenth of the effect stands out of rounding; but not on queries and keys, where that makes chaos.
-ALPHAS = {"lora_alpha": 64, "alpha_pattern": {"q_.*|kv_a_.*": 8, "kv_b_proj": 16}}
-STRONG = Apart({"target_modules": ATTENTION + PROJECTIONS} | ALPHAS)
+STRONG = Apart({"target_modules": ATTENTION + PROJECTIONS} | LATENT_ALPHAS)
 OTHERS = {name: Apart(KINDS[name].config) for name in ("dora", "lora_bias")}
 
 
@@ -31,7 +27,7 @@ OTHERS = {name: Apart(KINDS[name].config) for name in ("dora", "lora_bias")}
 def test_adapters_and_base_rows_in_one_batch(tmp_path, case):
     name, overrides, form = CASES[case]
     with torch.device(DEVICE):
-        served = plain = make_mla(tmp_path / "model", name, torch.bfloat16, **SHAPE | overrides)
+        served = plain = make_mla(tmp_path / "model", name, torch.bfloat16, **LATENT_SHAPE | overrides)
     if form:
         served, plain = write_quantized(plain, tmp_path, form, device=DEVICE)
 

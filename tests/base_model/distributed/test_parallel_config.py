@@ -11,11 +11,15 @@ from loramux.base_model.distributed.checkpoint import ShardedCheckpoint
 from loramux.base_model.distributed.columns import take_columns
 from loramux.base_model.distributed.decoder import TensorParallelDecoder
 from loramux.base_model.distributed.parallel_config import ParallelConfig
+from loramux.base_model.loader.checkpoint import CPU, Checkpoint
 from loramux.base_model.loader.hf_config import read_config
-from loramux.base_model.quantization.weights import WeightOnly
+from loramux.base_model.loader.linear import load_weights
+from loramux.base_model.quantization.weights import BlockFp8, WeightOnly
 from loramux.kernels.gemm.packing import pack, pack_fp4, pack_mxfp4, packed_gemm
-from tests.support.models.checkpoints import FORMATS, write_quantized
-from tests.support.models.experts import make_moe
+from tests.support.models.checkpoints import FORMATS, WHOLE_BLOCKS, write_quantized
+from tests.support.models.experts import edit_weights, make_moe
+from tests.support.models.hybrids import make_hybrid
+from tests.support.models.model_files import edit_config
 
 MIXTURE = {"heads": 8, "experts": MoEConfig(6, 2, 20, (0, 1))}
 
@@ -38,6 +42,23 @@ MIXTURE = {"heads": 8, "experts": MoEConfig(6, 2, 20, (0, 1))}
 def test_a_size_that_does_not_divide_names_those_that_do(model_folder, split, changes, message):
     with pytest.raises(ModelRejected, match=message):
         split.check(replace(read_config(model_folder), **changes))
+
+
+@pytest.mark.parametrize(("key_width", "whole_blocks"), [(128, True), (64, False)])
+def test_each_section_of_a_module_keeps_its_own_blocks_scales(tmp_path, key_width, whole_blocks):
+    """With keys of 64, a rank's queries and keys fill one block together, but come from two."""
+    sizes = {"hidden_size": 128, "linear_key_head_dim": key_width, "linear_value_head_dim": 64}
+    model, module = make_hybrid(tmp_path, **sizes), "model.layers.0.linear_attn.in_proj_qkv"
+
+    def quantize(tensors):
+        packed, _ = WHOLE_BLOCKS.packer(module, tensors.pop(f"{module}.weight"))
+        return tensors | {f"{module}.{suffix}": tensor for suffix, tensor in packed.items()}
+
+    edit_config(edit_weights(model, quantize), quantization_config=WHOLE_BLOCKS.config)
+    sections = Checkpoint(model).weight(module).split([2 * key_width, 2 * key_width, 256])
+    parts = load_weights(ShardedCheckpoint(model, None, ParallelConfig(2), 1), module, torch.float32, CPU)
+    assert isinstance(parts[0], BlockFp8) == whole_blocks
+    assert torch.cat([part.dequantized() for part in parts]).equal(torch.cat([each.chunk(2)[1] for each in sections]))
 
 
 def test_reordered_experts_are_only_held_whole(tmp_path):

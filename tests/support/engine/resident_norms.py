@@ -1,7 +1,9 @@
 """An engine that finishes a DoRA adapter, beside the same adapter as the packer alone makes it."""
 
+from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 
 from loramux.app.common.messages import FinishDora
@@ -22,21 +24,23 @@ def unfinished_harness(settings, folder, ranks=None, **others):
     return Harness(settings, {"unfinished": unfinished, **others}, ranks=ranks)
 
 
+def assert_same_vectors(found, expected, specs, dtype):
+    """Of two packed adapters. The engine has A, B and the base in 16 bits, where the packer has the files' float32."""
+    found, expected = (unpack(read_layout(data, specs), data, specs, dtype).updates for data in (found, expected))
+    for index, update in expected.items():
+        torch.testing.assert_close(found[index].gain, update.gain, rtol=3e-3, atol=0)
+        torch.testing.assert_close(found[index].bias, update.bias, rtol=0, atol=1e-2)
+
+
 def assert_finished_alike(settings, folder, ranks=None):
-    """While a request runs. The engine has A, B and the base in 16 bits, where the packer has the files' float32."""
-    harness, specs = unfinished_harness(settings, folder, ranks, whole=folder), _checkpoint(settings).linear_specs
-
-    def vectors(name, field):
-        data = harness.host[harness.adapters[name].offset :]
-        updates = unpack(read_layout(data, specs), data, specs, getattr(torch, settings.dtype)).updates.values()
-        return torch.cat(
-            [torch.zeros(0), *(vector for each in updates if (vector := getattr(each, field)) is not None)]
-        )
-
-    assert not torch.allclose(vectors("unfinished", "gain"), vectors("whole", "gain"), rtol=0.02)
+    """While a request runs."""
+    harness = unfinished_harness(settings, folder, ranks, whole=folder)
+    packed = (harness.host[harness.adapters[name].offset :] for name in ("unfinished", "whole"))
+    compare = partial(assert_same_vectors, *packed, _checkpoint(settings).linear_specs, getattr(torch, settings.dtype))
+    with pytest.raises(AssertionError):
+        compare()
     harness.results[-1] = answer = Result(None)
     harness.engine.handle(FinishDora(-1, harness.adapters["unfinished"].offset))
     [result] = harness.run([harness.request([3, 4, 5], "whole", max_new_tokens=2)])
     assert (answer.finish, result.finish) == ("stop", "length")
-    torch.testing.assert_close(vectors("unfinished", "gain"), vectors("whole", "gain"), rtol=3e-3, atol=0)
-    torch.testing.assert_close(vectors("unfinished", "bias"), vectors("whole", "bias"), rtol=0, atol=1e-2)
+    compare()

@@ -1,7 +1,6 @@
 """Several gloo ranks against one. `pytest -m ranks` runs the whole matrix."""
 
 import itertools
-import random
 from functools import cache
 
 import pytest
@@ -15,14 +14,13 @@ from tests.support.adapters.kinds import KINDS, Kind
 from tests.support.adapters.reading import read_adapter
 from tests.support.engine.constraints import grammar
 from tests.support.engine.harness import Harness, Result
-from tests.support.engine.ranks import group_of
+from tests.support.engine.ranks import SCORED, SPLITS, TOLERANCE, assert_same, group_of, prompt, scored, spread
 from tests.support.engine.speculation import FEW, guess_at_any_cost, spell
 from tests.support.models import families
 from tests.support.models.checkpoints import FORMATS, WHOLE_BLOCKS, scheme, schemes, write_quantized
 from tests.support.models.experts import EVERYTHING, EVERYTHING_APART, MODELS, Apart, make_moe
 from tests.support.models.tiny import EOS
 
-TOLERANCE = 1e-4
 ON_REQUEST = pytest.mark.ranks
 SIZES = {"num_attention_heads": 8, "head_dim": 16, "intermediate_size": 192}  # and two KV heads, for up to four ranks
 MIXTURES = {
@@ -37,9 +35,6 @@ LLAMA_KINDS = ["plain", "biases_dora", "biases_both", "dora_ends", "head", "adde
 ROUNDING = ("w8a8", "fp8_tensor", "mixed")  # each rank rounds its own part of a row of activations
 WEIGHT_ONLY = schemes(scheme("float-quantized", "float", 8))  # or a layer of one block would round its inputs too
 FORMS = FORMATS | {name: FORMATS[name]._replace(config=WEIGHT_ONLY) for name in ("fp8_block", "fp8_ue8m0")}
-SPLITS = {"tensor": {}, "experts": {"expert_parallel": True}, "attention": {"data_parallel_attention": True}}
-SPLITS["both"] = SPLITS["experts"] | SPLITS["attention"]
-SCORED = {"logprobs": True, "prompt_logprobs": True, "top_logprobs": 3}
 
 
 def kinds_of(family):
@@ -80,30 +75,6 @@ def base(tmp_path_factory):
         }
 
     return base
-
-
-def spread(group, settings, adapters, split="tensor", overlap=True, **changes):
-    return Harness(replace(settings, tensor_parallel=group.size, **SPLITS[split], **changes), adapters, overlap, group)
-
-
-def prompt(seed, length):
-    return random.Random(seed).choices(range(2, 250), k=length)
-
-
-def scored(harness):
-    """Each adapter and none in one batch, with prompts that span steps."""
-    return harness.run(
-        harness.request(prompt(n, 5 + 4 * n), name, adapter_start=7 * (name == "alora"), max_new_tokens=3, **SCORED)
-        for n, name in enumerate([None, *harness.adapters])
-    )
-
-
-def assert_same(found, expected):
-    for ours, theirs in zip(found, expected, strict=True):
-        assert (ours.tokens, ours.finish) == (theirs.tokens, theirs.finish)
-        assert ours.finish in ("stop", "length")
-        torch.testing.assert_close(ours.logprobs, theirs.logprobs, atol=TOLERANCE, rtol=0)
-        torch.testing.assert_close(ours.embedding, theirs.embedding, atol=TOLERANCE, rtol=0)
 
 
 def cases():
