@@ -66,11 +66,12 @@ class Family:
     growing_queries: bool = False  # whether it obeys llama_4_scaling_beta
     scales: Callable[[Any], Scales] = lambda _: Scales()  # from transformers' config
     experts: Callable[[Any], MoEConfig] | None = None  # likewise
+    transposed_stacks: bool = False  # whether its experts may be stored as [experts, inputs, outputs]
     layer: Callable[["ModelConfig", int], tuple[LayerSpec, ...]] | None = None  # where not `llama.standard_layer`
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # that a config may list
     unused: Callable[["ModelConfig"], tuple[str, ...]] = lambda _: ()  # prefixes of stored tensors that nothing runs
     unadapted: tuple[str, ...] = ()  # the last names of the projections that PEFT refuses to put LoRA on
-    placeholders: tuple[str, ...] = ()  # the config's fields with the ids of media that are not served
+    placeholders: tuple[str, ...] = ()  # the config's fields with the ids of media, which text must not hold
     fault: Callable[[Any], str | None] = lambda _: None  # why a config cannot be served, with the remedy
     activation_field: str = "hidden_act"  # the config's name for it, unless it has a hidden_activation
     eps_field: str = "rms_norm_eps"

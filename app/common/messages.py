@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from loramux.app.common.sampling_params import SamplingParams
+from loramux.base_model.specs.vision import Fit
 
 PAGE_SIZE = 16  # tokens in a page of the KV cache
 MEMORY_BYTES = 1 << 20  # of each memory of replies, which --speculate drafts from
@@ -44,6 +45,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     enable_return_routed_experts: bool = False
 
     @property
+    def takes_images(self) -> bool:
+        """If the model does. A tower's results, and attention within an image, depend on the step."""
+        return self.max_images > 0 and not self.deterministic
+
+    @property
     def max_decoding(self) -> int:
         """The most rows that decode in one step."""
         return min(self.max_running, self.max_step_tokens)
@@ -78,10 +84,27 @@ class PlacedImage(Struct, frozen=True, array_like=True):
     rows: int  # of tokens
     columns: int
     digest: bytes  # of Pixels that the engine has
+    gap: int = 0  # other tokens after each of its rows
+    two_way: bool = False  # its tokens see its later ones too, so no step may end among them
 
     @property
     def tokens(self) -> int:
         return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        """The position after its last token."""
+        return self.start + self.tokens + (self.rows - 1) * self.gap
+
+    def runs(self, start: int, end: int) -> list[tuple[int, range]]:
+        """Its tokens between two positions, as runs with no gap: each one's position, and which tokens it has."""
+        if end <= self.start or self.end <= start:
+            return []
+        length, runs = self.columns if self.gap else self.tokens, []
+        for n, first in enumerate(range(self.start, self.end, length + self.gap)):
+            if own := range(max(first, start) - first, min(first + length, end) - first):
+                runs.append((first + own.start, range(n * length + own.start, n * length + own.stop)))
+        return runs
 
 
 class Pixels(Struct, tag=True):
@@ -264,9 +287,14 @@ class MultimodalConfig(Struct, frozen=True):
 
     token: int  # the id that stands for each of an image's tokens
     side: int  # pixels along a token's side
-    least_pixels: int  # an image is scaled to between these
+    least_pixels: int  # an image is scaled to between these, as `fit` says
     most_pixels: int
     resample: int  # Pillow's filter
+    ceiling: int = 0  # that an adapter's own processor may raise `most_pixels` to
+    fit: Fit = "area"
+    marks: tuple[int, int] | None = None  # as `VisionSpec.marks`
+    row_ends: tuple[str, str] | None = None  # as `ImageProcessor.row_ends`
+    two_way: bool = False  # as `PlacedImage.two_way`
 
 
 class RoutedShape(Struct, frozen=True):

@@ -30,7 +30,7 @@ def main() -> NoReturn:
     workers = None
     try:
         with gc_paused():  # these imports take seconds, during which the parent may end, and they can fail
-            check_ranks(settings, read_first_config(settings))
+            check_ranks(settings, read_first_config(settings, settings.takes_images))
             if settings.tensor_parallel > 1:
                 workers = Workers(settings, arena_fd, fail)
                 log.info("ranks started", pids=[each.process.pid for each in workers.children])

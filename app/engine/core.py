@@ -58,6 +58,7 @@ class EngineCore:
         self.structured_output = StructuredOutputManager(settings.max_queue_wait, settings.speculate)
         self._overlap = runner.device.type == "cuda" if overlap is None else overlap
         self._drafter = Drafter(settings, self._overlap, self.structured_output.forced)
+        self._settings = settings
         self._ranks = settings.tensor_parallel
         self._pacer = Pacer()
         self._dora = DoraFinisher(runner.row_norms(host))
@@ -84,7 +85,7 @@ class EngineCore:
             self._dora.add(command)
         elif isinstance(command, Control):
             self._controls.append(command)
-        elif isinstance(command, EngineRequest) and (failure := check_request(command, runner)):
+        elif isinstance(command, EngineRequest) and (failure := check_request(command, runner, self._settings)):
             self.scheduler.refuse(command, failure)
         elif isinstance(command, EngineRequest | Pin) and command.adapter:
             self.scheduler.handle(replace(command, adapter=runner.own_part(command.adapter)), time.monotonic())

@@ -55,6 +55,21 @@ class Sequence:
             return min(self.pooling.scheduled, self.prompt_length - 1)
         return self.prompt.scored if self.prompt.unscored else len(self.tokens) - 1
 
+    def unbroken(self, position: int) -> range:
+        """The positions that must run in one step with that one: those of a two-way image, or else only itself."""
+        own = (range(each.start, each.end) for each in self.images if each.two_way)
+        return next((each for each in own if position in each), range(position, position + 1))
+
+    def chunk_end(self, wanted: int, most: int) -> int:
+        """Where its next chunk can end: before an image that `wanted` would cut, or after it if the chunk starts there.
+
+        If that is past `most`, the chunk is empty.
+        """
+        run = self.unbroken(wanted)
+        if run.start > self.computed or run.start == wanted:
+            return run.start
+        return run.stop if run.stop <= most else self.computed
+
     def span(self, tokens: "array[int] | list[int] | None", start: int, length: int, wanted: int) -> Span:
         fields = (
             tokens, start, length, wanted, self.pages, self.window_pages, self.state, self.request_slot,

@@ -2,11 +2,12 @@
 
 from itertools import pairwise
 
-from loramux.app.common.messages import EngineRequest, Failure
+from loramux.app.common.messages import EngineRequest, EngineSettings, Failure
 from loramux.app.engine.runner.model_runner import ModelRunner
+from loramux.app.engine.span import pages_for, window_reach
 
 
-def check_request(request: EngineRequest, runner: ModelRunner) -> Failure | None:
+def check_request(request: EngineRequest, runner: ModelRunner, settings: EngineSettings) -> Failure | None:
     """The API has checked these too, but an index out of range on the device would end every request."""
     ids, config, max_context = request.input_ids, runner.config, runner.max_context
     logits_of = request.pooling.logits_of if request.pooling else ()
@@ -22,7 +23,24 @@ def check_request(request: EngineRequest, runner: ModelRunner) -> Failure | None
     if (vision := config.vision) and not request.images and (vision.token,) * 2 in pairwise(ids):
         detail = "The prompt has an image's tokens, which do not carry the image. Send it in `messages`."
         return Failure("invalid_request", detail)
-    if config.placeholders and (found := config.placeholders.intersection(ids)):
-        detail = f"Token {min(found)} stands for an image, audio or video, and only this model's text is served."
+    shown = {vision.token} if vision and request.images else set()
+    if config.placeholders and (found := config.placeholders.intersection(ids) - shown):
+        detail = f"Token {min(found)} stands for an image, audio or video, which the prompt does not carry."
         return Failure("invalid_request", f"{detail} Remove it from the prompt.")
-    return None
+    return _check_two_way(request, runner, settings)
+
+
+def _check_two_way(request: EngineRequest, runner: ModelRunner, settings: EngineSettings) -> Failure | None:
+    """Such an image runs in one step, beside any decoding rows, and holds a window's pages beside its own."""
+    if not (tokens := max((image.tokens for image in request.images if image.two_way), default=0)):
+        return None
+    budget, needed = runner.budget, tokens + settings.max_running - 1
+    pages = min(pages_for(len(request.input_ids)), window_reach(budget.window) + pages_for(tokens))
+    if needed > settings.max_step_tokens:
+        cure = f"Raise --max-step-tokens to {needed}"
+    elif budget.window and pages >= budget.window_pages:
+        cure = "Raise --kv-memory"
+    else:
+        return None
+    detail = f"This model reads an image's {tokens} tokens in one step, and the server has no room for that."
+    return Failure("invalid_request", f"{detail} {cure}.")

@@ -6,11 +6,11 @@ from typing import TypeVar
 from loramux.app.tokenizer.encoding import Encoding, TextOrPair, TokenizerSettings
 from loramux.app.tokenizer.generation_config import read_generation_config
 from loramux.app.tokenizer.image_processor import read_image_scaling
-from loramux.app.tokenizer.model_tokenizer import Chat, ModelTokenizer
+from loramux.app.tokenizer.model_tokenizer import ModelTokenizer
 from loramux.app.tokenizer.own_tokenizer import OwnTokenizer
 from loramux.app.tokenizer.sandbox import Sandbox
 from loramux.app.tokenizer.sentence_model import read_sentence_model
-from loramux.app.tokenizer.templates import read_templates, render_confined
+from loramux.app.tokenizer.templates import Job, read_templates, render_confined
 from loramux.lora.peft.files import GENERATION
 
 T = TypeVar("T")
@@ -61,7 +61,5 @@ class AdapterTokenizer(ModelTokenizer):
             return self._own.tokenize(self._sandbox, text, special_tokens, details)
         return super().tokenize(text, special_tokens, details)
 
-    def render(self, chat: Chat) -> str:
-        if self._confines_template:
-            return render_confined(self._template_job(chat), self._sandbox)
-        return super().render(chat)
+    def _render(self, job: Job) -> str:
+        return render_confined(job, self._sandbox) if self._confines_template else super()._render(job)

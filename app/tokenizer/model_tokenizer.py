@@ -18,7 +18,6 @@ from loramux.app.tokenizer import harmony
 from loramux.app.tokenizer.cross_encoder import CrossEncoder
 from loramux.app.tokenizer.encoding import Encoding, TextOrPair, added_tokens, tokenize
 from loramux.app.tokenizer.generation_config import read_generation_config
-from loramux.app.tokenizer.image_processor import ImageScaling
 from loramux.app.tokenizer.saved import SavedTokenizer, save_tokenizer
 from loramux.app.tokenizer.sentence_model import SentenceModel, read_sentence_model
 from loramux.app.tokenizer.templates import (
@@ -30,6 +29,7 @@ from loramux.app.tokenizer.templates import (
     render,
 )
 from loramux.app.tokenizer.tokenizer_files import laid_over, load_tokenizer
+from loramux.base_model.vision.processor import ImageScaling
 from loramux.lora.peft.files import GENERATION
 
 T = TypeVar("T")
@@ -49,6 +49,7 @@ class Chat(Struct):
     continue_final_message: bool = False  # leaves the last message open, so no generation prompt follows
     images: dict[str, str] = {}  # the URLs of the messages' images, in order, by their paths in the request
     may_call: bool = False  # the reply may hold calls, so the model must see tools that its template has no place for
+    image_text: tuple[str, str] | None = None  # what the template writes for an image, and the processor in its place
 
 
 def temporary_files_failed(error: OSError) -> Problem:
@@ -145,7 +146,11 @@ class ModelTokenizer:
             length *= 2
 
     def render(self, chat: Chat) -> str:
-        return render(self._template_job(chat))
+        text = self._render(self._template_job(chat))
+        return text.replace(*chat.image_text) if chat.image_text else text
+
+    def _render(self, job: Job) -> str:
+        return render(job)
 
     def _template_job(self, chat: Chat) -> Job:
         """What transformers' `apply_chat_template` would render. The text has its own BOS."""

@@ -10,6 +10,7 @@ from loramux.base_model.layers.base import LayerOutput, LoadContext, MixerLayer,
 from loramux.base_model.layers.kv_cache import PagedState, cache_view, cached_width
 from loramux.base_model.linear import Linear
 from loramux.base_model.specs.layers import AttentionSpec
+from loramux.kernels.attention import two_way
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
 from loramux.kernels.attention.reference import TorchAttention
 from loramux.kernels.operands import HeadLayout, QkvTarget, values_of
@@ -32,6 +33,20 @@ class PagedBackendSpec(NamedTuple):
         return select_attention(self.shape, resources.page_size, resources.pages, resources.workspace, resources.tokens)
 
 
+class TwoWayBackendSpec(NamedTuple):
+    """The same, for a layer in which an image's tokens see each other both ways."""
+
+    causal: PagedBackendSpec
+
+    def build(self, resources: AttentionResources) -> AttentionBackend:
+        causal, shape = self.causal.build(resources), self.causal.shape
+        if resources.pages.is_cpu:
+            return two_way.TwoWayAttention(causal, shape, two_way.attend_runs)
+        from loramux.kernels.attention import two_way_kernel  # needs the `cuda` extra
+
+        return two_way.TwoWayAttention(causal, shape, two_way_kernel.attend_runs)
+
+
 class AttentionLayer(MixerLayer):
     """The QKV GEMM, RoPE and the write to the KV cache, attention, and the output GEMM."""
 
@@ -44,6 +59,8 @@ class AttentionLayer(MixerLayer):
             None if spec.reads else PagedState(2, (shape.kv_heads, shape.width), shape.cache_dtype, shape.window)
         )
         self.backend_specs, self.window, self.rope = (PagedBackendSpec(shape),), shape.window, spec.rope
+        if spec.two_way:
+            self.backend_specs = (TwoWayBackendSpec(PagedBackendSpec(shape)),)
         scales = view.key_scale or 1.0, view.value_scale or 1.0
         self.heads = HeadLayout(spec.head_dim, spec.interleaved, *scales, qkv.spec.gated, spec.query_growth)
 

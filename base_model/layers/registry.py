@@ -5,6 +5,7 @@ from typing import Any
 
 from loramux.base_model.layers.attention import load_attention
 from loramux.base_model.layers.base import Layer, LoadContext
+from loramux.base_model.layers.deepstack import DeepstackLayer
 from loramux.base_model.layers.gemma4 import GEMMA4_LOADERS
 from loramux.base_model.layers.latent_moe import load_latent_moe
 from loramux.base_model.layers.mamba import MambaLayer
@@ -16,9 +17,11 @@ from loramux.base_model.models.deepseek import MLASpec
 from loramux.base_model.models.mamba import MambaSpec
 from loramux.base_model.models.nemotron_h import LatentMoESpec
 from loramux.base_model.specs.layers import AttentionSpec, LayerSpec, MlpSpec, MoESpec
+from loramux.base_model.specs.vision import DeepstackSpec
 
 LOADERS: dict[type[LayerSpec], Callable[[Any, LoadContext], Layer]] = {
     AttentionSpec: load_attention,
+    DeepstackSpec: DeepstackLayer,
     LatentMoESpec: load_latent_moe,
     MambaSpec: MambaLayer,
     MLASpec: MLALayer,

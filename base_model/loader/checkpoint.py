@@ -1,6 +1,7 @@
 """A base model on disk, and its weights as they are served."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -158,7 +159,10 @@ class Checkpoint:
 
     def _stored(self, module: str, source: Source, device: torch.device) -> StoredModule:
         stacked = source.expert, source.experts, source.interleaved
-        return StoredModule(self._files, source.module, source.outputs, self._shapes[module][1], device, *stacked)
+        stored = StoredModule(self._files, source.module, source.outputs, self._shapes[module][1], device, *stacked)
+        if source.experts and self.config.family.transposed_stacks and stored.has("weight"):  # told by its shape
+            return replace(stored, transposed=stored.peek("weight").shape != (stored.outputs, stored.inputs))
+        return stored
 
     def _fused(self, module: str) -> Source:
         """Unsloth's gpt-oss has a fused module for each expert, in place of their stack."""

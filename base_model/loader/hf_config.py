@@ -12,8 +12,8 @@ from loramux.base_model.loader.config_json import read_config_json
 from loramux.base_model.loader.names import stored_names
 from loramux.base_model.models.llama import standard_layer
 from loramux.base_model.models.registry import FAMILIES, MISTRAL3_TEXTS, WITH_VISION
+from loramux.base_model.models.towers import TOWER_TYPES, describe_vision
 from loramux.base_model.specs.linear import HEAD
-from loramux.base_model.specs.vision import VISION_SERVED, describe_vision
 
 NATIVE = (*FAMILIES, *WITH_VISION)
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
@@ -27,6 +27,12 @@ def choose_impl(folder: Path, impl: ModelImpl) -> Literal["native", "transformer
     if impl != "auto":
         return impl
     return "native" if _read_json(folder).get("model_type") in NATIVE else "transformers"
+
+
+def needs_torch(folder: Path, impl: ModelImpl, images: bool = True) -> bool:
+    """Whether transformers builds the model, or for `images` its vision tower. Does not import transformers."""
+    tower = TOWER_TYPES.get(str(_read_json(folder).get("model_type")))
+    return choose_impl(folder, impl) == "transformers" or bool(images and tower and not tower.native)
 
 
 def read_config(folder: Path, impl: ModelImpl = "auto") -> ModelConfig:
@@ -121,7 +127,7 @@ def _describe(model_type: str, whole: Any, quantization: dict[str, Any] | None) 
         logit_cap=scales.logit_cap,
         experts=_checked(family.experts(config)) if family.experts else None,
         draft_layers=config.num_mtp_layers if hasattr(type(config), "num_mtp_layers") else 0,
-        vision=describe_vision(whole) if model_type in VISION_SERVED else None,
+        vision=describe_vision(model_type, whole),
         placeholders=frozenset(id for name in family.placeholders if (id := getattr(whole, name, None)) is not None),
         stated=config,
     )

@@ -44,6 +44,12 @@ def with_usual_root(stored: str) -> str:
     return _EMBEDDINGS.sub("model.embed_tokens", _BACKBONE.sub("model.", stored))
 
 
+def tower_name(stored: str) -> str:
+    """Our name for a tower's stored tensor or module, which transformers' versions nest in several ways."""
+    name = f"model.{stored.removeprefix('model.')}".replace("model.vision_embedder.", "model.embed_vision.")
+    return name.replace(".vision_model.", ".").replace(".multimodal_embedder.", ".")
+
+
 def module_of(tensor: str) -> str:
     return re.sub(_STATE, "", tensor).rpartition(".")[0]
 

@@ -1,6 +1,7 @@
 """Llama's decoder layer: attention, then an MLP or an MoE. Most families differ from it only as their `Family` says."""
 
 from loramux.base_model.config import ModelConfig
+from loramux.base_model.models.towers import FULL, SLIDING
 from loramux.base_model.specs.layers import AttentionSpec, LayerSpec, MlpSpec, MoESpec, RopeSpec
 
 
@@ -26,6 +27,7 @@ def standard_attention(config: ModelConfig, layer: int) -> AttentionSpec:
         head_norms=bool(family.head_norms),
         interleaved=family.interleaved,
         post_norm=family.post_norms and f"{at}.{family.post_norms[0]}",
+        two_way=bool(config.vision and (SLIDING if window else FULL) in config.vision.two_way),
         query_growth=_query_growth(config) if family.growing_queries else None,
     )
 

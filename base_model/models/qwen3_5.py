@@ -131,10 +131,13 @@ def _experts(c: Any) -> MoEConfig:
     return MoEConfig(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, layers, shared_width=shared)
 
 
-def qwen3_experts(c: Any) -> MoEConfig:
+def sparse_layers(c: Any) -> tuple[int, ...]:
     every = range(c.decoder_sparse_step - 1, c.num_hidden_layers, c.decoder_sparse_step)
-    layers = tuple(layer for layer in every if layer not in c.mlp_only_layers and c.num_experts)
-    return MoEConfig(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, layers, c.norm_topk_prob)
+    return tuple(layer for layer in every if layer not in c.mlp_only_layers and c.num_experts)
+
+
+def qwen3_experts(c: Any) -> MoEConfig:
+    return MoEConfig(c.num_experts, c.num_experts_per_tok, c.moe_intermediate_size, sparse_layers(c), c.norm_topk_prob)
 
 
 def _next_experts(c: Any) -> MoEConfig:

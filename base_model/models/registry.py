@@ -9,6 +9,7 @@ from loramux.base_model.models.gpt_oss import GPT_OSS
 from loramux.base_model.models.granite import GRANITE_HYBRID, granite_scales
 from loramux.base_model.models.nemotron_h import NEMOTRON_H
 from loramux.base_model.models.qwen3_5 import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT, qwen3_experts
+from loramux.base_model.models.qwen3_vl import QWEN3_VL, QWEN3_VL_MOE
 
 
 def _mixtral_experts(c: Any) -> MoEConfig:
@@ -22,6 +23,8 @@ FAMILIES = {
     "ministral3": Family(qkv_bias=False, out_bias=False, growing_queries=True),
     "qwen2": Family(qkv_bias=True, out_bias=False),
     "qwen3": Family(head_norms=True),
+    "qwen3_vl": QWEN3_VL,
+    "qwen3_vl_moe": QWEN3_VL_MOE,
     "phi3": Family(qkv_bias=False, out_bias=False, partial_rotary=True),
     "granite": Family(scales=granite_scales),
     "gemma3_text": Family(
@@ -61,6 +64,7 @@ WITH_VISION = {  # the family of each multimodal type's text model
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
+    "qwen2_5_vl": "qwen2",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }

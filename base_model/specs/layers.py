@@ -50,6 +50,7 @@ class AttentionSpec:
     value_norm: bool = False  # over each head, with no weight
     keys_as_values: bool = False  # k_proj gives both. Its rows are held twice, so that each has a norm of its own
     reads: str | None = None  # an earlier attention, whose keys and values it takes in place of its own
+    two_way: bool = False  # whether an image's tokens see its later ones too
     query_growth: tuple[float, int] | None = None  # as `HeadLayout.query_growth`
 
     def linear_specs(self) -> list[LinearSpec]:

@@ -1,70 +1,78 @@
-"""The vision tower as data, which is all that adapters know of it."""
+"""A vision tower as data: its sizes, and how its results enter the decoder. `models.towers` describes each type's."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
 
-VISION_SERVED = ("qwen3_5", "qwen3_5_moe")  # the model types whose towers run
-TOWER = "model.visual."
-PATCHES = f"{TOWER}patch_embed.proj"  # a convolution whose windows do not overlap, so a GEMM
-POSITIONS = f"{TOWER}pos_embed"
-MERGER = f"{TOWER}merger"
+from loramux.base_model.specs.linear import LinearSpec
+from loramux.base_model.specs.split import Split
+
+# Our names for the modules that an image passes through, a projector's too, start with one of these.
+TOWER = "model.visual.", "model.vision_tower.", "model.multi_modal_projector.", "model.embed_vision."
+TABLES = "model.visual.pos_embed", "model.vision_tower.embeddings.position_embedding"  # those that are embeddings
 CHANNELS = 3
 
+# How an image is scaled to whole tokens: as little as keeps its area within bounds, to a fixed square, to as many
+# tokens as a budget holds, or down to a longest edge.
+Fit = Literal["area", "square", "budget", "edge"]
 
-@dataclass(frozen=True)
+
+class TowerModule(NamedTuple):
+    """One of a tower's modules that has weights, which is all that adapters know of it."""
+
+    # A convolution's windows do not overlap, so it runs as a GEMM. A bare tensor is no module's `weight`.
+    kind: Literal["linear", "convolution", "embedding", "norm", "bare"]
+    shape: tuple[int, ...]  # of its weight, as it is stored
+    has_bias: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class VisionSpec:
-    """The sizes of a vision transformer (ViT) and of its patch merger."""
+    """A vision transformer (ViT) and its projector."""
 
+    model_type: str  # of the whole model
     depth: int
     hidden: int
     intermediate: int
-    heads: int
-    activation: str
-    rope_theta: float
     patch: int  # pixels along a patch's side
     merge: int  # patches along a token's side
-    frames: int  # a patch is this deep in time, so an image is repeated
-    positions: int  # learned, on a square
-    outputs: int
+    outputs: int  # the decoder's width
     token: int  # the id that stands in the prompt for each of an image's tokens
-    sections: tuple[int, ...]  # how many of the decoder's RoPE pairs rotate by time, by row and by column
+    frames: int = 1  # a patch is this deep in time, so an image is repeated
+    marks: tuple[int, int] | None = None  # the ids that the processor puts before and after an image
+    looked_up: int | None = None  # the id that a second embedding takes in place of `token`
+    axes: tuple[int, ...] = ()  # with M-RoPE: whether each of the decoder's pairs turns by time, row or column
+    deepstack: tuple[int, ...] = ()  # the blocks whose results are added after the first decoder layers, one each
+    two_way: tuple[str, ...] = ()  # the types of decoder layer in which an image's tokens see its later ones too
+    stated: Any = field(default=None, repr=False)  # transformers' config of the whole model
 
     @property
-    def blocks(self) -> list[str]:
-        return [f"{TOWER}blocks.{n}" for n in range(self.depth)]
+    def side(self) -> int:
+        """Pixels along a token's side."""
+        return self.patch * self.merge
 
-    @cached_property
-    def linears(self) -> dict[str, tuple[int, int]]:
-        """Each one's outputs and inputs. All have biases."""
-        hidden, merged = self.hidden, self.hidden * self.merge**2
-        shapes = {PATCHES: (hidden, CHANNELS * self.frames * self.patch**2)}
-        for at in self.blocks:
-            shapes[f"{at}.attn.qkv"], shapes[f"{at}.attn.proj"] = (3 * hidden, hidden), (hidden, hidden)
-            shapes[f"{at}.mlp.linear_fc1"] = self.intermediate, hidden
-            shapes[f"{at}.mlp.linear_fc2"] = hidden, self.intermediate
-        return shapes | {f"{MERGER}.linear_fc1": (merged, merged), f"{MERGER}.linear_fc2": (self.outputs, merged)}
+    @property
+    def patch_values(self) -> int:
+        return CHANNELS * self.frames * self.patch**2
 
-    @cached_property
-    def norms(self) -> list[str]:
-        return [*(f"{at}.norm{n}" for at in self.blocks for n in (1, 2)), f"{MERGER}.norm"]
+    def layer_flops(self, tokens: int) -> float:
+        """What one token of an image of that many costs in one layer."""
+        patches = self.merge**2
+        return patches * 4.0 * self.hidden * (2 * self.hidden + self.intermediate + tokens * patches)
+
+    def flops(self, tokens: int) -> float:
+        """About what an image of that many tokens costs."""
+        return self.depth * tokens * self.layer_flops(tokens)
 
 
-def describe_vision(whole: Any) -> VisionSpec:
-    """From transformers' config of the whole model."""
-    tower = whole.vision_config
-    return VisionSpec(
-        depth=tower.depth,
-        hidden=tower.hidden_size,
-        intermediate=tower.intermediate_size,
-        heads=tower.num_heads,
-        activation=tower.hidden_act,
-        rope_theta=tower.rope_parameters["rope_theta"],
-        patch=tower.patch_size,
-        merge=tower.spatial_merge_size,
-        frames=tower.temporal_patch_size,
-        positions=tower.num_position_embeddings,
-        outputs=tower.out_hidden_size,
-        token=whole.image_token_id,
-        sections=tuple(whole.text_config.rope_parameters.get("mrope_section", (11, 11, 10))),
-    )
+@dataclass(frozen=True)
+class DeepstackSpec:
+    """Adds the result of one of `VisionSpec.deepstack` to the hidden state of images' tokens."""
+
+    level: int
+    levels: int
+
+    def linear_specs(self) -> list[LinearSpec]:
+        return []
+
+    def shard(self, split: Split) -> Self:
+        return self

@@ -25,7 +25,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
     """The model, which runs only within a `ForwardPass`, and `Decoder.linears`."""
     [spec] = checkpoint.config.layer_specs_of(TransformersSpec)
     model, gemms = build_skeleton(checkpoint.config.stated, dtype), select_gemms(device)
-    _derive_buffers(model)
+    derive_buffers(model)
     specs = {each.fused_module or each.slices[0].module: each for each in checkpoint.linear_specs}
     found, nothing = list(parts(model)), torch.empty(0, dtype=dtype, device=device)
     linears: dict[int, Linear] = {}
@@ -54,7 +54,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
     return model.to(device), linears
 
 
-def _derive_buffers(model: Any) -> None:
+def derive_buffers(model: Any) -> None:
     """Those that no checkpoint has, such as RoPE's frequencies, as `from_pretrained` makes them."""
     for path, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
         owner, _, name = path.rpartition(".")

@@ -1,1 +1,1 @@
-"""Qwen3.5's vision tower."""
+"""Vision towers, behind one interface: our own for Qwen3-VL and Qwen3.5, and transformers' for the others."""

@@ -51,6 +51,8 @@ class AttentionMetadata(NamedTuple):
     skipped: NDArray[np.int32] | int = 0  # each one's tokens before its first page here, which `lengths` leaves out
     host_pages: NDArray[np.int32] | None = None  # as `pages`. A backend finds shared prefixes in it
     behind: Tensor | None = None  # int32 for each sequence, on the device: the same buffer in every step
+    # [images, 3]: a sequence, the first of its new tokens that see each other both ways, and how many they are
+    two_way: NDArray[np.int32] | None = None
 
 
 class AttentionShape(NamedTuple):

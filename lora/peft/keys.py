@@ -3,11 +3,13 @@
 import re
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Literal
 
 from torch import Tensor
 
-from loramux.base_model.loader.names import TOWERS, module_name, with_usual_root
+from loramux.base_model.loader.names import TOWERS, module_name, tower_name, with_usual_root
 from loramux.base_model.specs.linear import HEAD
+from loramux.base_model.specs.vision import TOWER
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.peft.files import MLX
 
@@ -78,9 +80,16 @@ class SavedModule:
     keys: dict[Role, str] = field(default_factory=dict)
 
 
-def in_tower(key: str) -> bool:
-    """Whether a tensor belongs to a multimodal model's vision or audio parts."""
-    return bool(TOWERS.match(PEFT_PREFIX.sub("", TRAINING_WRAPPERS.sub("", key), count=1)))
+def medium_of(key: str) -> Literal["text", "vision", "audio"]:
+    """Which part of a multimodal model a tensor belongs to."""
+    path = PEFT_PREFIX.sub("", TRAINING_WRAPPERS.sub("", key), count=1)
+    return "text" if not TOWERS.match(path) else "vision" if tower_name(path).startswith(TOWER) else "audio"
+
+
+def _parse(key: str) -> re.Match[str] | None:
+    """A tower's tensor that is no module's weight, such as Gemma's projection, counts as a module of its own."""
+    plain = TRAINING_WRAPPERS.sub("", key)
+    return KEY.fullmatch(plain) or (KEY.fullmatch(f"{plain}.weight") if medium_of(key) == "vision" else None)
 
 
 def group_by_module(tensors: dict[str, Tensor]) -> dict[str, SavedModule]:
@@ -93,7 +102,7 @@ def group_by_module(tensors: dict[str, Tensor]) -> dict[str, SavedModule]:
             continue
         if RECURRENCE.search(key):
             raise AdapterRejected(f"{quote(key)} {OWN_RECURRENCE}")
-        match = KEY.fullmatch(TRAINING_WRAPPERS.sub("", key)) if len(key) <= MAX_KEY_LENGTH else None
+        match = _parse(key) if len(key) <= MAX_KEY_LENGTH else None
         if not match or not (role := ROLES.get(match["plain"] or match["kind"] + (match["parameter"] or ""))):
             unknown.append(key)
             continue
@@ -103,7 +112,8 @@ def group_by_module(tensors: dict[str, Tensor]) -> dict[str, SavedModule]:
         inner = module_name(MODEL_PREFIX.sub("", with_usual_root(path), count=1))
         if inner.endswith(".experts") and match["wrapped"]:
             inner += f".{INNER}"
-        module = modules.setdefault(HEAD if inner in HEAD_NAMES else f"model.{inner}", SavedModule(path))
+        name = tower_name(inner) if TOWERS.match(path) else HEAD if inner in HEAD_NAMES else f"model.{inner}"
+        module = modules.setdefault(name, SavedModule(path))
         if match["name"]:
             adapter_names.add(match["name"])
         if role in module.keys or len(adapter_names) > 1:

@@ -18,11 +18,11 @@ from loramux.lora.peft.config import AdapterConfig, read_adapter_config
 from loramux.lora.peft.experts import refuse_unserved, unstack
 from loramux.lora.peft.files import adapter_files
 from loramux.lora.peft.heads import SavedHead, take_head
-from loramux.lora.peft.keys import Role, SavedModule, group_by_module, in_tower
+from loramux.lora.peft.keys import Role, SavedModule, group_by_module, medium_of
 from loramux.lora.peft.patterns import match_patterns
-from loramux.lora.peft.shapes import SAME_RUN, check_complete, check_fit, expected_shapes, factors, tower_shapes
+from loramux.lora.peft.shapes import SAME_RUN, check_complete, check_fit, expected_shapes, factors
 from loramux.lora.peft.tensors import largest_value, read_tensors
-from loramux.lora.peft.tower import flatten_convolution
+from loramux.lora.peft.tower import tower_shapes
 from loramux.lora.peft.transformers_modules import by_our_names, refuse_added_tokens
 from loramux.lora.threads import Map, in_turn
 
@@ -89,8 +89,7 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
     if head and not head.file:
         del expected[HEAD]
     if vision := checkpoint.config.vision:  # an adapter of the text model alone lacks even what modules_to_save names
-        flatten_convolution(modules)
-        expected |= {name: shapes for name, shapes in tower_shapes(vision).items() if name in modules}
+        expected |= tower_shapes(modules, vision)
     sizes = check_fit(modules, expected, config, checkpoint.config)
     check_complete(modules, config, expected)
     modules = unstack(modules, checkpoint.linear_specs, config)
@@ -105,11 +104,12 @@ def open_adapter(folder: Path, checkpoint: Checkpoint, max_rank: int) -> SavedAd
 
 def _served_modules(tensors: dict[str, Tensor], base: ModelConfig) -> dict[str, SavedModule]:
     """Those that run here. A target such as q_proj names a tower's modules too, and ones that never run."""
-    blind = base.model_type in (*WITH_VISION, *WITH_VISION.values()) and not base.vision
-    text = {key: tensor for key, tensor in tensors.items() if not (blind and in_tower(key))}
+    multimodal = base.model_type in (*WITH_VISION, *WITH_VISION.values())
+    ignored = ("audio",) if base.vision else ("audio", "vision") if multimodal else ()
+    text = {key: tensor for key, tensor in tensors.items() if not (ignored and medium_of(key) in ignored)}
     if tensors and not text:
         raise AdapterRejected(
-            "The adapter changes only the vision tower or the audio one, and only text is served. "
+            f"The adapter changes only the {' or '.join(ignored)} tower, which this base does not run. "
             "Train it on the language model."
         )
     modules, unused = group_by_module(text), base.family.unused(base)

@@ -5,7 +5,7 @@ import torch
 from loramux.base_model.config import ModelConfig
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.specs.linear import EMBEDDING, HEAD, LinearSpec, of_expert
-from loramux.base_model.specs.vision import POSITIONS, VisionSpec
+from loramux.base_model.specs.vision import TABLES
 from loramux.lora.adapter import AdapterRejected, quote
 from loramux.lora.peft.config import AdapterConfig, wrong_base
 from loramux.lora.peft.experts import stack_names
@@ -21,43 +21,37 @@ class _Misfit(Exception):
 
 
 def factors(name: str) -> tuple[Role, Role]:
-    return (Role.EMBEDDING_A, Role.EMBEDDING_B) if name in (EMBEDDING, POSITIONS) else (Role.A, Role.B)
+    return (Role.EMBEDDING_A, Role.EMBEDDING_B) if name in (EMBEDDING, *TABLES) else (Role.A, Role.B)
 
 
 def expected_shapes(checkpoint: Checkpoint) -> dict[str, Shapes]:
     hidden = checkpoint.config.hidden
     tokens: Shapes = {Role.TOKENS: ("tokens", hidden)}
-    linears = {HEAD: _linear_shapes("vocabulary", hidden, checkpoint.config.head_bias) | tokens}
+    linears = {HEAD: linear_shapes("vocabulary", hidden, checkpoint.config.head_bias) | tokens}
     norms = {checkpoint.config.family.final_norm: hidden} if checkpoint.config.impl == "native" else {}
     experts: dict[str, Shapes] = {}
     for spec in checkpoint.linear_specs:
         if spec.experts:
             experts |= _expert_shapes(spec)
             continue
-        linears |= {part.module: _linear_shapes(part.width, spec.inputs, spec.has_bias) for part in spec.slices}
+        linears |= {part.module: linear_shapes(part.width, spec.inputs, spec.has_bias) for part in spec.slices}
         if spec.fused_module:
-            linears[spec.fused_module] = _linear_shapes(spec.outputs, spec.inputs, spec.has_bias)
+            linears[spec.fused_module] = linear_shapes(spec.outputs, spec.inputs, spec.has_bias)
         if spec.norm:
             norms[spec.norm] = spec.inputs
         norms |= dict(spec.output_norms + spec.other_norms)
     vectors: dict[str, Shapes] = {name: dict.fromkeys(WHOLE, (size,)) for name, size in norms.items()}
-    embedding = _embedding_shapes("vocabulary", hidden) | tokens | {Role.MAGNITUDE: (hidden,)}
+    embedding = embedding_shapes("vocabulary", hidden) | tokens | {Role.MAGNITUDE: (hidden,)}
     return vectors | linears | {EMBEDDING: embedding} | experts
 
 
-def tower_shapes(vision: VisionSpec) -> dict[str, Shapes]:
-    norms: dict[str, Shapes] = {name: dict.fromkeys((*WHOLE, Role.BIAS), (vision.hidden,)) for name in vision.norms}
-    linears = {name: _linear_shapes(*sizes, has_bias=True) for name, sizes in vision.linears.items()}
-    return norms | linears | {POSITIONS: _embedding_shapes(vision.positions, vision.hidden)}
-
-
-def _linear_shapes(outputs: int | str, inputs: int, has_bias: bool) -> Shapes:
+def linear_shapes(outputs: int | str, inputs: int, has_bias: bool) -> Shapes:
     pair: Shapes = {Role.A: ("rank", inputs), Role.B: (outputs, "rank")}
     vectors = [Role.B_BIAS, Role.MAGNITUDE] + [Role.BIAS] * has_bias
     return pair | dict.fromkeys(WHOLE, (outputs, inputs)) | dict.fromkeys(vectors, (outputs,))
 
 
-def _embedding_shapes(rows: int | str, hidden: int) -> Shapes:
+def embedding_shapes(rows: int | str, hidden: int) -> Shapes:
     pair: Shapes = {Role.EMBEDDING_A: ("rank", rows), Role.EMBEDDING_B: (hidden, "rank")}
     return pair | dict.fromkeys(WHOLE, (rows, hidden))
 

@@ -1,5 +1,6 @@
 """An adapter's changes to the vision tower. They travel in `Adapter.extras`, as MODULE:FIELD of a `ModuleUpdate`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -7,21 +8,34 @@ import torch
 from torch import Tensor
 
 from loramux.base_model.loader.checkpoint import Checkpoint
-from loramux.base_model.specs.vision import PATCHES, TOWER
-from loramux.base_model.vision.tower import ModuleUpdate, ModuleUpdates
+from loramux.base_model.specs.vision import TOWER, VisionSpec
+from loramux.base_model.vision.interface import ModuleUpdate, ModuleUpdates
+from loramux.base_model.vision.modules import tower_modules
 from loramux.base_model.vision.weights import TowerWeights
 from loramux.lora.adapter import Pair
 from loramux.lora.peft.bias import added_bias
 from loramux.lora.peft.dora import dora_gain
-from loramux.lora.peft.keys import Role, SavedModule
+from loramux.lora.peft.keys import WHOLE, Role, SavedModule, Shapes
+from loramux.lora.peft.shapes import embedding_shapes, linear_shapes
 
 
-def flatten_convolution(modules: Mapping[str, SavedModule]) -> None:
-    """Give the tensors of the patches' convolution the shapes of the GEMM that it is."""
-    tensors = modules[PATCHES].tensors if PATCHES in modules else {}
-    for role, tensor in tensors.items():
-        if tensor.ndim == 5:
-            tensors[role] = tensor.flatten(0 if role is Role.MAGNITUDE else 1)
+def tower_shapes(modules: Mapping[str, SavedModule], vision: VisionSpec) -> dict[str, Shapes]:
+    """Of the tower's modules that the adapter has. A convolution's tensors get the shapes of the GEMM that it is."""
+    shapes: dict[str, Shapes] = {}
+    for name, module in modules.items():
+        if not (name.startswith(TOWER) and name in tower_modules(vision)):
+            continue
+        kind, shape, has_bias = tower_modules(vision)[name]
+        if kind in ("linear", "convolution"):
+            shapes[name] = linear_shapes(shape[0], math.prod(shape[1:]), has_bias)
+        elif kind == "embedding":
+            shapes[name] = embedding_shapes(shape[0], shape[1])
+        else:
+            shapes[name] = dict.fromkeys([*WHOLE, *[Role.BIAS] * has_bias], shape)
+        for role, tensor in module.tensors.items():
+            if kind == "convolution" and tensor.ndim == len(shape):
+                module.tensors[role] = tensor.flatten(0 if role is Role.MAGNITUDE else 1)
+    return shapes
 
 
 def read_tower(

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from loramux.app.common.errors import Problem
@@ -21,6 +21,7 @@ from loramux.app.common.settings import Settings
 FORMATS = "PNG", "JPEG", "WEBP", "GIF"  # of Pillow's many decoders, only these ever see a request's bytes
 DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)  # the bytes say what the type is
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
+QUARTER_TURNS = 5, 6, 7, 8  # of EXIF's orientations
 MAX_ASPECT = 200  # the processor's
 # A small file can be laid out to take minutes: in countless chunks, say, or scans that each pass over every pixel.
 SECONDS, SECONDS_A_PIXEL = 0.25, 250e-9  # of CPU time, which is several times what real files take
@@ -35,8 +36,12 @@ class ImageFile(NamedTuple):
 
     path: str  # where it is in the request
     content: bytes
-    tokens: int
+    grid: tuple[int, int]  # its rows and columns of tokens. EXIF may yet exchange them, unless the prompt marks rows
     mm_config: MultimodalConfig  # how it is to be scaled
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.grid)
 
 
 def open_image(path: str, url: str, mm_config: MultimodalConfig, settings: Settings) -> ImageFile:
@@ -44,6 +49,8 @@ def open_image(path: str, url: str, mm_config: MultimodalConfig, settings: Setti
     content = _read_url(path, url, settings.max_image_bytes)
     with _opened(path, content) as image:
         width, height = image.size
+        # PNG's own method would decode the pixels, to look behind them too.
+        turned = mm_config.row_ends and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in QUARTER_TURNS
     if isinstance(image, JpegImageFile) and content.count(SCAN) > SCANS + len(content) // BYTES_A_SCAN:
         raise _invalid(path, TOO_SLOW)  # thousands would run between two looks at the time
     if width * height > settings.max_image_pixels:
@@ -52,8 +59,8 @@ def open_image(path: str, url: str, mm_config: MultimodalConfig, settings: Setti
     if max(width, height) > MAX_ASPECT * min(width, height):
         detail = f"is {width:,} by {height:,} pixels, and one side may be at most {MAX_ASPECT} times the other"
         raise _invalid(path, f"{detail}. Crop or pad it.")
-    tokens = math.prod(token_grid(height, width, mm_config))  # the same if EXIF turns it
-    return ImageFile(path, content, tokens, mm_config)
+    grid = token_grid(width, height, mm_config) if turned else token_grid(height, width, mm_config)
+    return ImageFile(path, content, grid, mm_config)
 
 
 def decode_image(file: ImageFile, salt: str) -> tuple[Pixels, int, int]:
@@ -64,7 +71,7 @@ def decode_image(file: ImageFile, salt: str) -> tuple[Pixels, int, int]:
         ImageOps.exif_transpose(stored, in_place=True)
         image = stored if stored.mode == "RGB" else stored.convert("RGB")
     rows, columns = token_grid(image.height, image.width, mm_config)
-    if rows * columns != file.tokens:
+    if rows * columns != file.tokens or (mm_config.row_ends and (rows, columns) != file.grid):
         raise _invalid(file.path, "is damaged: its header and its pixels disagree on its size. Save it again.")
     image = image.resize((columns * mm_config.side, rows * mm_config.side), mm_config.resample)
     values = np.empty((rows, mm_config.side, image.width, len("RGB")), np.uint8)
@@ -76,6 +83,32 @@ def decode_image(file: ImageFile, salt: str) -> tuple[Pixels, int, int]:
 
 
 def token_grid(height: int, width: int, mm_config: MultimodalConfig) -> tuple[int, int]:
+    """The rows and columns of tokens that the model's processor scales an image to."""
+    side, edge = mm_config.side, math.isqrt(mm_config.most_pixels)
+    match mm_config.fit:
+        case "area":
+            return _within_area(height, width, mm_config)
+        case "budget":
+            return _filling_budget(height, width, mm_config)
+        case "square":
+            return edge // side, edge // side
+        case "edge":
+            shrink = max(height / edge, width / edge, 1)
+            rows, columns = (max(-(-math.floor(length / shrink) // side), 1) for length in (height, width))
+            return rows, columns
+
+
+def _filling_budget(height: int, width: int, mm_config: MultimodalConfig) -> tuple[int, int]:
+    """The most whole tokens of its shape. One that would have no row or column gets one."""
+    side, factor = mm_config.side, math.sqrt(mm_config.most_pixels / (height * width))
+    rows, columns = math.floor(factor * height / side), math.floor(factor * width / side)
+    if rows and columns:
+        return rows, columns
+    longer = min(max(height, width) // min(height, width), mm_config.most_pixels // side**2)
+    return (1, longer) if height < width else (longer, 1)
+
+
+def _within_area(height: int, width: int, mm_config: MultimodalConfig) -> tuple[int, int]:
     """The nearest whole tokens, unless the image has to shrink or grow to the processor's bounds."""
     side, area = mm_config.side, height * width
     rows, columns = round(height / side), round(width / side)

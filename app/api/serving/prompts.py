@@ -83,7 +83,7 @@ class Prompts:
 
     async def encode_chat(self, chat: Chat, tokenizer: ModelTokenizer, limit: int) -> ModelInput:
         """As with `ModelTokenizer.encode`, more ids than `limit` may be only a start."""
-        self._images.check(chat)
+        chat = self._images.prepare(chat, tokenizer)
 
         def encode() -> ModelInput:
             text = tokenizer.render(fitted(chat, tokenizer))
@@ -121,7 +121,7 @@ class Prompts:
             return ModelInput(ids), pooling
 
         if isinstance(input, Chat):
-            self._images.check(input)
+            input = self._images.prepare(input, tokenizer)
         elif not (asked.query or tokenizer.sentence_model):
             return encode() if _is_quick(input, tokenizer) else await tokenizer.run(encode)
         return await tokenizer.run(encode, renders=True)

@@ -1,6 +1,17 @@
 """All the checks that apply to this device, by name. Importing this imports torch and Triton."""
 
-from loramux.app.doctor.checks import attention, elementwise, embedding_head, gdn, gemm, lora, mamba, mla, moe, sampling
+from loramux.app.doctor.checks import (
+    attention,
+    elementwise,
+    embedding_head,
+    gdn,
+    gemm,
+    lora,
+    mamba,
+    mla,
+    moe,
+    sampling,
+)
 from loramux.app.doctor.checks.numerics import Checks
 
 # The slowest to compile are first.

@@ -3,18 +3,17 @@
 import shutil
 import sys
 import time
-from pathlib import Path
 from typing import NoReturn
 
 import structlog
 
 from loramux.app.common.child_process import Parent
+from loramux.app.common.first_config import read_first_config
 from loramux.app.common.logs import configure_logging
-from loramux.app.common.startup import gc_paused, torch_kept_out
+from loramux.app.common.startup import gc_paused
 from loramux.app.engine.distributed.orders import Order, WorkerArguments, WorkerReply
 from loramux.app.engine.distributed.workers import GRACE
 from loramux.base_model.config import ModelRejected
-from loramux.base_model.loader.hf_config import read_config
 
 
 def main() -> NoReturn:
@@ -26,8 +25,7 @@ def main() -> NoReturn:
     structlog.contextvars.bind_contextvars(rank=rank)
     try:
         with gc_paused():
-            with torch_kept_out():
-                read_config(Path(settings.model_folder))
+            read_first_config(settings, settings.takes_images)
             from loramux.app.engine.distributed.tensor_parallel import join_ranks
             from loramux.app.engine.distributed.worker_loop import follow
             from loramux.app.engine.runner.host_memory import open_host

@@ -98,10 +98,9 @@ class KVCacheManager:
         return True
 
     def prepare(self, sequence: Sequence) -> bool:
-        """See to it that a prompt's next chunk can have at least one token. False if there is no room."""
-        if self.window and sequence.computed == len(sequence.window_pages) * PAGE_SIZE:
-            return self.window.grow(sequence)
-        return True
+        """See to it that a prompt's next chunk can have one token, or a whole two-way image. False if not."""
+        end = sequence.unbroken(sequence.computed).stop
+        return not self.window or self.window.chunk(sequence, end) == end
 
     def chunk(self, sequence: Sequence, end: int) -> int:
         """Provide for the next chunk of a prompt, and return where it ends: at `end` or before."""

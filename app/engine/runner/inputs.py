@@ -106,6 +106,8 @@ class InputBuffers:
         if self._states:
             sequences = sequences._replace(states=_fill_states(self._states, ordered, starts, new))
         in_window = self._fill_window(ordered, starts, new, rows) if self._window else sequences
+        if (two_way := _two_way_runs(ordered)) is not None:
+            sequences, in_window = sequences._replace(two_way=two_way), in_window._replace(two_way=two_way)
         if short := self._short_context:  # in the cos-sin cache, long sequences follow short ones
             long = [span.long or span.start >= short for span in ordered]
             self._positions[:tokens] += np.repeat(long, new[: len(order)]) * short
@@ -143,6 +145,19 @@ def _fill_states(slots: StateSlots, spans: list[Span], starts: Integers, new: In
     )  # a SpanState has 0 for none
     np.cumsum(new, out=slots.host[4, 1 : len(starts) + 1])
     return StateSlots(host.copy(), slots.device)
+
+
+def _two_way_runs(spans: list[Span]) -> Integers | None:
+    """As `AttentionMetadata.two_way`. An image's last token alone sees nothing more than it does causally."""
+    runs = [
+        (sequence, position - span.start, len(tokens))
+        for sequence, span in enumerate(spans)
+        for image in span.images
+        if image.two_way
+        for position, tokens in image.runs(span.start, span.start + span.length)
+        if len(tokens) > 1
+    ]
+    return np.array(runs, np.int32) if runs else None
 
 
 def _aligned(count: int) -> int:

@@ -1,16 +1,10 @@
-"""The multimodal runner, which puts images into a step: their rows of the embedding, and their M-RoPE.
+"""The multimodal runner, which runs the vision tower between steps and puts its results into them."""
 
-An image's tokens turn by three positions: that of its start, and that plus their row and plus their column. The
-kernels read one row of a table for each token, so those angles are written to spare rows of it, step by step.
-Text after an image goes on from the image's longer side, which is a fixed shift.
-"""
-
+import math
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import structlog
@@ -18,14 +12,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loramux.app.common.messages import EngineSettings, ForgetPixels, MultimodalConfig, Pixels
+from loramux.app.common.messages import EngineSettings, ForgetPixels, MultimodalConfig, Pixels, PlacedImage
+from loramux.app.engine.runner.image_rows import ImageRows
 from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageLimits, ImageWork
 from loramux.app.engine.span import Span
 from loramux.app.engine.transfer import upload
 from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.layers.base import ForwardBatch
-from loramux.base_model.specs.vision import CHANNELS
-from loramux.base_model.vision.tower import Image, ModuleUpdate, ModuleUpdates, Tower
+from loramux.base_model.models.towers import TOWER_TYPES
+from loramux.base_model.specs.vision import CHANNELS, VisionSpec
+from loramux.base_model.vision.interface import Image, ModuleUpdate, ModuleUpdates, Tower
+from loramux.base_model.vision.processor import ALONE, PROCESSOR_FILES, ImageProcessor, read_processor
+from loramux.base_model.vision.qwen_tower import QwenTower
 from loramux.base_model.vision.weights import TowerWeights
 from loramux.lora.memory.packed import unpack_extras
 from loramux.lora.memory.pool import AdapterPool
@@ -34,58 +32,49 @@ from loramux.lora.peft.tower import tower_updates
 log = structlog.get_logger()
 # The tower's work in a step, for whole images and again for a large one's piece.
 STEP_FLOPS = {"cuda": 2e13, "cpu": 2e10}
-MOST_PART_TOKENS = 4096  # which bounds the memory for a GEMM's result
-PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json"
+MOST_WHOLE_TOKENS = 4096  # of a step's whole images, which bounds the memory for their pass
+CURE = "Copy the original model's, or serve text with --max-images 0."
 
 
 class _UnderWay(NamedTuple):
     """A large image, between two of its pieces."""
 
-    parts: Iterator[float]
+    pieces: Iterator[bool]
     updates: dict[str, ModuleUpdate]  # renewed for each piece, as the pool may move its adapter
     encoded: Tensor
-
-
-class _ImageRows(NamedTuple):
-    """The step's rows from `row` on are these of an image's tokens."""
-
-    row: int
-    tokens: range
 
 
 class MultimodalRunner:
     """Runs the vision tower, and keeps its results for as long as the scheduler's `EncoderCache` says."""
 
     def __init__(
-        self, tower: Tower, processor: Any, settings: EngineSettings, dtype: torch.dtype, device: torch.device
-    ) -> None:
+        self, tower: Tower, processor: ImageProcessor, settings: EngineSettings, dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:  # fmt: skip
         self.pixels: dict[bytes, memoryview] = {}  # by digest, for as long as the API process says
         self._tower, self._dtype, self._device = tower, dtype, device
         self._encoded: dict[ImageKey, Tensor] = {}
         self._under_way: dict[ImageKey, _UnderWay] = {}
-        self._step_flops = STEP_FLOPS[device.type]
+        self._step_flops, self._rows = STEP_FLOPS[device.type], ImageRows(tower.vision)
 
-        vision, size = tower.vision, processor.size
-        side = vision.patch * vision.merge
-        most = min(size.longest_edge, (settings.max_image_tokens or size.longest_edge) * side**2)
-        self.mm_config = MultimodalConfig(
-            vision.token, side, min(size.shortest_edge, most), most, int(processor.resample)
-        )
-        largest = -(-most // side**2)  # with a bound of under 200 tokens, a narrow image can pass it
+        self.mm_config = mm_config = _mm_config(tower.vision, processor, settings.max_image_tokens)
+        largest = -(-mm_config.ceiling // mm_config.side**2)  # with a bound of under 200, a narrow image can pass it
+        if mm_config.fit == "edge":
+            largest = math.ceil(math.isqrt(mm_config.ceiling) / mm_config.side) ** 2
         largest = min(largest, settings.max_context or largest)
-        whole = bisect_right(range(1, MOST_PART_TOKENS + 1), self._step_flops, key=tower.flops)
-        self.limits = ImageLimits(largest, whole)
-        part = max(whole, min(largest, MOST_PART_TOKENS))
-        self.working_memory = tower.working_memory(self.limits.kept, largest, part, settings.max_rank)
-        mean, deviation = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
+        whole = bisect_right(range(1, MOST_WHOLE_TOKENS + 1), self._step_flops, key=tower.vision.flops)
+        self.limits = ImageLimits(largest, whole, tower.at_once)
+        self.working_memory = tower.working_memory(self.limits.kept, largest, whole, settings.max_rank)
+        mean, deviation, self._rescale, *_ = processor.format
         self._mean, self._deviation = torch.tensor(mean, device=device), torch.tensor(deviation, device=device)
-        self._rescale = processor.rescale_factor if processor.do_rescale else 1.0
 
     def warm(self) -> None:
         """Load the tower's kernels."""
-        blank = np.zeros((8 * self.mm_config.side, 8 * self.mm_config.side, CHANNELS), np.uint8)
-        for part in 128, 40:
-            list(self._tower.encode([Image(self._normalized(blank), {})] * 2, self._room(128), part))
+        side, across = self.mm_config.side, math.isqrt(self.mm_config.most_pixels) // self.mm_config.side
+        across = across if self.mm_config.fit == "square" else max(min(across, 8), 1)
+        blank = Image(self._normalized(np.zeros((across * side, across * side, CHANNELS), np.uint8)), {})
+        self._tower.encode([blank] * 2, self._room(2 * across**2))
+        list(self._tower.encode_in_pieces(blank, self._room(across**2), self._step_flops))
 
     def handle(self, command: Pixels | ForgetPixels) -> None:
         if isinstance(command, Pixels):
@@ -103,52 +92,19 @@ class MultimodalRunner:
         return work.piece if work.piece and self._encode_piece(work.piece, pool) else None
 
     def merge(self, spans: Iterable[tuple[int, Span]], batch: ForwardBatch, pool: AdapterPool) -> None:
-        """Put images into the embedded rows, and shift the positions. Each span comes with the row after its last."""
-        shifts: NDArray[np.int32] | None = None
-        shown: dict[ImageKey, list[_ImageRows]] = defaultdict(list)
-        places: list[NDArray[np.int64]] = []
-        spare = min(map(len, batch.cos_sin_caches.values())) - len(batch.embedded)
-        for end_row, span in spans:
-            if not span.images:
-                continue
-            if shifts is None:
-                shifts = np.zeros(len(batch.embedded), np.int32)
-            end, shift = span.start + span.length, 0
-            own = shifts[end_row - span.length : end_row]
-            tower = span.adapter if span.adapter and pool[span.adapter].layout.has_tower else None
-            for image in span.images:
-                if image.start >= end:
-                    break
-                first, after = max(image.start, span.start), image.start + image.tokens
-                if tokens := range(first - image.start, min(after, end) - image.start):
-                    shown[ImageKey.of(image, tower)].append(_ImageRows(end_row - (end - first), tokens))
-                    down, across = np.divmod(np.array(tokens), image.columns)
-                    own[first - span.start :] = spare + sum(map(len, places)) - first
-                    places.append(image.start + shift + np.stack([0 * down, down, across], 1))
-                shift += max(image.rows, image.columns) - image.tokens
-                own[max(after - span.start, 0) :] = shift
-        if shifts is not None:
-            batch.positions.add_(upload(shifts, self._device))
-        if places:
-            self._write_cos_sin(np.concatenate(places), batch, spare)
-            for key, rows in shown.items():
-                for row, tokens in rows:
-                    batch.embedded[row : row + len(tokens)] = self._encoded[key][tokens.start : tokens.stop]
+        """Put images into the embedded rows. Each span comes with the row after its last."""
 
-    def _write_cos_sin(self, places: NDArray[np.int64], batch: ForwardBatch, spare: int) -> None:
-        """places [tokens, 3]. The rotary pairs take the three in turn, while each one's section lasts."""
-        sections = np.array(self._tower.vision.sections)
-        for table in batch.cos_sin_caches.values():
-            pair = np.arange(table.shape[1]) % (table.shape[1] // 2)  # cosines, then sines
-            axis = np.where(pair // 3 < sections[pair % 3], pair % 3, 0)
-            index = upload(places, self._device).index_select(1, upload(axis, self._device))
-            table[spare : spare + len(places)] = table.gather(0, index)
+        def encoded(span: Span, image: PlacedImage) -> Tensor:
+            adapter = span.adapter if span.adapter and pool[span.adapter].layout.has_tower else None
+            return self._encoded[ImageKey.of(image, adapter)]
+
+        self._rows.fill([(end - span.length, span) for end, span in spans if span.images], batch, encoded)
 
     def _encode_whole(self, keys: list[ImageKey], pool: AdapterPool) -> None:
         updates = {adapter: _updates(pool, adapter) for adapter in {key.adapter for key in keys}}
         images = [Image(self._normalized(self._array(key)), updates[key.adapter]) for key in keys]
         sizes = [key.tokens for key in keys]
-        list(self._tower.encode(images, encoded := self._room(sum(sizes)), sum(sizes)))
+        self._tower.encode(images, encoded := self._room(sum(sizes)))
         for key, own in zip(keys, encoded.split_with_sizes(sizes), strict=True):
             self._encoded[key] = own.clone()  # a slice would keep the whole pass
 
@@ -156,18 +112,18 @@ class MultimodalRunner:
         if key not in self._under_way:
             updates: dict[str, ModuleUpdate] = {}
             image, encoded = Image(self._normalized(self._array(key)), updates), self._room(key.tokens)
-            part = min(max(int(self._step_flops / self._tower.layer_flops(key.tokens)), 1), MOST_PART_TOKENS)
-            self._under_way[key] = _UnderWay(self._tower.encode([image], encoded, part), updates, encoded)
-        parts, updates, encoded = self._under_way[key]
-        updates.update(_updates(pool, key.adapter))
-        if any(spent >= self._step_flops for spent in accumulate(parts)):
+            pieces = self._tower.encode_in_pieces(image, encoded, self._step_flops)
+            self._under_way[key] = _UnderWay(pieces, updates, encoded)
+        under_way = self._under_way[key]
+        under_way.updates.update(_updates(pool, key.adapter))
+        if next(under_way.pieces, False):
             return False
-        self._encoded[key] = encoded
-        del self._under_way[key]
+        self._encoded[key] = self._under_way.pop(key).encoded
         return True
 
     def _room(self, tokens: int) -> Tensor:
-        return torch.empty(tokens, self._tower.vision.outputs, dtype=self._dtype, device=self._device)
+        vision = self._tower.vision
+        return torch.empty(tokens, 1 + len(vision.deepstack), vision.outputs, dtype=self._dtype, device=self._device)
 
     def _array(self, key: ImageKey) -> NDArray[np.uint8]:
         side = self.mm_config.side
@@ -175,35 +131,49 @@ class MultimodalRunner:
 
     def _normalized(self, pixels: NDArray[np.uint8]) -> Tensor:
         values = upload(pixels, self._device).float().mul_(self._rescale)
-        return values.sub_(self._mean).div_(self._deviation).to(self._dtype)
+        return values.sub_(self._mean).div_(self._deviation).to(self._tower.pixel_dtype)
 
 
 def _updates(pool: AdapterPool, adapter: str | None) -> ModuleUpdates:
     return {} if adapter is None else tower_updates(unpack_extras(pool[adapter].layout, pool[adapter].data))
 
 
+def _mm_config(vision: VisionSpec, processor: ImageProcessor, most_tokens: int | None) -> MultimodalConfig:
+    (least, most, resample), ceiling, fit = processor.scaling, processor.ceiling, TOWER_TYPES[vision.model_type].fit
+    if most_tokens and most_tokens * vision.side**2 < ceiling:
+        if fit == "square":
+            tokens = ceiling // vision.side**2
+            raise ModelRejected(f"Each image takes {tokens} tokens of this model. Raise --max-image-tokens to that.")
+        ceiling = (math.isqrt(most_tokens) ** 2 if fit == "edge" else most_tokens) * vision.side**2
+    return MultimodalConfig(
+        vision.token, vision.side, min(least, most, ceiling), min(most, ceiling), resample, ceiling, fit, vision.marks,
+        processor.row_ends, bool(vision.two_way),
+    )  # fmt: skip
+
+
 def load_multimodal_runner(
     settings: EngineSettings, config: ModelConfig, dtype: torch.dtype, device: torch.device
 ) -> MultimodalRunner | None:
     """None if only text is served."""
-    if not (config.vision and settings.max_images):
+    if not (config.vision and settings.takes_images):
         return None
-    folder, vision = Path(settings.model_folder), config.vision
+    folder, vision, tower_type = Path(settings.model_folder), config.vision, TOWER_TYPES[config.model_type]
     weights = TowerWeights(folder, config, settings.quantize)
-    if not (weights.present and any((folder / name).exists() for name in PROCESSOR_FILES)):
-        log.warning(f"Only text is served: the model's folder lacks its vision tower or its {PROCESSOR_FILES[1]}")
-        return None
-    from transformers import Qwen2VLImageProcessorPil  # slow to import
-
-    cure = "Copy the original model's, or serve text with --max-images 0."
     try:
-        processor: Any = Qwen2VLImageProcessorPil.from_pretrained(folder, local_files_only=True)
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelRejected(f"Cannot read the image processor's config in {folder}: {error} {cure}") from error
-    stated = processor.patch_size, processor.merge_size, processor.temporal_patch_size
-    sized = processor.size.shortest_edge and processor.size.longest_edge
-    if stated != (vision.patch, vision.merge, vision.frames) or not sized:
-        raise ModelRejected(f"The image processor's config in {folder} does not fit the vision tower. {cure}")
-    if config.short_context:
+        files = {name: (folder / name).read_bytes() for name in PROCESSOR_FILES if (folder / name).exists()}
+        processor = read_processor(files, tower_type.fit) if weights.present else None
+    except (OSError, ValueError) as error:
+        raise ModelRejected(f"Cannot read the image processor in {folder}: {error}. {CURE}") from error
+    if not processor:
+        log.warning(f"Only text is served: the model's folder lacks its vision tower or its {ALONE}")
+        return None
+    fits = processor.format[3:] in ((None, 1), (vision.side, vision.frames)) and processor.scaling.most_pixels > 0
+    if not fits or (tower_type.fit == "square" and processor.ceiling != vision.stated.vision_config.image_size**2):
+        raise ModelRejected(f"The image processor's config in {folder} does not fit the vision tower. {CURE}")
+    if vision.axes and config.short_context:
         raise ModelRejected("Images do not work with LongRoPE. Serve text with --max-images 0.")
-    return MultimodalRunner(Tower(weights, dtype, device), processor, settings, dtype, device)
+    if tower_type.native:
+        return MultimodalRunner(QwenTower(weights, dtype, device), processor, settings, dtype, device)
+    from loramux.base_model.vision.transformers_tower import TransformersTower  # needs transformers with torch
+
+    return MultimodalRunner(TransformersTower(weights, dtype, device), processor, settings, dtype, device)

@@ -22,6 +22,7 @@ class ImageLimits(NamedTuple):
 
     largest: int = 0
     step: int = 0  # what a step may encode whole
+    at_once: int | None = None  # in how many images, if that is limited too
 
     @property
     def kept(self) -> int:
@@ -72,7 +73,7 @@ class EncoderCache:
     def reach(self, sequence: Sequence, end: int) -> int:
         """Provide the images of a chunk up to `end`. Returns how far it can go in this step, which may be nowhere."""
         for image in sequence.images:
-            after = image.start + image.tokens
+            after = image.end
             if after <= sequence.computed or image.start >= end:
                 continue
             key = ImageKey.of(image, sequence.key if sequence.key and self._changes_tower[sequence.key] else None)
@@ -119,8 +120,9 @@ class EncoderCache:
         claimed = sum(each.tokens for each in self._users)
         if claimed and claimed + key.tokens > limits.kept - (0 if small else limits.step):
             return False
-        if small and sum(each.tokens for each in self._work.whole) + key.tokens <= limits.step:
-            self._work.whole.append(key)
+        whole = self._work.whole
+        if small and sum(each.tokens for each in whole) + key.tokens <= limits.step and len(whole) != limits.at_once:
+            whole.append(key)
         elif not small and [*self._under_way.values()].count(tenant) < A_TENANT:
             self._under_way[key] = tenant
         else:

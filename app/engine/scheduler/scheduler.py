@@ -272,7 +272,8 @@ class Scheduler:
             kinds.add(self._kind(first))
         parts = {(tenant, long): shares * (1 + ((tenant, not long) in kinds)) for tenant, long in kinds}
         left = {kind: Ration(-(-self._token_budget // n), self._time.left / n) for kind, n in parts.items()}
-        for sequence in sorted(prefilling, key=lambda each: each.group.tenant.running):
+        # An image that cannot be cut goes first, or the others might never leave it room.
+        for sequence in sorted(prefilling, key=lambda x: (len(x.unbroken(x.computed)) == 1, x.group.tenant.running)):
             if self._token_budget and (ration := left[self._kind(sequence)]):
                 self._schedule_chunk(sequence, output, ration)
         return tenants - {tenant for (tenant, _), ration in left.items() if ration}
@@ -289,12 +290,15 @@ class Scheduler:
         start, prompt, pooling, row = sequence.computed, sequence.prompt, sequence.pooling, output.hidden_rows
         room = min(sequence.length - start, ration.tokens, self._token_budget)
         in_time = self._time.cut(start, room, ration.seconds)
-        offered = self._encoder_cache.reach(sequence, start + in_time) - start
+        wanted_end = sequence.chunk_end(start + in_time, start + self._token_budget)
+        offered = self._encoder_cache.reach(sequence, wanted_end) - start
         if not offered:  # it waits for an image
             return
         self._time.spend(start, offered, ration, was_cut=in_time < room and in_time <= offered)
         ration.tokens -= offered
         end = self.batch.kv_caches[sequence.dp_rank].chunk(sequence, start + offered)
+        if (end := sequence.chunk_end(end, end)) == start:  # the window's pages ran out within an image
+            return
         samples = end == sequence.length < sequence.limit
         wanted = int(samples)
         if prompt.unscored and end > prompt.scored:

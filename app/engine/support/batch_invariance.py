@@ -4,11 +4,12 @@ from loramux.app.common.messages import EngineSettings
 from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.models import gemma4
 from loramux.base_model.specs.layers import AttentionSpec, MlpSpec, MoESpec
+from loramux.base_model.specs.vision import DeepstackSpec
 
 # A kind of part is listed once every sum in its block has one order.
 BATCH_INVARIANT_LAYERS = {
     AttentionSpec, MlpSpec, MoESpec, gemma4.MlpAndMoESpec, gemma4.PerLayerEmbeddingSpec, gemma4.PerLayerInputSpec,
-    gemma4.ResidualScaleSpec,
+    gemma4.ResidualScaleSpec, DeepstackSpec,
 }  # fmt: skip
 
 

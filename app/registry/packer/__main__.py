@@ -15,7 +15,7 @@ def main() -> None:
     settings, base_name, arena_fd = api.arguments
     with suppress(ModelRejected):  # the engine reports it
         with gc_paused():
-            read_first_config(settings)
+            read_first_config(settings, images=True)  # an adapter's tower is checked even where none runs
             from loramux.app.registry.packer.worker import JobRunner
 
         JobRunner(settings, base_name, arena_fd).serve(api)

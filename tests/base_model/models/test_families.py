@@ -108,7 +108,7 @@ def test_padded_heads(tmp_path, monkeypatch):
 
 
 @pytest.mark.soak
-def test_gemma_3_with_a_vision_tower_is_served_as_text(tmp_path):
+def test_gemma_3_with_no_image_processor_is_served_as_text(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = AutoConfig.for_model(
         "gemma3",
@@ -126,8 +126,9 @@ def test_gemma_3_with_a_vision_tower_is_served_as_text(tmp_path):
     harness = start(model, {"a": adapter})
     assert error(harness.run([harness.request(PROMPT, "a", **SCORED)])[0], load_oracle(model, adapter)) < TOLERANCE
     only_vision = make_adapter(model, tmp_path / "vision", target_modules=["fc1"])
-    with pytest.raises(AdapterRejected, match="only the vision tower"):
-        read_adapter(only_vision, Checkpoint(model))
+    text_only = write_model(tmp_path / "text", config.text_config)
+    with pytest.raises(AdapterRejected, match="only the audio or vision tower"):
+        read_adapter(only_vision, Checkpoint(text_only))
 
 
 class RoundedCache(DynamicCache):

@@ -11,7 +11,9 @@ import torch
 
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
 from loramux.app.doctor.checks.gdn import gdn_step
+from loramux.app.doctor.checks.two_way import RUNS
 from loramux.base_model.layers.kv_cache import GPU_HEAD_WIDTHS
+from loramux.kernels.attention import two_way_kernel
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
 from loramux.kernels.attention.sinks import apply_sinks
 from loramux.kernels.attention.triton_backend import TritonAttention
@@ -155,6 +157,14 @@ def launch_attention(card):
     apply_sinks(empty(1, 64, 64), floats(1, 64), floats(64))
 
 
+def launch_two_way(card):
+    """At Gemma's widest heads that see both ways."""
+    for cached in [DTYPE, *[FP8] * card.has_fp8]:
+        shape, queries = AttentionShape(8, 2, 256, 1024, 1.0, DTYPE, cached), empty(4, 8, 256)
+        cache = empty(2, 1, 16, 2, 256, dtype=cached)
+        two_way_kernel.attend_runs(RUNS, SEMAPHORES, queries, cache, queries, CacheView(), shape)
+
+
 def launch_gemms(card):
     """Each form of weight, by default and with `--deterministic`."""
     for tokens, outputs in product(TOKENS, OUTPUTS):
@@ -234,6 +244,7 @@ def launch_all(card):
     launch_mamba()
     launch_mla(rig, ops._epilogue(None, rig.batch.hidden))
     launch_attention(card)
+    launch_two_way(card)
     launch_gemms(card)
     if card.has_fp8:
         launch_fp8_gemms(card)

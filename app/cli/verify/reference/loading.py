@@ -10,6 +10,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from peft import PeftModel
 from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from loramux.app.cli.verify.reference.files import EvaluatedFiles
@@ -18,8 +19,8 @@ from loramux.app.cli.verify.reference.unpacking import dequantized_tensors
 from loramux.app.common.errors import Problem, invalid
 
 # The adapter's tensors that have a row, or for the second a column, for each token.
-BY_TOKEN = re.compile(r"\.(?:embed_tokens|lm_head)\.(?:\w+\.)?(?<!lora_A\.)weight$")
-COLUMN_BY_TOKEN = re.compile(r"\.embed_tokens\.lora_embedding_A$")
+BY_TOKEN = re.compile(r"\.(?:embed_tokens|model\.embeddings|lm_head)\.(?:\w+\.)?(?<!lora_A\.)weight$")
+COLUMN_BY_TOKEN = re.compile(r"\.(?:embed_tokens|model\.embeddings)\.lora_embedding_A$")
 
 
 def load_base(files: EvaluatedFiles, saved: dict[str, Tensor]) -> Any:
@@ -30,7 +31,7 @@ def load_base(files: EvaluatedFiles, saved: dict[str, Tensor]) -> Any:
         loader = getattr(transformers, f"AutoModelFor{files.head.capitalize()}Classification")
         weight = next(tensor for key, tensor in saved.items() if re.search(r"\.score\.(?:base_layer\.)?weight$", key))
         config.num_labels = len(weight)
-    elif any(".language_model." in key for key in saved):
+    elif any(".language_model." in key for key in saved) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         loader = transformers.AutoModelForImageTextToText
     options: dict[str, Any] = {"config": config, "dtype": torch.bfloat16 if stored else "auto"}
     four_bits = stored.get("load_in_4bit") or stored.get("_load_in_4bit")

@@ -1,13 +1,13 @@
-"""The vision tower: from images to the rows that stand for them in a prompt.
+"""The vision tower of Qwen3-VL and Qwen3.5.
 
 Images of any sizes and adapters share a pass. A pass runs in parts, a run of tokens in half a layer each, so that it
 can pause between any two.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,40 +15,14 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from loramux.base_model.config import ModelRejected
-from loramux.base_model.specs.vision import CHANNELS, MERGER, PATCHES, POSITIONS
+from loramux.base_model.vision.interface import Image, ModuleUpdate, ModuleUpdates
+from loramux.base_model.vision.modules import MERGER, PATCHES, POSITIONS, QWEN, deepstack_merger
+from loramux.base_model.vision.patches import by_token, qwen_patches
 from loramux.base_model.vision.weights import TowerWeights
 
 EPS = 1e-6
+MOST_PART_TOKENS = 4096  # which bounds the memory for a GEMM's result
 GELUS = {"gelu_pytorch_tanh": "tanh", "gelu": "none"}
-
-
-class ModuleUpdate(NamedTuple):
-    """What an adapter does to a module: its y, base bias included, becomes gain·(y + scale·B·A·x) + bias."""
-
-    weight: Tensor | None = None  # in place of the base's
-    a: Tensor | None = None  # [rank, inputs]
-    b: Tensor | None = None  # [outputs, rank]
-    scale: Tensor | None = None  # [1] float32
-    gain: Tensor | None = None  # [outputs] float32
-    bias: Tensor | None = None  # [outputs] float32
-
-    def apply(self, x: Tensor, y: Tensor) -> None:
-        if self.a is not None and self.b is not None and self.scale is not None:
-            y.addmm_(functional.linear(x, self.a).mul_(self.scale), self.b.T)
-        if self.gain is not None:
-            y.mul_(self.gain)
-        if self.bias is not None:
-            y.add_(self.bias)
-
-
-ModuleUpdates = Mapping[str, ModuleUpdate]  # by module
-
-
-class Image(NamedTuple):
-    """One image's pixels, and the adapter that encodes it."""
-
-    values: Tensor  # [height, width, CHANNELS], normalized, in whole tokens
-    updates: ModuleUpdates
 
 
 class _Run(NamedTuple):
@@ -59,50 +33,52 @@ class _Run(NamedTuple):
     updates: ModuleUpdates
 
 
-class Tower:
-    """The vision encoder (ViT) and its patch merger, with each image's own adapter."""
+class QwenTower:
+    """A `Tower` that never waits for the device: the vision encoder (ViT) and its patch mergers."""
+
+    at_once: int | None = None
 
     def __init__(self, weights: TowerWeights, dtype: torch.dtype, device: torch.device) -> None:
-        self.vision = vision = weights.vision
-        if vision.activation not in GELUS:
+        self.vision, self.pixel_dtype, stated = weights.vision, dtype, weights.vision.stated.vision_config
+        if stated.hidden_act not in GELUS:
             raise ModelRejected(
-                f"The vision tower's activation {vision.activation!r} is not supported. Serve text with --max-images 0."
+                f"The vision tower's activation {stated.hidden_act!r} is not supported. Serve text with --max-images 0."
             )
         self._weights, self._biases = weights.load(dtype, device)
-        half = vision.hidden // vision.heads // 2
-        self._frequencies = (1 / vision.rope_theta ** (torch.arange(0, half, 2).float() / half)).to(device)
+        self._heads, self._gelu = stated.num_heads, GELUS[stated.hidden_act]
+        half, theta = self.vision.hidden // self._heads // 2, stated.rope_parameters["rope_theta"]
+        self._frequencies = (1 / theta ** (torch.arange(0, half, 2).float() / half)).to(device)
 
-    def working_memory(self, kept: int, largest: int, part: int, rank: int) -> int:
-        """An upper estimate of the bytes in 16 bits, with `kept` tokens under way. Attention stores no scores."""
-        vision, inputs = self.vision, self.vision.linears[PATCHES][1]
-        under_way = kept * (8 * vision.hidden + inputs + 8 * vision.hidden // vision.heads)
+    def working_memory(self, kept: int, largest: int, whole: int, rank: int) -> int:
+        """Attention stores no scores."""
+        vision, inputs, part = self.vision, self.vision.patch_values, max(whole, min(largest, MOST_PART_TOKENS))
+        under_way = kept * (8 * vision.hidden + inputs + 8 * vision.hidden // self._heads)
         starting = largest * (8 * vision.hidden + 4 * inputs)  # pixels and learned positions in float32
         running = part * (16 * vision.hidden + 4 * vision.intermediate + 2 * rank)
-        return (under_way + max(starting, running)) * vision.merge**2 + kept * vision.outputs * 2
+        return (under_way + max(starting, running)) * vision.merge**2 + kept * (
+            1 + len(vision.deepstack)
+        ) * vision.outputs * 2
 
-    def layer_flops(self, tokens: int) -> float:
-        """What one token of an image of that many costs in one layer."""
-        vision, patches = self.vision, self.vision.merge**2
-        return patches * 4.0 * vision.hidden * (2 * vision.hidden + vision.intermediate + tokens * patches)
+    def encode(self, images: Sequence[Image], out: Tensor) -> None:
+        list(self._in_parts(images, out, len(out)))
 
-    def flops(self, tokens: int) -> float:
-        """About what an image of that many tokens costs."""
-        return self.vision.depth * tokens * self.layer_flops(tokens)
+    def encode_in_pieces(self, image: Image, out: Tensor, flops: float) -> Iterator[Literal[True]]:
+        part_tokens = min(max(int(flops / self.vision.layer_flops(len(out))), 1), MOST_PART_TOKENS)
+        parts = self._in_parts([image], out, part_tokens)
+        while any(spent >= flops for spent in accumulate(parts)):
+            yield True
 
-    def encode(self, images: Sequence[Image], out: Tensor, part_tokens: int) -> Iterator[float]:
-        """Fill out [tokens, outputs] with each image's tokens, row by row. Does not wait for the device.
-
-        It pauses after each part, and yields about how many operations that took. No update is held over a pause.
-        """
+    def _in_parts(self, images: Sequence[Image], out: Tensor, part_tokens: int) -> Iterator[float]:
+        """Pauses after each part, and yields about how many operations that took. No update is held over a pause."""
         vision, per_token = self.vision, self.vision.merge**2
         grids = [(len(image.values) // vision.patch, image.values.shape[1] // vision.patch) for image in images]
         extents = [slice(*ends) for ends in pairwise([0, *accumulate(rows * columns for rows, columns in grids)])]
         total, size = extents[-1].stop, part_tokens * per_token
         parts = [_part(slice(at, min(at + size, total)), images, extents) for at in range(0, total, size)]
-        gemms = part_tokens * self.layer_flops(0) / 2  # half of a layer's. The first and last GEMMs are like them
-        attention = part_tokens * (self.layer_flops(total // per_token) - self.layer_flops(0))
+        gemms = part_tokens * vision.layer_flops(0) / 2  # half of a layer's. The first and last GEMMs are like them
+        attention = part_tokens * (vision.layer_flops(total // per_token) - vision.layer_flops(0))
 
-        patches = torch.cat([self._patches(image.values) for image in images])
+        patches = torch.cat([qwen_patches(image.values, vision) for image in images])
         x = patches.new_empty(total, vision.hidden)
         for rows, runs in parts:
             x[rows] = self._module(PATCHES, patches[rows], runs)
@@ -112,20 +88,28 @@ class Tower:
             x[rows].add_(self._learned_positions(grid, image.updates.get(POSITIONS, ModuleUpdate())))
         angles = torch.cat([self._angles(*grid) for grid in grids])[:, None]
         cos, sin = angles.cos(), angles.sin()
-        qkv = x.new_empty(total, 3, vision.heads, vision.hidden // vision.heads)
-        for at in vision.blocks:
+        qkv = x.new_empty(total, 3, self._heads, vision.hidden // self._heads)
+
+        def merge(at: str, level: int) -> Iterator[float]:
+            """DeepStack's mergers normalize a token's patches together, and the last one each by itself."""
+            for (rows, runs), own in zip(parts, out.split(part_tokens), strict=True):
+                normed = self._module(f"{at}.norm", x[rows].view(len(own), -1) if level else x[rows], runs)
+                own[:, level] = self._mlp(at, normed.view(len(own), -1), "none", runs)
+                yield gemms
+
+        for block in range(vision.depth):
+            at = f"{QWEN}.blocks.{block}"
             for rows, runs in parts:
                 self._project(at, x[rows], runs, cos[rows], sin[rows], qkv[rows])
                 yield gemms
             for rows, runs in parts:
                 x[rows].add_(self._module(f"{at}.attn.proj", _attend(qkv, rows, extents), runs))
-                x[rows].add_(
-                    self._mlp(f"{at}.mlp", self._module(f"{at}.norm2", x[rows], runs), GELUS[vision.activation], runs)
-                )
+                x[rows].add_(self._mlp(f"{at}.mlp", self._module(f"{at}.norm2", x[rows], runs), self._gelu, runs))
                 yield attention + gemms
-        for (rows, runs), own in zip(parts, out.split(part_tokens), strict=True):
-            own.copy_(self._mlp(MERGER, self._module(f"{MERGER}.norm", x[rows], runs).view(len(own), -1), "none", runs))
-            yield gemms
+            if block in vision.deepstack:
+                level = 1 + sorted(vision.deepstack).index(block)
+                yield from merge(deepstack_merger(vision.deepstack.index(block)), level)
+        yield from merge(MERGER, 0)
 
     def _project(self, at: str, x: Tensor, runs: list[_Run], cos: Tensor, sin: Tensor, qkv: Tensor) -> None:
         """Fill qkv [patches, 3, heads, head size]."""
@@ -154,31 +138,18 @@ class Tower:
                 update.apply(x[rows], y[rows])
         return y
 
-    def _by_token(self, grid: Tensor) -> Tensor:
-        """From [rows, columns, ...] to [patches, ...], with each token's patches together."""
-        merge = self.vision.merge
-        return torch.unflatten(grid.unflatten(1, (-1, merge)), 0, (-1, merge)).transpose(1, 2).flatten(0, 3)
-
-    def _patches(self, values: Tensor) -> Tensor:
-        side = self.vision.patch
-        grid = values.unflatten(1, (-1, side)).unflatten(0, (-1, side)).permute(0, 2, 4, 1, 3)
-        patches = self._by_token(grid).reshape(-1, CHANNELS, 1, side * side)
-        return patches.expand(-1, -1, self.vision.frames, -1).flatten(1)
-
     def _learned_positions(self, grid: tuple[int, int], update: ModuleUpdate) -> Tensor:
         """The square of learned positions, stretched over the image."""
-        table = (self._weights[POSITIONS] if update.weight is None else update.weight).float()
-        if update.a is not None and update.b is not None and update.scale is not None:
-            table = table + update.scale * (update.b.float() @ update.a.float()).T
+        table = update.table(self._weights[POSITIONS])
         side = math.isqrt(len(table))
         square = table[: side * side].view(1, side, side, -1).permute(0, 3, 1, 2)
         stretched = functional.interpolate(square, grid, mode="bilinear", align_corners=True)
-        return self._by_token(stretched[0].permute(1, 2, 0))
+        return by_token(stretched[0].permute(1, 2, 0), self.vision.merge)
 
     def _angles(self, rows: int, columns: int) -> Tensor:
         """[patches, pairs]: half of a head's pairs rotate by the row, and half by the column."""
         down, across = (torch.arange(n, device=self._frequencies.device) for n in (rows, columns))
-        places = self._by_token(torch.stack(torch.meshgrid(down, across, indexing="ij"), 2))
+        places = by_token(torch.stack(torch.meshgrid(down, across, indexing="ij"), 2), self.vision.merge)
         return (places[:, :, None] * self._frequencies).flatten(1)
 
 
