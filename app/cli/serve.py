@@ -16,6 +16,7 @@ UNITS = {"": 1} | {
 }
 MODEL, MEMORY, STORE, ACCESS, LIMITS = "Model", "Memory", "Adapters", "Address and keys", "Limits"
 WATCH = "Logs and metrics"
+SHARED = "one pool for both, of what is free"
 FOREVER = 1e9  # seconds. Settings reach other processes as JSON, which has no infinity
 
 
@@ -109,9 +110,10 @@ def serve(
     enable_return_routed_experts: Annotated[
         bool, flag(MODEL, "Keep the experts that each token was routed to, and return them to trainers.")
     ] = False,
-    adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the device.", "from what is free")] = None,
+    gpu_memory: Annotated[int | None, size(MEMORY, "All that it takes of each GPU.", "what is free")] = None,
+    adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the device.", SHARED)] = None,
     host_adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the host.", "from what is free")] = None,
-    kv_memory: Annotated[int | None, size(MEMORY, "For KV and recurrent states.", "from what is free")] = None,
+    kv_memory: Annotated[int | None, size(MEMORY, "For KV and recurrent states.", SHARED)] = None,
     speculate_memory: Annotated[
         int | None,
         flag(
@@ -122,8 +124,12 @@ def serve(
             show_default="1GiB",
         ),
     ] = None,
-    max_running: Annotated[int, flag(MEMORY, "Sequences in a batch.", min=1, max=65536)] = 256,
-    max_step_tokens: Annotated[int, flag(MEMORY, "Tokens in a step.", min=1, max=1 << 20)] = 8192,
+    max_running: Annotated[
+        int | None, flag(MEMORY, "Sequences in a batch.", min=1, max=65536, show_default="256, or what fits the GPU")
+    ] = None,
+    max_step_tokens: Annotated[
+        int | None, flag(MEMORY, "Tokens in a step.", min=1, max=1 << 20, show_default="8192, or what fits the GPU")
+    ] = None,
     store: Annotated[
         str | None, flag(STORE, "A folder, s3://, gs:// or az://.", show_default="in the user's data folder")
     ] = None,
@@ -218,8 +224,14 @@ def serve(
     except (CannotStart, KeysRejected, ModelRejected) as error:
         raise SystemExit(f"Error: {error}") from None
     flags["engine_timeout"] = engine_timeout or (60 if flags["device"] == "cuda" else 600)
+    flags["scalable"] = tuple(name for name in ("max_running", "max_step_tokens") if flags[name] is None)
+    if gpu_memory and flags["device"] == "cpu":
+        raise typer.BadParameter(
+            "The server runs on a CPU. Use --kv-memory and --adapter-memory.", param_hint="--gpu-memory"
+        )
     if deterministic and flags["device"] == "cpu":  # each token runs alone, so a long step would only stall streams
-        flags["max_step_tokens"] = min(max_step_tokens, max_running)
+        usual = EngineSettings(model_folder="")
+        flags["max_step_tokens"] = min(max_step_tokens or usual.max_step_tokens, max_running or usual.max_running)
     given = {name: value for name, value in flags.items() if value not in (None, "")}
     engine = {name: given.pop(name) for name in EngineSettings.__struct_fields__ if name in given}
     settings = Settings(engine=EngineSettings(model_folder=str(folder), **engine), **given)

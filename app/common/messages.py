@@ -1,6 +1,6 @@
 """All that the API process and the engine process share. Messages travel over a `Channel`."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -14,6 +14,8 @@ IMPOSSIBLE = -9999.0  # stands for a logprob of -inf, which JSON cannot carry
 Device = Literal["cuda", "cpu"]
 DType = Literal["bfloat16", "float16", "float32"]
 Milestone = Literal["adapter_on_device", "started"]  # on a request's way through the queue
+MemoryPart = Literal["weights", "kv_cache"]  # what sleep gives back: all that must be kept, and all that need not be
+MEMORY_PARTS: tuple[MemoryPart, ...] = get_args(MemoryPart)
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -28,10 +30,12 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     lora_backend: Literal["auto", "triton", "flashinfer", "torch"] = "auto"
     adapter_memory: int | None = None
     kv_memory: int | None = None
+    gpu_memory: int | None = None  # the most that each rank takes of its GPU
     sharers: int = 1  # replicas that divide the device's memory, this one included
     max_context: int | None = None
     max_running: int = 256
     max_step_tokens: int = 8192
+    scalable: tuple[Literal["max_running", "max_step_tokens"], ...] = ()  # those that a small GPU lowers
     max_rank: int = 1024
     max_queue_wait: float = 60.0
     max_images: int = 32  # in a request. With 0, the vision tower is not loaded
@@ -223,7 +227,24 @@ class ResetPrefixCache(Struct, tag=True):
     preempt: bool  # the running sequences give up theirs too
 
 
-Control = Pause | Resume | ResetPrefixCache  # these are carried out in order, while no step is in flight
+class Sleep(Struct, tag=True):
+    """Give these parts of the device's memory back. Answered by an Output with this id.
+
+    Until a Wake has restored all parts, it is as after a Pause. Sequences and pins stay, and prefixes are forgotten.
+    """
+
+    id: int
+    parts: list[MemoryPart]
+
+
+class Wake(Struct, tag=True):
+    """Take these parts again. Answered by an Output with this id, which has a failure if it took none of them."""
+
+    id: int
+    parts: list[MemoryPart]
+
+
+Control = Pause | Resume | ResetPrefixCache | Sleep | Wake  # carried out in order, while no step is in flight
 Command = (
     EngineRequest
     | Cancel
@@ -280,6 +301,7 @@ class Load(Struct, array_like=True):
     preemptions: int = 0  # since the start
     steps: int = 0  # since the start
     draft_tokens: int = 0  # that took a row of a step, since the start
+    lent_pages: int = 0  # of a shared pool: those whose memory pinned adapters, and those in use, have
 
 
 class MultimodalConfig(Struct, frozen=True):
@@ -318,6 +340,7 @@ class Ready(Struct, tag=True):
     max_vocab_size: int  # the base's vocabulary and the spare columns for added tokens
     mm_config: MultimodalConfig | None = None  # None: it takes only text
     routed_shape: RoutedShape | None = None  # None: it keeps no routed experts
+    scaled: dict[str, int] = {}  # the values that it runs with, of the settings that are `scalable`
 
 
 class Failed(Struct, tag=True):

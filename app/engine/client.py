@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from loramux.app.common.child_process import Child, python_module
 from loramux.app.common.errors import Problem
 from loramux.app.common.messages import (
@@ -27,13 +29,16 @@ from loramux.app.common.messages import (
     Pixels,
     Ready,
     ResetPrefixCache,
+    Sleep,
     Unpin,
+    Wake,
 )
 from loramux.app.common.threads import waiting_asleep
 
 ENGINE_COMMAND = python_module("loramux.app.engine")
 
 Listener = Callable[[Output], None]
+Call = Pin | Pause | ResetPrefixCache | Sleep | Wake  # the commands that have one answer
 
 
 class EngineClient:
@@ -47,7 +52,8 @@ class EngineClient:
         self.on_device: set[str] = set()
         self.on_residency: Callable[[], None] | None = None
         self.load = Load()
-        self.pages = 0  # of the KV cache; known once it is ready
+        self.settings = settings  # once it is ready, those that it runs with
+        self.most_pages = 0  # of the KV cache; known once it is ready
         self.loads = self.evictions = 0  # of adapters on the device
         self.failure: Failure | None = None
         self.ids = itertools.count(1)
@@ -61,6 +67,11 @@ class EngineClient:
             command, (settings, arena_fd), Event, descriptors=[arena_fd], environment=environment
         )
         self.pid = self._engine.process.pid
+
+    @property
+    def pages(self) -> int:
+        """Those that sequences can have now."""
+        return self.most_pages - self.load.lent_pages
 
     async def run(self, timeout: float) -> Failure:  # noqa: ASYNC109
         """Deliver the engine's events until it fails, or has been silent for `timeout` seconds."""
@@ -87,7 +98,7 @@ class EngineClient:
         assert self._ready
         return self._ready
 
-    def submit(self, command: EngineRequest | FinishDora | Pin | Pause | ResetPrefixCache, listener: Listener) -> None:
+    def submit(self, command: EngineRequest | FinishDora | Call, listener: Listener) -> None:
         for id in command.ids if isinstance(command, EngineRequest) else [command.id]:
             if self.failure:
                 listener(Output(id, finish="error", failure=self.failure))
@@ -108,7 +119,7 @@ class EngineClient:
         await self.ready()
         return (await self.call(FinishDora(next(self.ids), offset))).finish == "stop"
 
-    async def call(self, command: FinishDora | Pin | Pause | ResetPrefixCache) -> Output:
+    async def call(self, command: FinishDora | Call) -> Output:
         """Returns once the engine has carried it out."""
         answers: asyncio.Queue[Output] = asyncio.Queue()
         self.submit(command, answers.put_nowait)
@@ -154,7 +165,8 @@ class EngineClient:
         if isinstance(event, EngineOutputs):
             self._deliver(event)
         elif isinstance(event, Ready):
-            self._ready, self.pages = event, event.pages
+            self._ready, self.most_pages = event, event.pages
+            self.settings = replace(self.settings, **event.scaled)
             self._ready_or_failed.set()
         else:
             self._died(event.detail)

@@ -24,6 +24,8 @@ from loramux.app.common.messages import (
     Pin,
     Pixels,
     Ready,
+    Sleep,
+    Wake,
 )
 from loramux.app.engine.dora import DoraFinisher
 from loramux.app.engine.kv_cache.routed_experts import RoutedExpertsCache
@@ -33,6 +35,7 @@ from loramux.app.engine.runner.executor import Executor, InFlightBatch
 from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.app.engine.scheduler.interface import ImageEncoded, MaskProgress
 from loramux.app.engine.scheduler.scheduler import Scheduler
+from loramux.app.engine.sleep import Sleeper
 from loramux.app.engine.spec_decode.drafter import Drafter
 from loramux.app.engine.structured_output.manager import StructuredOutputManager
 from loramux.app.engine.validation import check_request
@@ -44,17 +47,30 @@ class EngineCore:
     """The loop that joins the scheduler, which decides in integers, to the executor, which drives the device."""
 
     def __init__(
-        self, settings: EngineSettings, host: Tensor, overlap: bool | None = None, runner: ModelRunner | None = None
+        self,
+        settings: EngineSettings,
+        host: Tensor,
+        overlap: bool | None = None,
+        runner: ModelRunner | None = None,
+        warm: bool = False,
     ) -> None:
-        """With `overlap`, each step is launched before the last one's results are read. That helps only a GPU."""
+        """With `overlap`, each step is launched before the last one's results are read. That helps only a GPU.
+
+        With `warm`, the heaviest sampling runs once before the memory that is left is divided.
+        """
         row_by_row = settings.deterministic and settings.device == "cpu"
         self.runner = runner = runner or (BatchInvariantRunner if row_by_row else ModelRunner)(settings, host)
+        settings = runner.settings
+        with runner.memory.kept():
+            self.executor = Executor(runner, settings.deterministic)
+        runner.settle(self.executor.warm if warm else None)
         images = runner.multimodal.limits if runner.multimodal else None
         self.scheduler = Scheduler(settings, runner.budget, runner.config.short_context, images)
         self._routed_shape = shape = runner.recorder.shape if runner.recorder else None
         kv_caches = self.scheduler.batch.kv_caches
-        routed = RoutedExpertsCache(shape, len(kv_caches), 1 + kv_caches[0].pages.total) if shape else None
-        self.executor = Executor(runner, settings.deterministic, routed)
+        if shape:
+            self.executor.routed = RoutedExpertsCache(shape, len(kv_caches), 1 + kv_caches[0].pages.total)
+        self._sleeper = Sleeper(self.scheduler, runner)
         self.structured_output = StructuredOutputManager(settings.max_queue_wait, settings.speculate)
         self._overlap = runner.device.type == "cuda" if overlap is None else overlap
         self._drafter = Drafter(settings, self._overlap, self.structured_output.forced)
@@ -67,13 +83,17 @@ class EngineCore:
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.busy or self._in_flight is not None or bool(self._controls) or self._dora.busy
+        beside_steps = bool(self._controls) or self._dora.busy or self._sleeper.busy
+        return self.scheduler.busy or self._in_flight is not None or beside_steps
 
     def ready(self) -> Ready:
         runner, pages = self.runner, 1 + sum(each.total for each in self.scheduler.batch.kv_caches)
         mm_config = runner.multimodal.mm_config if runner.multimodal else None
         adapter_memory = self.scheduler.adapters.capacity * self._ranks
-        return Ready(runner.max_context, pages, adapter_memory, runner.max_vocab_size, mm_config, self._routed_shape)
+        scaled: dict[str, int] = {name: getattr(runner.settings, name) for name in runner.settings.scalable}
+        return Ready(
+            runner.max_context, pages, adapter_memory, runner.max_vocab_size, mm_config, self._routed_shape, scaled
+        )
 
     def handle(self, command: Command) -> None:
         runner = self.runner
@@ -102,8 +122,11 @@ class EngineCore:
         drafter, previous = self._drafter, self._in_flight
         idle = self._await_turn(previous, meanwhile)  # for the slack that the host has, and never past the device
 
-        while self._controls and not previous:
-            scheduler.control(self._controls.popleft(), time.monotonic())
+        while self._controls and not (previous or self._sleeper.busy):
+            if isinstance(control := self._controls.popleft(), Sleep | Wake):
+                self._sleeper.begin(control)
+            else:
+                scheduler.control(control, time.monotonic())
 
         batch = None
         if not (previous and (drafter.wants_drafts or self._controls)):  # then it only finishes `previous`
@@ -134,7 +157,7 @@ class EngineCore:
         if not scheduler.paused:  # the grammars have made their masks for the drafts that there are
             drafter.propose(scheduler.batch.running.values(), in_flight=self._in_flight is not None)
         grammars.advance(report.outputs, drafter.drafts)
-        report.outputs += self._dora.advance()
+        report.outputs += self._dora.advance(has_weights=not scheduler.asleep) + self._sleeper.advance()
         return report
 
     def _await_turn(self, previous: InFlightBatch | None, meanwhile: Callable[[], None]) -> float:

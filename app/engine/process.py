@@ -27,11 +27,8 @@ def start(settings: EngineSettings, arena_fd: int, workers: Workers | None) -> E
     locking = ThreadPoolExecutor(1).submit(page_lock, host) if on_gpu and not workers else None
     if workers:
         join_ranks(settings, 0, workers.folder)
-    engine = EngineCore(settings, host, runner=make_runner(settings, host, workers) if workers else None)
-    if on_gpu:
-        started = time.perf_counter()
-        engine.executor.warm()
-        log.info("sampler warmed", seconds=round(time.perf_counter() - started, 1))
+    engine = EngineCore(settings, host, runner=make_runner(settings, host, workers) if workers else None, warm=on_gpu)
+    engine.runner.memory.cap()
     if locking:
         locking.result()
     gc.freeze()  # or each full collection would walk every object of torch and transformers, between two steps

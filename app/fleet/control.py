@@ -1,4 +1,4 @@
-"""The fan-out of pauses, aborts and resets to every replica. A pause is kept for those that come later."""
+"""The fan-out of pauses, sleeps, aborts and resets to every replica. The first two are kept for later replicas."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,14 +10,16 @@ import msgspec
 
 from loramux.app.api.auth.callers import caller_of
 from loramux.app.api.http.reply import JSON
-from loramux.app.api.protocols.control import ABORTS, PAUSES, RESETS, RESUMES, ControlStatus, PauseState
+from loramux.app.api.protocols.control import ABORTS, RESETS, ControlStatus, PauseState
+from loramux.app.api.protocols.sleep import SleepState
 from loramux.app.common.errors import Problem
 from loramux.app.common.keys import Key
+from loramux.app.fleet.control_state import CHANGES, ControlState
 from loramux.app.fleet.member import Facts
 from loramux.app.fleet.relay import NotTaken, ProxyExchange
 from loramux.app.fleet.replicas import Replicas, no_replica
 
-WHOLE_FLEET = PAUSES | RESUMES | RESETS | ABORTS | {"/is_paused"}
+WHOLE_FLEET = CHANGES | RESETS | ABORTS | {"/is_paused", "/is_sleeping"}
 TRIES = 3  # of a call whose connection breaks. Each may be repeated safely
 
 
@@ -33,19 +35,21 @@ class FleetController:
     def __init__(self, replicas: Replicas, session: aiohttp.ClientSession, keys: dict[str, Key]) -> None:
         self.keys = keys
         self._replicas, self._session = replicas, session
-        self._paused = False
+        self._state = ControlState()
         self._changing = asyncio.Lock()  # so that every replica gets pauses and resumes in the same order
         self._urls: dict[str, str] = {}  # of the replicas that may have work, even if Ray does not list them now
-        self._states: dict[str, bool | None] = {}  # whether each is paused. None: it has not answered the last change
+        self._states: dict[str, ControlState | None] = {}  # of each. None: it has not answered the last change
 
     async def serve(self, exchange: ProxyExchange, path: str) -> None:
         """The caller's key must have been checked, and the body read ahead."""
         if not exchange.whole:
             raise Problem("body_too_large", "The body is larger than --max-body-bytes. Send less.")
         if path == "/is_paused":
-            answer = ReplicaReply(200, JSON, msgspec.json.encode(PauseState(self._paused)))
-        elif path in PAUSES | RESUMES:
-            answer = await self._change(exchange, paused=path in PAUSES)
+            answer = ReplicaReply(200, JSON, msgspec.json.encode(PauseState(self._state.paused)))
+        elif path == "/is_sleeping":
+            answer = ReplicaReply(200, JSON, msgspec.json.encode(SleepState(self._state != ControlState())))
+        elif path in CHANGES:
+            answer = await self._change(exchange, path)
         else:
             answers = await self._ask_all(lambda name: self._ask(exchange, name))
             answer = answers[0]
@@ -55,36 +59,49 @@ class FleetController:
         await exchange.answer(answer.status, answer.headers, answer.body)
 
     async def catch_up(self, replica: Facts) -> None:
-        """Before a replica gets work. One that has started since the last pause or resume, or missed it, is told."""
+        """Before a replica gets work. One that has started since the last change, or missed it, is told."""
         name = replica["name"]
         self._urls[name] = replica["url"]
         if self._is_behind(name):
             async with self._changing:
-                if self._is_behind(name):
-                    call = ("/pause", "mode=keep&clear_cache=false") if self._paused else ("/resume", "")
-                    await self._tell(self._own_call(*call), name)
-                if self._is_behind(name):
-                    raise NotTaken
+                if not self._is_behind(name):
+                    return
+                before, self._states[name] = self._states.get(name, ControlState()), None
+                for call in self._state.calls_from(before):
+                    if not (answer := await self._ask(self._own_call(*call), name)) or answer.status != 200:
+                        raise NotTaken
+                self._states[name] = self._state
 
     async def resume(self) -> None:
-        """When the fleet is told to stop, so that its open requests can finish."""
-        if self._paused:
-            with suppress(Problem):  # there is no replica
-                await self._change(self._own_call("/resume", ""), paused=False)
+        """When the fleet is told to stop. Its open requests can then finish, or without the memory are aborted."""
+        with suppress(Problem):  # there is no replica
+            if self._state.released:
+                await self._ask_all(lambda name: self._ask(self._own_call("/abort_requests", ""), name))
+            elif self._state.paused:
+                await self._change(self._own_call("/resume", ""), "/resume")
 
     def _is_behind(self, name: str) -> bool:
-        return self._states.get(name, False) != self._paused
+        return self._states.get(name, ControlState()) != self._state
 
-    async def _change(self, exchange: ProxyExchange, paused: bool) -> ReplicaReply:
+    async def _change(self, exchange: ProxyExchange, path: str) -> ReplicaReply:
+        """If a replica refuses, the fleet's state stays as it was, and the call can be repeated."""
+        call = path, exchange.scope["query_string"], bytes(exchange.body)
+
+        async def tell(name: str) -> ReplicaReply | None:
+            own, self._states[name] = self._states.get(name, ControlState()), None
+            if answer := await self._ask(exchange, name):
+                self._states[name] = own.after(*call) if own and answer.status == 200 else own
+            return answer
+
         async with self._changing:
-            before, self._paused = self._paused, paused
+            before, self._state = self._state, self._state.after(*call)
             answer = None
             try:
-                answer = (await self._ask_all(lambda name: self._tell(exchange, name)))[0]
+                answer = (await self._ask_all(tell))[0]
                 return answer
             finally:
                 if not answer or answer.status != 200:
-                    self._paused = before
+                    self._state = before
 
     async def _ask_all(self, ask: Callable[[str], Awaitable[ReplicaReply | None]]) -> list[ReplicaReply]:
         """The answers of the replicas that live, with any refusal first."""
@@ -92,12 +109,6 @@ class FleetController:
         if answers := [each for each in await asyncio.gather(*map(ask, list(self._urls))) if each]:
             return sorted(answers, key=lambda each: each.status == 200)
         raise no_replica()
-
-    async def _tell(self, exchange: ProxyExchange, name: str) -> ReplicaReply | None:
-        before, self._states[name] = self._states.get(name, False), None
-        if answer := await self._ask(exchange, name):
-            self._states[name] = self._paused if answer.status == 200 else before
-        return answer
 
     async def _ask(self, exchange: ProxyExchange, name: str) -> ReplicaReply | None:
         """None if the replica has ended, and its requests with it."""

@@ -69,6 +69,42 @@ class Extents:
         self._add_hole(cursor, holes[last][1])
         return moves
 
+    def resize(self, size: int) -> list[tuple[int, int]]:
+        """Move the arena's end to `size`, which is aligned and at least `used`. Returns moves, as `compact` does."""
+        moves = self._refill(size) or self._slide(size)
+        for old, new in moves:
+            self._taken[new] = self._taken.pop(old)
+        self.size, self._holes, self._hole_ends, self._hole_starts, end = size, [], {}, {}, 0
+        for offset in sorted(self._taken):
+            self._add_hole(end, offset)
+            end = offset + self._taken[offset]
+        self._add_hole(end, size)
+        return moves
+
+    def _refill(self, end: int) -> list[tuple[int, int]]:
+        """Moves that put the extents which reach past `end` into holes before it. There are none unless all fit."""
+        holes = sorted((min(stop, end) - start, start) for start, stop in self._hole_ends.items() if start < end)
+        moves = []
+        for size, offset in sorted(((n, at) for at, n in self._taken.items() if at + n > end), reverse=True):
+            if (index := bisect_left(holes, (size, 0))) == len(holes):
+                return []
+            room, start = holes.pop(index)
+            insort(holes, (room - size, start + size))
+            moves.append((offset, start))
+        return moves
+
+    def _slide(self, end: int) -> list[tuple[int, int]]:
+        """Moves that close the last holes, until no extent reaches past `end`."""
+        staying, moving, size = sorted(self._taken), [], 0
+        while (cursor := staying[-1] + self._taken[staying[-1]] if staying else 0) + size > end:
+            moving.append(staying.pop())
+            size += self._taken[moving[-1]]
+        moves = []
+        for offset in reversed(moving):
+            moves.append((offset, cursor))
+            cursor += self._taken[offset]
+        return moves
+
     def _add_hole(self, start: int, end: int) -> None:
         if start < end:
             insort(self._holes, (end - start, start))

@@ -1,7 +1,8 @@
 """The device tier: one arena at a fixed address, in which each adapter is one extent."""
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +10,27 @@ from torch import Tensor
 
 from loramux.base_model.specs.linear import LinearSpec
 from loramux.lora.adapter import Adapter
-from loramux.lora.memory.adapter_cache import AdapterOp, CopyProgress, EvictAdapter, LoadAdapter, MoveAdapters
+from loramux.lora.memory.adapter_cache import (
+    AdapterOp,
+    CopyProgress,
+    EvictAdapter,
+    LoadAdapter,
+    MoveAdapters,
+    ResizeArena,
+)
 from loramux.lora.memory.packed import PackedLayout, read_layout, unpack
 
 # Copies go out in pieces of this size (2 ms over PCIe 5), and only while less than that is under way. So a step's
 # own uploads, a small adapter, and a step that waits for a copy are never far behind a large adapter.
 PIECE = 96 << 20
 MOVE_CHUNK = 32 << 20  # the most scratch memory that compaction takes
+
+
+class Arena(NamedTuple):
+    """The memory that adapters may come to have. Its owner is told how much of it they use."""
+
+    data: Tensor  # uint8
+    resize: Callable[[ResizeArena], None]  # launches its work on the current stream
 
 
 class Resident:
@@ -55,12 +70,10 @@ class AdapterPool:
     Copies run on their own stream; steps and compaction run on the current one. No method waits for the device.
     """
 
-    def __init__(
-        self, size: int, host: Tensor, specs: list[LinearSpec], dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def __init__(self, arena: Arena, host: Tensor, specs: list[LinearSpec], dtype: torch.dtype) -> None:
         self.linear_specs = specs
         self.dtype = dtype
-        self.arena = torch.empty(size, dtype=torch.uint8, device=device)
+        self.arena, self._resize = arena
         self._host = host
         self._residents: dict[str, Resident] = {}
         self._unsent: OrderedDict[str, Tensor] = OrderedDict()  # the host's bytes that each one still lacks
@@ -87,7 +100,11 @@ class AdapterPool:
                 case EvictAdapter(key):
                     self._evict(key)
                 case MoveAdapters(offsets):
-                    self._move(offsets)
+                    with self._between_copies():
+                        self._move(offsets)
+                case ResizeArena():
+                    with self._between_copies():
+                        self._resize(op)
 
     def advance(self) -> None:
         """Send the next pieces. Adapters take turns."""
@@ -140,14 +157,19 @@ class AdapterPool:
         if (last_use := self._residents.pop(key).last_use) is not None:
             self._stream.wait_event(last_use)
 
-    def _move(self, offsets: dict[str, int]) -> None:
+    @contextmanager
+    def _between_copies(self) -> Iterator[None]:
+        """What is launched meanwhile comes after the copies so far, and before all later ones."""
         compute = self._device.current_stream()
         compute.wait_stream(self._stream)
+        yield
+        self._stream.wait_stream(compute)
+
+    def _move(self, offsets: dict[str, int]) -> None:
         for key, offset in offsets.items():
             resident = self._residents[key]
             self._move_down(resident.offset, offset, resident.size)
             resident.offset = offset
-        self._stream.wait_stream(compute)
 
     def _move_down(self, old: int, new: int, size: int) -> None:
         chunk = max(old - new, MOVE_CHUNK)

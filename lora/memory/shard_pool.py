@@ -10,7 +10,7 @@ from torch import Tensor
 from loramux.base_model.distributed.shard import Shard
 from loramux.lora.memory.adapter_cache import CopyProgress, LoadAdapter
 from loramux.lora.memory.packed import pack, packed_size
-from loramux.lora.memory.pool import AdapterPool
+from loramux.lora.memory.pool import AdapterPool, Arena
 from loramux.lora.memory.shards import cut_adapter, shard_specs
 
 PAUSE = 0.0002  # seconds for which `advance` leaves the interpreter to the thread, as its callers spin
@@ -19,8 +19,8 @@ PAUSE = 0.0002  # seconds for which `advance` leaves the interpreter to the thre
 class ShardPool(AdapterPool):
     """The pool of one rank of several. Every rank's extents have the sizes of rank 0's parts, which are the largest."""
 
-    def __init__(self, size: int, host: Tensor, shard: Shard, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(size, host, shard_specs(shard), dtype, device)
+    def __init__(self, arena: Arena, host: Tensor, shard: Shard, dtype: torch.dtype) -> None:
+        super().__init__(arena, host, shard_specs(shard), dtype)
         self.cutter = ThreadPoolExecutor(1, "cutter")
         self._shard = shard
         self._cuts: dict[str, Future[Tensor]] = {}  # under way, even if the adapter has been evicted since

@@ -93,6 +93,7 @@ STATUS = {
     "engine_failed": 503,
     "grammar_process_failed": 503,
     "host_memory_pinned": 503,
+    "memory_unavailable": 503,
     "no_adapter_room": 503,
     "no_replica": 503,
     "not_ready": 503,

@@ -30,6 +30,7 @@ def replica_metrics(service: Service) -> Iterator[Metric]:
     yield gauge("loramux_sequences_waiting", "Admitted, and not in the batch.", service.admission.waiting())
     yield gauge("loramux_sequences_running", "In the batch.", load.running)
     yield gauge("loramux_paused", "1 while a trainer has paused it.", service.controller.paused)
+    yield gauge("loramux_asleep", "1 while it has released memory.", bool(service.controller.released))
     yield gauge("loramux_buffered_bytes", "Bodies of open requests, and unread replies.", service.buffers.total)
     yield gauge("loramux_kv_pages", f"Pages of {PAGE_SIZE} tokens in the KV cache.", engine.pages)
     yield gauge("loramux_kv_pages_used", "The part of them that sequences hold.", load.used_pages)
@@ -64,7 +65,8 @@ def gateway_metrics(service: Service) -> Iterator[Metric]:
     yield gauge("vllm:num_requests_waiting", "Sequences that wait, but for low priorities.", waiting, model_name=model)
     yield gauge("vllm:num_requests_running", "Sequences in the batch.", engine.load.running, model_name=model)
     yield gauge("vllm:kv_cache_usage_perc", "The share of pages in use, from 0 to 1.", used, model_name=model)
-    sizes = {"block_size": PAGE_SIZE, "num_gpu_blocks": engine.pages, "kv_cache_size_tokens": engine.pages * PAGE_SIZE}
+    pages = engine.most_pages
+    sizes = {"block_size": PAGE_SIZE, "num_gpu_blocks": pages, "kv_cache_size_tokens": pages * PAGE_SIZE}
     yield gauge("vllm:cache_config_info", "The KV cache.", 1, **sizes)
     yield adapter_affinity(service)
 
@@ -78,7 +80,7 @@ def adapter_affinity(service: Service) -> Metric:
     waiting = {id for entry in plain if entry.key not in on_device for id in entry.versions}
     sizes = [entry.size for entry in entries if entry.size]
     free = (residents.device_budget or 0) - sum(entry.size for entry in entries if entry.holds)
-    room = max(free, 0) * len(sizes) // sum(sizes) if sizes else service.settings.engine.max_running
+    room = max(free, 0) * len(sizes) // sum(sizes) if sizes else service.engine.settings.max_running
     return gauge(
         "vllm:lora_requests_info",
         "Adapters on the device and on their way there. The value is the time.",

@@ -20,6 +20,7 @@ from loramux.app.api.protocols.sglang import bodies as sglang_bodies
 from loramux.app.api.protocols.sglang import errors as sglang_errors
 from loramux.app.api.protocols.sglang import routes as sglang_routes
 from loramux.app.api.protocols.sglang.writer import SGLangReply
+from loramux.app.api.protocols.sleep import sleep_routers
 from loramux.app.api.protocols.tgi import bodies as tgi_bodies
 from loramux.app.api.protocols.tgi import errors as tgi_errors
 from loramux.app.api.protocols.tgi import routes as tgi_routes
@@ -65,6 +66,7 @@ def protocol_routers(service: Service) -> list[Router]:
         vllm_router(service),
         server_info_router(service),
         *control_routers(service),
+        *sleep_routers(service),
         *sglang_routes.sglang_routers(service),
         tgi_routes.tgi_router(service),
         tokens_router(service),

@@ -100,7 +100,7 @@ def stored_quantization(folder: Path, impl: ModelImpl) -> QuantConfig:
 
 def describe_as_vllm(service: Service) -> VLLMConfig:
     """Each field is named here, so that no key, URL or path among the settings can come along."""
-    settings, engine = service.settings, service.settings.engine
+    settings, engine = service.settings, service.engine.settings
     stored = stored_quantization(Path(engine.model_folder), engine.model_impl)
     return VLLMConfig(
         VLLMModelConfig(
@@ -118,7 +118,7 @@ def describe_as_vllm(service: Service) -> VLLMConfig:
         ),
         VLLMLoRAConfig(engine.max_rank, engine.max_decoding),
         VLLMParallelConfig(engine.tensor_parallel, engine.expert_parallel),
-        VLLMCacheConfig(engine.kv_dtype, service.engine.pages),
+        VLLMCacheConfig(engine.kv_dtype, service.engine.most_pages),
         VLLMSchedulerConfig(engine.max_decoding, engine.max_step_tokens),
     )
 

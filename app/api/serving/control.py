@@ -1,4 +1,4 @@
-"""Pausing the server and aborting its requests, as RL trainers do around an update of their weights."""
+"""Pauses, sleeps and aborts, which RL trainers ask for around an update of their weights."""
 
 import asyncio
 import re
@@ -13,7 +13,7 @@ from loramux.app.api.auth.callers import Caller
 from loramux.app.api.serving.context import RequestContext
 from loramux.app.api.serving.generation import Generation
 from loramux.app.common.errors import Problem
-from loramux.app.common.messages import Pause, ResetPrefixCache, Resume
+from loramux.app.common.messages import MemoryPart, Pause, ResetPrefixCache, Resume, Sleep, Wake
 from loramux.app.engine.client import EngineClient
 
 log = structlog.get_logger()
@@ -74,17 +74,24 @@ class OpenRequest:
 
 
 class Controller:
-    """Pauses, resumes and aborts.
+    """Pauses, resumes, sleeps, wakes and aborts.
 
     A pause holds new requests before they lease their adapters, so they take no memory from a push, and get the
-    versions that were pushed meanwhile. Those that have begun are frozen in the engine.
+    versions that were pushed meanwhile. Those that have begun are frozen in the engine. While a part of the memory is
+    released, requests are held and frozen in the same way, with or without a pause.
     """
 
     def __init__(self, engine: EngineClient) -> None:
         self.paused = False
+        self.released: frozenset[MemoryPart] = frozenset()
+        self._moving = asyncio.Lock()  # the memory
         self._engine = engine
         self._open: dict[OpenRequest, None] = {}  # oldest first
-        self._changes = 0  # pauses and resumes so far
+        self._changes = 0  # pauses, resumes and wakes so far
+
+    @property
+    def holding(self) -> bool:
+        return self.paused or bool(self.released)
 
     @contextmanager
     def track(self, context: RequestContext) -> Iterator[OpenRequest]:
@@ -97,8 +104,8 @@ class Controller:
             request.ended.set()
 
     async def hold(self, request: OpenRequest) -> None:
-        """Wait until the server is not paused, or the request is aborted. Raises if its client leaves."""
-        if not self.paused:
+        """Wait until the server is awake and not paused, or the request is aborted. Raises if its client leaves."""
+        if not self.holding:
             return
         request.released = released = asyncio.get_running_loop().create_future()
         await request.context.wait_for(released, "The client left while the server was paused.")
@@ -110,7 +117,7 @@ class Controller:
             try:
                 return await lease()
             except Problem as problem:
-                was_paused = self.paused or changes != self._changes
+                was_paused = self.holding or changes != self._changes
                 if problem.code != "host_memory_busy" or not was_paused or request.aborted:
                     raise
 
@@ -138,10 +145,49 @@ class Controller:
             return
         log.info("Resuming")
         self.paused = False
-        self._changes += 1
         self._engine.send(Resume())
-        for each in self._open:
-            each.release()
+        self._go_on()
+
+    async def sleep(self, mode: PauseMode, parts: frozenset[MemoryPart]) -> None:
+        """Pause and release. If that fails, the pause is undone."""
+        was_paused = self.paused
+        await self.pause(mode, clear_cache=False)
+        try:
+            if self.paused:  # or else a later call has had the last word
+                await self.release(parts)
+        except Problem:
+            if not was_paused:
+                self.resume()
+            raise
+
+    async def release(self, parts: frozenset[MemoryPart]) -> None:
+        """Returns once other processes can have that memory."""
+        async with self._moving:
+            if parts <= (before := self.released):
+                return
+            self.released = before | parts
+            try:
+                await self._engine.call(Sleep(next(self._engine.ids), sorted(parts)))
+            except Problem:
+                self.released = before
+                self._go_on()
+                raise
+
+    async def restore(self, parts: frozenset[MemoryPart], then_resume: bool = False) -> None:
+        """Take all of these parts again, or none. `then_resume` ends the pause too, if no other part is missing."""
+        async with self._moving:
+            if parts & self.released:
+                await self._engine.call(Wake(next(self._engine.ids), sorted(parts)))
+                self.released -= parts
+                self._go_on()
+            if then_resume and not self.released:
+                self.resume()
+
+    def stop(self) -> None:
+        """No one could resume or wake from now on. So the open requests finish, or without the memory are aborted."""
+        self.resume()
+        for each in self._open if self.released else ():
+            each.abort(each.choices)
 
     async def reset_prefix_cache(self, preempt: bool) -> None:
         await self._engine.call(ResetPrefixCache(next(self._engine.ids), preempt))
@@ -162,6 +208,12 @@ class Controller:
             wanted[of_request].add(index)
         reached = [each for each in self._open if caller.operator or each.context.caller == caller]
         return sum(each.abort(each.named(wanted)) for each in reached)
+
+    def _go_on(self) -> None:
+        """After a change that may have ended the holding."""
+        self._changes += 1
+        for each in () if self.holding else self._open:
+            each.release()
 
     async def _ended(self, requests: list[OpenRequest]) -> None:
         for each in requests:

@@ -97,9 +97,8 @@ class Service:
             await asyncio.sleep(LOAD_POLL)
 
     def stop(self) -> None:
-        """No one could end a pause from now on, so this does, and the open requests can finish."""
         self.stopping = True
-        self.controller.resume()
+        self.controller.stop()
 
     def check_alive(self) -> None:
         if self.engine.failure:

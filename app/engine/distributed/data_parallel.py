@@ -33,27 +33,28 @@ class DataParallelRunner(TensorParallelRunner):
     """
 
     def __init__(self, settings: EngineSettings, host: Tensor, workers: Workers | None) -> None:
-        self._settings = settings
-        self._rank, self._ranks = distributed.get_rank(), settings.tensor_parallel
+        self._ranks = settings.tensor_parallel
         super().__init__(settings, host, workers)
 
     @cached_property
     def _everyones_backend(self) -> LoraBackend:
-        settings, ranks = self._settings, self._ranks
+        settings, ranks = self.settings, self._ranks
         capacity = Capacity(self._most_mlp_rows(settings), 2 * (settings.max_running + ranks), settings.max_rank)
         return select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
 
     def _most_mlp_rows(self, settings: EngineSettings) -> int:
         return max(settings.max_step_tokens + self._ranks, self._ranks * settings.max_decoding)
 
-    def _capture(self, graphs: CudaGraphs, most_tokens: int) -> None:
-        longest = max(most_tokens // self._ranks, 1)
-        for adapted in (False, True) if self.backend.capturable else (False,):
-            for shape in [*graphs.shapes(adapted), BatchShape(longest, False, adapted)]:
+    def _capture(self, graphs: CudaGraphs) -> None:
+        for adapted in self._kinds_of_steps():
+            for shape in graphs.shapes(adapted):
                 if shape.full:
-                    graphs.capture(shape, self._dummy_run(shape, captured=True), self._attention)
-                elif shape.rows <= longest:
-                    self._dummy_run(shape, captured=False)(self._attention)
+                    graphs.capture(shape, partial(self._dummy_run, shape, captured=True), self._attention)
+
+    def _uncaptured(self, graphs: CudaGraphs) -> list[BatchShape]:
+        longest, kinds = max(self.settings.max_step_tokens // self._ranks, 1), self._kinds_of_steps()
+        shapes = [each for adapted in kinds for each in (BatchShape(longest, False, adapted), *graphs.shapes(adapted))]
+        return [shape for shape in shapes if not shape.full and shape.rows <= longest]
 
     def _stage(self, spans: list[Span], shape: BatchShape, captured: bool) -> tuple[InputLayout, Forward]:
         """For a dummy run, in which all ranks have the same spans."""

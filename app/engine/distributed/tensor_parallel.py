@@ -3,19 +3,22 @@
 import os
 import sys
 from collections import deque
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from cachetools import LRUCache
 from msgspec.structs import replace
 from torch import Tensor, distributed
 
-from loramux.app.common.messages import EngineSettings, ForgetPixels, HostAdapter, Pixels
+from loramux.app.common.messages import EngineSettings, ForgetPixels, HostAdapter, Pixels, Sleep, Wake
 from loramux.app.engine.distributed.orders import Encode, Execute, LoadModel, split_of
 from loramux.app.engine.distributed.shard_norms import ShardRowNorms
 from loramux.app.engine.distributed.workers import Workers
-from loramux.app.engine.kv_cache.budget import Budget
+from loramux.app.engine.runner.device_memory import MemoryUnavailable
 from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageWork
 from loramux.app.engine.span import Span
@@ -24,6 +27,7 @@ from loramux.base_model.distributed.decoder import TensorParallelDecoder
 from loramux.base_model.distributed.shard import Shard
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.lora.memory.adapter_cache import AdapterOp, CopyProgress, LoadAdapter
+from loramux.lora.memory.pool import Arena
 from loramux.lora.memory.shard_pool import ShardPool
 
 REMEMBERED_SIZES = 1 << 16
@@ -48,10 +52,8 @@ def join_ranks(settings: EngineSettings, rank: int, folder: str) -> None:
 class DriverPool(ShardPool):
     """The adapter pool of rank 0, which orders the workers to do the same."""
 
-    def __init__(
-        self, workers: Workers, size: int, host: Tensor, shard: Shard, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        super().__init__(size, host, shard, dtype, device)
+    def __init__(self, workers: Workers, arena: Arena, host: Tensor, shard: Shard, dtype: torch.dtype) -> None:
+        super().__init__(arena, host, shard, dtype)
         self._workers = workers
         self._unanswered: deque[tuple[int, str]] = deque()  # each load's number and key
 
@@ -78,7 +80,7 @@ class TensorParallelRunner(ModelRunner):
 
     def __init__(self, settings: EngineSettings, host: Tensor, workers: Workers | None) -> None:
         """Only the driver has `workers`."""
-        self._workers = workers
+        self._workers, self._rank = workers, distributed.get_rank()
         self._part_sizes: LRUCache[str, int] = LRUCache(REMEMBERED_SIZES)
         if workers:
             workers.send(LoadModel(replace(settings, enable_return_routed_experts=False)))  # all ranks route alike
@@ -92,16 +94,33 @@ class TensorParallelRunner(ModelRunner):
     def _load(self, checkpoint: Checkpoint, fp8_cache: bool) -> TensorParallelDecoder:
         return TensorParallelDecoder(self._checkpoint, self.dtype, self.device, fp8_cache)
 
-    def _budget(self, settings: EngineSettings) -> Budget:
-        """The least of any rank's, once all have loaded their weights and NCCL has taken its buffers."""
-        distributed.all_reduce(torch.zeros(1, device=self.device))
-        torch.get_device_module(self.device).synchronize()
-        least = torch.tensor(super()._budget(settings), device=self.device)
+    def _least(self, numbers: Sequence[int]) -> list[int]:
+        least = torch.tensor(numbers, dtype=torch.int64, device=self.device)
         distributed.all_reduce(least, distributed.ReduceOp.MIN)
-        return Budget(*least.tolist())
+        return least.tolist()
 
-    def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> ShardPool:
-        given = size, host, self._checkpoint.shard, self.dtype, self.device
+    def move_memory(self, command: Sleep | Wake) -> None:
+        if self._workers:
+            self._workers.send(command)
+        super().move_memory(command)
+
+    def _on_all_ranks(self, action: Callable[[], None]) -> None:
+        own, refusals = None, [None] * distributed.get_world_size()
+        try:
+            action()
+        except MemoryUnavailable as error:
+            own = f"Rank {self._rank}: {error}"
+        distributed.all_gather_object(refusals, own, self._hosts)
+        if refusal := next(filter(None, refusals), None):
+            raise MemoryUnavailable(refusal)
+
+    @cached_property
+    def _hosts(self) -> Any:
+        """A group that needs no memory of the GPUs."""
+        return distributed.new_group(backend="gloo", timeout=PATIENCE)
+
+    def _pool(self, host: Tensor, checkpoint: Checkpoint) -> ShardPool:
+        given = self.kv.arena, host, self._checkpoint.shard, self.dtype
         return DriverPool(self._workers, *given) if self._workers else ShardPool(*given)
 
     def row_norms(self, host: Tensor) -> ShardRowNorms:

@@ -2,17 +2,18 @@
 
 import gc
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from loramux.app.common.child_process import Parent
-from loramux.app.common.messages import ForgetPixels, Pixels
+from loramux.app.common.messages import ForgetPixels, Pixels, Sleep, Wake
 from loramux.app.engine.distributed.data_parallel import make_runner
 from loramux.app.engine.distributed.orders import Encode, Execute, LoadModel, MeasureRows, Order, WorkerReply
 from loramux.app.engine.distributed.tensor_parallel import TensorParallelRunner
+from loramux.app.engine.runner.device_memory import MemoryUnavailable
 from loramux.lora.memory.adapter_cache import LoadAdapter
 
 POLL = 0.001  # seconds between looks at the adapters' copies, while there are some and no orders
@@ -23,6 +24,8 @@ def follow(driver: Parent[Order, WorkerReply], host: Tensor) -> NoReturn:
     while True:
         assert isinstance(order, LoadModel)
         runner = make_runner(order.settings, host)
+        runner.settle()
+        runner.memory.cap()
         gc.freeze()
         order = _serve(runner, driver, host)
 
@@ -49,6 +52,9 @@ def _serve(runner: TensorParallelRunner, driver: Parent[Order, WorkerReply], hos
                 runner.handle_pixels(order)
             case MeasureRows(offset, indices):
                 norms.measure(offset, indices)
+            case Sleep() | Wake():
+                with suppress(MemoryUnavailable):  # the driver knows, and tells the caller
+                    runner.move_memory(order)
             case LoadModel():
                 return order
             case _:

@@ -1,16 +1,19 @@
-"""Divides the KV memory between full pages, window pages and recurrent states."""
+"""Divides the KV memory between full pages, window pages and recurrent states, and joins it with the adapters'."""
 
+import math
 from bisect import bisect_right
 from typing import NamedTuple
 
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.span import PAGE_SIZE, pages_for, window_reach
 from loramux.base_model.config import ModelRejected
+from loramux.kernels.lora.table import ALIGNMENT
 
 # The two kinds of pages run out together when sequences have this many windows of tokens, or at least this many tokens.
 TYPICAL_WINDOWS, TYPICAL_TOKENS = 4, 1024
 STATE_SHARE = 0.5  # of the memory, unless the pages have no use for the rest
 STATES_A_SEQUENCE = 3  # at most: its own, and snapshots of its prompt and of its reply
+FEWEST_BLOCKS = 128  # in a pool, so that rounding to them wastes little of it
 LEAST_STATES = 3  # a sequence with a grammar holds two, and reads a snapshot
 
 
@@ -23,6 +26,23 @@ class Budget(NamedTuple):
     window: int = 0  # tokens. Layers whose windows are no longer keep window pages, and all others full pages
     window_pages: int = 0
     states: int = 0
+    # Where these two are set, adapters share one pool with the first kind of pages that has memory, and take it in
+    # blocks. That kind's count is then the whole pool's, and `adapter_bytes` is what adapters can always get of it.
+    block_pages: int = 0
+    block_bytes: int = 0
+
+    @property
+    def pool_pages(self) -> int:
+        return self.pages or self.window_pages
+
+    @property
+    def adapter_capacity(self) -> int:
+        """What adapters may hold while a sequence of the longest context runs."""
+        if not self.block_pages:
+            return self.adapter_bytes
+        longest = pages_for(self.max_context)
+        kept = 1 + (longest if self.pages else min(longest, window_reach(self.window)))
+        return (self.pool_pages - kept) // self.block_pages * self.block_bytes
 
 
 class Costs(NamedTuple):
@@ -68,6 +88,28 @@ def divide(settings: EngineSettings, costs: Costs, context: int, adapter_bytes: 
     if window_pages and window_pages <= costs.window_pages(context):
         context = (window_pages - 1) * PAGE_SIZE
     return Budget(adapter_bytes, pages, context, costs.window, window_pages, states_kept)
+
+
+def pages_a_block(page_bytes: int, pool_bytes: int, wanted: int) -> int:
+    """So many pages change hands together: those that are `wanted`, or fewer in a small pool."""
+    step = ALIGNMENT // math.gcd(page_bytes, ALIGNMENT)
+    return max(min(wanted, pool_bytes // page_bytes // FEWEST_BLOCKS) // step, 1) * step
+
+
+def join(budget: Budget, costs: Costs, block_pages: int) -> Budget:
+    """Make one pool of the adapters' memory and the first kind of pages. Those keep at least what they have."""
+    block_bytes = block_pages * (costs.page or costs.window_page)
+    own = -(-budget.pool_pages // block_pages)
+    blocks = (budget.pool_pages * block_bytes // block_pages + budget.adapter_bytes) // block_bytes
+    if blocks <= own:
+        raise ModelRejected(
+            f"The KV cache leaves {budget.adapter_bytes} bytes for adapters, too little. Lower --max-context."
+        )
+    budget = budget._replace(
+        adapter_bytes=(blocks - own) * block_bytes, block_pages=block_pages, block_bytes=block_bytes
+    )
+    pages = blocks * block_pages
+    return budget._replace(pages=pages) if budget.pages else budget._replace(window_pages=pages)
 
 
 def _count_states(costs: Costs, sequences: int, context: int, needed: int, memory: int) -> int:

@@ -27,13 +27,15 @@ class KVCacheManager:
     Every sequence has full pages for all its tokens. Where all layers have windows, these stand for no memory.
     """
 
-    def __init__(self, budget: Budget, max_running: int) -> None:
+    def __init__(self, budget: Budget, max_running: int, shared: PagePool | None = None) -> None:
+        """`shared` has the first kind of pages that has memory, if those are in one pool with the adapters."""
         pages = budget.pages
         if not pages:
             most_sequences = min(-(-budget.window_pages // pages_for(budget.window)), max_running)
             pages = budget.window_pages + pages_for(budget.max_context) * most_sequences
-        self.pages = PagePool(pages)
-        self.window = SlidingWindowManager(budget.window_pages, budget.window) if budget.window else None
+        first = shared or PagePool(budget.pool_pages)
+        self.pages, in_window = (first, PagePool(budget.window_pages)) if budget.pages else (PagePool(pages), first)
+        self.window = SlidingWindowManager(in_window, budget.window) if budget.window else None
         self.states = RecurrentStateManager(budget.states) if budget.states else None
         self.sequences = 0
         self._others = [each for each in (self.window, self.states) if each]
@@ -46,15 +48,20 @@ class KVCacheManager:
         return self._pools[0].total
 
     @property
+    def lent(self) -> int:
+        """Of `total`, those whose memory held adapters have."""
+        return self.total - self._pools[0].used - self._pools[0].available
+
+    @property
     def available(self) -> int:
         """How many times a sequence could get its next page."""
         return min(self.pages.available, self.window.pool.available) if self.window else self.pages.available
 
     @property
     def used(self) -> int:
-        """Of `total`, the share that sequences hold of the kind that is closest to running out."""
-        total = self.total
-        return max(-(-pool.used * total // pool.total) for pool in self._pools)
+        """Of those that are not lent, the share that sequences hold of the kind that is closest to running out."""
+        total = self.total - self.lent
+        return max(-(-pool.used * total // (pool.used + pool.available or 1)) for pool in self._pools)
 
     def match(self, sequence: Sequence) -> PrefixHit:
         reusable = min(sequence.reusable, _last_mark(sequence)) if self.states else sequence.reusable
@@ -69,7 +76,7 @@ class KVCacheManager:
         """With a page to spare for each running sequence, or the next steps would preempt the new one again."""
         keys, missing = hit.keys[: len(hit.pages)], pages_for(sequence.length) - len(hit.pages)
         return (
-            missing + self.pages.count_idle(hit.pages) + self.sequences <= self.pages.available
+            missing + self.pages.count_idle(hit.pages) + self.sequences + self.pages.promised <= self.pages.available
             and (not self.window or self.window.fits(keys, missing, self.sequences))
             and (not self.states or self.states.fits(sequence, keys))
         )

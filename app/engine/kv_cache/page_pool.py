@@ -1,5 +1,6 @@
 """KV pages, and the prefix cache that keeps them once their sequences have ended."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Iterable
 
@@ -10,7 +11,7 @@ class PagePool:
     def __init__(self, count: int) -> None:
         self.total = count - 1  # page 0 takes the runner's padding
         self._free = list(range(count - 1, 0, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._idle: OrderedDict[int, int] = OrderedDict()  # least recently used first, with the time of release, or 0
         self._holders = [0] * count
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
@@ -25,6 +26,11 @@ class PagePool:
     @property
     def used(self) -> int:
         return self.total - self.available
+
+    @property
+    def promised(self) -> int:
+        """Pages that new sequences must leave available, since others wait for their memory."""
+        return 0
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The cached pages for the longest run at the start of `keys`."""
@@ -45,11 +51,9 @@ class PagePool:
 
     def take(self) -> int:
         """An empty page. One must be available."""
-        if self._free:
-            page = self._free.pop()
-        else:
-            page, _ = self._idle.popitem(last=False)
-            del self._by_key[self._keys.pop(page)]
+        if not self._free:
+            self._evict(next(iter(self._idle)))
+        page = self._free.pop()
         self._holders[page] = 1
         return page
 
@@ -58,8 +62,7 @@ class PagePool:
         if twin := self._by_key.get(key):
             if twin not in self._idle:
                 return
-            del self._idle[twin], self._keys[twin]  # it would be evicted before the pages that follow this one
-            self._free.append(twin)
+            self._evict(twin)  # it would be evicted before the pages that follow this one
         self._by_key[key], self._keys[page] = page, key
 
     def forget_keys(self) -> None:
@@ -71,17 +74,24 @@ class PagePool:
     def demote(self, key: bytes) -> None:
         """Make its page, if that is idle, the next to be evicted."""
         if (page := self._by_key.get(key, 0)) in self._idle:
+            self._idle[page] = 0
             self._idle.move_to_end(page, last=False)
 
     def release(self, pages: Iterable[int], soon: bool = False) -> None:
         """Those given first are evicted first. With `soon`, they go before all that are idle now."""
+        now = 0 if soon else time.monotonic_ns()
         for page in pages:
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
             if page in self._keys:
-                self._idle[page] = None
+                self._idle[page] = now
                 if soon:
                     self._idle.move_to_end(page, last=False)
             else:
                 self._free.append(page)
+
+    def _evict(self, page: int) -> None:
+        """An idle page loses its key, and becomes free."""
+        del self._idle[page], self._by_key[self._keys.pop(page)]
+        self._free.append(page)

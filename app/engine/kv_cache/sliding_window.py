@@ -13,8 +13,8 @@ class SlidingWindowManager:
     Of those that are given up, the ones before a mark are kept longest.
     """
 
-    def __init__(self, count: int, window: int) -> None:
-        self.pool = PagePool(count)
+    def __init__(self, pool: PagePool, window: int) -> None:
+        self.pool = pool
         self._window = window
 
     def resumable(self, keys: list[bytes], count: int) -> int:
@@ -29,7 +29,7 @@ class SlidingWindowManager:
     def fits(self, keys: list[bytes], missing: int, spare: int) -> bool:
         cached = self._cached(keys)
         needed = min(missing, window_reach(self._window) - len(cached))
-        return needed + self.pool.count_idle(cached) + spare <= self.pool.available
+        return needed + self.pool.count_idle(cached) + spare + self.pool.promised <= self.pool.available
 
     def admit(self, sequence: Sequence, keys: list[bytes]) -> None:
         cached = self._cached(keys)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from loramux.app.engine.runner.device_memory import DeviceMemory
 from loramux.base_model.layers.base import Attend
 
 FULL_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1025, 64)]
@@ -33,10 +34,11 @@ class _GraphPiece(NamedTuple):
 class CudaGraphs:
     """The one owner of the graphs: their sizes, their capture and their replay."""
 
-    def __init__(self, max_decoding: int, max_tokens: int) -> None:
+    def __init__(self, max_decoding: int, max_tokens: int, memory: DeviceMemory) -> None:
+        self._memory = memory
         self._sizes = {True: _up_to(FULL_SIZES, max_decoding), False: _up_to(PIECEWISE_SIZES, max_tokens)}
         self._pieces: dict[BatchShape, list[_GraphPiece]] = {}
-        self._pool = torch.cuda.graph_pool_handle()  # shared: nothing in it outlives a replay
+        self._pool = memory.graph_pool()  # shared: nothing in it outlives a replay
         self._stream = torch.cuda.Stream()
 
     def shapes(self, adapted: bool) -> list[BatchShape]:
@@ -52,7 +54,10 @@ class CudaGraphs:
         shape = BatchShape(sizes[at], decoding, adapted) if at < len(sizes) else None
         return shape if shape in self._pieces else None
 
-    def capture(self, shape: BatchShape, forward: Callable[[Attend], None], read: Attend) -> None:
+    def capture(self, shape: BatchShape, stage: Callable[[], Callable[[Attend], None]], read: Attend) -> None:
+        """`stage` puts a step of that shape on the device, and returns its forward pass."""
+        with self._memory.kept():
+            forward = stage()
         pieces: list[_GraphPiece] = []
         graph = torch.cuda.CUDAGraph()
 
@@ -65,7 +70,8 @@ class CudaGraphs:
 
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            forward(read)  # compiles and loads whatever this size needs
+            with self._memory.kept():
+                forward(read)  # compiles, loads and allocates whatever this size needs
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             forward(read if shape.full else cut)
             graph.capture_end()

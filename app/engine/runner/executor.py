@@ -21,7 +21,7 @@ from loramux.app.engine.scheduler.encoder_cache import ImageKey
 from loramux.app.engine.scheduler.interface import NO_TOKEN, UNMASKED, PromptRows, SchedulerOutput, StepResult
 from loramux.app.engine.transfer import upload
 
-SCORED_ROWS = 256  # prompt rows whose logits exist at once
+SCORED_ROWS = range(32, 256)  # prompt rows whose logits exist at once: as many as may decode, within these bounds
 
 
 @dataclass(slots=True)
@@ -45,8 +45,10 @@ class InFlightBatch:
 class Executor:
     """Joins the model runner, the pooler and the sampler. A step is `execute`, `sample`, and at last `result`."""
 
-    def __init__(self, runner: ModelRunner, deterministic: bool, routed: RoutedExpertsCache | None = None) -> None:
-        self._runner, self._deterministic, self._routed = runner, deterministic, routed
+    def __init__(self, runner: ModelRunner, deterministic: bool) -> None:
+        self._runner, self._deterministic = runner, deterministic
+        self.routed: RoutedExpertsCache | None = None  # set once the number of pages is known
+        self._scored_rows = min(max(len(runner.last_tokens), SCORED_ROWS.start), SCORED_ROWS.stop)
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size, deterministic)
         self._pooler = Pooler(runner, deterministic)
 
@@ -66,9 +68,9 @@ class Executor:
         batch.encoded = runner.encode(images)
         if output.spans:
             hidden = HiddenStates(runner.run(output.spans), head_segments(output.spans, runner.pool, adapters))
-            if self._routed and runner.recorder:
+            if self.routed and runner.recorder:
                 asking = (each for each in (*output.sampled, *output.complete) if each.routed_from is not None)
-                batch.routed = {each.id: self._routed.view(each.dp_rank, each.pages) for each in asking}
+                batch.routed = {each.id: self.routed.view(each.dp_rank, each.pages) for each in asking}
                 batch.recorded = runner.recorder.take()
             batch.prompt_logprobs = [self._score(hidden, part) for part in output.scored]
             if output.pooled:
@@ -97,9 +99,9 @@ class Executor:
             tokens[row] = UNMASKED
         prompt_logprobs = [[each for piece in pieces for each in piece.read()] for pieces in batch.prompt_logprobs]
         pooled = [each.numpy() for each in batch.pooled]
-        if self._routed:
+        if self.routed:
             for spans, chosen in batch.recorded:
-                self._routed.write(spans, chosen.numpy())
+                self.routed.write(spans, chosen.numpy())
         seconds = batch.started.elapsed_time(batch.done) / 1e3
         return StepResult(batch.output, tokens, logprobs, prompt_logprobs, pooled, batch.routed, seconds)
 
@@ -117,8 +119,8 @@ class Executor:
         if runner.multimodal:
             runner.multimodal.warm()
         self._sampler.warm(logits, runner.config.vocab_size)
-        tokens = upload(np.zeros(SCORED_ROWS, np.int64), runner.device)
-        compute_logprobs(logits(SCORED_ROWS), tokens, [1] * SCORED_ROWS, self._deterministic)
+        tokens = upload(np.zeros(self._scored_rows, np.int64), runner.device)
+        compute_logprobs(logits(self._scored_rows), tokens, [1] * self._scored_rows, self._deterministic)
         self._pooler.warm()
         torch.get_device_module(runner.device).synchronize()
 
@@ -132,8 +134,8 @@ class Executor:
 
     def _score(self, hidden: HiddenStates, part: PromptRows) -> list[LogprobTensors]:
         runner, sequence, pieces = self._runner, part.sequence, []
-        for at in range(0, len(part.rows), SCORED_ROWS):
-            rows, positions = part.rows[at : at + SCORED_ROWS], part.positions[at : at + SCORED_ROWS]
+        for at in range(0, len(part.rows), self._scored_rows):
+            rows, positions = (each[at : at + self._scored_rows] for each in (part.rows, part.positions))
             logits = runner.logits(hidden.select(rows))[:, : sequence.prompt.vocab_size]
             following = np.array(sequence.tokens[positions.start + 1 : positions.stop + 1], np.int64)
             counts = [sequence.sampling.top_logprobs] * len(rows)

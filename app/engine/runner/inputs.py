@@ -1,6 +1,8 @@
 """The model's inputs: turns a step's spans into rows, and carries their integers to the device in one copy."""
 
 from array import array
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.app.engine.kv_cache.budget import Budget
+from loramux.app.engine.runner.kv_memory import KVMemory
 from loramux.app.engine.runner.segments import decoder_segments, row_order
 from loramux.app.engine.span import PAGE_SIZE, Span, SpanState, pages_for, window_reach
 from loramux.kernels.attention.metadata import NO_SLOT, AttentionMetadata, StateSlots
@@ -36,6 +39,7 @@ class _Paging(NamedTuple):
     slots: Integers
     pages: Integers
     device_pages: Tensor
+    places: Callable[[Sequence[int]], Integers]  # of pages, in the layers' tensors
 
     def fill(
         self, pages: "array[int]", starts: Integers, new: Integers, rows: int
@@ -45,7 +49,7 @@ class _Paging(NamedTuple):
         page_starts = np.zeros(len(starts) + 1, np.int32)
         np.cumsum(-(-lengths // PAGE_SIZE), out=page_starts[1:])
         listed = int(page_starts[-1])
-        self.pages[: len(pages)], self.pages[len(pages) : listed] = pages, 0
+        self.pages[: len(pages)], self.pages[len(pages) : listed] = self.places(pages), 0
         positions = np.arange(tokens) + np.repeat(starts - (new.cumsum() - new), new)
         page = self.pages[np.repeat(page_starts[:-1], new) + positions // PAGE_SIZE]
         self.slots[:tokens], self.slots[tokens:rows] = page * PAGE_SIZE + positions % PAGE_SIZE, 0
@@ -58,7 +62,13 @@ class InputBuffers:
     """The inputs' fixed device buffers, and their pinned twin. The caller waits for a copy before the next `fill`."""
 
     def __init__(
-        self, tokens: int, max_running: int, budget: Budget, device: torch.device, short_context: int | None = None
+        self,
+        tokens: int,
+        max_running: int,
+        budget: Budget,
+        kv: KVMemory,
+        device: torch.device,
+        short_context: int | None = None,
     ) -> None:
         self._short_context, self._window = short_context, budget.window
         tokens = _aligned(tokens)
@@ -76,7 +86,8 @@ class InputBuffers:
         self._sources, self._positions, self._wanted = host[2:5]
         self.sources, self.positions, self.wanted = parts[2:5]
         self._states = StateSlots(host[5].reshape(5, columns), parts[5].view(5, columns)) if columns else None
-        self._in_window, self._full = _Paging(host[6], host[7], parts[7]), _Paging(host[8], host[9], parts[9])
+        self._in_window = _Paging(host[6], host[7], parts[7], partial(kv.places, window=True))
+        self._full = _Paging(host[8], host[9], parts[9], kv.places)
         self.slots, self.pages = parts[8:]
         self.window_slots, self.window_pages = parts[6:8] if budget.window else parts[8:]
         self.known = self._device[: sizes[0] + sizes[1]].view(torch.int64)  # row n's token is known[sources[n]]

@@ -1,38 +1,83 @@
-"""Divides the memory that the weights leave between adapters and the KV cache."""
+"""Divides the memory that the weights leave between the steps' work, the adapters and the KV cache."""
 
 import math
-
-import torch
+from collections.abc import Callable, Sequence
 
 from loramux.app.common.free_memory import free_memory, total_memory
 from loramux.app.common.messages import EngineSettings
-from loramux.app.engine.kv_cache.budget import Budget, Costs, divide
+from loramux.app.engine.kv_cache.budget import Budget, Costs, divide, join, pages_a_block
+from loramux.app.engine.runner.kv_memory import pooled_states
 from loramux.app.engine.span import PAGE_SIZE, window_reach
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.decoder import Decoder
-from loramux.base_model.layers.attention_backend import workspace_bytes
 from loramux.base_model.layers.kv_cache import PagedState, RecurrentState
 from loramux.kernels.attention.reference import working_bytes
-from loramux.kernels.lora.table import MAX_SLICES
 
 MIB = 1 << 20
-FIXED_RESERVE = 1664 * MIB  # on a GPU: the libraries' workspaces, graphs, and kernels that load later
-CONTEXT = 768 * MIB  # an allowance for what CUDA itself takes in each process
-ADAPTER_SHARE = 0.3
+ADAPTER_SHARE = 0.3  # of a GPU's pool
 CPU_SHARE = 0.15  # of the available memory, for each of the two: the machine is not ours alone
+RUN = (
+    2 * MIB
+)  # a layer's keys in a block. That is a page of the GPU's, so attention needs no more of those than it must
+
+Least = Callable[[Sequence[int]], list[int]]  # gives the smallest of each number over all ranks, which all call it
 
 
-def plan_memory(settings: EngineSettings, decoder: Decoder, for_images: int = 0) -> Budget:
-    """`for_images` is the vision tower's working memory."""
-    config, device = decoder.config, decoder.embedding.device
-    context = settings.max_context or config.max_positions
-    costs = layer_costs(decoder, context)
-    useful = costs.useful(settings.max_running, context)
-    if device.type == "cuda":
-        adapter_bytes, kv_bytes = _divide_gpu(settings, decoder, useful, for_images)
-    else:
-        adapter_bytes, kv_bytes = _divide_cpu(settings, decoder, useful, context, costs)
-    return divide(settings, costs, context, adapter_bytes, kv_bytes)
+class MemoryPlan:
+    """A plan in two stages, as graphs need the tensors' addresses before it is known what the graphs leave.
+
+    `most` has the largest counts that `budget` can come to, and `settings` are those that the engine runs with.
+    """
+
+    most: Budget
+
+    def __init__(self, settings: EngineSettings, decoder: Decoder, least: Least) -> None:
+        self.settings, self._decoder, self._least = settings, decoder, least
+        self._context = settings.max_context or decoder.config.max_positions
+        self._costs = layer_costs(decoder, self._context)
+
+    @property
+    def _useful(self) -> int:
+        return self._costs.useful(self.settings.max_running, self._context)
+
+    def budget(self) -> Budget:
+        """Once all kinds of steps have run."""
+        return self.most
+
+    def _divide(self, adapters: int, kv: int, block_pages: int | None = None) -> Budget:
+        """Without `block_pages`, it is decided here whether the two share a pool."""
+        budget = divide(self.settings, self._costs, self._context, adapters, kv)
+        if block_pages is None:
+            block_pages = self._block_pages(budget, adapters + kv)
+        return Budget(*self._least(join(budget, self._costs, block_pages) if block_pages else budget))
+
+    def _block_pages(self, budget: Budget, pool: int) -> int:
+        """0 if a flag fixes the split, or if the pages of some layers or ranks differ in size from the others'."""
+        first, *others = (each._replace(window=None) for each in pooled_states(self._decoder.states, budget).values())
+        page = self._costs.page or self._costs.window_page
+        wanted = pages_a_block(page, pool, RUN * first.halves // first.page_bytes(PAGE_SIZE))
+        wanted, smallest, less_largest = self._least([wanted * all(each == first for each in others), page, -page])
+        fixed = self.settings.adapter_memory or self.settings.kv_memory
+        return 0 if fixed or smallest != -less_largest else wanted
+
+
+class CpuPlan(MemoryPlan):
+    """Takes a share of what the machine has available."""
+
+    def __init__(self, settings: EngineSettings, decoder: Decoder, least: Least) -> None:
+        super().__init__(settings, decoder, least)
+        ranks, costs = settings.tensor_parallel, self._costs
+        [share] = least([int(free_memory() * CPU_SHARE / ranks / settings.sharers) // MIB * MIB])
+        adapters, kv = settings.adapter_memory or share, settings.kv_memory or min(share, self._useful)
+        longest = min(self._context, kv // (costs.page or costs.window_page) * PAGE_SIZE)
+        widest = max(math.prod(each.token) for each in decoder.states.values() if isinstance(each, PagedState))
+        attention = working_bytes(longest, widest)
+        if ranks * (adapters + kv + attention) > (total := total_memory()):
+            raise ModelRejected(
+                f"The server may use {total // MIB} MiB of memory, of which attention needs "
+                f"{ranks * attention // MIB} to work in. Lower --adapter-memory or --kv-memory."
+            )
+        self.most = self._divide(adapters, kv)
 
 
 def layer_costs(decoder: Decoder, context: int) -> Costs:
@@ -44,55 +89,3 @@ def layer_costs(decoder: Decoder, context: int) -> Costs:
     in_window = sum(each.page_bytes(PAGE_SIZE) for each in paged if window and each.window)
     state = sum(each.slot_bytes for each in decoder.states.values() if isinstance(each, RecurrentState))
     return Costs(sum(each.page_bytes(PAGE_SIZE) for each in paged) - in_window, window, in_window, state)
-
-
-def _divide_cpu(
-    settings: EngineSettings, decoder: Decoder, useful_kv: int, context: int, costs: Costs
-) -> tuple[int, int]:
-    ranks = settings.tensor_parallel
-    share = int(free_memory() * CPU_SHARE / ranks / settings.sharers) // MIB * MIB
-    adapters, kv = settings.adapter_memory or share, settings.kv_memory or min(share, useful_kv)
-    longest = min(context, kv // (costs.page or costs.window_page) * PAGE_SIZE)
-    widest = max(math.prod(each.token) for each in decoder.states.values() if isinstance(each, PagedState))
-    attention = working_bytes(longest, widest)
-    if ranks * (adapters + kv + attention) > (total := total_memory()):
-        raise ModelRejected(
-            f"The server may use {total // MIB} MiB of memory, of which attention needs {ranks * attention // MIB} to "
-            "work in. Lower --adapter-memory or --kv-memory."
-        )
-    return adapters, kv
-
-
-def _divide_gpu(settings: EngineSettings, decoder: Decoder, useful_kv: int, for_images: int) -> tuple[int, int]:
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    if settings.sharers > 1:  # they start together, so what is free now may be another's
-        free = min(free, total // settings.sharers - torch.cuda.memory_reserved() - CONTEXT)
-    free -= _working_memory(settings, decoder) + for_images
-    adapters = settings.adapter_memory or int(min(free * ADAPTER_SHARE, free - (settings.kv_memory or 0))) // MIB * MIB
-    kv = settings.kv_memory or min(free - adapters, useful_kv)
-    if min(adapters, kv) <= 0 or adapters + kv > free:
-        raise ModelRejected(
-            f"The weights leave {max(free, 0) // MIB} MiB of the GPU for adapters and the KV cache, too little. "
-            "Lower --adapter-memory, --kv-memory or --max-step-tokens, or use --quantize fp8."
-        )
-    return adapters, kv
-
-
-def _working_memory(settings: EngineSettings, decoder: Decoder) -> int:
-    """An upper estimate: activations twice, for the graphs and for larger steps; the adapters' scratch; sampling."""
-    config = decoder.config
-    widest = max(2 * config.intermediate, *(spec.outputs for spec in decoder.linear_specs))
-    activations = 2 * (4 * widest + 24 * config.hidden)
-    rope_width = sum(each.dim for each in {layer.rope for layer in decoder.layers} if each)
-    if experts := config.experts:  # each visit's two products with their deltas, and each token's logits and places
-        activations += 2 * (experts.top * (12 * experts.width + 6 * config.hidden) + 16 * experts.number)
-        activations += 16 * experts.shared_width
-        activations += 2 * config.layers * experts.top * settings.enable_return_routed_experts  # on their way out
-    return (
-        FIXED_RESERVE
-        + workspace_bytes(settings.max_running)
-        + (settings.max_context or config.max_positions) * rope_width * 4
-        + settings.max_step_tokens * (activations + 8 * MAX_SLICES * settings.max_rank)
-        + settings.max_running * config.vocab_size * 32
-    )

@@ -1,7 +1,7 @@
 """The model runner: the embedding, the decoder, and then the head as a stage of its own."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,12 +9,16 @@ import structlog
 import torch
 from torch import Tensor
 
-from loramux.app.common.messages import EngineSettings, ForgetPixels, HostAdapter, Pixels
+from loramux.app.common.messages import EngineSettings, ForgetPixels, HostAdapter, Pixels, Sleep, Wake
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.runner.cuda_graphs import BatchShape, CudaGraphs
+from loramux.app.engine.runner.device_memory import DeviceMemory, MemoryUnavailable
 from loramux.app.engine.runner.embedding_and_head import EmbeddingAndHead
+from loramux.app.engine.runner.gpu_memory import GpuMemory
+from loramux.app.engine.runner.gpu_plan import GpuPlan
 from loramux.app.engine.runner.inputs import InputBuffers, InputLayout
-from loramux.app.engine.runner.memory import plan_memory
+from loramux.app.engine.runner.kv_memory import KVMemory
+from loramux.app.engine.runner.memory import CpuPlan, MemoryPlan
 from loramux.app.engine.runner.multimodal import load_multimodal_runner
 from loramux.app.engine.runner.router_recorder import RouterRecorder
 from loramux.app.engine.runner.row_norms import RowNorms
@@ -25,8 +29,7 @@ from loramux.app.engine.support import check_support
 from loramux.base_model.decoder import Decoder, WantedRows
 from loramux.base_model.implementations import load_transformers_decoder, open_checkpoint
 from loramux.base_model.layers.attention_backend import AttentionBackends, AttentionResources
-from loramux.base_model.layers.base import Attend, ForwardBatch
-from loramux.base_model.layers.kv_cache import RecurrentState
+from loramux.base_model.layers.base import Attend
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.ops import LayerOps
 from loramux.kernels.gemm.dense import head_gemm
@@ -40,7 +43,13 @@ Forward = Callable[[Attend], None]  # runs the decoder on the step that is stage
 
 
 class ModelRunner:
-    """Owns the weights, the KV cache's tensors, the adapter pool, the input buffers and the CUDA graphs."""
+    """Owns the weights, the KV cache's tensors, the adapter pool, the input buffers and the CUDA graphs.
+
+    It runs no step before `settle`.
+    """
+
+    budget: Budget
+    _rank = 0
 
     def __init__(self, settings: EngineSettings, host: Tensor) -> None:
         started = time.perf_counter()
@@ -51,89 +60,139 @@ class ModelRunner:
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self._batch_invariant = settings.deterministic and settings.device == "cuda"  # a CPU has its own runner
         fp8_cache, context = settings.kv_dtype == "fp8", settings.max_context or config.max_positions
-        if config.impl == "native":
-            self.decoder = self._load(checkpoint, fp8_cache)
-        else:
-            self.decoder = load_transformers_decoder(checkpoint, self.dtype, self.device, fp8_cache, context, PAGE_SIZE)
-        recording = settings.enable_return_routed_experts  # its buffer is made before the free memory is measured
-        self.recorder = RouterRecorder(self.decoder, self._most_mlp_rows(settings)) if recording else None
-        self.multimodal = load_multimodal_runner(settings, config, self.dtype, self.device)
+        self.memory = memory = GpuMemory(settings) if settings.device == "cuda" else DeviceMemory()
         logit_dtype = torch.float32 if settings.float32_head else self.dtype
-        head = head_gemm(self.decoder.head, logit_dtype, self._batch_invariant)
-        if self.device.type == "cuda":
-            log.info("weights on the device", bytes=torch.cuda.memory_allocated())
-        self.budget = budget = self._budget(settings)
-        self.max_context = budget.max_context
+        with memory.kept():
+            if config.impl == "native":
+                self.decoder = self._load(checkpoint, fp8_cache)
+            else:
+                self.decoder = load_transformers_decoder(
+                    checkpoint, self.dtype, self.device, fp8_cache, context, PAGE_SIZE
+                )
+            self.multimodal = load_multimodal_runner(settings, config, self.dtype, self.device)
+            head = head_gemm(self.decoder.head, logit_dtype, self._batch_invariant)
+        memory.trim()
+        log.info("weights loaded", seconds=round(time.perf_counter() - started, 1))
+
+        started = time.perf_counter()
+        self._plan = self._plan_memory(settings)
+        self.settings, self.max_context = self._plan.settings, self._plan.most.max_context
         self.max_vocab_size = config.vocab_size + embedding_head.SPARE_COLUMNS
-        self.pool = self._pool(budget.adapter_bytes, host, checkpoint)
-        self._embedding_and_head = EmbeddingAndHead(self.decoder, head, self.pool.arena, logit_dtype)
+        self.kv = KVMemory(self.decoder.states, self._plan.most, memory, self._rank)
+        self.pool = self._pool(host, checkpoint)
+        with memory.kept():
+            self._embedding_and_head = EmbeddingAndHead(self.decoder, head, self.pool.arena, logit_dtype)
+            self._make_buffers(self.settings, self._plan.most)
+        self._graphs: CudaGraphs | None = None
+        if self.device.type == "cuda":
+            self._staged = torch.cuda.Event()
+            self._graphs = CudaGraphs(self.settings.max_decoding, self.settings.max_step_tokens, memory)
+            self._capture(self._graphs)
+            log.info("kernels and graphs built", seconds=round(time.perf_counter() - started, 1))
+
+    def settle(self, warm: Callable[[], None] | None = None) -> None:
+        """Run the largest steps, and then `warm`. Adapters and the KV cache get the memory that those leave."""
+        started = time.perf_counter()
+        self.memory.trim()
+        for shape in self._uncaptured(self._graphs) if self._graphs else ():
+            self._dummy_run(shape, captured=False)(self._attention)
+        if warm:
+            warm()
+        self.budget = budget = self._plan.budget()
+        self.max_context = budget.max_context
+        self.kv.commit(budget)
         log.info(
-            "weights loaded",
+            "memory divided",
             seconds=round(time.perf_counter() - started, 1),
             kv_tokens=budget.pages * PAGE_SIZE,
             window_tokens=budget.window_pages * PAGE_SIZE,
             recurrent_states=budget.states,
+            adapter_bytes=budget.adapter_bytes,
+            shared=bool(budget.block_pages),
+            max_context=budget.max_context,
+            max_running=self.settings.max_running,
+            max_step_tokens=self.settings.max_step_tokens,
         )
 
-        tokens, max_running = settings.max_step_tokens, settings.max_running
-        self._buffers = InputBuffers(tokens, max_running, budget, self.device, config.short_context)
-        self.last_tokens = self._buffers.last_tokens
-        self._batch = self._allocate(tokens)
+    def move_memory(self, command: Sleep | Wake) -> None:
+        """Release or restore all of its parts, or raise MemoryUnavailable and leave them as they were."""
+        memory, parts = self.memory, command.parts
+        if isinstance(command, Sleep):
+            self._on_all_ranks(partial(memory.save, parts))
+            return self._on_all_ranks(partial(memory.release, parts))
+        try:
+            self._on_all_ranks(partial(memory.restore, parts))
+        except MemoryUnavailable:
+            self._on_all_ranks(partial(memory.release, parts))
+            raise
+
+    def _open(self, settings: EngineSettings) -> Checkpoint:
+        """This and the next four differ for a rank of several."""
+        return open_checkpoint(Path(settings.model_folder), settings.quantize, settings.model_impl)
+
+    def _load(self, checkpoint: Checkpoint, fp8_cache: bool) -> Decoder:
+        return Decoder(checkpoint, self.dtype, self.device, fp8_cache, self._batch_invariant)
+
+    def _pool(self, host: Tensor, checkpoint: Checkpoint) -> AdapterPool:
+        return AdapterPool(self.kv.arena, host, checkpoint.linear_specs, self.dtype)
+
+    def _least(self, numbers: Sequence[int]) -> list[int]:
+        """The smallest of each, over all ranks."""
+        return list(numbers)
+
+    def _on_all_ranks(self, action: Callable[[], None]) -> None:
+        """Returns once all have done it, and raises MemoryUnavailable on all if it does on one."""
+        action()
+
+    def _most_mlp_rows(self, settings: EngineSettings) -> int:
+        return settings.max_step_tokens
+
+    def _plan_memory(self, settings: EngineSettings) -> MemoryPlan:
+        self._least([0])  # then all ranks have loaded their weights, and NCCL has taken its buffers
+        if not isinstance(self.memory, GpuMemory):
+            return CpuPlan(settings, self.decoder, self._least)
+        for_images = self.multimodal.working_memory if self.multimodal else 0
+        return GpuPlan(settings, self.decoder, self._least, self.memory, for_images)
+
+    def _make_buffers(self, settings: EngineSettings, most: Budget) -> None:
+        tokens, max_running, recording = (
+            settings.max_step_tokens,
+            settings.max_running,
+            settings.enable_return_routed_experts,
+        )
+        self.recorder = RouterRecorder(self.decoder, self._most_mlp_rows(settings)) if recording else None
+        self._buffers = buffers = InputBuffers(
+            tokens, max_running, most, self.kv, self.device, self.config.short_context
+        )
+        self.last_tokens = buffers.last_tokens
+        positions = most.max_context + (tokens if self.multimodal else 0)  # with spare rows for images
+        batch = self.decoder.new_batch(buffers.positions[:tokens], buffers.slots[:tokens], self.kv.paged, positions)
+        self._batch = batch._replace(window_slots=buffers.window_slots[:tokens], recurrent=self.kv.recurrent)
         segments = 2 * max_running  # a span has rows before its adapter starts, and after
         capacity = Capacity(tokens, segments, settings.max_rank)
         self.backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, capacity)
         self._few_rows = max_running if self.decoder.last_mixer is not None and not recording else None
         few = capacity._replace(tokens=max_running)  # the wanted rows of a step, where the others stop early
         self._wanted_backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, few)
-        self._graphs: CudaGraphs | None = None
-        started = time.perf_counter()
         backend_specs = ((each, layer.window) for layer in self.decoder.layers for each in layer.backend_specs)
-        resources = AttentionResources(self._buffers.pages, PAGE_SIZE, tokens, max_running, self._batch_invariant)
-        self._attention = AttentionBackends(backend_specs, resources, self._buffers.window_pages)
-        if self.device.type == "cuda":
-            self._staged = torch.cuda.Event()
-            self._graphs = CudaGraphs(settings.max_decoding, tokens)
-            self._capture(self._graphs, tokens)
-            log.info("kernels and graphs built", seconds=round(time.perf_counter() - started, 1))
+        resources = AttentionResources(buffers.pages, PAGE_SIZE, tokens, max_running, self._batch_invariant)
+        self._attention = AttentionBackends(backend_specs, resources, buffers.window_pages)
 
-    def _open(self, settings: EngineSettings) -> Checkpoint:
-        """This and the next three differ for a rank of several."""
-        return open_checkpoint(Path(settings.model_folder), settings.quantize, settings.model_impl)
+    def _kinds_of_steps(self) -> list[bool]:
+        """Whether they have adapters, of those that graphs can hold."""
+        return [True] if self._batch_invariant else [False, True] if self.backend.capturable else [False]
 
-    def _load(self, checkpoint: Checkpoint, fp8_cache: bool) -> Decoder:
-        return Decoder(checkpoint, self.dtype, self.device, fp8_cache, self._batch_invariant)
-
-    def _budget(self, settings: EngineSettings) -> Budget:
-        return plan_memory(settings, self.decoder, self.multimodal.working_memory if self.multimodal else 0)
-
-    def _pool(self, size: int, host: Tensor, checkpoint: Checkpoint) -> AdapterPool:
-        return AdapterPool(size, host, checkpoint.linear_specs, self.dtype, self.device)
-
-    def _most_mlp_rows(self, settings: EngineSettings) -> int:
-        return settings.max_step_tokens
-
-    def _allocate(self, tokens: int) -> ForwardBatch:
-        like = self.decoder.embedding
-        # A CPU's pages take memory only once they are used, and its attention reads no slot that was not written.
-        new = like.new_zeros if like.is_cuda else like.new_empty
-        budget, buffers = self.budget, self._buffers
-        paged: dict[int, Tensor] = {}
-        recurrent: dict[int, tuple[Tensor, ...]] = {}
-        for number, state in self.decoder.states.items():
-            if isinstance(state, RecurrentState):
-                recurrent[number] = tuple(new((budget.states, *shape), dtype=dtype) for shape, dtype in state.tensors)
-            else:
-                pages = budget.window_pages if state.window and budget.window else budget.pages
-                paged[number] = new(state.shape(pages, PAGE_SIZE), dtype=state.dtype)
-        positions = self.max_context + (tokens if self.multimodal else 0)  # with spare rows for images
-        batch = self.decoder.new_batch(buffers.positions[:tokens], buffers.slots[:tokens], paged, positions)
-        return batch._replace(window_slots=buffers.window_slots[:tokens], recurrent=recurrent)
-
-    def _capture(self, graphs: CudaGraphs, most_tokens: int) -> None:
-        for adapted in [True] if self._batch_invariant else [False, True] if self.backend.capturable else [False]:
+    def _capture(self, graphs: CudaGraphs) -> None:
+        for adapted in self._kinds_of_steps():
             for shape in graphs.shapes(adapted) if self.decoder.capturable else ():
-                graphs.capture(shape, self._dummy_run(shape, captured=True), self._attention)
-            self._dummy_run(BatchShape(most_tokens, False, adapted), captured=False)(self._attention)
+                graphs.capture(shape, partial(self._dummy_run, shape, captured=True), self._attention)
+
+    def _uncaptured(self, graphs: CudaGraphs) -> list[BatchShape]:
+        """The largest steps that run without a graph."""
+        tokens = self.settings.max_step_tokens
+        if self.backend.capturable and graphs.fit(tokens, False, True):
+            return []
+        return [BatchShape(tokens, False, adapted) for adapted in reversed(self._kinds_of_steps())]
 
     def _dummy_run(self, shape: BatchShape, captured: bool) -> Forward:
         """Stage a step of that shape that touches only page 0, and return its forward pass."""

@@ -10,12 +10,12 @@ they wait for later ones to drain: those are `in_the_way`, and their sequences g
 
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from loramux.app.common.messages import HostAdapter
 from loramux.app.common.priority import NORMAL
-from loramux.app.engine.prompt import Tenant
+from loramux.app.engine.prompt import SharedPrompt, Tenant
 from loramux.app.engine.scheduler.policy import Turns
 from loramux.app.engine.sequence import Sequence
 from loramux.lora.memory.adapter_cache import AdapterCache
@@ -84,6 +84,16 @@ class AdapterLanes(dict[str | None, Lane]):
             self._reopen(lane)
         self.refresh(lane)
 
+    def set_limit(self, limit: int) -> None:
+        """Change what adapters may hold. Under a lower limit, the first blocked lane needs more lanes to drain."""
+        if limit < self._cache.limit:
+            self._claimant = None
+        self._cache.limit = limit
+
+    def prompts(self, lane: Lane) -> Iterator[SharedPrompt]:
+        """Those that wait in it."""
+        return self._turns.prompts(lane.key)
+
     def drop(self, key: str) -> None:
         if key in self:
             self[key].dropped = True
@@ -113,7 +123,8 @@ class AdapterLanes(dict[str | None, Lane]):
         if self.blocked:
             first = [lane for lane in self.blocked[:LOOKAHEAD] if lane.priority == self.blocked[0].priority]
             # At most half of the pool drains at once, so that the other half keeps the device busy.
-            wanted = min(sum(lane.size for lane in first), self.unpinned_bytes // 2)
+            unpinned = self.unpinned_bytes + self._cache.limit - self._cache.capacity
+            wanted = min(sum(lane.size for lane in first), unpinned // 2)
             coming = self._cache.room + sum(lane.size for lane in self._closed)
             self._close((lane for lane in self.held if lane not in self._closed), wanted - coming)
         return None

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 
-from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from loramux.app.engine.scheduler.encoder_cache import EncoderCache
 from loramux.app.engine.sequence import Sequence
@@ -18,10 +17,10 @@ class RunningBatch:
     """
 
     def __init__(
-        self, budget: Budget, max_running: int, dp_ranks: int, short_context: int | None, encoder_cache: EncoderCache
+        self, kv_caches: list[KVCacheManager], max_running: int, short_context: int | None, encoder_cache: EncoderCache
     ) -> None:
         # With data-parallel attention a sequence's KV is all on one rank, and each rank has its own prefix cache.
-        self.kv_caches = [KVCacheManager(budget, max_running) for _ in range(dp_ranks)]
+        self.kv_caches = kv_caches
         self.free_slots = list(reversed(range(max_running)))
         self.running: dict[int, Sequence] = {}  # by priority, and then oldest first
         self.preempted: deque[Sequence] = deque()  # oldest first

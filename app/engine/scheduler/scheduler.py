@@ -5,7 +5,6 @@ from typing import assert_never
 
 from loramux.app.common.messages import (
     Cancel,
-    Control,
     Drop,
     EngineOutputs,
     EngineRequest,
@@ -22,7 +21,9 @@ from loramux.app.common.messages import (
 from loramux.app.common.priority import BACKGROUND
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.kv_cache.manager import KVCacheManager, PrefixHit
+from loramux.app.engine.kv_cache.shared_pool import SharedAdapterCache
 from loramux.app.engine.prompt import Tenant
+from loramux.app.engine.scheduler.adapter_lanes import Lane
 from loramux.app.engine.scheduler.batch import RunningBatch
 from loramux.app.engine.scheduler.encoder_cache import EncoderCache, ImageLimits
 from loramux.app.engine.scheduler.interface import (
@@ -36,6 +37,7 @@ from loramux.app.engine.scheduler.interface import (
 )
 from loramux.app.engine.scheduler.outbox import Outbox
 from loramux.app.engine.scheduler.policy import gives_way, standing
+from loramux.app.engine.scheduler.pool_balance import PoolBalance
 from loramux.app.engine.scheduler.precedence import Precedence, StepShare
 from loramux.app.engine.scheduler.request_queue import RequestQueue
 from loramux.app.engine.scheduler.results import process_result
@@ -64,11 +66,17 @@ class Scheduler:
         self._settings, self._max_context = settings, budget.max_context
         self._max_running = settings.max_decoding
         dp_ranks = settings.tensor_parallel if settings.data_parallel_attention else 1
-        self.adapters = AdapterCache(budget.adapter_bytes)
+        shared = SharedAdapterCache(budget, dp_ranks) if budget.block_pages else None
+        self.adapters = shared or AdapterCache(budget.adapter_bytes)
+        kv_caches = [
+            KVCacheManager(budget, self._max_running, shared.ranks[n] if shared else None) for n in range(dp_ranks)
+        ]
         self._outbox = Outbox()
         self._encoder_cache = EncoderCache(images or ImageLimits(), self.adapters.arrived)
         self.queue = RequestQueue(self.adapters, self._outbox, self._max_running, settings.max_queue_wait)
-        self.batch = RunningBatch(budget, self._max_running, dp_ranks, short_context, self._encoder_cache)
+        self.batch = RunningBatch(kv_caches, self._max_running, short_context, self._encoder_cache)
+        self._balance = PoolBalance(budget, shared, self.queue.lanes, self.batch, self._put_back) if shared else None
+        self.asleep = self._told_to_pause = False
         self.costs = StepCosts()
         self._precedence = Precedence()
         self._unmasked: set[int] = set()  # sequences that sit out until their grammar's next mask has come
@@ -104,18 +112,33 @@ class Scheduler:
             case _:
                 assert_never(command)
 
-    def control(self, command: Control, now: float) -> None:
+    def control(self, command: Pause | Resume | ResetPrefixCache, now: float) -> None:
         """Only while no step is in flight."""
         match command:
             case Pause():
+                self._told_to_pause = True
                 self.queue.pause(now)
             case Resume():
-                return self.queue.resume(now)
+                self._told_to_pause = False
+                return None if self.asleep else self.queue.resume(now)
             case ResetPrefixCache():
                 self.batch.reset_prefix_cache(command.preempt)
             case _:
                 assert_never(command)
         self._outbox.outputs.append(Output(command.id, finish="stop"))
+
+    def sleep(self, now: float) -> None:
+        """Pause, and count on nothing that is on the device. Only while no step is in flight."""
+        self.asleep, self._accepted = True, {}
+        self.queue.pause(now)
+        self.batch.reset_prefix_cache(preempt=True)
+        self.adapters.suspend()
+
+    def wake(self, now: float) -> None:
+        self.asleep = False
+        self.adapters.resume()
+        if not self._told_to_pause:
+            self.queue.resume(now)
 
     def refuse(self, request: EngineRequest, failure: Failure) -> None:
         for id in request.ids:
@@ -131,14 +154,20 @@ class Scheduler:
         if self._arrivals:
             self.queue.report_arrivals(self._arrivals, now)
             self._arrivals = []
+        if self._balance:
+            self._balance.assure(self.paused)
         self.queue.grant()
         if self.paused:  # adapters still come and go, so that a pinned id can be pushed
+            if self._balance:
+                self._balance.place(only_pins=True)
             self.queue.expire(now)
             output.images, output.adapter_ops = self._encoder_cache.take_evictions(), self.adapters.take_ops()
             return output
         contested = self._precedence.contested(self.queue.priorities, now)
         put_back = self._free_adapter_memory() if contested else set()
         preemptions = self.batch.preemptions
+        if self._balance:
+            self._balance.place(only_pins=False)
         if self._full:
             self._make_way()
         share = self._contested_share(put_back) if contested else StepShare(list(self.batch.running.values()))
@@ -154,6 +183,8 @@ class Scheduler:
         self._token_budget += withheld
         if self._full:
             self.queue.lanes.batch_is_full()
+        if self._balance:
+            self._balance.rebalance(self._next() if self._full else None)
         if output.started:
             self._outbox.reached((each.prompt for each in output.started), "started", now)
         for sequence in output.prefilled + output.complete:
@@ -200,6 +231,7 @@ class Scheduler:
             running=len(batch.running),
             used_pages=sum(kv_cache.used for kv_cache in batch.kv_caches),
             adapter_bytes=adapters.used * self._settings.tensor_parallel,
+            lent_pages=sum(kv_cache.lent for kv_cache in batch.kv_caches),
             preemptions=batch.preemptions,
             steps=self._steps,
             draft_tokens=self._draft_tokens,
@@ -214,14 +246,17 @@ class Scheduler:
         tenants: set[Hashable] = set()
         while lanes := self.queue.lanes.in_the_way(self.queue.priorities[-1]):
             for lane in lanes:
-                for sequence in sorted(lane.started, key=lambda each: each.id):
-                    self.batch.preemptions += sequence.id in self.batch.running
-                    self.batch.remove(sequence)
-                    self._unmasked.discard(sequence.id)
-                    tenants.add(sequence.group.tenant)
-                self.queue.put_back(lane)
+                tenants.update(each.group.tenant for each in lane.started)
+                self._put_back(lane)
             self.queue.grant()
         return tenants
+
+    def _put_back(self, lane: Lane) -> None:
+        for sequence in sorted(lane.started, key=lambda each: each.id):
+            self.batch.preemptions += sequence.id in self.batch.running
+            self.batch.remove(sequence)
+            self._unmasked.discard(sequence.id)
+        self.queue.put_back(lane)
 
     def _contested_share(self, skipped: Container[Hashable]) -> StepShare:
         running = self.batch.running.values()
@@ -382,7 +417,9 @@ class Scheduler:
 
     def _next(self, skipped: Container[Hashable] = ()) -> Sequence | None:
         """Whose turn it is. At the same standing, a preempted sequence goes before a new one."""
-        waiting = [each for each in (*self.batch.preempted, self.queue.peek(skipped)) if each]
+        arrived = self.adapters.arrived  # after a sleep, the adapters of preempted sequences are loaded again
+        preempted = (each for each in self.batch.preempted if each.key is None or each.key in arrived)
+        waiting = [each for each in (*preempted, self.queue.peek(skipped)) if each]
         return min(
             (each for each in waiting if each.group.tenant not in skipped),
             key=lambda each: standing(each.group),

@@ -110,4 +110,4 @@ def test_a_group_with_no_memory_left_is_named_at_the_start(limit):
 def test_default_budgets_follow_a_containers_limit(model_folder, limit):
     limit("0::/", [V2], {"v2/memory.max": GIB, "v2/memory.current": GIB - 100 * MIB, "v2/memory.stat": "anon 0"})
     assert default_budget() == 24 * MIB
-    assert Harness(EngineSettings(model_folder=str(model_folder))).engine.ready().adapter_memory == 15 * MIB
+    assert Harness(EngineSettings(model_folder=str(model_folder))).engine.runner.budget.adapter_bytes == 15 * MIB

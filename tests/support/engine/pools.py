@@ -7,7 +7,7 @@ from loramux.base_model.specs.linear import LinearSpec, Slice
 from loramux.lora.adapter import Adapter, LinearUpdate, Pair
 from loramux.lora.memory.extents import aligned
 from loramux.lora.memory.packed import pack, packed_size
-from loramux.lora.memory.pool import AdapterPool
+from loramux.lora.memory.pool import AdapterPool, Arena
 
 
 class Shelf:
@@ -34,5 +34,6 @@ class Shelf:
     def room(self, *indices):
         return sum(aligned(self.adapters[index].size) for index in indices)
 
-    def pool(self, size):
-        return AdapterPool(size, self.host, self.linear_specs, torch.float32, self.device)
+    def pool(self, size, arena=None):
+        arena = arena or Arena(torch.empty(size, dtype=torch.uint8, device=self.device), resize=None)
+        return AdapterPool(arena, self.host, self.linear_specs, torch.float32)
