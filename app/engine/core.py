@@ -3,6 +3,7 @@
 `process.serve` calls `step` in a loop, and passes it the function that receives commands.
 """
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from loramux.app.common.messages import (
     ForgetMemory,
     ForgetPixels,
     OpenMemory,
+    Output,
     Pin,
     Pixels,
     Ready,
@@ -31,16 +33,22 @@ from loramux.app.engine.dora import DoraFinisher
 from loramux.app.engine.kv_cache.routed_experts import RoutedExpertsCache
 from loramux.app.engine.pacing import Pacer
 from loramux.app.engine.runner.batch_invariant import BatchInvariantRunner
+from loramux.app.engine.runner.calibration import time_steps
 from loramux.app.engine.runner.executor import Executor, InFlightBatch
 from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.app.engine.scheduler.interface import ImageEncoded, MaskProgress
 from loramux.app.engine.scheduler.scheduler import Scheduler
 from loramux.app.engine.sleep import Sleeper
+from loramux.app.engine.spec_decode.depths import RowPrices
 from loramux.app.engine.spec_decode.drafter import Drafter
+from loramux.app.engine.spec_decode.memories import Memories
+from loramux.app.engine.spec_decode.reply_memory import ReplyMemory
+from loramux.app.engine.spec_decode.verifier import Verifier, pinned_memory, read_drafts
 from loramux.app.engine.structured_output.manager import StructuredOutputManager
 from loramux.app.engine.validation import check_request
 
 MASK_GRACE = 0.002  # seconds that masks get even when the device would have to wait for them
+LEARNED_AT_ONCE = 8  # tokens that the memories of replies take in between two looks at the device
 
 
 class EngineCore:
@@ -56,13 +64,17 @@ class EngineCore:
     ) -> None:
         """With `overlap`, each step is launched before the last one's results are read. That helps only a GPU.
 
-        With `warm`, the heaviest sampling runs once before the memory that is left is divided.
+        With `warm`, the heaviest sampling runs once before the memory that is left is divided, and rows are timed.
         """
         row_by_row = settings.deterministic and settings.device == "cpu"
         self.runner = runner = runner or (BatchInvariantRunner if row_by_row else ModelRunner)(settings, host)
         settings = runner.settings
+        self._on_gpu = on_gpu = runner.device.type == "cuda"
+        self._memories = memories = Memories(pinned_memory if on_gpu else ReplyMemory)
+        self.structured_output = grammars = StructuredOutputManager(settings.max_queue_wait, settings.speculate)
         with runner.memory.kept():
-            self.executor = Executor(runner, settings.deterministic)
+            verifier = Verifier(runner.carried, memories.tables, grammars.forced) if settings.speculate else None
+            self.executor = Executor(runner, settings.deterministic, verifier)
         runner.settle(self.executor.warm if warm else None)
         images = runner.multimodal.limits if runner.multimodal else None
         self.scheduler = Scheduler(settings, runner.budget, runner.config.short_context, images)
@@ -71,9 +83,12 @@ class EngineCore:
         if shape:
             self.executor.routed = RoutedExpertsCache(shape, len(kv_caches), 1 + kv_caches[0].pages.total)
         self._sleeper = Sleeper(self.scheduler, runner)
-        self.structured_output = StructuredOutputManager(settings.max_queue_wait, settings.speculate)
-        self._overlap = runner.device.type == "cuda" if overlap is None else overlap
-        self._drafter = Drafter(settings, self._overlap, self.structured_output.forced)
+        self._overlap = on_gpu if overlap is None else overlap
+        prices = RowPrices(self.scheduler.costs if on_gpu else None, reads_once=runner.verifies)
+        if warm and settings.speculate:
+            launch = time_steps(runner, self.scheduler.costs, settings.max_decoding)
+            prices.stall = 0.0 if runner.rewinds else launch
+        self._drafter = Drafter(settings, memories, prices, self._overlap, ahead=runner.rewinds)
         self._settings = settings
         self._ranks = settings.tensor_parallel
         self._pacer = Pacer()
@@ -83,7 +98,7 @@ class EngineCore:
 
     @property
     def busy(self) -> bool:
-        beside_steps = bool(self._controls) or self._dora.busy or self._sleeper.busy
+        beside_steps = bool(self._controls) or self._dora.busy or self._sleeper.busy or self._memories.behind
         return self.scheduler.busy or self._in_flight is not None or beside_steps
 
     def ready(self) -> Ready:
@@ -100,7 +115,7 @@ class EngineCore:
         if isinstance(command, Pixels | ForgetPixels):
             runner.handle_pixels(command)
         elif isinstance(command, OpenMemory | ForgetMemory):
-            self._drafter.handle(command)
+            self._memories.handle(command)
         elif isinstance(command, FinishDora):
             self._dora.add(command)
         elif isinstance(command, Control):
@@ -116,7 +131,7 @@ class EngineCore:
     def step(self, meanwhile: Callable[[], None] = lambda: None) -> EngineOutputs:
         """Launch the next step, then finish the one before it. `meanwhile` is called while the device is busy.
 
-        A step with draft tokens overlaps no other, as the next one's positions depend on how many were right.
+        A step with grammars or drafts is sampled in the next turn, while its decoder runs: that takes the last result.
         """
         scheduler, executor, grammars = self.scheduler, self.executor, self.structured_output
         drafter, previous = self._drafter, self._in_flight
@@ -129,16 +144,18 @@ class EngineCore:
                 scheduler.control(control, time.monotonic())
 
         batch = None
-        if not (previous and (drafter.wants_drafts or self._controls)):  # then it only finishes `previous`
-            output = scheduler.schedule(time.monotonic(), drafter.drafts)
+        if not (previous and (self._controls or drafter.holds_up(previous.output))):  # then it only finishes `previous`
+            output = scheduler.schedule(time.monotonic(), drafter.depths)
             grammars.start(output.started)
             batch = executor.execute(output)  # syncs with the copies of `previous`'s inputs, but not with its kernels
             if batch and batch.encoded:
                 scheduler.update(ImageEncoded(batch.encoded))
-            if batch and output.sampled and not grammars.sequences_in(output):
-                executor.sample(batch, masks={})  # or else later, so that the masks are made while its decoder runs
+            if batch:
+                batch.guessing = drafter.plan(output, scheduler.batch.running.values())
+            if batch and output.sampled and not (batch.guessing or grammars.sequences_in(output)):
+                executor.sample(batch, masks={})
 
-        if self._overlap and not drafter.drafts:
+        if self._overlap:
             finishing, self._in_flight = previous, batch
         else:
             finishing = batch
@@ -146,24 +163,32 @@ class EngineCore:
         if finishing:
             idle += self._wait(meanwhile, finishing.done.query)  # the host-device sync of every step
             scheduler.update(executor.result(finishing))
+            executor.accept(scheduler.take_accepted())
         if finishing and self._in_flight and self._in_flight.output.only_decodes:
             self._pacer.record(idle)
 
         self._poll(wait_ms=0 if batch or finishing else 1)  # with nothing to run, leave the processor to the grammars
         report = scheduler.report()
-        if finishing:
-            drafter.record(finishing.output, report.outputs)
-            grammars.find_forced(report.outputs)
-        if not scheduler.paused:  # the grammars have made their masks for the drafts that there are
-            drafter.propose(scheduler.batch.running.values(), in_flight=self._in_flight is not None)
+        self._update_drafts(finishing, report.outputs)
         grammars.advance(report.outputs, drafter.drafts)
         report.outputs += self._dora.advance(has_weights=not scheduler.asleep) + self._sleeper.advance()
         return report
 
+    def _update_drafts(self, finished: InFlightBatch | None, outputs: list[Output]) -> None:
+        if finished:
+            made = read_drafts(finished.guesses) if finished.guesses else []
+            self._drafter.record(finished.output, outputs, finished.guessing, made)
+            if not self._in_flight:
+                self._drafter.replan(self.scheduler.batch.running.values())
+        if not self._on_gpu:  # where the host never waits
+            self._memories.learn(sys.maxsize)
+        elif not (finished or self._in_flight):
+            self._memories.learn(LEARNED_AT_ONCE)
+
     def _await_turn(self, previous: InFlightBatch | None, meanwhile: Callable[[], None]) -> float:
         """Put scheduling off until a request comes or the device is about to run dry. Returns the seconds waited.
 
-        If `previous` has grammars, it is sampled here.
+        If `previous` has grammars or drafts, it is sampled here.
         """
         waiting, deadline, idle = self.scheduler.queue.waiting, self._pacer.deadline(), 0.0
         queued = len(waiting)
@@ -180,7 +205,7 @@ class EngineCore:
     def _sample_with_masks(
         self, batch: InFlightBatch | None, meanwhile: Callable[[], None], due: Callable[[], bool]
     ) -> float:
-        """Sample a step that has grammars, once their masks are here or it is `due`. Returns the seconds waited.
+        """Sample a step that was put off, once any masks are here or it is `due`. Returns the seconds waited.
 
         A sequence whose mask is late loses this step, and the others go on.
         """
@@ -190,6 +215,7 @@ class EngineCore:
         sequences, grace = grammars.sequences_in(batch.output), grammars.asked + MASK_GRACE
         self._poll()
         idle = self._wait(meanwhile, lambda: grammars.ready(sequences) or (time.perf_counter() >= grace and due()))
+        self._drafter.fill(batch.output)
         masks, missed = grammars.take_masks(sequences, batch.output.drafts)
         self.executor.sample(batch, masks)
         self.scheduler.update(MaskProgress(missed=missed))
@@ -197,11 +223,12 @@ class EngineCore:
         return idle
 
     def _wait(self, meanwhile: Callable[[], None], until: Callable[[], bool]) -> float:
-        """Spin, while commands, adapters' copies and masks go on. Returns the seconds that it took."""
+        """Spin, while commands, adapters' copies, masks and learning go on. Returns the seconds that it took."""
         started = time.perf_counter()
         while not until():
             meanwhile()
             self._poll()
+            self._memories.learn(LEARNED_AT_ONCE)
         return time.perf_counter() - started
 
     def _poll(self, wait_ms: int = 0) -> None:

@@ -30,6 +30,7 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         self.length = self.prompt_length  # with the tokens that launched steps will give
         self.computed = 0  # positions that have their KV
+        self.slack = 0  # draft rows in flight, by which those two may turn out larger
         self.decoding = False  # the device holds its next input
         self.ended = False
         self.long = False
@@ -70,10 +71,12 @@ class Sequence:
             return run.start
         return run.stop if run.stop <= most else self.computed
 
-    def span(self, tokens: "array[int] | list[int] | None", start: int, length: int, wanted: int) -> Span:
+    def span(
+        self, tokens: "array[int] | list[int] | None", start: int, length: int, wanted: int, slack: int = 0
+    ) -> Span:
         fields = (
             tokens, start, length, wanted, self.pages, self.window_pages, self.state, self.request_slot,
-            self.key, self.adapter_start, self.long, self.dp_rank, self.images,
+            self.key, self.adapter_start, self.long, self.dp_rank, self.images, slack, 0,
         )  # fmt: skip
         return tuple.__new__(Span, fields)  # twice as fast as its constructor, for each row of each step
 

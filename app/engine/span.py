@@ -30,7 +30,7 @@ NO_STATE = SpanState()
 class Span(NamedTuple):
     """A run of one sequence's tokens in a step. Positions before `start` are in its pages already."""
 
-    tokens: TokenIds | None  # None: the one token in `ModelRunner.last_tokens`, which the host has not seen yet
+    tokens: TokenIds | None  # None: it decodes, and the device has its last token and any draft tokens, in `Carried`
     start: int
     length: int
     wanted: int  # how many of its last rows' hidden states to return
@@ -43,6 +43,26 @@ class Span(NamedTuple):
     long: bool = False  # for LongRoPE: its sequence is past the short context, though `start` may not be
     dp_rank: int = 0  # with data-parallel attention, the rank whose pages and states these are
     images: Sequence[PlacedImage] = ()  # all of its sequence's
+    slack: int = 0  # draft rows in flight. `start` takes them all to be right, and the device moves it back
+    first_carried: int = 0  # which of its request slot's carried tokens it begins with
+
+
+def decodes(span: Span) -> bool:
+    """Or else it is a chunk of a prompt."""
+    return span.tokens is None or span.length == 1
+
+
+def split_drafts(spans: list[Span]) -> list[Span]:
+    """With each draft token as a span of its own."""
+    split: list[Span] = []
+    for span in spans:
+        if span.tokens is None and span.length > 1:
+            split += [
+                span._replace(start=span.start + n, length=1, wanted=1, first_carried=n) for n in range(span.length)
+            ]
+        else:
+            split.append(span)
+    return split
 
 
 def dummy_span(length: int, wanted: int) -> Span:

@@ -64,6 +64,8 @@ class AttentionBackends:
         windows, in_window = dict(specs), replace(resources, pages=window_pages)
         self._backends = {spec: spec.build(in_window if window else resources) for spec, window in windows.items()}
         self._windows = list(windows.values())
+        # Whether all take a decoding sequence with its draft tokens, and a length that the device corrects.
+        self.verify = all(getattr(backend, "verifies", False) for backend in self._backends.values())
 
     def plan(self, metadata: AttentionMetadata, in_window: AttentionMetadata, fixed: bool = False) -> None:
         for backend, window in zip(self._backends.values(), self._windows, strict=True):

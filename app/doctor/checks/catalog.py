@@ -2,6 +2,7 @@
 
 from loramux.app.doctor.checks import (
     attention,
+    drafting,
     elementwise,
     embedding_head,
     gdn,
@@ -21,6 +22,7 @@ MODULES = (
     gdn,
     mamba,
     moe,
+    drafting,
     attention,
     gemm,
     embedding_head,

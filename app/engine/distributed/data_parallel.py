@@ -13,7 +13,7 @@ from loramux.app.engine.runner.cuda_graphs import BatchShape, CudaGraphs
 from loramux.app.engine.runner.inputs import InputLayout
 from loramux.app.engine.runner.model_runner import Forward
 from loramux.app.engine.runner.segments import active_adapter, decoder_segments, row_order
-from loramux.app.engine.span import Span, dummy_span
+from loramux.app.engine.span import Span, decodes, dummy_span, split_drafts
 from loramux.app.engine.transfer import upload
 from loramux.base_model.distributed.decoder import AllRows
 from loramux.lora.backends.backend import Capacity, LoraBackend, Segment
@@ -78,10 +78,10 @@ class DataParallelRunner(TensorParallelRunner):
 
     def run(self, spans: list[Span]) -> Tensor:
         self._share_step(spans)
-        shares, places, wanted = self._deal(spans)
+        shares, places, wanted = self._deal(spans if self.verifies else split_drafts(spans))
         adapted, captured = any(map(active_adapter, spans)), None
-        if self._graphs and _tokens(spans) == len(spans):
-            captured = self._graphs.fit(max(map(len, shares)), True, adapted)
+        if self._graphs and all(map(decodes, spans)):
+            captured = self._graphs.fit(max(map(_tokens, shares)), True, adapted)
         shape = captured or BatchShape(_tokens(shares[self._rank]), False, adapted)
         layout, forward = self._stage_shares(shares, shape, captured is not None)
         own = self._forward(layout, forward, shape.rows, captured)

@@ -146,8 +146,8 @@ class TensorParallelRunner(ModelRunner):
         return super().run(spans)
 
     def _share_step(self, spans: list[Span]) -> None:
-        """The last tokens go from device to device, as the driver's host has not seen them."""
+        """The last tokens and drafts go from device to device, as the driver's host has not seen them."""
         if self._workers:
             self._workers.send(Execute(spans))
         if any(span.tokens is None for span in spans):
-            distributed.broadcast(self.last_tokens, 0)
+            distributed.broadcast(self.carried.whole, 0)

@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.app.engine.runner.segments import HiddenStates
-from loramux.app.engine.span import Span
+from loramux.app.engine.span import Span, split_drafts
 
 
 class BatchInvariantRunner(ModelRunner):
@@ -17,7 +17,7 @@ class BatchInvariantRunner(ModelRunner):
 
     def run(self, spans: list[Span]) -> Tensor:
         wanted = []
-        for span in spans:
+        for span in split_drafts(spans):
             for n in range(span.length):
                 token, is_wanted = span.tokens and span.tokens[n : n + 1], n >= span.length - span.wanted
                 wanted.append(

@@ -19,6 +19,9 @@ from loramux.app.engine.sample.rows import NewSequence
 from loramux.app.engine.sample.sampler import Sampler, SamplerOutput
 from loramux.app.engine.scheduler.encoder_cache import ImageKey
 from loramux.app.engine.scheduler.interface import NO_TOKEN, UNMASKED, PromptRows, SchedulerOutput, StepResult
+from loramux.app.engine.spec_decode.drafter import Guessing
+from loramux.app.engine.spec_decode.guesser import Guesses
+from loramux.app.engine.spec_decode.verifier import Verifier
 from loramux.app.engine.transfer import upload
 
 SCORED_ROWS = range(32, 256)  # prompt rows whose logits exist at once: as many as may decode, within these bounds
@@ -38,6 +41,8 @@ class InFlightBatch:
     request_slots: list[int] = field(default_factory=list)  # of their rows
     samples: SamplerOutput | None = None
     unmasked: list[int] = field(default_factory=list)  # rows that lacked their grammars' masks
+    guessing: Guessing | None = None  # what is to be guessed after its samples
+    guesses: Guesses | None = None
     recorded: list[RecordedRows] = field(default_factory=list)  # the routers' choices
     routed: dict[int, RoutedPages] = field(default_factory=dict)  # for the sequences that ask for those, by their ids
 
@@ -45,19 +50,18 @@ class InFlightBatch:
 class Executor:
     """Joins the model runner, the pooler and the sampler. A step is `execute`, `sample`, and at last `result`."""
 
-    def __init__(self, runner: ModelRunner, deterministic: bool) -> None:
+    def __init__(self, runner: ModelRunner, deterministic: bool, verifier: Verifier | None = None) -> None:
         self._runner, self._deterministic = runner, deterministic
         self.routed: RoutedExpertsCache | None = None  # set once the number of pages is known
         self._scored_rows = min(max(len(runner.last_tokens), SCORED_ROWS.start), SCORED_ROWS.stop)
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size, deterministic)
+        self._verifier = verifier
         self._pooler = Pooler(runner, deterministic)
 
     def execute(self, output: SchedulerOutput) -> InFlightBatch | None:
         """Launch a step as far as its logits. None if the model has nothing to run."""
         runner, images = self._runner, output.images
         runner.pool.apply(output.adapter_ops)
-        if output.accepted:
-            self._sampler.advance(output.accepted)
         if not output:
             return None
         batch = InFlightBatch(output, timed_event(runner.device), timed_event(runner.device))
@@ -84,11 +88,19 @@ class Executor:
     def sample(self, batch: InFlightBatch, masks: dict[int, bytes | None]) -> None:
         """`masks` has the rows that follow grammars, with None for each whose mask is missing."""
         assert batch.logits is not None
-        drafts = [each.tokens[: n + 1] for each in batch.output.drafts.values() for n in range(len(each.tokens))]
+        drafts = [each.tokens[: n + 1] for each in batch.output.drafts.values() for n in range(each.rows)]
         batch.unmasked = [row for row, mask in masks.items() if mask is None]
         present = {row: mask for row, mask in sorted(masks.items()) if mask is not None}
         batch.samples, batch.logits = self._sampler.sample(batch.logits, batch.request_slots, present, drafts), None
+        if self._verifier and batch.guessing:
+            drawn, unmasked = batch.samples.tokens.to(self._runner.device, non_blocking=True), set(batch.unmasked)
+            batch.guesses = self._verifier.run(batch.output, batch.request_slots, drawn, unmasked, batch.guessing)
         batch.done.record()
+
+    def accept(self, accepted: dict[int, list[int]]) -> None:
+        """Tell the sampler what the last step's drafts have gained, by request slot, before it samples the next."""
+        if accepted:
+            self._sampler.advance(accepted)
 
     def result(self, batch: InFlightBatch) -> StepResult:
         tokens, logprobs = batch.samples.read() if batch.samples else ([], {})
@@ -122,6 +134,8 @@ class Executor:
         tokens = upload(np.zeros(self._scored_rows, np.int64), runner.device)
         compute_logprobs(logits(self._scored_rows), tokens, [1] * self._scored_rows, self._deterministic)
         self._pooler.warm()
+        if self._verifier:
+            self._verifier.warm()
         torch.get_device_module(runner.device).synchronize()
 
     def _prepare_sampler(self, output: SchedulerOutput) -> list[int]:
@@ -130,7 +144,7 @@ class Executor:
             new = NewSequence(each.sampling, each.prompt.vocab_size, each.tokens, each.prompt_length)
             self._sampler.start(each.request_slot, new)
         slots = [each.request_slot for each in output.sampled]
-        return slots + [slots[row] for row, draft in output.drafts.items() for _ in draft.tokens]
+        return slots + [slots[row] for row, draft in output.drafts.items() for _ in range(draft.rows)]
 
     def _score(self, hidden: HiddenStates, part: PromptRows) -> list[LogprobTensors]:
         runner, sequence, pieces = self._runner, part.sequence, []

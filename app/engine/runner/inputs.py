@@ -1,6 +1,7 @@
 """The model's inputs: turns a step's spans into rows, and carries their integers to the device in one copy."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
@@ -11,10 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from loramux.app.engine.carried import Carried
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.runner.kv_memory import KVMemory
+from loramux.app.engine.runner.rewind import Rewinder
 from loramux.app.engine.runner.segments import decoder_segments, row_order
-from loramux.app.engine.span import PAGE_SIZE, Span, SpanState, pages_for, window_reach
+from loramux.app.engine.span import PAGE_SIZE, Span, SpanState, decodes, pages_for, window_reach
 from loramux.kernels.attention.metadata import NO_SLOT, AttentionMetadata, StateSlots
 from loramux.lora.backends.backend import Segment
 from loramux.lora.memory.pool import AdapterPool
@@ -42,7 +45,7 @@ class _Paging(NamedTuple):
     places: Callable[[Sequence[int]], Integers]  # of pages, in the layers' tensors
 
     def fill(
-        self, pages: "array[int]", starts: Integers, new: Integers, rows: int
+        self, pages: "array[int]", starts: Integers, new: Integers, rows: int, decoding: int
     ) -> tuple[AttentionMetadata, Integers]:
         """Also gives each token's position. Sequences that `pages` has nothing for are padding, and get page 0."""
         lengths, tokens = starts + new, int(new.sum())
@@ -53,7 +56,6 @@ class _Paging(NamedTuple):
         positions = np.arange(tokens) + np.repeat(starts - (new.cumsum() - new), new)
         page = self.pages[np.repeat(page_starts[:-1], new) + positions // PAGE_SIZE]
         self.slots[:tokens], self.slots[tokens:rows] = page * PAGE_SIZE + positions % PAGE_SIZE, 0
-        decoding = int((new == 1).sum())
         metadata = AttentionMetadata(decoding, new, lengths, page_starts, self.device_pages[:listed])
         return metadata._replace(host_pages=self.pages[:listed]), positions
 
@@ -69,10 +71,13 @@ class InputBuffers:
         kv: KVMemory,
         device: torch.device,
         short_context: int | None = None,
+        drafts: int = 0,
     ) -> None:
+        """`drafts` is the most draft tokens of a sequence."""
         self._short_context, self._window = short_context, budget.window
         tokens = _aligned(tokens)
-        self._ids_at = max_running + max_running % 2
+        self._request_slots, carried = max_running, (2 + drafts) * max_running
+        self._ids_at = carried + carried % 2
         in_window = [tokens, _aligned(max_running * window_reach(budget.window) + tokens)] if budget.window else [0, 0]
         columns = _aligned(max(max_running, -(-tokens // budget.max_context)) + 1) if budget.states else 0
         pages = max_running * pages_for(budget.max_context) + tokens
@@ -91,7 +96,9 @@ class InputBuffers:
         self.slots, self.pages = parts[8:]
         self.window_slots, self.window_pages = parts[6:8] if budget.window else parts[8:]
         self.known = self._device[: sizes[0] + sizes[1]].view(torch.int64)  # row n's token is known[sources[n]]
-        self.last_tokens = self.known[:max_running]
+        self.carried = Carried(self.known[:carried].view(-1, max_running))
+        self.last_tokens = self.carried.tokens[0]
+        self._rewinder = Rewinder(self.carried, self.positions) if drafts else None
 
     def fill(self, spans: list[Span], rows: int, pad_sequences: bool, pool: AdapterPool) -> InputLayout:
         """Lay out the spans in `row_order`, and pad to so many rows. Padding writes to page 0."""
@@ -101,8 +108,10 @@ class InputBuffers:
         for n in order:
             span, row = spans[n], len(sources)
             ends[n] = end = row + span.length
-            if span.tokens is None:
-                sources.append(span.request_slot)
+            if span.tokens is None and span.length == 1:
+                sources.append(span.request_slot + span.first_carried * self._request_slots)
+            elif span.tokens is None:
+                sources += range(span.request_slot, span.length * self._request_slots, self._request_slots)
             else:
                 self._ids[row:end] = span.tokens
                 sources += range(self._ids_at + row, self._ids_at + end)
@@ -112,11 +121,12 @@ class InputBuffers:
         padding = rows - tokens if pad_sequences else 0
         shapes = [(span.start, span.length) for span in ordered] + [(0, 1)] * padding
         starts, new = np.array(shapes, np.int32).T.copy()
-        sequences, positions = self._full.fill(pages, starts, new, rows)
+        decoding = bisect_left(ordered, True, key=lambda span: not decodes(span))
+        sequences, positions = self._full.fill(pages, starts, new, rows, decoding + padding)
         self._positions[: len(positions)], self._positions[len(positions) : rows] = positions, 0
         if self._states:
             sequences = sequences._replace(states=_fill_states(self._states, ordered, starts, new))
-        in_window = self._fill_window(ordered, starts, new, rows) if self._window else sequences
+        in_window = self._fill_window(ordered, starts, new, rows, sequences.decoding) if self._window else sequences
         if (two_way := _two_way_runs(ordered)) is not None:
             sequences, in_window = sequences._replace(two_way=two_way), in_window._replace(two_way=two_way)
         if short := self._short_context:  # in the cos-sin cache, long sequences follow short ones
@@ -128,17 +138,24 @@ class InputBuffers:
         if self._device is not self._host:
             used = slice(2 * self._ids_at, self._pages_at + int(sequences.page_starts[-1]))
             self._device[used].copy_(self._host[used], non_blocking=True)
+        if rewinder := self._rewinder:
+            windowed = [(in_window, self.window_slots)] if self._window else []
+            rewinder.rewind(ordered[:decoding], [(sequences, self.slots), *windowed])
+            sequences, in_window = (each._replace(behind=rewinder.behind) for each in (sequences, in_window))
         segments = decoder_segments(ordered, pool)
         return InputLayout(sequences, in_window, segments, self.wanted[: len(wanted)], ends, spans)
 
-    def _fill_window(self, spans: list[Span], starts: Integers, new: Integers, rows: int) -> AttentionMetadata:
+    def _fill_window(
+        self, spans: list[Span], starts: Integers, new: Integers, rows: int, decoding: int
+    ) -> AttentionMetadata:
         """Attention needs only distances, so to it a sequence begins with the first page that a window reaches."""
-        firsts, ends = np.maximum(starts - self._window + 1, 0) // PAGE_SIZE, -(-(starts + new) // PAGE_SIZE)
+        earliest = starts - np.array([span.slack for span in spans] + [0] * (len(starts) - len(spans)), np.int32)
+        firsts, ends = np.maximum(earliest - self._window + 1, 0) // PAGE_SIZE, -(-(starts + new) // PAGE_SIZE)
         pages = array("i")
         for span, first, end in zip(spans, firsts.tolist(), ends.tolist(), strict=False):
             pages += span.window_pages[first:end]
         skipped = firsts * PAGE_SIZE
-        return self._in_window.fill(pages, starts - skipped, new, rows)[0]._replace(skipped=skipped)
+        return self._in_window.fill(pages, starts - skipped, new, rows, decoding)[0]._replace(skipped=skipped)
 
 
 def _fill_states(slots: StateSlots, spans: list[Span], starts: Integers, new: Integers) -> StateSlots:

@@ -24,7 +24,7 @@ from loramux.app.engine.runner.router_recorder import RouterRecorder
 from loramux.app.engine.runner.row_norms import RowNorms
 from loramux.app.engine.runner.segments import HiddenStates, active_adapter, wanted_segments
 from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageWork
-from loramux.app.engine.span import PAGE_SIZE, Span, dummy_span
+from loramux.app.engine.span import PAGE_SIZE, Span, decodes, dummy_span, split_drafts
 from loramux.app.engine.support import check_support
 from loramux.base_model.decoder import Decoder, WantedRows
 from loramux.base_model.implementations import load_transformers_decoder, open_checkpoint
@@ -162,9 +162,9 @@ class ModelRunner:
         )
         self.recorder = RouterRecorder(self.decoder, self._most_mlp_rows(settings)) if recording else None
         self._buffers = buffers = InputBuffers(
-            tokens, max_running, most, self.kv, self.device, self.config.short_context
+            tokens, max_running, most, self.kv, self.device, self.config.short_context, settings.speculate
         )
-        self.last_tokens = buffers.last_tokens
+        self.carried, self.last_tokens = buffers.carried, buffers.last_tokens
         positions = most.max_context + (tokens if self.multimodal else 0)  # with spare rows for images
         batch = self.decoder.new_batch(buffers.positions[:tokens], buffers.slots[:tokens], self.kv.paged, positions)
         self._batch = batch._replace(window_slots=buffers.window_slots[:tokens], recurrent=self.kv.recurrent)
@@ -177,6 +177,8 @@ class ModelRunner:
         backend_specs = ((each, layer.window) for layer in self.decoder.layers for each in layer.backend_specs)
         resources = AttentionResources(buffers.pages, PAGE_SIZE, tokens, max_running, self._batch_invariant)
         self._attention = AttentionBackends(backend_specs, resources, buffers.window_pages)
+        self.verifies = self._attention.verify  # or else each draft token reads its sequence's KV again
+        self.rewinds = self.verifies and not recording  # so it takes spans that have slack
 
     def _kinds_of_steps(self) -> list[bool]:
         """Whether they have adapters, of those that graphs can hold."""
@@ -243,9 +245,11 @@ class ModelRunner:
 
     def run(self, spans: list[Span]) -> Tensor:
         """The hidden states that the spans want, in their order, before the final norm. Does not wait for them."""
+        spans = spans if self.verifies else split_drafts(spans)
         tokens = sum(span.length for span in spans)
         adapted = self._batch_invariant or any(map(active_adapter, spans))  # a base row then keeps its kernels
-        captured = self._graphs.fit(tokens, tokens == len(spans), adapted) if self._graphs else None
+        decoding = tokens == len(spans) or all(map(decodes, spans))
+        captured = self._graphs.fit(tokens, decoding, adapted) if self._graphs else None
         shape = captured or BatchShape(tokens, False, adapted)
         layout, forward = self._stage(spans, shape, captured is not None)
         hidden = self._forward(layout, forward, shape.rows, captured)

@@ -2,12 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from loramux.app.engine.span import Span
+from loramux.app.engine.span import Span, decodes
 from loramux.app.engine.transfer import upload
 from loramux.lora.backends.backend import Segment
 from loramux.lora.memory.pool import AdapterPool, Resident
@@ -20,10 +21,15 @@ class HiddenStates(NamedTuple):
     segments: Sequence[Segment] = ()  # only of the adapters that change the final norm or the head
 
     def select(self, rows: Sequence[int]) -> "HiddenStates":
-        """`rows` must ascend."""
-        if len(rows) == len(self.values):
+        """Those rows, in that order."""
+        if len(rows) == len(self.values) and list(rows) == list(range(len(rows))):
             return self
-        segments = [Segment(bisect_left(rows, start), bisect_left(rows, end), own) for start, end, own in self.segments]
+        turns = [n for n in range(1, len(rows)) if rows[n] < rows[n - 1]] if self.segments else []
+        segments = [
+            Segment(bisect_left(rows, start, *rising), bisect_left(rows, end, *rising), own)
+            for rising in pairwise([0, *turns, len(rows)])
+            for start, end, own in self.segments
+        ]
         values = self.values.index_select(0, upload(np.array(rows), self.values.device))
         return HiddenStates(values, [each for each in segments if each.start < each.end])
 
@@ -35,7 +41,7 @@ def active_adapter(span: Span) -> str | None:
 
 def row_order(span: Span) -> tuple[bool, str]:
     """The decoder's rows have the decoding spans first, and each adapter's together."""
-    return span.length > 1, active_adapter(span) or ""
+    return not decodes(span), active_adapter(span) or ""
 
 
 def decoder_segments(spans: Iterable[Span], pool: AdapterPool, row: int = 0) -> list[Segment]:

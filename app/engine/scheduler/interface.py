@@ -28,10 +28,11 @@ class PromptRows(NamedTuple):
 
 
 class DraftTokens(NamedTuple):
-    """A sequence's draft tokens in one step. Each is a row, which samples what would follow it."""
+    """A sequence's draft rows in one step. Each samples what would follow its token."""
 
-    tokens: list[int]  # none of them stops the sequence
+    tokens: list[int]  # filled in before the step is sampled. None stops the sequence, and rows past them are void
     row: int  # the first one's place in `sample_rows`
+    rows: int
 
 
 @dataclass(slots=True)
@@ -39,7 +40,6 @@ class SchedulerOutput:
     """All of one step, in the order in which it is carried out. Its sequences are only to be read."""
 
     adapter_ops: list[AdapterOp] = field(default_factory=list)
-    accepted: dict[int, list[int]] = field(default_factory=dict)  # by request slot: what the last drafts gained
     started: list[Sequence] = field(default_factory=list)  # those that have just left the queue
     images: ImageWork = field(default_factory=ImageWork)
 
@@ -47,7 +47,7 @@ class SchedulerOutput:
     hidden_rows: int = 0  # that the spans want, in their order. The rest says what becomes of those
     scored: list[PromptRows] = field(default_factory=list)  # for the logprobs of the tokens that follow them
     pooled: list[PromptRows] = field(default_factory=list)
-    sample_rows: list[int] = field(default_factory=list)  # one for each of `sampled`, and then for each draft token
+    sample_rows: list[int] = field(default_factory=list)  # one for each of `sampled`, and then for each draft row
 
     sampled: list[Sequence] = field(default_factory=list)  # those that get a token
     prefilled: list[Sequence] = field(default_factory=list)  # the last of those, which are new to the sampler

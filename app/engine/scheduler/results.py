@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from loramux.app.common.messages import Failure, Output
-from loramux.app.engine.scheduler.interface import UNMASKED, DraftTokens, StepResult
+from loramux.app.engine.scheduler.interface import NO_TOKEN, UNMASKED, DraftTokens, StepResult
 from loramux.app.engine.sequence import Sequence
 
 OVERFLOW = "If the adapter overflows float16, serve it with --dtype bfloat16."
@@ -39,6 +39,8 @@ def process_result(
             last = _send_prompt_logprobs(sequence, outputs) or _complete(sequence)
             last.routed_experts = _routed_experts(sequence, result)
             yield sequence, last
+    for row, draft in drafts.items():
+        step.sampled[row].slack -= draft.rows
     for row, (sequence, token) in enumerate(zip(step.sampled, result.tokens, strict=not drafts)):
         if sequence.ended or token == UNMASKED:
             continue
@@ -55,10 +57,16 @@ def process_result(
             output.cached_tokens = sequence.cached_tokens
         tokens.append(token)
         if row in drafts and (gained := _verify(drafts[row], sequence, output, result)):
-            accepted[sequence.request_slot], token = gained, gained[-1]
+            token = gained[-1]
+            if sequence.decoding and token != NO_TOKEN:  # it may have been preempted meanwhile
+                accepted[sequence.request_slot] = gained
+                sequence.computed += len(gained)
         if result.routed:
             output.routed_experts = _routed_experts(sequence, result)
-        if token in sequence.stops or len(tokens) == sequence.limit:
+        if token == NO_TOKEN:
+            outputs.append(output)
+            yield sequence, Output(sequence.id, finish="error", failure=NO_CHOICE)
+        elif token in sequence.stops or len(tokens) == sequence.limit:
             output.finish = "stop" if token in sequence.stops else "length"
             yield sequence, output
         else:
@@ -70,19 +78,20 @@ def _verify(draft: DraftTokens, sequence: Sequence, output: Output, result: Step
 
     The sampler's noise depends only on the seed and the position. So while each draft token equals the sample before
     it, these are the very tokens that one step after another would have given. The KV of a wrong one stays past
-    `computed`, where nothing reads or publishes it.
+    `computed`, where nothing reads or publishes it. A row that could draw nothing is the last, and gives NO_TOKEN.
     """
+    gained = [output.tokens[0]]
     for row, token in enumerate(draft.tokens, draft.row):
-        if token != output.tokens[-1] or result.tokens[row] < 0:
+        if token != gained[-1] or result.tokens[row] == UNMASKED:
             break
-        output.tokens.append(result.tokens[row])
-        if output.scores:
-            output.scores.append(result.logprobs[row])
-    gained = output.tokens[1:]
-    sequence.tokens.extend(gained)
-    sequence.computed += len(gained)
-    sequence.length += len(gained)
-    return gained
+        gained.append(drawn := result.tokens[row])
+        if drawn != NO_TOKEN:
+            output.tokens.append(drawn)
+            sequence.tokens.append(drawn)
+            sequence.length += 1
+            if output.scores:
+                output.scores.append(result.logprobs[row])
+    return gained[1:]
 
 
 def _routed_experts(sequence: Sequence, result: StepResult) -> bytes | None:

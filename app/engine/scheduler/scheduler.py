@@ -25,9 +25,9 @@ from loramux.app.engine.kv_cache.shared_pool import SharedAdapterCache
 from loramux.app.engine.prompt import Tenant
 from loramux.app.engine.scheduler.adapter_lanes import Lane
 from loramux.app.engine.scheduler.batch import RunningBatch
+from loramux.app.engine.scheduler.drafts import schedule_drafts
 from loramux.app.engine.scheduler.encoder_cache import EncoderCache, ImageLimits
 from loramux.app.engine.scheduler.interface import (
-    DraftTokens,
     ImageEncoded,
     MaskProgress,
     PromptRows,
@@ -80,7 +80,7 @@ class Scheduler:
         self.costs = StepCosts()
         self._precedence = Precedence()
         self._unmasked: set[int] = set()  # sequences that sit out until their grammar's next mask has come
-        self._accepted: dict[int, list[int]] = {}  # for the next SchedulerOutput
+        self._accepted: dict[int, list[int]] = {}  # for `take_accepted`
         self._full = False  # the last step had no request slot or pages for the sequence whose turn it was
         self._arrivals: list[str] = []  # adapters that have reached the device since the last step
         self._steps = self._draft_tokens = 0
@@ -144,13 +144,13 @@ class Scheduler:
         for id in request.ids:
             self._outbox.abort(id, failure)
 
-    def schedule(self, now: float, drafts: Mapping[int, list[int]]) -> SchedulerOutput:
+    def schedule(self, now: float, depths: Mapping[int, int]) -> SchedulerOutput:
         """The next step, which must be launched: a token for each decoding sequence, then prompts, then drafts.
 
-        `drafts` has tokens by the ids of sequences. They may be given only when no step is in flight.
+        `depths` has the rows that sequences should get for draft tokens, by their ids.
         """
-        output = SchedulerOutput(accepted=self._accepted)
-        self._accepted, self._token_budget = {}, self._settings.max_step_tokens
+        output = SchedulerOutput()
+        self._token_budget = self._settings.max_step_tokens
         if self._arrivals:
             self.queue.report_arrivals(self._arrivals, now)
             self._arrivals = []
@@ -189,11 +189,12 @@ class Scheduler:
             self._outbox.reached((each.prompt for each in output.started), "started", now)
         for sequence in output.prefilled + output.complete:
             sequence.prompt.prefilled = True
-        if drafts and contested:  # only those that yield to none
+        if depths and contested:  # only those that yield to none
             first = min(self.queue.priorities[0], BACKGROUND - 1)
-            drafts = {each.id: drafts.get(each.id, []) for each in share.sequences if each.priority == first}
-        if drafts:
-            self._schedule_drafts(output, drafts)
+            depths = {each.id: depths.get(each.id, 0) for each in share.sequences if each.priority == first}
+        if depths:
+            rows = min(self._token_budget, self._max_running - len(output.spans))
+            schedule_drafts(output, depths, rows, self.batch)
         for kv_cache in self.batch.kv_caches:
             kv_cache.end_step()
         self.queue.expire(now)
@@ -203,6 +204,11 @@ class Scheduler:
     def prefetch(self) -> list[AdapterOp]:
         """The next step's `adapter_ops` so far, handed over early so that their copies run beside the current one."""
         return self.adapters.take_ops()
+
+    def take_accepted(self) -> dict[int, list[int]]:
+        """By request slot, the tokens that the last result's drafts have gained. The sampler needs them at once."""
+        accepted, self._accepted = self._accepted, {}
+        return accepted
 
     def update(self, update: Update) -> None:
         match update:
@@ -215,6 +221,7 @@ class Scheduler:
                 if update.seconds and not update.output.images:
                     self.costs.record(Work.of(update.output.spans), update.seconds)
                 self._steps += 1
+                self._draft_tokens += sum(len(draft.tokens) for draft in update.output.drafts.values())
                 self.queue.grant()
             case ImageEncoded():
                 self._encoder_cache.finish(update.key)
@@ -283,7 +290,7 @@ class Scheduler:
             start = sequence.computed
             if start == len(sequence.pages) * PAGE_SIZE and not batch.grow(sequence):
                 continue
-            spans.append(sequence.span(None, start, 1, 1))
+            spans.append(sequence.span(None, start + sequence.slack, 1, 1, sequence.slack))
             sampled.append(sequence)
             sequence.computed = start + 1
             sequence.length += 1
@@ -355,21 +362,6 @@ class Scheduler:
             sequence.length += 1
         elif end == sequence.length:
             output.complete.append(sequence)
-
-    def _schedule_drafts(self, output: SchedulerOutput, drafts: Mapping[int, list[int]]) -> None:
-        """Each draft token is one more decoding row, as far as the prompts and the free pages leave room."""
-        for row, sequence in enumerate(output.sampled[: len(output.sampled) - len(output.prefilled)]):
-            tokens = drafts.get(sequence.id, [])[: min(self._token_budget, self._max_running - len(output.spans))]
-            while (fit := len(sequence.pages) * PAGE_SIZE - sequence.computed) < len(tokens):
-                if not self.batch.grow_for_drafts(sequence):
-                    del tokens[fit:]
-            if tokens:
-                output.spans += [sequence.span([id], at, 1, 1) for at, id in enumerate(tokens, sequence.computed)]
-                output.drafts[row] = DraftTokens(tokens, len(output.sample_rows))
-                output.sample_rows += range(output.hidden_rows, output.hidden_rows + len(tokens))
-                output.hidden_rows += len(tokens)
-                self._token_budget -= len(tokens)
-                self._draft_tokens += len(tokens)
 
     def _admit(self, output: SchedulerOutput, skipped: set[Hashable], share: StepShare) -> bool:
         """Start sequences in turn. False if one lacked room. None passes it, so a long prompt cannot starve."""

@@ -3,12 +3,9 @@
 from array import array
 from collections.abc import Mapping
 
-from loramux.app.engine.spec_decode.reply_memory import LONGEST, ReplyMemory
+from loramux.app.engine.spec_decode.reply_memory import ReplyMemory
 from loramux.app.engine.spec_decode.source import Guess
-
-BENEFIT = 4.0  # right guesses that each sequence is credited with at first
-FADING = 7 / 8  # what is left of its record after each further token
-SUREST = 0.99
+from loramux.kernels.drafting.constants import BENEFIT, FADING, LONGEST_CONTEXT, SUREST
 
 
 class MemorySource:
@@ -26,7 +23,7 @@ class MemorySource:
         if not drafted:
             self._score()
         memory = self._memories.get(self._number)
-        guess = memory.guess((*self._tokens[-LONGEST:], *drafted)) if memory else None
+        guess = memory.guess((*self._tokens[-LONGEST_CONTEXT:], *drafted)) if memory else None
         self._drafted = drafted[:]
         self._guesses.append(guess)
         trust = (self._right + BENEFIT) / (self._expected + BENEFIT)

@@ -3,14 +3,9 @@
 from array import array
 
 from loramux.app.engine.spec_decode.source import Guess
+from loramux.kernels.drafting.constants import FIRST_ODDS, LEARNING, LONGEST_NGRAM, NEARBY, SUREST
 
-# The odds that a guess is right, by the length of the n-gram that it follows, until a sequence shows its own.
-FIRST_ODDS = (0.0, 0.25, 0.5, 0.7, 0.85)
-LONGEST = len(FIRST_ODDS) - 1
-LEARNING = 1 / 8  # how far each outcome moves the odds
-SUREST = 0.99
 WIDTH = array("i").itemsize
-NEARBY = 4096  # tokens that are searched in the middle of a draft
 
 
 class NgramSource:
@@ -28,8 +23,8 @@ class NgramSource:
         self._text = bytearray(tokens[:-1] if prediction is None else prediction)  # what is searched
         self._read = len(tokens) - 1  # tokens that have been taken in
         self._odds = list(FIRST_ODDS)
-        # How many of the last tokens, up to LONGEST, also come just before a place in the text, and that place.
-        self._match = self._drafted_match = (0 if self._own else LONGEST, 0)
+        # How many of the last tokens, up to LONGEST_NGRAM, also come just before a place in the text, and that place.
+        self._match = self._drafted_match = (0 if self._own else LONGEST_NGRAM, 0)
         self._copied = 0  # where the last long match ended. An edit usually goes on from there
 
     def guess(self, drafted: list[int]) -> Guess | None:
@@ -39,7 +34,7 @@ class NgramSource:
         elif self._next(self._drafted_match, drafted) == drafted[-1]:
             self._drafted_match = _longer(self._drafted_match)
         else:
-            ending = self._tokens[-LONGEST:] + array("i", drafted)
+            ending = self._tokens[-LONGEST_NGRAM:] + array("i", drafted)
             start = max(len(self._tokens) - NEARBY if self._own else self._copied - NEARBY // 2, 0)
             self._drafted_match = self._search(ending, start, start + NEARBY)
         token = self._next(self._drafted_match, drafted)
@@ -64,10 +59,10 @@ class NgramSource:
                 odds[matched] += LEARNING * (SUREST * right - odds[matched])
             if right:
                 self._match = _longer(self._match)
-                if matched == LONGEST:
+                if matched == LONGEST_NGRAM:
                     self._copied = self._match[1]
             else:
-                ending = tokens[max(position + 1 - LONGEST, 0) : position + 1]
+                ending = tokens[max(position + 1 - LONGEST_NGRAM, 0) : position + 1]
                 self._match = self._search(ending, 0, len(self._text) // WIDTH - 1)
         self._read = len(tokens)
 
@@ -75,7 +70,7 @@ class NgramSource:
         """The longest n-gram of `ending` between two places of the text: from `_copied` on, or else before it."""
         text, match = self._text, (0, 0)
         start, near, end = start * WIDTH, self._copied * WIDTH, end * WIDTH
-        for matched in range(1, min(len(ending), LONGEST) + 1):
+        for matched in range(1, min(len(ending), LONGEST_NGRAM) + 1):
             ngram, size = ending[-matched:], matched * WIDTH
             found = text.find(ngram, max(near - size, start), end)
             if found < 0:
@@ -87,4 +82,4 @@ class NgramSource:
 
 
 def _longer(match: tuple[int, int]) -> tuple[int, int]:
-    return min(match[0] + 1, LONGEST), match[1] + 1
+    return min(match[0] + 1, LONGEST_NGRAM), match[1] + 1

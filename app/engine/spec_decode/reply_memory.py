@@ -5,14 +5,10 @@ from array import array
 
 from loramux.app.common.messages import MEMORY_BYTES
 from loramux.app.engine.spec_decode.source import Guess
+from loramux.kernels.drafting.constants import CHECK, COUNTS, DOUBT, FIRST, LENGTHS, LONGEST_CONTEXT, SECOND, WORDS
 
-LENGTHS = 1, 2, 3, 5, 8, 16  # of the contexts that a token is counted under. A context is the tokens just before it
-LONGEST = LENGTHS[-1]
 GROWTH = 3  # new contexts for each token, so that text which never comes again fills few slots
-DOUBT = 2.0  # a context that has come this often counts as much as all the shorter ones
 MOST = 63  # a slot's counts are halved above this, so that it follows a new version's habits
-
-CHECK, FIRST, SECOND, COUNTS = range(WORDS := 4)  # the words of a slot. COUNTS has a byte each: all, first, second
 SLOTS = MEMORY_BYTES // (WORDS * array("i").itemsize)
 
 
@@ -23,14 +19,18 @@ class ReplyMemory:
     one wears down the rarer of those. So each call takes a fixed amount of work, and nothing is ever rebuilt or swept.
     """
 
-    def __init__(self) -> None:
-        """Its pages take memory only once they are written to."""
-        self._table = memoryview(mmap.mmap(-1, MEMORY_BYTES, mmap.MAP_PRIVATE)).cast("i")
+    def __init__(self, zeros: memoryview | None = None, address: int = 0) -> None:
+        """A GPU reads the table where it is, so it brings pinned `zeros` and their `address`.
 
-    def learn(self, tokens: "array[int]", start: int) -> None:
-        """Count each token from `start` on."""
-        for position in range(start, len(tokens)):
-            before, token, new = tuple(tokens[max(position - LONGEST, 0) : position]), tokens[position], 0
+        Other pages take memory only once they are written to.
+        """
+        self._table = (zeros or memoryview(mmap.mmap(-1, MEMORY_BYTES, mmap.MAP_PRIVATE))).cast("i")
+        self.address = address
+
+    def learn(self, tokens: "array[int]", start: int, end: int) -> None:
+        """Count each token between two positions."""
+        for position in range(start, end):
+            before, token, new = tuple(tokens[max(position - LONGEST_CONTEXT, 0) : position]), tokens[position], 0
             for length in LENGTHS:
                 new += not self._count(hash(before[-length:]), token)
                 if new == GROWTH:

@@ -20,10 +20,12 @@ class StructuredOutputManager:
     """
 
     def __init__(self, max_wait: float, lookahead: int) -> None:
-        """`lookahead` is the most tokens that `forced` has for a sequence."""
+        """`lookahead` is the most tokens of a forced run, after its first."""
         self.sequences: dict[int, Sequence] = {}
         self.masks: dict[int, list[bytes]] = {}  # for the next token, and for the one after each draft token
-        self.forced: dict[int, list[int]] = {}  # the tokens that must follow those of the last step
+        self.forced: dict[
+            int, list[list[int]]
+        ] = {}  # the run of tokens that each of those masks leaves no choice about
         self.asked = 0.0  # when masks were last asked for, by time.perf_counter
         self.worker: GrammarProcess | None = None  # started for the first grammar
         self._awaited: dict[int, float] = {}  # oldest first, with when each was asked for
@@ -31,7 +33,6 @@ class StructuredOutputManager:
         self._compiled: dict[tuple[Group, Grammar], tuple[int, set[int]]] = {}
         self._failed: dict[int, Failure] = {}  # those that no running grammar process knows
         self._max_wait, self._lookahead = max_wait, lookahead
-        self._forced_at_masks: dict[int, list[list[int]]] = {}
 
     def start(self, started: list[Sequence]) -> None:
         """Ask for the first masks of those that have grammars. They are made while the prompts run."""
@@ -57,15 +58,6 @@ class StructuredOutputManager:
             stops, least = sampling.stop_token_ids, sampling.min_new_tokens
             orders.append(Start(sequence.id, number, sequence.prompt.vocab_size, stops, least, self._lookahead))
         self.worker.send(orders)
-
-    def find_forced(self, outputs: list[Output]) -> None:
-        """If a step's last token was forced, so are those that came with its mask. That takes no further answer."""
-        if not self._lookahead:
-            return
-        for output in outputs:
-            if output.tokens and (at_masks := self._forced_at_masks.pop(output.id, None)):
-                forced = at_masks[len(output.tokens) - 1]
-                self.forced[output.id] = forced[1:] if forced[:1] == output.tokens[-1:] else []
 
     def advance(self, outputs: list[Output], drafts: dict[int, list[int]]) -> None:
         """Ask for the masks that come after these tokens, and after the drafts that the next step may run."""
@@ -97,7 +89,7 @@ class StructuredOutputManager:
                     self.masks[answer.id] = answer.masks
                     arrived.append(answer.id)
                     if answer.forced:
-                        self._forced_at_masks[answer.id] = answer.forced
+                        self.forced[answer.id] = answer.forced
             if not answers:
                 self._check_alive(self.worker)
         return MaskProgress(arrived, failed=[*failed, *self._expire(), *self._failed.items()])
@@ -127,7 +119,7 @@ class StructuredOutputManager:
         return masks, missed
 
     def _end(self, sequence: Sequence) -> Orders:
-        for each in self.masks, self.forced, self._forced_at_masks, self._awaited:
+        for each in self.masks, self.forced, self._awaited:
             each.pop(sequence.id, None)
         if self._failed.pop(sequence.id, None):  # no process that runs knows of it
             return []

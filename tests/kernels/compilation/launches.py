@@ -17,6 +17,7 @@ from loramux.kernels.attention import two_way_kernel
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
 from loramux.kernels.attention.sinks import apply_sinks
 from loramux.kernels.attention.triton_backend import TritonAttention
+from loramux.kernels.drafting.propose import ProposerState, propose
 from loramux.kernels.elementwise.activation import activate, gate
 from loramux.kernels.elementwise.norm import add_norm, finish
 from loramux.kernels.elementwise.rope import rope
@@ -235,12 +236,18 @@ def launch_experts(card, lora):
         partial_logits(empty(2 * FEW_TOKENS, 1024), router, router[0], epilogue=epilogue)
 
 
+def launch_drafting():
+    integers = empty(2, 8, dtype=torch.int64)
+    propose(ProposerState.new(1, CPU), integers, integers.int(), integers, integers[0], None, 8, 0.05)
+
+
 def launch_all(card):
     rig = rig_of(card.has_fp8)
     ops = rig.ops([(4, 0)], lora_tilings(card)[0])
     launch_layers(card, rig)
     launch_families(card, rig)
     launch_gdn()
+    launch_drafting()
     launch_mamba()
     launch_mla(rig, ops._epilogue(None, rig.batch.hidden))
     launch_attention(card)

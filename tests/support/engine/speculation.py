@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from loramux.app.engine.spec_decode import drafter
+from loramux.app.engine.spec_decode import depths
 from tests.support.engine.constraints import TOKENIZER
 
 LETTERS = TOKENIZER.encode("abc", add_special_tokens=False)
@@ -38,5 +38,5 @@ def assert_distributed_as(oracle, ids, temperature, replies, tells_one_in):
 
 
 def guess_at_any_cost(monkeypatch):
-    monkeypatch.setattr(drafter, "STEP_ROWS", {"cpu": 10_000, "cuda": 10_000})
-    monkeypatch.setattr(drafter, "STALL", 0.05)  # enough that a load still goes in and out of the overlap
+    monkeypatch.setattr(depths, "STEP_ROWS", 10_000)
+    monkeypatch.setattr(depths.StepCosts, "known", False)

@@ -14,7 +14,7 @@ from loramux.app.engine.spec_decode.reply_memory import ReplyMemory
 def memory_of(*replies):
     memory = ReplyMemory()
     for reply in replies:
-        memory.learn(array("i", [0] * 16 + list(reply)), 16)
+        memory.learn(array("i", [0] * 16 + list(reply)), 16, 16 + len(reply))
     return memory
 
 
@@ -87,5 +87,5 @@ def test_a_prediction_is_followed_from_its_start_and_found_again_after_an_edit()
 
 
 def test_forced_tokens_hold_only_for_a_draft_that_has_kept_to_them():
-    source = GrammarSource({1: [4, 5]}, 1)
+    source = GrammarSource([4, 5])
     assert draft(source, 5) == [4, 5] and source.guess([9]) is None

@@ -4,16 +4,23 @@ import random
 import re
 from array import array
 from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 
 from loramux.app.common.messages import Cancel, ForgetMemory, OpenMemory
 from loramux.app.engine import core
+from loramux.app.engine.scheduler.step_costs import StepCosts, Work
+from loramux.app.engine.sequence import Sequence
+from loramux.app.engine.spec_decode.depths import RowPrices, choose_depths
+from loramux.app.engine.spec_decode.memories import Memories
 from loramux.app.engine.spec_decode.ngram_source import NgramSource
 from loramux.app.engine.structured_output import client
 from loramux.base_model.config import ModelRejected
+from loramux.kernels.attention.reference import TorchAttention
 from tests.support.engine.constraints import grammar, text_of
 from tests.support.engine.speculation import FEW, LETTERS, assert_distributed_as, guess_at_any_cost, spell
 from tests.support.models.families import GEMMA, KINDS, longrope, make_family
@@ -77,21 +84,86 @@ def test_drafts_change_no_result(start, tmp_path, monkeypatch, family, overrides
         asked = [(each.ids, each.request.adapter and "a") for each in expected[::-1]]
         return harness.run([harness.request(*each, max_new_tokens=1, logprobs=True) for each in asked])
 
-    roomy = start(**served, speculate=16)
-    results = roomy.run(mixed(roomy))
-    assert_same(results, expected)
-    assert_right_and_wrong(roomy, results)
-    further = go_on(roomy)
-    assert_same(further, go_on(plain))
-    assert any(
-        each.cached_tokens > len(old.request.input_ids) for each, old in zip(further, results[::-1], strict=True)
-    )
+    for overlap in False, True:
+        roomy = start(overlap, **served, speculate=16, max_running=64)
+        results = roomy.run(mixed(roomy))
+        assert_same(results, expected)
+        assert_right_and_wrong(roomy, results)
+        further = go_on(roomy)
+        assert_same(further, go_on(plain))
+        assert any(
+            each.cached_tokens > len(old.request.input_ids) for each, old in zip(further, results[::-1], strict=True)
+        )
 
     tight = start(True, **served, speculate=3, kv_memory=11 * PAGE_BYTES, max_step_tokens=20)
     results = tight.run(mixed(tight))
     assert_same(results, expected)
     assert_right_and_wrong(tight, results)
     assert tight.load.preemptions > 0
+
+
+@pytest.mark.parametrize("verifies", [True, False])
+def test_a_step_with_drafts_overlaps_the_next_if_attention_can_be_corrected(start, monkeypatch, verifies):
+    """Otherwise attention gets a sequence for each row, as FlashInfer's does."""
+    guess_at_any_cost(monkeypatch)
+    monkeypatch.setattr(TorchAttention, "verifies", verifies)
+    plain, harness, spans = start(), start(True, speculate=4, max_running=64), []
+    fill = harness.engine.runner._buffers.fill
+    monkeypatch.setattr(harness.engine.runner._buffers, "fill", lambda *args: spans.extend(args[0]) or fill(*args))
+    results = harness.run(mixed(harness, 7))
+    assert_same(results, plain.run(mixed(plain, 7)))
+    assert sum(result.accepted_tokens for result in results) > 20
+    decoding = [span for span in spans if span.tokens is None]
+    assert any(span.slack and span.length > 1 for span in decoding) == verifies
+    assert verifies or {(span.slack, span.length) for span in decoding} == {(0, 1)}
+
+
+def test_a_right_draft_token_whose_logits_are_not_numbers_ends_its_sequence_alone(start, monkeypatch):
+    guess_at_any_cost(monkeypatch)
+    harness = start(True, speculate=3)
+    logits = harness.engine.runner.logits
+
+    def broken(hidden):
+        found = logits(hidden)
+        if len(found) == 8:  # the first sequence's second draft row
+            found[3] = torch.nan
+        return found
+
+    monkeypatch.setattr(harness.engine.runner, "logits", broken)
+    requests = [harness.request([A] * 8, logit_bias={A: 30.0}, logprobs=True, max_new_tokens=30) for _ in range(2)]
+    failed, whole = harness.run(requests)
+    assert (failed.failure.code, whole.tokens) == ("no_valid_token", [A] * 30)
+    assert set(failed.tokens) == {A} and len(failed.scores) == len(failed.tokens)
+
+
+def test_depths_follow_the_measured_cost_of_a_row():
+    def depths(rates, row_seconds, stall=0.0):
+        prices = RowPrices(costs := StepCosts(), reads_once=True)
+        prices.stall = stall
+        for rows in 1, 8, 32, 128, 256:
+            costs.record(Work(rows), 0.003 + rows * row_seconds)
+        return choose_depths(np.power.outer(rates, np.arange(1, 9)), prices.of(len(rates), 0, 8 * len(rates)))
+
+    assert depths([0.7], 1e-5) == [8] and depths([0.7], 1e-3) == [2] and depths([0.02], 1e-6) == [0]
+    assert depths([0.7] * 64, 1e-5)[0] > depths([0.7] * 64, 4e-5)[0] > depths([0.7] * 64, 4e-4)[0] == 0
+    assert depths([0.95, 0.5, 0.0], 1e-4) == [8, 2, 0]
+    assert depths([0.3], 1e-5) > depths([0.3], 1e-5, stall=0.002) == [0]
+
+
+def test_a_memory_learns_a_little_at_a_time_what_it_would_at_once():
+    def learned(most):
+        memories, rng = Memories(), random.Random(0)
+        memories.handle(OpenMemory(0))
+        prompt = SimpleNamespace(memory=0)
+        for _ in range(5):
+            sequence = Sequence.__new__(Sequence)
+            sequence.prompt, sequence.prompt_length, sequence.tokens = prompt, 3, array("i", rng.choices(LETTERS, k=40))
+            memories.note([sequence, sequence])
+        calls = sum(1 for _ in iter(lambda: memories.behind and not memories.learn(most), False))
+        return calls, memories.tables[0]._table.tobytes()
+
+    (few, at_once), (many, slowly) = learned(1000), learned(8)
+    assert (few, at_once) == (1, slowly) and many > 5 * 37 / 8
 
 
 def test_drafts_take_no_window_page_from_a_prompt_of_their_step(start, tmp_path, monkeypatch):
@@ -187,7 +259,7 @@ def test_it_backs_off_for_a_request_and_for_a_load(start, model_folder, adapter)
         return harness.run(requests), harness.load.steps - steps, harness.load.draft_tokens - drafted
 
     [result], steps, _ = run(1, logit_bias={A: 30.0}, logprobs=True)
-    assert steps < 20 and result.accepted_tokens == 60 - steps
+    assert steps < 22 and result.accepted_tokens == 60 - steps
     expected = result.expected(oracle_logprobs(load_oracle(model_folder, adapter), result.ids))
     torch.testing.assert_close(result.logprobs, expected, atol=1e-3, rtol=0)
     assert run(1, logit_bias=FEW, temperature=100.0)[2] < 20  # n-grams match all the time, and foretell nothing
