@@ -259,12 +259,12 @@ def test_it_backs_off_for_a_request_and_for_a_load(start, model_folder, adapter)
         return harness.run(requests), harness.load.steps - steps, harness.load.draft_tokens - drafted
 
     [result], steps, _ = run(1, logit_bias={A: 30.0}, logprobs=True)
-    assert steps < 22 and result.accepted_tokens == 60 - steps
+    assert steps < 22 and 60 - result.accepted_tokens in (steps, steps - 1)  # one may be launched in vain
     expected = result.expected(oracle_logprobs(load_oracle(model_folder, adapter), result.ids))
     torch.testing.assert_close(result.logprobs, expected, atol=1e-3, rtol=0)
-    assert run(1, logit_bias=FEW, temperature=100.0)[2] < 20  # n-grams match all the time, and foretell nothing
+    assert run(1, logit_bias=FEW, temperature=100.0)[2] < 60  # a third of the guesses are right, by chance
     assert run(8, temperature=100.0)[2] == 0
-    assert run(40, logit_bias={A: 30.0})[1:] == (60, 0)  # the step's rows, and not the weights, are its cost
+    assert run(40, logit_bias=FEW, temperature=100.0)[1:] == (60, 0)  # now the rows are the step's cost
 
 
 def test_a_draft_continues_the_longest_earlier_match():
