@@ -47,7 +47,7 @@ def test_a_size_that_does_not_divide_names_those_that_do(model_folder, split, ch
 @pytest.mark.parametrize(("key_width", "whole_blocks"), [(128, True), (64, False)])
 def test_each_section_of_a_module_keeps_its_own_blocks_scales(tmp_path, key_width, whole_blocks):
     """With keys of 64, a rank's queries and keys fill one block together, but come from two."""
-    sizes = {"hidden_size": 128, "linear_key_head_dim": key_width, "linear_value_head_dim": 64}
+    sizes = {"hidden_size": 256, "linear_key_head_dim": key_width, "linear_value_head_dim": 64}
     model, module = make_hybrid(tmp_path, **sizes), "model.layers.0.linear_attn.in_proj_qkv"
 
     def quantize(tensors):

@@ -3,6 +3,8 @@
 As a module, this is such a rank's worker.
 """
 
+from contextlib import nullcontext
+
 import pytest
 from torch import distributed
 
@@ -18,4 +20,5 @@ def share_one_gpu(patch):
 
 if __name__ == "__main__":
     share_one_gpu(pytest.MonkeyPatch())
+    worker.torch_kept_out = nullcontext  # it is in already
     worker.main()

@@ -154,7 +154,7 @@ def for_agents(url):
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.ranks)])
-def test_over_http(model, folders, tmp_path, ranks):
+def test_over_http(model, folders, ranks):
     tokenizer, pil = AutoTokenizer.from_pretrained(model), Qwen2VLImageProcessorPil.from_pretrained(model)
     processor = Qwen3VLProcessor(pil, tokenizer, Qwen3VLVideoProcessor(), tokenizer.chat_template)
     cat, dog, large = ([data_url(saved(picture(*each), "JPEG"))] for each in ((60, 45, 1), (60, 45, 2), (200, 300)))
@@ -189,7 +189,7 @@ def test_over_http(model, folders, tmp_path, ranks):
         size = {"shortest_edge": pil.size.shortest_edge, "longest_edge": pil.size.longest_edge // 4}
         smaller = Qwen2VLImageProcessorPil.from_pretrained(model, size=size, resample=Image.Resampling.BILINEAR)
         processor.image_processor = smaller
-        processor.save_pretrained(own := shutil.copytree(folders["plain"], tmp_path / "smaller"))
+        processor.save_pretrained(own := shutil.copytree(folders["plain"], model.parent / f"smaller{ranks}"))
         assert server.add("a", own)["version"] == 2
         assert len(ask("See ", cat, question, large)[1]) < len(prompt)
         smaller.image_mean = [0.1] * 3
