@@ -114,6 +114,16 @@ def serve(
     adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the device.", SHARED)] = None,
     host_adapter_memory: Annotated[int | None, size(MEMORY, "For adapters on the host.", "from what is free")] = None,
     kv_memory: Annotated[int | None, size(MEMORY, "For KV and recurrent states.", SHARED)] = None,
+    host_kv_memory: Annotated[
+        int | None,
+        flag(
+            MEMORY,
+            "For cached prefixes that have left the device. 0 keeps none.",
+            parser=parse_size_or_zero,
+            metavar="SIZE",
+            show_default="0",
+        ),
+    ] = None,
     speculate_memory: Annotated[
         int | None,
         flag(

@@ -30,6 +30,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     lora_backend: Literal["auto", "triton", "flashinfer", "torch"] = "auto"
     adapter_memory: int | None = None
     kv_memory: int | None = None
+    host_kv_memory: int | None = None  # for all ranks. The server puts its default here, so to the engine None is 0
     gpu_memory: int | None = None  # the most that each rank takes of its GPU
     sharers: int = 1  # replicas that divide the device's memory, this one included
     max_context: int | None = None
@@ -293,6 +294,15 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     predicted: int = 0  # bit n is set if the step ran a draft token n, and the request's prediction had it
 
 
+class HostKVLoad(Struct, frozen=True, array_like=True):
+    """The prefix cache's host tier, in pages."""
+
+    pages: int = 0
+    used_pages: int = 0
+    spilled_pages: int = 0  # since the start
+    restored_pages: int = 0  # since the start
+
+
 class Load(Struct, array_like=True):
     waiting: int = 0
     running: int = 0
@@ -302,6 +312,7 @@ class Load(Struct, array_like=True):
     steps: int = 0  # since the start
     draft_tokens: int = 0  # that took a row of a step, since the start
     lent_pages: int = 0  # of a shared pool: those whose memory pinned adapters, and those in use, have
+    host_kv: HostKVLoad = HostKVLoad()
 
 
 class MultimodalConfig(Struct, frozen=True):

@@ -36,7 +36,7 @@ from loramux.app.engine.runner.batch_invariant import BatchInvariantRunner
 from loramux.app.engine.runner.calibration import time_steps
 from loramux.app.engine.runner.executor import Executor, InFlightBatch
 from loramux.app.engine.runner.model_runner import ModelRunner
-from loramux.app.engine.scheduler.interface import ImageEncoded, MaskProgress
+from loramux.app.engine.scheduler.interface import ImageEncoded, MaskProgress, PagesCopied
 from loramux.app.engine.scheduler.scheduler import Scheduler
 from loramux.app.engine.sleep import Sleeper
 from loramux.app.engine.spec_decode.depths import RowPrices
@@ -81,7 +81,8 @@ class EngineCore:
         self._routed_shape = shape = runner.recorder.shape if runner.recorder else None
         kv_caches = self.scheduler.batch.kv_caches
         if shape:
-            self.executor.routed = RoutedExpertsCache(shape, len(kv_caches), 1 + kv_caches[0].pages.total)
+            pages = 1 + kv_caches[0].pages.total
+            self.executor.routed = RoutedExpertsCache(shape, len(kv_caches), pages, runner.budget.host_pages)
         self._sleeper = Sleeper(self.scheduler, runner)
         self._overlap = on_gpu if overlap is None else overlap
         prices = RowPrices(self.scheduler.costs if on_gpu else None, reads_once=runner.verifies)
@@ -138,6 +139,9 @@ class EngineCore:
         idle = self._await_turn(previous, meanwhile)  # for the slack that the host has, and never past the device
 
         while self._controls and not (previous or self._sleeper.busy):
+            if copier := self.runner.copier:  # a sleep takes the pages' memory away
+                copier.finish()
+                scheduler.update(PagesCopied(copier.progress()))
             if isinstance(control := self._controls.popleft(), Sleep | Wake):
                 self._sleeper.begin(control)
             else:
@@ -235,5 +239,7 @@ class EngineCore:
         """Tell the scheduler of what goes on beside the steps."""
         self.runner.pool.apply(self.scheduler.prefetch())
         self.scheduler.update(self.runner.pool.progress())
+        if (copier := self.runner.copier) and self.scheduler.copying:
+            self.scheduler.update(PagesCopied(copier.progress()))
         if self.structured_output.sequences:
             self.scheduler.update(self.structured_output.receive(wait_ms))

@@ -44,6 +44,7 @@ class Sequence:
         self.state = NO_STATE
         self.marks: list[int] = []  # where others may want to resume: the end of its known prefix, and of its prompt
         self.published = 0  # pages offered to the prefix cache
+        self.awaited_copy = 0  # the ticket of the last copy to or from the host that its pages are in
         self.cached_tokens = 0
         self.routed_from = prompt.routed_from  # the first position whose routed experts are still to be sent
 

@@ -34,6 +34,11 @@ def replica_metrics(service: Service) -> Iterator[Metric]:
     yield gauge("loramux_buffered_bytes", "Bodies of open requests, and unread replies.", service.buffers.total)
     yield gauge("loramux_kv_pages", f"Pages of {PAGE_SIZE} tokens in the KV cache.", engine.pages)
     yield gauge("loramux_kv_pages_used", "The part of them that sequences hold.", load.used_pages)
+    spill = load.host_kv
+    yield gauge("loramux_host_kv_pages", "Pages that the prefix cache's host tier has room for.", spill.pages)
+    yield gauge("loramux_host_kv_pages_used", "The part of them that hold a prefix.", spill.used_pages)
+    yield CounterMetricFamily("loramux_host_kv_spilled_pages", "Pages copied to the host.", spill.spilled_pages)
+    yield CounterMetricFamily("loramux_host_kv_restored_pages", "Pages copied back.", spill.restored_pages)
     yield CounterMetricFamily("loramux_steps", "Steps of the engine.", load.steps)
     yield CounterMetricFamily("loramux_guessed_tokens", "Draft tokens that took a row of a step.", load.draft_tokens)
     yield CounterMetricFamily("loramux_preemptions", "Sequences that lost their pages.", load.preemptions)

@@ -7,6 +7,7 @@ from loramux.app.doctor.checks import (
     embedding_head,
     gdn,
     gemm,
+    kv_copy,
     lora,
     mamba,
     mla,
@@ -27,6 +28,7 @@ MODULES = (
     gemm,
     embedding_head,
     elementwise,
+    kv_copy,
     sampling,
 )
 CHECKS: Checks = {name: check for module in MODULES for name, check in module.CHECKS.items()}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from loramux.app.common.messages import EngineSettings, ForgetPixels, Pixels, Sleep, Wake
+from loramux.app.engine.kv_cache.copies import PageCopies
 from loramux.app.engine.scheduler.encoder_cache import ImageWork
 from loramux.app.engine.span import Span
 from loramux.base_model.distributed.parallel_config import ParallelConfig
@@ -41,7 +42,29 @@ class MeasureRows(Struct, tag=True):
     indices: list[int]
 
 
-Order = LoadModel | AdapterOp | Execute | Pixels | ForgetPixels | Encode | MeasureRows | Sleep | Wake
+class CopyPages(Struct, tag=True):
+    copies: list[PageCopies]
+
+
+class AwaitCopies(Struct, tag=True):
+    """The driver's copies are done up to this one, so its next steps may use their pages."""
+
+    ticket: int
+
+
+Order = (
+    LoadModel
+    | AdapterOp
+    | Execute
+    | Pixels
+    | ForgetPixels
+    | Encode
+    | MeasureRows
+    | CopyPages
+    | AwaitCopies
+    | Sleep
+    | Wake
+)
 # None answers a LoadAdapter, once the worker no longer reads it in the host arena. A text says why the worker ends.
 WorkerReply = str | None
 

@@ -15,10 +15,13 @@ from msgspec.structs import replace
 from torch import Tensor, distributed
 
 from loramux.app.common.messages import EngineSettings, ForgetPixels, HostAdapter, Pixels, Sleep, Wake
-from loramux.app.engine.distributed.orders import Encode, Execute, LoadModel, split_of
+from loramux.app.engine.distributed.orders import AwaitCopies, CopyPages, Encode, Execute, LoadModel, split_of
 from loramux.app.engine.distributed.shard_norms import ShardRowNorms
 from loramux.app.engine.distributed.workers import Workers
+from loramux.app.engine.kv_cache.copies import PageCopies
 from loramux.app.engine.runner.device_memory import MemoryUnavailable
+from loramux.app.engine.runner.kv_copier import KVCopier
+from loramux.app.engine.runner.kv_memory import KVMemory
 from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageWork
 from loramux.app.engine.span import Span
@@ -72,6 +75,24 @@ class DriverPool(ShardPool):
         return progress
 
 
+class DriverCopier(KVCopier):
+    """The copier of rank 0, which orders the workers to do the same. A worker that lags makes its own device wait."""
+
+    def __init__(self, workers: Workers, kv: KVMemory, device: torch.device) -> None:
+        super().__init__(kv, device, dp_rank=0)
+        self._workers, self._told = workers, 0
+
+    def submit(self, orders: list[PageCopies]) -> None:
+        self._workers.send(CopyPages(orders))
+        super().submit(orders)
+
+    def progress(self) -> int:
+        if (done := super().progress()) > self._told:
+            self._told = done
+            self._workers.send(AwaitCopies(done))
+        return done
+
+
 class TensorParallelRunner(ModelRunner):
     """Runs one rank's shard of the model. Every rank makes the same calls on its own, in the same order."""
 
@@ -122,6 +143,14 @@ class TensorParallelRunner(ModelRunner):
     def _pool(self, host: Tensor, checkpoint: Checkpoint) -> ShardPool:
         given = self.kv.arena, host, self._checkpoint.shard, self.dtype
         return DriverPool(self._workers, *given) if self._workers else ShardPool(*given)
+
+    def _copier(self) -> KVCopier:
+        dp_rank = self._rank if self.settings.data_parallel_attention else 0
+        return (
+            DriverCopier(self._workers, self.kv, self.device)
+            if self._workers
+            else KVCopier(self.kv, self.device, dp_rank)
+        )
 
     def row_norms(self, host: Tensor) -> ShardRowNorms:
         return ShardRowNorms(self.decoder, host, self._checkpoint.shard, self._workers)

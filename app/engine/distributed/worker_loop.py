@@ -11,12 +11,21 @@ from torch import Tensor
 from loramux.app.common.child_process import Parent
 from loramux.app.common.messages import ForgetPixels, Pixels, Sleep, Wake
 from loramux.app.engine.distributed.data_parallel import make_runner
-from loramux.app.engine.distributed.orders import Encode, Execute, LoadModel, MeasureRows, Order, WorkerReply
+from loramux.app.engine.distributed.orders import (
+    AwaitCopies,
+    CopyPages,
+    Encode,
+    Execute,
+    LoadModel,
+    MeasureRows,
+    Order,
+    WorkerReply,
+)
 from loramux.app.engine.distributed.tensor_parallel import TensorParallelRunner
 from loramux.app.engine.runner.device_memory import MemoryUnavailable
 from loramux.lora.memory.adapter_cache import LoadAdapter
 
-POLL = 0.001  # seconds between looks at the adapters' copies, while there are some and no orders
+POLL = 0.001  # seconds between looks at the copies of adapters and pages, while there are some and no orders
 
 
 def follow(driver: Parent[Order, WorkerReply], host: Tensor) -> NoReturn:
@@ -37,8 +46,10 @@ def _serve(runner: TensorParallelRunner, driver: Parent[Order, WorkerReply], hos
         runner.multimodal.warm()
     while True:
         pool.advance()
+        if copier := runner.copier:
+            copier.progress()
         try:
-            order = driver.receive(timeout=POLL if pool.copying else None)
+            order = driver.receive(timeout=POLL if pool.copying or (copier and copier.busy) else None)
         except TimeoutError:
             continue
         match order:
@@ -55,6 +66,12 @@ def _serve(runner: TensorParallelRunner, driver: Parent[Order, WorkerReply], hos
             case Sleep() | Wake():
                 with suppress(MemoryUnavailable):  # the driver knows, and tells the caller
                     runner.move_memory(order)
+            case CopyPages(copies):
+                assert copier
+                copier.submit(copies)
+            case AwaitCopies(ticket):
+                assert copier
+                copier.hold_steps(ticket)
             case LoadModel():
                 return order
             case _:

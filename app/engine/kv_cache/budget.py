@@ -14,6 +14,7 @@ TYPICAL_WINDOWS, TYPICAL_TOKENS = 4, 1024
 STATE_SHARE = 0.5  # of the memory, unless the pages have no use for the rest
 STATES_A_SEQUENCE = 3  # at most: its own, and snapshots of its prompt and of its reply
 FEWEST_BLOCKS = 128  # in a pool, so that rounding to them wastes little of it
+KEYED_WINDOWS = 16  # where all layers have windows: the mean length of the prefixes that the host has keys for
 LEAST_STATES = 3  # a sequence with a grammar holds two, and reads a snapshot
 
 
@@ -30,6 +31,13 @@ class Budget(NamedTuple):
     # blocks. That kind's count is then the whole pool's, and `adapter_bytes` is what adapters can always get of it.
     block_pages: int = 0
     block_bytes: int = 0
+    host_pages: int = 0  # this and the next two are the slots of the prefix cache's host tier, for each kind
+    host_window_pages: int = 0
+    host_states: int = 0
+
+    @property
+    def host_slots(self) -> tuple[int, int, int]:
+        return self.host_pages, self.host_window_pages, self.host_states
 
     @property
     def pool_pages(self) -> int:
@@ -110,6 +118,21 @@ def join(budget: Budget, costs: Costs, block_pages: int) -> Budget:
     )
     pages = blocks * block_pages
     return budget._replace(pages=pages) if budget.pages else budget._replace(window_pages=pages)
+
+
+def add_host_tier(budget: Budget, costs: Costs, memory: int) -> Budget:
+    """The kinds have the same shares of the host's memory as of the device's, and at least one slot each."""
+    counts, sizes = (budget.pages, budget.window_pages, budget.states), (costs.page, costs.window_page, costs.state)
+    if (spare := memory - sum(sizes)) < 0:
+        raise ModelRejected(
+            f"--host-kv-memory gives each rank {memory} bytes, and the shortest prefix takes {sum(sizes)}. "
+            "Raise it, or set it to 0."
+        )
+    on_device = sum(count * size for count, size in zip(counts, sizes, strict=True))
+    pages, window_pages, states = (count and 1 + count * spare // on_device for count in counts)
+    if not pages:  # full pages stand for no memory then, but a prefix needs their keys
+        pages = window_pages * min(-(-budget.max_context // budget.window), KEYED_WINDOWS)
+    return budget._replace(host_pages=pages, host_window_pages=window_pages, host_states=states)
 
 
 def _count_states(costs: Costs, sequences: int, context: int, needed: int, memory: int) -> int:

@@ -4,6 +4,8 @@ from array import array
 from typing import NamedTuple
 
 from loramux.app.engine.kv_cache.budget import Budget
+from loramux.app.engine.kv_cache.copies import CopyQueue, PageKind
+from loramux.app.engine.kv_cache.host_cache import HostCache
 from loramux.app.engine.kv_cache.page_pool import PagePool
 from loramux.app.engine.kv_cache.recurrent_state import RecurrentStateManager
 from loramux.app.engine.kv_cache.sliding_window import SlidingWindowManager
@@ -11,13 +13,15 @@ from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.span import PAGE_SIZE, pages_for
 
 TAIL = 8  # tokens at a prompt's end that its chat's next turn may lack: templates drop an opening of the reasoning
+WORTH_COPYING = 4  # pages. Fewer are computed again, which takes less time than to wait for them
+PAGES_A_STATE = 64  # of those that are copied out ahead of eviction, as a prompt leaves a snapshot or two
 
 
 class PrefixHit(NamedTuple):
     """What the prefix cache has for a sequence."""
 
     keys: list[bytes]  # of the pages that a sequence may take from the cache
-    pages: list[int]  # the full pages that it gets
+    pages: list[int]  # the full pages that it gets, with 0 for each that is on the host
     known: int  # how many are cached. The others lack the window pages or the state that would have to go with them
 
 
@@ -41,6 +45,15 @@ class KVCacheManager:
         self._others = [each for each in (self.window, self.states) if each]
         self._pools = ([self.pages] if budget.pages else []) + [each.pool for each in self._others]
         self._filled: list[Sequence] = []
+        self.host: dict[PageKind, HostCache] = {}
+
+    def add_host_tier(self, budget: Budget, ahead: int, copies: CopyQueue, dp_rank: int) -> None:
+        """So many pages `ahead` of eviction are copied to the host."""
+        pools = self.pages, self.window and self.window.pool, self.states and self.states.pool
+        for kind, pool, slots in zip(PageKind, pools, budget.host_slots, strict=True):
+            if pool:
+                own = ahead // PAGES_A_STATE if kind == PageKind.STATE else ahead
+                self.host[kind] = HostCache(pool, slots, own, copies, dp_rank, kind)
 
     @property
     def total(self) -> int:
@@ -67,6 +80,8 @@ class KVCacheManager:
         reusable = min(sequence.reusable, _last_mark(sequence)) if self.states else sequence.reusable
         keys = sequence.page_keys(reusable // PAGE_SIZE)
         pages = self.pages.match(keys)
+        if 0 in pages and len(pages) - pages.index(0) < WORTH_COPYING:
+            del pages[pages.index(0) :]
         count = len(pages)
         while (fewer := min((each.resumable(keys, count) for each in self._others), default=count)) < count:
             count = fewer
@@ -82,15 +97,18 @@ class KVCacheManager:
         )
 
     def admit(self, sequence: Sequence, hit: PrefixHit) -> None:
-        cached = hit.pages
-        self.pages.share(cached)
+        for host in self.host.values():
+            host.begin_admission()
+        keys = hit.keys[: len(hit.pages)]
+        cached = self.pages.claim(keys)
         missing = pages_for(sequence.length) - len(cached)
         sequence.pages = array("i", cached + [self.pages.take() for _ in range(missing)])
         sequence.published, sequence.computed = len(cached), len(cached) * PAGE_SIZE
         sequence.marks = [hit.known * PAGE_SIZE] + ([] if sequence.pooling else [_last_mark(sequence)])
         self.sequences += 1
         for each in self._others:
-            each.admit(sequence, hit.keys[: len(cached)])
+            each.admit(sequence, keys)
+        sequence.awaited_copy = max((host.end_admission(keys) for host in self.host.values()), default=0)
 
     def grow(self, sequence: Sequence) -> bool:
         """Give a decoding sequence its next page. False if there is no room."""
@@ -118,6 +136,8 @@ class KVCacheManager:
 
     def end_step(self) -> None:
         """Once a step is scheduled: offer what it computes to later steps, and give up what only it needs."""
+        for host in self.host.values():
+            host.look_ahead()
         for sequence in self._filled:
             self._publish(sequence)
             if self.window:
@@ -137,6 +157,8 @@ class KVCacheManager:
     def reset_prefix_cache(self) -> None:
         for pool in self.pages, *(each.pool for each in self._others):
             pool.forget_keys()
+        for host in self.host.values():
+            host.reset()
 
     def _publish(self, sequence: Sequence) -> None:
         full = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE

@@ -3,6 +3,20 @@
 import time
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import islice
+from typing import Protocol
+
+
+class LowerTier(Protocol):
+    """Keeps the contents of pages that have left a pool, under their keys."""
+
+    def __contains__(self, key: bytes) -> bool: ...
+
+    def evicted(self, page: int, key: bytes, worth_keeping: bool) -> None:
+        """The page still has its contents."""
+
+    def restore(self, keys: list[bytes]) -> list[int]:
+        """Take and publish a page of the pool for each key."""
 
 
 class PagePool:
@@ -15,9 +29,11 @@ class PagePool:
         self._holders = [0] * count
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
+        self.lower: LowerTier | None = None
+        self.turnover = 0  # pages that have been taken or have become idle, since the start
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._by_key
+        return key in self._by_key or (self.lower is not None and key in self.lower)
 
     @property
     def available(self) -> int:
@@ -32,17 +48,37 @@ class PagePool:
         """Pages that new sequences must leave available, since others wait for their memory."""
         return 0
 
+    @property
+    def cached(self) -> int:
+        """Pages that have a key."""
+        return len(self._keys)
+
     def match(self, keys: Iterable[bytes]) -> list[int]:
-        """The cached pages for the longest run at the start of `keys`."""
+        """The cached pages for the longest run at the start of `keys`, with 0 for each that the lower tier has."""
         pages = []
         for key in keys:
-            if (page := self._by_key.get(key)) is None:
+            if not (page := self._by_key.get(key, 0)) and key not in self:
                 break
             pages.append(page)
         return pages
 
     def count_idle(self, pages: list[int]) -> int:
-        return sum(page in self._idle for page in pages)
+        """How many of those that are available it takes to claim these."""
+        return sum(not page or page in self._idle for page in pages)
+
+    def claim(self, keys: list[bytes]) -> list[int]:
+        """Hold the pages that `match` finds. Those of the lower tier get their contents later."""
+        pages = self.match(keys)
+        self.share([page for page in pages if page])
+        if self.lower and (away := [n for n, page in enumerate(pages) if not page]):
+            for n, page in zip(away, self.lower.restore([keys[n] for n in away]), strict=True):
+                pages[n] = page
+        return pages
+
+    def next_evicted(self, count: int) -> list[tuple[int, bytes]]:
+        """The pages and keys that taking so many would evict, but for those that were meant to go soon."""
+        idle = islice(self._idle.items(), max(count - len(self._free), 0))
+        return [(page, self._keys[page]) for page, released in idle if released]
 
     def share(self, pages: list[int]) -> None:
         for page in pages:
@@ -55,6 +91,7 @@ class PagePool:
             self._evict(next(iter(self._idle)))
         page = self._free.pop()
         self._holders[page] = 1
+        self.turnover += 1
         return page
 
     def publish(self, page: int, key: bytes) -> None:
@@ -71,6 +108,16 @@ class PagePool:
         for each in self._idle, self._by_key, self._keys:
             each.clear()
 
+    def forget(self, page: int) -> None:
+        """A held page loses its key."""
+        del self._by_key[self._keys.pop(page)]
+
+    def promote(self, key: bytes) -> bool:
+        """Make its page, if that is idle, the last to be evicted. Returns whether there is one."""
+        if (page := self._by_key.get(key, 0)) in self._idle:
+            self._idle.move_to_end(page)
+        return bool(page)
+
     def demote(self, key: bytes) -> None:
         """Make its page, if that is idle, the next to be evicted."""
         if (page := self._by_key.get(key, 0)) in self._idle:
@@ -86,6 +133,7 @@ class PagePool:
                 continue
             if page in self._keys:
                 self._idle[page] = now
+                self.turnover += 1
                 if soon:
                     self._idle.move_to_end(page, last=False)
             else:
@@ -93,5 +141,7 @@ class PagePool:
 
     def _evict(self, page: int) -> None:
         """An idle page loses its key, and becomes free."""
+        if self.lower:
+            self.lower.evicted(page, self._keys[page], worth_keeping=self._idle[page] > 0)
         del self._idle[page], self._by_key[self._keys.pop(page)]
         self._free.append(page)

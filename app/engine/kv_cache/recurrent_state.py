@@ -32,8 +32,7 @@ class RecurrentStateManager:
         )
 
     def admit(self, sequence: Sequence, keys: list[bytes]) -> None:
-        resume = self.pool.match(keys[-1:])
-        self.pool.share(resume)
+        resume = self.pool.claim(keys[-1:])
         even = self.pool.take()
         sequence.state = SpanState(even, self.pool.take() if sequence.prompt.grammar else even, *resume)
         if sequence.marks[-1] < sequence.marks[0] + FORK_STRIDE:  # too close to be worth a slot

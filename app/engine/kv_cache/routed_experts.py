@@ -1,6 +1,7 @@
 """The experts that each token was routed to, kept on the host in the slots that its KV has on the device.
 
 So whoever gets a page from the prefix cache gets its tokens' experts with it, and no other bookkeeping is needed.
+A page that goes to the host tier takes them along, into a second table.
 """
 
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loramux.app.common.messages import RoutedShape
+from loramux.app.engine.kv_cache.copies import PageCopies, PageKind
 from loramux.app.engine.span import PAGE_SIZE, PageIds, Span, pages_for
 
 
@@ -29,9 +31,18 @@ class RoutedPages(NamedTuple):
 class RoutedExpertsCache:
     """It is written and read only as steps' results arrive, and so in the order in which the device used the pages."""
 
-    def __init__(self, shape: RoutedShape, dp_ranks: int, pages: int) -> None:
+    def __init__(self, shape: RoutedShape, dp_ranks: int, pages: int, host_pages: int = 0) -> None:
         """`pages` are one rank's full pages, which every sequence has for all its tokens, whatever its layers keep."""
         self._tables = np.zeros((dp_ranks, pages, PAGE_SIZE, shape.layers, shape.top), shape.dtype)
+        self._spilled = np.zeros((dp_ranks, 1 + host_pages, *self._tables.shape[2:]), shape.dtype)
+
+    def follow(self, orders: Iterable[PageCopies]) -> None:
+        """Do as these copies did, before the result of the first step that was launched after them."""
+        for order in orders:
+            if order.kind == PageKind.FULL and order.to_host:
+                self._spilled[order.dp_rank, order.slots] = self._tables[order.dp_rank, order.pages]
+            elif order.kind == PageKind.FULL:
+                self._tables[order.dp_rank, order.pages] = self._spilled[order.dp_rank, order.slots]
 
     def write(self, spans: Iterable[Span], chosen: NDArray[Any]) -> None:
         """chosen [rows, layers, top] has the spans' tokens in their order."""

@@ -27,13 +27,12 @@ class SlidingWindowManager:
         return count
 
     def fits(self, keys: list[bytes], missing: int, spare: int) -> bool:
-        cached = self._cached(keys)
+        cached = self.pool.match(self._in_window(keys))
         needed = min(missing, window_reach(self._window) - len(cached))
         return needed + self.pool.count_idle(cached) + spare + self.pool.promised <= self.pool.available
 
     def admit(self, sequence: Sequence, keys: list[bytes]) -> None:
-        cached = self._cached(keys)
-        self.pool.share(cached)
+        cached = self.pool.claim(self._in_window(keys))
         sequence.passed = len(keys) - len(cached)
         sequence.window_pages = array("i", [0] * sequence.passed + cached)
 
@@ -61,8 +60,8 @@ class SlidingWindowManager:
         self.pool.release(reversed(sequence.window_pages[sequence.passed :]))
         sequence.window_pages = array("i")
 
-    def _cached(self, keys: list[bytes]) -> list[int]:
-        return self.pool.match(keys[self._first(len(keys) * PAGE_SIZE) :])
+    def _in_window(self, keys: list[bytes]) -> list[bytes]:
+        return keys[self._first(len(keys) * PAGE_SIZE) :]
 
     def _first(self, position: int) -> int:
         """The first of a sequence's pages that the token at that position reads."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loramux.app.engine.kv_cache.copies import PageCopies
 from loramux.app.engine.kv_cache.routed_experts import RoutedExpertsCache, RoutedPages
 from loramux.app.engine.runner.model_runner import ModelRunner
 from loramux.app.engine.runner.pooler import Pooler
@@ -44,6 +45,7 @@ class InFlightBatch:
     guessing: Guessing | None = None  # what is to be guessed after its samples
     guesses: Guesses | None = None
     recorded: list[RecordedRows] = field(default_factory=list)  # the routers' choices
+    copied: list[PageCopies] = field(default_factory=list)  # since the step before, for those to follow
     routed: dict[int, RoutedPages] = field(default_factory=dict)  # for the sequences that ask for those, by their ids
 
 
@@ -56,15 +58,20 @@ class Executor:
         self._scored_rows = min(max(len(runner.last_tokens), SCORED_ROWS.start), SCORED_ROWS.stop)
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size, deterministic)
         self._verifier = verifier
+        self._copied: list[PageCopies] = []
         self._pooler = Pooler(runner, deterministic)
 
     def execute(self, output: SchedulerOutput) -> InFlightBatch | None:
         """Launch a step as far as its logits. None if the model has nothing to run."""
         runner, images = self._runner, output.images
         runner.pool.apply(output.adapter_ops)
+        if runner.copier and output.copies:
+            runner.copier.submit(output.copies)
+            self._copied += output.copies
         if not output:
             return None
         batch = InFlightBatch(output, timed_event(runner.device), timed_event(runner.device))
+        batch.copied, self._copied = self._copied, []
         users = (*output.spans, *images.whole, images.piece)
         adapters = {each.adapter for each in users if each and each.adapter}
         runner.pool.acquire(adapters, batch.done)
@@ -112,6 +119,7 @@ class Executor:
         prompt_logprobs = [[each for piece in pieces for each in piece.read()] for pieces in batch.prompt_logprobs]
         pooled = [each.numpy() for each in batch.pooled]
         if self.routed:
+            self.routed.follow(batch.copied)
             for spans, chosen in batch.recorded:
                 self.routed.write(spans, chosen.numpy())
         seconds = batch.started.elapsed_time(batch.done) / 1e3

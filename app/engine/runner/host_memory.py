@@ -21,7 +21,7 @@ def open_host(descriptor: int) -> Tensor:
     return torch.frombuffer(map_arena(descriptor), dtype=torch.uint8)
 
 
-def page_lock(host: Tensor) -> None:
+def page_lock(host: Tensor, flag: str = "--host-adapter-memory") -> None:
     """Let the GPU copy from `host` at full speed, without the CPU. The packer may be writing to it meanwhile."""
     started = time.perf_counter()
     # Registering holds up other CUDA calls, such as those that load the weights, so have the pages made before it.
@@ -30,11 +30,12 @@ def page_lock(host: Tensor) -> None:
     status = int(torch.cuda.cudart().cudaHostRegister(host.data_ptr(), len(host), PORTABLE))
     if status:
         raise PageLockFailed(
-            f"CUDA could not page-lock {len(host):,} bytes of host memory for adapters (error {status}). "
-            "Lower --host-adapter-memory, or raise the limit on locked memory (ulimit -l)."
+            f"CUDA could not page-lock {len(host):,} bytes of host memory (error {status}). "
+            f"Lower {flag}, or raise the limit on locked memory (ulimit -l)."
         )
     log.info(
         "host memory page-locked",
+        flag=flag,
         bytes=len(host),
         touch_seconds=round(touched - started, 1),
         register_seconds=round(time.perf_counter() - touched, 1),

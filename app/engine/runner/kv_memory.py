@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from loramux.app.engine.kv_cache.budget import Budget
+from loramux.app.engine.kv_cache.copies import PageKind
 from loramux.app.engine.runner.device_memory import DeviceMemory, Region
 from loramux.app.engine.span import PAGE_SIZE
 from loramux.app.engine.transfer import upload
@@ -57,6 +58,11 @@ class KVMemory:
         else:
             arena = self._reserve(lambda budget: [range(budget.adapter_bytes)], most)
         self.arena = Arena(arena, self.resize)
+        self._device = torch.get_device_module(arena.device)
+        self.copy_stream = self._device.Stream(priority=-1)  # for the host tier, whose kernels are short
+        self._windowed = {
+            n for n, each in states.items() if isinstance(each, PagedState) and keeps_window_pages(each, most)
+        }
         for number, state in states.items():
             if isinstance(state, RecurrentState):
                 self.recurrent[number] = tuple(self._slots(shape, dtype, most) for shape, dtype in state.tensors)
@@ -78,9 +84,22 @@ class KVMemory:
         numbers = np.asarray(pages, np.int32)
         return self._pool.places.take(numbers) if self._pool and window == self._pool_has_windows else numbers
 
+    def parts(self, kind: PageKind) -> list[Tensor]:
+        """All that the layers keep of a kind, each as [places, bytes]."""
+        if kind == PageKind.STATE:
+            tensors = [tensor for own in self.recurrent.values() for tensor in own]
+        else:
+            layers = (own for n, own in self.paged.items() if (n in self._windowed) == (kind == PageKind.WINDOW))
+            tensors = [half for own in layers for half in own]
+        return [tensor.view(len(tensor), -1).view(torch.uint8) for tensor in tensors]
+
     def resize(self, op: ResizeArena) -> None:
+        """Between the host tier's copies, as it moves pages."""
         assert self._pool
+        compute = self._device.current_stream()
+        compute.wait_stream(self.copy_stream)
         self._pool.resize(op.size, np.array(op.pages[self._rank % len(op.pages)], np.int32))
+        self.copy_stream.wait_stream(compute)
 
     def _reserve(self, used: Used, most: Budget) -> Tensor:
         self._regions.append((region := self._memory.reserve(used(most)[-1].stop), used))

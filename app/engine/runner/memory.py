@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from loramux.app.common.free_memory import free_memory, total_memory
 from loramux.app.common.messages import EngineSettings
-from loramux.app.engine.kv_cache.budget import Budget, Costs, divide, join, pages_a_block
+from loramux.app.engine.kv_cache.budget import Budget, Costs, add_host_tier, divide, join, pages_a_block
 from loramux.app.engine.runner.kv_memory import pooled_states
 from loramux.app.engine.span import PAGE_SIZE, window_reach
 from loramux.base_model.config import ModelRejected
@@ -43,6 +43,9 @@ class MemoryPlan:
     def budget(self) -> Budget:
         """Once all kinds of steps have run."""
         return self.most
+
+    def with_host_tier(self, budget: Budget, memory: int) -> Budget:
+        return Budget(*self._least(add_host_tier(budget, self._costs, memory)))
 
     def _divide(self, adapters: int, kv: int, block_pages: int | None = None) -> Budget:
         """Without `block_pages`, it is decided here whether the two share a pool."""

@@ -17,6 +17,7 @@ from loramux.app.engine.runner.embedding_and_head import EmbeddingAndHead
 from loramux.app.engine.runner.gpu_memory import GpuMemory
 from loramux.app.engine.runner.gpu_plan import GpuPlan
 from loramux.app.engine.runner.inputs import InputBuffers, InputLayout
+from loramux.app.engine.runner.kv_copier import HostPages, KVCopier
 from loramux.app.engine.runner.kv_memory import KVMemory
 from loramux.app.engine.runner.memory import CpuPlan, MemoryPlan
 from loramux.app.engine.runner.multimodal import load_multimodal_runner
@@ -59,6 +60,8 @@ class ModelRunner:
         self.device = torch.device("cuda", 0) if settings.device == "cuda" else torch.device("cpu")
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
         self._batch_invariant = settings.deterministic and settings.device == "cuda"  # a CPU has its own runner
+        host_kv = (settings.host_kv_memory or 0) // settings.tensor_parallel
+        self._host_pages = HostPages(host_kv, self.device) if host_kv else None
         fp8_cache, context = settings.kv_dtype == "fp8", settings.max_context or config.max_positions
         self.memory = memory = GpuMemory(settings) if settings.device == "cuda" else DeviceMemory()
         logit_dtype = torch.float32 if settings.float32_head else self.dtype
@@ -83,6 +86,7 @@ class ModelRunner:
         with memory.kept():
             self._embedding_and_head = EmbeddingAndHead(self.decoder, head, self.pool.arena, logit_dtype)
             self._make_buffers(self.settings, self._plan.most)
+            self.copier = self._copier() if host_kv else None
         self._graphs: CudaGraphs | None = None
         if self.device.type == "cuda":
             self._staged = torch.cuda.Event()
@@ -101,12 +105,16 @@ class ModelRunner:
         self.budget = budget = self._plan.budget()
         self.max_context = budget.max_context
         self.kv.commit(budget)
+        if self.copier and self._host_pages:
+            self.budget = budget = self._plan.with_host_tier(budget, self._host_pages.size)
+            self.copier.divide(self._host_pages.locked(), budget)
         log.info(
             "memory divided",
             seconds=round(time.perf_counter() - started, 1),
             kv_tokens=budget.pages * PAGE_SIZE,
             window_tokens=budget.window_pages * PAGE_SIZE,
             recurrent_states=budget.states,
+            host_kv_tokens=budget.host_pages * PAGE_SIZE,
             adapter_bytes=budget.adapter_bytes,
             shared=bool(budget.block_pages),
             max_context=budget.max_context,
@@ -135,6 +143,9 @@ class ModelRunner:
 
     def _pool(self, host: Tensor, checkpoint: Checkpoint) -> AdapterPool:
         return AdapterPool(self.kv.arena, host, checkpoint.linear_specs, self.dtype)
+
+    def _copier(self) -> KVCopier:
+        return KVCopier(self.kv, self.device, dp_rank=0)
 
     def _least(self, numbers: Sequence[int]) -> list[int]:
         """The smallest of each, over all ranks."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loramux.app.common.messages import Failure, Logprob
+from loramux.app.engine.kv_cache.copies import PageCopies
 from loramux.app.engine.kv_cache.routed_experts import RoutedPages
 from loramux.app.engine.scheduler.encoder_cache import ImageKey, ImageWork
 from loramux.app.engine.sequence import Sequence
@@ -40,6 +41,7 @@ class SchedulerOutput:
     """All of one step, in the order in which it is carried out. Its sequences are only to be read."""
 
     adapter_ops: list[AdapterOp] = field(default_factory=list)
+    copies: list[PageCopies] = field(default_factory=list)  # to and from the host tier, beside the step
     started: list[Sequence] = field(default_factory=list)  # those that have just left the queue
     images: ImageWork = field(default_factory=ImageWork)
 
@@ -81,6 +83,12 @@ class ImageEncoded(NamedTuple):
     key: ImageKey
 
 
+class PagesCopied(NamedTuple):
+    """All copies to and from the host tier are done, up to this one."""
+
+    ticket: int
+
+
 class MaskProgress(NamedTuple):
     """News of the grammars, by the sequences' ids."""
 
@@ -90,4 +98,4 @@ class MaskProgress(NamedTuple):
 
 
 # Only a step's result waits for the device. The others are due before the next step is scheduled.
-Update = StepResult | CopyProgress | ImageEncoded | MaskProgress
+Update = StepResult | CopyProgress | PagesCopied | ImageEncoded | MaskProgress

@@ -10,6 +10,7 @@ from loramux.app.common.messages import (
     EngineRequest,
     EngineSettings,
     Failure,
+    HostKVLoad,
     Load,
     Output,
     Pause,
@@ -20,6 +21,7 @@ from loramux.app.common.messages import (
 )
 from loramux.app.common.priority import BACKGROUND
 from loramux.app.engine.kv_cache.budget import Budget
+from loramux.app.engine.kv_cache.copies import CopyQueue, PageKind
 from loramux.app.engine.kv_cache.manager import KVCacheManager, PrefixHit
 from loramux.app.engine.kv_cache.shared_pool import SharedAdapterCache
 from loramux.app.engine.prompt import Tenant
@@ -30,6 +32,7 @@ from loramux.app.engine.scheduler.encoder_cache import EncoderCache, ImageLimits
 from loramux.app.engine.scheduler.interface import (
     ImageEncoded,
     MaskProgress,
+    PagesCopied,
     PromptRows,
     SchedulerOutput,
     StepResult,
@@ -44,10 +47,11 @@ from loramux.app.engine.scheduler.results import process_result
 from loramux.app.engine.scheduler.step_costs import StepCosts, Work
 from loramux.app.engine.scheduler.step_time import STREAMS, Ration, StepTime
 from loramux.app.engine.sequence import Sequence
-from loramux.app.engine.span import PAGE_SIZE
+from loramux.app.engine.span import PAGE_SIZE, pages_for
 from loramux.lora.memory.adapter_cache import AdapterCache, AdapterOp, CopyProgress
 
 WORTH_WAITING = 4  # pages: a prompt that has this many in common with one that is being computed waits for them
+STEPS_AHEAD = 3  # the pages that so many whole steps would evict are copied to the host tier beforehand
 
 
 class Scheduler:
@@ -71,6 +75,10 @@ class Scheduler:
         kv_caches = [
             KVCacheManager(budget, self._max_running, shared.ranks[n] if shared else None) for n in range(dp_ranks)
         ]
+        self._copies = CopyQueue()
+        self._host_kind = PageKind.FULL if budget.pages else PageKind.WINDOW  # the one that is reported
+        for n, kv_cache in enumerate(kv_caches if budget.host_pages else ()):
+            kv_cache.add_host_tier(budget, STEPS_AHEAD * pages_for(settings.max_step_tokens), self._copies, n)
         self._outbox = Outbox()
         self._encoder_cache = EncoderCache(images or ImageLimits(), self.adapters.arrived)
         self.queue = RequestQueue(self.adapters, self._outbox, self._max_running, settings.max_queue_wait)
@@ -95,7 +103,12 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         sequences = self.batch.running or self.batch.preempted or self.queue.waiting
-        return bool((sequences and not self.paused) or self.queue.pins or self._outbox)
+        return bool((sequences and not self.paused) or self.queue.pins or self._outbox or self.copying)
+
+    @property
+    def copying(self) -> bool:
+        """Whether pages are on their way to or from the host tier."""
+        return self._copies.busy
 
     def handle(self, command: EngineRequest | Cancel | Pin | Unpin | Drop, now: float) -> None:
         match command:
@@ -197,6 +210,7 @@ class Scheduler:
             schedule_drafts(output, depths, rows, self.batch)
         for kv_cache in self.batch.kv_caches:
             kv_cache.end_step()
+        output.copies = self._copies.take()
         self.queue.expire(now)
         output.images, output.adapter_ops = self._encoder_cache.take_work(), self.adapters.take_ops()
         return output
@@ -223,6 +237,8 @@ class Scheduler:
                 self._steps += 1
                 self._draft_tokens += sum(len(draft.tokens) for draft in update.output.drafts.values())
                 self.queue.grant()
+            case PagesCopied():
+                self._copies.update(update.ticket)
             case ImageEncoded():
                 self._encoder_cache.finish(update.key)
             case MaskProgress():
@@ -241,9 +257,15 @@ class Scheduler:
             lent_pages=sum(kv_cache.lent for kv_cache in batch.kv_caches),
             preemptions=batch.preemptions,
             steps=self._steps,
+            host_kv=self._host_load(),
             draft_tokens=self._draft_tokens,
         )
         return EngineOutputs(self._outbox.take(adapters.reading), load, *adapters.take_changes())
+
+    def _host_load(self) -> HostKVLoad:
+        tiers = [each.host[self._host_kind] for each in self.batch.kv_caches if each.host]
+        counts = ((each.slots.total, each.slots.cached, each.spilled, each.restored) for each in tiers)
+        return HostKVLoad(*map(sum, zip(*counts, strict=True)))
 
     def _free_adapter_memory(self) -> set[Hashable]:
         """Put later priorities back in the queue while their adapters keep a sooner one's out. Returns their tenants.
@@ -338,6 +360,9 @@ class Scheduler:
             return
         self._time.spend(start, offered, ration, was_cut=in_time < room and in_time <= offered)
         ration.tokens -= offered
+        if sequence.awaited_copy > self._copies.done:  # its room stays empty, or ever more would start and wait
+            self._token_budget -= offered
+            return
         end = self.batch.kv_caches[sequence.dp_rank].chunk(sequence, start + offered)
         if (end := sequence.chunk_end(end, end)) == start:  # the window's pages ran out within an image
             return

@@ -29,6 +29,7 @@ from loramux.kernels.gemm.fp8_decode import fp8_decode_gemm
 from loramux.kernels.gemm.int8 import int8_gemm
 from loramux.kernels.gemm.packing import LONGEST_CHUNK, PLANES, Packed
 from loramux.kernels.gemm.rescale import rescale
+from loramux.kernels.kv_copy.triton_copy import TritonPageCopy
 from loramux.kernels.lora import sgmv
 from loramux.kernels.lora.epilogue import NO_LORA
 from loramux.kernels.lora.prefill_activation import activate_prefill
@@ -241,11 +242,18 @@ def launch_drafting():
     propose(ProposerState.new(1, CPU), integers, integers.int(), integers, integers[0], None, 8, 0.05)
 
 
+def launch_page_copies():
+    copy, places = TritonPageCopy([empty(2, 512, dtype=torch.uint8)]), empty(1, dtype=torch.int32)
+    for launch in copy.gather, copy.scatter:
+        launch(places, empty(1, 512, dtype=torch.uint8))
+
+
 def launch_all(card):
     rig = rig_of(card.has_fp8)
     ops = rig.ops([(4, 0)], lora_tilings(card)[0])
     launch_layers(card, rig)
     launch_families(card, rig)
+    launch_page_copies()
     launch_gdn()
     launch_drafting()
     launch_mamba()
