@@ -34,6 +34,9 @@ def _check_two_way(request: EngineRequest, runner: ModelRunner, settings: Engine
     """Such an image runs in one step, beside any decoding rows, and holds a window's pages beside its own."""
     if not (tokens := max((image.tokens for image in request.images if image.two_way), default=0)):
         return None
+    if (vision := runner.config.vision) and vision.most_tokens and tokens > vision.most_tokens:
+        detail = f"An image takes {tokens} tokens, and this model's attention is reproduced for {vision.most_tokens}."
+        return Failure("invalid_request", f"{detail} Lower the processor's max_soft_tokens, or --max-image-tokens.")
     budget, needed = runner.budget, tokens + settings.max_running - 1
     pages = min(pages_for(len(request.input_ids)), window_reach(budget.window) + pages_for(tokens))
     if needed > settings.max_step_tokens:

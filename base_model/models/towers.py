@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from loramux.base_model.specs.vision import Fit, VisionSpec
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+Sizes = tuple[int, int, int, int, int, int, int]  # the fields of `VisionSpec` from `depth` to `token`
 
 
 def _qwen(whole: Any, axes: tuple[int, ...]) -> VisionSpec:
@@ -32,7 +33,7 @@ def _qwen3(whole: Any) -> VisionSpec:
     return replace(_qwen3_5(whole, (24, 20, 20)), deepstack=tuple(whole.vision_config.deepstack_visual_indexes))
 
 
-def _sizes(whole: Any, merge: int) -> tuple[int, int, int, int, int, int, int]:
+def _sizes(whole: Any, merge: int) -> Sizes:
     c, outputs = whole.vision_config, whole.text_config.hidden_size
     return c.num_hidden_layers, c.hidden_size, c.intermediate_size, c.patch_size, merge, outputs, whole.image_token_id
 
@@ -47,16 +48,19 @@ def _gemma3(whole: Any) -> VisionSpec:
     return VisionSpec("gemma3", *_sizes(whole, merge), marks=marks, two_way=(FULL, SLIDING), stated=whole)
 
 
-def _gemma4(whole: Any) -> VisionSpec:
-    c, text = whole.vision_config, whole.text_config
-    if whole.model_type == "gemma4":
-        sizes = _sizes(whole, c.pooling_kernel_size)
-    else:  # a token's pixels go through two GEMMs, and there is no attention
-        sizes = 1, c.mm_embed_dim, 0, c.model_patch_size, 1, text.hidden_size, whole.image_token_id
+def _gemma4(whole: Any, sizes: Sizes | None = None) -> VisionSpec:
+    sizes, text = sizes or _sizes(whole, whole.vision_config.pooling_kernel_size), whole.text_config
     return VisionSpec(
         whole.model_type, *sizes, marks=(whole.boi_token_id, whole.eoi_token_id), looked_up=text.pad_token_id,
         two_way=(SLIDING,) if text.use_bidirectional_attention == "vision" else (), stated=whole,
     )  # fmt: skip
+
+
+def _gemma4_unified(whole: Any) -> VisionSpec:
+    """A token's pixels go through two GEMMs. In the decoder it sees all of its image, also past a layer's window."""
+    c, text = whole.vision_config, whole.text_config
+    vision = _gemma4(whole, (1, c.mm_embed_dim, 0, c.model_patch_size, 1, text.hidden_size, whole.image_token_id))
+    return replace(vision, two_way=(FULL, SLIDING), most_tokens=text.sliding_window) if vision.two_way else vision
 
 
 class TowerType(NamedTuple):
@@ -68,7 +72,7 @@ class TowerType(NamedTuple):
 TOWER_TYPES = {
     "gemma3": TowerType(_gemma3, "square"),
     "gemma4": TowerType(_gemma4, "budget"),
-    "gemma4_unified": TowerType(_gemma4, "budget"),
+    "gemma4_unified": TowerType(_gemma4_unified, "budget"),
     "mistral3": TowerType(_mistral3, "edge"),
     "qwen2_5_vl": TowerType(_qwen2_5, "area"),
     "qwen3_vl": TowerType(_qwen3, "area", native=True),

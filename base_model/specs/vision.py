@@ -43,6 +43,7 @@ class VisionSpec:
     axes: tuple[int, ...] = ()  # with M-RoPE: whether each of the decoder's pairs turns by time, row or column
     deepstack: tuple[int, ...] = ()  # the blocks whose results are added after the first decoder layers, one each
     two_way: tuple[str, ...] = ()  # the types of decoder layer in which an image's tokens see its later ones too
+    most_tokens: int | None = None  # of an image that is served exactly
     stated: Any = field(default=None, repr=False)  # transformers' config of the whole model
 
     @property

@@ -19,9 +19,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from loramux.base_model.transformers_backend.loading import derive_buffers
+from loramux.base_model.vision.features import image_features, keeps_every_layer
 from loramux.base_model.vision.interface import Image, ModuleUpdate, ModuleUpdates
 from loramux.base_model.vision.modules import skeleton_modules, tower_skeleton
-from loramux.base_model.vision.patches import tower_arguments
 from loramux.base_model.vision.pausing import Pause, in_pieces
 from loramux.base_model.vision.weights import TowerWeights
 
@@ -83,7 +83,7 @@ class TransformersTower:
     def working_memory(self, kept: int, largest: int, whole: int, rank: int) -> int:
         """An image that has paused holds its activations. One that runs also has some of them in float32."""
         vision, patches = self.vision, self.vision.merge**2
-        every_layer = vision.depth if vision.model_type == "mistral3" else 0  # which keeps them all to choose from
+        every_layer = vision.depth if keeps_every_layer(vision) else 0
         activations = max(8 * vision.hidden, 3 * vision.hidden + 2 * vision.intermediate) + every_layer * vision.hidden
         held = 2 * activations + 3 * self.pixel_dtype.itemsize * vision.patch_values
         pooling = 17 * largest if vision.model_type == "gemma4" else 0  # by a matrix of patches times tokens
@@ -112,10 +112,9 @@ class TransformersTower:
             torch.cuda.set_stream(stream)
         earlier = _PASS.set(_ImagePass(image.updates, flops, pause))
         try:
-            features = self._model.get_image_features(**tower_arguments(image.values, self.vision), return_dict=True)
+            out[:, 0] = image_features(self._model, image.values, self.vision)
         finally:
             _PASS.reset(earlier)
-        out.copy_(features.pooler_output[0][:, None])
 
     @contextmanager
     def _replaced(self, updates: ModuleUpdates) -> Iterator[None]:

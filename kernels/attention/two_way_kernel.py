@@ -8,7 +8,7 @@ from torch import Tensor
 
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
 
-ROWS, KEYS = 32, 32  # of a tile. Heads of 256 then fit every card's shared memory
+TILE, WIDE_TILE = 32, 16  # rows and keys, for heads up to 256 wide and above. So they fit every card's shared memory
 HIDDEN = tl.constexpr(-1e30)  # a masked score. It is finite, as a tile may hide all of its keys from a row
 
 
@@ -18,11 +18,12 @@ def attend_runs(
 ) -> None:  # fmt: skip
     """A launch for each image, of which a step has few."""
     scale, value_scale = shape.scale * (view.key_scale or 1.0), view.value_scale or 1.0
+    tile = TILE if shape.width <= 256 else WIDE_TILE
     for row, count, position, first_page in runs.tolist():
-        two_way_kernel[triton.cdiv(count, ROWS), shape.heads](
+        two_way_kernel[triton.cdiv(count, tile), shape.heads](
             row, count, position, first_page, shape.window or position + count, pages, queries, *cache, out,
             scale, value_scale, HEADS=shape.heads, KV_HEADS=shape.kv_heads, WIDTH=shape.width, PAGE=cache.shape[2],
-            ROWS=ROWS, KEYS=KEYS, num_stages=2,
+            ROWS=tile, KEYS=tile, num_stages=2,
         )  # fmt: skip
 
 

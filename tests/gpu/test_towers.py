@@ -30,6 +30,11 @@ SHAPES = {  # the text model's and the tower's, and the operations of a step's p
         SIGLIP | {"num_key_value_heads": 16, "head_dim": 72, "patch_size": 16, "pooling_kernel_size": 3},
         2e13,
     ),
+    "gemma4 12B": (
+        GEMMA | {"global_head_dim": 512, "rms_norm_eps": 1e-6, "final_logit_softcapping": 30.0, "sliding_window": 80},
+        {"patch_size": 16, "pooling_kernel_size": 3, "mm_embed_dim": 3840, "output_proj_dims": 3840},
+        2e13,
+    ),
     "ministral": (
         TEXT,
         {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "head_dim": 64, "patch_size": 14},

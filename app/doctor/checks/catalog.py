@@ -13,6 +13,7 @@ from loramux.app.doctor.checks import (
     mla,
     moe,
     sampling,
+    two_way,
 )
 from loramux.app.doctor.checks.numerics import Checks
 
@@ -25,6 +26,7 @@ MODULES = (
     moe,
     drafting,
     attention,
+    two_way,
     gemm,
     embedding_head,
     elementwise,

@@ -13,7 +13,7 @@ RUNS = np.array([[1, 41, 0, 0], [45, 35, 70, 3]], np.int32)  # as `two_way.Atten
 
 
 def check_two_way(window: int | None, cached: torch.dtype) -> None:
-    heads, width = (8, 256) if ON_GPU else (2, 16)
+    heads, width = (8, 256 if window else 512) if ON_GPU else (2, 16)
     shape = AttentionShape(heads, heads // 2, width, window, width**-0.5, DTYPE, cached)
     view = CacheView(0.5, 2.0) if cached == FP8 else CacheView()
     queries, cache = normal(82, heads, width), normal(2, 10, 16, heads // 2, width).to(cached)

@@ -137,3 +137,9 @@ def test_checkpoints_as_they_were_published(tmp_path):
     before = Checkpoint(model).weight(expert)
     edit_weights(model, lambda tensors: {key: x.mT if ".experts." in key else x for key, x in tensors.items()})
     assert Checkpoint(model).weight(expert).equal(before)
+
+
+@pytest.mark.soak
+def test_the_12b_refuses_an_image_that_is_longer_than_its_window(tmp_path):
+    harness = TowerHarness(settings(make_tower_model(tmp_path, "gemma4 12B", sliding_window=9)))
+    assert "reproduced for 9" in harness.run([harness.request(range(30, 60))])[0].failure.detail

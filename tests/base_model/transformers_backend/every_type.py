@@ -35,6 +35,7 @@ from tests.support.engine.mixed_parity import ALL_LINEAR, largest_errors
 from tests.support.engine.scored_runs import TOLERANCE
 from tests.support.engine.top_logprobs import start
 from tests.support.models.causal_types import PARTICULAR, tiny_config, write_tiny
+from tests.support.models.tiny import generating_class
 from tests.support.paths import ROOT
 
 PAGE = ROOT / "docs" / "model-types.md"
@@ -89,7 +90,7 @@ def try_type(model_type, root):
         config.save_pretrained(folder)
         family = open_checkpoint(folder).config.family  # many are refused by their config alone, and need no weights
         with torch.device("meta"):
-            assert transformers.AutoModelForCausalLM.from_config(config).num_parameters() < MOST_WEIGHTS, "Not tiny."
+            assert generating_class(config).from_config(config).num_parameters() < MOST_WEIGHTS, "Not tiny."
         write_tiny(folder, config)
         adapter = _AsTrained(ALL_LINEAR.config | {"exclude_modules": list(family.unadapted) or None})
         error = max(largest_errors(folder, {"adapter": adapter}, started).values())

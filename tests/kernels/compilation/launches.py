@@ -160,10 +160,10 @@ def launch_attention(card):
 
 
 def launch_two_way(card):
-    """At Gemma's widest heads that see both ways."""
-    for cached in [DTYPE, *[FP8] * card.has_fp8]:
-        shape, queries = AttentionShape(8, 2, 256, 1024, 1.0, DTYPE, cached), empty(4, 8, 256)
-        cache = empty(2, 1, 16, 2, 256, dtype=cached)
+    """At the widest heads of each tile."""
+    for width, cached in [(256, DTYPE), (512, DTYPE), *[(256, FP8)] * card.has_fp8]:
+        shape, queries = AttentionShape(8, 2, width, 1024, 1.0, DTYPE, cached), empty(4, 8, width)
+        cache = empty(2, 1, 16, 2, width, dtype=cached)
         two_way_kernel.attend_runs(RUNS, SEMAPHORES, queries, cache, queries, CacheView(), shape)
 
 

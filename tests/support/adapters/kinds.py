@@ -19,9 +19,9 @@ from functools import lru_cache
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
-from tests.support.models.tiny import PROJECTIONS, perturb
+from tests.support.models.tiny import PROJECTIONS, generating_class, perturb
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WEIGHTS = "adapter_model.safetensors"
@@ -97,7 +97,8 @@ class Kind:
 
 @lru_cache(maxsize=2)
 def _load(model_folder, dtype, device):
-    return AutoModelForCausalLM.from_pretrained(model_folder, dtype=dtype, device_map=device)
+    loader = generating_class(AutoConfig.from_pretrained(model_folder))
+    return loader.from_pretrained(model_folder, dtype=dtype, device_map=device)
 
 
 def _copy(config):

@@ -3,9 +3,9 @@
 from dataclasses import fields
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING
 
-from tests.support.models.tiny import BOS, EOS, VOCAB, make_tokenizer, shake_vectors
+from tests.support.models.tiny import BOS, EOS, VOCAB, generating_class, make_tokenizer, shake_vectors
 
 SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
@@ -48,7 +48,11 @@ PARTICULAR = {  # where a type's defaults do not make a model, or its fields dep
 def tiny_config(model_type, **overrides):
     kind = CONFIG_MAPPING[model_type]
     overrides = {kind.attribute_map.get(name, name): value for name, value in overrides.items()}
-    return kind(**_tiny_fields(kind) | PARTICULAR.get(model_type, {}) | overrides)
+    own = _tiny_fields(kind)
+    if model_type in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"):
+        own["text_config"]["rope_parameters"] = ROPE | {"mrope_section": [4, 2, 2]}
+        own["vision_config"] |= {"num_heads": 2, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
+    return kind(**own | PARTICULAR.get(model_type, {}) | overrides)
 
 
 def _tiny_fields(kind):
@@ -67,7 +71,7 @@ def _tiny_fields(kind):
 def write_tiny(folder, config, dtype=torch.float32):
     """Every weight is large enough to show in the logprobs, whatever the type starts it at."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = generating_class(config).from_config(config)
     for weight in model.parameters():
         if weight.ndim > 1:
             weight.normal_(std=weight.shape[-1] ** -0.5)

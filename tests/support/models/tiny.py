@@ -3,7 +3,14 @@
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 BOS, EOS, VOCAB = 0, 1, 258
@@ -73,6 +80,11 @@ def make_adapter(model_folder, folder, seed=0, **config):
     perturb(model, seed)
     model.save_pretrained(folder)
     return folder
+
+
+def generating_class(config):
+    """Some multimodal types have no class that is listed as a causal model."""
+    return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
 
 
 def load_oracle(model_folder, adapter_folder=None):

@@ -46,7 +46,7 @@ MODELS = {  # the type, its text model's fields and its tower's
     "gemma4 31B": ("gemma4", gemma.COMMON | gemma.KEYS_AS_VALUES, GEMMA4 | {"standardize": True}),
     "gemma4 12B": (
         "gemma4_unified",
-        gemma.COMMON | gemma.KEYS_AS_VALUES,
+        gemma.COMMON | gemma.KEYS_AS_VALUES | {"sliding_window": 70},
         {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 48, "output_proj_dims": 48, "mm_posemb_size": 70},
     ),
     "mistral small": ("mistral3", {"model_type": "mistral", "sliding_window": None}, VIT | {"head_dim": 16}),
