@@ -3,7 +3,7 @@
 No step ever waits for a copy:
 
 - The idle pages that are next to be evicted are copied out ahead of time.
-- A sequence that starts sits out until its prefix is back, and until the pages that it has evicted are out.
+- A sequence that starts sits out until its prefix is back, and until the pages that it evicts are out.
 - A page that is evicted for anything else, such as a decoding sequence, is lost unless it is out already.
 
 A copy holds its slots until it is done, and its pages too if they have a new owner, who might give them up.
@@ -57,14 +57,17 @@ class HostCache:
     def begin_admission(self) -> None:
         self._evicted = []
 
-    def end_admission(self, keys: Iterable[bytes]) -> int:
-        """Order the copies for a sequence whose cached prefix has these keys. Returns the ticket that it awaits."""
+    def end_admission(self, keys: Iterable[bytes], more: int) -> int:
+        """Order the copies for a sequence whose cached prefix has these keys. Returns the ticket that it awaits.
+
+        Its chunks may take so many `more` pages as they run.
+        """
         evicted, self._evicted = self._evicted or [], None
-        self._spill(evicted)
-        ticket = 0
-        if leaving := [page for page, _ in evicted if page in self._leaving]:
-            ticket = max(self._leaving[page][0] for page in leaving)
-            self._hold(leaving, ticket)
+        losing = evicted + self._pool.next_evicted(min(more, self._ahead))
+        self._spill(losing)
+        ticket = max((self._leaving[page][0] for page, _ in losing if page in self._leaving), default=0)
+        if taken := [page for page, _ in evicted if page in self._leaving]:
+            self._hold(taken, ticket)
         if self._wanted:
             self._bring_back(*map(list, zip(*self._wanted, strict=True)))
             self._wanted = []

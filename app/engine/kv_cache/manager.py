@@ -108,7 +108,9 @@ class KVCacheManager:
         self.sequences += 1
         for each in self._others:
             each.admit(sequence, keys)
-        sequence.awaited_copy = max((host.end_admission(keys) for host in self.host.values()), default=0)
+        more = {PageKind.FULL: 0, PageKind.WINDOW: missing, PageKind.STATE: len(sequence.marks)}
+        tickets = [host.end_admission(keys, more[kind]) for kind, host in self.host.items()]
+        sequence.awaited_copy = max(tickets, default=0)
 
     def grow(self, sequence: Sequence) -> bool:
         """Give a decoding sequence its next page. False if there is no room."""

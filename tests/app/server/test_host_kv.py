@@ -10,7 +10,9 @@ PROMPT = [5 + n * 7 % 200 for n in range(201)]
 
 
 def test_prefixes_come_back_only_for_their_tenant_salt_and_weights_and_not_after_a_reset(world, tmp_path):
-    (tmp_path / "keys.toml").write_text('[one]\nkey = "the-first-key"\n[two]\nkey = "the-second-key"\n')
+    (tmp_path / "keys.toml").write_text(
+        "".join(f'[{n}]\nkey = "the-{n}-key"\nprefixes = [""]\n' for n in ("first", "second"))
+    )
     flags = "--kv-memory", "200KiB", "--host-kv-memory", "8MiB", "--keys", tmp_path / "keys.toml"
     with serve(world.model, *flags) as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="-") as client:
 
