@@ -79,8 +79,9 @@ class RecurrentStateManager:
         sequence.state = NO_STATE
 
     def _leave(self, sequence: Sequence) -> None:
-        """Make a snapshot of the slot that holds its state now."""
-        if sequence.computed and self._worth_a_slot(key := _key(sequence, sequence.computed)):
+        """Make a snapshot of the slot that holds its state now. Before its first chunk, none of its own does."""
+        has_run = sequence.computed and not sequence.state.resume
+        if has_run and self._worth_a_slot(key := _key(sequence, sequence.computed)):
             left, odd = sequence.state[:2]
             even = self.pool.take()
             self.pool.publish(left, key)
