@@ -15,10 +15,13 @@ import psutil
 from platformdirs import user_cache_path
 
 from loramux.app.common.driver import LEAST_CUDA
+from loramux.app.common.free_memory import free_memory
 from loramux.app.common.startup import CannotStart
+from loramux.kernels.host import processors
 
 CUDA_MODULES = {"flashinfer": "flashinfer-python", "sgl_kernel": "sglang-kernel", "triton": "triton"}
 USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
+NVCC_MEMORY = 4 << 30  # for one of FlashInfer's files
 
 
 def prepare_cuda_tools() -> None:
@@ -26,6 +29,12 @@ def prepare_cuda_tools() -> None:
     prepare_extra()
     prepare_nvcc()
     find_cxx()
+    os.environ.setdefault("MAX_JOBS", str(compiler_jobs()))  # FlashInfer's, which would count the machine's cores
+
+
+def compiler_jobs() -> int:
+    """How many compilers may run at once. They leave half of the free memory to the server, which loads meanwhile."""
+    return max(1, min(processors(), free_memory() // 2 // NVCC_MEMORY))
 
 
 def prepare_extra() -> None:
@@ -42,7 +51,7 @@ def prepare_nvcc() -> str:
     """Returns the one that FlashInfer will run. One that the environment names is never passed over."""
     home, named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"), os.environ.get("FLASHINFER_NVCC")
     nvcc = named or (f"{home}/bin/nvcc" if home else shutil.which("nvcc") or USUAL_NVCC)
-    if not (home or named) and (wheels := wheels_toolkit()) and _release(nvcc) < LEAST_CUDA[0]:
+    if not (home or named) and (wheels := wheels_toolkit()) and not _is_usable(nvcc):
         nvcc = _use_wheels(wheels)
     if not (found := shutil.which(nvcc)):
         raise CannotStart(
@@ -60,12 +69,12 @@ def wheels_toolkit() -> Path | None:
         return None
 
 
-def _release(nvcc: str) -> int:
-    """0 if there is no such compiler."""
-    if not shutil.which(nvcc):
-        return 0
+def _is_usable(nvcc: str) -> bool:
+    """Whether it is new enough, and lies in its toolkit. FlashInfer looks for that beside it, even if it is a link."""
+    if not (shutil.which(nvcc) and (Path(nvcc).parent.parent / "include/cuda_runtime.h").exists()):
+        return False
     found = re.search(rb"release (\d+)", subprocess.run([nvcc, "--version"], capture_output=True).stdout)
-    return int(found[1]) if found else 0
+    return found is not None and int(found[1]) >= LEAST_CUDA[0]
 
 
 def _use_wheels(toolkit: Path) -> str:

@@ -24,15 +24,35 @@ def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
         cuda_tools.prepare_cuda_tools()
 
 
+@pytest.mark.parametrize(
+    ("processors", "gigabytes", "asked", "jobs"),
+    [(16, 500, None, "16"), (2, 500, None, "2"), (16, 24, None, "3"), (16, 1, None, "1"), (2, 1, "9", "9")],
+)
+def test_compilers_keep_to_the_processors_and_memory_that_there_are(monkeypatch, processors, gigabytes, asked, jobs):
+    monkeypatch.setattr(os, "environ", {"MAX_JOBS": asked} if asked else {})
+    for name in "prepare_extra", "prepare_nvcc", "find_cxx":
+        monkeypatch.setattr(cuda_tools, name, lambda: None)
+    monkeypatch.setattr(cuda_tools, "processors", lambda: processors)
+    monkeypatch.setattr(cuda_tools, "free_memory", lambda: gigabytes << 30)
+    cuda_tools.prepare_cuda_tools()
+    assert os.environ["MAX_JOBS"] == jobs
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the wheels")
 @pytest.mark.parametrize(
     ("release", "named", "chosen"),
-    [(None, False, "wheels"), ("11.5", False, "wheels"), ("13.1", False, "system"), ("12.8", True, "system")],
+    [
+        (None, False, "wheels"),
+        ("11.5", False, "wheels"),
+        ("13.1, away from its toolkit", False, "wheels"),
+        ("13.1", False, "system"),
+        ("12.8", True, "system"),
+    ],
 )
 def test_the_wheels_compiler_stands_in_for_a_missing_or_old_toolkit(monkeypatch, tmp_path, release, named, chosen):
     wheels, system = tmp_path / "wheels", tmp_path / "system"
     files = [wheels / "bin/nvcc", wheels / "lib/libcudart.so.13", *[system / "bin/nvcc"] * bool(release)]
-    for path in files:
+    for path in files + [system / "include/cuda_runtime.h"] * ("away" not in str(release)):
         path.parent.mkdir(parents=True)
         path.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'")
         path.chmod(0o755)
