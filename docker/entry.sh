@@ -11,6 +11,7 @@ if [ -z "${LORAMUX_ADMIN_KEY:-}" ]; then
     [ $# -gt 0 ] || echo "The admin key is kept in $file. To read it: docker compose exec server cat $file" >&2
 fi
 if [ $# -gt 0 ]; then
+    export LORAMUX_URL="${LORAMUX_URL:-http${LORAMUX_TLS_CERT:+s}://127.0.0.1:${LORAMUX_PORT:-8000}}"
     exec loramux "$@"
 elif [ -n "${LORAMUX_MODEL:-}" ]; then
     exec loramux serve
