@@ -16,7 +16,7 @@ from loramux.kernels.pdl import pdl_options
 from loramux.kernels.platform import Platform
 
 DECODE_CHANNELS, PROMPT_CHANNELS = 512, 128  # for a thread block of the convolution
-ADVANCED, SCANNED = 32, 64  # the most of a head's width, for a thread block of a decoding row and of a prompt
+ADVANCED, SCANNED = 4096, 8192  # the most of a head's memory, for a thread block of a decoding row and of a prompt
 
 
 class TritonMamba:
@@ -48,7 +48,7 @@ class TritonMamba:
             mamba_convolve_kernel[rows, triton.cdiv(shape.channels, DECODE_CHANNELS)](
                 None, *convolution, ROWS=1, BLOCK=DECODE_CHANNELS, **self._convolving, **pdl
             )
-            block = _share(shape.width, ADVANCED)
+            block = _share(shape, ADVANCED)
             mamba_advance_kernel[rows, shape.heads, shape.width // block](
                 *slots[:2], *scan, BLOCK=block, **self._scanning, **pdl
             )
@@ -56,12 +56,12 @@ class TritonMamba:
             mamba_convolve_kernel[len(self._chunks), triton.cdiv(shape.channels, PROMPT_CHANNELS)](
                 self._chunks, *convolution, ROWS=CHUNK, BLOCK=PROMPT_CHANNELS, num_warps=8, **self._convolving, **pdl
             )
-            block, stages = _share(shape.width, SCANNED), 2 if Platform.of(y.device).is_hopper else 1
+            block, stages = _share(shape, SCANNED), 2 if Platform.of(y.device).is_hopper else 1
             mamba_scan_kernel[self._prompts, shape.heads, shape.width // block](
                 rows, *slots, *scan, BLOCK=block, STAGES=stages, **self._scanning, **pdl
             )
 
 
-def _share(width: int, most: int) -> int:
-    """The largest power of two up to `most` that divides the width."""
-    return min(width & -width, most)
+def _share(shape: MambaShape, most: int) -> int:
+    """The largest power of two that divides a head's width, and has at most so much of its memory."""
+    return min(shape.width & -shape.width, most // shape.state)

@@ -1,4 +1,4 @@
-"""Mamba-2's kernels. On a GPU, at the widths of Nemotron 3 Nano and of Nemotron Nano 2."""
+"""Mamba-2's kernels. On a GPU, at Nemotron 3 Nano's widths, and with Nano 2's heads and Nemotron-H-56B's state."""
 
 from functools import partial
 
@@ -48,4 +48,4 @@ def check_mamba(shape: MambaShape) -> None:
 SHAPE = MambaShape(64, 64, 8, 128, 4) if ON_GPU else MambaShape(4, 16, 2, 16, 4, (0.002, 1.5))
 CHECKS: Checks = {"Mamba-2: decoding and prompts": partial(check_mamba, SHAPE)}
 if ON_GPU:
-    CHECKS["Mamba-2: heads of 80, clamped steps"] = partial(check_mamba, MambaShape(16, 80, 1, 128, 4, (0.002, 1.5)))
+    CHECKS["Mamba-2: odd heads, a wide state"] = partial(check_mamba, MambaShape(16, 80, 1, 256, 4, (0.002, 1.5)))

@@ -13,8 +13,8 @@ from loramux.base_model.specs.layers import AttentionSpec
 from loramux.kernels.platform import Platform
 
 WIDEST_FP8_HEAD = 256  # that FlashInfer attends to before Blackwell
-WIDTHS = (16, 32, 64, 128)  # of GDN's heads, and of Mamba's state
-LATENT_WIDTHS = (*WIDTHS, 256)  # of latent attention's values. Its keys may have any multiple of 16
+WIDTHS = (16, 32, 64, 128)  # of GDN's heads
+MORE_WIDTHS = (*WIDTHS, 256)  # of Mamba's state, and of latent attention's values
 CACHED = 512, 64  # the widths of the latent and of the rotated key that FlashInfer's kernel is written for
 TILE = 128  # of latent attention's heads times tokens
 MOST_TILES = 16384 - 256  # that FlashInfer's plan has room for, which it does not check, less the splits of long ones
@@ -89,10 +89,10 @@ def _check_delta_net(settings: EngineSettings, part: GDNSpec) -> None:
 def _check_mamba(settings: EngineSettings, part: MambaSpec) -> None:
     if settings.lora_backend == "flashinfer":
         raise ModelRejected("--lora-backend flashinfer does not serve Mamba layers. Use triton.")
-    if part.state not in WIDTHS or part.width % 16:
+    if part.state not in MORE_WIDTHS or part.width % 16:
         raise ModelRejected(
-            f"On a GPU, Mamba's state must have one of the widths {WIDTHS}, and a head a multiple of 16. They are "
-            f"{part.state} and {part.width} wide. Use --device cpu."
+            f"On a GPU, Mamba's state must have one of the widths {MORE_WIDTHS}, and a head a multiple of 16. They "
+            f"are {part.state} and {part.width} wide. Use --device cpu."
         )
 
 
@@ -104,9 +104,9 @@ def _check_latent(settings: EngineSettings, part: MLASpec) -> None:
             f"at most {TILE} heads. They are {part.rank}, {part.rope.dim} and {part.heads}. "
             "Use --device cpu."
         )
-    if part.key_width % 16 or part.value_width not in LATENT_WIDTHS or (part.query_rank or 0) % 16:
+    if part.key_width % 16 or part.value_width not in MORE_WIDTHS or (part.query_rank or 0) % 16:
         raise ModelRejected(
-            f"On a GPU, v_head_dim must be among {LATENT_WIDTHS}, and qk_nope_head_dim and q_lora_rank multiples of "
+            f"On a GPU, v_head_dim must be among {MORE_WIDTHS}, and qk_nope_head_dim and q_lora_rank multiples of "
             f"16. They are {part.value_width}, {part.key_width} and {part.query_rank}. Use --device cpu."
         )
     if settings.max_step_tokens * heads // TILE + 2 * settings.max_running > MOST_TILES:

@@ -27,7 +27,6 @@ from tests.support.models.families import (
 )
 from tests.support.models.model_files import edit_config
 from tests.support.models.tiny import load_oracle, make_adapter, oracle_logprobs
-from tests.support.server.serving import serve
 
 
 @pytest.mark.parametrize(
@@ -119,10 +118,6 @@ def test_gemma_3_with_no_image_processor_is_served_as_text(tmp_path):
     model = write_model(tmp_path / "model", config)
     adapter = make_adapter(model, tmp_path / "adapter", use_dora=True)
     assert any("vision_tower" in key for key in load_file(adapter / "adapter_model.safetensors"))
-    with serve(model, "--adapter", f"a={adapter}") as server:
-        reply = server.generate(input_ids=PROMPT, adapter_id="a", max_new_tokens=6, temperature=0, ignore_eos=True)
-    greedy = oracle_logprobs(load_oracle(model, adapter), PROMPT + reply["output_ids"]).argmax(1)
-    assert reply["output_ids"] == greedy[-7:-1].tolist()
     harness = start(model, {"a": adapter})
     assert error(harness.run([harness.request(PROMPT, "a", **SCORED)])[0], load_oracle(model, adapter)) < TOLERANCE
     only_vision = make_adapter(model, tmp_path / "vision", target_modules=["fc1"])

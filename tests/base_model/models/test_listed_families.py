@@ -21,15 +21,13 @@ from tests.support.models.listed_families import MODELS, NEMOTRON_STACKS, kinds_
 from tests.support.models.tiny import load_oracle, oracle_logprobs
 from tests.support.server.serving import serve
 
-QUICK = "ministral3", "nemotron"
-
 
 @pytest.fixture(scope="module")
 def nemotron(tmp_path_factory):
     return make_listed(tmp_path_factory.mktemp("nemotron"), "nemotron")
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.soak) for x in MODELS])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[] if x == "nemotron" else pytest.mark.soak) for x in MODELS])
 def test_adapters_and_base_rows_in_one_batch(tmp_path, name):
     """Through cut prompts, and then from a cached prefix with a preemption."""
     model, kinds = make_listed(tmp_path / "model", name), kinds_of(name)
@@ -53,6 +51,7 @@ def _as_remote_code_names(folder):
     edit_tensors(folder, lambda own: {key.replace(".model.model.", ".model.backbone."): x for key, x in own.items()})
 
 
+@pytest.mark.soak
 def test_nemotrons_own_names_and_stacks(tmp_path, nemotron):
     """Its up stack has the shape of its down stack reversed, so only PEFT's version tells them apart."""
     only = {"target_modules": ["q_proj"], "target_parameters": NEMOTRON_STACKS[:1]}

@@ -107,6 +107,7 @@ def ministral_3_3b():
     return config, tensors | weights(vision_tower__ln_pre=[1024], multi_modal_projector__norm=[1024])
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("listed", [nemotron_3_nano, granite_4_h_tiny, glm_4_7_flash, qwen3_next_80b, ministral_3_3b])
 def test_every_tensor_has_its_place_and_a_gpu_takes_the_shapes(tmp_path, listed):
     config, tensors = listed()

@@ -1,6 +1,8 @@
 """Images on Qwen3-VL, Qwen2.5-VL, Gemma 3 and 4 and Mistral 3, against transformers with PEFT."""
 
 import json
+import re
+import shutil
 import threading
 
 import pytest
@@ -12,7 +14,7 @@ from loramux.base_model.config import ModelRejected
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.loader.hf_config import read_config
 from loramux.base_model.vision.pausing import in_pieces
-from tests.support.adapters.kinds import misscaled
+from tests.support.adapters.kinds import edit_tensors, misscaled
 from tests.support.engine.harness import Harness
 from tests.support.engine.parity import preempt_youngest
 from tests.support.engine.scored_runs import SCORED, TOLERANCE, error
@@ -72,7 +74,7 @@ def test_images_in_pieces_while_their_adapters_move(tmp_path, monkeypatch, name)
     before = pool["whole"].offset
     cache.release("plain")
     cache.evict("plain")
-    cache._compact(cache.capacity - cache.used)
+    cache._move(cache._extents.compact(cache._extents.size - cache.used))
     harness.run()
     assert pool["whole"].offset < before
     for each, result in zip(names, results, strict=True):
@@ -137,6 +139,21 @@ def test_checkpoints_as_they_were_published(tmp_path):
     before = Checkpoint(model).weight(expert)
     edit_weights(model, lambda tensors: {key: x.mT if ".experts." in key else x for key, x in tensors.items()})
     assert Checkpoint(model).weight(expert).equal(before)
+
+
+@pytest.mark.soak
+def test_gemma_3s_tower_as_transformers_4_nests_it(tmp_path):
+    def nested(tensors):
+        return {
+            re.sub(r"vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", k): x for k, x in tensors.items()
+        }
+
+    model, kind = make_tower_model(tmp_path / "model", "gemma3"), tower_kinds("gemma3")["plain"]
+    oracle = kind.oracle(model, folder := kind.write(model, tmp_path / "adapter"))
+    shutil.copytree(model, old := tmp_path / "old")
+    edit_tensors(folder, nested)
+    harness = TowerHarness(settings(edit_weights(old, nested)), {"a": folder})
+    assert error(harness.run([harness.request(range(30, 60), "a", **SCORED)])[0], oracle) < TOLERANCE
 
 
 @pytest.mark.soak

@@ -125,9 +125,9 @@ def launch_gdn():
     backend.run(y, GDNTensors(weights, weights, y, weights), empty(3, 32, 128))
 
 
-def launch_mamba():
-    """At Nemotron 3 Nano's widths, whose state is the widest that is served."""
-    shape = MambaShape(64, 64, 8, 128, 4)
+def launch_mamba(state):
+    """With Nemotron 3 Nano's heads."""
+    shape = MambaShape(64, 64, 8, state, 4)
     y, backend = empty(3, shape.outputs), TritonMamba(shape)
     backend.plan(gdn_step([(1, 0, 0, -1, 0), (2, 1, 1, -1, 0)], CPU))
     backend.run(y, MambaTensors(floats(4), floats(4), y, floats(4)), y)
@@ -256,7 +256,8 @@ def launch_all(card):
     launch_page_copies()
     launch_gdn()
     launch_drafting()
-    launch_mamba()
+    launch_mamba(128)
+    launch_mamba(256)
     launch_mla(rig, ops._epilogue(None, rig.batch.hidden))
     launch_attention(card)
     launch_two_way(card)

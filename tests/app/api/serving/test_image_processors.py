@@ -59,7 +59,7 @@ def test_an_images_runs_cover_its_tokens_between_any_two_positions(gap):
 def processor_of(model, name):
     own = {"extra_special_tokens": {key: MARKS[key] for key in ("boi_token", "image_token", "eoi_token")}}
     own["extra_special_tokens"] |= dict.fromkeys(("audio_token", "boa_token", "eoa_token"), MARKS["break_token"])
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model, **own)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, pad_token="</s>", **own)
     parts = {"image_processor": image_processor(tower_config(name)), "tokenizer": tokenizer}
     parts["chat_template"] = tokenizer.chat_template
     if name == "gemma3":

@@ -115,7 +115,7 @@ def test_images_in_pieces_while_their_adapters_move(model, folders, monkeypatch,
     before = pool["dora"].offset
     cache.release("plain")
     cache.evict("plain")
-    cache._compact(cache.capacity - cache.used)
+    cache._move(cache._extents.compact(cache._extents.size - cache.used))
     harness.step()
     assert pool["dora"].offset < before
     harness.run()

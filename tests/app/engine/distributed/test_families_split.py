@@ -13,7 +13,7 @@ from tests.support.adapters.reading import read_adapter
 from tests.support.engine.harness import Harness
 from tests.support.engine.ranks import SCORED, SPLITS, assert_same, group_of, prompt, scored, spread
 from tests.support.engine.resident_norms import assert_finished_alike
-from tests.support.models import experts, gemma, gpt_oss, hybrids, images, latent, listed_families
+from tests.support.models import experts, gemma, gpt_oss, hybrids, images, latent, listed_families, towers
 from tests.support.models.checkpoints import FORMATS, write_quantized
 from tests.support.models.families import make_family
 
@@ -126,6 +126,22 @@ def test_images_whole_and_in_pieces(group, tmp_path, monkeypatch, split, flops):
 
     settings = settings_of(model)
     assert_same(run(replace(settings, tensor_parallel=2, **SPLITS[split]), group), run(settings))
+
+
+@ON_REQUEST
+@on_ranks(2)
+@pytest.mark.parametrize("name", towers.MODELS)
+def test_images_through_the_other_towers(group, tmp_path, name):
+    model = towers.make_tower_model(tmp_path / "model", name)
+    folders = {each: kind.write(model, tmp_path / each) for each, kind in towers.tower_kinds(name).items()}
+
+    def run(settings, ranks=None):
+        harness = towers.TowerHarness(settings, folders, True, ranks)
+        names = enumerate([None, *folders])
+        return harness.run([harness.request(prompt(n, 20), each, max_new_tokens=3, **SCORED) for n, each in names])
+
+    settings = settings_of(model, max_step_tokens=90)
+    assert_same(run(replace(settings, tensor_parallel=2), group), run(settings))
 
 
 @ON_REQUEST
