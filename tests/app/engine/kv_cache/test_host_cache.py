@@ -59,7 +59,7 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(shelf, seed):
         dp_ranks=rng.choice([1, 1, 2]),
         late=rng,
         overlap=seed % 4 > 0,
-        max_step_tokens=rng.choice([37, 512]),
+        max_step_tokens=rng.choice([37, 100 if kind == 3 else 512]),
     )
     with_host_tier(sim, rng.choice([3, 20, 200]) if seed >= 5 else 200, rng, rng.choice([0.2, 0.8]))
     for _ in range(400):
