@@ -26,7 +26,8 @@ class Base(NamedTuple):
     def serve(self, adapters, **settings):
         sizes = {"adapter_memory": 512 << 20, "kv_memory": 8192 * KV_BYTES_A_TOKEN, "max_running": 16} | settings
         place = {"model_folder": str(self.folder), "device": DEVICE, "dtype": "bfloat16", "quantize": self.quantize}
-        return Harness(EngineSettings(**place, max_step_tokens=2560, **sizes), adapters)
+        patient = {"max_queue_wait": 1e9}  # a kernel may compile for minutes while requests wait
+        return Harness(EngineSettings(**place, max_step_tokens=2560, **patient | sizes), adapters)
 
     def expected(self, kind, folder, dtype, results):
         oracle = (
