@@ -33,7 +33,7 @@ def follow(driver: Parent[Order, WorkerReply], host: Tensor) -> NoReturn:
     while True:
         assert isinstance(order, LoadModel)
         runner = make_runner(order.settings, host)
-        runner.settle()
+        runner.settle(runner.multimodal.warm if runner.multimodal and runner.device.type == "cuda" else None)
         runner.memory.cap()
         gc.freeze()
         order = _serve(runner, driver, host)
@@ -42,8 +42,6 @@ def follow(driver: Parent[Order, WorkerReply], host: Tensor) -> NoReturn:
 @torch.inference_mode()
 def _serve(runner: TensorParallelRunner, driver: Parent[Order, WorkerReply], host: Tensor) -> LoadModel:
     pool, norms = runner.pool, runner.row_norms(host)
-    if runner.multimodal and runner.device.type == "cuda":
-        runner.multimodal.warm()
     while True:
         pool.advance()
         if copier := runner.copier:

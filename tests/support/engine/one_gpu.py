@@ -3,8 +3,6 @@
 As a module, this is such a rank's worker.
 """
 
-from contextlib import nullcontext
-
 import pytest
 from torch import distributed
 
@@ -20,5 +18,5 @@ def share_one_gpu(patch):
 
 if __name__ == "__main__":
     share_one_gpu(pytest.MonkeyPatch())
-    worker.torch_kept_out = nullcontext  # it is in already
+    worker.read_first_config = lambda *_: None  # which would hide torch, and that is imported already
     worker.main()

@@ -6,7 +6,6 @@ import pytest
 from msgspec.structs import replace
 
 from loramux.app.common.messages import EngineSettings
-from loramux.app.engine.runner import multimodal
 from loramux.base_model.loader.checkpoint import Checkpoint
 from tests.support.adapters.kinds import KINDS, Kind
 from tests.support.adapters.reading import read_adapter
