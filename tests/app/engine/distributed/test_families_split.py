@@ -127,10 +127,16 @@ def test_images_whole_and_in_pieces(group, tmp_path, monkeypatch, split, flops):
     assert_same(run(replace(settings, tensor_parallel=2, **SPLITS[split]), group), run(settings))
 
 
+@pytest.fixture(scope="module")
+def seeing_group(tmp_path_factory):
+    """A worker gives transformers torch only if its first model needs that."""
+    with group_of(2, towers.make_tower_model(tmp_path_factory.mktemp("seeing"), "gemma3")) as started:
+        yield started
+
+
 @ON_REQUEST
-@on_ranks(2)
 @pytest.mark.parametrize("name", towers.MODELS)
-def test_images_through_the_other_towers(group, tmp_path, name):
+def test_images_through_the_other_towers(seeing_group, tmp_path, name):
     model = towers.make_tower_model(tmp_path / "model", name)
     folders = {each: kind.write(model, tmp_path / each) for each, kind in towers.tower_kinds(name).items()}
 
@@ -140,7 +146,7 @@ def test_images_through_the_other_towers(group, tmp_path, name):
         return harness.run([harness.request(prompt(n, 20), each, max_new_tokens=3, **SCORED) for n, each in names])
 
     settings = settings_of(model, max_step_tokens=90)
-    assert_same(run(replace(settings, tensor_parallel=2), group), run(settings))
+    assert_same(run(replace(settings, tensor_parallel=2), seeing_group), run(settings))
 
 
 @ON_REQUEST
