@@ -84,7 +84,7 @@ def test_a_division_fits_its_memory_and_its_context_or_names_the_bytes_that_woul
             with pytest.raises(ModelRejected, match=f"Raise --kv-memory to {least} bytes"):
                 divide(settings, costs, context, 0, memory)
             memory = least
-        _, pages, longest, _, window_pages, states = divide(settings, costs, context, 0, memory)
+        _, pages, longest, _, window_pages, states, *_ = divide(settings, costs, context, 0, memory)
         spent = pages * costs.page + window_pages * costs.window_page + states * costs.state
         assert 0 <= memory - spent < (costs.page or costs.window_page)
         assert (asked or PAGE_SIZE) <= longest <= context
