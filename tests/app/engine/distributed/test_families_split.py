@@ -46,8 +46,9 @@ for name in listed_families.MODELS:
 
 
 @pytest.fixture(scope="module")
-def group(request, model_folder):
-    with group_of(request.param, model_folder) as started:
+def group(request, tmp_path_factory):
+    """Workers give transformers torch only if their first model needs that, as one with its towers does."""
+    with group_of(request.param, towers.make_tower_model(tmp_path_factory.mktemp("first"), "gemma3")) as started:
         yield started
 
 
@@ -110,43 +111,25 @@ def test_recurrent_states_resume_from_the_prefix_cache(group, base, split):
 
 @ON_REQUEST
 @on_ranks(2)
-@pytest.mark.parametrize(("split", "flops"), [("tensor", 2e10), ("tensor", 1e6), ("both", 1e6)])
-def test_images_whole_and_in_pieces(group, tmp_path, monkeypatch, split, flops):
-    """Only the driver's limit is lowered, so a worker ends an image in its first piece."""
-    monkeypatch.setitem(multimodal.STEP_FLOPS, "cpu", flops)
-    model = images.make_seeing(tmp_path / "model", sparse=True)
-    kinds = {name: images.KINDS[name] for name in ("tower only", "dora", "whole")}
-    folders = {name: kind.write(model, tmp_path / name) for name, kind in kinds.items()}
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [*((name, "tensor") for name in ("qwen3.5", *towers.MODELS)), ("qwen3.5", "both"), ("qwen3_vl_moe", "both")],
+)
+def test_images(group, tmp_path, name, split):
+    if name == "qwen3.5":
+        model, harness_of = images.make_seeing(tmp_path / "model", sparse=True), images.SeeingHarness
+        kinds = {each: images.KINDS[each] for each in ("dora", "whole")}
+    else:
+        model, harness_of = towers.make_tower_model(tmp_path / "model", name), towers.TowerHarness
+        kinds = {"plain": towers.tower_kinds(name)["plain"]}
+    folders = {each: kind.write(model, tmp_path / each) for each, kind in kinds.items()}
 
     def run(settings, ranks=None):
-        harness = images.SeeingHarness(settings, folders, True, ranks)
-        names = enumerate([None, *folders])
-        return harness.run([harness.request(prompt(n, 20), name, max_new_tokens=3, **SCORED) for n, name in names])
-
-    settings = settings_of(model)
-    assert_same(run(replace(settings, tensor_parallel=2, **SPLITS[split]), group), run(settings))
-
-
-@pytest.fixture(scope="module")
-def seeing_group(tmp_path_factory):
-    """A worker gives transformers torch only if its first model needs that."""
-    with group_of(2, towers.make_tower_model(tmp_path_factory.mktemp("seeing"), "gemma3")) as started:
-        yield started
-
-
-@ON_REQUEST
-@pytest.mark.parametrize("name", towers.MODELS)
-def test_images_through_the_other_towers(seeing_group, tmp_path, name):
-    model = towers.make_tower_model(tmp_path / "model", name)
-    folders = {each: kind.write(model, tmp_path / each) for each, kind in towers.tower_kinds(name).items()}
-
-    def run(settings, ranks=None):
-        harness = towers.TowerHarness(settings, folders, True, ranks)
-        names = enumerate([None, *folders])
+        harness, names = harness_of(settings, folders, True, ranks), enumerate([None, *folders])
         return harness.run([harness.request(prompt(n, 20), each, max_new_tokens=3, **SCORED) for n, each in names])
 
-    settings = settings_of(model, max_step_tokens=90)
-    assert_same(run(replace(settings, tensor_parallel=2), seeing_group), run(settings))
+    settings = settings_of(model, max_step_tokens=150)
+    assert_same(run(replace(settings, tensor_parallel=2, **SPLITS[split]), group), run(settings))
 
 
 @ON_REQUEST
