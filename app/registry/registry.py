@@ -61,21 +61,21 @@ def _owners(keys: dict[str, Key]) -> Owners:
 class Registry:
     """The adapters of one replica, by id. It owns the store, the packer and the host tier, and keeps them up."""
 
-    def __init__(self, settings: Settings, arena_fd: int, engine: EngineClient) -> None:
+    def __init__(self, settings: Settings, arena_fd: int, engine: EngineClient, packer: Packer | None = None) -> None:
         self._settings, self._engine = settings, engine
         folder, impl = Path(settings.engine.model_folder), settings.engine.model_impl
         self._base = identify_base(folder, settings.model, impl)
         self._base_form = BaseForm(folder, settings.model, settings.engine.quantize, impl)
         self._sources = Sources(settings.adapter_roots, settings.max_adapter_bytes)
-        self._packer = Packer(settings.engine, settings.model, arena_fd)
+        self._packer = packer or Packer(settings.engine, settings.model, arena_fd)
         self._tasks = Tasks()
         self.replica = f"{socket.gethostname()}:{settings.port}:{os.getpid()}"
         self.residency: ResidencyMap | None = None
         self.store = Store(open_objects(settings.store or default_store(self._base)), self._changed)
         self.outages = Outages(self.store, settings.max_stale)
         size, wait = os.fstat(arena_fd).st_size, settings.engine.max_queue_wait
-        packer = PackerWithEngine(self._packer, engine, takes_resident_norms(settings.engine))
-        self.residents = Residents(self.store, engine, packer, size, wait, _owners(settings.keys))
+        packing = PackerWithEngine(self._packer, engine, takes_resident_norms(settings.engine))
+        self.residents = Residents(self.store, engine, packing, size, wait, _owners(settings.keys))
         remembers = settings.engine.speculate and settings.speculate_memory
         self.memories = ReplyMemories(settings.speculate_memory, self.store, engine, self._tasks) if remembers else None
         self._pins = Pins(self.store, self.residents, engine)

@@ -1,4 +1,4 @@
-"""Starting a server. The port is taken and the engine started before the slow imports, which then overlap its load."""
+"""Starting a server. The engine and the packer are started before the slow imports, so all three load side by side."""
 
 import ipaddress
 import resource
@@ -16,6 +16,7 @@ from loramux.app.common.settings import Settings
 from loramux.app.common.startup import CannotStart
 from loramux.app.engine.client import ENGINE_COMMAND, EngineClient
 from loramux.app.registry.cache.host_tier import default_budget
+from loramux.app.registry.packer.client import Packer
 from loramux.app.server.hooks import OnReady, Wrap
 
 OPEN_FILES = 10240  # the usual 1024 is less than the queue holds; macOS may refuse more than this
@@ -54,7 +55,9 @@ def launch(
     arena = create_arena(host_memory)
     with closing(EngineClient(settings.engine, arena, engine_command)) as engine:
         structlog.get_logger().info("Loading", model=settings.model, device=settings.engine.device, engine=engine.pid)
+        packer = Packer(settings.engine, settings.model, arena)
+        packer.spawn()
         from loramux.app.server.lifecycle import run_server
 
-        failure = run_server(settings, listener, arena, engine, on_ready, wrap)
+        failure = run_server(settings, listener, arena, engine, packer, on_ready, wrap)
     sys.exit(failure and f"Error: {failure}")

@@ -14,6 +14,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.settings import Settings
 from loramux.app.common.tracer import close_tracer
 from loramux.app.engine.client import EngineClient
+from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.registry import Registry
 from loramux.app.server.hangup import reloader
 from loramux.app.server.hooks import OnReady, Wrap
@@ -28,6 +29,7 @@ def run_server(
     listener: socket.socket,
     arena: int,
     engine: EngineClient,
+    packer: Packer,
     on_ready: OnReady | None,
     wrap: Wrap | None,
 ) -> str | None:
@@ -38,7 +40,7 @@ def run_server(
         return f"Cannot serve {settings.model}: {error}. Name a folder that transformers saved, with its tokenizer."
 
     async def main() -> str | None:
-        registry = Registry(settings, arena, engine)
+        registry = Registry(settings, arena, engine, packer)
         try:
             return await serve(Service(settings, engine, registry, tokenizers), listener, on_ready, wrap)
         finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from functools import cached_property
 from pathlib import Path
 
 from loramux.app.common.child_process import Child, python_module
@@ -36,7 +37,11 @@ class PackerProcess(Child[JobResult, Job]):
         arguments = settings, base_name, arena_fd
         super().__init__(COMMAND, arguments, JobResult, descriptors=[arena_fd], environment=ENVIRONMENT)
         self._waiting: dict[int, asyncio.Future[JobResult]] = {}
-        self.reading = asyncio.create_task(self._read())
+
+    @cached_property
+    def reading(self) -> asyncio.Task[None]:
+        """It begins when it is first asked for, so the process can start before the event loop."""
+        return asyncio.create_task(self._read())
 
     def submit(self, job: Job) -> asyncio.Future[JobResult]:
         self._waiting[job.id] = reply = asyncio.get_running_loop().create_future()
@@ -61,6 +66,10 @@ class Packer:
         self._ids = itertools.count()
         self._worker: PackerProcess | None = None
         self._closed = False
+
+    def spawn(self) -> None:
+        """Start the worker ahead of `start`. This needs no event loop."""
+        self._worker = PackerProcess(*self._arguments)
 
     async def start(self) -> None:
         """Returns while the worker still loads. Jobs wait for it."""
@@ -99,7 +108,7 @@ class Packer:
     def _running(self) -> PackerProcess:
         if self._closed:
             raise Problem("not_ready", "The server is shutting down. Send the request to another replica.")
-        if self._worker is None or self._worker.reading.done():
+        while self._worker is None or self._worker.reading.done():  # which also begins to read a new one
             self._worker = PackerProcess(*self._arguments)
         return self._worker
 
