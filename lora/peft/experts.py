@@ -125,9 +125,13 @@ def expert_pairs(pairs: dict[str, Pair], spec: LinearSpec, outline: bool) -> tup
 
 
 def _repeats(factors: Sequence[Tensor] | Tensor) -> bool:
-    """Factors that differ cost one comparison."""
-    first = factors[0]
-    return all(first.equal(factors[n]) for n in range(1, len(factors)))
+    """Factors that differ cost one comparison. It is of bytes, as torch's own takes one value at a time."""
+
+    def content(n: int) -> tuple[torch.dtype, bytes]:
+        return factors[n].dtype, factors[n].flatten().contiguous().view(torch.uint8).numpy().tobytes()
+
+    first = content(0)
+    return all(content(n) == first for n in range(1, len(factors)))
 
 
 def _once(stack: Tensor) -> Tensor:

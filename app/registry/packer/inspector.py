@@ -21,9 +21,10 @@ from loramux.lora.peft.patterns import match_patterns
 from loramux.lora.peft.reader import build_adapter, replacements
 from loramux.lora.peft.saved import SORTED_PATTERNS, SavedAdapter, open_adapter
 from loramux.lora.score_head import SCORE
-from loramux.lora.threads import side_by_side
+from loramux.lora.threads import Map, in_turn, side_by_side
 
 MAX_NAME_LENGTH = 512
+LARGE_TENSOR = 256 << 10  # bytes
 COPY_SUFFIX = re.compile(
     r"[-_.](?:unsloth|bnb|[48]-?bit|nf4|fp8|fp16|bf16|int[48]|w\d+a\d+|(?:nv|mx)?fp4|dynamic|static|block|kv|awq|"
     r"gptq|quantized|hf)$"
@@ -42,8 +43,9 @@ class Inspector:
         return self.summarize(folder, open_adapter(folder, self._checkpoint, self._max_rank))
 
     def summarize(self, folder: Path, saved: SavedAdapter) -> Summary:
-        has_effect = saved.check_values(self._dtype, side_by_side)
-        adapter = build_adapter(saved, self._checkpoint, outline=True, each=side_by_side)
+        each = map_for(saved)
+        has_effect = saved.check_values(self._dtype, each)
+        adapter = build_adapter(saved, self._checkpoint, outline=True, each=each)
         text = self._text.compare(folder)
         head = read_head_settings(folder, saved, text, self._checkpoint.config)
         name = saved.config.base_model_name_or_path[:MAX_NAME_LENGTH]
@@ -91,6 +93,12 @@ class Inspector:
                 "training."
             ]
         return []
+
+
+def map_for(saved: SavedAdapter) -> Map:
+    """How to go through its tensors. On small ones, threads would only take the GIL from each other."""
+    sizes = [tensor.nbytes for module in saved.modules.values() for tensor in module.tensors.values()]
+    return side_by_side if sum(sizes) >= LARGE_TENSOR * len(sizes) else in_turn
 
 
 def model_family(name: str) -> str:

@@ -14,7 +14,7 @@ from loramux.app.common.errors import Problem
 from loramux.app.common.host_arena import map_arena
 from loramux.app.common.messages import EngineSettings, Failure
 from loramux.app.registry.packer.base_sampler import sample_base
-from loramux.app.registry.packer.inspector import Inspector
+from loramux.app.registry.packer.inspector import Inspector, map_for
 from loramux.app.registry.packer.protocol import (
     Discard,
     Inspect,
@@ -99,14 +99,14 @@ class JobRunner:
     def _checked(self, folder: Path) -> SavedAdapter:
         if (saved := self._kept.get(folder)) is None:
             saved = self._open(folder)
-            saved.check_values(self._dtype, side_by_side)  # the replica that registered it may serve another dtype
+            saved.check_values(self._dtype, map_for(saved))  # the replica that registered it may serve another dtype
         return saved
 
     def _build(
         self, opened: list[tuple[SavedAdapter, float]], outline: bool = False, resident_norms: bool = False
     ) -> Adapter:
         if len(opened) == 1 and opened[0][1] == 1:
-            return build_adapter(opened[0][0], self._checkpoint, outline, resident_norms, side_by_side)
+            return build_adapter(opened[0][0], self._checkpoint, outline, resident_norms, map_for(opened[0][0]))
         try:
             return mix_adapters(opened, self._checkpoint, self._max_rank)
         except AdapterRejected as error:  # each of them is served by itself
