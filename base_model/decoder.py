@@ -20,7 +20,7 @@ from loramux.base_model.layers.base import (
     Step,
 )
 from loramux.base_model.layers.gemma4 import MlpAndMoELayer
-from loramux.base_model.layers.kv_cache import LayerState
+from loramux.base_model.layers.kv_cache import LayerState, RecurrentState
 from loramux.base_model.layers.moe import MoELayer
 from loramux.base_model.layers.registry import LOADERS
 from loramux.base_model.layers.rope import cos_sin_cache
@@ -98,6 +98,12 @@ class Decoder:
         for (number, layer), record in zip(routed, records, strict=True):
             experts = layer.moe.experts._replace(routing=layer.moe.experts.routing._replace(record=record))
             self.layers[number] = replace(layer, moe=replace(layer.moe, experts=experts))
+
+    def allow_drafts(self, most: int) -> None:
+        """Make room in the recurrent states for so many draft tokens."""
+        for layer in self.layers:
+            if isinstance(layer.state, RecurrentState):
+                layer.state = layer.state.with_drafts(most)
 
     def new_batch(self, positions: Tensor, slots: Tensor, states: dict[int, Tensor], context: int) -> ForwardBatch:
         """For steps of as many tokens as `positions` has, in sequences of up to `context`."""

@@ -31,6 +31,7 @@ class Sequence:
         self.length = self.prompt_length  # with the tokens that launched steps will give
         self.computed = 0  # positions that have their KV
         self.slack = 0  # draft rows in flight, by which those two may turn out larger
+        self.accepted: dict[int, int] = {}  # by the position after them: how many of its last drafts were right
         self.decoding = False  # the device holds its next input
         self.ended = False
         self.long = False
@@ -77,9 +78,17 @@ class Sequence:
     ) -> Span:
         fields = (
             tokens, start, length, wanted, self.pages, self.window_pages, self.state, self.request_slot,
-            self.key, self.adapter_start, self.long, self.dp_rank, self.images, slack, 0,
+            self.key, self.adapter_start, self.long, self.dp_rank, self.images, slack,
+            slack or self.accepted.get(start, 0), 0,
         )  # fmt: skip
         return tuple.__new__(Span, fields)  # twice as fast as its constructor, for each row of each step
+
+    def move_past(self, drafts: int) -> None:
+        """So many draft tokens were right, and are among its `tokens` now."""
+        self.computed += drafts
+        self.accepted = {len(self.tokens) - 1: drafts}
+        if drafts % 2 and self.state.even != self.state.odd:  # it changes slots with each step, not with each token
+            self.state = self.state._replace(even=self.state.odd, odd=self.state.even)
 
     def lengthen(self) -> None:
         """Take LongRoPE's long frequencies, with which no page of a short sequence is of use."""

@@ -44,6 +44,7 @@ class Span(NamedTuple):
     dp_rank: int = 0  # with data-parallel attention, the rank whose pages and states these are
     images: Sequence[PlacedImage] = ()  # all of its sequence's
     slack: int = 0  # draft rows in flight. `start` takes them all to be right, and the device moves it back
+    replay: int = 0  # those, or the last step's right ones once they are known. A recurrent state has yet to take them
     first_carried: int = 0  # which of its request slot's carried tokens it begins with
 
 

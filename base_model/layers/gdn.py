@@ -40,7 +40,8 @@ class GDNLayer(MixerLayer):
         [norm] = load_other_norms(checkpoint, self.inputs.spec, context.dtype, device)
         self.norm = norm._replace(groups=(shape.heads,))
         window, memory = (shape.taps - 1, shape.channels), (shape.heads, shape.width, shape.key_width)
-        self.state = RecurrentState(((window, context.dtype), (memory, torch.float32)))
+        per_draft = self.inputs.spec.outputs, context.dtype
+        self.state = RecurrentState(((window, context.dtype), (memory, torch.float32)), per_draft)
         self.backend_specs = (GDNBackendSpec(shape),)
 
     def mix(self, last: LayerOutput, step: Step) -> Tensor:

@@ -31,10 +31,16 @@ class RecurrentState(NamedTuple):
     """A layer's state for each sequence, in tensors of [slots, *shape]. `StateSlots` names a step's slots."""
 
     tensors: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # the shape and type of each
+    per_draft: tuple[int, torch.dtype] | None = None  # the width and type of what it keeps of a draft token, if it can
 
     @property
     def slot_bytes(self) -> int:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.tensors)
+
+    def with_drafts(self, most: int) -> "RecurrentState":
+        """With one more tensor, where so many draft tokens wait until they have proved right."""
+        assert self.per_draft
+        return self._replace(tensors=(*self.tensors, ((most, self.per_draft[0]), self.per_draft[1])))
 
 
 LayerState = PagedState | RecurrentState

@@ -25,13 +25,14 @@ class StateSlots(NamedTuple):
     writes       the slot for the state after them, or NO_SLOT for padding. One that differs leaves `reads` as it was
     forks        a slot for the state part of the way through them, or NO_SLOT. Never for a decoding sequence
     fork_tokens  how many of its tokens that state follows: fewer than all
-    first_rows   its first row. On the device one more column follows, with the row after the last sequence's
+    first_rows   its first row. On the device all further columns have the row after the last sequence's, and no slots
 
     A slot that one sequence writes or forks is used by no other in that step.
     """
 
     host: NDArray[np.int32]  # [5, sequences]
     device: Tensor  # [5, capacity]: the same buffer in every step
+    replays: Tensor | None = None  # [capacity]: its last step's draft tokens, of which all but `behind` were right
 
 
 class AttentionMetadata(NamedTuple):

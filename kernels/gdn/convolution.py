@@ -44,6 +44,15 @@ def _keep_window(
 
 
 @triton.jit
+def activate_head(x: tl.tensor, head: tl.tensor, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """x [tokens, WIDTH] is convolved already."""
+    x *= tl.sigmoid(x)
+    if head < 2 * KEY_HEADS:
+        x *= tl.rsqrt((tl.sum(x * x, 1)[:, None] + LEAST_SQUARE) * tl.where(head < KEY_HEADS, WIDTH, 1))
+    return x
+
+
+@triton.jit
 def convolve_kernel(
     chunks: tl.tensor, reads: tl.tensor, writes: tl.tensor, forks: tl.tensor, fork_tokens: tl.tensor,
     first_rows: tl.tensor, y: tl.tensor, filters: tl.tensor, windows: tl.tensor, mixed: tl.tensor,
@@ -75,9 +84,7 @@ def convolve_kernel(
     for tap in tl.static_range(TAPS):
         earlier = _load(inputs, token + (tap - (TAPS - 1)), token < length, OUTPUTS, CHANNELS, WIDTH)
         x += earlier.to(tl.float32) * tl.load(filters + tap * CHANNELS + column)
-    x *= tl.sigmoid(x)
-    if head < 2 * KEY_HEADS:
-        x *= tl.rsqrt((tl.sum(x * x, 1)[:, None] + LEAST_SQUARE) * tl.where(head < KEY_HEADS, WIDTH, 1))
+    x = activate_head(x, head, KEY_HEADS, WIDTH)
     out = mixed + (first + token[:, None]) * CHANNELS + column
     tl.store(out, x.to(mixed.dtype.element_ty), token[:, None] < length)
 

@@ -40,3 +40,4 @@ class GDNTensors(NamedTuple):
     decay: Tensor  # [2, heads] float32: a token's log decay is decay[0] · softplus(a + decay[1])
     windows: Tensor  # [slots, taps - 1, channels]: the convolution's last inputs
     memories: Tensor  # [slots, heads, width, key width] float32
+    drafted: Tensor | None = None  # with --speculate, [slots, most, all projections]: the draft rows after that state

@@ -18,38 +18,66 @@ from loramux.kernels.gdn.operands import CHUNK, LEAST_SQUARE, GDNShape, GDNTenso
 class TorchGDN:
     """The GDN backend of a CPU: the convolution and the gated delta rule, a sequence at a time."""
 
+    verifies = True
+
     def __init__(self, shape: GDNShape) -> None:
         self._shape = shape
         self._sequences: list[list[int]] = []
+        self._replayed: list[int] = []  # for each decoding sequence, if there may be draft tokens
 
     def plan(self, metadata: AttentionMetadata, fixed: bool = False) -> None:
         assert metadata.states
         columns = zip(metadata.states.host.T.tolist(), metadata.new_tokens.tolist(), strict=True)
         self._sequences = [[*slots, new] for slots, new in columns]
+        if metadata.states.replays is not None and metadata.behind is not None:
+            decoding = slice(metadata.decoding)
+            self._replayed = (metadata.states.replays[decoding] - metadata.behind[decoding]).tolist()
 
     def run(self, y: Tensor, tensors: GDNTensors, out: Tensor) -> None:
-        """y is [tokens, all projections], and out [tokens, heads, width]."""
-        shape, (_, _, windows, memories) = self._shape, tensors
-        b, a = y[:, shape.rates_at :].T.float().chunk(2)
-        rates, log_decays = b.sigmoid(), tensors.decay[0, :, None] * functional.softplus(a + tensors.decay[1, :, None])
-        for read, write, fork, fork_tokens, first, new in self._sequences:
+        """y is [tokens, all projections], and out [tokens, heads, width].
+
+        A state takes in a draft token only in the next step, once it has proved right. Until then it is in `drafted`.
+        """
+        windows, memories, drafted = tensors[2:]
+        for n, (read, write, fork, fork_tokens, first, new) in enumerate(self._sequences):
             window = torch.zeros_like(windows[0]) if read == NO_SLOT else windows[read]
-            inputs = torch.cat([window, y[first : first + new, : shape.channels]])
-            heads = _heads(_convolve(inputs, tensors.filters), shape)
             memory = torch.empty_like(memories[0]) if write == NO_SLOT else memories[write]
             if read == NO_SLOT:
                 memory.zero_()
             elif read != write:
                 memory.copy_(memories[read])
-            for start in range(0, new, CHUNK):
-                if fork != NO_SLOT and start == fork_tokens:
-                    windows[fork], memories[fork] = inputs[start : start + len(window)], memory
-                rows = slice(first + start, first + min(start + CHUNK, new))
-                q, k, v = (each[:, start : start + CHUNK] for each in heads)
-                advance = _token if new == 1 else _chunk
-                out[rows] = advance(memory, q, k, v, rates[:, rows, None], log_decays[:, rows, None]).transpose(0, 1)
+            rows, results, certain = y[first : first + new], out[first : first + new], new
+            if drafted is not None and n < len(self._replayed):
+                certain = 1
+                if replayed := self._replayed[n]:
+                    window = self._advance(drafted[read, :replayed], tensors, window, memory)
+                if write != NO_SLOT:
+                    drafted[write, : new - 1] = rows[1:]
+            if fork != NO_SLOT:
+                window = self._advance(rows[:fork_tokens], tensors, window, memory, results)
+                windows[fork], memories[fork] = window, memory
+            start = 0 if fork == NO_SLOT else fork_tokens
+            window = self._advance(rows[start:certain], tensors, window, memory, results[start:])
+            if certain < new:
+                self._advance(rows[certain:], tensors, window, memory.clone(), results[certain:])
             if write != NO_SLOT:
-                windows[write] = inputs[new:]
+                windows[write] = window
+
+    def _advance(
+        self, y: Tensor, tensors: GDNTensors, window: Tensor, memory: Tensor, out: Tensor | None = None
+    ) -> Tensor:
+        """Take some rows into the memory, and return the window after them."""
+        shape = self._shape
+        b, a = y[:, shape.rates_at :].T.float().chunk(2)
+        log_decays = tensors.decay[0, :, None] * functional.softplus(a + tensors.decay[1, :, None])
+        inputs, advance = torch.cat([window, y[:, : shape.channels]]), _token if len(y) == 1 else _chunk
+        terms = *_heads(_convolve(inputs, tensors.filters), shape), b.sigmoid()[..., None], log_decays[..., None]
+        for start in range(0, len(y), CHUNK):
+            rows = slice(start, min(start + CHUNK, len(y)))
+            recalled = advance(memory, *(each[:, rows] for each in terms))
+            if out is not None:
+                out[rows] = recalled.transpose(0, 1)
+        return inputs[len(y) :]
 
 
 def _convolve(inputs: Tensor, filters: Tensor) -> Tensor:

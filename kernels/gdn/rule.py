@@ -16,7 +16,7 @@ LINEAR_SOFTPLUS = tl.constexpr(20.0)  # from here on, float32 cannot tell softpl
 
 
 @triton.jit
-def _rate_and_log_decay(
+def rate_and_log_decay(
     y: tl.tensor, decay: tl.tensor, row: tl.tensor, live: tl.tensor, head: tl.tensor,
     CHANNELS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
@@ -29,7 +29,7 @@ def _rate_and_log_decay(
 
 
 @triton.jit
-def _share(
+def memory_share(
     memories: tl.tensor, slot: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
     """[BLOCK, WIDTH] pointers. The grid is sequences, then heads, then shares of a head's values."""
@@ -47,16 +47,17 @@ def advance_kernel(
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
     row, head = tl.program_id(0), tl.program_id(1)
     read, write = tl.load(reads + row), tl.load(writes + row)
-    memory = tl.load(_share(memories, read, HEADS, WIDTH, BLOCK), read >= 0, 0.0, eviction_policy="evict_first")
+    memory = tl.load(memory_share(memories, read, HEADS, WIDTH, BLOCK), read >= 0, 0.0, eviction_policy="evict_first")
     await_inputs(PDL)
     query = mixed + row * CHANNELS + head // (HEADS // KEY_HEADS) * WIDTH + tl.arange(0, WIDTH)[None, :]
     value = head * WIDTH + tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     q, k = tl.load(query).to(tl.float32), tl.load(query + KEY_HEADS * WIDTH).to(tl.float32)
     v = tl.load(mixed + row * CHANNELS + 2 * KEY_HEADS * WIDTH + value).to(tl.float32)
-    rate, log_decay = _rate_and_log_decay(y, decay, row, write >= 0, head, CHANNELS, HEADS, WIDTH)
+    rate, log_decay = rate_and_log_decay(y, decay, row, write >= 0, head, CHANNELS, HEADS, WIDTH)
     memory *= tl.exp(log_decay)
     memory += (rate * (v - tl.sum(memory * k, 1)))[:, None] * k
-    tl.store(_share(memories, write, HEADS, WIDTH, BLOCK), memory, write >= 0, eviction_policy="evict_first")
+    written = memory_share(memories, write, HEADS, WIDTH, BLOCK)
+    tl.store(written, memory, write >= 0, eviction_policy="evict_first")
     tl.store(out + row * HEADS * WIDTH + value, tl.sum(memory * q, 1).to(out.dtype.element_ty))
 
 
@@ -93,7 +94,7 @@ def solve_kernel(
     await_inputs(PDL)
     query = mixed + row[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * WIDTH + tl.arange(0, WIDTH)[None, :]
     q, k = tl.load(query, live[:, None], 0.0), tl.load(query + KEY_HEADS * WIDTH, live[:, None], 0.0)
-    rate, log_decay = _rate_and_log_decay(y, decay, row, live, head, CHANNELS, HEADS, WIDTH)
+    rate, log_decay = rate_and_log_decay(y, decay, row, live, head, CHANNELS, HEADS, WIDTH)
     total = tl.cumsum(log_decay, 0)
     tl.store(totals + row * HEADS + head, total, live)
     between = tl.exp(tl.minimum(total[:, None] - total[None, :], 0.0))
@@ -118,14 +119,14 @@ def scan_kernel(
     read, write, fork = tl.load(reads + sequence), tl.load(writes + sequence), tl.load(forks + sequence)
     first, forked = tl.load(first_rows + sequence), tl.where(fork >= 0, tl.load(fork_tokens + sequence), -1)
     length = tl.load(first_rows + sequence + 1) - first
-    memory = tl.load(_share(memories, read, HEADS, WIDTH, BLOCK), read >= 0, 0.0)
+    memory = tl.load(memory_share(memories, read, HEADS, WIDTH, BLOCK), read >= 0, 0.0)
     query = place[:, None] * CHANNELS + head // (HEADS // KEY_HEADS) * WIDTH + tl.arange(0, WIDTH)[None, :]
     value = head * WIDTH + tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[:, None]
     weight = (place[:, None] * HEADS + head) * (2 * CHUNK) + place[None, :]
     await_inputs(PDL)
     for start in tl.range(0, length, CHUNK, num_stages=STAGES):
         if start == forked:
-            tl.store(_share(memories, fork, HEADS, WIDTH, BLOCK), memory)
+            tl.store(memory_share(memories, fork, HEADS, WIDTH, BLOCK), memory)
         row, live = (first + start).to(tl.int64), start + place < length
         inputs, weights = mixed + row * CHANNELS, solved + row * (HEADS * 2 * CHUNK)
         k = tl.load(inputs + KEY_HEADS * WIDTH + query, live[:, None], 0.0)
@@ -140,4 +141,4 @@ def scan_kernel(
         result = out + row * (HEADS * WIDTH) + (place[None, :] * (HEADS * WIDTH) + value)
         tl.store(result, found.to(k.dtype), live[None, :])
         memory = tl.dot((corrections * tl.exp(whole - total)[None, :]).to(k.dtype), k, memory * tl.exp(whole))
-    tl.store(_share(memories, write, HEADS, WIDTH, BLOCK), memory, write >= 0)
+    tl.store(memory_share(memories, write, HEADS, WIDTH, BLOCK), memory, write >= 0)

@@ -114,14 +114,19 @@ class KVCacheManager:
 
     def grow(self, sequence: Sequence) -> bool:
         """Give a decoding sequence its next page. False if there is no room."""
+        added = self.add_page(sequence)
+        if added and self.states:
+            self.states.follow_reply(sequence)
+        return added
+
+    def add_page(self, sequence: Sequence) -> bool:
+        """As `grow`, for a page that only draft tokens reach so far."""
         if self.window:
             self._publish(sequence)
             self.window.trim(sequence)
         if not self.pages.available or (self.window and not self.window.grow(sequence)):
             return False
         sequence.pages.append(self.pages.take())
-        if self.states:
-            self.states.follow_reply(sequence)
         return True
 
     def prepare(self, sequence: Sequence) -> bool:

@@ -61,6 +61,8 @@ class RecurrentStateManager:
         """Keep one snapshot near the end of a reply, while there are more slots to spare than in use."""
         if sequence.computed % FORK_STRIDE or sequence.prompt.grammar or self.pool.available <= self.pool.used:
             return
+        if sequence.computed in sequence.accepted:  # its state has yet to take in those draft tokens
+            return
         if (before := sequence.computed - FORK_STRIDE) >= sequence.prompt_length:
             self.pool.demote(_key(sequence, before))
         self._leave(sequence)

@@ -81,7 +81,7 @@ class InputBuffers:
         in_window = [tokens, _aligned(max_running * window_reach(budget.window) + tokens)] if budget.window else [0, 0]
         columns = _aligned(max(max_running, -(-tokens // budget.max_context)) + 1) if budget.states else 0
         pages = max_running * pages_for(budget.max_context) + tokens
-        sizes = [2 * self._ids_at, 2 * tokens, tokens, tokens, tokens, 5 * columns, *in_window, tokens, pages]
+        sizes = [2 * self._ids_at, 2 * tokens, tokens, tokens, tokens, 6 * columns, *in_window, tokens, pages]
         self._host = torch.zeros(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = self._host.to(device)  # on a CPU, the same memory
         self._pages_at = sum(sizes[:-1])
@@ -90,7 +90,8 @@ class InputBuffers:
         self._ids = host[1].view(np.int64)
         self._sources, self._positions, self._wanted = host[2:5]
         self.sources, self.positions, self.wanted = parts[2:5]
-        self._states = StateSlots(host[5].reshape(5, columns), parts[5].view(5, columns)) if columns else None
+        self._state_table, table = host[5].reshape(6, columns), parts[5].view(6, columns)
+        self._states = StateSlots(self._state_table[:5], table[:5], table[5] if drafts else None) if columns else None
         self._in_window = _Paging(host[6], host[7], parts[7], partial(kv.places, window=True))
         self._full = _Paging(host[8], host[9], parts[9], kv.places)
         self.slots, self.pages = parts[8:]
@@ -126,6 +127,9 @@ class InputBuffers:
         self._positions[: len(positions)], self._positions[len(positions) : rows] = positions, 0
         if self._states:
             sequences = sequences._replace(states=_fill_states(self._states, ordered, starts, new))
+            if self._states.replays is not None:
+                self._state_table[5] = 0
+                self._state_table[5, :decoding] = [span.replay for span in ordered[:decoding]]
         in_window = self._fill_window(ordered, starts, new, rows, sequences.decoding) if self._window else sequences
         if (two_way := _two_way_runs(ordered)) is not None:
             sequences, in_window = sequences._replace(two_way=two_way), in_window._replace(two_way=two_way)
@@ -162,8 +166,12 @@ def _fill_states(slots: StateSlots, spans: list[Span], starts: Integers, new: In
     given = np.zeros((len(starts), len(SpanState._fields)), np.int32)
     given.flat[: len(spans) * given.shape[1]] = list(chain.from_iterable(span.state for span in spans))
     even, odd, resume, fork, fork_tokens = given.T
-    before = np.where(resume, resume, np.where(starts % 2, odd, even) * (starts > 0))
-    after = np.where((starts + new) % 2, odd, even)
+    certain, taken = starts.copy(), new.copy()  # a state follows neither draft tokens in flight nor those of this step
+    if slots.replays is not None:
+        certain[: len(spans)] -= np.array([span.slack for span in spans], np.int32)
+        taken[: len(spans)] = [1 if span.tokens is None else span.length for span in spans]
+    before = np.where(resume, resume, np.where(certain % 2, odd, even) * (starts > 0))
+    after = np.where((certain + taken) % 2, odd, even)
     host = slots.host[:, : len(starts)]
     host[:4] = (
         before + NO_SLOT,
@@ -172,7 +180,8 @@ def _fill_states(slots: StateSlots, spans: list[Span], starts: Integers, new: In
         fork_tokens,
     )  # a SpanState has 0 for none
     np.cumsum(new, out=slots.host[4, 1 : len(starts) + 1])
-    return StateSlots(host.copy(), slots.device)
+    slots.host[:2, len(starts) :], slots.host[4, len(starts) :] = NO_SLOT, slots.host[4, len(starts)]
+    return slots._replace(host=host.copy())
 
 
 def _two_way_runs(spans: list[Span]) -> Integers | None:

@@ -68,6 +68,8 @@ class ModelRunner:
         with memory.kept():
             if config.impl == "native":
                 self.decoder = self._load(checkpoint, fp8_cache)
+                if settings.speculate:
+                    self.decoder.allow_drafts(settings.speculate)
             else:
                 self.decoder = load_transformers_decoder(
                     checkpoint, self.dtype, self.device, fp8_cache, context, PAGE_SIZE
@@ -189,6 +191,7 @@ class ModelRunner:
         resources = AttentionResources(buffers.pages, PAGE_SIZE, tokens, max_running, self._batch_invariant)
         self._attention = AttentionBackends(backend_specs, resources, buffers.window_pages)
         self.verifies = self._attention.verify  # or else each draft token reads its sequence's KV again
+        assert self.verifies or not (settings.speculate and self.kv.recurrent), "a state takes its drafts in one run"
         self.rewinds = self.verifies and not recording  # so it takes spans that have slack
 
     def _kinds_of_steps(self) -> list[bool]:

@@ -60,6 +60,7 @@ class RunningBatch:
         sequence.group.tenant.running_groups -= not sequence.group.running
         sequence.group.tenant.running -= 1
         sequence.request_slot, sequence.computed, sequence.decoding = -1, 0, False
+        sequence.accepted = {}
 
     def preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -95,7 +96,7 @@ class RunningBatch:
     def grow_for_drafts(self, sequence: Sequence) -> bool:
         """Add a page, if no other sequence is about to need it and LongRoPE's frequencies stay as they are."""
         kv_cache, end = self.kv_caches[sequence.dp_rank], len(sequence.pages) * PAGE_SIZE
-        return kv_cache.available > kv_cache.sequences and end != self._short_context and kv_cache.grow(sequence)
+        return kv_cache.available > kv_cache.sequences and end != self._short_context and kv_cache.add_page(sequence)
 
     def make_room(self, sequence: Sequence, take: Callable[[KVCacheManager, Sequence], bool]) -> bool:
         """Preempt the last sequences of its rank until it can take what it needs. False if that reached it."""

@@ -60,7 +60,7 @@ def process_result(
             token = gained[-1]
             if sequence.decoding and token != NO_TOKEN:  # it may have been preempted meanwhile
                 accepted[sequence.request_slot] = gained
-                sequence.computed += len(gained)
+                sequence.move_past(len(gained))
         if result.routed:
             output.routed_experts = _routed_experts(sequence, result)
         if token == NO_TOKEN:

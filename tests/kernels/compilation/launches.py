@@ -10,7 +10,7 @@ from itertools import product
 import torch
 
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
-from loramux.app.doctor.checks.gdn import gdn_step
+from loramux.app.doctor.checks.gdn import drafts_step, gdn_step
 from loramux.app.doctor.checks.two_way import RUNS
 from loramux.base_model.layers.kv_cache import GPU_HEAD_WIDTHS
 from loramux.kernels.attention import two_way_kernel
@@ -123,6 +123,8 @@ def launch_gdn():
     y, backend, weights = empty(3, shape.rates_at + 2 * shape.heads), TritonGDN(shape), floats(4)
     backend.plan(gdn_step([(1, 0, 0, -1, 0), (2, 1, 1, -1, 0)], CPU))
     backend.run(y, GDNTensors(weights, weights, y, weights), empty(3, 32, 128))
+    backend.plan(drafts_step(CPU))
+    backend.run(y, GDNTensors(weights, weights, y, weights, empty(1, 8, 1)), empty(3, 32, 128))
 
 
 def launch_mamba(state):

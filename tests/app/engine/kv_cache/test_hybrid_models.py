@@ -14,6 +14,7 @@ from loramux.base_model.config import ModelRejected
 from tests.support.adapters.kinds import KINDS, Kind
 from tests.support.engine.constraints import grammar, oracle_embedding
 from tests.support.engine.scored_runs import SCORED, TOLERANCE, error, start
+from tests.support.engine.speculation import FEW, guess_at_any_cost, spell
 from tests.support.models.families import make_family
 from tests.support.models.gemma import text_config, write_gemma
 from tests.support.models.hybrids import LINEAR, hybrid_config, make_hybrid
@@ -49,6 +50,28 @@ def served(request, tmp_path_factory):
                 assert error(result, oracle) < TOLERANCE
 
     return model, serve, check
+
+
+@pytest.mark.soak
+def test_right_and_wrong_drafts_with_late_masks_and_preemption(served, monkeypatch):
+    model, serve, check = served
+    rng, receive = random.Random(0), client.GrammarProcess.receive
+    guess_at_any_cost(monkeypatch)
+    monkeypatch.setattr(core, "MASK_GRACE", 0)
+    monkeypatch.setattr(client.GrammarProcess, "receive", lambda *args: receive(*args) if rng.random() < 0.8 else [])
+    harness, own = serve(2.2, speculate=4), {"logit_bias": FEW, "logprobs": True, "temperature": 0.3}
+    asked = [(70, None), (60, None), (40, grammar(model, "[a-c]{99}")), (80, None), (70, None)]
+    requests = [
+        harness.request(spell(50, n), "a" if n % 2 else None, grammar=guide, max_new_tokens=count, seed=n, **own)
+        for n, (count, guide) in enumerate(asked)
+    ]
+    try:
+        results = harness.run(requests)
+    finally:
+        harness.engine.structured_output.worker.close()
+    later = harness.run([harness.request(each.ids, max_new_tokens=2, logprobs=True) for each in results[::2]])
+    check(results + later)
+    assert 30 < sum(each.accepted_tokens for each in results) < harness.load.draft_tokens - 30
 
 
 def test_chunks_preemption_and_late_masks_in_little_memory(served, monkeypatch):
@@ -98,7 +121,6 @@ def test_too_little_memory_for_recurrent_states_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "settings", "cause"),
     [
-        ({}, {"speculate": 2}, "--speculate cannot take back"),
         ({"num_hidden_layers": 1, "layer_types": [LINEAR]}, {}, "no attention layer"),
         ({}, {"max_context": 513}, "the model has 512 positions"),
     ],

@@ -76,11 +76,10 @@ def test_every_family_that_has_experts_is_tested():
 def test_they_are_the_routers_through_cached_prefixes_chunks_preemption_and_drafts(written, monkeypatch, family):
     guess_at_any_cost(monkeypatch)
     model, adapters, oracles = written(family)
-    speculate = 0 if family == "qwen3_5_moe_text" else 3  # which a recurrent state rules out
     sequences = 5 if family in WITH_WINDOWS else 1.6  # with less, no window would stay in the prefix cache
-    harness = start(model, adapters, sequences=sequences, speculate=speculate)
+    harness = start(model, adapters, sequences=sequences, speculate=3)
     results = rollouts(harness)
-    assert not speculate or 0 < sum(result.accepted_tokens for result in results) < harness.load.draft_tokens
+    assert 0 < sum(result.accepted_tokens for result in results) < harness.load.draft_tokens
     check_experts(harness, results, oracles)
     adapted = results[2]
     assert (returned_experts(harness, adapted) != oracle_experts(oracles[None], adapted.ids)[:-1]).any()

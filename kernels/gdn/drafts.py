@@ -1,0 +1,119 @@
+"""GDN for decoding sequences that may have draft tokens. A wrong one never reaches the state, so nothing is undone.
+
+The state is stored after a sequence's own token. Its draft tokens go on from there in registers, and their inputs are
+kept beside the state. The next step first takes in those that proved right. So a state is still read and written once
+a step. A sequence's *run* is those replayed tokens, its own token, which is number 0, and its draft tokens.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from loramux.kernels.gdn.convolution import activate_head
+from loramux.kernels.gdn.rule import memory_share, rate_and_log_decay
+from loramux.kernels.pdl import await_inputs
+
+
+class Run(NamedTuple):
+    read: tl.tensor  # slots
+    write: tl.tensor
+    first: tl.tensor  # the row of token 0
+    own: tl.tensor  # its row in `mixed` and `rates`, where there is room before it for any replayed tokens
+    replayed: tl.tensor
+    new: tl.tensor  # 0 for a thread block past the last sequence
+
+
+@triton.jit
+def _run(
+    reads: tl.tensor, writes: tl.tensor, first_rows: tl.tensor, replays: tl.tensor, behind: tl.tensor,
+    MOST: tl.constexpr,
+) -> Run:  # fmt: skip
+    sequence = tl.program_id(0)
+    first = tl.load(first_rows + sequence)
+    replayed = tl.maximum(tl.load(replays + sequence) - tl.load(behind + sequence), 0)
+    return Run(
+        tl.load(reads + sequence), tl.load(writes + sequence), first.to(tl.int64),
+        (first + (sequence + 1) * MOST).to(tl.int64), replayed, tl.load(first_rows + sequence + 1) - first,
+    )  # fmt: skip
+
+
+@triton.jit
+def _inputs(
+    run: Run, y: tl.tensor, drafted: tl.tensor, windows: tl.tensor, token: tl.tensor, live: tl.tensor,
+    OUTPUTS: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, MOST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[tokens, WIDTH]: from this step's rows, or else from the last one's drafts, or else from the window."""
+    slot, since = run.read.to(tl.int64), token + run.replayed
+    kept = tl.where(
+        since >= 0, drafted + (slot * MOST + since) * OUTPUTS, windows + ((slot + 1) * (TAPS - 1) + since) * CHANNELS
+    )
+    start, known = tl.where(token >= 0, y + (run.first + token) * OUTPUTS, kept), live & ((token >= 0) | (slot >= 0))
+    return tl.load(start[:, None] + tl.arange(0, WIDTH)[None, :], known[:, None], 0.0)
+
+
+@triton.jit
+def convolve_runs_kernel(
+    reads: tl.tensor, writes: tl.tensor, first_rows: tl.tensor, replays: tl.tensor, behind: tl.tensor, y: tl.tensor,
+    filters: tl.tensor, decay: tl.tensor, windows: tl.tensor, drafted: tl.tensor, mixed: tl.tensor, rates: tl.tensor,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK_TAPS: tl.constexpr,
+    MOST: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A thread block takes one head of a run, and alone touches that head's columns of `windows` and `drafted`."""
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
+    OUTPUTS: tl.constexpr = CHANNELS + HEADS * (WIDTH + 2)
+    run, head, tap = _run(reads, writes, first_rows, replays, behind, MOST), tl.program_id(1), tl.arange(0, BLOCK_TAPS)
+    at, column, value_head = head * WIDTH, head * WIDTH + tl.arange(0, WIDTH)[None, :], head - 2 * KEY_HEADS
+    sources = y + at, drafted + at, windows + at
+    weights = tl.load(filters + tap[:, None] * CHANNELS + column, (tap < TAPS)[:, None], 0.0)
+    await_inputs(PDL)
+    for n in range(run.replayed + run.new):
+        token = n - run.replayed
+        x = _inputs(run, *sources, token + tap - (TAPS - 1), tap < TAPS, OUTPUTS, CHANNELS, WIDTH, TAPS, MOST)
+        head_of = activate_head(tl.sum(x.to(tl.float32) * weights, 0)[None, :], head, KEY_HEADS, WIDTH)
+        tl.store(mixed + (run.own + token) * CHANNELS + column, head_of.to(mixed.dtype.element_ty))
+        if value_head >= 0:
+            rows = tl.where(token >= 0, y, drafted)
+            row = tl.where(token >= 0, run.first + token, run.read * MOST + n)
+            rate, log_decay = rate_and_log_decay(rows, decay, row, run.write >= 0, value_head, CHANNELS, HEADS, WIDTH)
+            tl.store(rates + ((run.own + token) * HEADS + value_head) * 2, rate)
+            tl.store(rates + ((run.own + token) * HEADS + value_head) * 2 + 1, log_decay)
+    if run.write >= 0:
+        slot, live = run.write.to(tl.int64), tap < TAPS - 1
+        window = _inputs(run, *sources, tap - (TAPS - 2), live, OUTPUTS, CHANNELS, WIDTH, TAPS, MOST)
+        tl.debug_barrier()  # the slot may be the one that was read
+        tl.store(windows + (slot * (TAPS - 1) + tap)[:, None] * CHANNELS + column, window, live[:, None])
+        b_and_a = CHANNELS + HEADS * (WIDTH + tl.arange(0, 2)) + value_head
+        for n in range(run.new - 1):
+            inputs, kept = y + (run.first + 1 + n) * OUTPUTS, drafted + (slot * MOST + n) * OUTPUTS
+            tl.store(kept + column, tl.load(inputs + column))
+            tl.store(kept + b_and_a, tl.load(inputs + b_and_a), value_head >= 0)
+
+
+@triton.jit
+def advance_runs_kernel(
+    reads: tl.tensor, writes: tl.tensor, first_rows: tl.tensor, replays: tl.tensor, behind: tl.tensor,
+    mixed: tl.tensor, rates: tl.tensor, memories: tl.tensor, out: tl.tensor,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, MOST: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """As `advance_kernel`, for each token of a run in turn."""
+    CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
+    run, head = _run(reads, writes, first_rows, replays, behind, MOST), tl.program_id(1)
+    share = memory_share(memories, run.read, HEADS, WIDTH, BLOCK)
+    memory = tl.load(share, run.read >= 0, 0.0, eviction_policy="evict_first")
+    query = head // (HEADS // KEY_HEADS) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    value = head * WIDTH + tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    for n in range(run.replayed + run.new):
+        token = n - run.replayed
+        inputs, own = mixed + (run.own + token) * CHANNELS, rates + ((run.own + token) * HEADS + head) * 2
+        q, k = tl.load(inputs + query).to(tl.float32), tl.load(inputs + KEY_HEADS * WIDTH + query).to(tl.float32)
+        v, rate = tl.load(inputs + 2 * KEY_HEADS * WIDTH + value).to(tl.float32), tl.load(own)
+        memory *= tl.exp(tl.load(own + 1))
+        memory += (rate * (v - tl.sum(memory * k, 1)))[:, None] * k
+        if (token == 0) & (run.write >= 0):
+            tl.store(memory_share(memories, run.write, HEADS, WIDTH, BLOCK), memory, eviction_policy="evict_first")
+        if token >= 0:
+            recalled = tl.sum(memory * q, 1).to(out.dtype.element_ty)
+            tl.store(out + (run.first + token) * (HEADS * WIDTH) + value, recalled)
