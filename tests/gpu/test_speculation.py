@@ -2,15 +2,17 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 
-from loramux.app.common.messages import EngineSettings
+from loramux.app.common.messages import EngineSettings, OpenMemory
 from tests.support.adapters.kinds import Kind, misscaled
 from tests.support.engine.constraints import allowed, grammar
 from tests.support.engine.harness import Harness
 from tests.support.engine.parity import distance
 from tests.support.engine.speculation import FEW, LETTERS, guess_at_any_cost, spell
 from tests.support.models.families import make_family
-from tests.support.models.gpu_shapes import DENSE_SHAPE, STRONG_DENSE
+from tests.support.models.gpu_shapes import DENSE_SHAPE, HYBRID_DENSE, STRONG_DENSE, STRONG_HYBRID
+from tests.support.models.hybrids import TARGETS, make_hybrid
 from tests.support.models.tiny import VOCAB, oracle_logprobs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -26,22 +28,29 @@ def common_gaps(result, other):
     return (result.logprobs - other.logprobs)[same]
 
 
-def test_guesses_beside_prompts_and_base_rows(tmp_path, monkeypatch):
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_guesses_beside_prompts_and_base_rows(tmp_path, monkeypatch, recurrent):
     guess_at_any_cost(monkeypatch)
     with torch.device(DEVICE):
-        model = make_family(tmp_path / "model", "llama", torch.bfloat16, **DENSE_SHAPE)
-    folder = STRONG_DENSE.write(model, tmp_path / "strong")
+        if recurrent:
+            model = make_hybrid(tmp_path / "model", False, torch.bfloat16, **HYBRID_DENSE)
+        else:
+            model = make_family(tmp_path / "model", "llama", torch.bfloat16, **DENSE_SHAPE)
+    strong = Kind(STRONG_HYBRID | {"target_modules": TARGETS}) if recurrent else STRONG_DENSE
+    folder = strong.write(model, tmp_path / "strong")
 
     def run(speculate):
         """Requests come while others decode, so guesses run in whole graphs and in those cut at attention."""
         place = {"model_folder": str(model), "device": DEVICE, "dtype": "bfloat16", "speculate": speculate}
-        sizes = {"adapter_memory": 64 << 20, "kv_memory": 64 << 20, "max_running": 48, "max_step_tokens": 192}
+        sizes = {"adapter_memory": 64 << 20, "kv_memory": 256 << 20, "max_running": 48, "max_step_tokens": 192}
         harness = Harness(EngineSettings(**place, **sizes), {"strong": folder}, overlap=True)
+        harness.engine.handle(OpenMemory(0))
 
         def request(n):
             own = {"logit_bias": FEW, "logprobs": True, "seed": n, "max_new_tokens": 60} | KINDS_OF_REQUEST[n % 3]
             ids, guide = Kind().prompt(model, 20 + 9 * n, n) + spell(12, n), grammar(model, PATTERN)
-            return harness.request(ids, "strong" if n % 2 else None, grammar=guide if n in (4, 7) else None, **own)
+            plain = harness.request(ids, "strong" if n % 2 else None, grammar=guide if n in (4, 7) else None, **own)
+            return replace(plain, memory=0 if n % 3 else None, prediction=spell(20, n) if n % 5 == 1 else [])
 
         results = []
         for n in range(12):
