@@ -53,10 +53,8 @@ def parts_of(tags: Iterable[str] | None) -> frozenset[MemoryPart]:
 
 
 def sleep_routers(service: Service) -> list[Router]:
-    controller = service.controller
-
     def status() -> SleepStatus:
-        return SleepStatus("sleeping" if controller.holding else "awake", sorted(controller.released))
+        return SleepStatus("sleeping" if service.controller.holding else "awake", sorted(service.controller.released))
 
     @post("/sleep", status_code=200)
     async def sleep(
@@ -66,30 +64,30 @@ def sleep_routers(service: Service) -> list[Router]:
         if level not in (0, 1, 2):
             raise invalid("The level of a sleep is 0, 1 or 2.")
         parts = parts_of(tags)
-        await controller.sleep(mode, parts if level else frozenset())
+        await service.controller.sleep(mode, parts if level else frozenset())
         return status()
 
     @post("/wake_up", status_code=200)
     async def wake_up(tags: FromQuery[list[str] | None] = None) -> SleepStatus:
         """Take these parts of the memory again, or all. Once the server has them all, this also ends the pause."""
-        await controller.restore(parts_of(tags), then_resume=True)
+        await service.controller.restore(parts_of(tags), then_resume=True)
         return status()
 
     @get("/is_sleeping", opt=ANY_KEY)
     async def is_sleeping() -> SleepState:
         """Whether the server is paused, or lacks a part of its memory."""
-        return SleepState(controller.holding)
+        return SleepState(service.controller.holding)
 
     @post("/release_memory_occupation", status_code=200, opt=documented([MemoryOccupationBody]))
     async def release_memory_occupation(request: AnyRequest) -> SleepStatus:
         """SGLang's /sleep. Open requests are frozen, and no pause begins."""
-        await controller.release(parts_of((await read_optional(request, MemoryOccupationBody, service)).tags))
+        await service.controller.release(parts_of((await read_optional(request, MemoryOccupationBody, service)).tags))
         return status()
 
     @post("/resume_memory_occupation", status_code=200, opt=documented([MemoryOccupationBody]))
     async def resume_memory_occupation(request: AnyRequest) -> SleepStatus:
         """SGLang's /wake_up. It ends no pause."""
-        await controller.restore(parts_of((await read_optional(request, MemoryOccupationBody, service)).tags))
+        await service.controller.restore(parts_of((await read_optional(request, MemoryOccupationBody, service)).tags))
         return status()
 
     sglang = [release_memory_occupation, resume_memory_occupation]
