@@ -26,7 +26,7 @@ from loramux.lora.mix import mix_adapters
 from loramux.lora.peft.saved import open_adapter
 from tests.support.adapters.kinds import Kind, edit_tensors
 from tests.support.engine.top_logprobs import SCORING, error, start
-from tests.support.models import experts, families, gemma, hybrids, images, latent
+from tests.support.models import experts, families, gemma, hybrids, images, latent, listed_families
 from tests.support.models.checkpoints import FORMATS, FOUR_BITS, bitsandbytes, write_quantized
 from tests.support.models.experts import edit_weights
 from tests.support.models.gpt_oss import make_gpt_oss
@@ -129,6 +129,7 @@ FAMILIES |= {name: partial(experts.make_moe, family=name) for name in experts.MO
 FAMILIES |= {f"deepseek {name}": partial(latent.make_mla, name=name) for name in latent.MODELS}
 FAMILIES |= {f"gemma {name}": partial(gemma.write_gemma, config=gemma.text_config(name)) for name in gemma.LAYOUTS}
 FAMILIES |= {"qwen3_5": partial(hybrids.make_hybrid, sparse=True), "gpt_oss": make_gpt_oss}
+FAMILIES |= {name: partial(listed_families.make_listed, name=name) for name in listed_families.MODELS}
 
 
 @pytest.mark.parametrize("family", [pytest.param(name, marks=() if name == "phi3" else SOAK) for name in FAMILIES])

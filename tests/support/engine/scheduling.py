@@ -168,6 +168,7 @@ class Simulation:
             for image in span.images:
                 if image.start < span.start + span.length and span.start < image.start + image.tokens:
                     assert left[ImageKey.of(image, None)] == 0
+                    assert not image.two_way or image.end <= span.start + span.length
 
     def launch(self, output):
         self.pool.apply(output.adapter_ops)

@@ -4,7 +4,7 @@ The choices must be equal. With these weights and seeds none is so close that no
 """
 
 import random
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ from tests.support.engine.harness import Harness
 from tests.support.engine.ranks import group_of
 from tests.support.engine.routed_experts import check_experts, oracle_experts, returned_experts, rollouts
 from tests.support.engine.speculation import guess_at_any_cost
-from tests.support.models import experts, gemma, hybrids, latent
+from tests.support.models import experts, gemma, hybrids, latent, listed_families, towers
 from tests.support.models.gpt_oss import make_gpt_oss
 
 ON_EXPERTS = Kind(experts.stacked(*experts.STACKS, target_modules=experts.ATTENTION))
@@ -37,6 +37,10 @@ MODELS = {  # by family: how to write one, and an adapter that changes its route
         hybrids.SPARSE_KINDS["plain"],
     ),
 }
+for name in "glm flash", "qwen3 next", "nemotron latent", "granite sparse":
+    make = partial(listed_families.make_listed, name=name)
+    MODELS[listed_families.MODELS[name][0]] = make, listed_families.kinds_of(name)["plain"]
+MODELS["qwen3_vl_moe"] = partial(towers.make_tower_model, name="qwen3_vl_moe"), Kind({"target_modules": ["o_proj"]})
 MANY = (
     lambda folder: experts.make_moe(folder, "qwen3_moe", num_experts=300, moe_intermediate_size=8),
     Kind({"target_modules": ["o_proj"]}),

@@ -71,17 +71,19 @@ def test_a_batch_computes_each_prompt_once_and_fills_the_batch_at_once(shelf, ki
     assert max(sim.first_token[id] for id in range(firsts[0], firsts[8])) <= 3
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_images_are_ready_when_shown_and_stay_within_their_memory(shelf, seed):
     rng, limits = random.Random(seed), ImageLimits(largest=40, step=12)
-    kinds = rng.choice([{}, {"states": 5}, {"states": 40}])
-    steps = rng.choice([7, 300])
+    two_way = seed % 2  # with the least of a step and of a window's pages that is not refused, or with plenty
+    windows = [{}, {"window": 9, "window_pages": 7}, {"window": 20, "window_pages": 30}]
+    kinds = rng.choice(windows if two_way else [{}, {"states": 5}, {"states": 40}])
+    steps = rng.choice([45 if two_way else 7, 300])
     sim = Simulation(shelf, shelf.room(0), 40, late=rng, images=limits, max_running=6, max_step_tokens=steps, **kinds)
     prompts = []
     for _ in range(6):
         ids, images = text(0, rng.choice([0, 3, 80])), []
         for size in rng.choices([1, 8, 12, 13, 40], k=rng.randint(1, 3)):
-            images.append(PlacedImage(len(ids), 1, size, b"%d" % rng.randrange(3)))
+            images.append(PlacedImage(len(ids), 1, size, b"%d" % rng.randrange(3), two_way=bool(two_way)))
             ids += text(0, size + rng.choice([0, 2]))
         prompts.append({"ids": ids, "images": images})
     for _ in range(300):
