@@ -42,7 +42,7 @@ class MambaLayer(MixerLayer):
         [norm] = load_other_norms(checkpoint, self.inputs.spec, context.dtype, device)
         self.norm = norm._replace(weight=norm.weight.view(spec.groups, -1), eps=spec.eps, groups=(1,) * spec.groups)
         window, memory = (shape.taps - 1, shape.channels), (shape.heads, shape.width, shape.state)
-        self.state = RecurrentState(((window, context.dtype), (memory, torch.float32)))
+        self.state = RecurrentState(((window, context.dtype), (memory, torch.float32)), (shape.outputs, context.dtype))
         self.backend_specs = (MambaBackendSpec(shape),)
 
     def mix(self, last: LayerOutput, step: Step) -> Tensor:

@@ -25,7 +25,7 @@ class Run(NamedTuple):
 
 
 @triton.jit
-def _run(
+def open_run(
     reads: tl.tensor, writes: tl.tensor, first_rows: tl.tensor, replays: tl.tensor, behind: tl.tensor,
     MOST: tl.constexpr,
 ) -> Run:  # fmt: skip
@@ -39,7 +39,7 @@ def _run(
 
 
 @triton.jit
-def _inputs(
+def run_inputs(
     run: Run, y: tl.tensor, drafted: tl.tensor, windows: tl.tensor, token: tl.tensor, live: tl.tensor,
     OUTPUTS: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, MOST: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -62,14 +62,15 @@ def convolve_runs_kernel(
     """A thread block takes one head of a run, and alone touches that head's columns of `windows` and `drafted`."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
     OUTPUTS: tl.constexpr = CHANNELS + HEADS * (WIDTH + 2)
-    run, head, tap = _run(reads, writes, first_rows, replays, behind, MOST), tl.program_id(1), tl.arange(0, BLOCK_TAPS)
+    run = open_run(reads, writes, first_rows, replays, behind, MOST)
+    head, tap = tl.program_id(1), tl.arange(0, BLOCK_TAPS)
     at, column, value_head = head * WIDTH, head * WIDTH + tl.arange(0, WIDTH)[None, :], head - 2 * KEY_HEADS
     sources = y + at, drafted + at, windows + at
     weights = tl.load(filters + tap[:, None] * CHANNELS + column, (tap < TAPS)[:, None], 0.0)
     await_inputs(PDL)
     for n in range(run.replayed + run.new):
         token = n - run.replayed
-        x = _inputs(run, *sources, token + tap - (TAPS - 1), tap < TAPS, OUTPUTS, CHANNELS, WIDTH, TAPS, MOST)
+        x = run_inputs(run, *sources, token + tap - (TAPS - 1), tap < TAPS, OUTPUTS, CHANNELS, WIDTH, TAPS, MOST)
         head_of = activate_head(tl.sum(x.to(tl.float32) * weights, 0)[None, :], head, KEY_HEADS, WIDTH)
         tl.store(mixed + (run.own + token) * CHANNELS + column, head_of.to(mixed.dtype.element_ty))
         if value_head >= 0:
@@ -80,7 +81,7 @@ def convolve_runs_kernel(
             tl.store(rates + ((run.own + token) * HEADS + value_head) * 2 + 1, log_decay)
     if run.write >= 0:
         slot, live = run.write.to(tl.int64), tap < TAPS - 1
-        window = _inputs(run, *sources, tap - (TAPS - 2), live, OUTPUTS, CHANNELS, WIDTH, TAPS, MOST)
+        window = run_inputs(run, *sources, tap - (TAPS - 2), live, OUTPUTS, CHANNELS, WIDTH, TAPS, MOST)
         tl.debug_barrier()  # the slot may be the one that was read
         tl.store(windows + (slot * (TAPS - 1) + tap)[:, None] * CHANNELS + column, window, live[:, None])
         b_and_a = CHANNELS + HEADS * (WIDTH + tl.arange(0, 2)) + value_head
@@ -99,7 +100,7 @@ def advance_runs_kernel(
 ) -> None:  # fmt: skip
     """As `advance_kernel`, for each token of a run in turn."""
     CHANNELS: tl.constexpr = (2 * KEY_HEADS + HEADS) * WIDTH
-    run, head = _run(reads, writes, first_rows, replays, behind, MOST), tl.program_id(1)
+    run, head = open_run(reads, writes, first_rows, replays, behind, MOST), tl.program_id(1)
     share = memory_share(memories, run.read, HEADS, WIDTH, BLOCK)
     memory = tl.load(share, run.read >= 0, 0.0, eviction_policy="evict_first")
     query = head // (HEADS // KEY_HEADS) * WIDTH + tl.arange(0, WIDTH)[None, :]

@@ -45,3 +45,4 @@ class MambaTensors(NamedTuple):
     dynamics: Tensor  # [3, heads] float32: A, the time step's bias, and D
     windows: Tensor  # [slots, taps - 1, channels]: the convolution's last inputs
     memories: Tensor  # [slots, heads, width, state] float32
+    drafted: Tensor | None = None  # with --speculate, [slots, most, all projections]: the draft rows after that state

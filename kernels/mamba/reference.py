@@ -14,36 +14,57 @@ from torch.nn import functional
 from loramux.kernels.attention.metadata import NO_SLOT, AttentionMetadata
 from loramux.kernels.mamba.operands import CHUNK, MambaShape, MambaTensors
 
+State = tuple[Tensor, Tensor]  # one sequence's window and memory
+
 
 class TorchMamba:
     """The Mamba-2 backend of a CPU: the convolution, the scan and the gate, a sequence at a time."""
+
+    verifies = True
 
     def __init__(self, shape: MambaShape) -> None:
         self._shape = shape
 
     def plan(self, metadata: AttentionMetadata, fixed: bool = False) -> None:
         assert metadata.states
-        self._slots, self._lengths = metadata.states.host[:5].T.tolist(), metadata.new_tokens.tolist()
+        self._slots, self._lengths = metadata.states.host.T.tolist(), metadata.new_tokens.tolist()
+        replays, behind, decoding = metadata.states.replays, metadata.behind, slice(metadata.decoding)
+        self._replayed = [] if replays is None or behind is None else (replays[decoding] - behind[decoding]).tolist()
 
     def run(self, y: Tensor, tensors: MambaTensors, out: Tensor) -> None:
-        """y is [tokens, all projections], and out [tokens, heads * width]."""
-        shape, (filters, (rate, bias, skip), windows, memories) = self._shape, tensors
-        gates, inputs, steps = y.split_with_sizes([shape.inner, shape.channels, shape.heads], 1)
-        steps = functional.softplus(steps.float() + bias).clamp_(*shape.step_limits)
-        for (read, write, fork, fork_tokens, first), new in zip(self._slots, self._lengths, strict=True):
+        """y is [tokens, all projections], and out [tokens, heads * width].
+
+        A draft token waits in `drafted`, and the next step takes it into the state if it has proved right.
+        """
+        _, _, windows, memories, drafted = tensors
+        for n, ((read, write, fork, forked, first), new) in enumerate(zip(self._slots, self._lengths, strict=True)):
             window, memory = (torch.zeros_like(x[0]) if read == NO_SLOT else x[read] for x in (windows, memories))
-            for start in range(0, new, CHUNK):
-                if fork != NO_SLOT and start == fork_tokens:
-                    windows[fork], memories[fork] = window, memory
-                rows = slice(first + start, first + min(start + CHUNK, new))
-                seen = torch.cat([window, inputs[rows]])
-                mixed = functional.silu((seen.unfold(0, shape.taps, 1) * filters[:-1].T).sum(2) + filters[-1])
-                x, b, c = _heads(mixed, shape)
-                found, memory = _scan(memory, x, b, c, steps[rows].T[:, :, None], rate[:, None, None])
+            rows, results, state, certain = y[first : first + new], out[first : first + new], (window, memory), new
+            if drafted is not None and n < len(self._replayed):
+                state, certain = self._advance(drafted[read, : self._replayed[n]], tensors, state), 1
+                if write != NO_SLOT:
+                    drafted[write, : new - 1] = rows[1:]
+            start = 0 if fork == NO_SLOT else forked
+            for slot, part in (fork, slice(start)), (write, slice(start, certain)), (NO_SLOT, slice(certain, new)):
+                state = self._advance(rows[part], tensors, state, results[part])
+                if slot != NO_SLOT:
+                    windows[slot], memories[slot] = state
+
+    def _advance(self, y: Tensor, tensors: MambaTensors, state: State, out: Tensor | None = None) -> State:
+        """The state after some rows. The one that is given stays as it is."""
+        shape, (filters, (rate, bias, skip), *_), (window, memory) = self._shape, tensors, state
+        widths = [shape.inner, shape.channels, shape.heads]
+        for start in range(0, len(y), CHUNK):
+            gates, inputs, raw = y[start : start + CHUNK].split_with_sizes(widths, 1)
+            seen = torch.cat([window, inputs])
+            steps = functional.softplus(raw.float() + bias).clamp_(*shape.step_limits)
+            convolved = (seen.unfold(0, shape.taps, 1) * filters[:-1].T).sum(2) + filters[-1]
+            window, (x, b, c) = seen[len(inputs) :], _heads(functional.silu(convolved), shape)
+            found, memory = _scan(memory, x, b, c, steps.T[:, :, None], rate[:, None, None])
+            if out is not None:
                 found = found.addcmul_(x, skip[:, None, None]).transpose(0, 1).flatten(1)
-                out[rows], window = found * functional.silu(gates[rows].float()), seen[1 - shape.taps :]
-            if write != NO_SLOT:
-                windows[write], memories[write] = window, memory
+                out[start : start + CHUNK] = found * functional.silu(gates.float())
+        return window, memory
 
 
 def _heads(mixed: Tensor, shape: MambaShape) -> tuple[Tensor, Tensor, Tensor]:

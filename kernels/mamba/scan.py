@@ -14,7 +14,7 @@ CHUNK = tl.constexpr(operands.CHUNK)
 
 
 @triton.jit
-def _time_step(raw: tl.tensor, dynamics: tl.tensor, least: float, most: float, HEADS: tl.constexpr) -> tl.tensor:
+def time_step(raw: tl.tensor, dynamics: tl.tensor, least: float, most: float, HEADS: tl.constexpr) -> tl.tensor:
     """Trained steps go down to 1e-4 and below, where log(1 + e) would keep few digits of e."""
     x = raw.to(tl.float32) + tl.load(dynamics + HEADS + tl.program_id(1))
     small = tl.exp(-tl.abs(x))
@@ -23,10 +23,24 @@ def _time_step(raw: tl.tensor, dynamics: tl.tensor, least: float, most: float, H
 
 
 @triton.jit
-def _gated(found: tl.tensor, x: tl.tensor, z: tl.tensor, dynamics: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+def gated(found: tl.tensor, x: tl.tensor, z: tl.tensor, dynamics: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
     gate = z.to(tl.float32)
     skipped = x.to(tl.float32) * tl.load(dynamics + 2 * HEADS + tl.program_id(1))
     return ((found + skipped) * gate * tl.sigmoid(gate)).to(z.dtype)
+
+
+@triton.jit
+def advance(
+    memory: tl.tensor, convolved: tl.tensor, column: tl.tensor, step: tl.tensor, dynamics: tl.tensor,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The memory after the token whose x, B and C lie at `convolved`, then M·C, and x."""
+    STATE: tl.constexpr = memory.shape[1]
+    head = tl.program_id(1)
+    group = convolved + HEADS * WIDTH + head // (HEADS // GROUPS) * STATE + tl.arange(0, STATE)[None, :]
+    x, b, c = tl.load(convolved + column), tl.load(group), tl.load(group + GROUPS * STATE)
+    memory = memory * tl.exp(step * tl.load(dynamics + head)) + (step * x.to(tl.float32))[:, None] * b.to(tl.float32)
+    return memory, tl.sum(memory * c.to(tl.float32), 1), x
 
 
 @triton.jit
@@ -45,13 +59,10 @@ def mamba_advance_kernel(
     memory = tl.load(share + read * (INNER * STATE), read >= 0, 0.0, eviction_policy="evict_first")
     await_inputs(PDL)
     projected, convolved = y + row * (INNER + CHANNELS + HEADS), mixed + row * CHANNELS
-    step = _time_step(tl.load(projected + INNER + CHANNELS + head), dynamics, least, most, HEADS)
-    group = convolved + INNER + head // (HEADS // GROUPS) * STATE + entry
-    x, b, c = tl.load(convolved + column), tl.load(group), tl.load(group + GROUPS * STATE)
-    memory = memory * tl.exp(step * tl.load(dynamics + head)) + (step * x.to(tl.float32))[:, None] * b.to(tl.float32)
+    step = time_step(tl.load(projected + INNER + CHANNELS + head), dynamics, least, most, HEADS)
+    memory, found, x = advance(memory, convolved, column, step, dynamics, HEADS, WIDTH, GROUPS)
     tl.store(share + write * (INNER * STATE), memory, write >= 0, eviction_policy="evict_first")
-    found = tl.sum(memory * c.to(tl.float32), 1)
-    tl.store(out + row * INNER + column, _gated(found, x, tl.load(projected + column), dynamics, HEADS))
+    tl.store(out + row * INNER + column, gated(found, x, tl.load(projected + column), dynamics, HEADS))
 
 
 @triton.jit(do_not_specialize=["decoding"])
@@ -81,7 +92,7 @@ def mamba_scan_kernel(
         row, live = (first + start).to(tl.int64), start + place < length
         projected, convolved = y + row * OUTPUTS, mixed + row * CHANNELS
         raw = tl.load(projected + (place * OUTPUTS + INNER + CHANNELS + head), live, 0.0)
-        step = tl.where(live, _time_step(raw, dynamics, least, most, HEADS), 0.0)
+        step = tl.where(live, time_step(raw, dynamics, least, most, HEADS), 0.0)
         total, whole = tl.cumsum(step * rate, 0), tl.sum(step * rate)
         x = tl.load(convolved + (place[None, :] * CHANNELS + column), live[None, :], 0.0)
         b = tl.load(convolved + group, live[:, None], 0.0)
@@ -91,7 +102,7 @@ def mamba_scan_kernel(
         found = tl.dot(x, scores.to(x.dtype), tl.dot(memory.to(x.dtype), c.T) * tl.exp(total)[None, :])
         z = tl.load(projected + (place[None, :] * OUTPUTS + column), live[None, :], 0.0)
         result = out + row * INNER + (place[None, :] * INNER + column)
-        tl.store(result, _gated(found, x, z, dynamics, HEADS), live[None, :])
+        tl.store(result, gated(found, x, z, dynamics, HEADS), live[None, :])
         written = x.to(tl.float32) * (step * tl.exp(tl.minimum(whole - total, 0.0)))[None, :]
         memory = tl.dot(written.to(x.dtype), b, memory * tl.exp(whole))
     write = tl.load(writes + sequence).to(tl.int64)

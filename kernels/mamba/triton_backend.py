@@ -10,6 +10,7 @@ from torch import Tensor
 
 from loramux.kernels.attention.metadata import AttentionMetadata
 from loramux.kernels.mamba.convolution import mamba_convolve_kernel
+from loramux.kernels.mamba.drafts import mamba_advance_runs_kernel, mamba_convolve_runs_kernel
 from loramux.kernels.mamba.operands import CHUNK, MambaShape, MambaTensors
 from loramux.kernels.mamba.scan import mamba_advance_kernel, mamba_scan_kernel
 from loramux.kernels.pdl import pdl_options
@@ -22,16 +23,21 @@ ADVANCED, SCANNED = 4096, 8192  # the most of a head's memory, for a thread bloc
 class TritonMamba:
     """The Mamba-2 backend of a GPU."""
 
+    verifies = True
+
     def __init__(self, shape: MambaShape) -> None:
         self._shape = shape
         self._scanning = {"HEADS": shape.heads, "WIDTH": shape.width, "GROUPS": shape.groups, "STATE": shape.state}
         self._convolving = {"INNER": shape.inner, "CHANNELS": shape.channels, "OUTPUTS": shape.outputs}
-        self._convolving |= {"TAPS": shape.taps, "BLOCK_TAPS": triton.next_power_of_2(shape.taps - 1)}
+        self._convolving |= {"TAPS": shape.taps, "BLOCK_TAPS": triton.next_power_of_2(shape.taps)}
 
     def plan(self, metadata: AttentionMetadata, fixed: bool = False) -> None:
         assert metadata.states
         table, counts = metadata.states.device, -(-metadata.new_tokens[metadata.decoding :] // CHUNK)
-        self._slots, self._decoding, self._prompts = table[:5].unbind(), metadata.decoding, len(counts)
+        self._slots, self._decoding, self._prompts = table.unbind(), metadata.decoding, len(counts)
+        self._replays = metadata.states.replays, metadata.behind
+        self._decoding_rows = int(metadata.new_tokens[: self._decoding].sum())
+        self._runs = self._decoding_rows if fixed else self._decoding  # each of a graph's rows may be a sequence
         if self._prompts:  # each chunk's sequence, and its first token there
             owners = np.repeat(np.arange(self._prompts), counts)
             starts = (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * CHUNK
@@ -44,7 +50,9 @@ class TritonMamba:
         mixed = y.new_empty(len(y), shape.channels)
         convolution = *slots, y, tensors.filters, tensors.windows, mixed
         scan = y, mixed, tensors.dynamics, tensors.memories, out, *shape.step_limits
-        if rows := self._decoding:
+        if (rows := self._decoding) and tensors.drafted is not None:
+            self._run_with_drafts(y, tensors, tensors.drafted.shape[1], out)
+        elif rows:
             mamba_convolve_kernel[rows, triton.cdiv(shape.channels, DECODE_CHANNELS)](
                 None, *convolution, ROWS=1, BLOCK=DECODE_CHANNELS, **self._convolving, **pdl
             )
@@ -60,6 +68,21 @@ class TritonMamba:
             mamba_scan_kernel[self._prompts, shape.heads, shape.width // block](
                 rows, *slots, *scan, BLOCK=block, STAGES=stages, **self._scanning, **pdl
             )
+
+    def _run_with_drafts(self, y: Tensor, tensors: MambaTensors, most: int, out: Tensor) -> None:
+        shape, (reads, writes, *_, first_rows) = self._shape, self._slots
+        options = pdl_options(y.device) | {"MOST": most}
+        runs, rows = (reads, writes, first_rows, *self._replays), self._decoding_rows + self._runs * most
+        mixed, steps = y.new_empty(rows, shape.channels), y.new_empty(rows, shape.heads)
+        channels, block = min(shape.channels & -shape.channels, DECODE_CHANNELS), _share(shape, ADVANCED)
+        mamba_convolve_runs_kernel[self._runs, shape.channels // channels](
+            *runs, y, tensors.filters, tensors.windows, tensors.drafted, mixed, steps,
+            BLOCK=channels, BLOCK_HEADS=triton.next_power_of_2(shape.heads), **self._convolving, **options,
+        )  # fmt: skip
+        mamba_advance_runs_kernel[self._runs, shape.heads, shape.width // block](
+            *runs, steps, y, mixed, tensors.dynamics, tensors.memories, out, *shape.step_limits,
+            BLOCK=block, **self._scanning, **options,
+        )  # fmt: skip
 
 
 def _share(shape: MambaShape, most: int) -> int:

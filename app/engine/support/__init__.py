@@ -7,7 +7,6 @@ from loramux.app.engine.support.gpu import check_card, check_shapes
 from loramux.app.engine.support.transformers_backend import check_transformers_backend
 from loramux.base_model.config import ModelConfig, ModelRejected
 from loramux.base_model.models.deepseek import MLASpec
-from loramux.base_model.models.mamba import MambaSpec
 from loramux.base_model.specs.layers import AttentionSpec
 
 
@@ -50,10 +49,5 @@ def _check_context(settings: EngineSettings, config: ModelConfig) -> None:
 def _check_state(settings: EngineSettings, config: ModelConfig) -> None:
     if not config.layer_specs_of(AttentionSpec) and not config.layer_specs_of(MLASpec):
         raise ModelRejected("The model has no attention layer. Recurrent layers are served only beside at least one.")
-    if settings.speculate and config.layer_specs_of(MambaSpec):
-        raise ModelRejected(
-            "--speculate cannot take back a wrong guess from the state of this model's Mamba-2 layers. "
-            "Serve it without the flag."
-        )
     if settings.kv_dtype == "fp8" and config.layer_specs_of(MLASpec):
         raise ModelRejected("Latent attention keeps its cache in the model's dtype. Serve it without --kv-dtype fp8.")

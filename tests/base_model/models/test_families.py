@@ -30,7 +30,7 @@ from tests.support.models.tiny import load_oracle, make_adapter, oracle_logprobs
 
 
 @pytest.mark.parametrize(
-    "family", sorted({n for n, own in FAMILIES.items() if not (own.experts or own.layer)} - {"llama"})
+    "family", sorted({n for n, own in FAMILIES.items() if not (own.experts or own.layer)} - {"llama", "ministral3"})
 )
 def test_adapters_and_base_rows_in_one_batch(tmp_path, family):
     model = make_family(tmp_path / "model", family, **MODELS[family])

@@ -46,8 +46,8 @@ INTRODUCTION = """\
 
 This page is the output of `python -m tests.base_model.transformers_backend.every_type`, with transformers
 {transformers} and PEFT {peft}. It makes a tiny model with random weights of each of the {total} causal or native types,
-and an `all-linear` adapter. It runs base rows and the adapter's in one batch on a CPU, through chunked prompts and then the
-prefix cache. A type matches if its logprobs are within {tolerance} of PEFT's. {matches} match, and {refused} are
+and an `all-linear` adapter. It runs base rows and the adapter's in one batch on a CPU, through chunked prompts and then
+the prefix cache. A type matches if its logprobs are within {tolerance} of PEFT's. {matches} match, and {refused} are
 refused. PEFT drops the pairs on `laguna`'s shared experts when it loads an adapter. They are served, and compared, as
 trained. On `nemotron_h` it refuses `out_proj`, which the adapter leaves out.
 

@@ -133,6 +133,8 @@ def launch_mamba(state):
     y, backend = empty(3, shape.outputs), TritonMamba(shape)
     backend.plan(gdn_step([(1, 0, 0, -1, 0), (2, 1, 1, -1, 0)], CPU))
     backend.run(y, MambaTensors(floats(4), floats(4), y, floats(4)), y)
+    backend.plan(drafts_step(CPU), fixed=True)
+    backend.run(y, MambaTensors(floats(4), floats(4), y, floats(4), empty(1, 3, 1)), y)
 
 
 def launch_mla(rig, adapted):
