@@ -18,6 +18,7 @@ from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape
 # (runs, pages, queries, cache, out, view, shape). `runs` is [images, 4]: the first row, the number of rows, the first
 # row's position, and where its sequence's pages start.
 AttendRuns = Callable[[NDArray[np.int32], Tensor, Tensor, Tensor, Tensor, CacheView, AttentionShape], None]
+NO_ROWS = np.zeros((1, 4), np.int32)
 
 
 class TwoWayAttention:
@@ -26,6 +27,7 @@ class TwoWayAttention:
     def __init__(self, causal: Any, shape: AttentionShape, attend_runs: AttendRuns) -> None:
         self._causal, self._shape, self._attend_runs = causal, shape, attend_runs
         self._runs: NDArray[np.int32] | None = None
+        self._warm = False
 
     def __getattr__(self, name: str) -> Any:
         """It can do whatever the causal backend can."""
@@ -42,6 +44,9 @@ class TwoWayAttention:
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
         self._causal.run(queries, cache, out, view)
+        if queries.is_cuda and not self._warm:  # no dummy run at the start has an image, which would compile it
+            self._attend_runs(NO_ROWS, self._pages, queries, cache, out, view, self._shape)
+            self._warm = True
         if self._runs is not None:
             self._attend_runs(self._runs, self._pages, queries, cache, out, view, self._shape)
 

@@ -6,16 +6,13 @@ import torch
 from tests.support.adapters.kinds import Kind
 from tests.support.engine.parity import check_parity
 from tests.support.models.experts import Eager
+from tests.support.models.gpu_shapes import DENSE_SHAPE, NEMOTRON_NANO, STRONG_LISTED
 from tests.support.models.listed_families import kinds_of, make_listed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE = "cuda"
-NANO = {"hidden_size": 2688, "num_attention_heads": 32, "head_dim": 128, "intermediate_size": 4096}
-NANO |= {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128, "layer_norm_epsilon": 1e-5}
-NANO |= {"n_routed_experts": 8, "num_experts_per_tok": 6, "routed_scaling_factor": 1.0}
-NANO |= {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712}
 SHAPES = {
-    "nemotron": NANO,
+    "nemotron": NEMOTRON_NANO,
     "granite sparse": {"hidden_size": 1536, "num_attention_heads": 12, "num_key_value_heads": 4, "rms_norm_eps": 1e-5}
     | {"mamba_n_heads": 48, "mamba_d_state": 128, "intermediate_size": 512, "shared_intermediate_size": 1024}
     | {"num_local_experts": 8, "num_experts_per_tok": 6, "tie_word_embeddings": False},
@@ -27,12 +24,9 @@ SHAPES = {
     | {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128}
     | {"linear_value_head_dim": 128, "num_experts": 16, "num_experts_per_tok": 10, "moe_intermediate_size": 512}
     | {"shared_expert_intermediate_size": 512},
-    "ministral3": {"hidden_size": 3072, "intermediate_size": 9216, "head_dim": 128, "num_attention_heads": 32}
-    | {"num_key_value_heads": 8},
-    "nemotron latent": NANO | {"moe_latent_size": 1024, "mamba_head_dim": 80, "mamba_num_heads": 32},
+    "ministral3": DENSE_SHAPE | {"head_dim": 128},  # as Llama's tests have it, so only RoPE's kernel is its own
+    "nemotron latent": NEMOTRON_NANO | {"moe_latent_size": 1024, "mamba_head_dim": 80, "mamba_num_heads": 32},
 }
-# Strong, so that a tenth of the effect stands out of rounding; but not on what makes scores, where that makes chaos.
-STRONG = {"lora_alpha": 64, "alpha_pattern": {"(q|k|q_a|q_b)_proj|kv_a_.*|in_proj.*": 8, "kv_b_proj": 16}}
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -42,5 +36,5 @@ def test_adapters_and_base_rows_in_one_batch(tmp_path, name):
     kinds = kinds_of(name)
     plain = kinds.pop("plain").config
     stacks = [each for each in plain["target_parameters"] or () if each.startswith("experts.")]
-    strong = Kind(plain | STRONG | {"target_parameters": stacks or None})
+    strong = Kind(plain | STRONG_LISTED | {"target_parameters": stacks or None})
     check_parity(name, model, strong, kinds, DEVICE, Eager if stacks else Kind, 300, kv_memory=256 << 20)

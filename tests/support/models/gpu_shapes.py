@@ -42,3 +42,11 @@ GEMMA4_SHAPES = {
 }
 # Strong, so that a tenth of the effect stands out of rounding; but not on q, k and the router, where that makes chaos.
 STRONG_GEMMA4 = {"target_modules": gemma.LINEARS, "lora_alpha": 48, "alpha_pattern": {"(q|k)_proj|router.proj": 8}}
+
+NEMOTRON_NANO = {"hidden_size": 2688, "num_attention_heads": 32, "head_dim": 128, "intermediate_size": 4096}
+NEMOTRON_NANO |= {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128}
+NEMOTRON_NANO |= {"n_routed_experts": 8, "num_experts_per_tok": 6, "routed_scaling_factor": 1.0}
+NEMOTRON_NANO |= {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712}
+NEMOTRON_NANO |= {"layer_norm_epsilon": 1e-5}
+# Strong, so that a tenth of the effect stands out of rounding; but not on what makes scores, where that makes chaos.
+STRONG_LISTED = {"lora_alpha": 64, "alpha_pattern": {"(q|k|q_a|q_b)_proj|kv_a_.*|in_proj.*": 8, "kv_b_proj": 16}}
