@@ -59,9 +59,9 @@ def shard_model(whole: ModelConfig, split: Split, rank: int) -> Shard:
     specs = [replace(spec, output_norms=()) if spec.index in tails else spec for spec in specs]
     divided = [spec.shard(split) is not spec for spec in whole.layer_specs]
     terms = (own.inputs < spec.inputs or own.experts < spec.experts for spec, own in pairs)
-    for spec, is_divided in zip(whole.layer_specs, divided, strict=True):
-        has_term = sum(islice(terms, len(spec.linear_specs()))) > 0
-        assert split.ranks == 1 or has_term == is_divided, f"{type(spec).__name__}.shard must return self if whole"
+    for layer, is_divided in zip(whole.layer_specs, divided, strict=True):
+        has_term = sum(islice(terms, len(layer.linear_specs()))) > 0
+        assert split.ranks == 1 or has_term == is_divided, f"{type(layer).__name__}.shard must return self if whole"
     tensors = dict(each for pair in pairs for each in cutter.tensors(*pair))
     return Shard(rank, config, specs, cuts, tails, whole.linear_specs, divided, tensors)
 

@@ -17,7 +17,7 @@ from loramux.base_model.specs.linear import HEAD
 
 NATIVE = (*FAMILIES, *WITH_VISION)
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
-NO_ROPE = {"rope_type": "none", "rope_theta": 1.0}
+NO_ROPE: dict[str, Any] = {"rope_type": "none", "rope_theta": 1.0}
 FULL, SLIDING = "full_attention", "sliding_attention"
 UNSERVED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 

@@ -45,9 +45,9 @@ class QwenTower:
                 f"The vision tower's activation {stated.hidden_act!r} is not supported. Serve text with --max-images 0."
             )
         self._weights, self._biases = weights.load(dtype, device)
-        self._heads, self._gelu = stated.num_heads, GELUS[stated.hidden_act]
+        self._heads, self._gelu = int(stated.num_heads), GELUS[stated.hidden_act]
         half, theta = self.vision.hidden // self._heads // 2, stated.rope_parameters["rope_theta"]
-        self._frequencies = (1 / theta ** (torch.arange(0, half, 2).float() / half)).to(device)
+        self._frequencies: Tensor = (1 / theta ** (torch.arange(0, half, 2).float() / half)).to(device)
 
     def working_memory(self, kept: int, largest: int, whole: int, rank: int) -> int:
         """Attention stores no scores."""
@@ -55,9 +55,8 @@ class QwenTower:
         under_way = kept * (8 * vision.hidden + inputs + 8 * vision.hidden // self._heads)
         starting = largest * (8 * vision.hidden + 4 * inputs)  # pixels and learned positions in float32
         running = part * (16 * vision.hidden + 4 * vision.intermediate + 2 * rank)
-        return (under_way + max(starting, running)) * vision.merge**2 + kept * (
-            1 + len(vision.deepstack)
-        ) * vision.outputs * 2
+        results = kept * (1 + len(vision.deepstack)) * vision.outputs * 2
+        return (under_way + max(starting, running)) * vision.merge**2 + results
 
     def encode(self, images: Sequence[Image], out: Tensor) -> None:
         list(self._in_parts(images, out, len(out)))
