@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from loramux.app.doctor.checks.numerics import DEVICE, DTYPE, FP8, ON_GPU, PLATFORM, Checks, assert_near, expect, normal
 from loramux.app.doctor.checks.random_weights import random_blocks, random_weight
-from loramux.kernels.elementwise.reference import quantize
+from loramux.kernels.elementwise.reference import quantize, scaled
 from loramux.kernels.gemm import batch_invariant, reference, weight_only
 from loramux.kernels.gemm.block_fp8 import block_fp8_gemm
 from loramux.kernels.gemm.fp8_decode import fp8_decode_gemm
@@ -79,7 +79,7 @@ def check_fp8(tokens: int, outputs: int, inputs: int, multiply: Gemm | None = No
     assert scales is not None
     for bias in (None, normal(outputs) * inputs**0.5):
         found = (multiply or select_gemms(DEVICE).fp8)(x, weight, scales, bias, DTYPE)
-        assert_near(found, reference.fp8_gemm(x, weight, scales, bias, DTYPE))
+        assert_near(scaled(found), reference.fp8_gemm(x, weight, scales, bias, DTYPE))
 
 
 def check_fp8_decode(tokens: int, splits: int) -> None:
