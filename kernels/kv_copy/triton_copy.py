@@ -14,8 +14,9 @@ BLOCK = 8192  # bytes
 
 @triton.jit(do_not_specialize=["record_bytes"])
 def page_copy_kernel(
-    table, places, records, record_bytes, GATHER: tl.constexpr, ALIGN: tl.constexpr, BLOCK: tl.constexpr
-):
+    table: tl.tensor, places: tl.tensor, records: tl.tensor, record_bytes: tl.tensor,
+    GATHER: tl.constexpr, ALIGN: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """table [parts, 4] int64: a part's address, the bytes between its rows, its offset in a record, and its bytes."""
     record, entry = tl.program_id(0), table + tl.program_id(1) * 4
     in_part = tl.load(entry) + tl.load(places + record).to(tl.int64) * tl.load(entry + 1)

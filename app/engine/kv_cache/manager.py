@@ -49,7 +49,7 @@ class KVCacheManager:
 
     def add_host_tier(self, budget: Budget, ahead: int, copies: CopyQueue, dp_rank: int) -> None:
         """So many pages `ahead` of eviction are copied to the host."""
-        pools = self.pages, self.window and self.window.pool, self.states and self.states.pool
+        pools = self.pages, self.window.pool if self.window else None, self.states.pool if self.states else None
         for kind, pool, slots in zip(PageKind, pools, budget.host_slots, strict=True):
             if pool:
                 own = ahead // PAGES_A_STATE if kind == PageKind.STATE else ahead

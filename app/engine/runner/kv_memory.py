@@ -79,7 +79,7 @@ class KVMemory:
         if self._pool:
             self._pool.reset(budget)
 
-    def places(self, pages: Sequence[int], window: bool = False) -> Places:
+    def places(self, pages: Sequence[int] | Places, window: bool = False) -> Places:
         """Where these pages lie in the tensors of `paged`, for work that is launched now."""
         numbers = np.asarray(pages, np.int32)
         return self._pool.places.take(numbers) if self._pool and window == self._pool_has_windows else numbers
@@ -166,7 +166,7 @@ class _Blocks:
 
     def _places_in(self, first: int, end: int) -> Places:
         """All those of a range of blocks."""
-        return (np.arange(first, end)[:, None] * self._span + np.arange(self._pages)).ravel().astype(np.int32)
+        return np.array(np.arange(first, end)[:, None] * self._span + np.arange(self._pages), np.int32).ravel()
 
 
 def _pool_bytes(budget: Budget) -> int:
