@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from loramux.base_model.transformers_backend.refusals import Unreproducible
 from loramux.kernels.moe.operands import ExpertWeights, Routes, Stack
 from loramux.kernels.moe.reference import run_experts
-from loramux.kernels.operands import Activation
+from loramux.kernels.operands import Activation, activation_inputs
 
 
 def check_linear(path: str, module: nn.Module) -> None:
@@ -36,8 +36,8 @@ def experts_activation(path: str, module: nn.Module, count: int) -> Activation:
     """Rows go to the first and last experts in turn, and grow until they pass any limit that the activation has."""
     x, gate_up, down, weights = _random((12, 16), (count, 16, 16), (count, 16, 8), (12, 1))
     x, chosen = x * 2.0 ** torch.arange(-4, 8)[:, None], torch.arange(len(x))[:, None] % 2 * (count - 1)
-    activations: tuple[Activation, ...] = get_args(Activation)
-    for activation in activations if getattr(module, "num_experts", count) == count else ():
+    gated: list[Activation] = [each for each in get_args(Activation) if activation_inputs(each) == 2]
+    for activation in gated if getattr(module, "num_experts", count) == count else ():
         ours = ExpertWeights((Stack(gate_up.flatten(0, 1), 16),), (Stack(down.flatten(0, 1), 16),), activation)
         expected = run_experts(x, Routes(chosen, weights), ours)
         if _gives(expected, module, {"gate_up_proj": gate_up, "down_proj": down}, x, chosen, weights):
