@@ -11,6 +11,7 @@ from loramux.app.common.host_arena import map_arena
 
 log = structlog.get_logger()
 PORTABLE = 1  # cudaHostRegisterPortable
+_locked: list[Tensor] = []  # for good: CUDA would take whatever came to lie at their addresses for the old pages
 
 
 class PageLockFailed(Exception):
@@ -33,6 +34,7 @@ def page_lock(host: Tensor, flag: str = "--host-adapter-memory") -> None:
             f"CUDA could not page-lock {len(host):,} bytes of host memory (error {status}). "
             f"Lower {flag}, or raise the limit on locked memory (ulimit -l)."
         )
+    _locked.append(host)
     log.info(
         "host memory page-locked",
         flag=flag,

@@ -14,11 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from loramux.app.common.free_memory import total_memory
 from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.kv_cache.copies import PageCopies, PageKind
 from loramux.app.engine.runner.host_memory import page_lock
 from loramux.app.engine.runner.kv_memory import KVMemory
 from loramux.app.engine.transfer import upload
+from loramux.base_model.config import ModelRejected
 from loramux.kernels.kv_copy.reference import PageCopy
 
 PIECE = 32 << 20  # bytes. A step's own inputs and results may wait for one piece, under a millisecond over PCIe 5
@@ -30,6 +32,8 @@ class HostPages:
     """The tier's memory. For a GPU it is page-locked on a thread, while the weights load."""
 
     def __init__(self, size: int, device: torch.device) -> None:
+        if size > (total := total_memory()):
+            raise ModelRejected(f"The server may use {total >> 20} MiB of host memory. Lower --host-kv-memory.")
         self.size = size
         self._data = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
         on_gpu = device.type == "cuda"

@@ -7,6 +7,7 @@ import pytest
 from loramux.app.common.messages import Sleep, Wake
 from loramux.app.engine.runner.device_memory import MemoryUnavailable
 from loramux.app.engine.runner.memory import layer_costs
+from loramux.base_model.config import ModelRejected
 from tests.support.engine.harness import Result
 from tests.support.engine.memory import NAMES, contend, record_resizes, shrink_host, sleep_and_wake
 from tests.support.engine.pauses import order
@@ -60,3 +61,8 @@ def test_a_wake_that_finds_the_memory_taken_fails_and_can_be_repeated(model_fold
     order(harness, Wake(-3, ["weights", "kv_cache"]))
     harness.run()
     assert waiting.tokens == expected.tokens
+
+
+def test_a_host_tier_that_the_machine_cannot_hold_is_refused(model_folder):
+    with pytest.raises(ModelRejected, match="Lower --host-kv-memory"):
+        start(model_folder, {}, host_kv_memory=1 << 50)
