@@ -5,7 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoConfig
 
+from loramux.app.common.messages import EngineSettings
+from loramux.app.engine.distributed.orders import split_of
+from loramux.app.engine.support.gpu import check_shapes
 from loramux.base_model.config import ModelRejected, MoEConfig
 from loramux.base_model.distributed.checkpoint import ShardedCheckpoint
 from loramux.base_model.distributed.columns import take_columns
@@ -42,6 +46,22 @@ MIXTURE = {"heads": 8, "experts": MoEConfig(6, 2, 20, (0, 1))}
 def test_a_size_that_does_not_divide_names_those_that_do(model_folder, split, changes, message):
     with pytest.raises(ModelRejected, match=message):
         split.check(replace(read_config(model_folder), **changes))
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text", "qwen3_next"])
+def test_the_large_models_divide_among_gpus(tmp_path, model_type):
+    """transformers' defaults are the sizes of a published model, such as gpt-oss-120b and DeepSeek V3."""
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    whole = read_config(tmp_path)
+
+    def weights(specs):
+        return sum(spec.inputs * spec.outputs * (spec.experts or 1) for spec in specs)
+
+    for ranks in 2, 4, 8:
+        settings = EngineSettings(model_folder="", device="cuda", tensor_parallel=ranks, expert_parallel=ranks == 8)
+        shard = split_of(settings).shard(whole, ranks - 1)
+        check_shapes(settings, shard.config)
+        assert weights(shard.linear_specs) < 1.1 * weights(whole.linear_specs) / ranks
 
 
 @pytest.mark.parametrize(("key_width", "whole_blocks"), [(128, True), (64, False)])

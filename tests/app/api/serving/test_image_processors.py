@@ -25,6 +25,7 @@ from tests.support.models.images import LIMITS, data_url, picture, saved
 from tests.support.models.towers import (
     IMAGE,
     MARKS,
+    MODELS,
     SPECIAL,
     image_processor,
     make_tower_model,
@@ -64,10 +65,17 @@ def processor_of(model, name):
     parts["chat_template"] = tokenizer.chat_template
     if name == "gemma3":
         return transformers.Gemma3Processor(**parts, image_seq_length=36)
-    if name == "ministral":
+    if name == "qwen2_5_vl":
+        return transformers.Qwen2_5_VLProcessor(**parts, video_processor=transformers.Qwen2VLVideoProcessor())
+    if name.startswith("qwen3"):
+        return transformers.Qwen3VLProcessor(**parts, video_processor=transformers.Qwen3VLVideoProcessor())
+    if name in ("ministral", "mistral small"):
         return transformers.PixtralProcessor(
             **parts, patch_size=4, spatial_merge_size=2, image_token=MARKS["image_token"]
         )
+    if name == "gemma4 12B":
+        others = transformers.Gemma4UnifiedAudioFeatureExtractor(), transformers.Gemma4UnifiedVideoProcessor()
+        return transformers.Gemma4UnifiedProcessor(feature_extractor=others[0], video_processor=others[1], **parts)
     others = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4VideoProcessor()
     return transformers.Gemma4Processor(feature_extractor=others[0], video_processor=others[1], **parts)
 
@@ -123,7 +131,7 @@ def test_an_adapter_may_raise_gemma_4s_budget(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("gemma3", marks=pytest.mark.soak), pytest.param("ministral", marks=pytest.mark.clients)]
+    "name", [pytest.param(x, marks=pytest.mark.soak if x == "gemma3" else pytest.mark.families) for x in MODELS]
 )
 def test_over_http(tmp_path, name):
     """The adapter changes only the tower, with DoRA, which the packer reads the tower's weights for."""
