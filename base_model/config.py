@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 Kind = TypeVar("Kind")
 ModelImpl = Literal["auto", "native", "transformers"]  # whose code runs the model. auto prefers a native family
+# The types of decoder layer, as transformers names them. The last stands for GDN and for Mamba-2.
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 
 
 class ModelRejected(Exception):
@@ -68,7 +70,7 @@ class Family:
     experts: Callable[[Any], MoEConfig] | None = None  # likewise
     transposed_stacks: bool = False  # whether its experts may be stored as [experts, inputs, outputs]
     layer: Callable[["ModelConfig", int], tuple[LayerSpec, ...]] | None = None  # where not `llama.standard_layer`
-    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # that a config may list
+    layer_types: tuple[str, ...] = (FULL, SLIDING)  # that a config may list
     unused: Callable[["ModelConfig"], tuple[str, ...]] = lambda _: ()  # prefixes of stored tensors that nothing runs
     unadapted: tuple[str, ...] = ()  # the last names of the projections that PEFT refuses to put LoRA on
     placeholders: tuple[str, ...] = ()  # the config's fields with the ids of media, which text must not hold

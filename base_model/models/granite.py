@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from loramux.base_model.config import Family, ModelConfig, MoEConfig, Scales
+from loramux.base_model.config import FULL, RECURRENT, Family, ModelConfig, MoEConfig, Scales
 from loramux.base_model.models.llama import standard_attention, standard_mlp
-from loramux.base_model.models.mamba import MAMBA, MambaSpec
+from loramux.base_model.models.mamba import MambaSpec
 from loramux.base_model.specs.layers import LayerSpec, MlpSpec, MoESpec
 
 
@@ -32,7 +32,7 @@ def _mamba(c: Any, at: str) -> MambaSpec:
 
 def _layer(config: ModelConfig, layer: int) -> tuple[LayerSpec, ...]:
     at, c, mlp = f"model.layers.{layer}", config.stated, standard_mlp(config, layer)
-    mixer = _mamba(c, at) if c.layer_types[layer] == MAMBA else standard_attention(config, layer)
+    mixer = _mamba(c, at) if c.layer_types[layer] == RECURRENT else standard_attention(config, layer)
     shared = MlpSpec(
         f"{at}.shared_mlp", c.hidden_size, c.shared_intermediate_size, names=("input_linear", "output_linear")
     )
@@ -54,6 +54,6 @@ GRANITE_HYBRID = Family(
     scales=granite_scales,
     experts=_experts,
     layer=_layer,
-    layer_types=("full_attention", MAMBA),
+    layer_types=(FULL, RECURRENT),
     fault=_fault,
 )

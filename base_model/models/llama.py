@@ -1,7 +1,6 @@
 """Llama's decoder layer: attention, then an MLP or an MoE. Most families differ from it only as their `Family` says."""
 
-from loramux.base_model.config import ModelConfig
-from loramux.base_model.models.towers import FULL, SLIDING
+from loramux.base_model.config import FULL, SLIDING, ModelConfig
 from loramux.base_model.specs.layers import AttentionSpec, LayerSpec, MlpSpec, MoESpec, RopeSpec
 
 

@@ -6,8 +6,6 @@ from typing import Self
 from loramux.base_model.specs.linear import UNNUMBERED, LinearSpec, Slice
 from loramux.base_model.specs.split import Split
 
-MAMBA = "linear_attention"  # as transformers names such a layer's type
-
 
 @dataclass(frozen=True)
 class MambaSpec:

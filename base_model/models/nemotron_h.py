@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from loramux.base_model.config import Family, ModelConfig, MoEConfig
+from loramux.base_model.config import FULL, RECURRENT, Family, ModelConfig, MoEConfig
 from loramux.base_model.models.llama import standard_attention
-from loramux.base_model.models.mamba import MAMBA, MambaSpec
+from loramux.base_model.models.mamba import MambaSpec
 from loramux.base_model.specs.layers import LayerSpec, MlpSpec, MoESpec
 from loramux.base_model.specs.linear import UNNUMBERED, LinearSpec, Slice
 from loramux.base_model.specs.split import Split
@@ -52,7 +52,7 @@ def _moe(c: Any, at: str, norm: str) -> MoESpec | LatentMoESpec:
 def _layer(config: ModelConfig, layer: int) -> tuple[LayerSpec, ...]:
     at, norm, c = f"model.layers.{layer}.mixer", f"model.layers.{layer}.norm", config.stated
     kind = c.layer_types[layer]
-    if kind == MAMBA:
+    if kind == RECURRENT:
         return (_mamba(c, at, norm),)
     if kind == "moe":
         return (_moe(c, at, norm),)
@@ -82,7 +82,7 @@ NEMOTRON_H = Family(
     rotary=lambda _: False,
     experts=_experts,
     layer=_layer,
-    layer_types=("full_attention", MAMBA, "mlp", "moe"),
+    layer_types=(FULL, RECURRENT, "mlp", "moe"),
     unused=lambda _: ("mtp.",),  # the layers that draft further tokens
     unadapted=("out_proj",),
     fault=_fault,

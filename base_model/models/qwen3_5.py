@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from loramux.base_model.config import Family, ModelConfig, MoEConfig
+from loramux.base_model.config import FULL, RECURRENT, Family, ModelConfig, MoEConfig
 from loramux.base_model.models.llama import standard_attention, standard_mlp
 from loramux.base_model.specs.layers import AttentionSpec, LayerSpec, MlpSpec, MoESpec
 from loramux.base_model.specs.linear import UNNUMBERED, LinearSpec, Slice
 from loramux.base_model.specs.split import Split
 
-LINEAR = "linear_attention"
 GDN_NORM = "linear_attn.norm"
 
 
@@ -96,7 +95,7 @@ class GatedMoESpec:
 
 def _layer(config: ModelConfig, layer: int) -> tuple[LayerSpec, ...]:
     at, mlp = f"model.layers.{layer}", standard_mlp(config, layer)
-    linear = config.stated.layer_types[layer] == LINEAR
+    linear = config.stated.layer_types[layer] == RECURRENT
     mixer = _gdn(config.stated, at) if linear else GatedAttentionSpec(**vars(standard_attention(config, layer)))
     if isinstance(mlp, MlpSpec):
         return mixer, mlp
@@ -150,7 +149,7 @@ QWEN3_5 = Family(
     plain_norms=(GDN_NORM,),
     partial_rotary=True,
     layer=_layer,
-    layer_types=("full_attention", LINEAR),
+    layer_types=(FULL, RECURRENT),
     unused=lambda _: ("mtp.",),  # the layer that drafts further tokens
     fault=_fault,
 )

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from loramux.base_model.config import FULL, SLIDING
 from loramux.base_model.specs.vision import Fit, VisionSpec
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 Sizes = tuple[int, int, int, int, int, int, int]  # the fields of `VisionSpec` from `depth` to `token`
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import structlog
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -22,18 +21,15 @@ from loramux.base_model.layers.base import ForwardBatch
 from loramux.base_model.models.towers import TOWER_TYPES
 from loramux.base_model.specs.vision import CHANNELS, VisionSpec
 from loramux.base_model.vision.interface import Image, ModuleUpdate, ModuleUpdates, Tower
-from loramux.base_model.vision.processor import ALONE, PROCESSOR_FILES, ImageProcessor, read_processor
-from loramux.base_model.vision.qwen_tower import QwenTower
-from loramux.base_model.vision.weights import TowerWeights
+from loramux.base_model.vision.loading import load_tower
+from loramux.base_model.vision.processor import ImageProcessor
 from loramux.lora.memory.packed import unpack_extras
 from loramux.lora.memory.pool import AdapterPool
 from loramux.lora.peft.tower import tower_updates
 
-log = structlog.get_logger()
 # The tower's work in a step, for whole images and again for a large one's piece.
 STEP_FLOPS = {"cuda": 2e13, "cpu": 2e10}
 MOST_WHOLE_TOKENS = 4096  # of a step's whole images, which bounds the memory for their pass
-CURE = "Copy the original model's, or serve text with --max-images 0."
 
 
 class _UnderWay(NamedTuple):
@@ -157,23 +153,5 @@ def load_multimodal_runner(
     """None if only text is served."""
     if not (config.vision and settings.takes_images):
         return None
-    folder, vision, tower_type = Path(settings.model_folder), config.vision, TOWER_TYPES[config.model_type]
-    weights = TowerWeights(folder, config, settings.quantize)
-    try:
-        files = {name: (folder / name).read_bytes() for name in PROCESSOR_FILES if (folder / name).exists()}
-        processor = read_processor(files, tower_type.fit) if weights.present else None
-    except (OSError, ValueError) as error:
-        raise ModelRejected(f"Cannot read the image processor in {folder}: {error}. {CURE}") from error
-    if not processor:
-        log.warning(f"Only text is served: the model's folder lacks its vision tower or its {ALONE}")
-        return None
-    fits = processor.format[3:] in ((None, 1), (vision.side, vision.frames)) and processor.scaling.most_pixels > 0
-    if not fits or (tower_type.fit == "square" and processor.ceiling != vision.stated.vision_config.image_size**2):
-        raise ModelRejected(f"The image processor's config in {folder} does not fit the vision tower. {CURE}")
-    if vision.axes and config.short_context:
-        raise ModelRejected("Images do not work with LongRoPE. Serve text with --max-images 0.")
-    if tower_type.native:
-        return MultimodalRunner(QwenTower(weights, dtype, device), processor, settings, dtype, device)
-    from loramux.base_model.vision.transformers_tower import TransformersTower  # needs transformers with torch
-
-    return MultimodalRunner(TransformersTower(weights, dtype, device), processor, settings, dtype, device)
+    loaded = load_tower(Path(settings.model_folder), config, settings.quantize, dtype, device)
+    return MultimodalRunner(*loaded, settings, dtype, device) if loaded else None
