@@ -24,6 +24,8 @@ from loramux.lora.embedding_head import FIXED_DTYPES
 from loramux.lora.score_head import SCORE
 from loramux.lora.threads import Map, in_turn
 
+TRANSPOSED_BYTES = 512 << 10  # at a time. Each row that is written reads all of them, so they must stay in the cache
+
 
 class ExtraEntry(msgspec.Struct, array_like=True, frozen=True):
     """Where one tensor of `Adapter.extras` lies."""
@@ -223,7 +225,9 @@ def _copy_update(target: LinearUpdate, source: LinearUpdate) -> None:
 
 
 def _copy_rows(into: Tensor, rows: Tensor) -> None:
-    count = rows.shape[-2]
-    into[None, ..., :count, :].copy_(rows)  # with two dimensions, torch picks a transposing loop of half the speed
+    count, columns = rows.shape[-2:]
+    step = columns if rows.stride(-1) == 1 else max(TRANSPOSED_BYTES // (count * rows.itemsize), 1)
+    for start in range(0, columns, step):  # with two dimensions, torch picks a transposing loop of half the speed
+        into[None, ..., :count, start : start + step].copy_(rows[..., start : start + step])
     if count < into.shape[-2]:
         into[..., count:, :].zero_()

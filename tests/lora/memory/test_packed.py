@@ -7,6 +7,7 @@ from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.kernels.lora import table as t
 from loramux.lora import embedding_head
 from loramux.lora.adapter import Adapter, LinearUpdate, Pair
+from loramux.lora.memory import packed
 from loramux.lora.memory.packed import ALIGNMENT, pack, packed_size, read_layout, unpack
 
 
@@ -38,7 +39,8 @@ def random_adapter(specs, rng):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_what_is_packed_over_old_bytes_comes_back_with_no_trace_of_them(model_folder, dtype):
+def test_what_is_packed_over_old_bytes_comes_back_with_no_trace_of_them(model_folder, dtype, monkeypatch):
+    monkeypatch.setattr(packed, "TRANSPOSED_BYTES", 700)
     specs, rng = Checkpoint(model_folder).linear_specs, random.Random(0)
     for _ in range(15):
         adapter = random_adapter(specs, rng)
