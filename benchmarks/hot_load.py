@@ -191,22 +191,25 @@ async def measure(args: argparse.Namespace, scratch: Path) -> None:
     def named(prefix: str, count: int) -> list[Path]:
         return [args.adapters / f"{prefix}{n}" for n in range(count)]
 
-    small, wide, dora = named("r16-", args.cycle), named("r128-", 2), named("r16-dora", 4)
-    policy, large = scratch / "policy", scratch / "large"
+    small, wide = named("r16-", args.cycle), named("r128-", 2)
+    policy, dora, large = scratch / "policy", scratch / "dora", scratch / "large"
     server = Server(Client(args.url, args.key), args.prompt_tokens)
     try:
         await server.push(train(policy))  # whatever is slow only the first time
         await put_to_token(server, small)
-        await host_tier(server, list(map(id_of, small)))
+        if args.only != "pushing":
+            await host_tier(server, list(map(id_of, small)))
         await server.delete(set(map(id_of, small[8:])))
-        await put_to_token(server, dora)
-        await put_to_token(server, wide)
-        report_pushes("put_to_token", large, [await server.push(train(large)) for _ in range(4)])
-        await store_tier(server, small[:8])
-        await store_tier(server, wide[:1])
-        await pushing(server, "rollout", large, 1)
-        await pushing(server, "rollout", policy, 1)
-        await pushing(server, "eight", policy, 2)
+        if args.only != "pushing":
+            report_pushes("put_to_token", dora, [await server.push(train(dora)) for _ in range(4)])
+            await put_to_token(server, wide)
+            report_pushes("put_to_token", large, [await server.push(train(large)) for _ in range(4)])
+            await store_tier(server, small[:8])
+            await store_tier(server, wide[:1])
+        if args.only != "loading":
+            await pushing(server, "rollout", large, 1)
+            await pushing(server, "rollout", policy, 1)
+            await pushing(server, "eight", policy, 2)
     finally:
         await server.delete(server.ids)
 
@@ -216,6 +219,7 @@ def main() -> None:
     parser.add_argument("url")
     parser.add_argument("key")
     parser.add_argument("adapters", type=lambda text: Path(text).resolve())
+    parser.add_argument("--only", choices=["loading", "pushing"], help="the first three measurements, or the last")
     parser.add_argument("--scratch", type=Path, help="by default the adapters' folder")
     parser.add_argument("--cycle", type=int, default=28, help="adapters asked for in turn (8 to 128)")
     parser.add_argument("--large", type=float, default=1e9, help="bytes of the large adapter")
@@ -224,6 +228,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="pushed", dir=args.scratch or args.adapters) as made:
         scratch = Path(made).resolve()
         shutil.copytree(args.adapters / "r16-0", scratch / "policy")
+        shutil.copytree(args.adapters / "r16-dora0", scratch / "dora")
         (scratch / "large").mkdir()
         write_large(args.adapters / "r16-0", scratch / "large", args.large)
         uvloop.run(measure(args, scratch))
