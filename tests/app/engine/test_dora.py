@@ -11,7 +11,7 @@ from loramux.app.engine.runner import row_norms
 from tests.support.adapters.kinds import KINDS, edit_tensors
 from tests.support.engine.harness import Result
 from tests.support.engine.resident_norms import assert_finished_alike, unfinished_harness
-from tests.support.models import latent
+from tests.support.models import families, gemma, hybrids, latent, listed_families
 from tests.support.models.checkpoints import FORMATS, write_quantized
 from tests.support.models.experts import edit_weights
 from tests.support.models.families import make_family
@@ -49,6 +49,21 @@ def test_on_a_model_that_transformers_runs(biased):
 def test_the_packer_keeps_the_layers_that_have_no_gemm(tmp_path):
     model = latent.make_mla(tmp_path / "model", "v3")
     assert_finished_alike(settings(model), latent.KINDS["dora"].write(model, tmp_path / "dora"))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", ["phi3", "granite", "qwen3.5", "gemma", *listed_families.MODELS])
+def test_families_that_fuse_reorder_or_scale_their_weights(tmp_path, name):
+    folder = tmp_path / "model"
+    if name in listed_families.MODELS:
+        model, kinds = listed_families.make_listed(folder, name), listed_families.kinds_of(name)
+    elif name == "qwen3.5":
+        model, kinds = hybrids.make_hybrid(folder, sparse=True), hybrids.SPARSE_KINDS
+    elif name == "gemma":
+        model, kinds = gemma.write_gemma(folder, gemma.text_config("E2B")), gemma.KINDS
+    else:
+        model, kinds = make_family(folder, name, **families.MODELS[name]), families.KINDS
+    assert_finished_alike(settings(model), kinds["dora"].write(model, tmp_path / "dora"))
 
 
 def test_a_row_of_zeros_is_refused_by_name_and_the_engine_goes_on(biased, tmp_path):
