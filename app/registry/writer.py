@@ -18,7 +18,7 @@ from loramux.app.registry.metadata import newly_tagged
 from loramux.app.registry.packer.client import Packer
 from loramux.app.registry.quotas import Quotas
 from loramux.app.registry.sources.limits import is_weights
-from loramux.app.registry.store.records import Content, Damage, Entry, Kept, digest_files, size_of
+from loramux.app.registry.store.records import Content, Damage, Entry, File, Kept, digest_files, size_of
 from loramux.app.registry.store.retention import retain
 from loramux.app.registry.store.staging import StagedUpload
 from loramux.app.registry.store.store import Store
@@ -36,6 +36,10 @@ class Outcome(NamedTuple):
 
 def _with_pin(head: Entry, pinned: bool | None) -> Entry:
     return head if pinned is None else replace(head, pinned_at=(head.pinned_at or head.number + 1) if pinned else 0)
+
+
+def _peft_files(content: Content) -> dict[str, File]:
+    return {name: file for name, file in content.files.items() if name.startswith("adapter_")}
 
 
 class RegistryWriter:
@@ -154,15 +158,19 @@ class RegistryWriter:
         return await retain(self._store.objects, replace(state, revision=0))
 
     async def _was_replaced(self, head: Entry, content: Content) -> bool:
-        """Older entries do not say what --adapter registered, so it may have been any content that they hold."""
-        if head.content and head.content.digest == content.digest:
-            return False
+        """Older entries do not say what --adapter registered, so it may have been any content that they hold.
+
+        That may lack side files which are stored now, so the flag's first start goes by the config and the weights.
+        """
+        first_start = len(head.from_flag) == 1
         for number in range(1, head.number + 1):
             entry = await self._store.readable(head.id, [number])
             if entry and entry.versions is not None:
                 break
-            if entry and entry.content and entry.content.digest == content.digest:
-                return True
+            if not (old := entry and entry.content):
+                continue
+            if old.digest == content.digest or (first_start and _peft_files(old) == _peft_files(content)):
+                return head.content is None or head.content.digest not in (old.digest, content.digest)
         return False
 
     async def _commit(

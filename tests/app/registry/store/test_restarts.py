@@ -83,6 +83,14 @@ def test_an_old_store_opens_whole_and_no_restart_undoes_a_change(old_store, mode
         assert ask(server, "loaded") == score(13)
 
 
+@pytest.mark.anyio
+async def test_a_side_file_that_was_not_stored_then_does_not_undo_a_change(rig, old_store, source, score):
+    folder = write(source(1), {"generation_config.json": b'{"suppress_tokens": [5]}'})
+    async with rig.registry(old_store, adapters=(("flagged", str(folder)), ("dropped", str(folder)))) as registry:
+        assert await rig.score(registry, "flagged") == score(2)
+        assert (await registry.store.head("dropped")).content is None
+
+
 def test_a_check_finds_a_log_that_is_gone_without_a_witness(old_store):
     shutil.rmtree(old_store / "ids/dhnm2p35cg")
     assert "ids/dhnm2p35cg/1 is missing" in command("store", "check", "--store", old_store, status=1)
