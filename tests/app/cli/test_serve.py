@@ -17,6 +17,7 @@ FLAGS = {name: flag.default for name, flag in inspect.signature(serve).parameter
 
 def test_every_setting_has_a_flag_with_its_default():
     derived = {"engine", "model_folder", "adapters", "adapter_roots", "cors_origins", "device", "dtype", "sharers"}
+    derived |= {"scalable"}
     for field in (*fields(Settings), *fields(EngineSettings)):
         if field.name not in derived:
             assert field.default is NODEFAULT or FLAGS[field.name] in (None, field.default), field.name
