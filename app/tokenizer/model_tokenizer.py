@@ -184,4 +184,4 @@ def _read_model(folder: Path) -> tuple[int, int, int | list[int] | None]:
         return model.vocab_size, model.hidden_size, model.eos_token_id
     with laid_over(folder, {}) as staged:
         text: Any = AutoConfig.from_pretrained(staged, trust_remote_code=False).get_text_config()
-    return text.vocab_size, text.hidden_size, model.eos_token_id or text.eos_token_id
+    return text.vocab_size, text.hidden_size, model.eos_token_id or getattr(text, "eos_token_id", None)

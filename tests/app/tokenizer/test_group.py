@@ -113,6 +113,12 @@ def test_a_multimodal_model_ends_at_its_text_models_eos(tmp_path):
     assert ModelTokenizer(tmp_path).eos_ids == {EOS, 7}
 
 
+def test_a_text_model_whose_config_has_no_field_for_the_end(tmp_path):
+    make_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_vl"}))
+    assert ModelTokenizer(tmp_path).model_eos is None
+
+
 def test_the_bases_older_files_do_not_override_an_adapters_eos(model_folder, tmp_path, sandbox):
     base = shutil.copytree(model_folder, tmp_path / "base")
     (base / "special_tokens_map.json").write_text(json.dumps({"eos_token": "</s>"}))
