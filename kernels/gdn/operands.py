@@ -4,11 +4,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from loramux.kernels.attention.metadata import FORK_STRIDE
-
-CHUNK = FORK_STRIDE  # tokens that are solved together, so that a fork lies between two chunks
-LEAST_SQUARE = 1e-6  # added to the squared length of a query or key
-
 
 class GDNShape(NamedTuple):
     """A GDN layer's sizes.

@@ -11,82 +11,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loramux.kernels.attention.metadata import NO_SLOT, AttentionMetadata
-from loramux.kernels.gdn.operands import CHUNK, LEAST_SQUARE, GDNShape, GDNTensors
+from loramux.kernels.gdn.operands import GDNShape, GDNTensors
+from loramux.kernels.recurrent.plan import CHUNK
+from loramux.kernels.recurrent.reference import LEAST_SQUARE, TorchRecurrence, convolved
 
 
-class TorchGDN:
-    """The GDN backend of a CPU: the convolution and the gated delta rule, a sequence at a time."""
-
-    verifies = True
+class TorchGDN(TorchRecurrence[GDNTensors]):
+    """The GDN backend of a CPU: the convolution and the gated delta rule. Its results are [tokens, heads, width]."""
 
     def __init__(self, shape: GDNShape) -> None:
         self._shape = shape
-        self._sequences: list[list[int]] = []
-        self._replayed: list[int] = []  # for each decoding sequence, if there may be draft tokens
-
-    def plan(self, metadata: AttentionMetadata, fixed: bool = False) -> None:
-        assert metadata.states
-        columns = zip(metadata.states.host.T.tolist(), metadata.new_tokens.tolist(), strict=True)
-        self._sequences = [[*slots, new] for slots, new in columns]
-        if metadata.states.replays is not None and metadata.behind is not None:
-            decoding = slice(metadata.decoding)
-            self._replayed = (metadata.states.replays[decoding] - metadata.behind[decoding]).tolist()
-
-    def run(self, y: Tensor, tensors: GDNTensors, out: Tensor) -> None:
-        """y is [tokens, all projections], and out [tokens, heads, width].
-
-        A state takes in a draft token only in the next step, once it has proved right. Until then it is in `drafted`.
-        """
-        windows, memories, drafted = tensors[2:]
-        for n, (read, write, fork, fork_tokens, first, new) in enumerate(self._sequences):
-            window = torch.zeros_like(windows[0]) if read == NO_SLOT else windows[read]
-            memory = torch.empty_like(memories[0]) if write == NO_SLOT else memories[write]
-            if read == NO_SLOT:
-                memory.zero_()
-            elif read != write:
-                memory.copy_(memories[read])
-            rows, results, certain = y[first : first + new], out[first : first + new], new
-            if drafted is not None and n < len(self._replayed):
-                certain = 1
-                if replayed := self._replayed[n]:
-                    window = self._advance(drafted[read, :replayed], tensors, window, memory)
-                if write != NO_SLOT:
-                    drafted[write, : new - 1] = rows[1:]
-            if fork != NO_SLOT:
-                window = self._advance(rows[:fork_tokens], tensors, window, memory, results)
-                windows[fork], memories[fork] = window, memory
-            start = 0 if fork == NO_SLOT else fork_tokens
-            window = self._advance(rows[start:certain], tensors, window, memory, results[start:])
-            if certain < new:
-                self._advance(rows[certain:], tensors, window, memory.clone(), results[certain:])
-            if write != NO_SLOT:
-                windows[write] = window
 
     def _advance(
         self, y: Tensor, tensors: GDNTensors, window: Tensor, memory: Tensor, out: Tensor | None = None
     ) -> Tensor:
-        """Take some rows into the memory, and return the window after them."""
         shape = self._shape
         b, a = y[:, shape.rates_at :].T.float().chunk(2)
         log_decays = tensors.decay[0, :, None] * functional.softplus(a + tensors.decay[1, :, None])
         inputs, advance = torch.cat([window, y[:, : shape.channels]]), _token if len(y) == 1 else _chunk
-        terms = *_heads(_convolve(inputs, tensors.filters), shape), b.sigmoid()[..., None], log_decays[..., None]
+        mixed = functional.silu(convolved(inputs, tensors.filters), inplace=True)
+        terms = *_heads(mixed, shape), b.sigmoid()[..., None], log_decays[..., None]
         for start in range(0, len(y), CHUNK):
             rows = slice(start, min(start + CHUNK, len(y)))
             recalled = advance(memory, *(each[:, rows] for each in terms))
             if out is not None:
                 out[rows] = recalled.transpose(0, 1)
         return inputs[len(y) :]
-
-
-def _convolve(inputs: Tensor, filters: Tensor) -> Tensor:
-    """[tokens, channels] float32, from inputs that start with the window."""
-    tokens = len(inputs) - len(filters) + 1
-    total = inputs[:tokens] * filters[0]
-    for tap in range(1, len(filters)):
-        total.addcmul_(inputs[tap : tap + tokens], filters[tap])
-    return functional.silu(total, inplace=True)
 
 
 def _heads(mixed: Tensor, shape: GDNShape) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,11 +7,11 @@ sequence's chunks in order, with its share of the memory in registers.
 import triton
 import triton.language as tl
 
-from loramux.kernels.gdn import operands
 from loramux.kernels.pdl import await_inputs
+from loramux.kernels.recurrent import plan
 
-CHUNK = tl.constexpr(operands.CHUNK)
-LEVELS = tl.constexpr(operands.CHUNK.bit_length() - 1)
+CHUNK = tl.constexpr(plan.CHUNK)
+LEVELS = tl.constexpr(plan.CHUNK.bit_length() - 1)
 LINEAR_SOFTPLUS = tl.constexpr(20.0)  # from here on, float32 cannot tell softplus from its argument
 
 

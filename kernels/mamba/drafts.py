@@ -1,11 +1,11 @@
-"""Mamba-2 for decoding sequences that may have draft tokens, by the runs that `kernels.gdn.drafts` describes."""
+"""Mamba-2 for decoding sequences that may have draft tokens, by the runs that `kernels.recurrent.runs` describes."""
 
 import triton
 import triton.language as tl
 
-from loramux.kernels.gdn.drafts import open_run, run_inputs
 from loramux.kernels.mamba.scan import advance, gated, time_step
 from loramux.kernels.pdl import await_inputs
+from loramux.kernels.recurrent.runs import open_run, run_inputs
 
 
 @triton.jit

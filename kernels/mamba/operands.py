@@ -5,10 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from loramux.kernels.attention.metadata import FORK_STRIDE
-
-CHUNK = FORK_STRIDE  # tokens that are scanned together, so that a fork lies between two chunks
-
 
 class MambaShape(NamedTuple):
     """A Mamba-2 layer's sizes.

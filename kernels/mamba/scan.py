@@ -7,10 +7,10 @@ registers from a sequence's first token to its last.
 import triton
 import triton.language as tl
 
-from loramux.kernels.mamba import operands
 from loramux.kernels.pdl import await_inputs
+from loramux.kernels.recurrent import plan
 
-CHUNK = tl.constexpr(operands.CHUNK)
+CHUNK = tl.constexpr(plan.CHUNK)
 
 
 @triton.jit

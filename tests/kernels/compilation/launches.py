@@ -10,7 +10,7 @@ from itertools import product
 import torch
 
 from benchmarks.rig import DTYPE, LLAMA_8B, Rig
-from loramux.app.doctor.checks.gdn import drafts_step, gdn_step
+from loramux.app.doctor.checks.recurrent import drafts_step, recurrent_step
 from loramux.app.doctor.checks.two_way import RUNS
 from loramux.base_model.layers.kv_cache import GPU_HEAD_WIDTHS
 from loramux.kernels.attention import two_way_kernel
@@ -120,8 +120,8 @@ def launch_families(card, rig):
 def launch_gdn():
     """At Qwen3.5's widths, which are the largest that are served."""
     shape = GDNShape(16, 32, 128, 128, 4)
-    y, backend, weights = empty(3, shape.rates_at + 2 * shape.heads), TritonGDN(shape), floats(4)
-    backend.plan(gdn_step([(1, 0, 0, -1, 0), (2, 1, 1, -1, 0)], CPU))
+    y, backend, weights = empty(3, shape.rates_at + 2 * shape.heads), TritonGDN(shape), floats(4, shape.channels)
+    backend.plan(recurrent_step([(1, 0, 0, -1, 0), (2, 1, 1, -1, 0)], CPU))
     backend.run(y, GDNTensors(weights, weights, y, weights), empty(3, 32, 128))
     backend.plan(drafts_step(CPU))
     backend.run(y, GDNTensors(weights, weights, y, weights, empty(1, 8, 1)), empty(3, 32, 128))
@@ -130,11 +130,11 @@ def launch_gdn():
 def launch_mamba(state):
     """With Nemotron 3 Nano's heads."""
     shape = MambaShape(64, 64, 8, state, 4)
-    y, backend = empty(3, shape.outputs), TritonMamba(shape)
-    backend.plan(gdn_step([(1, 0, 0, -1, 0), (2, 1, 1, -1, 0)], CPU))
-    backend.run(y, MambaTensors(floats(4), floats(4), y, floats(4)), y)
+    y, backend, filters = empty(3, shape.outputs), TritonMamba(shape), floats(5, shape.channels)
+    backend.plan(recurrent_step([(1, 0, 0, -1, 0), (2, 1, 1, -1, 0)], CPU))
+    backend.run(y, MambaTensors(filters, floats(4), y, floats(4)), y)
     backend.plan(drafts_step(CPU), fixed=True)
-    backend.run(y, MambaTensors(floats(4), floats(4), y, floats(4), empty(1, 3, 1)), y)
+    backend.run(y, MambaTensors(filters, floats(4), y, floats(4), empty(1, 3, 1)), y)
 
 
 def launch_mla(rig, adapted):

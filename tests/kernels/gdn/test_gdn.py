@@ -8,7 +8,8 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import causal_conv1d_fn, torch
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
-from loramux.app.doctor.checks.gdn import random_layer, run
+from loramux.app.doctor.checks.gdn import random_layer
+from loramux.app.doctor.checks.recurrent import run_step
 from loramux.kernels.gdn.operands import GDNShape
 from loramux.kernels.gdn.reference import TorchGDN
 
@@ -30,5 +31,5 @@ def test_the_reference_however_a_sequence_is_cut(seed):
     first, second, third = y.split([1, cuts[0], tokens - 1 - cuts[0]])
     steps = [(first, -1, 0, -1, 0), (second, 0, 1, -1, 0), (third, 1, 1, 2, 64)]
     steps += [(rows, 2, 2, -1, 0) for rows in y[forked:].split([cuts[1], 1, tokens - forked - cuts[1] - 1])]
-    found = torch.cat([run(backend, [(len(rows), *slots)], rows, layer, shape) for rows, *slots in steps])
-    torch.testing.assert_close(found, torch.cat([expected, expected[forked:]]), rtol=1e-4, atol=1e-5)
+    found = torch.cat([run_step(backend, [(len(rows), *slots)], rows, layer) for rows, *slots in steps])
+    torch.testing.assert_close(found, torch.cat([expected, expected[forked:]]).flatten(1), rtol=1e-4, atol=1e-5)

@@ -8,7 +8,8 @@ from transformers.models.nemotron_h.modeling_nemotron_h import mamba2_chunk_scan
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
-from loramux.app.doctor.checks.mamba import random_mamba, run_mamba
+from loramux.app.doctor.checks.mamba import random_mamba
+from loramux.app.doctor.checks.recurrent import run_step
 from loramux.kernels.mamba.operands import MambaShape
 from loramux.kernels.mamba.reference import TorchMamba
 
@@ -27,5 +28,5 @@ def test_the_reference_however_a_sequence_is_cut(seed):
     expected, forked = scanned.reshape(200, -1) * functional.silu(z[0]), 1 + cuts[0] + 64
     pieces = zip(y.tensor_split([1, 1 + cuts[0]]), [(-1, 0, -1, 0), (0, 1, -1, 0), (1, 1, 2, 64)], strict=True)
     resumed = [(rows, (2, 2, -1, 0)) for rows in y[forked:].tensor_split([cuts[1], cuts[1] + 1])]
-    found = [run_mamba(TorchMamba(shape), [(len(rows), *slots)], rows, layer) for rows, slots in (*pieces, *resumed)]
+    found = [run_step(TorchMamba(shape), [(len(rows), *slots)], rows, layer) for rows, slots in (*pieces, *resumed)]
     torch.testing.assert_close(torch.cat(found), torch.cat([expected, expected[forked:]]), rtol=1e-4, atol=1e-4)
