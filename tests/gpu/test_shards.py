@@ -16,6 +16,7 @@ from tests.support.engine.ranks import SPLITS, group_of
 from tests.support.models import gemma, gpu_shapes, hybrids, latent
 from tests.support.models.experts import ATTENTION, PROJECTIONS, ROUTERS, STACKS, Apart, Eager, stacked
 from tests.support.models.gpt_oss import make_gpt_oss, to_mxfp4
+from tests.support.models.listed_families import NEMOTRON_STACKS, kinds_of, make_listed
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -69,3 +70,11 @@ def test_gemma4(check, tmp_path):
         model = gemma.write_gemma(tmp_path / "model", config, torch.bfloat16)
     strong = Kind(gpu_shapes.STRONG_GEMMA4 | {"target_parameters": STACKS})
     check("Gemma 4", model, strong, {name: gemma.KINDS[name] for name in ("dora", "norms")}, loader=Eager, length=400)
+
+
+def test_nemotron(check, tmp_path):
+    with torch.device(DEVICE):
+        model = make_listed(tmp_path / "model", "nemotron", torch.bfloat16, **gpu_shapes.NEMOTRON_NANO)
+    others = kinds_of("nemotron")
+    strong = Kind(others.pop("plain").config | gpu_shapes.STRONG_LISTED | {"target_parameters": NEMOTRON_STACKS})
+    check("Nemotron", model, strong, others, loader=Eager, length=300, kv_memory=256 << 20)

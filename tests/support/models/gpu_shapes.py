@@ -50,3 +50,15 @@ NEMOTRON_NANO |= {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate
 NEMOTRON_NANO |= {"layer_norm_epsilon": 1e-5}
 # Strong, so that a tenth of the effect stands out of rounding; but not on what makes scores, where that makes chaos.
 STRONG_LISTED = {"lora_alpha": 64, "alpha_pattern": {"(q|k|q_a|q_b)_proj|kv_a_.*|in_proj.*": 8, "kv_b_proj": 16}}
+
+SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
+TOWER_SHAPES = {
+    "gemma3": SIGLIP | {"patch_size": 14, "image_size": 336},
+    "qwen2_5_vl": {"hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
+    | {"patch_size": 14, "window_size": 112},
+    "qwen3_vl": {"hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "patch_size": 16},
+    "gemma4 31B": SIGLIP | {"num_key_value_heads": 16, "head_dim": 72, "patch_size": 16, "pooling_kernel_size": 3},
+    "gemma4 12B": {"patch_size": 16, "pooling_kernel_size": 3, "mm_embed_dim": 3840, "output_proj_dims": 3840},
+    "ministral": {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+    | {"head_dim": 64, "patch_size": 14},
+}
