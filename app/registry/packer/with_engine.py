@@ -11,7 +11,7 @@ def takes_resident_norms(settings: EngineSettings) -> bool:
 
     A sleeping engine leaves the norms to the packer, whose last bits differ, so --deterministic always takes those.
     """
-    return False
+    return settings.device != "cpu" and not settings.deterministic
 
 
 class PackerWithEngine:

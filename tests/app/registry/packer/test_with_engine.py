@@ -11,12 +11,19 @@ from loramux.app.common.messages import EngineSettings, Failure
 from loramux.app.engine.client import EngineClient
 from loramux.app.engine.runner.host_memory import open_host
 from loramux.app.registry.packer.client import Packer
-from loramux.app.registry.packer.with_engine import PackerWithEngine
+from loramux.app.registry.packer.with_engine import PackerWithEngine, takes_resident_norms
 from loramux.base_model.loader.checkpoint import Checkpoint
 from tests.support.adapters.kinds import KINDS
 from tests.support.engine.resident_norms import assert_same_vectors
 
 EXTENT = 1 << 20
+
+
+def test_a_gpu_takes_the_norms_unless_results_must_repeat():
+    def takes(**settings):
+        return takes_resident_norms(EngineSettings(model_folder="model", **settings))
+
+    assert takes(device="cuda") and not takes(device="cuda", deterministic=True) and not takes(device="cpu")
 
 
 @pytest.mark.soak
