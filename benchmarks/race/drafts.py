@@ -1,10 +1,10 @@
-"""What speculation gains on the model of `predictable.py`: the race against two servers, one after the other.
+"""The race on the model of `predictable.py`. Run it against a server with `--speculate`, and then against one without.
 
-    python -m benchmarks.race.drafts --adapters DIR/adapters --url URL --plain URL solo:0.7 light:0.7 sampled:0.7 solo:0
+    python -m benchmarks.race.drafts --adapters DIR/adapters --url URL solo:0.7 light:0.7 sampled:0.7:128 solo:0
 
-The server at --plain has `--speculate 0`. Each case is a workload and a rate. The adapters first answer other prompts,
-so that their memories have something to go by. `guesses_right` is measured on some of those replies: the share of
-tokens that the server's own sources, run here, guess from the text before them.
+Each case is a workload, a rate, and perhaps another number of requests. The adapters first answer other prompts, so
+that their memories have something to go by. `guesses_right` is measured on some of those replies: the share of tokens
+that the server's own sources, run here, guess from the text before them.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import asyncio
 import json
 import re
 from array import array
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ from types import SimpleNamespace
 import uvloop
 
 from benchmarks.race.predictable import RATES, zone
-from benchmarks.race.race import WORKLOADS, load, measure
+from benchmarks.race.race import WORKLOADS, load
 from loramux.app.cli.loadgen import protocols
 from loramux.app.cli.loadgen.client import Client
 from loramux.app.cli.loadgen.driver import drive
@@ -60,45 +61,43 @@ def counters(client: Client) -> list[float]:
     return [sum(map(float, re.findall(rf"^loramux_{name}_tokens_total\S* (\S+)$", text, re.M))) for name in COUNTED]
 
 
-def compare(client: Client, plain: Client, workload: Workload, seed: str) -> dict:
-    before, run, after = counters(client), measure(client, workload, seed), counters(client)
-    without = measure(plain, workload, seed)
+def read_case(text: str, vocabulary: int) -> tuple[float, Workload]:
+    name, rate, *requests = text.split(":")
+    workload = replace(WORKLOADS[name], vocabulary=zone(float(rate), vocabulary))
+    return float(rate), replace(workload, requests=int(requests[0])) if requests else workload
+
+
+def measure(client: Client, workload: Workload, seed: str) -> dict:
+    before, run, after = counters(client), drive(client, workload, seed), counters(client)
     generated, guessed, accepted = (later - earlier for earlier, later in zip(before, after, strict=True))
     return {
-        "output_tok_s": round(run.output_tokens / run.seconds),
-        "plain_tok_s": round(without.output_tokens / without.seconds),
-        "gain": round(without.seconds / run.seconds, 3),
+        "output_tok_s": round(run.output_tokens / run.seconds, 1),
+        "wall_s": round(run.seconds, 2),
         "tokens_a_step": round(generated / (generated - accepted), 2),
         "drafts_a_step": round(guessed / (generated - accepted), 2),
     }
 
 
-def main(arguments: list[str] | None = None, ready=lambda: None) -> None:
-    """`ready` is called once, before anything is timed."""
+def main(arguments: list[str] | None = None, timing=nullcontext) -> None:
+    """`timing` makes a context for all that is timed."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="+", metavar="WORKLOAD:RATE", help=f"the rate is one of {RATES}")
-    parser.add_argument("--url", required=True)
-    parser.add_argument("--plain", required=True)
+    parser.add_argument("cases", nargs="+", metavar="WORKLOAD:RATE[:REQUESTS]", help=f"the rate is one of {RATES}")
+    parser.add_argument("--url", default="http://127.0.0.1:30000")
     parser.add_argument("--adapters", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--key", default="race")
     parser.add_argument("--vocabulary", type=int, default=128_256, help="the model's size")
     args = parser.parse_args(arguments)
-    client, plain = (Client(url, args.key, protocols.sglang) for url in (args.url, args.plain))
-    cases = [(name, float(rate)) for name, rate in (case.split(":") for case in args.cases)]
-    workloads = [replace(WORKLOADS[name], vocabulary=zone(rate, args.vocabulary)) for name, rate in cases]
-    for adapter in sorted({adapter for workload in workloads for adapter in workload.adapters}):
-        for each in client, plain:
-            uvloop.run(load(each, "/load_lora_adapter", args.adapters / adapter))
-    widest = sorted(zip(cases, workloads, strict=True), key=lambda pair: len(pair[1].adapters))
+    client, cases = Client(args.url, args.key, protocols.sglang), [read_case(each, args.vocabulary) for each in args.cases]
+    for adapter in sorted({adapter for _, workload in cases for adapter in workload.adapters}):
+        uvloop.run(load(client, "/load_lora_adapter", args.adapters / adapter))
     right = {}
-    for rate, workload in {rate: workload for (_, rate), workload in widest}.items():
-        if rate:
-            teach(client, workload)
-        right[rate] = guesses_right(plain, workload)
-    ready()
-    for n, ((name, rate), workload) in enumerate(zip(cases, workloads, strict=True)):
-        figures = compare(client, plain, workload, f"{name}{n}")
-        print(json.dumps({"workload": name, "guesses_right": right[rate]} | figures), flush=True)
+    for rate, workload in dict(sorted(cases, key=lambda case: len(case[1].adapters))).items():
+        teach(client, workload)
+        right[rate] = guesses_right(client, workload)
+    with timing():
+        for n, (case, (rate, workload)) in enumerate(zip(args.cases, cases, strict=True)):
+            figures = measure(client, workload, f"case {n}")
+            print(json.dumps({"case": case, "guesses_right": right[rate]} | figures), flush=True)
 
 
 if __name__ == "__main__":
