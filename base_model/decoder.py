@@ -1,5 +1,6 @@
 """The one decoder, for every family, quantization and device."""
 
+from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -52,6 +53,8 @@ class Decoder:
     head_input_scale = 1.0  # what `forward` has then multiplied its result by
     head_bias: Tensor | None = None
     capturable = True  # whether a CUDA graph can hold `forward`
+    draft_layers: Sequence[Layer] = ()  # those of a draft head
+    taps: Container[int] = ()  # the numbers of the layers after which `forward` keeps the residual stream for it
 
     def __init__(
         self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device,
@@ -61,8 +64,21 @@ class Decoder:
         self.config, self.linear_specs = checkpoint.config, checkpoint.linear_specs
         self.batch_invariant = batch_invariant
         self.ops = LayerOps(select_kernels(device))  # of a step with no adapters
-        gemms = select_gemms(device, batch_invariant)
+        self._place = dtype, device
         self.norm = load_norm(checkpoint, self.config.family.final_norm, dtype, device)
+        self.linears: dict[int, Linear] = {}  # by their indices: those that have a GEMM of their own
+        with ThreadPoolExecutor() as threads:
+            modules = [EMBEDDING] if self.config.tied else [EMBEDDING, HEAD]
+            tables = threads.map(lambda module: checkpoint.table(module, dtype, device), modules)
+            self.layers = self.load_layers(checkpoint, fp8_cache)
+        self.embedding = next(tables)
+        self.head = next(tables, self.embedding)
+        checkpoint.check_all_read()
+
+    def load_layers(self, checkpoint: Checkpoint, fp8_cache: bool, first: int = 0) -> list[Layer]:
+        """Its own, or a draft head's, which are numbered from `first`."""
+        (dtype, device), layers = self._place, list[Layer]()
+        gemms = select_gemms(device, self.batch_invariant)
         specs = [spec for spec in checkpoint.linear_specs if not spec.experts]  # those are loaded with their router
 
         def load(spec: LinearSpec) -> Linear | FusedMoE:
@@ -71,26 +87,26 @@ class Decoder:
             return load_linear(checkpoint, spec, dtype, device, gemms)
 
         with ThreadPoolExecutor(LOADER_THREADS) as threads:
-            modules = [EMBEDDING] if self.config.tied else [EMBEDDING, HEAD]
-            tables = threads.map(lambda module: checkpoint.table(module, dtype, device), modules)
             loaded = iter(list(with_progress(threads.map(load, specs), len(specs))))
-        self.embedding = next(tables)
-        self.head = next(tables, self.embedding)
-        self.layers: list[Layer] = []
-        self.linears: dict[int, Linear] = {}  # by their indices: those that have a GEMM of their own
-        for number, layer_spec in enumerate(self.config.layer_specs):
+        for number, layer_spec in enumerate(checkpoint.config.layer_specs, first):
             own = list(islice(loaded, sum(not spec.experts for spec in layer_spec.linear_specs())))
             linears = [each for each in own if isinstance(each, Linear)]
-            self.linears |= {each.spec.index: each for each in linears if each.spec.has_own_gemm}
+            if not first:
+                self.linears |= {each.spec.index: each for each in linears if each.spec.has_own_gemm}
             moe = next((each for each in own if isinstance(each, FusedMoE)), None)
             context = LoadContext(checkpoint, dtype, device, fp8_cache, number, linears, moe)
-            self.layers.append(LOADERS[type(layer_spec)](layer_spec, context))
-        checkpoint.check_all_read()
+            layers.append(LOADERS[type(layer_spec)](layer_spec, context))
+        return layers
+
+    @property
+    def all_layers(self) -> list[Layer]:
+        """Those whose states, RoPE and attention backends a batch provides for."""
+        return [*self.layers, *self.draft_layers]
 
     @property
     def states(self) -> dict[int, LayerState]:
         """By the number of the layer that declares it."""
-        return {number: layer.state for number, layer in enumerate(self.layers) if layer.state}
+        return {number: layer.state for number, layer in enumerate(self.all_layers) if layer.state}
 
     def record_routes(self, records: list[Tensor]) -> None:
         """From now on each router, in the order of the layers, writes its choices to one of these. See `Routing`."""
@@ -108,7 +124,7 @@ class Decoder:
     def new_batch(self, positions: Tensor, slots: Tensor, states: dict[int, Tensor], context: int) -> ForwardBatch:
         """For steps of as many tokens as `positions` has, in sequences of up to `context`."""
         embedded, hidden = (self.embedding.new_zeros(len(positions), self.config.hidden) for _ in range(2))
-        ropes = {layer.rope for layer in self.layers if layer.rope}
+        ropes = {layer.rope for layer in self.all_layers if layer.rope}
         cos_sin_caches = {each: cos_sin_cache(each.parameters, each.dim, context).to(hidden.device) for each in ropes}
         ids = torch.zeros_like(positions, dtype=torch.int64)
         return ForwardBatch(
@@ -118,15 +134,19 @@ class Decoder:
     def forward(self, batch: ForwardBatch, ops: LayerOps, attend: Attend) -> None:
         """From `batch.embedded` to `batch.hidden`."""
         step, hidden, last = Step(batch, ops, attend), batch.hidden.zero_(), LayerOutput(None, batch.embedded)
-        for layer in self.layers:
+        for number, layer in enumerate(self.layers):
             last = layer.forward(last, step)
+            if number in self.taps:
+                batch.tapped(number).copy_(hidden)
         hidden.add_(ops.finish(*last))
 
     @cached_property
     def last_mixer(self) -> int | None:
         """The number of the last layer that needs all rows, if `forward_wanted` can leave rows out from there on."""
         number = max((n for n, layer in enumerate(self.layers) if not layer.rowwise), default=None)
-        return number if number is not None and isinstance(self.layers[number], MixerLayer) else None
+        if number is None or self.draft_layers:  # a draft head reads all rows
+            return None
+        return number if isinstance(self.layers[number], MixerLayer) else None
 
     def forward_wanted(self, batch: ForwardBatch, ops: LayerOps, wanted: WantedRows, attend: Attend) -> None:
         """As `forward`, but only the wanted rows go on past the last attention, and get their hidden states."""

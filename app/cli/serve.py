@@ -18,6 +18,7 @@ MODEL, MEMORY, STORE, ACCESS, LIMITS = "Model", "Memory", "Adapters", "Address a
 WATCH = "Logs and metrics"
 SHARED = "one pool for both, of what is free"
 FOREVER = 1e9  # seconds. Settings reach other processes as JSON, which has no infinity
+USUAL_GUESSES, MOST_GUESSES = 8, 16
 
 
 def parse_size(text: str) -> int:
@@ -30,6 +31,12 @@ def parse_size(text: str) -> int:
 
 def parse_size_or_zero(text: str) -> int:
     return 0 if text.strip() == "0" else parse_size(text)
+
+
+def parse_guesses(text: str) -> str:
+    if text not in ("auto", *map(str, range(MOST_GUESSES + 1))):
+        raise typer.BadParameter(f"{text!r} is neither auto nor a number from 0 to {MOST_GUESSES}.")
+    return text
 
 
 def flag(panel: str, help: str, **settings: Any) -> Any:
@@ -93,8 +100,18 @@ def serve(
     deterministic: Annotated[bool, flag(MODEL, "A request's tokens and logprobs do not depend on its batch.")] = False,
     float32_head: Annotated[bool, flag(MODEL, "Compute logits in float32.")] = False,
     speculate: Annotated[
-        int, flag(MODEL, "Guess up to N tokens a step, from earlier text.", min=0, max=16, metavar="N")
-    ] = 0,
+        str | None,
+        flag(
+            MODEL,
+            f"Guess up to N tokens a step, at most {MOST_GUESSES}, as far as that pays.",
+            parser=parse_guesses,
+            metavar="auto|N",
+            show_default="0, or auto with --draft",
+        ),
+    ] = None,
+    draft: Annotated[
+        str | None, flag(MODEL, "An EAGLE-3 head to guess with, or mtp for the model's own.", metavar="MODEL")
+    ] = None,
     max_context: Annotated[
         int | None, flag(MODEL, "Prompt and new tokens.", min=2, show_default="the model's, as memory allows")
     ] = None,
@@ -204,14 +221,14 @@ def serve(
     from loramux.app.cli.web_flags import check_tls, read_origins
     from loramux.app.common.hardware import choose_device, choose_dtype
     from loramux.app.common.keys import KeysRejected, has_admin
-    from loramux.app.common.messages import EngineSettings
+    from loramux.app.common.messages import MTP, EngineSettings
     from loramux.app.common.settings import Settings
     from loramux.app.common.startup import CannotStart, keep_torch_out
     from loramux.app.common.tracer import get_tracer
     from loramux.app.fleet.launch import check_fleet, launch_fleet
     from loramux.app.server.launch import launch, take_port
     from loramux.base_model.config import ModelRejected
-    from loramux.base_model.loader.download import fetch_model
+    from loramux.base_model.loader.download import fetch_draft_head, fetch_model
 
     if return_sampling_mask and logprobs_mode != "processed":
         detail = "Trainers take the logprobs to be those within the mask. Add --logprobs-mode processed."
@@ -230,6 +247,9 @@ def serve(
         elsewhere = replicas > 1 and check_fleet(device, store)
         flags["device"] = device if elsewhere else choose_device(device)
         folder = fetch_model(model, flags.pop("revision"), impl=model_impl)
+        if draft and draft != MTP:
+            head = fetch_draft_head(draft)
+            flags["draft"] = draft if elsewhere else str(head)  # other machines fetch it for themselves
         flags["dtype"] = choose_dtype(flags["device"], folder) if dtype == "auto" else dtype
     except (CannotStart, KeysRejected, ModelRejected) as error:
         raise SystemExit(f"Error: {error}") from None
@@ -239,9 +259,13 @@ def serve(
         raise typer.BadParameter(
             "The server runs on a CPU. Use --kv-memory and --adapter-memory.", param_hint="--gpu-memory"
         )
-    if deterministic and flags["device"] == "cpu":  # each token runs alone, so a long step would only stall streams
-        usual = EngineSettings(model_folder="")
-        flags["max_step_tokens"] = min(max_step_tokens or usual.max_step_tokens, max_running or usual.max_running)
+    usual = EngineSettings(model_folder="")
+    decoding = min(max_step_tokens or usual.max_step_tokens, max_running or usual.max_running)
+    row_by_row = deterministic and flags["device"] == "cpu"
+    if row_by_row:  # each token runs alone, so a long step would only stall streams, and drafts save no time
+        flags["max_step_tokens"] = decoding
+    guesses = speculate or ("auto" if draft else "0")
+    flags["speculate"] = int(guesses) if guesses != "auto" else 0 if row_by_row else min(USUAL_GUESSES, decoding - 1)
     given = {name: value for name, value in flags.items() if value not in (None, "")}
     engine = {name: given.pop(name) for name in EngineSettings.__struct_fields__ if name in given}
     settings = Settings(engine=EngineSettings(model_folder=str(folder), **engine), **given)

@@ -9,6 +9,7 @@ from loramux.base_model.specs.vision import Fit
 
 PAGE_SIZE = 16  # tokens in a page of the KV cache
 MEMORY_BYTES = 1 << 20  # of each memory of replies, which --speculate drafts from
+MTP = "mtp"  # for --draft: the head in the base's own checkpoint
 IMPOSSIBLE = -9999.0  # stands for a logprob of -inf, which JSON cannot carry
 
 Device = Literal["cuda", "cpu"]
@@ -44,6 +45,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     deterministic: bool = False
     float32_head: bool = False
     speculate: int = 0  # the most guesses for a sequence in a step
+    draft: str | None = None  # MTP, or the folder of an EAGLE-3 head
     tensor_parallel: int = 1
     expert_parallel: bool = False
     data_parallel_attention: bool = False

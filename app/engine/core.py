@@ -73,7 +73,8 @@ class EngineCore:
         self._memories = memories = Memories(pinned_memory if on_gpu else ReplyMemory)
         self.structured_output = grammars = StructuredOutputManager(settings.max_queue_wait, settings.speculate)
         with runner.memory.kept():
-            verifier = Verifier(runner.carried, memories.tables, grammars.forced) if settings.speculate else None
+            head = runner.head.guess if runner.head else None
+            verifier = Verifier(runner.carried, memories.tables, grammars.forced, head) if settings.speculate else None
             self.executor = Executor(runner, settings.deterministic, verifier)
         runner.settle(self.executor.warm if warm else None)
         images = runner.multimodal.limits if runner.multimodal else None
@@ -237,8 +238,9 @@ class EngineCore:
 
     def _poll(self, wait_ms: int = 0) -> None:
         """Tell the scheduler of what goes on beside the steps."""
-        self.runner.pool.apply(self.scheduler.prefetch())
-        self.scheduler.update(self.runner.pool.progress())
+        if not self.executor.holds_pages:  # an adapter's arrival may move pages
+            self.runner.pool.apply(self.scheduler.prefetch())
+            self.scheduler.update(self.runner.pool.progress())
         if (copier := self.runner.copier) and self.scheduler.copying:
             self.scheduler.update(PagesCopied(copier.progress()))
         if self.structured_output.sequences:

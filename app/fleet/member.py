@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from loramux.app.common.child_process import Parent
 from loramux.app.common.hardware import choose_device
 from loramux.app.common.keys import Key, has_admin
+from loramux.app.common.messages import MTP
 from loramux.app.common.settings import Settings
 from loramux.app.common.startup import CannotStart, keep_torch_out
 from loramux.app.common.tracer import get_tracer
@@ -60,7 +61,7 @@ def main() -> None:
     config, member = actor.arguments, Member(actor)
     keep_torch_out()
     from loramux.base_model.config import ModelRejected
-    from loramux.base_model.loader.download import fetch_model
+    from loramux.base_model.loader.download import fetch_draft_head, fetch_model
 
     settings = config.settings
     try:
@@ -69,6 +70,8 @@ def main() -> None:
         choose_device(settings.engine.device)
         folder = fetch_model(settings.model, config.revision, impl=settings.engine.model_impl)
         engine = replace(settings.engine, model_folder=str(folder))
+        if engine.draft and engine.draft != MTP:
+            engine = replace(engine, draft=str(fetch_draft_head(engine.draft)))
         structlog.contextvars.bind_contextvars(replica=f"{settings.host}:{listener.getsockname()[1]}")
         command = config.engine_command or ENGINE_COMMAND
         launch(replace(settings, engine=engine), listener, member.on_ready, command, member.wrap)

@@ -43,8 +43,10 @@ class TensorParallelDecoder(Decoder):
     def forward(self, batch: ForwardBatch, ops: LayerOps, attend: Attend) -> None:
         step, hidden, last = Step(batch, ops, attend), batch.hidden.zero_(), LayerOutput(None, batch.embedded)
         all_reduce = partial(self._all_reduce, ops)
-        for layer, divided in zip(self.layers, self._divided, strict=True):
+        for number, (layer, divided) in enumerate(zip(self.layers, self._divided, strict=True)):
             last = layer.forward_part(last, step, all_reduce) if divided else layer.forward(last, step)
+            if number in self.taps:
+                batch.tapped(number).copy_(hidden)
         hidden.add_(ops.finish(*last))
 
     def forward_data_parallel(self, batch: ForwardBatch, ops: LayerOps, everyone: AllRows, attend: Attend) -> None:

@@ -13,7 +13,7 @@ from loramux.base_model.specs.layers import AttentionSpec
 from loramux.kernels.attention import two_way
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
 from loramux.kernels.attention.reference import TorchAttention
-from loramux.kernels.operands import HeadLayout, QkvTarget, values_of
+from loramux.kernels.operands import HeadLayout, Input, QkvTarget, values_of
 
 
 class PagedBackendSpec(NamedTuple):
@@ -68,7 +68,7 @@ class AttentionLayer(MixerLayer):
         (batch, ops, attend), qkv, shape = step, self.qkv, self.shape
         queries = batch.buffer("queries", shape.heads, shape.width)
         attended, cache = batch.buffer("attended", shape.heads, shape.width), batch.states[self.number]
-        y = qkv.matmul(ops.add_norm(*last, batch.hidden, qkv))
+        y = qkv.matmul(self.qkv_input(last, step))
         own = cache if self.state else cache[..., :0, :]  # the heads that it writes
         slots = batch.window_slots if self.window else batch.slots
         ops.rope(
@@ -76,6 +76,9 @@ class AttentionLayer(MixerLayer):
         )
         attend(self.backend_specs[0], queries, cache, attended, self.view)
         return self.merged(attended[..., : self.spec.head_dim], values_of(y), step)
+
+    def qkv_input(self, last: LayerOutput, step: Step) -> Input:
+        return step.ops.add_norm(*last, step.batch.hidden, self.qkv)
 
     def merged(self, attended: Tensor, y: Tensor, step: Step) -> Tensor:
         """The output projection's input, from the heads without their padding. y is the QKV GEMM's output."""

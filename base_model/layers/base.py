@@ -50,6 +50,10 @@ class ForwardBatch(NamedTuple):
         """[tokens, *shape] at a fixed address, shared by all layers, and finite in rows that nothing writes."""
         return self.buffers[name, shape][: len(self.hidden)]
 
+    def tapped(self, number: int) -> Tensor:
+        """[tokens, hidden]: the residual stream as that layer left it, if it is among `Decoder.taps`."""
+        return self.buffer(f"tap {number}", self.hidden.shape[1])
+
 
 @dataclass
 class ActivationBuffers:

@@ -1,11 +1,13 @@
 """Which function builds the `Layer` for each kind of `LayerSpec`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from loramux.base_model.layers.attention import load_attention
 from loramux.base_model.layers.base import Layer, LoadContext
 from loramux.base_model.layers.deepstack import DeepstackLayer
+from loramux.base_model.layers.eagle3 import EagleAttentionLayer, EagleAttentionSpec
 from loramux.base_model.layers.gemma4 import GEMMA4_LOADERS
 from loramux.base_model.layers.latent_moe import load_latent_moe
 from loramux.base_model.layers.mamba import MambaLayer
@@ -22,6 +24,7 @@ from loramux.base_model.specs.vision import DeepstackSpec
 LOADERS: dict[type[LayerSpec], Callable[[Any, LoadContext], Layer]] = {
     AttentionSpec: load_attention,
     DeepstackSpec: DeepstackLayer,
+    EagleAttentionSpec: partial(load_attention, kind=EagleAttentionLayer),
     LatentMoESpec: load_latent_moe,
     MambaSpec: MambaLayer,
     MLASpec: MLALayer,

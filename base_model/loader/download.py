@@ -11,6 +11,7 @@ from loramux.base_model.quantization.config import read_quant_config
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 OTHER_FORMATS = ["original/*", "onnx/*", "consolidated*"]
+PICKLED_HEAD = "pytorch_model.bin"
 
 
 def fetch_model(name: str, revision: str | None = None, weights: bool = True, impl: ModelImpl = "auto") -> Path:
@@ -27,6 +28,15 @@ def fetch_model(name: str, revision: str | None = None, weights: bool = True, im
         # Refuse a model that cannot be served before fetching gigabytes of it.
         read_quant_config(folder, read_config(folder, impl).quantization)
     return _download(name, revision, [*SMALL_FILES, "*.safetensors"])
+
+
+def fetch_draft_head(name: str) -> Path:
+    if Path(name).is_dir():
+        return Path(name).resolve()
+    if name[:1] in "./~":
+        raise ModelRejected(f"There is no folder {name!r}. Give --draft `mtp`, a folder, or a name on the hub.")
+    folder = _download(name, None, ["*.json", "*.safetensors"])
+    return folder if any(folder.glob("*.safetensors")) else _download(name, None, ["*.json", PICKLED_HEAD])
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

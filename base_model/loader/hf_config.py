@@ -35,10 +35,11 @@ def needs_torch(folder: Path, impl: ModelImpl, images: bool = True) -> bool:
     return choose_impl(folder, impl) == "transformers" or bool(images and tower and not tower.native)
 
 
-def read_config(folder: Path, impl: ModelImpl = "auto") -> ModelConfig:
+def read_config(folder: Path, impl: ModelImpl = "auto", fields: dict[str, Any] | None = None) -> ModelConfig:
+    """`fields` stands in for the folder's config.json."""
     from transformers import AutoConfig  # slow to import, and not every user of ModelConfig needs it
 
-    stored, native = _read_json(folder), choose_impl(folder, impl) == "native"
+    stored, native = dict(fields or _read_json(folder)), choose_impl(folder, impl) == "native"
     model_type, describe = stored.pop("model_type", None), _describe if native else transformers_config.outline
     if not native:
         stored = transformers_config.checked_fields(model_type, stored)

@@ -87,7 +87,10 @@ def main(arguments: list[str] | None = None, timing=nullcontext) -> None:
     parser.add_argument("--key", default="race")
     parser.add_argument("--vocabulary", type=int, default=128_256, help="the model's size")
     args = parser.parse_args(arguments)
-    client, cases = Client(args.url, args.key, protocols.sglang), [read_case(each, args.vocabulary) for each in args.cases]
+    client, cases = (
+        Client(args.url, args.key, protocols.sglang),
+        [read_case(each, args.vocabulary) for each in args.cases],
+    )
     for adapter in sorted({adapter for _, workload in cases for adapter in workload.adapters}):
         uvloop.run(load(client, "/load_lora_adapter", args.adapters / adapter))
     right = {}

@@ -57,7 +57,9 @@ class Replay:
 
     def _start(self, prompt):
         self._served += 1
-        request = EngineRequest(id=self._served, input_ids=prompt, sampling=self._sampling, vocab_size=0, memory=0)
+        request = EngineRequest(
+            id=self._served, input_ids=prompt, sampling=self._sampling, vocab_size=sys.maxsize, memory=0
+        )
         shared = SharedPrompt(request, Group(request.id, Tenant("", 0)), len(prompt) + MAX_NEW_TOKENS)
         sequence = Sequence(shared, request.id)
         sequence.decoding = True

@@ -25,7 +25,7 @@ from loramux.kernels.drafting.sources import (
 )
 
 MOST = tl.constexpr(16)  # tokens of a draft
-NEARBY, FORCED_ODDS = tl.constexpr(constants.NEARBY), tl.constexpr(constants.FORCED_ODDS)
+NEARBY = tl.constexpr(constants.NEARBY)
 BENEFIT, FADING = tl.constexpr(constants.BENEFIT), tl.constexpr(constants.FADING)
 FIRST_ODDS = tl.constexpr(constants.FIRST_ODDS)
 
@@ -54,19 +54,19 @@ class ProposerState(NamedTuple):
 
 
 def propose(
-    state: ProposerState, asked: Tensor, sent: Tensor, drawn: Tensor, gained: Tensor, forced: Tensor | None,
-    depth: int, least: float,
+    state: ProposerState, asked: Tensor, sent: Tensor, drawn: Tensor, gained: Tensor,
+    given: tuple[Tensor, Tensor] | None, depth: int, least: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Each draft's tokens and odds [sequences, depth], which are 0 past its end, and its bits of predicted tokens.
 
     A sequence has just gone on with the first 1 + gained [sequences] of drawn [sequences, any], both int64.
-    forced [sequences, depth] int64 has what its grammar forces next, and then -1.
+    `given` has a grammar's or a head's run for each, [sequences, depth]: int64 tokens and then -1, and their odds.
     """
     tokens, predicted = drawn.new_zeros(len(drawn), depth), torch.empty_like(gained)
     odds = torch.zeros_like(tokens, dtype=torch.float32)
     propose_kernel[(len(drawn),)](
-        *state, asked, sent, drawn, gained, tokens if forced is None else forced, tokens, odds, predicted,
-        drawn.shape[1], depth, int(forced is not None), least,
+        *state, asked, sent, drawn, gained, *(given or (tokens, odds)), tokens, odds, predicted,
+        drawn.shape[1], depth, int(given is not None), least,
     )  # fmt: skip
     return tokens, odds, predicted
 
@@ -107,16 +107,16 @@ def _trust(text: tl.tensor, length: tl.tensor, state: tl.tensor, record: tl.tens
 
 
 @triton.jit
-def _by_source(own: tl.tensor, other: tl.tensor, recalled: tl.tensor, forced: tl.tensor) -> tl.tensor:
+def _by_source(own: tl.tensor, other: tl.tensor, recalled: tl.tensor, given: tl.tensor) -> tl.tensor:
     n = tl.arange(0, 4)
-    return tl.where(n < 2, tl.where(n == 0, own, other), tl.where(n == 2, recalled, forced))
+    return tl.where(n < 2, tl.where(n == 0, own, other), tl.where(n == 2, recalled, given))
 
 
-@triton.jit(do_not_specialize=["width", "depth", "has_forced"], do_not_specialize_on_alignment=["drawn", "gained"])
+@triton.jit(do_not_specialize=["width", "depth", "has_given"], do_not_specialize_on_alignment=["drawn", "gained"])
 def propose_kernel(
     texts: tl.tensor, states: tl.tensor, records: tl.tensor, asked: tl.tensor, sent: tl.tensor, drawn: tl.tensor,
-    gained: tl.tensor, forced: tl.tensor, tokens: tl.tensor, odds: tl.tensor, predicted: tl.tensor,
-    width: tl.tensor, depth: tl.tensor, has_forced: tl.tensor, least: float,
+    gained: tl.tensor, given: tl.tensor, given_odds: tl.tensor, tokens: tl.tensor, odds: tl.tensor,
+    predicted: tl.tensor, width: tl.tensor, depth: tl.tensor, has_given: tl.tensor, least: float,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     asked += row * FIELDS
@@ -143,15 +143,16 @@ def propose_kernel(
         text, read, length, prediction, low * 0, size, state + OTHER, record + OTHER_ODDS, False
     )
 
-    n, bits, so_far, forcing = row * 0, row * 0, tl.full([], 1.0, tl.float32), has_forced != 0
+    n, bits, so_far, on_run = row * 0, row * 0, tl.full([], 1.0, tl.float32), has_given != 0
     while (n < depth) & (so_far > least):
         end = length + n
         own = token_at(text, own_place, own_matched > 0)
         other = token_at(prediction, other_place, (other_matched > 0) & (other_place < size))
         recalled, recalled_odds = recall(text, end, table, table_slots)
-        must = tl.load(forced + row * depth + n, forcing, NONE).to(tl.int32)
-        guesses, trusted = _by_source(own, other, recalled, must), tl.minimum(recalled_odds * trust, SUREST)
-        each = _by_source(pick(own_odds, own_matched), pick(other_odds, other_matched), trusted, FORCED_ODDS)
+        offered = tl.load(given + row * depth + n, on_run, NONE).to(tl.int32)
+        offered_odds = tl.load(given_odds + row * depth + n, on_run, 0.0)
+        guesses, trusted = _by_source(own, other, recalled, offered), tl.minimum(recalled_odds * trust, SUREST)
+        each = _by_source(pick(own_odds, own_matched), pick(other_odds, other_matched), trusted, offered_odds)
         each = tl.where(guesses != NONE, each / (1 - each), 0.0)
         votes = tl.sum(tl.where(guesses[:, None] == guesses[None, :], each[None, :], 0.0), 1)
         most, winner = tl.max(votes, 0, return_indices=True)
@@ -165,7 +166,7 @@ def propose_kernel(
             tl.store(odds + row * depth + n, so_far)
             tl.store(text + (end & (TEXT - 1)), token)
             bits |= (token == other).to(tl.int32) << n
-            forcing &= token == must
+            on_run &= token == offered
             tl.debug_barrier()
             if token == own:
                 own_matched, own_place = tl.minimum(own_matched + 1, LONGEST_NGRAM), own_place + 1

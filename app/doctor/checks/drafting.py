@@ -11,7 +11,7 @@ from loramux.app.common.sampling_params import SamplingParams
 from loramux.app.doctor.checks.numerics import DEVICE, ON_GPU, Checks, expect
 from loramux.app.engine.prompt import Group, SharedPrompt, Tenant
 from loramux.app.engine.sequence import Sequence
-from loramux.app.engine.spec_decode.guesser import Guesses, HostGuesser, Sampled
+from loramux.app.engine.spec_decode.guesser import Given, Guesses, HostGuesser, Sampled
 from loramux.app.engine.spec_decode.triton_guesser import TritonGuesser
 from loramux.app.engine.spec_decode.verifier import pinned_memory
 from loramux.kernels.drafting.sources import TEXT
@@ -44,11 +44,12 @@ def check_drafts(steps: int, longest: int) -> None:
         if step == steps // 2:
             sequences[0] = begin(3, text(5), prediction=20)
         drawn, gained = [text(4) for _ in slots], [rng.randrange(4) for _ in slots]
-        forced = torch.tensor([[-1] * DEPTH, [-1] * DEPTH, [5, 6, -1, -1]]) if step % 3 == 2 else None
+        runs, odds = torch.tensor([[-1] * DEPTH, text(DEPTH), [5, 6, -1, -1]]), torch.tensor([[0.6], [0.7], [0.999]])
+        given = Given(runs, odds.repeat(1, DEPTH)) if step % 3 == 2 else None
         tensors = torch.tensor(drawn), torch.tensor(gained)
-        moved = tensors[0].to(DEVICE), tensors[1].to(DEVICE), None if forced is None else forced.to(DEVICE)
+        moved = tensors[0].to(DEVICE), tensors[1].to(DEVICE), given and Given(*(x.to(DEVICE) for x in given))
         found = kernel.guess(Sampled(sequences, slots, *moved), DEPTH, LEAST)
-        expected = reference.guess(Sampled(sequences, slots, *tensors, forced), DEPTH, LEAST)
+        expected = reference.guess(Sampled(sequences, slots, *tensors, given), DEPTH, LEAST)
         same, made = same + _count_equal(found, expected), made + int(expected.odds.count_nonzero())
         for sequence, tokens, count in zip(sequences, drawn, gained, strict=True):
             sequence.tokens.extend(tokens[: 1 + count])

@@ -104,7 +104,8 @@ class TensorParallelRunner(ModelRunner):
         self._workers, self._rank = workers, distributed.get_rank()
         self._part_sizes: LRUCache[str, int] = LRUCache(REMEMBERED_SIZES)
         if workers:
-            workers.send(LoadModel(replace(settings, enable_return_routed_experts=False)))  # all ranks route alike
+            # All ranks route alike, and have the same hidden states. So the driver alone records, and has a draft head.
+            workers.send(LoadModel(replace(settings, enable_return_routed_experts=False, draft=None)))
         super().__init__(settings, host)
 
     def _open(self, settings: EngineSettings) -> Checkpoint:

@@ -58,6 +58,7 @@ class Executor:
         self._scored_rows = min(max(len(runner.last_tokens), SCORED_ROWS.start), SCORED_ROWS.stop)
         self._sampler = Sampler(runner.last_tokens, runner.max_vocab_size, deterministic)
         self._verifier = verifier
+        self.holds_pages = False  # no page may move, as a draft head is still to write to those of the last step
         self._copied: list[PageCopies] = []
         self._pooler = Pooler(runner, deterministic)
 
@@ -89,6 +90,9 @@ class Executor:
             if output.sampled:
                 batch.request_slots = self._prepare_sampler(output)
                 batch.logits = runner.logits(hidden.select(output.sample_rows))
+                self.holds_pages = runner.head is not None
+            elif runner.head:
+                runner.head.follow(output, None)
         batch.done.record()
         return batch
 
@@ -99,6 +103,9 @@ class Executor:
         batch.unmasked = [row for row, mask in masks.items() if mask is None]
         present = {row: mask for row, mask in sorted(masks.items()) if mask is not None}
         batch.samples, batch.logits = self._sampler.sample(batch.logits, batch.request_slots, present, drafts), None
+        if head := self._runner.head:
+            head.follow(batch.output, batch.samples.tokens.to(self._runner.device, non_blocking=True))
+            self.holds_pages = False
         if self._verifier and batch.guessing:
             drawn, unmasked = batch.samples.tokens.to(self._runner.device, non_blocking=True), set(batch.unmasked)
             batch.guesses = self._verifier.run(batch.output, batch.request_slots, drawn, unmasked, batch.guessing)

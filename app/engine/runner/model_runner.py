@@ -16,6 +16,8 @@ from loramux.app.engine.runner.device_memory import DeviceMemory, MemoryUnavaila
 from loramux.app.engine.runner.embedding_and_head import EmbeddingAndHead
 from loramux.app.engine.runner.gpu_memory import GpuMemory
 from loramux.app.engine.runner.gpu_plan import GpuPlan
+from loramux.app.engine.runner.head_chain import HeadChain
+from loramux.app.engine.runner.head_runner import HeadRunner, load_draft_head
 from loramux.app.engine.runner.inputs import InputBuffers, InputLayout
 from loramux.app.engine.runner.kv_copier import HostPages, KVCopier
 from loramux.app.engine.runner.kv_memory import KVMemory
@@ -30,7 +32,7 @@ from loramux.app.engine.support import check_support
 from loramux.base_model.decoder import Decoder, WantedRows
 from loramux.base_model.implementations import load_transformers_decoder, open_checkpoint
 from loramux.base_model.layers.attention_backend import AttentionBackends, AttentionResources
-from loramux.base_model.layers.base import Attend
+from loramux.base_model.layers.base import Attend, Step
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.ops import LayerOps
 from loramux.kernels.gemm.dense import head_gemm
@@ -76,6 +78,7 @@ class ModelRunner:
                 )
             self.multimodal = load_multimodal_runner(settings, config, self.dtype, self.device)
             head = head_gemm(self.decoder.head, logit_dtype, self._batch_invariant)
+            self._draft_head = load_draft_head(settings, self.decoder, head) if settings.draft else None
         memory.trim()
         log.info("weights loaded", seconds=round(time.perf_counter() - started, 1))
 
@@ -94,6 +97,9 @@ class ModelRunner:
             self._staged = torch.cuda.Event()
             self._graphs = CudaGraphs(self.settings.max_decoding, self.settings.max_step_tokens, memory)
             self._capture(self._graphs)
+            if self.head:
+                graphs = partial(CudaGraphs, self.settings.max_decoding, self.settings.max_step_tokens, memory)
+                self.head.capture(graphs, partial(self._dummy_run, captured=True))
             log.info("kernels and graphs built", seconds=round(time.perf_counter() - started, 1))
 
     def settle(self, warm: Callable[[], None] | None = None) -> None:
@@ -102,6 +108,8 @@ class ModelRunner:
         self.memory.trim()
         for shape in self._uncaptured(self._graphs) if self._graphs else ():
             self._dummy_run(shape, captured=False)(self._attention)
+            if self.head:
+                self.head.forward(shape.rows, self._attention)
         if warm:
             warm()
         self.budget = budget = self._plan.budget()
@@ -187,12 +195,17 @@ class ModelRunner:
         self._few_rows = max_running if self.decoder.last_mixer is not None and not recording else None
         few = capacity._replace(tokens=max_running)  # the wanted rows of a step, where the others stop early
         self._wanted_backend = select_backend(settings.lora_backend, self.decoder, self.pool.arena, few)
-        backend_specs = ((each, layer.window) for layer in self.decoder.layers for each in layer.backend_specs)
+        backend_specs = ((each, layer.window) for layer in self.decoder.all_layers for each in layer.backend_specs)
         resources = AttentionResources(buffers.pages, PAGE_SIZE, tokens, max_running, self._batch_invariant)
         self._attention = AttentionBackends(backend_specs, resources, buffers.window_pages)
         self.verifies = self._attention.verify  # or else each draft token reads its sequence's KV again
         assert self.verifies or not (settings.speculate and self.kv.recurrent), "a state takes its drafts in one run"
         self.rewinds = self.verifies and not recording  # so it takes spans that have slack
+        self.head: HeadRunner | None = None
+        if self._draft_head:
+            step = Step(self._batch, self.decoder.ops, self._attention)
+            chain = HeadChain(self._draft_head, step, resources, self.kv, settings.max_decoding, most.max_context)
+            self.head = HeadRunner(self._draft_head, step, chain)
 
     def _kinds_of_steps(self) -> list[bool]:
         """Whether they have adapters, of those that graphs can hold."""
@@ -269,6 +282,8 @@ class ModelRunner:
         hidden = self._forward(layout, forward, shape.rows, captured)
         if self.recorder:
             self.recorder.record(spans)
+        if self.head:
+            self.head.expect(layout, shape)
         return hidden
 
     def _forward(self, layout: InputLayout, forward: Forward, rows: int, captured: BatchShape | None) -> Tensor:

@@ -45,4 +45,5 @@ class Rewinder:
 def _places(layout: AttentionMetadata, new: NDArray[np.int32]) -> NDArray[np.int64]:
     """Of each row, among the positions of all the pages that are listed."""
     ends = layout.page_starts[: len(new)] * PAGE_SIZE + layout.lengths[: len(new)]
-    return np.arange(new.sum()) + np.repeat(ends - new.cumsum(), new)
+    places: NDArray[np.int64] = np.arange(new.sum()) + np.repeat(ends - new.cumsum(), new)
+    return places

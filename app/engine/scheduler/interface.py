@@ -55,6 +55,7 @@ class SchedulerOutput:
     prefilled: list[Sequence] = field(default_factory=list)  # the last of those, which are new to the sampler
     drafts: dict[int, DraftTokens] = field(default_factory=dict)  # by their sequence's place in `sampled`
     complete: list[Sequence] = field(default_factory=list)  # those that asked for no tokens, and end with this step
+    following: dict[int, int] = field(default_factory=dict)  # by request slot: the token after an unfinished chunk
 
     @property
     def only_decodes(self) -> bool:

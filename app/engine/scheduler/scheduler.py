@@ -387,6 +387,8 @@ class Scheduler:
             sequence.length += 1
         elif end == sequence.length:
             output.complete.append(sequence)
+        elif end < len(sequence.tokens):
+            output.following[sequence.request_slot] = sequence.tokens[end]
 
     def _admit(self, output: SchedulerOutput, skipped: set[Hashable], share: StepShare) -> bool:
         """Start sequences in turn. False if one lacked room. None passes it, so a long prompt cannot starve."""

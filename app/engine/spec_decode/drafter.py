@@ -1,7 +1,7 @@
 """The drafter: which sequences get rows for draft tokens, and which tokens those rows turn out to hold."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ FIRST_PROBES = 4  # and in each of a batch's first steps
 LEAST_ODDS = 0.05  # below which a token is not worth even a row that is there anyway
 FADING = 31 / 32  # what is left of a sequence's record after each further guess
 FIRST_TRIES = 3.0  # the weight of the rate that it begins with: its memory's, or one of these
-PREDICTION_RATE, GRAMMAR_RATE = 0.9, 0.5
+PREDICTION_RATE, HEAD_RATE, GRAMMAR_RATE = 0.9, 0.6, 0.5
 RECOVERY = 1 / 8  # of a token: what a depth that was shortened gets back with each step
 NO_DRAFT = Draft([], [])
 
@@ -35,9 +35,9 @@ class Guessing(NamedTuple):
 class _Record:
     """How well a sequence has been guessed, whether or not the drafts were run, and its last draft."""
 
-    rate: float  # the share of right guesses
+    rates: list[float]  # the shares of right guesses: of first tokens, and of those that follow a right one
     most: float  # rows that it may have
-    tries: float = FIRST_TRIES
+    tries: list[float] = field(default_factory=lambda: [FIRST_TRIES] * 2)
     draft: Draft = NO_DRAFT
     asked: int = 0  # the depth that was asked of that draft
     start: int = 0  # its position
@@ -47,8 +47,8 @@ class _Record:
         guessed = self.draft.tokens
         for n, token in enumerate(came[: self.asked]):
             right = n < len(guessed) and guessed[n] == token
-            self.tries = FADING * self.tries + 1
-            self.rate += (right - self.rate) / self.tries
+            self.tries[n > 0] = tries = FADING * self.tries[n > 0] + 1
+            self.rates[n > 0] += (right - self.rates[n > 0]) / tries
             if not right:
                 break
 
@@ -69,6 +69,7 @@ class Drafter:
         self.drafts: dict[int, list[int]] = {}  # tokens for the next step to be sampled, by id
         self._most, self._rows = settings.speculate, settings.max_decoding
         self._memories, self._prices, self._overlap, self._ahead = memories, prices, overlap, ahead
+        self._least_rate = HEAD_RATE if settings.draft else 0.0  # that a sequence begins with
         self._records: dict[int, _Record] = {}
         self._drafted = False  # whether the last step to be launched has drafts
         self._guessed = False  # whether the last one to finish made any
@@ -91,9 +92,10 @@ class Drafter:
             prices = self._prices_for(sampled, room := max(room, 1))
             least = len(sampled) * (prices[-1] - prices[0]) / room / prices[0]  # what a row costs, in tokens
             return Guessing(self._most, max(float(least), 0.0), {}) if least < 1 or unsettled else None
-        rates = [records[each.id].rate for each in sampled]
-        if room and max(rates) > LEAST_ODDS:
-            self.depths = self._choose(sampled, np.power.outer(rates, np.arange(1, self._most + 1)), room)
+        rates = [records[each.id].rates for each in sampled]
+        if room and max(rates)[0] > LEAST_ODDS:
+            first, later = np.array(rates).T
+            self.depths = self._choose(sampled, first[:, None] * np.power.outer(later, np.arange(self._most)), room)
         young = sampled[0].length - sampled[0].prompt_length <= FIRST_PROBES  # and so are all the others
         if not (self.depths or unsettled or young or self._rested >= PROBE):
             return None
@@ -146,15 +148,14 @@ class Drafter:
     def _new_record(self, sequence: Sequence) -> _Record:
         prompt = sequence.prompt
         habit = 0.0 if prompt.memory is None else self._memories.rates.get(prompt.memory, 0.0)
-        return _Record(
-            max(habit, PREDICTION_RATE * bool(prompt.prediction), GRAMMAR_RATE * bool(prompt.grammar)), self._most
-        )
+        asked = PREDICTION_RATE * bool(prompt.prediction), GRAMMAR_RATE * bool(prompt.grammar)
+        return _Record([max(habit, self._least_rate, *asked)] * 2, self._most)
 
     def _score(self, sequence: Sequence, record: _Record, output: Output, ran: int) -> None:
         record.most = min(record.most + RECOVERY, self._most)
         if record.asked and record.start + len(output.tokens) == len(sequence.tokens):
             record.score(output.tokens)
-            self._memories.note_rate(sequence.prompt.memory, record.rate)
+            self._memories.note_rate(sequence.prompt.memory, record.rates[0])
             output.predicted = record.draft.predicted % (1 << ran)
 
     def _room(self, decoding: list[Sequence], running: Collection[Sequence]) -> int:
@@ -177,6 +178,7 @@ def _usable(draft: Draft, sequence: Sequence) -> Draft:
     count, may_stop = sequence.limit - length - 1, sequence.prompt_length + sequence.sampling.min_new_tokens
     if may_stop > length:  # a request slot bans its stop tokens in all its rows or in none
         count = min(count, may_stop - length - 1)
-    if not sequence.stops.isdisjoint(tokens):
-        count = min(count, *(n for n, token in enumerate(tokens) if token in sequence.stops))
+    size = sequence.prompt.vocab_size  # a head may guess the padding past it
+    if not sequence.stops.isdisjoint(tokens) or (tokens and max(tokens) >= size):
+        count = min(count, next(n for n, token in enumerate(tokens) if token in sequence.stops or token >= size))
     return draft if count >= len(tokens) else Draft(tokens[:count], draft.odds[:count], draft.predicted)

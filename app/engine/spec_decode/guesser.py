@@ -10,6 +10,14 @@ from torch import Tensor
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.spec_decode.proposer import Proposer
 from loramux.app.engine.spec_decode.reply_memory import ReplyMemory
+from loramux.app.engine.spec_decode.source import Guess
+
+
+class Given(NamedTuple):
+    """Runs of tokens that a grammar forces, or else a draft head guesses. Each holds while the draft follows it."""
+
+    tokens: Tensor  # [sequences, depth] int64, with -1 past its end
+    odds: Tensor  # [sequences, depth] float32: that each is right, if all before it are
 
 
 class Sampled(NamedTuple):
@@ -19,7 +27,7 @@ class Sampled(NamedTuple):
     slots: list[int]  # their request slots
     drawn: Tensor  # [sequences, any] int64, of which each goes on with the first 1 + gained
     gained: Tensor  # [sequences] int64: how many of its draft tokens were right
-    forced: Tensor | None  # [sequences, depth] int64: what its grammar forces next, and then -1
+    given: Given | None
 
 
 class Guesses(NamedTuple):
@@ -45,13 +53,16 @@ class HostGuesser:
 
     def guess(self, sampled: Sampled, depth: int, least: float) -> Guesses:
         count = len(sampled.slots)
-        forced = [[]] * count if sampled.forced is None else sampled.forced.tolist()
+        runs: list[list[Guess]] = [[]] * count
+        if given := sampled.given:
+            pairs = zip(given.tokens.tolist(), given.odds.tolist(), strict=True)
+            runs = [[guess for guess in map(Guess, *pair) if guess.token >= 0] for pair in pairs]
         tokens, odds, predicted = [], [], []
-        for sequence, slot, drawn, gained, must in zip(
-            sampled.sequences, sampled.slots, sampled.drawn.tolist(), sampled.gained.tolist(), forced, strict=True
+        for sequence, slot, drawn, gained, run in zip(
+            sampled.sequences, sampled.slots, sampled.drawn.tolist(), sampled.gained.tolist(), runs, strict=True
         ):
             proposer = self._proposer(sequence, slot, array("i", drawn[: 1 + gained]))
-            draft = proposer.propose(depth, least, [token for token in must if token >= 0])
+            draft = proposer.propose(depth, least, run)
             padding = [0] * (depth - len(draft.tokens))
             tokens.append(draft.tokens + padding)
             odds.append(draft.odds + padding)

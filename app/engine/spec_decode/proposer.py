@@ -4,11 +4,11 @@ from array import array
 from collections.abc import Mapping
 
 from loramux.app.engine.prompt import SharedPrompt
-from loramux.app.engine.spec_decode.grammar_source import GrammarSource
+from loramux.app.engine.spec_decode.given_source import GivenSource
 from loramux.app.engine.spec_decode.memory_source import MemorySource
 from loramux.app.engine.spec_decode.ngram_source import NgramSource
 from loramux.app.engine.spec_decode.reply_memory import ReplyMemory
-from loramux.app.engine.spec_decode.source import Draft, Source
+from loramux.app.engine.spec_decode.source import Draft, Guess, Source
 
 
 class Proposer:
@@ -27,9 +27,9 @@ class Proposer:
         if prompt.memory is not None:
             self._sources.append(MemorySource(tokens, memories, prompt.memory))
 
-    def propose(self, depth: int, least: float, forced: list[int]) -> Draft:
-        """Up to `depth` tokens, while their odds are above `least`. `forced` is what a grammar says must come next."""
-        sources = [*self._sources, GrammarSource(forced)] if forced else self._sources
+    def propose(self, depth: int, least: float, given: list[Guess]) -> Draft:
+        """Up to `depth` tokens, while their odds are above `least`. `given` is a grammar's or a head's run."""
+        sources = [*self._sources, GivenSource(given)] if given else self._sources
         drafted: list[int] = []
         odds, bits = [1.0], 0
         while len(drafted) < depth:

@@ -37,5 +37,5 @@ class TritonGuesser:
                 sent += prediction[:most]
             self._sent[slot] = sequence.id, known
             held.append(memory)
-        given = upload(np.asarray(asked), self._device), upload(np.asarray(sent), self._device)
-        return Guesses(*propose(self._state, *given, sampled.drawn, sampled.gained, sampled.forced, depth, least), held)
+        texts = upload(np.asarray(asked), self._device), upload(np.asarray(sent), self._device)
+        return Guesses(*propose(self._state, *texts, sampled.drawn, sampled.gained, sampled.given, depth, least), held)

@@ -1,6 +1,6 @@
 """The verifier: finds on the device which draft tokens were right, and puts the next ones where the next step reads."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 
 import numpy as np
 import torch
@@ -14,22 +14,26 @@ from loramux.app.engine.prompt import Group, SharedPrompt, Tenant
 from loramux.app.engine.scheduler.interface import DraftTokens, SchedulerOutput
 from loramux.app.engine.sequence import Sequence
 from loramux.app.engine.spec_decode.drafter import Guessing
-from loramux.app.engine.spec_decode.guesser import Guesser, Guesses, HostGuesser, Sampled
+from loramux.app.engine.spec_decode.guesser import Given, Guesser, Guesses, HostGuesser, Sampled
 from loramux.app.engine.spec_decode.reply_memory import ReplyMemory
 from loramux.app.engine.spec_decode.source import Draft
 from loramux.app.engine.transfer import download, upload
+from loramux.kernels.drafting.constants import FORCED_ODDS, SUREST
 
 NEVER = -1  # equals no token
+HeadGuess = Callable[[SchedulerOutput, Tensor, Tensor, int], Given]  # as `HeadRunner.guess`
 
 
 class Verifier:
     """Runs after the sampler. It comes to the same count of right tokens as the scheduler does, a step later."""
 
     def __init__(
-        self, carried: Carried, memories: Mapping[int, ReplyMemory], forced: Mapping[int, list[list[int]]]
-    ) -> None:
+        self, carried: Carried, memories: Mapping[int, ReplyMemory], forced: Mapping[int, list[list[int]]],
+        head: HeadGuess | None = None,
+    ) -> None:  # fmt: skip
         """`forced` has, by the ids of sequences, what their grammars force from each of their rows on."""
         self._carried, self._forced, self._device = carried, forced, carried.tokens.device
+        self._head = head
         self._guesser: Guesser = HostGuesser(memories)
         if self._device.type == "cuda":
             from loramux.app.engine.spec_decode.triton_guesser import TritonGuesser  # needs the `cuda` extra
@@ -52,8 +56,13 @@ class Verifier:
             carried.wrong.index_copy_(0, own, rows - gained)
         else:
             drawn, gained, last = tokens[:, None], rows.contiguous(), tokens
-        forced = self._forced_next(step, gained, last, width, asked.depth) if self._forced else None
-        sampled = Sampled(step.sampled, slots[:count], drawn, gained, forced)
+        given = None
+        if self._head:
+            given = self._head(step, table[:, 2 : 3 + width].gather(1, gained[:, None])[:, 0], gained, asked.depth)
+            given.odds.clamp_(max=SUREST)
+        if self._forced:
+            given = _preferring(self._forced_next(step, gained, last, width, asked.depth), given)
+        sampled = Sampled(step.sampled, slots[:count], drawn, gained, given)
         guesses = self._guesser.guess(sampled, asked.depth, asked.least)
         carried.tokens[1 : 1 + asked.depth].index_copy_(1, own, guesses.tokens.T)
         return Guesses(download(guesses.tokens), download(guesses.odds), download(guesses.predicted), guesses.held)
@@ -65,7 +74,8 @@ class Verifier:
         step = SchedulerOutput(sampled=[sequence], drafts={0: DraftTokens([0], 1, 1)})
         tokens = self._carried.tokens.new_zeros(2)
         self.run(step, [0], tokens, (), Guessing(1, 0.0, {}))
-        self._forced_next(step, tokens[:1], tokens[:1], 1, 1)
+        forced = self._forced_next(step, tokens[:1], tokens[:1], 1, 1)
+        _preferring(forced, _preferring(forced, None))
 
     def _forced_next(self, step: SchedulerOutput, gained: Tensor, last: Tensor, width: int, depth: int) -> Tensor:
         """If a sequence's last token was forced, so are those that came with its mask."""
@@ -76,6 +86,15 @@ class Verifier:
                     runs[place, row, : len(run)] = run[: 1 + depth]
         forced = upload(runs, self._device).take_along_dim(gained[:, None, None], 1)[:, 0]
         return forced[:, 1:].where(forced[:, :1] == last[:, None], NEVER)
+
+
+def _preferring(forced: Tensor, guessed: Given | None) -> Given:
+    """A head's run, but for the sequences whose grammars force one."""
+    odds = torch.full_like(forced, FORCED_ODDS, dtype=torch.float32)
+    if guessed is None:
+        return Given(forced, odds)
+    free = forced[:, :1] == NEVER
+    return Given(guessed.tokens.where(free, forced), guessed.odds.where(free, odds))
 
 
 def _table(step: SchedulerOutput, slots: list[int], unmasked: Container[int], width: int) -> NDArray[np.int64]:

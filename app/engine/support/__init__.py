@@ -17,6 +17,8 @@ def check_support(settings: EngineSettings, config: ModelConfig) -> None:
         _check_state(settings, config)
     else:
         check_transformers_backend(settings, config)
+    if settings.draft:
+        _check_draft(settings, config)
     if settings.speculate >= settings.max_decoding:
         raise ModelRejected(
             f"--speculate {settings.speculate} needs {settings.speculate + 1} rows of a step for one sequence. "
@@ -44,6 +46,20 @@ def _check_context(settings: EngineSettings, config: ModelConfig) -> None:
             f"LongRoPE's original_max_position_embeddings is {config.short_context}, and longer sequences need it "
             f"to be a multiple of {PAGE_SIZE}. Use --max-context {config.short_context}."
         )
+
+
+def _check_draft(settings: EngineSettings, config: ModelConfig) -> None:
+    obstacles = {
+        "--deterministic": settings.deterministic,
+        "--data-parallel-attention": settings.data_parallel_attention,
+        "--tensor-parallel where every layer has a window": settings.tensor_parallel > 1 and all(config.windows),
+        "--speculate 0, or a step of one row": not settings.speculate,
+        "a model that runs through transformers": config.impl != "native",
+        "LongRoPE": config.short_context is not None,
+    }
+    for name, holds in obstacles.items():
+        if holds:
+            raise ModelRejected(f"A draft head does not work with {name}. Serve the model without --draft.")
 
 
 def _check_state(settings: EngineSettings, config: ModelConfig) -> None:

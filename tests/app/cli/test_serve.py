@@ -23,6 +23,14 @@ def test_every_setting_has_a_flag_with_its_default():
             assert field.default is NODEFAULT or FLAGS[field.name] in (None, field.default), field.name
 
 
+@pytest.mark.parametrize("text", ["17", "-1", "many", "1.5"])
+def test_speculate_takes_only_auto_or_a_small_number(text):
+    command = typer.main.get_command(app).commands["serve"]
+    assert command.make_context("serve", ["model", "--speculate", "auto"]).params["speculate"] == "auto"
+    with pytest.raises(typer.BadParameter, match="neither auto nor a number from 0 to 16"):
+        command.make_context("serve", ["model", f"--speculate={text}"])
+
+
 def test_every_flag_is_documented():
     page = (ROOT / "docs/deploy.md").read_text()
     assert [name for name in FLAGS if name != "model" and f"`--{name.replace('_', '-')}" not in page] == []

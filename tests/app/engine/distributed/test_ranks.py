@@ -13,13 +13,15 @@ from tests.support.adapters.heads import make_classifier
 from tests.support.adapters.kinds import KINDS, Kind
 from tests.support.adapters.reading import read_adapter
 from tests.support.engine.constraints import grammar
+from tests.support.engine.draft_heads import assert_logits_are, watch_head
 from tests.support.engine.harness import Harness, Result
 from tests.support.engine.ranks import SCORED, SPLITS, TOLERANCE, assert_same, group_of, prompt, scored, spread
 from tests.support.engine.speculation import FEW, guess_at_any_cost, spell
 from tests.support.models import families
 from tests.support.models.checkpoints import FORMATS, WHOLE_BLOCKS, scheme, schemes, write_quantized
+from tests.support.models.draft_heads import add_mtp, eagle3_oracle, make_eagle3, mtp_oracle
 from tests.support.models.experts import EVERYTHING, EVERYTHING_APART, MODELS, Apart, make_moe
-from tests.support.models.tiny import EOS
+from tests.support.models.tiny import EOS, load_oracle, make_adapter
 
 ON_REQUEST = pytest.mark.ranks
 SIZES = {"num_attention_heads": 8, "head_dim": 16, "intermediate_size": 192}  # and two KV heads, for up to four ranks
@@ -158,6 +160,23 @@ def test_drafts_change_no_result(group, base, split, monkeypatch):
     results = run(harness)
     assert_same(results, run(Harness(settings, adapters)))
     assert 0 < sum(result.accepted_tokens for result in results) < harness.load.draft_tokens
+
+
+@ON_REQUEST
+@pytest.mark.parametrize("kind", ["mtp", "eagle3"])
+def test_the_driver_runs_a_draft_head_whole(group, tmp_path, kind, monkeypatch):
+    guess_at_any_cost(monkeypatch)
+    model = add_mtp(make_moe(tmp_path / "model", "glm4_moe", **SIZES | MIXTURES["glm4_moe"]))
+    adapter, head = (
+        make_adapter(model, tmp_path / "a", target_modules=["o_proj"]),
+        make_eagle3(model, tmp_path / "head"),
+    )
+    draft, oracle = ("mtp", mtp_oracle(load_oracle(model))) if kind == "mtp" else (head, eagle3_oracle(head, [2, 1, 0]))
+    settings = EngineSettings(model_folder=str(model), speculate=4, draft=str(draft), max_running=16)
+    harness = spread(group, settings, {"a": adapter}, "experts" if kind == "mtp" else "tensor")
+    guesses = watch_head(harness)
+    harness.run(harness.request(spell(20, n), name, logit_bias=FEW) for n, name in enumerate([None, "a"]))
+    assert_logits_are(harness, guesses(), oracle, {None: load_oracle(model), "a": load_oracle(model, adapter)})
 
 
 def varied(harness, model_folder):

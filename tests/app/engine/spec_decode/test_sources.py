@@ -5,10 +5,11 @@ from array import array
 from collections import Counter
 
 from loramux.app.engine.spec_decode import reply_memory
-from loramux.app.engine.spec_decode.grammar_source import GrammarSource
+from loramux.app.engine.spec_decode.given_source import GivenSource
 from loramux.app.engine.spec_decode.memory_source import MemorySource
 from loramux.app.engine.spec_decode.ngram_source import NgramSource
 from loramux.app.engine.spec_decode.reply_memory import ReplyMemory
+from loramux.app.engine.spec_decode.source import Guess
 
 
 def memory_of(*replies):
@@ -86,6 +87,6 @@ def test_a_prediction_is_followed_from_its_start_and_found_again_after_an_edit()
     assert draft(source, 5) == [9, 10]
 
 
-def test_forced_tokens_hold_only_for_a_draft_that_has_kept_to_them():
-    source = GrammarSource([4, 5])
+def test_given_tokens_hold_only_for_a_draft_that_has_kept_to_them():
+    source = GivenSource([Guess(4, 0.9), Guess(5, 0.5)])
     assert draft(source, 5) == [4, 5] and source.guess([9]) is None
