@@ -10,7 +10,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 from loramux.app.api.serving.image_files import decode_image, open_image
-from loramux.app.common.messages import PlacedImage
+from loramux.app.api.serving.images import placed_image
 from loramux.app.common.settings import Settings
 from tests.support.adapters.kinds import Kind
 from tests.support.engine.harness import Harness
@@ -19,7 +19,7 @@ from tests.support.models.hybrids import TARGETS, hybrid_config, remember
 from tests.support.models.tiny import VOCAB, make_tokenizer, shake_vectors
 
 MARKS = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
-START, IMAGE, END = range(VOCAB, VOCAB + 3)
+START, IMAGE, END, BREAK = range(VOCAB, VOCAB + 4)  # only Mistral's prompts have the last, after each row
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{{ part.text if part.type == 'text' else '" + "".join(MARKS) + "' }}{% endfor %}"
@@ -75,16 +75,19 @@ def pictures_for(ids, side):
 class SeeingHarness(Harness):
     """Puts `pictures_for` each prompt into it, the last two side by side."""
 
+    banned = (IMAGE,)  # from the text and from the reply
+
     def request(self, input_ids, adapter=None, *, seed_of_pictures=None, **options):
-        mm_config, text = self.engine.ready().mm_config, [id for id in input_ids if id != IMAGE]
+        mm_config, text = self.engine.ready().mm_config, [id for id in input_ids if id not in self.banned]
         ids, images, third = [], [], len(text) // 3
         pictures = pictures_for(text if seed_of_pictures is None else [seed_of_pictures], mm_config.side)
         for before, image in zip((text[:third], text[third : 2 * third], []), pictures, strict=True):
             pixels, rows, columns = decode_image(open_image("", data_url(saved(image)), mm_config, LIMITS), "")
             self.engine.handle(pixels)
-            images.append(PlacedImage(len(ids) + len(before) + 1, rows, columns, pixels.digest))
-            ids += [*before, START, *[IMAGE] * (rows * columns), END]
-        return super().request(ids + text[2 * third :], adapter, images=images, logit_bias={IMAGE: -100}, **options)
+            images.append(placed_image(len(ids) + len(before) + 1, rows, columns, pixels.digest, mm_config))
+            ids += [*before, START, *([IMAGE] * columns + [BREAK] * images[-1].gap) * rows, END]
+        bias = dict.fromkeys(self.banned, -100)
+        return super().request(ids + text[2 * third :], adapter, images=images, logit_bias=bias, **options)
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,16 @@ import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
-from loramux.app.api.serving.image_files import decode_image, open_image
-from loramux.app.api.serving.images import placed_image
 from tests.support.adapters.kinds import Kind
-from tests.support.engine.harness import Harness
 from tests.support.models import gemma
 from tests.support.models.families import GEMMA, rope
-from tests.support.models.images import LIMITS, data_url, pictures_for, saved
+from tests.support.models.images import END, IMAGE, START, SeeingHarness, pictures_for
 from tests.support.models.listed_families import GROWING
 from tests.support.models.tiny import TINY, VOCAB, make_tokenizer, shake_vectors
 
 MARKS = {"boi_token": "<|vision_start|>", "image_token": "<|image_pad|>", "eoi_token": "<|vision_end|>"}
 MARKS |= {"break_token": "[IMG_BREAK]", "last_token": "[IMG_END]"}
-START, IMAGE, END, BREAK, LAST, BREAKS = SPECIAL = range(VOCAB, VOCAB + 6)  # the last is three line breaks
+SPECIAL = range(VOCAB, VOCAB + 6)  # those, and then three line breaks
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ '\\n' }}{% for part in m.content %}"
     "{{ part.text if part.type == 'text' else 'WRITTEN' }}{% endfor %}{% endfor %}[assistant]"
@@ -124,20 +121,8 @@ def make_tower_model(folder, name, dtype=torch.float32, vision=None, **text):
     return folder
 
 
-class TowerHarness(Harness):
-    """Puts `pictures_for` each prompt into it, the last two side by side."""
-
-    def request(self, input_ids, adapter=None, **options):
-        mm_config, text = self.engine.ready().mm_config, [id for id in input_ids if id not in SPECIAL]
-        ids, images, third = [], [], len(text) // 3
-        pictures = pictures_for(text, mm_config.side)
-        for before, image in zip((text[:third], text[third : 2 * third], []), pictures, strict=True):
-            pixels, rows, columns = decode_image(open_image("", data_url(saved(image)), mm_config, LIMITS), "")
-            self.engine.handle(pixels)
-            images.append(placed_image(len(ids) + len(before) + 1, rows, columns, pixels.digest, mm_config))
-            ids += [*before, START, *([IMAGE] * columns + [BREAK] * images[-1].gap) * rows, END]
-        banned = dict.fromkeys(SPECIAL, -100)
-        return super().request(ids + text[2 * third :], adapter, images=images, logit_bias=banned, **options)
+class TowerHarness(SeeingHarness):
+    banned = SPECIAL
 
 
 def _image_inputs(config, ids):
