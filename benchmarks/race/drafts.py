@@ -2,9 +2,9 @@
 
     python -m benchmarks.race.drafts --adapters DIR/adapters --url URL solo:0.7 light:0.7 sampled:0.7:128 solo:0
 
-Each case is a workload, a rate, and perhaps another number of requests. The adapters first answer other prompts, so
-that their memories have something to go by. `guesses_right` is measured on some of those replies: the share of tokens
-that the server's own sources, run here, guess from the text before them.
+Each case is a workload, a rate, and perhaps another number of requests. Before a rate's first case, the adapters answer
+other prompts, so that their memories have something to go by. `guesses_right` is measured on the last of those replies:
+the share of tokens that the server's own sources, run here, guess from the text before them.
 """
 
 import argparse
@@ -29,31 +29,35 @@ from loramux.app.engine.spec_decode.drafter import LEAST_ODDS
 from loramux.app.engine.spec_decode.proposer import Proposer
 from loramux.app.engine.spec_decode.reply_memory import ReplyMemory
 
-TAUGHT, SCORED = 16, 8  # replies of each adapter before the race, and further ones that `guesses_right` is measured on
+TAUGHT, SCORED = 16, 4  # replies of each adapter before the race, and the last of those, which are scored
 COUNTED = "generated", "guessed", "accepted"
 
 
-def guesses_right(client: Client, workload: Workload) -> float:
-    async def replies() -> list[bytes]:
-        asked = replace(workload, adapters=workload.adapters[:1], requests=TAUGHT + SCORED, prompt=256).draw("scored")
+def teach(client: Client, workload: Workload) -> list[list[list[int]]]:
+    """Returns each adapter's replies."""
+    count = len(workload.adapters)
+    asked = replace(workload, requests=TAUGHT * count, prompt=64, output=256).draw("taught")
+
+    async def answer() -> list[bytes]:
         posts = (protocols.sglang(request) for [request] in asked)
         return await asyncio.gather(*(client.call("POST", route, body | {"stream": False}) for route, body in posts))
 
-    memory, right = ReplyMemory(), []
-    for n, reply in enumerate(uvloop.run(replies())):
-        first, *rest = json.loads(reply)["output_ids"]
-        proposer = Proposer(text := array("i", [first]), SimpleNamespace(prediction=None, memory=0), {0: memory})
-        for token in rest:
-            if n >= TAUGHT:
-                right.append(proposer.propose(1, LEAST_ODDS, []).tokens == [token])
-            text.append(token)
-            memory.learn(text, len(text) - 1, len(text))
+    replies = [json.loads(reply)["output_ids"] for reply in uvloop.run(answer())]
+    return [replies[n::count] for n in range(count)]
+
+
+def guesses_right(taught: list[list[list[int]]]) -> float:
+    right = []
+    for replies in taught:
+        memory = ReplyMemory()
+        for n, (first, *rest) in enumerate(replies):
+            proposer = Proposer(text := array("i", [first]), SimpleNamespace(prediction=None, memory=0), {0: memory})
+            for token in rest:
+                if n >= TAUGHT - SCORED:
+                    right.append(proposer.propose(1, LEAST_ODDS, []).tokens == [token])
+                text.append(token)
+                memory.learn(text, len(text) - 1, len(text))
     return round(sum(right) / len(right), 3)
-
-
-def teach(client: Client, workload: Workload) -> None:
-    replies = TAUGHT * len(workload.adapters)
-    drive(client, replace(workload, clients=min(replies, 128), requests=replies, prompt=64, output=256), "taught")
 
 
 def counters(client: Client) -> list[float]:
@@ -79,7 +83,7 @@ def measure(client: Client, workload: Workload, seed: str) -> dict:
 
 
 def main(arguments: list[str] | None = None, timing=nullcontext) -> None:
-    """`timing` makes a context for all that is timed."""
+    """`timing` makes a context for all that loads the server."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="+", metavar="WORKLOAD:RATE[:REQUESTS]", help=f"the rate is one of {RATES}")
     parser.add_argument("--url", default="http://127.0.0.1:30000")
@@ -91,16 +95,20 @@ def main(arguments: list[str] | None = None, timing=nullcontext) -> None:
         Client(args.url, args.key, protocols.sglang),
         [read_case(each, args.vocabulary) for each in args.cases],
     )
-    for adapter in sorted({adapter for _, workload in cases for adapter in workload.adapters}):
+    adapters = sorted({adapter for _, workload in cases for adapter in workload.adapters})
+    for adapter in adapters:
         uvloop.run(load(client, "/load_lora_adapter", args.adapters / adapter))
-    right = {}
-    for rate, workload in dict(sorted(cases, key=lambda case: len(case[1].adapters))).items():
-        teach(client, workload)
-        right[rate] = guesses_right(client, workload)
+    warm_up = replace(cases[0][1], adapters=adapters, clients=len(adapters), requests=len(adapters), output=4)
+    drive(client, warm_up, "warm")
+    speculates = "speculation" in json.loads(uvloop.run(client.call("GET", "/status")))
+    widest, taught = dict(sorted(cases, key=lambda case: len(case[1].adapters))), {}
     with timing():
-        for n, (case, (rate, workload)) in enumerate(zip(args.cases, cases, strict=True)):
-            figures = measure(client, workload, f"case {n}")
-            print(json.dumps({"case": case, "guesses_right": right[rate]} | figures), flush=True)
+        for case, (rate, workload) in zip(args.cases, cases, strict=True):
+            if rate and speculates and rate not in taught:
+                taught[rate] = teach(client, widest[rate])
+            print(json.dumps({"case": case} | measure(client, workload, case)), flush=True)
+    for rate, replies in taught.items():
+        print(json.dumps({"rate": rate, "guesses_right": guesses_right(replies)}))
 
 
 if __name__ == "__main__":
