@@ -15,6 +15,7 @@ from loramux.app.engine.distributed.data_parallel import make_runner
 from loramux.app.engine.distributed.tensor_parallel import join_ranks
 from loramux.app.engine.distributed.workers import Workers
 from loramux.app.engine.runner.host_memory import open_host, page_lock
+from loramux.base_model.config import ModelRejected
 
 log = structlog.get_logger()
 HEARTBEAT = 0.5  # seconds between reports while nothing happens
@@ -27,7 +28,15 @@ def start(settings: EngineSettings, arena_fd: int, workers: Workers | None) -> E
     locking = ThreadPoolExecutor(1).submit(page_lock, host) if on_gpu and not workers else None
     if workers:
         join_ranks(settings, 0, workers.folder)
-    engine = EngineCore(settings, host, runner=make_runner(settings, host, workers) if workers else None, warm=on_gpu)
+    try:
+        runner = make_runner(settings, host, workers) if workers else None
+        engine = EngineCore(settings, host, runner=runner, warm=on_gpu)
+    except torch.OutOfMemoryError as error:
+        log.error("out of memory", detail=str(error))
+        raise ModelRejected(
+            "The GPU has too little free memory for the weights and steps. Stop its other processes, use --quantize "
+            "or --tensor-parallel, or lower --max-step-tokens and --max-running."
+        ) from error
     engine.runner.memory.cap()
     if locking:
         locking.result()

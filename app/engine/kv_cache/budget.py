@@ -35,6 +35,10 @@ class Budget(NamedTuple):
     host_window_pages: int = 0
     host_states: int = 0
 
+    def within(self, most: "Budget") -> "Budget":
+        """Another division of less memory may still give one kind more."""
+        return Budget(*map(min, self, most))
+
     @property
     def host_slots(self) -> tuple[int, int, int]:
         return self.host_pages, self.host_window_pages, self.host_states

@@ -16,6 +16,7 @@ from loramux.base_model.layers.base import Attend
 
 FULL_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1025, 64)]
 PIECEWISE_SIZES = [16, 32, *range(64, 1024, 64), *range(1024, 2049, 128)]
+FEW_PIECEWISE_SIZES = [32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048]  # for a small card
 
 
 class BatchShape(NamedTuple):
@@ -34,9 +35,9 @@ class _GraphPiece(NamedTuple):
 class CudaGraphs:
     """The one owner of the graphs: their sizes, their capture and their replay."""
 
-    def __init__(self, max_decoding: int, max_tokens: int, memory: DeviceMemory) -> None:
-        self._memory = memory
-        self._sizes = {True: _up_to(FULL_SIZES, max_decoding), False: _up_to(PIECEWISE_SIZES, max_tokens)}
+    def __init__(self, max_decoding: int, max_tokens: int, memory: DeviceMemory, few: bool = False) -> None:
+        self._memory, piecewise = memory, FEW_PIECEWISE_SIZES if few else PIECEWISE_SIZES
+        self._sizes = {True: _up_to(FULL_SIZES, max_decoding), False: _up_to(piecewise, max_tokens)}
         self._pieces: dict[BatchShape, list[_GraphPiece]] = {}
         self._pool = memory.graph_pool()  # shared: nothing in it outlives a replay
         self._stream = torch.cuda.Stream()

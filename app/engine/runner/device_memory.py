@@ -10,6 +10,9 @@ from torch import Tensor
 
 from loramux.app.common.messages import MemoryPart
 
+MIB = 1 << 20
+GRANULE = 2 * MIB  # a page of the GPU's
+
 
 class MemoryUnavailable(Exception):
     """A sleep or a wake lacks memory. Its message names the cause and the remedy."""
@@ -23,6 +26,15 @@ class Region(Protocol):
 
     def commit(self, ranges: list[range]) -> None:
         """From now on these bytes have memory, which is all zeros. The others may not be touched."""
+
+
+def granules(ranges: list[range]) -> list[range]:
+    """The runs of whole granules that hold these ascending ranges."""
+    runs: list[range] = []
+    for each in filter(None, ranges):
+        start, stop = each.start - each.start % GRANULE, each.stop + -each.stop % GRANULE
+        runs.append(range(runs.pop().start if runs and runs[-1].stop >= start else start, stop))
+    return runs
 
 
 class _HostRegion:

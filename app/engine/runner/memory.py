@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from loramux.app.common.free_memory import free_memory, total_memory
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine.kv_cache.budget import Budget, Costs, add_host_tier, divide, join, pages_a_block
+from loramux.app.engine.runner.device_memory import GRANULE, MIB
 from loramux.app.engine.runner.kv_memory import pooled_states
 from loramux.app.engine.span import PAGE_SIZE, window_reach
 from loramux.base_model.config import ModelRejected
@@ -13,12 +14,9 @@ from loramux.base_model.decoder import Decoder
 from loramux.base_model.layers.kv_cache import PagedState, RecurrentState
 from loramux.kernels.attention.reference import working_bytes
 
-MIB = 1 << 20
 ADAPTER_SHARE = 0.3  # of a GPU's pool
 CPU_SHARE = 0.15  # of the available memory, for each of the two: the machine is not ours alone
-RUN = (
-    2 * MIB
-)  # a layer's keys in a block. That is a page of the GPU's, so attention needs no more of those than it must
+MOST_SLOTS = 2**31  # a step names them in int32, and in a shared pool each layer's run through all of it
 
 Least = Callable[[Sequence[int]], list[int]]  # gives the smallest of each number over all ranks, which all call it
 
@@ -30,6 +28,7 @@ class MemoryPlan:
     """
 
     most: Budget
+    few_graphs = False  # as each takes memory
 
     def __init__(self, settings: EngineSettings, decoder: Decoder, least: Least) -> None:
         self.settings, self._decoder, self._least = settings, decoder, least
@@ -55,11 +54,13 @@ class MemoryPlan:
         return Budget(*self._least(join(budget, self._costs, block_pages) if block_pages else budget))
 
     def _block_pages(self, budget: Budget, pool: int) -> int:
-        """0 if a flag fixes the split, or if the pages of some layers or ranks differ in size from the others'."""
+        """0 if a flag fixes the split, if the pages of some layers or ranks differ in size, or if they are tiny."""
         first, *others = (each._replace(window=None) for each in pooled_states(self._decoder.states, budget).values())
         page = self._costs.page or self._costs.window_page
-        wanted = pages_a_block(page, pool, RUN * first.halves // first.page_bytes(PAGE_SIZE))
-        wanted, smallest, less_largest = self._least([wanted * all(each == first for each in others), page, -page])
+        # A layer's keys in a block fill a granule, so that attention touches no more of those than it must.
+        wanted = pages_a_block(page, pool, GRANULE * first.halves // first.page_bytes(PAGE_SIZE))
+        possible = all(each == first for each in others) and pool * first.halves // first.page_bytes(1) < MOST_SLOTS
+        wanted, smallest, less_largest = self._least([wanted * possible, page, -page])
         fixed = self.settings.adapter_memory or self.settings.kv_memory
         return 0 if fixed or smallest != -less_largest else wanted
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import structlog
 import torch
@@ -14,7 +15,6 @@ from loramux.app.engine.kv_cache.budget import Budget
 from loramux.app.engine.runner.cuda_graphs import BatchShape, CudaGraphs
 from loramux.app.engine.runner.device_memory import DeviceMemory, MemoryUnavailable
 from loramux.app.engine.runner.embedding_and_head import EmbeddingAndHead
-from loramux.app.engine.runner.gpu_memory import GpuMemory
 from loramux.app.engine.runner.gpu_plan import GpuPlan
 from loramux.app.engine.runner.head_chain import HeadChain
 from loramux.app.engine.runner.head_runner import HeadRunner, load_draft_head
@@ -41,6 +41,9 @@ from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.select import select_backend
 from loramux.lora.memory.pool import AdapterPool
 
+if TYPE_CHECKING:
+    from loramux.app.engine.runner.gpu_memory import GpuMemory
+
 log = structlog.get_logger()
 Forward = Callable[[Attend], None]  # runs the decoder on the step that is staged
 
@@ -65,7 +68,7 @@ class ModelRunner:
         host_kv = (settings.host_kv_memory or 0) // settings.tensor_parallel
         self._host_pages = HostPages(host_kv, self.device) if host_kv else None
         fp8_cache, context = settings.kv_dtype == "fp8", settings.max_context or config.max_positions
-        self.memory = memory = GpuMemory(settings) if settings.device == "cuda" else DeviceMemory()
+        self.memory = memory = _open_memory(settings)
         logit_dtype = torch.float32 if settings.float32_head else self.dtype
         with memory.kept():
             if config.impl == "native":
@@ -95,7 +98,8 @@ class ModelRunner:
         self._graphs: CudaGraphs | None = None
         if self.device.type == "cuda":
             self._staged = torch.cuda.Event()
-            self._graphs = CudaGraphs(self.settings.max_decoding, self.settings.max_step_tokens, memory)
+            largest = self.settings.max_decoding, self.settings.max_step_tokens
+            self._graphs = CudaGraphs(*largest, memory, self._plan.few_graphs)
             self._capture(self._graphs)
             if self.head:
                 graphs = partial(CudaGraphs, self.settings.max_decoding, self.settings.max_step_tokens, memory)
@@ -170,10 +174,10 @@ class ModelRunner:
 
     def _plan_memory(self, settings: EngineSettings) -> MemoryPlan:
         self._least([0])  # then all ranks have loaded their weights, and NCCL has taken its buffers
-        if not isinstance(self.memory, GpuMemory):
+        if settings.device != "cuda":
             return CpuPlan(settings, self.decoder, self._least)
         for_images = self.multimodal.working_memory if self.multimodal else 0
-        return GpuPlan(settings, self.decoder, self._least, self.memory, for_images)
+        return GpuPlan(settings, self.decoder, self._least, cast("GpuMemory", self.memory), for_images)
 
     def _make_buffers(self, settings: EngineSettings, most: Budget) -> None:
         tokens, max_running, recording = (
@@ -304,3 +308,11 @@ class ModelRunner:
 
     def logits(self, hidden: HiddenStates) -> Tensor:
         return self._embedding_and_head.logits(hidden)
+
+
+def _open_memory(settings: EngineSettings) -> DeviceMemory:
+    if settings.device != "cuda":
+        return DeviceMemory()
+    from loramux.app.engine.runner.gpu_memory import GpuMemory  # it needs the `cuda` extra
+
+    return GpuMemory(settings)
