@@ -1,6 +1,7 @@
 """A wrongly wired head is only slow, so its logits are held to other implementations, in a running engine."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 
 from loramux.app.common.messages import EngineSettings
+from loramux.app.engine.core import EngineCore
 from loramux.base_model.config import ModelRejected
 from loramux.kernels.attention.reference import TorchAttention
 from tests.support.engine.constraints import grammar
@@ -92,6 +94,13 @@ def test_an_eagle3_head_has_the_logits_of_its_reference(start, tmp_path, name):
     model = FOR_EAGLE[name](tmp_path / "model")
     head = make_eagle3(model, tmp_path / "head")
     check(start, model, str(head), eagle3_oracle(head, TAPPED), overlap=name != "qwen3_moe")
+
+
+@soak
+def test_the_warm_up_of_a_gpu_leaves_no_trace(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.support.engine.harness.EngineCore", partial(EngineCore, warm=True))
+    model = add_mtp(WITH_MTP["qwen3.5"](tmp_path / "model"))
+    check(start, model, "mtp", mtp_oracle(load_oracle(model)))
 
 
 @soak
