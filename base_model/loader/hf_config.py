@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from huggingface_hub.errors import StrictDataclassError
 
-from loramux.base_model.config import Family, ModelConfig, ModelImpl, ModelRejected, MoEConfig
+from loramux.base_model.config import FULL, SLIDING, Family, ModelConfig, ModelImpl, ModelRejected, MoEConfig
 from loramux.base_model.loader import transformers_config
 from loramux.base_model.loader.config_json import read_config_json
 from loramux.base_model.loader.names import stored_names
@@ -18,7 +18,6 @@ from loramux.base_model.specs.linear import HEAD
 NATIVE = (*FAMILIES, *WITH_VISION)
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 NO_ROPE: dict[str, Any] = {"rope_type": "none", "rope_theta": 1.0}
-FULL, SLIDING = "full_attention", "sliding_attention"
 UNSERVED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
