@@ -28,7 +28,6 @@ from loramux.kernels.attention.triton_backend import TritonAttention
 from loramux.kernels.gemm.dense import in_blocks
 from loramux.kernels.lora import table
 from loramux.kernels.lora.sgmv import expand, shrink
-from loramux.kernels.sampling import reference as sampling
 from loramux.kernels.tuning.lora import invariant_tilings
 from loramux.lora.backends.backend import Capacity
 from loramux.lora.backends.triton_backend import TritonBackend
@@ -156,27 +155,3 @@ def test_torch_calls_of_the_embedding_and_head():
     assert differing(lambda x: functional.rms_norm(x, gain.shape, gain, 1e-5), x) == []
     assert differing(partial(in_blocks, lambda x: x @ a.T @ b.T), x) == []
     assert differing(partial(in_blocks, lambda x: torch.addmm(x.float(), x[:, :16].float(), a.float())), x) == []
-
-
-def test_sampling_among_any_rows_and_spare_columns():
-    torch.manual_seed(0)
-    width, rows = (128_259, 200) if ON_GPU else (1003, 70)
-    logits = (3 * normal(rows, width)).bfloat16().float()  # with many ties
-    scores, p = logits - logits.amax(1, keepdim=True), torch.rand(rows, device=DEVICE)
-    functions = {
-        "log_softmax": lambda x, _: sampling.log_softmax(x)[:, :width],
-        "likeliest": lambda x, _: sampling.likeliest(x, 20 + len(x) % 7)[1][:, :20],
-        "top_p": lambda x, p: sampling.keep_top_p(x, p)[:, :width],
-    }
-    if ON_GPU:
-        from loramux.kernels.sampling.cuda import keep_top_k
-
-        functions["top_k"] = lambda x, p: keep_top_k(x, (p * 50).int() + 1)[:, :width]
-    for name, function in functions.items():
-
-        def padded(x, p, function=function):
-            return function(functional.pad(x, (0, len(x) % 23), value=-torch.inf), p)
-
-        assert differing(padded, scores, p) == [], name
-    torch.testing.assert_close(sampling.log_softmax(logits), logits.double().log_softmax(1).float(), rtol=0, atol=4e-6)
-    assert sampling.likeliest(scores, 20)[1].equal(scores.sort(descending=True, stable=True).indices[:, :20])

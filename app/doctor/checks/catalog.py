@@ -34,4 +34,4 @@ MODULES = (
     sampling,
 )
 CHECKS: Checks = {name: check for module in MODULES for name, check in module.CHECKS.items()}
-FLASHINFER_CHECKS: Checks = attention.FLASHINFER_CHECKS | sampling.FLASHINFER_CHECKS
+FLASHINFER_CHECKS: Checks = attention.FLASHINFER_CHECKS

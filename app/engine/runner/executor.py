@@ -107,7 +107,7 @@ class Executor:
             head.follow(batch.output, batch.samples.tokens.to(self._runner.device, non_blocking=True))
             self.holds_pages = False
         if self._verifier and batch.guessing:
-            drawn, unmasked = batch.samples.tokens.to(self._runner.device, non_blocking=True), set(batch.unmasked)
+            drawn, unmasked = batch.samples.drawn, set(batch.unmasked)
             batch.guesses = self._verifier.run(batch.output, batch.request_slots, drawn, unmasked, batch.guessing)
         batch.done.record()
 

@@ -33,15 +33,10 @@ class LogitRows:
     positions: NDArray[np.int64]  # of the token that each samples
     drafts: Sequence[Sequence[int]]  # for each of the last rows: the tokens that it takes as generated
     device: torch.device
-    uploaded: Tensor | None = None  # `slots`, if they are on the device already
 
     @property
     def first_draft(self) -> int:
         return len(self.slots) - len(self.drafts)
-
-    @property
-    def device_slots(self) -> Tensor:
-        return self.upload(self.slots) if self.uploaded is None else self.uploaded
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         return upload(values, self.device)

@@ -37,13 +37,10 @@ class SamplingMasks(NamedTuple):
             scores[row].sampling_logprob = logprob if random else 0.0
 
 
-def compute_masks(
-    scores: Tensor, tokens: Tensor, wanted: Mask, random: Mask, bit_values: Tensor, deterministic: bool
-) -> SamplingMasks:
+def compute_masks(scores: Tensor, tokens: Tensor, wanted: Mask, random: Mask, bit_values: Tensor) -> SamplingMasks:
     """scores [wanted rows, width] are those that `tokens` were drawn from. A mask that is too large is left empty."""
-    kept = scores > -torch.inf
-    kept &= kept.sum(1, keepdim=True) <= MAX_SAMPLING_MASK
-    octets = functional.pad(kept.view(torch.uint8), (0, -kept.shape[1] % 8)).unflatten(1, (-1, 8))
-    bits = download((octets * bit_values).sum(2, dtype=torch.uint8))
-    logprobs = compute_logprobs(scores, tokens, [0] * len(tokens), deterministic).chosen
-    return SamplingMasks(np.flatnonzero(wanted).tolist(), random[wanted].tolist(), bits, logprobs)
+    octets = functional.pad((scores > -torch.inf).view(torch.uint8), (0, -scores.shape[1] % 8)).unflatten(1, (-1, 8))
+    sizes = octets.sum(2, dtype=torch.uint8).sum(1, keepdim=True)  # one sum would first widen every byte to 64 bits
+    bits = octets.mul_(bit_values).sum(2, dtype=torch.uint8).mul_(sizes <= MAX_SAMPLING_MASK)
+    logprobs = compute_logprobs(scores, tokens, [0] * len(tokens)).values[:, 0]
+    return SamplingMasks(np.flatnonzero(wanted).tolist(), random[wanted].tolist(), download(bits), logprobs)

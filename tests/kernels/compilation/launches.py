@@ -45,7 +45,7 @@ from loramux.kernels.moe.operands import Experts, ExpertWeights, Routing, Stack
 from loramux.kernels.moe.routing import FEW_TOKENS, partial_logits
 from loramux.kernels.moe.sorting import ADAPTED_ROWS, ExpertTiles
 from loramux.kernels.operands import HeadLayout, Input, Norm, OutputNorm, QkvTarget
-from loramux.kernels.sampling.cuda import gumbel_argmax
+from loramux.kernels.sampling.fused import launch_every_variant
 from loramux.kernels.tuning import attention
 from loramux.kernels.tuning.fp8_gemm import Fp8Chooser, Fp8Launch, fp8_choices
 from loramux.kernels.tuning.lora import invariant_tilings, lora_tilings
@@ -114,7 +114,6 @@ def launch_families(card, rig):
         rope(y, None, HeadLayout(128, False, 0.5, 2.0), to._replace(cache=to.cache.to(FP8)))
     gate(to.queries, to.queries, silu=True)
     gate(to.queries[:, :1], empty(4, 1, 1), silu=False)
-    gumbel_argmax(floats(1, 8), empty(1, dtype=torch.int64))
 
 
 def launch_gdn():
@@ -258,6 +257,7 @@ def launch_all(card):
     launch_layers(card, rig)
     launch_families(card, rig)
     launch_page_copies()
+    launch_every_variant(DTYPE, empty(1, dtype=torch.int64))
     launch_gdn()
     launch_drafting()
     launch_mamba(128)

@@ -18,7 +18,7 @@ from loramux.app.tokenizer.generation_config import read_generation_config
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
-WIDTHS = [300, 128_256] if CUDA else [300]  # FlashInfer has other kernels for a wide vocabulary
+WIDTHS = [300, 128_256] if CUDA else [300]  # the kernels cut a wide vocabulary into blocks
 
 
 @contextmanager
@@ -253,3 +253,30 @@ def test_warming_leaves_no_state_behind():
         batch.sampler.start(slot, NewSequence(SamplingParams(max_new_tokens=1, repetition_penalty=2.0), 300, [299], 1))
     logits[:, 299] = 0
     assert batch.sample(logits) == (logits.argmax(1).tolist(), {})
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_row_of_drafts_gets_what_a_later_step_would(width):
+    torch.manual_seed(0)
+    penalties = {"repetition_penalty": 1.4, "frequency_penalty": 0.7, "presence_penalty": 0.3}
+    rows = [{"logprobs": True}, {"temperature": 0.8, "top_p": 0.9, "logprobs": True} | penalties, penalties]
+    logits = torch.randn(4, len(rows), width)
+    logits[..., :2] += 2 * math.log(width)  # so that tokens repeat
+    stepwise, drafted = Batch(rows, width), Batch(rows, width)
+    tokens, scores = zip(*(stepwise.sample(step) for step in logits), strict=True)
+    replies = [list(each) for each in zip(*tokens, strict=True)]
+    drafts = [reply[:length] for length in (1, 2) for reply in replies]
+    output = drafted.sampler.sample(logits[:3].flatten(0, 1).to(DEVICE), drafted.slots * 3, drafts=drafts)
+    assert output.drawn.tolist() == [*tokens[0], *tokens[1], *tokens[2]]
+    assert output.read()[1] == {3 * step + row: each for step in range(3) for row, each in scores[step].items()}
+    assert drafted.last_tokens[drafted.slots].tolist() == tokens[0]
+    drafted.sampler.advance({slot: reply[1:3] for slot, reply in zip(drafted.slots, replies, strict=True)})
+    assert drafted.sample(logits[3]) == (tokens[3], scores[3])
+
+
+def test_a_slot_that_starts_again_leaves_its_plain_steps():
+    batch, logits = Batch([{}, {}], 300), torch.arange(300.0).expand(2, -1)
+    assert [batch.sample(logits)[0] for _ in range(2)] == [[299, 299]] * 2
+    assert batch.sample(logits, {1: b"\x04"})[0] == [299, 2]
+    batch.sampler.start(batch.slots[0], NewSequence(SamplingParams(max_new_tokens=1), 200, [0], 1))
+    assert [batch.sample(logits)[0] for _ in range(2)] == [[199, 299]] * 2
