@@ -41,7 +41,7 @@ def doctor(
         if interpret:
             found.append(Diagnosis(KERNELS, "on a GPU", "skipped", "These ran in Triton's interpreter."))
         elif not flashinfer:
-            found.append(Diagnosis(KERNELS, "FlashInfer", "skipped", "--flashinfer checks its attention and sampling."))
+            found.append(Diagnosis(KERNELS, "FlashInfer", "skipped", "--flashinfer checks its attention."))
     else:
         found.append(Diagnosis(KERNELS, "all", "skipped", "There is no GPU that can run them."))
     report = make_report(found, gpu=bool(cards))

@@ -51,7 +51,8 @@ def _noise(key: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _best(depths: tl.tensor, columns: tl.tensor, limit: tl.tensor, key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return first_largest(tl.where(depths <= limit, _noise(key, columns) - depths, -INF), columns)
+    best, token = first_largest(tl.where(depths <= limit, _noise(key, columns) - depths, -INF), columns)
+    return best, token
 
 
 @triton.jit(do_not_specialize=["width"])

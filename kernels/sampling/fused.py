@@ -25,7 +25,7 @@ from loramux.kernels.sampling.limits import limits_kernel
 from loramux.kernels.sampling.operands import ALIGNMENT, ROW, Adjustments, Drawn, RowSettings
 from loramux.kernels.sampling.peaks import normalizers_kernel, peaks_kernel
 
-BLOCK, GROUP = layout.BLOCK.value, layout.GROUP.value
+BLOCK, GROUP = int(layout.BLOCK.value), int(layout.GROUP.value)
 MOST_ROWS = 65_535  # of a grid's second axis
 WARPS = {"adjust": 8, "peaks": 4, "limits": 16, "draw": 8, "pick": 32}
 

@@ -15,7 +15,7 @@ from tests.support.models.tiny import EOS, make_model, oracle_logprobs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICE = "cuda"
-WIDTH = 128_256  # FlashInfer has other kernels for a wide vocabulary, and masks leave nearly all of it at -inf
+WIDTH = 128_256  # the kernels cut a wide vocabulary into blocks, and masks leave nearly all of it at -inf
 SHAPE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 2}
 ADAPTERS = {"plain": KINDS["plain"], "norms": KINDS["saved_norms"]}
 NAMES = [None, *ADAPTERS]
