@@ -45,11 +45,8 @@ class DataParallelRunner(TensorParallelRunner):
     def _most_mlp_rows(self, settings: EngineSettings) -> int:
         return max(settings.max_step_tokens + self._ranks, self._ranks * settings.max_decoding)
 
-    def _capture(self, graphs: CudaGraphs) -> None:
-        for adapted in self._kinds_of_steps():
-            for shape in graphs.shapes(adapted):
-                if shape.full:
-                    graphs.capture(shape, partial(self._dummy_run, shape, captured=True), self._attention)
+    def _captured(self, graphs: CudaGraphs) -> list[BatchShape]:
+        return [shape for shape in super()._captured(graphs) if shape.full]
 
     def _uncaptured(self, graphs: CudaGraphs) -> list[BatchShape]:
         longest, kinds = max(self.settings.max_step_tokens // self._ranks, 1), self._kinds_of_steps()

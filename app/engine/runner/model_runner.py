@@ -110,7 +110,9 @@ class ModelRunner:
         """Run the largest steps, and then `warm`. Adapters and the KV cache get the memory that those leave."""
         started = time.perf_counter()
         self.memory.trim()
-        for shape in self._uncaptured(self._graphs) if self._graphs else ():
+        largest = self._uncaptured(self._graphs) if self._graphs else []
+        self._compile(largest, captured=False)
+        for shape in largest:
             self._dummy_run(shape, captured=False)(self._attention)
             if self.head:
                 self.head.forward(shape.rows, self._attention)
@@ -216,9 +218,24 @@ class ModelRunner:
         return [True] if self._batch_invariant else [False, True] if self.backend.capturable else [False]
 
     def _capture(self, graphs: CudaGraphs) -> None:
-        for adapted in self._kinds_of_steps():
-            for shape in graphs.shapes(adapted) if self.decoder.capturable else ():
-                graphs.capture(shape, partial(self._dummy_run, shape, captured=True), self._attention)
+        shapes = self._captured(graphs)
+        with self.memory.kept():
+            self._compile(shapes, captured=True)
+        for shape in shapes:
+            graphs.capture(shape, partial(self._dummy_run, shape, captured=True), self._attention)
+
+    def _compile(self, shapes: list[BatchShape], captured: bool) -> None:
+        """The kernels of those steps, side by side. A model of transformers may look at their results on its way."""
+        if shapes and self.config.impl == "native":
+            from loramux.kernels.compiling.triton_variants import rehearsal  # needs the `cuda` extra
+
+            with rehearsal():
+                for shape in shapes:
+                    self._dummy_run(shape, captured)(self._attention)
+
+    def _captured(self, graphs: CudaGraphs) -> list[BatchShape]:
+        kinds = self._kinds_of_steps() if self.decoder.capturable else []
+        return [shape for adapted in kinds for shape in graphs.shapes(adapted)]
 
     def _uncaptured(self, graphs: CudaGraphs) -> list[BatchShape]:
         """The largest steps that run without a graph."""

@@ -169,6 +169,13 @@ class Sampler:
         anything, slots, replace = b"\xff" * -(-vocab_size // 8), len(self._slots), msgspec.structs.replace
         plain, processed = SamplingParams(max_new_tokens=2), replace(EVERY_OPTION, processed_logprobs=True)
         top_k = replace(plain, temperature=1.0, top_k=5)
+        if self._device.type == "cuda":
+            from loramux.kernels.compiling.triton_variants import rehearsal  # these need the `cuda` extra
+            from loramux.kernels.sampling.fused import launch_every_variant
+
+            dtype = logits(1).dtype
+            with rehearsal():
+                launch_every_variant(dtype, self._last_tokens)
         for rows in sorted({slots, min(slots, 24), min(slots, 3), 1}, reverse=True):
             for first, others in ((top_k, plain), (EVERY_OPTION, EVERY_OPTION), (plain, processed)):
                 text = [0]
