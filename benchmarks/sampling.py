@@ -32,7 +32,7 @@ CASES = {
     "every_option": msgspec.structs.asdict(EVERY_OPTION) | {"processed_logprobs": True},
 }
 STEPS = 8
-CYCLES_AHEAD = 1_000_000  # for each step: the device idles for so long first, so that it never waits for the host
+CYCLES_AHEAD = 3_000_000  # for each step: the device idles for so long first, so that it never waits for the host
 
 
 def make_logits(rows, vocab_size, peaked):

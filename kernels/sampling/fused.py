@@ -27,7 +27,7 @@ from loramux.kernels.sampling.peaks import normalizers_kernel, peaks_kernel
 
 BLOCK, GROUP = int(layout.BLOCK.value), int(layout.GROUP.value)
 MOST_ROWS = 65_535  # of a grid's second axis
-WARPS = {"adjust": 8, "peaks": 4, "limits": 16, "draw": 8, "pick": 32}
+WARPS = {"adjust": 8, "peaks": 8, "limits": 16, "draw": 8, "pick": 32}
 
 
 def adjust(logits: Tensor, rows: RowSettings, given: Adjustments) -> Tensor:

@@ -1,8 +1,11 @@
 """The embedding, the final norm and the LM head on a GPU, in a few launches for any number of adapters."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
+from loramux.kernels.compiling.triton_variants import rehearsal
 from loramux.kernels.lora.embedding import adapt_embedding
 from loramux.kernels.lora.head import finish_logits, replace_logits, replace_norms
 from loramux.kernels.lora.row_lists import Changes, TableChange
@@ -31,10 +34,11 @@ class TritonEmbeddingHead(TorchEmbeddingHead):
         """Compile the kernels, on a tile that has no row."""
         arena, x = self._arena, self.table[:1].clone()
         idle, logits = [(TableChange(), [-1])], x.new_empty(1, len(self.table), dtype=logit_dtype)
-        adapt_embedding(idle, arena, x.new_zeros(1, dtype=torch.int64), x)
-        replace_norms(idle, arena, x, 1.0, x)
-        replace_logits(idle, arena, x, logits)
-        finish_logits(idle, arena, x, logits, len(self.table))
+        with rehearsal() if arena.is_cuda else nullcontext():  # the interpreter compiles nothing
+            adapt_embedding(idle, arena, x.new_zeros(1, dtype=torch.int64), x)
+            replace_norms(idle, arena, x, 1.0, x)
+            replace_logits(idle, arena, x, logits)
+            finish_logits(idle, arena, x, logits, len(self.table))
 
     def embed(self, adapters: AdapterRows, ids: Tensor, embedded: Tensor) -> None:
         if changes := self._changes(adapters, OF_EMBEDDING):

@@ -225,12 +225,16 @@ class ModelRunner:
             graphs.capture(shape, partial(self._dummy_run, shape, captured=True), self._attention)
 
     def _compile(self, shapes: list[BatchShape], captured: bool) -> None:
-        """The kernels of those steps, side by side. A model of transformers may look at their results on its way."""
+        """Compile those steps' kernels side by side, but for a model of transformers, which may read their results.
+
+        Settings seldom change between two powers of two. One that does is compiled at its first launch.
+        """
         if shapes and self.config.impl == "native":
             from loramux.kernels.compiling.triton_variants import rehearsal  # needs the `cuda` extra
 
+            largest = {(shape.adapted, shape.full, (shape.rows - 1).bit_length()): shape for shape in sorted(shapes)}
             with rehearsal():
-                for shape in shapes:
+                for shape in sorted(largest.values(), reverse=True):
                     self._dummy_run(shape, captured)(self._attention)
 
     def _captured(self, graphs: CudaGraphs) -> list[BatchShape]:
