@@ -104,7 +104,7 @@ class Executor:
         present = {row: mask for row, mask in sorted(masks.items()) if mask is not None}
         batch.samples, batch.logits = self._sampler.sample(batch.logits, batch.request_slots, present, drafts), None
         if head := self._runner.head:
-            head.follow(batch.output, batch.samples.tokens.to(self._runner.device, non_blocking=True))
+            head.follow(batch.output, batch.samples.drawn)
             self.holds_pages = False
         if self._verifier and batch.guessing:
             drawn, unmasked = batch.samples.drawn, set(batch.unmasked)
