@@ -15,7 +15,7 @@ from torch import Tensor
 
 from loramux.base_model.layers.attention_backend import AttentionBackends, AttentionResources
 from loramux.base_model.layers.base import Step
-from loramux.base_model.transformers_backend.attention import PagedAttention
+from loramux.base_model.transformers_backend.attention import Angles, PagedAttention
 from loramux.base_model.transformers_backend.decoder import TransformersDecoder
 from loramux.base_model.transformers_backend.forward_pass import ForwardPass
 from loramux.base_model.transformers_backend.reference import HEAD_CALL, AttentionCall, ReferencePass
@@ -75,9 +75,9 @@ class _PagedRuns:
 class _ComparedPass(ForwardPass):
     """One of our steps, over chunks of the reference sequences."""
 
-    def __init__(self, step: Step, layers: list[PagedAttention], chunks: list[tuple[ReferencePass, slice]]) -> None:
-        super().__init__(step, layers)
-        self._rows, self._bound = [rows for _, rows in chunks], _bound(layers[0])
+    def __init__(self, step: Step, decoder: TransformersDecoder, chunks: list[tuple[ReferencePass, slice]]) -> None:
+        super().__init__(step, decoder.attentions, decoder.rope_file)
+        self._rows, self._bound = [rows for _, rows in chunks], _bound(decoder.attentions[0])
         self._expected = zip(*(reference.calls for reference, _ in chunks), strict=True)
         batch, own = step.batch, [reference.step.batch for reference, _ in chunks]
         batch.ids.copy_(self._packed([each.ids for each in own]))
@@ -131,7 +131,7 @@ def _check_steps(decoder: TransformersDecoder, references: list[ReferencePass], 
         if chunks:
             runs.plan(chunks)
             own = [(references[each.sequence], slice(each.start, each.end)) for each in chunks]
-            _ComparedPass(runs.step(chunks), decoder.attentions, own).run(decoder.model)
+            _ComparedPass(runs.step(chunks), decoder, own).run(decoder.model)
 
 
 def _check_attention(decoder: TransformersDecoder, layer: PagedAttention, call: AttentionCall, page_size: int) -> None:
@@ -149,9 +149,10 @@ def _check_attention(decoder: TransformersDecoder, layer: PagedAttention, call: 
     if window:  # the values at the window's edge weigh as much as all the others
         v[max(first - window, 0) : length - window + 1] *= math.sqrt(window)
     runs, last = _PagedRuns(decoder, [layer], length, page_size), [_Chunk(0, first, length)]
-    layer.store(k[:first], v[:first], runs.step([_Chunk(0, 0, first)]).batch)
+    earlier, step = runs.step([_Chunk(0, 0, first)]), runs.step(last)
+    layer.store(q.new_zeros(first, *q.shape[1:]), k[:first], v[:first], earlier, Angles.none(earlier.batch))
     runs.plan(last)
-    found = layer.attend(q, k[first:], v[first:], runs.step(last))
+    found = layer.attend(q, k[first:], v[first:], step, Angles.none(step.batch))
     mask = torch.where(call.rule.seen(first, length, length), 0.0, torch.finfo(torch.float32).min)
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     error, _ = _largest_error(found.flatten(1), call.own(q, k, v, mask[None, None])[0].flatten(1))

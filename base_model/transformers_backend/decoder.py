@@ -19,6 +19,7 @@ from loramux.base_model.transformers_backend.forward_pass import ATTENTION, Forw
 from loramux.base_model.transformers_backend.loading import load_model
 from loramux.base_model.transformers_backend.reference import AttentionCall, ReferencePass
 from loramux.base_model.transformers_backend.refusals import NO_INTERFACE, Unreproducible, refusing
+from loramux.base_model.transformers_backend.rotation import file_with_rope
 from loramux.base_model.transformers_backend.skeleton import parts
 from loramux.base_model.transformers_backend.spec import TransformersSpec
 from loramux.kernels.attention.metadata import CacheView
@@ -77,13 +78,16 @@ class TransformersDecoder(Decoder):
         distinct = {id(call.rule): call for call in reversed(calls)}
         windows = {key: call.rule.window(call.path, self.context) for key, call in distinct.items()}
         shapes = (call.shape._replace(window=windows[id(call.rule)]) for call in calls)
-        return [PagedAttention(n, shape, calls[n].view) for n, shape in enumerate(shapes)]
+        copies = len({call.path for call in calls}) < len(calls)
+        return [PagedAttention(n, shape, calls[n].view, copies) for n, shape in enumerate(shapes)]
 
     def _probe(self) -> None:
         model, step = self.model, self._random_step(2)
         self.head_input_scale = probes.head_input_scale(model, step)
         scale, cap = probes.logit_scale_and_cap(model, step, self.config.vocab_size)
         self.config = replace(self.config, logit_scale=scale, logit_cap=cap)
+        file = file_with_rope(self.references[0].attentions[0].module)
+        self.rope_file = file if file and probes.rope_can_wait(model, step, file) else None
         operation = probes.host_operation(model, step)
         self.capturable = operation is None
         if operation and self.embedding.is_cuda:
@@ -102,4 +106,4 @@ class TransformersDecoder(Decoder):
         return batch._replace(ids=ids, embedded=self.embedding[ids])
 
     def forward(self, batch: ForwardBatch, ops: LayerOps, attend: Attend) -> None:
-        ForwardPass(Step(batch, ops, attend), self.attentions).run(self.model)
+        ForwardPass(Step(batch, ops, attend), self.attentions, self.rope_file).run(self.model)

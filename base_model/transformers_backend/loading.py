@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
     [spec] = checkpoint.config.layer_specs_of(TransformersSpec)
     model, gemms = build_skeleton(checkpoint.config.stated, dtype), select_gemms(device)
     derive_buffers(model)
-    specs = {each.fused_module or each.slices[0].module: each for each in checkpoint.linear_specs}
+    specs = {each.fused_module or part.module: each for each in checkpoint.linear_specs for part in each.slices}
     found, nothing = list(parts(model)), torch.empty(0, dtype=dtype, device=device)
     linears: dict[int, Linear] = {}
     for path, module, part in with_progress(found, len(found)):
@@ -38,9 +39,10 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
             _take_over(module, modules.head_forward, nothing)
         elif part == "linear":
             stand_ins.check_linear(path, module)
-            linear = load_linear(checkpoint, specs[name], dtype, device, gemms)
-            linears[linear.spec.index] = linear
-            _take_over(module, partial(modules.linear_forward, path, linear), nothing)
+            if (own := specs[name]).index not in linears:
+                linears[own.index] = load_linear(checkpoint, own, dtype, device, gemms)
+            place = [each.module for each in own.slices].index(name)
+            _take_over(module, partial(modules.linear_forward, path, linears[own.index], place), nothing)
         elif part == "experts":
             pair = specs[f"{name}.gate_up_proj"], specs[f"{name}.down_proj"]
             activation = stand_ins.experts_activation(path, module, pair[0].experts)
@@ -51,7 +53,23 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device)
             linear = load_linear(checkpoint, specs[name], dtype, device, gemms)
             module.forward = partial(modules.router_forward, path, linear, module.forward)
     _load_the_rest(model, checkpoint, spec.names, dtype)
-    return model.to(device), linears
+    by_name = {each.spec.slices[0].module: each for each in linears.values()}
+    for path, module in model.to(device).named_modules():
+        _fuse(
+            path, module, [by_name.get(spec.names.of(f"{path}.{each}")) for each in ("gate_proj", "down_proj")], dtype
+        )
+    return model, linears
+
+
+def _fuse(path: str, module: Any, mlp: list[Linear | None], dtype: torch.dtype) -> None:
+    """Run a plain gated MLP or RMSNorm in fewer kernels. Any other module keeps its own code."""
+    gate_up, down = mlp
+    if gate_up and down and len(gate_up.spec.slices) == 2 and not down.spec.unquantized:
+        if activation := stand_ins.mlp_activation(module):
+            gate_up = replace(gate_up, spec=replace(gate_up.spec, kind="gate_up"))  # which only `activate` may finish
+            module.forward = partial(modules.mlp_forward, path, gate_up, activation, down)
+    elif "forward" not in vars(module) and (norm := stand_ins.rms_norm_of(module, dtype)):
+        module.forward = partial(modules.norm_forward, norm, dtype, module.forward)
 
 
 def derive_buffers(model: Any) -> None:

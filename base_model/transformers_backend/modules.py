@@ -1,9 +1,10 @@
-"""What runs as the `forward` of a model's embedding, linear layers, routers, experts and head."""
+"""What runs as the `forward` of a model's embedding, linear layers, MLPs, norms, routers, experts and head."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -13,6 +14,7 @@ from loramux.base_model.specs.linear import LinearSpec
 from loramux.base_model.transformers_backend.forward_pass import CURRENT
 from loramux.base_model.transformers_backend.refusals import Unreproducible
 from loramux.kernels.moe.operands import ExpertWeights, Routes
+from loramux.kernels.operands import Activation, Norm
 
 
 def embedding_forward(scale: float, ids: Tensor) -> Tensor:
@@ -24,11 +26,33 @@ def head_forward(hidden: Tensor) -> Tensor:
     return CURRENT.get().head(hidden)
 
 
-def linear_forward(path: str, linear: Linear, x: Tensor) -> Tensor:
-    current, rows = CURRENT.get(), _rows(path, x)
-    step = current.step
-    y = current.compute(path, (rows,), linear.spec.outputs, lambda: step.ops.finish(*step.linear(rows, linear)))
+def linear_forward(path: str, linear: Linear, place: int, x: Tensor) -> Tensor:
+    """For the module that is the linear layer's slice at that place."""
+    current = CURRENT.get()
+
+    def product() -> Tensor:
+        step, rows = current.step, _rows(path, x)
+        return current.compute(path, (rows,), linear.spec.outputs, lambda: step.ops.finish(*step.linear(rows, linear)))
+
+    y = current.slice_of(linear.spec, place, x, product) if len(linear.spec.slices) > 1 else product()
     return y.view(*x.shape[:-1], -1).to(x.dtype)
+
+
+def mlp_forward(path: str, gate_up: Linear, activation: Activation, down: Linear, x: Tensor) -> Tensor:
+    current, rows = CURRENT.get(), _rows(path, x)
+
+    def product() -> Tensor:
+        ops, (_, y) = current.step.ops, current.step.linear(rows, gate_up)
+        return ops.finish(down, down.matmul(ops.activate(gate_up, y, activation, down)))
+
+    return current.compute(path, (rows,), down.spec.outputs, product).view(*x.shape[:-1], -1).to(x.dtype)
+
+
+def norm_forward(norm: Norm, dtype: torch.dtype, own: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """One kernel, where transformers' RMSNorm is eight. Ours was tried only on inputs of that dtype and width."""
+    if CURRENT.get().own_norms or x.dtype != dtype or x.shape[-1:] != norm.weight.shape:
+        return own(x)
+    return functional.rms_norm(x.to(norm.weight.dtype), norm.weight.shape, *norm).to(dtype)
 
 
 def experts_forward(

@@ -1,6 +1,7 @@
-"""Passes with no GEMMs and no attention, which show what a model does around its head, and whether it captures."""
+"""Passes with no GEMMs and no attention, which show what a model does around its head and RoPE, and if it captures."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from loramux.base_model.layers.base import Step
+from loramux.base_model.transformers_backend import rotation
 from loramux.base_model.transformers_backend.forward_pass import ForwardPass
 from loramux.base_model.transformers_backend.refusals import LAYERS_IN_HEAD, Unreproducible
 
@@ -18,8 +20,8 @@ aten = torch.ops.aten
 class _HollowPass(ForwardPass):
     """Gives the model fixed values for all that is ours, and these logits."""
 
-    def __init__(self, step: Step, logits: Tensor | None = None) -> None:
-        super().__init__(step)
+    def __init__(self, step: Step, logits: Tensor | None = None, rope_file: ModuleType | None = None) -> None:
+        super().__init__(step, (), rope_file)
         self._logits = logits
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -61,6 +63,42 @@ def logit_scale_and_cap(model: Any, step: Step, vocab_size: int) -> tuple[float,
         if found.allclose(scale * (cap * (given / cap).tanh() if cap else given), rtol=1e-5):
             return scale, cap
     raise Unreproducible("it does more to its logits than scale and cap them")
+
+
+class _RopeWatch(_HollowPass):
+    """Gives NaN for rotated queries and keys, which shows if anything but the next call of attention reads them."""
+
+    can_wait = True
+    _rotated: tuple[Tensor, ...] = ()
+
+    def rotate(self, own: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        if named or self._rotated or not rotation.is_plain(own, arguments):
+            self.can_wait = False
+        if not self.can_wait:
+            return own(*arguments, **named)
+        self._rotated = tuple(torch.full_like(x, torch.nan) for x in arguments[:2])
+        return self._rotated
+
+    def _watch(self, *tensors: Tensor) -> None:
+        self.can_wait &= not any(x.isnan().any() for x in tensors)
+
+    def compute(self, path: str, inputs: tuple[Tensor, ...], outputs: int, function: Callable[[], Tensor]) -> Tensor:
+        self._watch(*inputs)
+        return super().compute(path, inputs, outputs, function)
+
+    def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        if self._rotated:
+            self.can_wait &= q is self._rotated[0] and k is self._rotated[1]
+        self._watch(*((v,) if self._rotated else (q, k, v)))
+        self._rotated = ()
+        return super().attend(module, q, k, v, mask, options)
+
+
+def rope_can_wait(model: Any, step: Step, file: ModuleType) -> bool:
+    """Whether the file's RoPE function is our kernel's, and its results go straight to attention."""
+    watch = _RopeWatch(step, rope_file=file)
+    watch.run(model)
+    return watch.can_wait
 
 
 class _HostWatch(TorchDispatchMode):

@@ -1,6 +1,6 @@
 """The model's own forward pass on one sequence, with its own attention, masks and positions, and a record of it.
 
-Only the GEMMs are ours, so there is no second copy of the weights.
+Only the GEMMs and plain MLPs are ours, so there is no second copy of the weights.
 """
 
 import sys
@@ -17,6 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from loramux.base_model.layers.base import Step
 from loramux.base_model.layers.kv_cache import GPU_HEAD_WIDTHS, cached_width
+from loramux.base_model.specs.linear import LinearSpec
 from loramux.base_model.transformers_backend.attention import as_cached
 from loramux.base_model.transformers_backend.forward_pass import ForwardPass, attention_forward
 from loramux.base_model.transformers_backend.masks import MaskRule
@@ -87,6 +88,8 @@ class _WeightWatch(TorchFunctionMode):
 class ReferencePass(ForwardPass):
     """Records what goes into each of our modules and what comes out, and how the model calls its attention."""
 
+    own_norms = True
+
     def __init__(self, step: Step, start: int, cache_dtype: torch.dtype, view: Callable[[str], CacheView]) -> None:
         """The sequence begins at the position `start`. `view` has the cache's scales for an attention's path."""
         super().__init__(step)
@@ -126,6 +129,12 @@ class ReferencePass(ForwardPass):
     def compute(self, path: str, inputs: tuple[Tensor, ...], outputs: int, function: Callable[[], Tensor]) -> Tensor:
         self.calls.append(Call(path, tuple(x.clone() for x in inputs), function()))
         return self.calls[-1].output.clone()
+
+    def slice_of(self, spec: LinearSpec, place: int, x: Tensor, product: Callable[[], Tensor]) -> Tensor:
+        if x is self._shared_input and not x.allclose(self._as_it_was, 0, 0, equal_nan=True):
+            raise Unreproducible(f"it changes the input of {spec.slices[place].module} in place while others share it")
+        self._as_it_was: Tensor = x.clone()
+        return super().slice_of(spec, place, x, product)
 
     def head(self, hidden: Tensor) -> Tensor:
         self.calls.append(Call(HEAD_CALL, (hidden[0].clone(),), hidden[0, :, :0]))

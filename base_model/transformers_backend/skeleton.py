@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -12,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from loramux.base_model.specs.layers import MlpSpec
 from loramux.base_model.specs.linear import UNNUMBERED, LinearSpec, Slice
 from loramux.base_model.transformers_backend.refusals import LAYERS_IN_HEAD, NO_INTERFACE, Unreproducible
-from loramux.base_model.transformers_backend.spec import WIDTH_STEP, ModuleNames, TransformersSpec
+from loramux.base_model.transformers_backend.spec import GATE_UP, QKV, WIDTH_STEP, ModuleNames, TransformersSpec
 
 Part = Literal["embedding", "head", "linear", "experts", "router", "fixed"]
 
@@ -73,7 +74,22 @@ def describe_model(model: Any) -> TransformersSpec:
     transposed = frozenset(names.of(path) for path, module, _ in found if isinstance(module, Conv1D))
     fixed = frozenset(names.of(path) for path, _, part in found if part == "fixed")
     tables = tuple(path for path, module, part in found if part == "fixed" and _is_token_table(module, model.config))
-    return TransformersSpec(names, tuple(linears), transposed, fixed, tables)
+    return TransformersSpec(names, _merged(linears), transposed, fixed, tables)
+
+
+def _merged(linears: list[LinearSpec]) -> tuple[LinearSpec, ...]:
+    """With one in place of the siblings whose names say that they take the same input."""
+    by_name = {each.slices[0].module: each for each in linears}
+    for first, *others in (QKV, GATE_UP):
+        for parent in [name.removesuffix(first) for name in by_name if name.endswith(f".{first}")]:
+            group = [by_name[name] for each in (first, *others) if (name := parent + each) in by_name]
+            alike = len({(each.inputs, each.has_bias) for each in group}) == 1
+            if alike and len(group) > len(others) and not any(each.unquantized or each.experts for each in group):
+                slices = tuple(each.slices[0] for each in group)
+                by_name[parent + first] = replace(group[0], kind="qkv", slices=slices)
+                for each in others:
+                    del by_name[parent + each]
+    return tuple(by_name.values())
 
 
 def _is_token_table(module: nn.Module, config: Any) -> bool:

@@ -9,6 +9,7 @@ from loramux.base_model.specs.linear import EMBEDDING, HEAD, LinearSpec
 from loramux.base_model.specs.split import Split
 
 WIDTH_STEP = 16  # the GPU's quantized GEMMs and LoRA kernels take multiples of this
+QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")  # siblings that become one GEMM
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class TransformersSpec:
     """The one `LayerSpec` of a model that transformers runs, which stands for all of its layers."""
 
     names: ModuleNames
-    linears: tuple[LinearSpec, ...]  # one for each module, as transformers calls them one by one
+    linears: tuple[LinearSpec, ...]
     transposed: frozenset[str]  # those whose weight is stored as [inputs, outputs]
     fixed: frozenset[str]  # the modules that keep their own weights, such as norms, which no adapter can change
     token_tables: tuple[str, ...]  # those of them that are looked up by token, as per-layer embeddings are
