@@ -21,8 +21,10 @@ MIX = [(2, "all"), (1, None), (2, "dora")]
 
 @pytest.mark.soak
 @pytest.mark.usefixtures("few_thread_blocks")
-def test_linear_layers_a_router_and_experts(tmp_path):
-    model = make_type(tmp_path / "model", "olmoe", num_hidden_layers=1, num_experts=16, intermediate_size=32)
+@pytest.mark.parametrize(("model_type", "options"), [("olmoe", {"num_experts": 16}), ("cohere", {})])
+def test_linear_layers_with_experts_or_a_fused_mlp(tmp_path, model_type, options):
+    """OLMoE leaves its RoPE to our kernel, and Cohere does not."""
+    model = make_type(tmp_path / "model", model_type, num_hidden_layers=1, intermediate_size=32, **options)
     checkpoint = open_checkpoint(model)
     adapters = {name: read_adapter(kind.write(model, tmp_path / name), checkpoint) for name, kind in KINDS.items()}
     assert len(adapters["all"].updates) == len(checkpoint.linear_specs)
