@@ -40,12 +40,14 @@ def source(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("source"))
 
 
-@pytest.mark.parametrize("name", FORMS)
-def test_lora_dora_and_base_rows_in_one_batch(source, tmp_path, name):
-    folder, plain = write_quantized(source, tmp_path, FORMS[name], device=DEVICE)
+@pytest.mark.parametrize(("name", "impl"), [*((name, "native") for name in FORMS), ("fp8_tensor", "transformers")])
+def test_lora_dora_and_base_rows_in_one_batch(source, tmp_path, name, impl):
+    form = (FORMATS | FORMS)[name]
+    folder, plain = write_quantized(source, tmp_path, form, device=DEVICE)
     folders = {each: kind.write(plain, tmp_path / each) for each, kind in ADAPTERS.items()}
     sizes = {"adapter_memory": 64 << 20, "kv_memory": 16 << 20, "max_running": 4, "max_step_tokens": 384}
-    harness = Harness(EngineSettings(model_folder=str(folder), device=DEVICE, dtype="bfloat16", **sizes), folders)
+    settings = EngineSettings(model_folder=str(folder), model_impl=impl, device=DEVICE, dtype="bfloat16", **sizes)
+    harness = Harness(settings, folders)
     names = [None, *folders]
 
     def wave(length, new):
@@ -55,7 +57,7 @@ def test_lora_dora_and_base_rows_in_one_batch(source, tmp_path, name):
 
     def expected(adapter, dtype, results):
         oracle = Kind().oracle(plain, adapter, dtype, DEVICE) if adapter else Kind().base(plain, dtype, DEVICE)
-        round_activations(oracle, FORMS[name].rounding)
+        round_activations(oracle, form.rounding)
         return [result.expected(oracle_logprobs(oracle, result.ids)) for result in results]
 
     runs = {}
