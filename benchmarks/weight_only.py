@@ -12,7 +12,7 @@ import torch
 from benchmarks.rig import DTYPE, Timer
 from loramux.kernels.gemm.packing import pack
 from loramux.kernels.gemm.split_k import new_semaphores
-from loramux.kernels.gemm.weight_only import MANY_TOKENS, choose_tiles, fused_dequantize_gemm, packed_gemm
+from loramux.kernels.gemm.weight_only import MANY_TOKENS, choose_tiles, fused_dequantize_gemm, packed_gemm, scales_sums
 
 SHAPES = {"qkv": (6144, 4096), "out": (4096, 4096), "gate_up": (28672, 4096), "down": (4096, 14336)}
 GROUP = 128
@@ -50,13 +50,14 @@ def measure(timer, weights, tokens, sweep):
         line += f"  gptq_gemm {time_gptq_gemm(timer, x.half(), weights):7.1f}"
     if sweep and tokens <= MANY_TOKENS:
         chosen, times = choose_tiles(tokens, weights[0]), {}
+        late = scales_sums(tokens, weights[0])
         depths = (4, 6, 8) if tokens <= 32 else (3, 4)
         for outputs, splits, stages in itertools.product((64, 128), (1, 2, 4, 8), depths):
             tiles = chosen._replace(outputs=outputs, splits=splits, stages=stages)
             across, down, _ = tiles.grid(tokens, weights[0].shape[0])
             if splits == 1 or across * down <= len(semaphores):
                 times[tiles] = warm_time(
-                    timer, lambda w, t=tiles: fused_dequantize_gemm(x, w, None, semaphores, t), weights
+                    timer, lambda w, t=tiles: fused_dequantize_gemm(x, w, None, semaphores, t, late), weights
                 )
         line += f"  best {min(times.values()):7.1f} with {min(times, key=times.get)}"
     return line

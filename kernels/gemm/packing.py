@@ -24,6 +24,9 @@ TABLES = {  # the values of the codes that are looked up, which are bitsandbytes
     ),
     "bnb_fp4": tuple(sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)),
 }  # fmt: skip
+# The code that each of a word's nibbles stands for, where that is not itself. `lookup.py` decodes this order faster.
+STORED_CODES = {"nf4": (0, 3, 4, 6, 1, 2, 5, 7, 9, 10, 13, 14, 8, 11, 12, 15)}
+STORED_TABLES = {code: tuple(table[n] for n in STORED_CODES.get(code, range(16))) for code, table in TABLES.items()}
 LONGEST_CHUNK, SHORTEST_PLANE = 128, 16
 FP4_GROUP, MXFP4_GROUP = 16, 32
 BLOCK_VALUES = 1 << 18  # a block in float32 stays in a core's cache
@@ -67,7 +70,8 @@ class Packed:
         """[outputs, at least inputs] uint8."""
         planes, words = PLANES[self.code], self.words.transpose(0, 1)
         bits = 16 // planes
-        return (torch.stack([words >> n * bits for n in range(planes)], 2).flatten(1) & (1 << bits) - 1).byte()
+        stored = (torch.stack([words >> n * bits for n in range(planes)], 2).flatten(1) & (1 << bits) - 1).byte()
+        return _translated(stored, STORED_CODES[self.code]) if self.code in STORED_CODES else stored
 
     def dequantized(self) -> Tensor:
         values = _dequantize(self)
@@ -76,6 +80,8 @@ class Packed:
 
 def pack(code: Code, codes: Tensor, scales: Tensor, group: int, zeros: Tensor | int = 0) -> Packed:
     """codes are [outputs, inputs] uint8; scales and zeros are [outputs, groups]."""
+    if code in STORED_CODES:
+        codes = _translated(codes, tuple(map(STORED_CODES[code].index, range(16))))
     words = _pack_codes(codes, PLANES[code], group)
     bits = scales.float().contiguous().view(torch.int32)
     if code in ("int4", "int8"):
@@ -100,6 +106,10 @@ def _pack_by_planes(code: Code, codes: Tensor, scales: Tensor, group: int) -> Pa
     words = _pack_codes(functional.pad(codes, (0, -codes.shape[1] % (4 * group))), 4, group)
     padded = functional.pad(scales.view(torch.uint8), (0, 4 * len(words) - scales.shape[1]))
     return Packed(code, codes.shape[1], group, words, padded.contiguous().view(torch.int32).T.contiguous())
+
+
+def _translated(codes: Tensor, table: tuple[int, ...]) -> Tensor:
+    return codes.new_tensor(table).index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def _pack_codes(codes: Tensor, planes: int, group: int) -> Tensor:
@@ -139,7 +149,8 @@ def _dequantize(weight: Packed) -> Tensor:
     elif weight.code == "fp8":
         values, scales = fp8_over_256(codes.byte()), scales.view(torch.float32) * 256
     elif weight.code in TABLES:
-        values = table_of(weight.code, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+        table = torch.tensor(STORED_TABLES[weight.code], dtype=torch.float32, device=codes.device)
+        values = table.index_select(0, codes.flatten().int()).view(codes.shape)
         scales = scales.view(torch.float32)
     else:
         assert weight.code in ("int4", "int8")

@@ -11,12 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loramux.kernels.gemm.lookup import is_lookup, look_up
-from loramux.kernels.gemm.packing import LONGEST_CHUNK, PLANES, Packed
+from loramux.kernels.gemm.lookup import entries, is_lookup, look_up
+from loramux.kernels.gemm.packing import LONGEST_CHUNK, PLANES, TABLES, Packed
 from loramux.kernels.gemm.split_k import GemmTiles, split_tiles, store_sum
 from loramux.kernels.pdl import THREADS, await_inputs, pdl_options, prefetch
 from loramux.kernels.platform import Platform
 
+FEW_TOKENS = 32
 MANY_TOKENS = 512
 WIDE = 16384  # outputs that fill a card in larger tiles, which take fewer instructions for each weight
 SCRATCH_VALUES = 1 << 26
@@ -25,12 +26,14 @@ AHEAD = tl.constexpr(8)  # chunks to prefetch while the kernel before still runs
 
 
 def choose_tiles(tokens: int, weight: Packed) -> GemmTiles:
-    """The rule that `benchmarks/weight_only.py --sweep` found on an H100, but for the stages of few tokens in 4 bits.
+    """The rule that `benchmarks/weight_only.py --sweep` found on a Hopper, but for the stages of few tokens in 4 bits.
 
     Six are faster for such a GEMM alone, and four in a whole layer with adapters.
     """
     nibbles, wide = PLANES[weight.code] == 4, weight.shape[0] >= WIDE
-    if tokens <= 32:  # a weight's scales are loaded first, so it takes a deep pipeline to keep memory busy
+    if tokens <= 8 and nibbles:  # two warps use `mma`, and leave an SM room for the adapters' kernels
+        tiles, blocks = GemmTiles(tokens=8, outputs=64, warps=2, stages=4), 448
+    elif tokens <= 32:  # a weight's scales are loaded first, so it takes a deep pipeline to keep memory busy
         outputs, stages = (64, 4) if nibbles else (128, 6)
         tiles = GemmTiles(tokens=16 if tokens <= 16 else 32, outputs=outputs, warps=4, stages=stages)
         blocks = 24576 // outputs
@@ -44,21 +47,27 @@ def choose_tiles(tokens: int, weight: Packed) -> GemmTiles:
     return split_tiles(tiles, tokens, weight.shape[0], len(weight.words), blocks)
 
 
+def scales_sums(tokens: int, weight: Packed) -> bool:
+    """Whether it is faster to scale each group's sums than its weights. The two round differently."""
+    return weight.code in TABLES and tokens <= FEW_TOKENS
+
+
 def packed_gemm(x: Tensor, weight: Packed, bias: Tensor | None, semaphores: Tensor) -> Tensor:
     """As `packing.packed_gemm`."""
     x = x.contiguous() if weight.order is None else x.index_select(1, weight.order)
     if len(x) > MANY_TOKENS:
         return dequantize_then_gemm(x, weight, bias)
-    return fused_dequantize_gemm(x, weight, bias, semaphores, choose_tiles(len(x), weight))
+    return fused_dequantize_gemm(x, weight, bias, semaphores, choose_tiles(len(x), weight), scales_sums(len(x), weight))
 
 
 def fused_dequantize_gemm(
-    x: Tensor, weight: Packed, bias: Tensor | None, semaphores: Tensor | None, tiles: GemmTiles
-) -> Tensor:
+    x: Tensor, weight: Packed, bias: Tensor | None, semaphores: Tensor | None, tiles: GemmTiles,
+    scale_sums: bool = False,
+) -> Tensor:  # fmt: skip
     y = x.new_empty(len(x), weight.shape[0])
     weight_only_kernel[tiles.grid(*y.shape)](
         x, weight.words, weight.scales, weight.factors, bias, y, tiles.partials(y), semaphores, len(x),
-        **_layout(weight), **tiles.options(), **pdl_options(x.device),
+        SCALE_SUMS=scale_sums, STAGES=tiles.stages, **_layout(weight), **tiles.options(), **pdl_options(x.device),
     )  # fmt: skip
     return y
 
@@ -177,7 +186,7 @@ def weight_only_kernel(
     partials: tl.tensor, semaphores: tl.tensor, tokens: tl.tensor,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SPAN: tl.constexpr, PLANE: tl.constexpr, PLANES: tl.constexpr,
     CODE: tl.constexpr, PTX: tl.constexpr, SPLITS: tl.constexpr, BLOCK_TOKENS: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr, SCALE_SUMS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     CHUNK: tl.constexpr = PLANE * PLANES
     CHUNKS: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
@@ -193,7 +202,7 @@ def weight_only_kernel(
     factor = 1.0 if factors is None else tl.load(factors + row)
     await_inputs(PDL)
     total = tl.zeros([BLOCK_OUTPUTS, BLOCK_TOKENS], tl.float32)
-    for chunk in range(first, last):
+    for chunk in tl.range(first, last, num_stages=STAGES):  # so that scales which reach no dot are loaded ahead too
         block = tl.load(words + (chunk * OUTPUTS + row) * PLANE + place[None, :])
         for n in tl.static_range(PLANES):
             start = chunk * CHUNK + n * PLANE
@@ -203,7 +212,14 @@ def weight_only_kernel(
             if INPUTS % CHUNK != 0:
                 live &= start + place[:, None] < INPUTS
             inputs = tl.load(x + token * INPUTS + start + place[:, None], live, 0.0)
-            total = tl.dot(_dequantize(block, bits, factor, n, CODE, x.dtype.element_ty, PTX), inputs, total)
+            if SCALE_SUMS:
+                if n * PLANE % SPAN == 0:
+                    sums = tl.zeros_like(total)
+                sums = tl.dot(entries(block, n, CODE, x.dtype.element_ty, PTX), inputs, sums)
+                if (n + 1) * PLANE % SPAN == 0 or n == PLANES - 1:
+                    total += sums * bits.to(tl.float32, bitcast=True)
+            else:
+                total = tl.dot(_dequantize(block, bits, factor, n, CODE, x.dtype.element_ty, PTX), inputs, total)
     store_sum(total, bias, y, partials, semaphores, token, output, tokens, OUTPUTS, SPLITS)
 
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from loramux.kernels.gemm.packing import TABLES, table_of
+from loramux.kernels.gemm.packing import STORED_TABLES, TABLES
 
 pytest.importorskip("triton", reason="Triton has no build for this platform")
-from loramux.kernels.gemm.lookup import lookup_assembly
+from loramux.kernels.gemm.lookup import lookup_assembly, scaling_assembly
 
 WORD = 0xFFFFFFFF
 
@@ -45,6 +45,8 @@ INSTRUCTIONS = {
     "mov.b32": lambda a: a,
     "popc.b32": lambda a: sum(a >> n & 1 for n in range(32)),
     "mul.lo.u32": lambda a, b: a * b & WORD,
+    "mad.lo.u32": lambda a, b, c: (a * b + c) & WORD,
+    "neg.s32": lambda a: -a & WORD,
     "and.b32": torch.bitwise_and,
     "shr.b32": torch.bitwise_right_shift,
     "lop3.b32": lop3,
@@ -76,12 +78,16 @@ def test_every_word_in_either_half_gives_its_entry_times_its_scale(code, dtype):
     scales = scales.clamp(-100, 100)
     large = scales.to(dtype)
     small = (scales - large.float()).to(dtype)
-    table, packed, unit = table_of(code, words.device), words[:, 0] | words[:, 1] << 16, torch.finfo(dtype)
-    one, zero = (register_of(torch.full((1, 2), value, dtype=dtype)) for value in (1, 0))
+    table, packed, unit = torch.tensor(STORED_TABLES[code]), words[:, 0] | words[:, 1] << 16, torch.finfo(dtype)
     for n in range(4):
-        assembly, codes = lookup_assembly(code, n, dtype == torch.bfloat16), words >> 4 * n & 15
-        assert halves(run(assembly, packed, one, zero), dtype).equal(table.to(dtype)[codes])
-    found = halves(run(assembly, packed, register_of(large), register_of(small)), dtype).float()
+        entries, codes = run(lookup_assembly(code, n, dtype == torch.bfloat16), packed), words >> 4 * n & 15
+        assert halves(entries, dtype).equal(table.to(dtype)[codes])
+    scaling = scaling_assembly(dtype == torch.bfloat16)
+    found = halves(run(scaling, entries, register_of(large), register_of(small)), dtype).float()
     least = 2 * unit.tiny * unit.eps  # steps below the normal numbers
     torch.testing.assert_close(found, table.to(dtype).float()[codes] * scales, rtol=0.51 * unit.eps, atol=least)
     torch.testing.assert_close(found, table[codes] * scales, rtol=unit.eps, atol=least)
+
+
+def test_the_order_of_nf4_lets_bfloat16_take_the_shorter_way():
+    assert lookup_assembly("nf4", 0, True).count("prmt") < lookup_assembly("nf4", 0, False).count("prmt")

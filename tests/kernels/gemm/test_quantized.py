@@ -26,6 +26,7 @@ FORMS = [
     ("mxfp4", 32, 192),  # half a last chunk
     ("nf4", 64, 256),
     ("nf4", 16, 176),  # code 0, which fills the last chunk, is -1
+    ("nf4", 256, 512),  # a group of several chunks
     ("bnb_fp4", 64, 192),
 ]
 LOOKED_UP = [(code, dtype) for code in packing.TABLES for dtype in (DTYPE, torch.float16)]
@@ -40,9 +41,17 @@ def test_every_way_to_multiply(code, group, inputs, monkeypatch):
         x = normal(tokens, inputs)
         tiles = GemmTiles(tokens=16, outputs=64, splits=splits, warps=4, stages=3)
         assert_product(weight_only.fused_dequantize_gemm(x, weight, bias, semaphores, tiles), x, values, bias)
+        if tokens == 1:  # the tile of a few tokens, in which looked-up codes have their sums scaled
+            assert_product(weight_only.packed_gemm(x, weight, bias, semaphores), x, values, bias)
         assert_product(weight_only.dequantize_then_gemm(x, weight, bias), x, values, bias)
         assert_product(packing.packed_gemm(x, weight, bias), x, values, bias)
     assert not semaphores.any()
+
+
+@pytest.mark.parametrize("code", ["int4", *packing.TABLES])
+def test_codes_come_back_as_they_were_packed(code):
+    codes = torch.arange(256, dtype=torch.uint8).view(2, 128) % 16
+    assert packing.pack(code, codes, torch.ones(2, 2), 64).codes().equal(codes)
 
 
 def test_inputs_in_another_order():
@@ -56,4 +65,4 @@ def test_inputs_in_another_order():
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize(("code", "dtype"), [("int4", DTYPE), ("int4", torch.float16), ("fp8", DTYPE), *LOOKED_UP])
 def test_a_real_shape_from_one_token_to_thousands(code, dtype):
-    check_weight_only(code, (4096, 14336), (1, 30, 60, 200, 2000), dtype)
+    check_weight_only(code, (4096, 14336), (1, 8, 30, 60, 200, 2000), dtype)
