@@ -69,9 +69,9 @@ def _scores(x: Tensor, own: NDArray[np.void]) -> Tensor:
     )
     scores = x.float().clamp(max=torch.finfo(torch.float32).max)
     scores.sub_(scores.amax(1, keepdim=True)).div_(temperature)
-    if (some := own["top_k"] > 0).any():
+    if (some := top_k[:, 0] > 0).any():
         scores[some] = keep_top_k(scores[some], top_k[some].long().clamp(max=scores.shape[1]))
-    if (some := own["top_p"] < 1).any():
+    if (some := top_p[:, 0] < 1).any():
         scores[some] = keep_top_p(scores[some], top_p[some])
     return scores.masked_fill_(scores < log_min_p, -torch.inf)
 
