@@ -1,79 +1,152 @@
-"""Our attention beside FlashInfer's, on a Hopper GPU, in microseconds: python -m benchmarks.attention."""
+"""One layer's attention on a GPU, in microseconds: ours beside FlashInfer's alone, and the host's time to plan ours.
 
+python -m benchmarks.attention [--shape NAME] [--tune]
+
+FlashInfer builds a decode and a prefill module for each shape, which takes a minute or two. `--tune` leaves it out, and
+times candidates for `LAUNCHES` in kernels/tuning/attention.py.
+"""
+
+import argparse
+import timeit
 from functools import partial
 
 import numpy as np
 import torch
 
-from benchmarks.batch_invariant import compile_together, timed
+from benchmarks.batch_invariant import compile_together
 from benchmarks.rig import DTYPE, Timer
-from loramux.kernels.attention.flashinfer_backend import FlashInferAttention
-from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
+from loramux.app.doctor.checks.random_steps import PAGE, paged_step
+from loramux.kernels.attention.auto_backend import AutoAttention
+from loramux.kernels.attention.metadata import AttentionShape, CacheView
 from loramux.kernels.attention.triton_backend import TritonAttention
-from loramux.kernels.tuning.attention import LAUNCHES, AttentionLaunch
+from loramux.kernels.platform import Platform
+from loramux.kernels.tuning.attention import AttentionLaunch, launches_for
 
-LAYERS, PAGES, TOKENS = 3, 11_000, 8192
-SHAPES = {  # heads, KV heads, width, the cache's type
-    "Llama-3.1-8B": (32, 8, 128, DTYPE),
-    "with an FP8 cache": (32, 8, 128, torch.float8_e4m3fn),
-    "Qwen3-30B-A3B": (32, 4, 128, DTYPE),
-    "gpt-oss-20b": (64, 8, 64, DTYPE),
-    "Qwen3.5-9B": (16, 4, 256, DTYPE),
+PAGES, TOKENS, MOST_LAYERS = 40_000, 8192, 16
+
+
+def shape_of(heads, kv_heads, width, cached=DTYPE):
+    return AttentionShape(heads, kv_heads, width, None, width**-0.5, DTYPE, cached)
+
+
+SHAPES = {
+    "llama-8b": shape_of(32, 8, 128),  # Qwen3-8B's heads too
+    "llama-8b-fp8-cache": shape_of(32, 8, 128, torch.float8_e4m3fn),
+    "qwen3-30b": shape_of(32, 4, 128),
+    "gpt-oss-20b": shape_of(64, 8, 64),
+    "qwen3.5-9b": shape_of(16, 4, 256),
 }
-CANDIDATES = [  # rows, keys, stages, registers
-    *[(64, 32, 5, 168), (64, 32, 7, 255), (64, 64, 3, 255), (64, 64, 5, 255), (64, 32, 3, 128)],
-    *[(16, 32, 5, 128), (16, 64, 3, 128), (16, 64, 5, 168), (16, 128, 3, 168)],
-]
 
 
-def candidates(width, cached):
-    """The first two are served: without prompts, and with. Wide heads need all the registers, and fewer keys."""
-    launches = [AttentionLaunch(rows, keys, width, *rest) for rows, keys, *rest in CANDIDATES]
-    if width > 128:
-        launches = [each._replace(keys=max(each.keys // 2, 32), registers=255) for each in launches]
-    return list(dict.fromkeys([*LAUNCHES["sm_90", width, cached.itemsize], *launches]))
+def decoding(rows, own=640, groups=0, prefix=0, system=0, new=1):
+    """Each row has about `own` tokens after its group's prefix, which follows a system prompt that all have."""
+    lengths = np.random.default_rng(0).uniform(0.45 * own, 1.55 * own, rows).astype(int).tolist()
+    ends = [[system, system + prefix + PAGE * (n % groups)] if groups else [0] for n in range(rows)]
+    return [(new, length + each[-1], *each) for length, each in zip(lengths, ends, strict=True)]
 
 
-def decoding(rows, mean=640):
-    return [(1, int(length)) for length in np.random.default_rng(0).uniform(0.45 * mean, 1.55 * mean, rows)]
-
-
-STEPS = {  # (new tokens, length) for each sequence
-    **{f"{rows} decoding": decoding(rows) for rows in (1, 16, 32, 64, 256)},
+STEPS = {  # as `paged_step` takes them
+    **{f"{rows} decoding": decoding(rows) for rows in (1, 8, 32, 64, 256)},
+    "1 at 120,000": [(1, 120_000)],
+    "32 at about 6,800": decoding(32, 6800),
+    "30, and 2 at 24,000": [*decoding(30), (1, 24_000), (1, 24_100)],
+    "64 with 3 draft tokens": decoding(64, new=4),
+    "64 on 8 prefixes of 4,096": decoding(64, 192, 8, 4096),
+    "64 on 8 prefixes of 512": decoding(64, 192, 8, 512),
+    "64 on 32 prefixes of 2,048": decoding(64, 192, 32, 2048),
+    "128 on 1 prefix of 8,192": decoding(128, 192, 1, 8192),
+    "256 on 16 prefixes of 1,024": decoding(256, 256, 16, 1024),
+    "256 on 32 of 512, after 1 of 2,048": decoding(256, 256, 32, 512, 2048),
     "64, and a prompt of 512": [*decoding(64), (512, 512)],
     "64, and a prompt of 1,536": [*decoding(64), (1536, 1536)],
-    "64 long ones, and a prompt of 2,048": [*decoding(64, 2100), (2048, 2048)],
+    "64 on 8 prefixes, and 128 after one": [*decoding(64, 192, 8, 4096), (128, 4224, 0, 4096)],
+    "32 at about 6,800, and 364 at 6,800": [*decoding(32, 6800), (364, 6800)],
+    "32, and 640 at 12,000": [*decoding(32), (640, 12_000)],
+    "32, and 256 at 120,000": [*decoding(32), (256, 120_000)],
+    "a prompt of 512": [(512, 512)],
     "2 prompts of 4,096": [(4096, 4096)] * 2,
 }
 
 
-def compare(timer, heads, kv_heads, width, cached):
-    shape, device = AttentionShape(heads, kv_heads, width, None, width**-0.5, DTYPE, cached), torch.device("cuda", 0)
-    caches = torch.randn(LAYERS, 2, PAGES, 16, kv_heads, width, dtype=DTYPE, device=device).to(cached)
-    queries, out = torch.randn(2, TOKENS, heads, width, dtype=DTYPE, device=device)
-    pages, workspace = torch.randperm(PAGES, device=device).int(), queries.new_zeros(256 << 20, dtype=torch.uint8)
-    backends = [FlashInferAttention(shape, 16, pages, workspace)]
-    backends += [TritonAttention(shape, 16, TOKENS, device, launch) for launch in candidates(width, cached)]
+class FlashInferAlone:
+    """Its decode kernel as a CUDA graph has it, and its prefill kernel for the other rows."""
 
-    def attend(backend, n=0):
-        backend.run(queries, caches[n], out, CacheView())
+    def __init__(self, shape, workspace):
+        import flashinfer
 
-    for name, step in STEPS.items():
-        new, lengths = np.array(step, np.int32).T.copy()
-        starts = np.cumsum([0, *-(-lengths // 16)], dtype=np.int32)
-        for backend in backends:
-            backend.plan(
-                AttentionMetadata(int((new == 1).sum()), new, lengths, starts, pages[: starts[-1]]), fixed=False
+        self._flashinfer, self._shape, self._workspace = flashinfer, shape, workspace
+
+    def plan(self, step, fixed):
+        shape, count, self._calls = self._shape, step.decoding, []
+        starts, last = torch.tensor(step.page_starts), torch.tensor((step.lengths - 1) % PAGE + 1)
+        sizes = shape.heads, shape.kv_heads, shape.width, PAGE
+        types = {"q_data_type": shape.dtype, "kv_data_type": shape.cache_dtype}
+        if count:
+            wrapper = self._flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+                self._workspace, use_cuda_graph=True, use_tensor_cores=True, backend="fa2",
+                paged_kv_indptr_buffer=starts[: count + 1].cuda(), paged_kv_indices_buffer=step.pages.clone(),
+                paged_kv_last_page_len_buffer=last[:count].cuda(),
+            )  # fmt: skip
+            wrapper.plan(starts[: count + 1], step.pages, last[:count], *sizes, **types)
+            self._calls.append((wrapper, slice(count)))
+        if count < len(last):
+            rows = torch.tensor([0, *step.new_tokens[count:].cumsum()], dtype=torch.int32)
+            fa3 = Platform.of(step.pages.device).is_hopper and shape.cache_dtype == shape.dtype
+            wrapper = self._flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+                self._workspace, backend="fa3" if fa3 else "fa2"
             )
-        compile_together(*(partial(attend, backend) for backend in backends))
-        print(f"| {name} |", *(f"{timed(timer, partial(attend, backend), LAYERS):.1f} |" for backend in backends))
+            wrapper.plan(rows, starts[count:], step.pages, last[count:], *sizes, causal=True, **types)
+            self._calls.append((wrapper, slice(count, count + int(rows[-1]))))
+
+    def run(self, queries, cache, out, view):
+        for wrapper, rows in self._calls:
+            wrapper.run(queries[rows], cache.unbind(), out=out[rows])
+
+
+class Layers:
+    """A step's layers each read other pages, so that none finds its keys in the L2 cache."""
+
+    def __init__(self, shape, timer, device):
+        self._timer, sizes = timer, (2, PAGES, PAGE, shape.kv_heads, shape.width)
+        self.cache = torch.randn(sizes, dtype=DTYPE, device=device).to(shape.cache_dtype)
+        self.queries, self.out = torch.randn(2, TOKENS, shape.heads, shape.width, dtype=DTYPE, device=device)
+
+    def attend(self, backend, pages=0, layer=0):
+        backend.run(self.queries, self.cache[:, layer * pages :], self.out, CacheView())
+
+    def microseconds(self, backend, step):
+        pages = int(step.host_pages.max()) + 1
+        backend.plan(step, fixed=step.decoding == len(step.lengths))
+        self.attend(backend)
+        return self._timer.microseconds(partial(self.attend, backend, pages), min(PAGES // pages, MOST_LAYERS), 3)
+
+
+def candidates(shape, platform):
+    """The served ones come first."""
+    tiles = [(64, 32, 5, 168, 3), (64, 32, 7, 255, 2), (64, 64, 3, 255, 2), (64, 64, 5, 255, 2)]
+    others = [AttentionLaunch(rows, keys, min(shape.width, 256), *rest) for rows, keys, *rest in tiles]
+    return list(dict.fromkeys([*launches_for(platform, shape), *others]))
 
 
 def main():
-    timer = Timer()
-    for name, shape in SHAPES.items():
-        print(f"\n| {name} | FlashInfer |", *(f"{tuple(each)} |" for each in candidates(*shape[2:])))
-        compare(timer, *shape)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, default="llama-8b")
+    parser.add_argument("--tune", action="store_true")
+    args, device = parser.parse_args(), torch.device("cuda", 0)
+    shape, workspace = SHAPES[args.shape], torch.zeros(384 << 20, dtype=torch.uint8, device=device)
+    layers, ours = Layers(shape, Timer(), device), AutoAttention(shape, PAGE, TOKENS, workspace)
+    if args.tune:
+        launches = candidates(shape, Platform.of(device))
+        others = {tuple(each): TritonAttention(shape, PAGE, TOKENS, device, each, workspace) for each in launches}
+        compile_together(*(partial(layers.attend, backend) for backend in others.values()))
+    else:
+        others = {"FlashInfer": FlashInferAlone(shape, workspace)}
+    print(f"| {args.shape} |", *(f"{name} |" for name in others), "Ours | Its plan |")
+    for name, sequences in STEPS.items():
+        step = paged_step(sequences, device)
+        times = [layers.microseconds(backend, step) for backend in (*others.values(), ours)]
+        times.append(1e6 * min(timeit.repeat(partial(ours.plan, step, False), number=1)))
+        print(f"| {name} |", *(f"{each:.1f} |" for each in times), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,61 +1,77 @@
-"""The GPU's default attention backend, which chooses between FlashInfer and our Triton kernel step by step.
+"""The GPU's default attention backend: our Triton kernel, and FlashInfer for the prompt rows on which it is faster.
 
-Ours takes a step's decode and prefill rows in one launch, so the prompts' arithmetic hides behind the
-others' reads. FlashInfer is faster on long prompts, and can split a few sequences over the card.
+Ours takes all decoding rows. It also takes prompts whose arithmetic hides behind those rows' reads, or that are too
+short to fill the card unless their keys are split.
 """
 
-import numpy as np
+from typing import TYPE_CHECKING
+
 from torch import Tensor
 
-from loramux.kernels.attention.flashinfer_backend import FlashInferAttention
+from loramux.kernels.attention.handover import first_rows, rows_to_keep
 from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
-from loramux.kernels.attention.triton_backend import NO_WINDOW, TritonAttention
+from loramux.kernels.attention.triton_backend import TritonAttention
 from loramux.kernels.platform import Platform
-from loramux.kernels.tuning.attention import LAUNCHES
+from loramux.kernels.tuning.attention import launches_for
 
-FILLED = 1.5  # thread blocks for each SM, of which a decoding row has one for each KV head
-BALANCE = 120  # operations that our kernel does in the time that reading a byte takes
+if TYPE_CHECKING:
+    from loramux.kernels.attention.flashinfer_backend import FlashInferAttention
+
+WIDEST_FA3 = 256
 
 
-def select_attention(
-    shape: AttentionShape, page_size: int, pages: Tensor, workspace: Tensor, tokens: int
-) -> "FlashInferAttention | AutoAttention":
-    flashinfer, device = FlashInferAttention(shape, page_size, pages, workspace), pages.device
-    launches = LAUNCHES.get((Platform.of(device).architecture, shape.width, shape.cache_dtype.itemsize))
-    if not launches or shape.softcap:
-        return flashinfer
-    blocks = FILLED * Platform.of(device).sm_count
-    triton = [TritonAttention(shape, page_size, tokens, device, launch) for launch in launches]
-    return AutoAttention(shape, blocks / shape.kv_heads, triton, flashinfer)
+def uses_flashinfer(shape: AttentionShape, platform: Platform) -> bool:
+    """On a Hopper only FlashAttention-3 is worth building, which takes an FP8 cache only with FP8 queries."""
+    plain = not shape.window and shape.cache_dtype == shape.dtype and shape.width <= WIDEST_FA3
+    return plain or not platform.is_hopper
 
 
 class AutoAttention:
-    """Plans each step on the backend that is faster for it."""
+    """Divides each step's rows between the kernels."""
 
-    def __init__(
-        self, shape: AttentionShape, least_rows: float, triton: list[TritonAttention], flashinfer: FlashInferAttention
-    ) -> None:
-        self._shape, self._least_rows, self._flashinfer = shape, least_rows, flashinfer
-        self._decoding, self._mixed = triton
-        self._chosen: TritonAttention | FlashInferAttention = flashinfer
-        self._warm = False
+    verifies = True
+
+    def __init__(self, shape: AttentionShape, page_size: int, tokens: int, workspace: Tensor) -> None:
+        self._shape, self._platform = shape, Platform.of(workspace.device)
+        self._decoding, self._mixed = (
+            TritonAttention(shape, page_size, tokens, workspace.device, launch, workspace)
+            for launch in launches_for(self._platform, shape)
+        )
+        self._flashinfer: FlashInferAttention | None = None
+        if uses_flashinfer(shape, self._platform):
+            from loramux.kernels.attention import flashinfer_backend
+
+            self._flashinfer = flashinfer_backend.FlashInferAttention(shape, page_size, workspace)
+        self._chosen: list[TritonAttention | FlashInferAttention] = []
+        self._unused = [each for each in (self._decoding, self._mixed, self._flashinfer) if each]
 
     def plan(self, metadata: AttentionMetadata, fixed: bool) -> None:
-        """Where all rows decode, only their number decides, so a CUDA graph always has the same kernel."""
-        decoding, new, lengths = metadata[:3]
-        if decoding < self._least_rows:
-            self._chosen = self._flashinfer
-        elif decoding == len(new):
-            self._chosen = self._decoding
+        """With `fixed`, all rows decode, so a full CUDA graph always has the same kernels."""
+        rows, decoding = int(metadata.new_tokens.sum()), int(metadata.new_tokens[: metadata.decoding].sum())
+        if fixed or decoding == rows or not self._flashinfer:
+            kept = rows
         else:
-            shape = self._shape
-            pairs = new * np.minimum(lengths - new / 2, shape.window or NO_WINDOW)
-            hidden = pairs[decoding:].sum() * shape.heads <= pairs[:decoding].sum() * shape.kv_heads * BALANCE
-            self._chosen = self._mixed if hidden else self._flashinfer
-        self._chosen.plan(metadata, fixed)
+            hopper = self._platform.is_hopper
+            kept = rows_to_keep(metadata, self._shape, self._platform.sm_count) if hopper else decoding
+        self._chosen = []
+        if kept:
+            self._chosen.append(self._decoding if fixed or kept == decoding else self._mixed)
+            self._chosen[0].plan(first_rows(metadata, kept) if kept < rows else metadata, fixed)
+        if self._flashinfer and kept < rows:
+            self._flashinfer.plan(metadata, fixed, kept)
+            self._chosen.append(self._flashinfer)
+        for backend in self._unused:  # the first step runs on all, so that none is compiled while requests wait
+            if backend not in self._chosen:
+                backend.plan(metadata, fixed=True)
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor, view: CacheView) -> None:
-        if not self._warm:  # no dummy run at the start would compile it. Unplanned, it has no work
-            self._mixed.run(queries, cache, out, view)
-            self._warm = True
-        self._chosen.run(queries, cache, out, view)
+        for backend in self._unused + self._chosen:
+            backend.run(queries, cache, out, view)
+        self._unused = []
+
+
+FILLED = 0  # TEMPORARY
+
+
+def select_attention(shape, page_size, pages, workspace, tokens):  # TEMPORARY
+    return AutoAttention(shape, page_size, tokens, workspace)

@@ -1,4 +1,4 @@
-"""The attention backends, on a step in which some sequences decode and others have a prompt."""
+"""The attention backends, on steps in which some sequences decode, some have a prompt, and some share a prefix."""
 
 import math
 from functools import partial
@@ -8,17 +8,21 @@ import torch
 from torch import Tensor
 
 from loramux.app.doctor.checks.numerics import DEVICE, DTYPE, FP8, ON_GPU, PLATFORM, Checks, assert_near, normal
+from loramux.app.doctor.checks.random_steps import PAGE, paged_step, random_cache
 from loramux.base_model.layers.attention_backend import AttentionBackend, AttentionResources
 from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from loramux.kernels.attention.reference import TorchAttention
 from loramux.kernels.attention.sinks import apply_sinks
 from loramux.kernels.attention.triton_backend import TritonAttention
 from loramux.kernels.mla.reference import TorchMLA
-from loramux.kernels.tuning.attention import LAUNCHES, AttentionLaunch
+from loramux.kernels.tuning.attention import AttentionLaunch, launches_for
 
-PAGE = 16
-# Each sequence's new tokens, and its length with them.
 STEP = [(1, 700), (1, 1), (1, 33), (90, 90), (50, 301)] if ON_GPU else [(1, 37), (9, 20)]
+SHARING = (
+    [(1, 9000), *[(1, 1300 + n, 512, 1024 + 256 * (n % 2)) for n in range(37)], (4, 600, 512), (50, 800, 512), (9, 9)]
+    if ON_GPU
+    else [(1, 270), (1, 200, 192), (2, 230, 192), (1, 193, 192), (3, 3)]
+)
 
 
 def _shape(heads: int, kv_heads: int, width: int, window: int | None = None, fp8: bool = False) -> AttentionShape:
@@ -31,6 +35,7 @@ if PLATFORM.has_fp8:
     SHAPES["an FP8 cache"] = _shape(28, 4, 128, fp8=True) if ON_GPU else _shape(1, 1, 32, fp8=True)
 if ON_GPU:
     SHAPES |= {"heads of 256": _shape(8, 4, 256, 70), "heads of 512": _shape(16, 1, 512)}
+    SHAPES["a cap on scores"] = _shape(8, 8, 128)._replace(softcap=3.0)
 
 
 def random_view(shape: AttentionShape) -> CacheView:
@@ -40,11 +45,8 @@ def random_view(shape: AttentionShape) -> CacheView:
 
 
 def _step() -> tuple[AttentionMetadata, AttentionResources]:
-    new, lengths = np.array(STEP, np.int32).T.copy()
-    starts = np.cumsum([0, *-(-lengths // PAGE)], dtype=np.int32)
-    pages = torch.randperm(int(starts[-1]), device=DEVICE).int()
-    metadata = AttentionMetadata(int((new == 1).sum()), new, lengths, starts, pages)
-    return metadata, AttentionResources(pages, PAGE, int(new.sum()), len(new))
+    step = paged_step(STEP, DEVICE)
+    return step, AttentionResources(step.pages, PAGE, int(step.new_tokens.sum()), len(STEP))
 
 
 def _attend(
@@ -56,24 +58,29 @@ def _attend(
     return out
 
 
-def _compare(backend: AttentionBackend, shape: AttentionShape, step: AttentionMetadata) -> None:
-    queries, view = normal(int(step.new_tokens.sum()), shape.heads, shape.width), random_view(shape)
-    cache = normal(2, len(step.pages), PAGE, shape.kv_heads, shape.width).to(shape.cache_dtype)
-    expected = _attend(TorchAttention(shape, PAGE), step, queries, cache.float(), shape.width, view)
-    assert_near(_attend(backend, step, queries, cache, shape.width, view), expected, roundings=2)
+def compare(backend: AttentionBackend, shape: AttentionShape, step: AttentionMetadata) -> None:
+    """The queries are large, so that a few keys outweigh the others, and the parts of a split row differ in weight."""
+    queries, view = 2 * normal(int(step.new_tokens.sum()), shape.heads, shape.width), random_view(shape)
+    cache = random_cache(step, shape)
+    expected = _attend(TorchAttention(shape, PAGE), step, queries.float(), cache, shape.width, view)
+    assert_near(_attend(backend, step, queries, cache, shape.width, view), expected.to(DTYPE), roundings=2)
 
 
-def check_triton(shape: AttentionShape, launch: AttentionLaunch | None = None) -> None:
-    """By default, with the settings of `--deterministic`."""
+def check_invariant(shape: AttentionShape) -> None:
     step, resources = _step()
-    _compare(TritonAttention(shape, PAGE, resources.tokens, DEVICE, launch), shape, step)
+    compare(TritonAttention(shape, PAGE, resources.tokens, DEVICE), shape, step)
+
+
+def check_balanced(shape: AttentionShape, launch: AttentionLaunch) -> None:
+    step, workspace = paged_step(SHARING, DEVICE), torch.empty(64 << 20, dtype=torch.uint8, device=DEVICE)
+    compare(TritonAttention(shape, PAGE, int(step.new_tokens.sum()), DEVICE, launch, workspace), shape, step)
 
 
 def check_flashinfer(shape: AttentionShape) -> None:
     from loramux.kernels.attention.flashinfer_backend import FlashInferAttention  # needs the `cuda` extra
 
     step, resources = _step()
-    _compare(FlashInferAttention(shape, PAGE, resources.pages, resources.workspace), shape, step)
+    compare(FlashInferAttention(shape, PAGE, resources.workspace), shape, step)
 
 
 def check_flashinfer_mla(rank: int = 512, rotary: int = 64) -> None:
@@ -100,11 +107,10 @@ def check_sinks() -> None:
     assert_near(found, expected, 3)
 
 
-CHECKS: Checks = {f"attention: deterministic, {name}": partial(check_triton, each) for name, each in SHAPES.items()}
+CHECKS: Checks = {f"attention: deterministic, {name}": partial(check_invariant, each) for name, each in SHAPES.items()}
 for name, each in SHAPES.items():
-    tuned = LAUNCHES.get((PLATFORM.architecture, each.width, each.cache_dtype.itemsize), ())
-    for steps, launch in zip(("decoding", "prompts"), tuned, strict=False):
-        CHECKS[f"attention: tuned for {steps}, {name}"] = partial(check_triton, each, launch)
+    for steps, launch in zip(("decoding", "prompts"), dict.fromkeys(launches_for(PLATFORM, each)), strict=False):
+        CHECKS[f"attention: split and shared, for {steps}, {name}"] = partial(check_balanced, each, launch)
 CHECKS["attention: sinks"] = check_sinks
 FLASHINFER_CHECKS: Checks = {
     "FlashInfer: attention": partial(check_flashinfer, LLAMA),
