@@ -24,7 +24,7 @@ class SharedPrefix(NamedTuple):
 
 
 def sort_by_pages(pages: Integers, starts: Integers, counts: Integers) -> tuple[Integers, Integers]:
-    """An order of the tables `pages[start : start + count]`, and how many first pages each has in common with the next."""
+    """An order of the tables `pages[start : start + count]`, and how many pages each has in common with the next."""
     order, common = np.arange(len(starts)), np.zeros(len(starts), np.int64)
     places, longest = order.copy(), int(counts.max())
     padded, width = np.concatenate([pages, np.zeros(longest, pages.dtype)]), min(FIRST_WIDTH, longest)

@@ -56,15 +56,15 @@ def _most_shared_tiles(rows: int) -> int:
 
 def plan_work(metadata: AttentionMetadata, tiling: Tiling, balance: Balance | None) -> WorkList:
     """Without `balance`, each row is in one item, whose keys start at a multiple of `tiling.keys` in its sequence."""
-    new, first_pages = metadata.new_tokens, metadata.page_starts[:-1]
-    starts, ends = metadata.lengths - new, new.cumsum()
-    if not balance:
-        starts, first_pages = starts + metadata.skipped, first_pages - metadata.skipped // tiling.page_size
+    new, first_pages, highs = metadata.new_tokens, metadata.page_starts[:-1], metadata.lengths
+    sizes, lows, ends = new, np.zeros(len(new), np.int32), new.cumsum()
+    if not balance:  # count keys from the sequence's true start, as if all its pages were listed
+        lows += metadata.skipped
+        highs, first_pages = highs + lows, first_pages - lows // tiling.page_size
     rows, owners = np.arange(ends[-1]), np.arange(len(new)).repeat(new)
-    positions = rows + (starts + new - ends)[owners]
+    positions = rows + (highs - ends)[owners]
 
     # A run is the entries that read one range of keys: first each sequence's own, and then each shared prefix's.
-    sizes, lows, highs = new, np.zeros_like(new), starts + new
     if balance and (shared := _share(metadata, tiling, balance)):
         rows = np.concatenate([rows, shared.rows])
         sizes, lows = np.concatenate([new, shared.sizes]), np.concatenate([shared.covered, shared.lows])
@@ -76,19 +76,12 @@ def plan_work(metadata: AttentionMetadata, tiling: Tiling, balance: Balance | No
     lowest = np.minimum.reduceat(positions, entry) - (0 if metadata.behind is None else MOST_BEHIND)
     low, high = lows[run], np.minimum(highs[run], np.maximum.reduceat(positions, entry) + 1)
     if tiling.window:
-        low = np.maximum(low, lowest + 1 - tiling.window)
-        low = (
-            np.minimum(low // tiling.keys * tiling.keys, high) if balance else np.maximum(low, _skipped(metadata, run))
-        )
+        low = np.minimum(np.maximum(low, (lowest + 1 - tiling.window) // tiling.keys * tiling.keys), high)
     items = np.array([entry, tokens, low, high, first_pages[owners[entry]], np.full_like(entry, WHOLE), lowest])
     entries, merges = np.array([rows, positions, owners, rows]), np.zeros((3, 0), np.int32)
     if balance:
         items, merges = _split(items, entries, tiling, balance)
     return WorkList(items[:, (items[2] - items[3]).argsort()], entries, merges)
-
-
-def _skipped(metadata: AttentionMetadata, sequences: Integers) -> Integers:
-    return np.broadcast_to(metadata.skipped, len(metadata.lengths))[sequences]
 
 
 def spread(counts: Integers) -> tuple[Integers, Integers]:
