@@ -17,7 +17,7 @@ from loramux.kernels.operands import HeadLayout, Input, QkvTarget, values_of
 
 
 class PagedBackendSpec(NamedTuple):
-    """Chooses the backend of ordinary attention: torch, batch-invariant Triton, or FlashInfer and Triton in turn."""
+    """Chooses the backend of ordinary attention: torch, batch-invariant Triton, or Triton beside FlashInfer."""
 
     shape: AttentionShape
 
@@ -28,9 +28,9 @@ class PagedBackendSpec(NamedTuple):
             from loramux.kernels.attention.triton_backend import TritonAttention  # needs the `cuda` extra
 
             return TritonAttention(self.shape, resources.page_size, resources.tokens, resources.pages.device)
-        from loramux.kernels.attention.auto_backend import select_attention
+        from loramux.kernels.attention.auto_backend import AutoAttention
 
-        return select_attention(self.shape, resources.page_size, resources.pages, resources.workspace, resources.tokens)
+        return AutoAttention(self.shape, resources.page_size, resources.tokens, resources.workspace)
 
 
 class TwoWayBackendSpec(NamedTuple):

@@ -68,10 +68,3 @@ class AutoAttention:
         for backend in self._unused + self._chosen:
             backend.run(queries, cache, out, view)
         self._unused = []
-
-
-FILLED = 0  # TEMPORARY
-
-
-def select_attention(shape, page_size, pages, workspace, tokens):  # TEMPORARY
-    return AutoAttention(shape, page_size, tokens, workspace)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.engine.parity import attend_as_if_full, check_parity
+from tests.support.engine.parity import check_parity
 from tests.support.models.families import GEMMA, GRANITE, KINDS, longrope, make_family, rope
 from tests.support.models.gpu_shapes import DENSE_SHAPE, STRONG_DENSE, WINDOW
 
@@ -24,11 +24,9 @@ CASES = {
 OTHERS = {"dora": KINDS["dora"], "norms": KINDS["norms"]}
 
 
-@pytest.mark.parametrize("case", [*CASES, "gemma3, full", "fp8 cache, full"])
-def test_adapters_and_base_rows_in_one_batch(tmp_path, monkeypatch, case):
-    family, overrides = CASES[case.removesuffix(", full")]
-    if case.endswith("full"):
-        attend_as_if_full(monkeypatch)
+@pytest.mark.parametrize("case", CASES)
+def test_adapters_and_base_rows_in_one_batch(tmp_path, case):
+    family, overrides = CASES[case]
     with torch.device(DEVICE):
         model = make_family(tmp_path / "model", family, torch.bfloat16, **DENSE_SHAPE | overrides)
     check_parity(case, model, STRONG_DENSE, OTHERS, DEVICE, kv_dtype="fp8" if "fp8 cache" in case else "auto")

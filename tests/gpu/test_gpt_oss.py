@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.engine.parity import attend_as_if_full, check_parity
+from tests.support.engine.parity import check_parity
 from tests.support.models.experts import ATTENTION, ROUTERS, STACKS, Eager, stacked
 from tests.support.models.gpt_oss import make_gpt_oss, to_mxfp4
 from tests.support.models.gpu_shapes import GPT_OSS_SHAPE
@@ -21,11 +21,10 @@ class Decoded(Eager):
 
 
 @pytest.mark.parametrize("form", ["mxfp4", "bfloat16"])
-def test_adapters_and_base_rows_in_one_batch(tmp_path, monkeypatch, form):
+def test_adapters_and_base_rows_in_one_batch(tmp_path, form):
     with torch.device(DEVICE):
         model = make_gpt_oss(tmp_path / "plain", torch.bfloat16, **GPT_OSS_SHAPE)
     if form == "mxfp4":
         model = to_mxfp4(model, tmp_path / form, DEVICE)
-        attend_as_if_full(monkeypatch)
     strong = Decoded(stacked(*STACKS, *ROUTERS, target_modules=ATTENTION, **STRONG))
     check_parity(f"gpt-oss in {form}", model, strong, {}, DEVICE, Decoded, LENGTH)

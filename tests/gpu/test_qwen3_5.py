@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.adapters.kinds import Kind
-from tests.support.engine.parity import attend_as_if_full, check_parity
+from tests.support.engine.parity import check_parity
 from tests.support.models.experts import STACKS, Eager
 from tests.support.models.gpu_shapes import HYBRID_DENSE, HYBRID_SPARSE, STRONG_HYBRID
 from tests.support.models.hybrids import KINDS, SHARED, SPARSE_KINDS, TARGETS, Rounded, make_hybrid
@@ -23,8 +23,7 @@ def test_dense(tmp_path, quantize):
     check_parity(f"4B, {quantize}", model, strong, others, DEVICE, loader, quantize=quantize, kv_memory=MEMORY)
 
 
-def test_sparse(tmp_path, monkeypatch):
-    attend_as_if_full(monkeypatch)
+def test_sparse(tmp_path):
     with torch.device(DEVICE):
         model = make_hybrid(tmp_path / "model", True, torch.bfloat16, **HYBRID_SPARSE)
     strong = Kind(STRONG_HYBRID | {"target_modules": SHARED, "target_parameters": STACKS})

@@ -55,11 +55,6 @@ def run_waves(harness, model, names, length):
     return results
 
 
-def attend_as_if_full(monkeypatch):
-    """A few decoding rows then take the attention kernel that many would."""
-    monkeypatch.setattr("loramux.kernels.attention.auto_backend.FILLED", 0)
-
-
 def check_parity(case, model, strong, others, device, loader=Kind, length=180, start=Harness, **settings):
     """Base rows and each adapter keep the bound, in one batch. `others` maps up to two names to Kinds.
 
