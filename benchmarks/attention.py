@@ -125,7 +125,7 @@ def candidates(shape, platform):
     """The served ones come first."""
     tiles = [(64, 32, 5, 168, 3), (64, 32, 7, 255, 2), (64, 64, 3, 255, 2), (64, 64, 5, 255, 2)]
     others = [AttentionLaunch(rows, keys, min(shape.width, 256), *rest) for rows, keys, *rest in tiles]
-    return list(dict.fromkeys([*launches_for(platform, shape), *others]))
+    return list(dict.fromkeys([*launches_for(platform, shape.width, shape.cache_dtype.itemsize), *others]))
 
 
 def main():

@@ -35,7 +35,7 @@ class AutoAttention:
         self._shape, self._platform = shape, Platform.of(workspace.device)
         self._decoding, self._mixed = (
             TritonAttention(shape, page_size, tokens, workspace.device, launch, workspace)
-            for launch in launches_for(self._platform, shape)
+            for launch in launches_for(self._platform, shape.width, shape.cache_dtype.itemsize)
         )
         self._flashinfer: FlashInferAttention | None = None
         if uses_flashinfer(shape, self._platform):

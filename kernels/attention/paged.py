@@ -30,7 +30,7 @@ def attention_kernel(
     window: tl.tensor, scale: float, cap: tl.tensor, value_scale: float,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, FEW_KEYS: tl.constexpr, AHEAD: tl.constexpr,
-    BRANCH: tl.constexpr, PDL: tl.constexpr,
+    BRANCH: tl.constexpr, CARRY: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     PARTS: tl.constexpr = WIDTH // VALUES
     item = work + HEADER + tl.program_id(0) // (PARTS * KV_HEADS) * ITEM_FIELDS
@@ -50,13 +50,13 @@ def attention_kernel(
         _attend(
             entries, tokens, low, high, piece, lowest, kv_head, pages, behind, queries, keys, values, sinks, out,
             partials, totals, window, scale, cap, value_scale,
-            GROUP, KV_HEADS, WIDTH, PAGE, PAGE_STRIDE, FEW_ROWS, FEW_KEYS, VALUES, False, PDL,
+            GROUP, KV_HEADS, WIDTH, PAGE, PAGE_STRIDE, FEW_ROWS, FEW_KEYS, VALUES, False, CARRY, PDL,
         )  # fmt: skip
     else:
         _attend(
             entries, tokens, low, high, piece, lowest, kv_head, pages, behind, queries, keys, values, sinks, out,
             partials, totals, window, scale, cap, value_scale,
-            GROUP, KV_HEADS, WIDTH, PAGE, PAGE_STRIDE, ROWS, KEYS, VALUES, BRANCH, PDL,
+            GROUP, KV_HEADS, WIDTH, PAGE, PAGE_STRIDE, ROWS, KEYS, VALUES, BRANCH, CARRY, PDL,
         )  # fmt: skip
 
 
@@ -67,7 +67,7 @@ def _attend(
     sinks: tl.tensor, out: tl.tensor, partials: tl.tensor, totals: tl.tensor,
     window: tl.tensor, scale: float, cap: tl.tensor, value_scale: float,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, BRANCH: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, BRANCH: tl.constexpr, CARRY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     HEADS: tl.constexpr = KV_HEADS * GROUP
@@ -79,6 +79,8 @@ def _attend(
         high = tl.minimum(high, tl.max(position) + 1)
     column = tl.arange(0, WIDTH)[None, :]
     own = tl.program_id(0) % (WIDTH // VALUES) * VALUES + tl.arange(0, VALUES)[None, :]
+    first = low // KEYS * KEYS + tl.arange(0, KEYS)
+    coming = tl.load(pages + first // PAGE, (first >= low) & (first < high), 0)
     await_inputs(PDL)
     q = tl.load(queries + row.to(tl.int64)[:, None] * WIDTH + column, live[:, None], 0.0)
     if keys.dtype.element_ty.is_fp8():  # which a card widens to float16 in pairs, and to bfloat16 slowly
@@ -90,7 +92,10 @@ def _attend(
         written = key < high  # any other slot may hold another sequence's NaN
         if window is not None:
             written &= key >= low
-        page = tl.load(pages + key // PAGE, written, 0).to(tl.int64)
+        if CARRY:
+            page, coming = coming.to(tl.int64), tl.load(pages + (key + KEYS) // PAGE, key + KEYS < high, 0)
+        else:
+            page = tl.load(pages + key // PAGE, written, 0).to(tl.int64)
         at = (page * PAGE_STRIDE + tl.arange(0, KEYS) % PAGE * (KV_HEADS * WIDTH))[:, None]
         k = tl.load(keys + at + column, written[:, None], 0.0).to(q.dtype)
         v = tl.load(values + at + own, written[:, None], 0.0).to(q.dtype)

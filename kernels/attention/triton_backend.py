@@ -7,10 +7,10 @@ from torch import Tensor
 
 from loramux.kernels.attention import paged
 from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
-from loramux.kernels.attention.work_list import Balance, Tiling, most_items, plan_work
+from loramux.kernels.attention.work_list import Tiling, most_items, plan_work
 from loramux.kernels.pdl import pdl_options
 from loramux.kernels.platform import Platform
-from loramux.kernels.tuning.attention import AttentionLaunch, balance_for, safe_launch
+from loramux.kernels.tuning.attention import AttentionLaunch, Balance, balance_for, safe_launch
 
 HEADER, ITEM, ENTRY, MERGE = (
     each.value for each in (paged.HEADER, paged.ITEM_FIELDS, paged.ENTRY_FIELDS, paged.MERGE_FIELDS)
@@ -48,7 +48,7 @@ class TritonAttention:
         self._options = {
             "GROUP": group, "KV_HEADS": shape.kv_heads, "WIDTH": shape.width, "PAGE": page_size, "ROWS": launch.rows,
             "KEYS": launch.keys, "VALUES": launch.values, "FEW_KEYS": launch.few_keys, "AHEAD": launch.ahead,
-            "BRANCH": launch.branch,
+            "BRANCH": launch.branch, "CARRY": launch.carry,
             "num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers,
             "enable_fp_fusion": False, **pdl_options(device),
         }  # fmt: skip
@@ -58,7 +58,7 @@ class TritonAttention:
             floats, values = workspace.view(torch.float32), shape.heads * shape.width
             slots = len(floats) // (values + shape.heads)
             self._partials, self._totals = floats[: slots * values], floats[slots * values :]
-            self.balance = balance_for(platform, launch, shape, self._tiling.tokens, slots)
+            self.balance = balance_for(platform, launch, self._blocks_an_item, group, slots)
         size = HEADER + most_items(tokens, self.balance) * ITEM + tokens * (ENTRY + MERGE)
         size += self.balance.partials * ENTRY if self.balance else 0
         self._staged = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")

@@ -11,6 +11,7 @@ import numpy as np
 
 from loramux.kernels.attention.metadata import MOST_BEHIND, AttentionMetadata
 from loramux.kernels.attention.prefixes import Integers, choose_prefixes, sort_by_pages
+from loramux.kernels.tuning.attention import Balance
 
 WHOLE = -1  # for an item's piece: it is its rows' only item, and writes their results itself
 
@@ -22,19 +23,6 @@ class Tiling(NamedTuple):
     keys: int  # an item starts at a multiple of this, which is one of the page size
     page_size: int
     window: int | None
-
-
-class Balance(NamedTuple):
-    """How work is spread over the card. Costs are in keys read."""
-
-    pieces: int  # so many items of equal length fill the card
-    shortest: int  # of a piece
-    tile_cost: int  # of one more tile for a shared prefix
-    token_cost: int  # of one token's partial result
-    partials: int  # how many tokens' partial results there is room for
-    even: bool = True
-    tolerance: float = 0.25
-    overhead: int = 0
 
 
 class WorkList(NamedTuple):

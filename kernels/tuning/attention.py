@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from loramux.kernels.attention.metadata import AttentionShape
-from loramux.kernels.attention.work_list import Balance
 from loramux.kernels.platform import Platform
 
 SHORTEST_PIECE = 48
@@ -29,6 +27,20 @@ class AttentionLaunch(NamedTuple):
     few_keys: int = 0
     ahead: int = 0
     branch: bool = False
+    carry: bool = False
+
+
+class Balance(NamedTuple):
+    """How work is spread over the card. Costs are in keys read."""
+
+    pieces: int  # so many items of equal length fill the card
+    shortest: int  # of a piece
+    tile_cost: int  # of one more tile for a shared prefix
+    token_cost: int  # of one token's partial result
+    partials: int  # how many tokens' partial results there is room for
+    even: bool = True
+    tolerance: float = 0.25
+    overhead: int = 0
 
 
 # By the architecture, a head's width and the bytes of a cached value: for steps that only decode, and for those with
@@ -62,13 +74,12 @@ def safe_launch(platform: Platform, width: int) -> AttentionLaunch:
     return AttentionLaunch(rows=64 if width == 256 else 32, keys=32, values=128, stages=3, resident=1)
 
 
-def launches_for(platform: Platform, shape: AttentionShape) -> tuple[AttentionLaunch, AttentionLaunch]:
-    safe = safe_launch(platform, shape.width)
-    return LAUNCHES.get((platform.architecture, shape.width, shape.cache_dtype.itemsize), (safe, safe))
+def launches_for(platform: Platform, width: int, cached_bytes: int) -> tuple[AttentionLaunch, AttentionLaunch]:
+    safe = safe_launch(platform, width)
+    return LAUNCHES.get((platform.architecture, width, cached_bytes), (safe, safe))
 
 
-def balance_for(platform: Platform, launch: AttentionLaunch, shape: AttentionShape, tokens: int, slots: int) -> Balance:
-    """For tiles of so many tokens, with room for so many tokens' partial results."""
-    blocks = max(platform.sm_count, FEWEST_SMS) * launch.resident
-    pieces = min(blocks * launch.values // (shape.kv_heads * shape.width), slots // (4 * tokens))
-    return Balance(max(pieces, 1), SHORTEST_PIECE, TILE_COST, 3 * shape.heads // shape.kv_heads, slots)
+def balance_for(platform: Platform, launch: AttentionLaunch, blocks: int, group: int, slots: int) -> Balance:
+    """For items of so many thread blocks, so many heads to a KV head, and room for so many tokens' partial results."""
+    pieces = min(max(platform.sm_count, FEWEST_SMS) * launch.resident // blocks, slots // (4 * (launch.rows // group)))
+    return Balance(max(pieces, 1), SHORTEST_PIECE, TILE_COST, 3 * group, slots)

@@ -109,7 +109,11 @@ def check_sinks() -> None:
 
 CHECKS: Checks = {f"attention: deterministic, {name}": partial(check_invariant, each) for name, each in SHAPES.items()}
 for name, each in SHAPES.items():
-    for steps, launch in zip(("decoding", "prompts"), dict.fromkeys(launches_for(PLATFORM, each)), strict=False):
+    for steps, launch in zip(
+        ("decoding", "prompts"),
+        dict.fromkeys(launches_for(PLATFORM, each.width, each.cache_dtype.itemsize)),
+        strict=False,
+    ):
         CHECKS[f"attention: split and shared, for {steps}, {name}"] = partial(check_balanced, each, launch)
 CHECKS["attention: sinks"] = check_sinks
 FLASHINFER_CHECKS: Checks = {

@@ -39,7 +39,9 @@ def test_random_steps(seed):
     torch.manual_seed(seed)
     sequences = random_sequences(rng, *((rng.choice([3, 50]), 5000, 150) if ON_GPU else (4, 200, 8)))
     shape = shape if ON_GPU or seed else shape._replace(softcap=3.0)
-    backend = TritonAttention(shape, PAGE, 8192, DEVICE, launches_for(PLATFORM, shape)[0], workspace())
+    backend = TritonAttention(
+        shape, PAGE, 8192, DEVICE, launches_for(PLATFORM, shape.width, shape.cache_dtype.itemsize)[0], workspace()
+    )
     backend.balance = backend.balance._replace(tile_cost=0, shortest=0, token_cost=0, pieces=12)
     compare(backend, shape, with_behind(rng, sequences))
 

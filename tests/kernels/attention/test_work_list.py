@@ -10,7 +10,8 @@ from loramux.app.doctor.checks.random_steps import PAGE, paged_step
 from loramux.kernels.attention import prefixes
 from loramux.kernels.attention.handover import first_rows, rows_to_keep
 from loramux.kernels.attention.metadata import MOST_BEHIND, AttentionShape
-from loramux.kernels.attention.work_list import WHOLE, Balance, Tiling, most_items, plan_work
+from loramux.kernels.attention.work_list import WHOLE, Tiling, most_items, plan_work
+from loramux.kernels.tuning.attention import Balance
 from tests.support.kernels.attention_steps import random_sequences
 
 CPU = torch.device("cpu")

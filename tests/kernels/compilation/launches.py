@@ -158,7 +158,7 @@ def launch_attention(card):
         shape, queries = AttentionShape(8, 2, width, None, 1.0, DTYPE, cached), empty(4, 8, width)
         view, cache = CacheView(sinks=floats(8) if width == 64 else None), empty(2, 1, 16, 2, width, dtype=cached)
         TritonAttention(shape, 16, 4, CPU).run(queries, cache, queries, view)
-        for launch in dict.fromkeys(attention.launches_for(card, shape)):
+        for launch in dict.fromkeys(attention.launches_for(card, shape.width, shape.cache_dtype.itemsize)):
             TritonAttention(shape, 16, 4, CPU, launch, floats(1 << 20)).run(queries, cache, queries, view)
     apply_sinks(empty(1, 64, 64), floats(1, 64), floats(64))
 
