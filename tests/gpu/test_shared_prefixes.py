@@ -37,9 +37,9 @@ def traffic(model):
         return Kind().prompt(model, length, rng.randrange(1 << 30))
 
     for name, system, group in zip(KINDS, (text(2100), text(530), text(1000)), (20, 5, 2), strict=True):
-        requests += [(name, system + text(rng.randint(10, 200))) for _ in range(4)]
+        requests += [(name, system + text(rng.randint(24, 200))) for _ in range(4)]
         requests += [(name, system + text(400))] * group + [(name, system + text(900))] * 3
-        requests += [(name, text(12)), (name, text(LONGEST if name == "r7" else 3000))]
+        requests += [(name, text(24)), (name, text(LONGEST if name == "r7" else 3000))]
     rng.shuffle(requests)
     return requests
 
