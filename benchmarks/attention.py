@@ -20,7 +20,7 @@ from loramux.kernels.attention.auto_backend import AutoAttention
 from loramux.kernels.attention.metadata import AttentionShape, CacheView
 from loramux.kernels.attention.triton_backend import TritonAttention
 from loramux.kernels.platform import Platform
-from loramux.kernels.tuning.attention import AttentionLaunch, launches_for
+from loramux.kernels.tuning.attention import balanced_launch
 
 PAGES, TOKENS, MOST_LAYERS = 40_000, 8192, 16
 
@@ -122,10 +122,11 @@ class Layers:
 
 
 def candidates(shape, platform):
-    """The served ones come first."""
-    tiles = [(64, 32, 5, 168, 3), (64, 32, 7, 255, 2), (64, 64, 3, 255, 2), (64, 64, 5, 255, 2)]
-    others = [AttentionLaunch(rows, keys, min(shape.width, 256), *rest) for rows, keys, *rest in tiles]
-    return list(dict.fromkeys([*launches_for(platform, shape.width, shape.cache_dtype.itemsize), *others]))
+    """The served one comes first."""
+    served = balanced_launch(platform, shape.width, shape.cache_dtype.itemsize)
+    tiles = [(32, 3, 168, 3), (32, 4, 255, 2), (64, 2, 255, 2), (64, 3, 255, 2)]
+    others = [served._replace(keys=k, few_keys=k, stages=s, registers=r, resident=n) for k, s, r, n in tiles]
+    return list(dict.fromkeys([served, *others]))
 
 
 def main():

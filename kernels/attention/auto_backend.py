@@ -12,7 +12,6 @@ from loramux.kernels.attention.handover import first_rows, rows_to_keep
 from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from loramux.kernels.attention.triton_backend import TritonAttention
 from loramux.kernels.platform import Platform
-from loramux.kernels.tuning.attention import launches_for
 
 if TYPE_CHECKING:
     from loramux.kernels.attention.flashinfer_backend import FlashInferAttention
@@ -33,17 +32,14 @@ class AutoAttention:
 
     def __init__(self, shape: AttentionShape, page_size: int, tokens: int, workspace: Tensor) -> None:
         self._shape, self._platform = shape, Platform.of(workspace.device)
-        self._decoding, self._mixed = (
-            TritonAttention(shape, page_size, tokens, workspace.device, launch, workspace)
-            for launch in launches_for(self._platform, shape.width, shape.cache_dtype.itemsize)
-        )
+        self._triton = TritonAttention(shape, page_size, tokens, workspace.device, workspace=workspace)
         self._flashinfer: FlashInferAttention | None = None
         if uses_flashinfer(shape, self._platform):
             from loramux.kernels.attention import flashinfer_backend
 
             self._flashinfer = flashinfer_backend.FlashInferAttention(shape, page_size, workspace)
         self._chosen: list[TritonAttention | FlashInferAttention] = []
-        self._unused = [each for each in (self._decoding, self._mixed, self._flashinfer) if each]
+        self._unused = [each for each in (self._triton, self._flashinfer) if each]
 
     def plan(self, metadata: AttentionMetadata, fixed: bool) -> None:
         """With `fixed`, all rows decode, so a full CUDA graph always has the same kernels."""
@@ -55,8 +51,8 @@ class AutoAttention:
             kept = rows_to_keep(metadata, self._shape, self._platform.sm_count) if hopper else decoding
         self._chosen = []
         if kept:
-            self._chosen.append(self._decoding if fixed or kept == decoding else self._mixed)
-            self._chosen[0].plan(first_rows(metadata, kept) if kept < rows else metadata, fixed)
+            self._triton.plan(first_rows(metadata, kept) if kept < rows else metadata, fixed)
+            self._chosen.append(self._triton)
         if self._flashinfer and kept < rows:
             self._flashinfer.plan(metadata, fixed, kept)
             self._chosen.append(self._flashinfer)

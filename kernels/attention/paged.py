@@ -10,17 +10,17 @@ import math
 import triton
 import triton.language as tl
 
-from loramux.kernels.pdl import THREADS, await_inputs, prefetch
+from loramux.kernels.pdl import await_inputs
 
 # The work list is int32: a header, and then the tables of `WorkList`, with each element's fields side by side.
-HEADER, ITEM_FIELDS, ENTRY_FIELDS, MERGE_FIELDS = map(tl.constexpr, (4, 7, 4, 3))
+HEADER, ITEM_FIELDS, ENTRY_FIELDS, MERGE_FIELDS = map(tl.constexpr, (4, 6, 4, 3))
 MERGES_AT, MERGES = map(tl.constexpr, range(2))
-FIRST_ENTRY, TOKENS, LOW, HIGH, FIRST_PAGE, PIECE, LOWEST = map(tl.constexpr, range(7))
+FIRST_ENTRY, TOKENS, LOW, HIGH, FIRST_PAGE, PIECE = map(tl.constexpr, range(6))
 ROW, POSITION, SEQUENCE, SLOT = map(tl.constexpr, range(4))
 FIRST_SLOT, SLOTS = map(tl.constexpr, (1, 2))
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row which has seen no key yet makes no NaN
-FEW_ROWS = tl.constexpr(16)
+FEW_ROWS, FEW_STAGES = tl.constexpr(16), tl.constexpr(3)  # of the smaller tile, for an item with a token or a few
 
 
 @triton.jit(do_not_specialize=["window"], do_not_specialize_on_alignment=["pages", "behind"])
@@ -29,46 +29,38 @@ def attention_kernel(
     sinks: tl.tensor, out: tl.tensor, partials: tl.tensor, totals: tl.tensor,
     window: tl.tensor, scale: float, cap: tl.tensor, value_scale: float,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, FEW_KEYS: tl.constexpr, AHEAD: tl.constexpr,
-    BRANCH: tl.constexpr, CARRY: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, FEW_KEYS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     PARTS: tl.constexpr = WIDTH // VALUES
     item = work + HEADER + tl.program_id(0) // (PARTS * KV_HEADS) * ITEM_FIELDS
     tokens, low, high = tl.load(item + TOKENS), tl.load(item + LOW), tl.load(item + HIGH)
-    entries, piece, lowest = work + tl.load(item + FIRST_ENTRY), tl.load(item + PIECE), tl.load(item + LOWEST)
+    entries, piece = work + tl.load(item + FIRST_ENTRY), tl.load(item + PIECE)
     kv_head = tl.program_id(0) // PARTS % KV_HEADS
     pages, keys, values = pages + tl.load(item + FIRST_PAGE), keys + kv_head * WIDTH, values + kv_head * WIDTH
     if tokens == 0:
         return
-    if AHEAD:  # the L2 cache is coherent, so this may run before the step's own keys are written
-        key = low + tl.arange(0, THREADS)
-        wanted = key < tl.minimum(high, low + AHEAD)
-        at = tl.load(pages + key // PAGE, wanted, 0).to(tl.int64) * PAGE_STRIDE + key % PAGE * (KV_HEADS * WIDTH)
-        prefetch(keys + at, tl.where(wanted, WIDTH, 0), PDL)
-        prefetch(values + at, tl.where(wanted, WIDTH, 0), PDL)
     if FEW_KEYS > 0 and tokens * GROUP <= FEW_ROWS:
         _attend(
-            entries, tokens, low, high, piece, lowest, kv_head, pages, behind, queries, keys, values, sinks, out,
+            entries, tokens, low, high, piece, kv_head, pages, behind, queries, keys, values, sinks, out,
             partials, totals, window, scale, cap, value_scale,
-            GROUP, KV_HEADS, WIDTH, PAGE, PAGE_STRIDE, FEW_ROWS, FEW_KEYS, VALUES, False, CARRY, PDL,
+            GROUP, KV_HEADS, WIDTH, PAGE, PAGE_STRIDE, FEW_ROWS, FEW_KEYS, VALUES, FEW_STAGES, PDL,
         )  # fmt: skip
     else:
         _attend(
-            entries, tokens, low, high, piece, lowest, kv_head, pages, behind, queries, keys, values, sinks, out,
+            entries, tokens, low, high, piece, kv_head, pages, behind, queries, keys, values, sinks, out,
             partials, totals, window, scale, cap, value_scale,
-            GROUP, KV_HEADS, WIDTH, PAGE, PAGE_STRIDE, ROWS, KEYS, VALUES, BRANCH, CARRY, PDL,
+            GROUP, KV_HEADS, WIDTH, PAGE, PAGE_STRIDE, ROWS, KEYS, VALUES, None, PDL,
         )  # fmt: skip
 
 
 @triton.jit
 def _attend(
-    entries: tl.tensor, tokens: tl.tensor, low: tl.tensor, high: tl.tensor, piece: tl.tensor, lowest: tl.tensor,
+    entries: tl.tensor, tokens: tl.tensor, low: tl.tensor, high: tl.tensor, piece: tl.tensor,
     kv_head: tl.tensor, pages: tl.tensor, behind: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
     sinks: tl.tensor, out: tl.tensor, partials: tl.tensor, totals: tl.tensor,
     window: tl.tensor, scale: float, cap: tl.tensor, value_scale: float,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, BRANCH: tl.constexpr, CARRY: tl.constexpr,
-    PDL: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     HEADS: tl.constexpr = KV_HEADS * GROUP
     token, head = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
@@ -87,15 +79,13 @@ def _attend(
         q = q.to(tl.float16)
     peak, total = tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
     attended, factor = tl.zeros([ROWS, VALUES], tl.float32), (scale if cap is None else cap) * LOG2_E
-    for step in range(low // KEYS, tl.cdiv(high, KEYS)):
+    for step in tl.range(low // KEYS, tl.cdiv(high, KEYS), num_stages=STAGES):
         key = step * KEYS + tl.arange(0, KEYS)
         written = key < high  # any other slot may hold another sequence's NaN
         if window is not None:
             written &= key >= low
-        if CARRY:
-            page, coming = coming.to(tl.int64), tl.load(pages + (key + KEYS) // PAGE, key + KEYS < high, 0)
-        else:
-            page = tl.load(pages + key // PAGE, written, 0).to(tl.int64)
+        # Page numbers are read a step early, so that all of the pipeline's stages are left for keys and values.
+        page, coming = coming.to(tl.int64), tl.load(pages + (key + KEYS) // PAGE, key + KEYS < high, 0)
         at = (page * PAGE_STRIDE + tl.arange(0, KEYS) % PAGE * (KV_HEADS * WIDTH))[:, None]
         k = tl.load(keys + at + column, written[:, None], 0.0).to(q.dtype)
         v = tl.load(values + at + own, written[:, None], 0.0).to(q.dtype)
@@ -105,7 +95,7 @@ def _attend(
         if window is not None:
             seen = (position[:, None] - key[None, :]).to(tl.uint32) < window.to(tl.uint32)
             scores = tl.where(seen, scores, -float("inf"))
-        elif not BRANCH or step * KEYS + KEYS > lowest:
+        else:
             scores = tl.where(tl.arange(0, KEYS)[None, :] <= (position - step * KEYS)[:, None], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * factor)
         weights, kept = tl.exp2(tl.fma(scores, factor, -higher[:, None])), tl.exp2(peak - higher)

@@ -10,14 +10,14 @@ from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape
 from loramux.kernels.attention.work_list import Tiling, most_items, plan_work
 from loramux.kernels.pdl import pdl_options
 from loramux.kernels.platform import Platform
-from loramux.kernels.tuning.attention import AttentionLaunch, Balance, balance_for, safe_launch
+from loramux.kernels.tuning.attention import AttentionLaunch, Balance, balance_for, balanced_launch, invariant_launch
 
 HEADER, ITEM, ENTRY, MERGE = (
     each.value for each in (paged.HEADER, paged.ITEM_FIELDS, paged.ENTRY_FIELDS, paged.MERGE_FIELDS)
 )
 MERGED_VALUES = 512  # of a row, by one thread block
-MERGED_SLOTS = 8  # at a time
-MERGING_BLOCKS = 1024  # at most. Each then takes several rows
+MERGED_SLOTS = 16  # at a time
+MERGING_BLOCKS = 512  # at most. Each then takes several rows
 
 
 class TritonAttention:
@@ -41,16 +41,18 @@ class TritonAttention:
     ) -> None:
         """For steps of up to so many tokens. A head's width is a power of two."""
         platform, group = Platform.of(device), shape.heads // shape.kv_heads
-        launch = launch or safe_launch(platform, shape.width)
+        if workspace is None:
+            launch = launch or invariant_launch(platform, shape.width)
+        else:
+            launch = launch or balanced_launch(platform, shape.width, shape.cache_dtype.itemsize)
         launch = launch._replace(rows=max(launch.rows, 1 << (group - 1).bit_length()))
         self._shape, self._blocks_an_item = shape, shape.kv_heads * shape.width // launch.values
         self._tiling = Tiling(launch.rows // group, max(launch.keys, launch.few_keys), page_size, shape.window)
         self._options = {
             "GROUP": group, "KV_HEADS": shape.kv_heads, "WIDTH": shape.width, "PAGE": page_size, "ROWS": launch.rows,
-            "KEYS": launch.keys, "VALUES": launch.values, "FEW_KEYS": launch.few_keys, "AHEAD": launch.ahead,
-            "BRANCH": launch.branch, "CARRY": launch.carry,
-            "num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers,
-            "enable_fp_fusion": False, **pdl_options(device),
+            "KEYS": launch.keys, "VALUES": launch.values, "FEW_KEYS": launch.few_keys,
+            "num_stages": launch.stages, "maxnreg": launch.registers, "enable_fp_fusion": False,
+            **pdl_options(device),
         }  # fmt: skip
         self.balance: Balance | None = None
         self._partials = self._totals = None

@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
 class WorkList(NamedTuple):
     """Three tables, each with a row for each field and a column for each element."""
 
-    items: Integers  # first entry, tokens, low key, high key, first page, piece, lowest position. The longest first
+    items: Integers  # first entry, tokens, low key, high key, first page, piece. The longest first
     entries: Integers  # the tiles' tokens: row, position, sequence, and the slot of the first piece's partial result
     merges: Integers  # row, first slot, slots
 
@@ -61,11 +61,11 @@ def plan_work(metadata: AttentionMetadata, tiling: Tiling, balance: Balance | No
     run, nth = spread(-(-sizes // tiling.tokens))
     tokens = np.minimum(sizes[run] - nth * tiling.tokens, tiling.tokens)
     entry = tokens.cumsum() - tokens
-    lowest = np.minimum.reduceat(positions, entry) - (0 if metadata.behind is None else MOST_BEHIND)
     low, high = lows[run], np.minimum(highs[run], np.maximum.reduceat(positions, entry) + 1)
     if tiling.window:
+        lowest = np.minimum.reduceat(positions, entry) - (0 if metadata.behind is None else MOST_BEHIND)
         low = np.minimum(np.maximum(low, (lowest + 1 - tiling.window) // tiling.keys * tiling.keys), high)
-    items = np.array([entry, tokens, low, high, first_pages[owners[entry]], np.full_like(entry, WHOLE), lowest])
+    items = np.array([entry, tokens, low, high, first_pages[owners[entry]], np.full_like(entry, WHOLE)])
     entries, merges = np.array([rows, positions, owners, rows]), np.zeros((3, 0), np.int32)
     if balance:
         items, merges = _split(items, entries, tiling, balance)
@@ -119,9 +119,9 @@ def _split(tiles: Integers, entries: Integers, tiling: Tiling, balance: Balance)
     """Cut the tiles that have more than their share of the keys. Returns items and merges, and fills in the slots."""
     entry, tokens, low, high = tiles[:4]
     lengths, rows = high - low, entries[0]
-    share = -(-(int(lengths.sum()) + balance.overhead * len(lengths)) // balance.pieces)
+    share = -(-(int(lengths.sum()) + balance.item_cost * len(lengths)) // balance.pieces)
     longest = -(-np.maximum(balance.shortest + balance.token_cost * tokens, share) // tiling.keys) * tiling.keys
-    pieces = np.maximum(np.ceil(lengths / longest - balance.tolerance).astype(np.int64), 1)
+    pieces = np.maximum(-(-lengths // longest), 1)
     if pieces.max() == 1 and rows.max() == len(rows) - 1:
         return tiles, np.zeros((3, 0), np.int32)
     own = pieces.repeat(tokens)
@@ -133,12 +133,8 @@ def _split(tiles: Integers, entries: Integers, tiling: Tiling, balance: Balance)
     merges = np.array([merged, parts[merged].cumsum() - parts[merged], parts[merged]])
 
     tile, nth = spread(pieces)
-    items, steps, count = tiles[:, tile], -(-lengths // tiling.keys)[tile], pieces[tile]
-    if balance.even:
-        items[3] = np.minimum(items[2] + steps * (nth + 1) // count * tiling.keys, items[3])
-        items[2] += steps * nth // count * tiling.keys
-    else:
-        items[2] += nth * longest[tile]
-        items[3] = np.where(nth + 1 < count, items[2] + longest[tile], items[3])
+    items, step = tiles[:, tile], longest[tile]  # a tile's last piece is short, and fills a gap at the launch's end
+    items[2] += nth * step
+    items[3] = np.minimum(items[2] + step, items[3])
     items[5] = np.where(own[entry][tile], nth, WHOLE)
     return items, merges

@@ -15,7 +15,6 @@ from loramux.kernels.attention.reference import TorchAttention
 from loramux.kernels.attention.sinks import apply_sinks
 from loramux.kernels.attention.triton_backend import TritonAttention
 from loramux.kernels.mla.reference import TorchMLA
-from loramux.kernels.tuning.attention import AttentionLaunch, launches_for
 
 STEP = [(1, 700), (1, 1), (1, 33), (90, 90), (50, 301)] if ON_GPU else [(1, 37), (9, 20)]
 SHARING = (
@@ -71,9 +70,9 @@ def check_invariant(shape: AttentionShape) -> None:
     compare(TritonAttention(shape, PAGE, resources.tokens, DEVICE), shape, step)
 
 
-def check_balanced(shape: AttentionShape, launch: AttentionLaunch) -> None:
+def check_balanced(shape: AttentionShape) -> None:
     step, workspace = paged_step(SHARING, DEVICE), torch.empty(64 << 20, dtype=torch.uint8, device=DEVICE)
-    compare(TritonAttention(shape, PAGE, int(step.new_tokens.sum()), DEVICE, launch, workspace), shape, step)
+    compare(TritonAttention(shape, PAGE, int(step.new_tokens.sum()), DEVICE, workspace=workspace), shape, step)
 
 
 def check_flashinfer(shape: AttentionShape) -> None:
@@ -108,13 +107,7 @@ def check_sinks() -> None:
 
 
 CHECKS: Checks = {f"attention: deterministic, {name}": partial(check_invariant, each) for name, each in SHAPES.items()}
-for name, each in SHAPES.items():
-    for steps, launch in zip(
-        ("decoding", "prompts"),
-        dict.fromkeys(launches_for(PLATFORM, each.width, each.cache_dtype.itemsize)),
-        strict=False,
-    ):
-        CHECKS[f"attention: split and shared, for {steps}, {name}"] = partial(check_balanced, each, launch)
+CHECKS |= {f"attention: split and shared, {name}": partial(check_balanced, each) for name, each in SHAPES.items()}
 CHECKS["attention: sinks"] = check_sinks
 FLASHINFER_CHECKS: Checks = {
     "FlashInfer: attention": partial(check_flashinfer, LLAMA),

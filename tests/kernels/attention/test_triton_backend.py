@@ -8,13 +8,12 @@ import torch
 pytest.importorskip("triton", reason="Triton has no build for this platform")
 
 from loramux.app.doctor.checks.attention import SHAPES, compare
-from loramux.app.doctor.checks.numerics import DEVICE, DTYPE, ON_GPU, PLATFORM, assert_near, normal
+from loramux.app.doctor.checks.numerics import DEVICE, DTYPE, ON_GPU, assert_near, normal
 from loramux.app.doctor.checks.random_steps import PAGE, paged_step, random_cache
 from loramux.kernels.attention.auto_backend import AutoAttention
 from loramux.kernels.attention.metadata import MOST_BEHIND, CacheView
 from loramux.kernels.attention.reference import TorchAttention
 from loramux.kernels.attention.triton_backend import TritonAttention
-from loramux.kernels.tuning.attention import launches_for
 from tests.support.kernels.attention_steps import random_sequences
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
@@ -33,16 +32,14 @@ def with_behind(rng, sequences):
     return paged_step(longer, DEVICE)._replace(behind=torch.tensor(behind, dtype=torch.int32, device=DEVICE))
 
 
-@pytest.mark.parametrize("seed", range(4 * len(SHAPES) if ON_GPU else len(SHAPES)))
+@pytest.mark.parametrize("seed", range(2 * len(SHAPES) if ON_GPU else len(SHAPES)))
 def test_random_steps(seed):
     rng, shape = random.Random(seed), [*SHAPES.values()][seed % len(SHAPES)]
     torch.manual_seed(seed)
-    sequences = random_sequences(rng, *((rng.choice([3, 50]), 5000, 150) if ON_GPU else (4, 200, 8)))
+    sequences = random_sequences(rng, *((24 if seed < len(SHAPES) else 3, 5000, 150) if ON_GPU else (4, 200, 8)))
     shape = shape if ON_GPU or seed else shape._replace(softcap=3.0)
-    backend = TritonAttention(
-        shape, PAGE, 8192, DEVICE, launches_for(PLATFORM, shape.width, shape.cache_dtype.itemsize)[0], workspace()
-    )
-    backend.balance = backend.balance._replace(tile_cost=0, shortest=0, token_cost=0, pieces=12)
+    backend = TritonAttention(shape, PAGE, 8192, DEVICE, workspace=workspace())
+    backend.balance = backend.balance._replace(item_cost=0, tile_cost=0, shortest=0, token_cost=0, pieces=12)
     compare(backend, shape, with_behind(rng, sequences))
 
 

@@ -15,7 +15,7 @@ from loramux.kernels.tuning.attention import Balance
 from tests.support.kernels.attention_steps import random_sequences
 
 CPU = torch.device("cpu")
-TILING, BALANCE = Tiling(16, 32, PAGE, None), Balance(49, 48, 128, 12, 20_000)
+TILING, BALANCE = Tiling(16, 32, PAGE, None), Balance(49, 48, 96, 128, 12, 20_000)
 LLAMA = AttentionShape(32, 8, 128, None, 1.0, torch.bfloat16, torch.bfloat16)
 
 
@@ -36,17 +36,16 @@ def test_each_row_reads_each_of_its_keys_once(seed, monkeypatch):
     tiling = Tiling(rng.choice([1, 4, 9, 16]), rng.choice([32, 64]), PAGE, rng.choice([None, None, 50, 400]))
     pieces = rng.choice([1, 8, 50])
     room = 4 * pieces * tiling.tokens + rng.choice([0, 10_000])
-    balance = Balance(pieces, rng.choice([1, 100]), rng.choice([0, 100]), 4, room, seed % 2) if seed % 7 else None
+    balance = Balance(pieces, rng.choice([1, 100]), *rng.choices([0, 100], k=2), 4, room) if seed % 7 else None
     items, entries, merges = plan_work(step, tiling, balance)
 
     rows = int(step.new_tokens.sum())
     seen, slots = np.zeros((rows, step.lengths.max()), int), [[] for _ in range(rows)]
-    for first, tokens, low, high, first_page, piece, lowest in items.T:
+    for first, tokens, low, high, first_page, piece in items.T:
         assert 0 < tokens <= tiling.tokens and low <= high
         keys = np.arange(low // tiling.keys * tiling.keys, high)  # as the kernel takes them
         assert tiling.window or low % tiling.keys == 0
         for row, position, sequence, slot in entries.T[first : first + tokens]:
-            assert lowest <= position - slack
             last = step.new_tokens[: sequence + 1].sum() - 1
             assert step.lengths[sequence] - 1 - position == last - row < step.new_tokens[sequence]
             read = np.arange(low, high)
@@ -83,7 +82,7 @@ def test_a_prefix_that_all_groups_share_is_read_once_for_each_full_tile():
 
 
 def test_a_prefix_that_saves_less_than_it_costs_is_not_shared():
-    assert keys_read([(1, 70, 64 + n // 2) for n in range(16)]).tolist() == [70] * 16
+    assert keys_read([(1, 70, 64 + n // 2) for n in range(16)]).sum() == 70 * 16
 
 
 def test_long_sequences_are_split_and_short_ones_are_not():

@@ -46,7 +46,6 @@ from loramux.kernels.moe.routing import FEW_TOKENS, partial_logits
 from loramux.kernels.moe.sorting import ADAPTED_ROWS, ExpertTiles
 from loramux.kernels.operands import HeadLayout, Input, Norm, OutputNorm, QkvTarget
 from loramux.kernels.sampling.fused import launch_every_variant
-from loramux.kernels.tuning import attention
 from loramux.kernels.tuning.fp8_gemm import Fp8Chooser, Fp8Launch, fp8_choices
 from loramux.kernels.tuning.lora import invariant_tilings, lora_tilings
 
@@ -157,9 +156,8 @@ def launch_attention(card):
             continue
         shape, queries = AttentionShape(8, 2, width, None, 1.0, DTYPE, cached), empty(4, 8, width)
         view, cache = CacheView(sinks=floats(8) if width == 64 else None), empty(2, 1, 16, 2, width, dtype=cached)
-        TritonAttention(shape, 16, 4, CPU).run(queries, cache, queries, view)
-        for launch in dict.fromkeys(attention.launches_for(card, shape.width, shape.cache_dtype.itemsize)):
-            TritonAttention(shape, 16, 4, CPU, launch, floats(1 << 20)).run(queries, cache, queries, view)
+        for workspace in None, floats(1 << 20):
+            TritonAttention(shape, 16, 4, CPU, workspace=workspace).run(queries, cache, queries, view)
     apply_sinks(empty(1, 64, 64), floats(1, 64), floats(64))
 
 
