@@ -14,6 +14,8 @@ def share_one_gpu(patch):
     join = distributed.init_process_group
     patch.setattr(distributed, "init_process_group", lambda _, device_id, **options: join("gloo", **options))
     patch.setattr(CudaGraphs, "shapes", lambda *_: [])
+    # Our kernel then takes all of ordinary attention, so that no family waits for a build of its own.
+    patch.setattr("loramux.kernels.attention.auto_backend.uses_flashinfer", lambda *_: False)
 
 
 if __name__ == "__main__":
