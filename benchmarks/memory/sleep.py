@@ -2,8 +2,8 @@
 
     python -m benchmarks.memory.sleep --url http://127.0.0.1:30000
 
-The memory is all that is in use on GPU 0, so the server should have the card alone. Only a server's first sleep
-page-locks host memory. The exit status is 1 if a reply after waking differs from the one before.
+The memory is that of the process on GPU 0 that frees the most, or the whole card's where nvidia-smi lists no process.
+Only a server's first sleep page-locks host memory. The exit status is 1 if a reply after waking differs.
 """
 
 import argparse
@@ -16,9 +16,14 @@ import httpx
 QUESTION = {"input_ids": list(range(2, 200)), "max_new_tokens": 16, "temperature": 0, "logprobs": True}
 
 
-def used_mib() -> int:
-    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return int(subprocess.check_output(query))
+def used_mib() -> dict[str, int]:
+    """By process, or else for the card."""
+
+    def query(fields: str) -> dict[str, int]:
+        lines = subprocess.check_output(["nvidia-smi", "--id=0", fields, "--format=csv,noheader,nounits"], text=True)
+        return {name: int(mib) for name, mib in (line.split(", ") for line in lines.splitlines()) if mib.isdigit()}
+
+    return query("--query-compute-apps=pid,used_memory") or query("--query-gpu=index,memory.used")
 
 
 def main() -> int:
@@ -42,8 +47,10 @@ def main() -> int:
 
     (before, _), status = ask(), 0
     for _ in range(args.times):
-        awake, (_, sleep), asleep = used_mib(), timed("/sleep"), used_mib()
+        earlier, (_, sleep), later = used_mib(), timed("/sleep"), used_mib()
         (_, wake), (after, reply) = timed("/wake_up"), ask()
+        pairs = [(earlier[name], later[name]) for name in earlier.keys() & later.keys()]
+        awake, asleep = max(pairs, key=lambda pair: pair[0] - pair[1])
         figures = {"awake_mib": awake, "asleep_mib": asleep, "freed": round(1 - asleep / awake, 3)}
         figures |= {"sleep_s": sleep, "wake_s": wake, "first_reply_s": reply, "same_reply": after == before}
         print(json.dumps(figures), flush=True)

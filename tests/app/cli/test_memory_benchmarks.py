@@ -20,7 +20,7 @@ def test_the_heaviest_requests_are_valid_and_a_reply_outlasts_a_sleep(tmp_path, 
     synth.write(shape := Shape(CONFIG | SIZES | HEADS, {}), tmp_path, bf16=True)
     heaviest.write_adapters(shape, tmp_path)
     monkeypatch.setattr(heaviest, "CROWD", 12)
-    monkeypatch.setattr(sleep, "used_mib", iter([1000, 40]).__next__)
+    monkeypatch.setattr(sleep, "used_mib", iter([{"1": 5000, "2": 1000}, {"1": 5000, "2": 40}]).__next__)
     with serve(tmp_path / "model", "--adapter-root", str(tmp_path)) as server:
         assert heaviest.send(server.url, ADMIN_KEY, tmp_path), capsys.readouterr().out
         flags = "--url", server.url, "--key", ADMIN_KEY, "--adapter", heaviest.HEAD, "--times", "1"
