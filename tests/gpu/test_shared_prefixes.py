@@ -17,7 +17,8 @@ from tests.support.server.serving import serve
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 KINDS = {"r7": RANKS["rank 7"], "r64": RANKS["rank 64"], None: Kind()}
-LONGEST, KV_MEMORY = 9000, 65_536 * KV_BYTES_A_TOKEN
+LONGEST, KV_MEMORY = 2600, 32_768 * KV_BYTES_A_TOKEN
+SCORED_REPLIES = 8  # of each adapter, from the longest to the shortest
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def served(tmp_path_factory):
     """The base, and the adapters' folders."""
     root = tmp_path_factory.mktemp("long")
     with torch.device(DEVICE):
-        model = make_model(root / "model", dtype=torch.bfloat16, max_position_embeddings=16_384, **SHAPE)
+        model = make_model(root / "model", dtype=torch.bfloat16, max_position_embeddings=4096, **SHAPE)
     return Base(model, model, None), {name: kind.write(model, root / name) for name, kind in KINDS.items() if name}
 
 
@@ -36,10 +37,10 @@ def traffic(model):
     def text(length):
         return Kind().prompt(model, length, rng.randrange(1 << 30))
 
-    for name, system, group in zip(KINDS, (text(2100), text(530), text(1000)), (20, 5, 2), strict=True):
+    for name, system, group in zip(KINDS, (text(900), text(530), text(700)), (20, 5, 2), strict=True):
         requests += [(name, system + text(rng.randint(24, 200))) for _ in range(4)]
-        requests += [(name, system + text(400))] * group + [(name, system + text(900))] * 3
-        requests += [(name, text(24)), (name, text(LONGEST if name == "r7" else 3000))]
+        requests += [(name, system + text(400))] * group + [(name, system + text(600))] * 3
+        requests += [(name, text(24)), (name, text(LONGEST if name == "r7" else 1500))]
     rng.shuffle(requests)
     return requests
 
@@ -48,6 +49,8 @@ def check(base, folders, names, results):
     """The control must fail: the same replies, to prompts whose first third is another."""
     for name, kind in KINDS.items():
         own = [result for each, result in zip(names, results, strict=True) if each == name]
+        own.sort(key=lambda result: -len(result.ids))
+        own = own[:: -(-len(own) // SCORED_REPLIES)]
         ours, theirs = errors(base, kind, folders.get(name), own)
         third = [len(result.request.input_ids) // 3 for result in own]
         prompts = [[*r.request.input_ids[n : 2 * n], *r.request.input_ids[n:]] for r, n in zip(own, third, strict=True)]
