@@ -72,6 +72,7 @@ class EngineCore:
         self._on_gpu = on_gpu = runner.device.type == "cuda"
         self._memories = memories = Memories(pinned_memory if on_gpu else ReplyMemory)
         self.structured_output = grammars = StructuredOutputManager(settings.max_queue_wait, settings.speculate)
+        runner.memory.trim()  # or the sampler's state would keep the larger blocks of the dummy steps from being freed
         with runner.memory.kept():
             head = runner.head.guess if runner.head else None
             verifier = Verifier(runner.carried, memories.tables, grammars.forced, head) if settings.speculate else None

@@ -30,7 +30,7 @@ class PagedBackendSpec(NamedTuple):
             return TritonAttention(self.shape, resources.page_size, resources.tokens, resources.pages.device)
         from loramux.kernels.attention.auto_backend import AutoAttention
 
-        return AutoAttention(self.shape, resources.page_size, resources.tokens, resources.workspace)
+        return AutoAttention(self.shape, resources.page_size, resources.tokens, resources.workspace(self.shape))
 
 
 class TwoWayBackendSpec(NamedTuple):

@@ -7,12 +7,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from loramux.kernels.attention.metadata import AttentionMetadata
+from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape
+from loramux.kernels.platform import Platform
+
+WORKSPACE = 96 << 20  # for every 64 sequences' partial results. Our kernel splits its work only as far as there is room
 
 
-def workspace_bytes(max_sequences: int) -> int:
-    """FlashInfer keeps partial results for every row of a graph. The widest heads that we serve need this much."""
-    return (384 << 20) * -(-max_sequences // 256)
+def fa2_workspace_bytes(shape: AttentionShape, sm_count: int) -> int:
+    """FlashAttention-2 splits a prompt's keys over two thread blocks an SM, and fails if it has no room for that."""
+    rows = 128 if shape.width < 256 else 64  # of its largest tile
+    return shape.heads // shape.kv_heads * 2 * sm_count * rows * (shape.width + 2) * 4
 
 
 @dataclass
@@ -26,12 +30,14 @@ class AttentionResources:
     batch_invariant: bool = False  # as for the `Decoder`
     _shared: list[Tensor] = field(default_factory=list)
 
-    @property
-    def workspace(self) -> Tensor:
-        """Backends run one after another, so they share it."""
-        if not self._shared:
-            self._shared.append(self.pages.new_zeros(workspace_bytes(self.max_sequences), dtype=torch.uint8))
-        return self._shared[0]
+    def workspace(self, shape: AttentionShape | None = None) -> Tensor:
+        """Backends run one after another, so they share it. Ordinary attention gives its shape."""
+        size, platform = WORKSPACE * -(-self.max_sequences // 64), Platform.of(self.pages.device)
+        if shape and not platform.is_hopper:
+            size = max(size, fa2_workspace_bytes(shape, platform.sm_count))
+        if not self._shared or len(self._shared[-1]) < size:
+            self._shared.append(self.pages.new_zeros(size, dtype=torch.uint8))
+        return self._shared[-1]
 
 
 class AttentionBackend(Protocol):

@@ -29,7 +29,7 @@ class MLABackendSpec(NamedTuple):
             return TorchMLA(self.shape, resources.page_size)
         from loramux.kernels.mla.flashinfer_backend import FlashInferMLA  # needs the `cuda` extra
 
-        return FlashInferMLA(self.shape, self.rank, resources.page_size, resources.workspace)
+        return FlashInferMLA(self.shape, self.rank, resources.page_size, resources.workspace())
 
 
 class MLALayer(MixerLayer):

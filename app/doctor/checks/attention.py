@@ -79,7 +79,7 @@ def check_flashinfer(shape: AttentionShape) -> None:
     from loramux.kernels.attention.flashinfer_backend import FlashInferAttention  # needs the `cuda` extra
 
     step, resources = _step()
-    compare(FlashInferAttention(shape, PAGE, resources.workspace), shape, step)
+    compare(FlashInferAttention(shape, PAGE, resources.workspace(shape)), shape, step)
 
 
 def check_flashinfer_mla(rank: int = 512, rotary: int = 64) -> None:
@@ -87,7 +87,7 @@ def check_flashinfer_mla(rank: int = 512, rotary: int = 64) -> None:
 
     (step, resources), shape = _step(), _shape(16, 1, rank + rotary)
     queries, cache = normal(resources.tokens, shape.heads, shape.width), normal(1, len(step.pages), PAGE, shape.width)
-    found = _attend(FlashInferMLA(shape, rank, PAGE, resources.workspace), step, queries, cache, rank)
+    found = _attend(FlashInferMLA(shape, rank, PAGE, resources.workspace()), step, queries, cache, rank)
     assert_near(found, _attend(TorchMLA(shape, PAGE), step, queries, cache, rank), roundings=2)
 
 
