@@ -130,18 +130,23 @@ def candidates(shape, platform):
 
 
 def main():
+    from loramux.kernels.compiling.flashinfer_modules import wait_for_builds  # needs the `cuda` extra
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="llama-8b")
     parser.add_argument("--tune", action="store_true")
     args, device = parser.parse_args(), torch.device("cuda", 0)
     shape, workspace = SHAPES[args.shape], torch.zeros(384 << 20, dtype=torch.uint8, device=device)
-    layers, ours = Layers(shape, Timer(), device), AutoAttention(shape, PAGE, TOKENS, workspace)
+    layers = Layers(shape, Timer(), device)
     if args.tune:
         launches = candidates(shape, Platform.of(device))
         others = {tuple(each): TritonAttention(shape, PAGE, TOKENS, device, each, workspace) for each in launches}
         compile_together(*(partial(layers.attend, backend) for backend in others.values()))
     else:
         others = {"FlashInfer": FlashInferAlone(shape, workspace)}
+        others["FlashInfer"].plan(paged_step([(1, 1)], device), True)  # or ours would load a module that cannot decode
+    ours = AutoAttention(shape, PAGE, TOKENS, workspace)
+    wait_for_builds()
     print(f"| {args.shape} |", *(f"{name} |" for name in others), "Ours | Its plan |")
     for name, sequences in STEPS.items():
         step = paged_step(sequences, device)

@@ -1,7 +1,8 @@
 """The GPU's default attention backend: our Triton kernel, and FlashInfer for the prompt rows on which it is faster.
 
 Ours takes all decoding rows. It also takes prompts whose arithmetic hides behind those rows' reads, or that are too
-short to fill the card unless their keys are split.
+short to fill the card unless their keys are split. On a first start it takes all rows, until FlashInfer's
+module has been built in the background.
 """
 
 from typing import TYPE_CHECKING
@@ -39,12 +40,14 @@ class AutoAttention:
 
             self._flashinfer = flashinfer_backend.FlashInferAttention(shape, page_size, workspace)
         self._chosen: list[TritonAttention | FlashInferAttention] = []
-        self._unused = [each for each in (self._triton, self._flashinfer) if each]
+        self._unused: list[TritonAttention | FlashInferAttention] = [self._triton]
+        if self._flashinfer and self._flashinfer.is_built:
+            self._unused.append(self._flashinfer)
 
     def plan(self, metadata: AttentionMetadata, fixed: bool) -> None:
         """With `fixed`, all rows decode, so a full CUDA graph always has the same kernels."""
         rows, decoding = int(metadata.new_tokens.sum()), int(metadata.new_tokens[: metadata.decoding].sum())
-        if fixed or decoding == rows or not self._flashinfer:
+        if fixed or decoding == rows or not (self._flashinfer and self._flashinfer.is_built):
             kept = rows
         else:
             hopper = self._platform.is_hopper

@@ -3,6 +3,8 @@
 Planning copies from pinned buffers: the caller waits for those copies before it plans again.
 """
 
+from concurrent.futures import Future
+
 import flashinfer
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from loramux.kernels.attention.metadata import AttentionMetadata, AttentionShape, CacheView
 from loramux.kernels.attention.sinks import apply_sinks
+from loramux.kernels.compiling.flashinfer_modules import backend_of, prefill_module
 from loramux.kernels.platform import Platform
 
 
@@ -26,12 +29,19 @@ class FlashInferAttention:
             "sm_scale": shape.scale,
             "logits_soft_cap": shape.softcap,
         }
-        backend = "fa3" if Platform.of(workspace.device).is_hopper else "fa2"
-        self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
+        platform = Platform.of(workspace.device)
+        self._module = module_for(shape, platform)
+        self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend_of(platform))
         self._rows = slice(0)
+
+    @property
+    def is_built(self) -> bool:
+        """Until then `plan` waits for the compiler, or raises its failure."""
+        return self._module.done() and not self._module.exception()
 
     def plan(self, metadata: AttentionMetadata, fixed: bool, first_row: int = 0) -> None:
         """For the step's rows from `first_row` on, which may lie within a sequence."""
+        self._module.result()
         ends = metadata.new_tokens.cumsum()
         first, self._rows = int(ends.searchsorted(first_row, "right")), slice(first_row, int(ends[-1]))
         rows, lengths = np.concatenate([[0], ends[first:] - first_row]).astype(np.int32), metadata.lengths[first:]
@@ -50,6 +60,12 @@ class FlashInferAttention:
         )  # fmt: skip
         if view.sinks is not None and totals is not None:
             apply_sinks(out, totals, view.sinks)
+
+
+def module_for(shape: AttentionShape, platform: Platform) -> Future[None]:
+    return prefill_module(
+        shape.dtype, shape.cache_dtype, shape.width, bool(shape.window), bool(shape.softcap), platform
+    )
 
 
 def pinned(values: NDArray[np.int32]) -> Tensor:

@@ -33,6 +33,7 @@ from loramux.base_model.decoder import Decoder, WantedRows
 from loramux.base_model.implementations import load_transformers_decoder, open_checkpoint
 from loramux.base_model.layers.attention_backend import AttentionBackends, AttentionResources
 from loramux.base_model.layers.base import Attend, Step
+from loramux.base_model.layers.prebuilding import start_builds
 from loramux.base_model.loader.checkpoint import Checkpoint
 from loramux.base_model.ops import LayerOps
 from loramux.kernels.gemm.dense import head_gemm
@@ -69,6 +70,8 @@ class ModelRunner:
         self._host_pages = HostPages(host_kv, self.device) if host_kv else None
         fp8_cache, context = settings.kv_dtype == "fp8", settings.max_context or config.max_positions
         self.memory = memory = _open_memory(settings)
+        if self.device.type == "cuda" and config.impl == "native" and not self._batch_invariant:
+            start_builds(checkpoint, self.dtype, self.device, fp8_cache)
         logit_dtype = torch.float32 if settings.float32_head else self.dtype
         with memory.kept():
             if config.impl == "native":

@@ -70,7 +70,10 @@ def test_one_graph_replays_any_step_of_its_rows(balanced):
 
 @needs_gpu
 def test_prompts_that_are_divided_between_the_kernels():
+    from loramux.kernels.compiling.flashinfer_modules import wait_for_builds  # needs the `cuda` extra
+
     backend, decoding = AutoAttention(LLAMA, PAGE, 4096, workspace()), [(1, 1100 + n, 1024) for n in range(20)]
+    wait_for_builds()
     for prompts in [(600, 20_000)], [(128, 4224, 1024)], [(30, 30), (1500, 1500), (700, 9000)], [(2, 2)], []:
         compare(backend, LLAMA, paged_step(decoding + prompts, DEVICE))
     compare(backend, LLAMA, paged_step([(2000, 2000)], DEVICE))

@@ -73,6 +73,10 @@ class Harness:
         for name, place in self.adapters.items():
             pack(read[name], checkpoint.linear_specs, dtype, self.host[place.offset : place.offset + place.size])
         self.engine = ranks.engine(settings, overlap) if ranks else EngineCore(settings, self.host, overlap)
+        if settings.device == "cuda":
+            from loramux.kernels.compiling.flashinfer_modules import wait_for_builds  # needs the `cuda` extra
+
+            wait_for_builds()
         if not timed:
             result = self.engine.executor.result
             self.engine.executor.result = lambda batch: result(batch)._replace(seconds=None)
