@@ -102,11 +102,11 @@ class ModelRunner:
         if self.device.type == "cuda":
             self._staged = torch.cuda.Event()
             largest = self.settings.max_decoding, self.settings.max_step_tokens
-            self._graphs = CudaGraphs(*largest, memory, self._plan.few_graphs)
+            new_graphs = partial(CudaGraphs, *largest, memory, self._plan.few_graphs)
+            self._graphs = new_graphs()
             self._capture(self._graphs)
             if self.head:
-                graphs = partial(CudaGraphs, self.settings.max_decoding, self.settings.max_step_tokens, memory)
-                self.head.capture(graphs, partial(self._dummy_run, captured=True))
+                self.head.capture(new_graphs, partial(self._dummy_run, captured=True))
             log.info("kernels and graphs built", seconds=round(time.perf_counter() - started, 1))
 
     def settle(self, warm: Callable[[], None] | None = None) -> None:
