@@ -117,8 +117,9 @@ class ModelRunner:
         self._compile(largest, captured=False)
         for shape in largest:
             self._dummy_run(shape, captured=False)(self._attention)
-            if self.head:
-                self.head.forward(shape.rows, self._attention)
+        if self.head and self._graphs:  # no graph holds its pass over prompts, however short they are
+            self._dummy_run(BatchShape(self.settings.max_step_tokens, False, False), captured=False)
+            self.head.forward(self.settings.max_step_tokens, self._attention)
         if warm:
             warm()
         self.budget = budget = self._plan.budget()
