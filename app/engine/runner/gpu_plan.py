@@ -24,8 +24,9 @@ FIXED = 1024 * MIB  # about what graphs and workspaces take with steps of any si
 GRAPHS_A_LAYER = 16 * MIB  # about what CUDA itself takes for the graphs of all sizes, or half that for a few
 SAMPLING_BYTES = 32  # for each logit, with the sampler's state
 HEADROOM = 1.5  # over the measured peak, for the gaps between tensors and for steps that are laid out otherwise
-LEAST_WORKING = 256 * MIB  # DoRA's norms and moves in the pool need it, between steps
+LEAST_WORKING = 320 * MIB  # DoRA's norms and moves in the pool need it, between steps
 MARGIN, MARGIN_SHARE = 256 * MIB, 0.005  # stays free, for other streams' tensors and kernels that load later
+WIDE_RANK, WIDE_SHARE = 256, 0.45  # an adapter of that rank gets room if it takes at most so much of the pool
 
 
 class GpuPlan(MemoryPlan):
@@ -55,7 +56,9 @@ class GpuPlan(MemoryPlan):
         """The bytes of the adapters, and of the KV cache."""
         settings = self.settings
         for_context = self._costs.least(settings.max_context) if settings.max_context else 0
-        share = int(min(free * ADAPTER_SHARE, free - (settings.kv_memory or for_context))) // MIB * MIB
+        wide = _wide_adapter_bytes(self._decoder)
+        wanted = max(free * ADAPTER_SHARE, wide if wide <= free * WIDE_SHARE else 0)
+        share = int(min(wanted, free - (settings.kv_memory or for_context))) // MIB * MIB
         adapters = settings.adapter_memory or share
         kv = settings.kv_memory or min(free - adapters, self._useful)
         if min(adapters, kv) <= 0 or adapters + kv > free:
@@ -69,6 +72,13 @@ class GpuPlan(MemoryPlan):
         """A layer that is not in a shared pool has two tensors, whose ends are rounded to granules."""
         states = self._decoder.states
         return 3 * GRANULE * (len(states) - (len(pooled_states(states, self.most)) if self.most.block_pages else 0))
+
+
+def _wide_adapter_bytes(decoder: Decoder) -> float:
+    """With pairs on every linear layer, and a tenth more for the pool's rounding to blocks."""
+    specs = decoder.linear_specs
+    values = sum((len(spec.slices) * spec.inputs + spec.outputs) * (spec.experts or 1) for spec in specs)
+    return 1.1 * WIDE_RANK * values * decoder.embedding.element_size()
 
 
 def bytes_a_row(settings: EngineSettings, decoder: Decoder) -> dict[str, int]:

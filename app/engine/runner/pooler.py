@@ -38,8 +38,9 @@ class Pooler:
         return [next(results[way]) for way in ways]
 
     def warm(self) -> None:
+        """Its largest sum is that of a whole step, so that the memory plan measures no more and no less."""
         runner = self._runner
-        for counts in ([1], [1, 2], [1, 40, 4000], [2] * 200):
+        for counts in ([1], [1, 2], [1, 40, runner.settings.max_step_tokens], [2] * 200):
             normed = torch.ones(sum(counts), runner.config.hidden, dtype=runner.dtype, device=runner.device)
             sum_rows(normed, counts)
             arena = normed.new_zeros(4 * row_width(runner.config.hidden), dtype=torch.uint8)  # a head of one label

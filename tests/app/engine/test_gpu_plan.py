@@ -12,9 +12,12 @@ from loramux.app.engine.runner.gpu_plan import MARGIN, GpuPlan
 from loramux.app.engine.span import PAGE_SIZE
 from loramux.base_model.config import ModelRejected
 from loramux.base_model.layers.kv_cache import PagedState
+from loramux.base_model.specs.layers import AttentionSpec, MlpSpec, RopeSpec
 
 GIB = 1 << 30
 FULL = PagedState(2, (8, 128), torch.bfloat16, None)
+ATTENTION = AttentionSpec("", 4096, "norm", 32, 8, 128, RopeSpec(128, {}), 1.0)
+SPECS = [*ATTENTION.linear_specs(), *MlpSpec("", 4096, 14336, norm="norm").linear_specs()] * 32
 DEFAULT_SIZES = ("max_running", "max_step_tokens")
 
 
@@ -40,8 +43,8 @@ class Card:
 def plan(room, states=(FULL,) * 32, scalable=DEFAULT_SIZES, **settings):
     """For Llama-3.1-8B's shape, whose weights have left so much."""
     config = SimpleNamespace(hidden=4096, intermediate=14336, vocab_size=128256, max_positions=1 << 17, experts=None)
-    decoder = SimpleNamespace(config=config, linear_specs=[SimpleNamespace(outputs=0)], states=dict(enumerate(states)))
-    decoder.layers = states * 2
+    decoder = SimpleNamespace(config=config, linear_specs=SPECS, states=dict(enumerate(states)))
+    decoder.layers, decoder.embedding = states * 2, torch.empty(0, dtype=torch.bfloat16)
     return GpuPlan(EngineSettings(model_folder="", scalable=scalable, **settings), decoder, list, Card(room), 0)
 
 
@@ -76,6 +79,13 @@ def test_a_context_that_is_asked_for_takes_the_adapters_share_until_none_is_left
     assert plan(6 * GIB).budget().max_context < 30000 == plan(6 * GIB, max_context=30000).budget().max_context
     with pytest.raises(ModelRejected, match="--max-context"):
         plan(6 * GIB, max_context=40000).budget()
+
+
+def test_a_small_pool_has_room_for_an_adapter_of_rank_256_unless_that_would_take_about_half_of_it():
+    for room in range(5200 * MIB, 8000 * MIB, 100 * MIB):
+        assert plan(room).budget().adapter_capacity > 1281 * MIB
+    tiny = plan(4 * GIB).budget()
+    assert tiny.max_context > 2 / 3 * tiny.pages * PAGE_SIZE
 
 
 def test_pages_so_small_that_their_slots_would_pass_int32_share_no_pool():
