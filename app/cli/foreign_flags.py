@@ -23,7 +23,7 @@ ADVICE = {
     "--max-num-seqs --max-running-requests": "Use --max-running.",
     "--max-queued-requests --max-concurrent-requests": "Use --max-queue.",
     "--max-num-batched-tokens --chunked-prefill-size --max-batch-prefill-tokens": "Use --max-step-tokens.",
-    "--gpu-memory-utilization --mem-fraction-static --cuda-memory-fraction": "Use --kv-memory, with a size like 20GiB.",
+    "--gpu-memory-utilization --mem-fraction-static --cuda-memory-fraction": "Use --gpu-memory, as in 20GiB.",
     "--otlp-traces-endpoint --otlp-endpoint --enable-trace": (
         "Set OTEL_EXPORTER_OTLP_ENDPOINT, and for port 4317 OTEL_EXPORTER_OTLP_PROTOCOL=grpc."
     ),

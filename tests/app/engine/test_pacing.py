@@ -6,6 +6,8 @@ import pytest
 
 from loramux.app.common.messages import EngineSettings
 from loramux.app.engine import core, pacing
+from loramux.app.engine.runner import executor
+from loramux.app.engine.runner.executor import InFlightBatch
 from tests.support.engine.harness import Harness
 
 STEP = 0.008
@@ -16,12 +18,13 @@ class Device:
         self.now = self.free_at = self.idle = 0.0
         self._launch_time = launch_time
 
-    def event(self):
-        """One is made for each launch."""
+    def launch(self, output, *events):
+        """Stands in for InFlightBatch, of which one is made for each launch."""
         self.now += self._launch_time
         self.idle += max(self.now - self.free_at, 0)
         self.free_at = done = max(self.now, self.free_at) + STEP
-        return SimpleNamespace(record=lambda: None, query=lambda: self.now >= done)
+        event = SimpleNamespace(record=lambda: None, query=lambda: self.now >= done, elapsed_time=lambda _: 1e3 * STEP)
+        return InFlightBatch(output, *(event for _ in events))
 
     def tick(self):
         self.now += 0.0001
@@ -35,7 +38,7 @@ def test_a_request_joins_the_very_next_step_if_that_cannot_idle_the_device(
     clock = SimpleNamespace(perf_counter=lambda: device.now, monotonic=lambda: device.now)
     monkeypatch.setattr(core, "time", clock)
     monkeypatch.setattr(pacing, "time", clock)
-    harness.engine.executor._event = device.event
+    monkeypatch.setattr(executor, "InFlightBatch", device.launch)
     harness.submit(harness.request([2, 3], max_new_tokens=40))
     for _ in range(15):
         harness.engine.step(device.tick)
@@ -46,7 +49,7 @@ def test_a_request_joins_the_very_next_step_if_that_cannot_idle_the_device(
         if late and device.now > due:
             harness.submit(late.pop())
 
-    while len(harness.engine.step(receive).outputs) < 2:
+    while len(harness.engine.step(receive).outputs) < 2 and harness.engine.busy:
         steps += 1
     assert steps == steps_to_first_token
     assert device.idle == pytest.approx(launch_time)  # before the first step

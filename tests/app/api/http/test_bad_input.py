@@ -9,9 +9,10 @@ import pytest
 from tokenizers import decoders
 
 from loramux.app.api.http.body import json_shape
-from loramux.app.api.protocols.control import PAUSES, RESETS, RESUMES
+from loramux.app.api.protocols.control import RESETS
 from loramux.app.api.protocols.native import GenerateBody
 from loramux.app.api.protocols.sglang.bodies import SGLangBody, SGLangSamplingParams
+from loramux.app.fleet.control_state import CHANGES
 from tests.support.models.tiny import VOCAB, make_adapter, make_model, make_tokenizer
 from tests.support.server.odd_values import ODD_VALUES
 from tests.support.server.serving import scrape, wait_until
@@ -173,7 +174,7 @@ def test_every_route_but_the_probes_needs_its_key(server):
     paths = server.http.get("/schema").json()["paths"]
     routes = [(method, path.replace("{id}", "a")) for path in paths for method in paths[path]]
     assert len(routes) >= 10
-    whole_server = PAUSES | RESUMES | RESETS | {"/abort_requests"}  # which aborts all if it has no body
+    whole_server = CHANGES | RESETS | {"/abort_requests"}  # which aborts all if it has no body
     for method, path in [*routes, ("get", "/schema"), ("get", f"{server.url}//admin//adapters/")]:
         if path in ("/health", "/ready", "/health_generate"):
             assert status(method, path, "") == 200
