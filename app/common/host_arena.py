@@ -3,16 +3,22 @@
 Having no name, it cannot outlive those processes. Children get the descriptor through `pass_fds`.
 """
 
+import ctypes
 import mmap
 import os
 import sys
 import tempfile
 
+MFD_CLOEXEC = 1
+
 
 def create_arena(size: int) -> int:
     """Return the descriptor of a new arena. Its pages take memory once they are written or pinned."""
     if sys.platform == "linux":
-        descriptor = os.memfd_create("loramux-adapters")  # unlike /dev/shm, containers do not cap it
+        # Unlike /dev/shm, containers do not cap it. Conda's Python has no `os.memfd_create`.
+        descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"loramux-adapters", MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())

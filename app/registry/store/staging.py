@@ -24,6 +24,7 @@ from loramux.kernels.host import loading_threads
 
 COPIERS = loading_threads()
 RESERVE, RESERVED_FILES = 256 << 20, 256  # left free on a disk, so that deletes can still be written
+F_GET_SEALS = 1034  # Linux's, which conda's Python does not name
 WriteBlock = Callable[[int, int], Block]  # to an open file, at an offset
 _COPIERS = ThreadPoolExecutor(COPIERS, "copier")
 _NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL
@@ -163,7 +164,7 @@ def _is_in_memory(file: int) -> bool:
     """Only a file of tmpfs has seals to ask for."""
     if sys.platform == "linux":
         with suppress(OSError):
-            fcntl.fcntl(file, fcntl.F_GET_SEALS)
+            fcntl.fcntl(file, F_GET_SEALS)
             return True
     return False
 
