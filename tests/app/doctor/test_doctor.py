@@ -136,8 +136,11 @@ def test_every_kernel_is_run_by_some_check(monkeypatch):
     monkeypatch.setattr(interpreter.InterpretedFunction, "run", lambda self, *_, **__: launched.add(self.fn.__name__))
     monkeypatch.setattr(torch.testing, "assert_close", lambda *_, **__: None)
     monkeypatch.setattr(numerics, "_assert_within", lambda *_: None)
+    monkeypatch.setattr(torch, "empty", torch.zeros)  # a check may index by a result
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    for name in [name for name in sys.modules if name.startswith(f"{numerics.__package__}.")]:
+        monkeypatch.setattr(sys.modules[name], "expect", lambda *_: None, raising=False)
     for check in catalog.CHECKS.values():
-        monkeypatch.setattr(sys.modules[getattr(check, "func", check).__module__], "expect", lambda *_: None, False)
         check()
     assert launched == kernel_names()
 
