@@ -103,7 +103,7 @@ class Rig:
         )
         base = LayerOps(triton_kernels())
         self.decoder = SimpleNamespace(
-            ops=base, layers=self.layers, linear_specs=self.linear_specs, embedding=self.batch.embedded
+            ops=base, layers=self.layers, linear_specs=self.linear_specs, embedding=self.batch.embedded, taps=()
         )
         for name in "queries", "attended":  # made here, as a graph would capture their zeroing
             self.batch.buffer(name, shape.heads, shape.head_dim).normal_()
