@@ -60,7 +60,7 @@ class PoolBalance:
         if stuck is None:
             if self._lanes.blocked and not self._batch.preempted:
                 self._lanes.set_limit(max(cache.limit, cache.held + self._affordable()))
-        elif cache.limit > assured and self._batch.free_slots and not self._fits(stuck):
+        elif max(cache.limit, cache.held) > assured and self._batch.free_slots and not self._fits(stuck):
             self._release_for(stuck, assured)
             wanted = cache.held - pages_for(stuck.length) * self._page_bytes
             self._lanes.set_limit(max(assured, min(cache.limit, wanted)))

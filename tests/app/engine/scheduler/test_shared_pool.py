@@ -134,6 +134,18 @@ def test_the_longest_prompt_gets_back_what_adapters_have_borrowed(shelf):
     assert_right(sim)
 
 
+def test_adapters_whose_requests_wait_behind_the_longest_prompt_give_back_what_they_have_borrowed(shelf):
+    sim = SharedSimulation(shelf, shelf.room(0, 1), pages=70)
+    for adapter in range(6):
+        sim.submit(adapter, max_new_tokens=20)
+    steps_until(sim, lambda: sim.load and sim.load.running == 6, most=5)
+    sim.submit(None, prompt(0, 69), max_new_tokens=5)
+    for adapter in range(6):
+        sim.submit(adapter)
+    steps_until(sim, lambda: sim.ended.keys() == sim.requests.keys(), most=100)
+    assert_right(sim)
+
+
 def test_an_adapter_gets_its_share_while_sequences_want_every_page(shelf):
     sim = SharedSimulation(shelf, shelf.room(14), pages=20)
     for n in range(80):
