@@ -178,6 +178,7 @@ class Scheduler:
             return output
         contested = self._precedence.contested(self.queue.priorities, now)
         put_back = self._free_adapter_memory() if contested else set()
+        contested &= bool(self.queue.priorities)  # a pin may have left no room for any that were put back
         preemptions = self.batch.preemptions
         if self._balance:
             self._balance.place(only_pins=False)
@@ -273,7 +274,7 @@ class Scheduler:
         Those start nothing in this step, as their last tokens may still be in flight.
         """
         tenants: set[Hashable] = set()
-        while lanes := self.queue.lanes.in_the_way(self.queue.priorities[-1]):
+        while self.queue.priorities and (lanes := self.queue.lanes.in_the_way(self.queue.priorities[-1])):
             for lane in lanes:
                 tenants.update(each.group.tenant for each in lane.started)
                 self._put_back(lane)

@@ -230,3 +230,17 @@ def test_images_that_sit_out_do_not_keep_a_sooner_prompts_from_being_encoded(she
     person = submit(0)
     sim.check_answers()
     assert min(sim.first_token, key=sim.first_token.get) == person
+
+
+@pytest.mark.parametrize("priorities", [[BACKGROUND], [7, BACKGROUND]])
+def test_a_pin_that_leaves_no_room_for_the_last_requests_refuses_them_and_the_steps_go_on(shelf, priorities):
+    sim = Recording(shelf, shelf.room(8))
+    sim.submit(None, max_new_tokens=1)
+    sim.drain()
+    ids = [sim.submit(0, max_new_tokens=30, priority=priority) for priority in priorities]
+    for _ in range(4):
+        sim.step()
+    pin = sim.pin(8)
+    sim.drain()
+    assert sim.ended[pin].finish == "stop"
+    assert {sim.ended[id].failure.code for id in ids} == {"no_adapter_room"}
