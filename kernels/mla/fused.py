@@ -18,6 +18,7 @@ from loramux.kernels.lora.row_slots import AdapterRuns, GatheredSlots, gather, o
 from loramux.kernels.mla.reference import MLAWeights
 from loramux.kernels.operands import QkvTarget
 from loramux.kernels.pdl import await_inputs, pdl_options
+from loramux.kernels.platform import Platform
 
 
 class MLATiles(NamedTuple):
@@ -72,6 +73,8 @@ def _heads_gemm(x: Tensor, mla: MLAWeights, out: Tensor, to: QkvTarget | None, e
     columns, step = min(tiles.outputs, outputs), min(tiles.step, inputs & -inputs)
     if to and inputs & (inputs - 1) == 0 and inputs <= WIDEST_STEP:
         step = inputs
+    elif to and tiles is MANY and not Platform.of(x.device).has_large_shared_memory:
+        tiles = MANY._replace(stages=2)  # each stage also holds the rows' gains
     options = pdl_options(x.device) | ({} if to else {"launch_pdl": False})  # attention must end before `emit` starts
     heads_kernel[triton.cdiv(len(x), tiles.rows), heads, outputs // columns](
         epilogue.header, epilogue.arena, mla.linear, x, weight, out, len(x), *(to[:2] if to else (None, None)),

@@ -30,9 +30,11 @@ from loramux.kernels.gemm.int8 import int8_gemm
 from loramux.kernels.gemm.packing import LONGEST_CHUNK, PLANES, Packed
 from loramux.kernels.gemm.rescale import rescale
 from loramux.kernels.kv_copy.triton_copy import TritonPageCopy
-from loramux.kernels.lora import sgmv
+from loramux.kernels.lora import head, sgmv
+from loramux.kernels.lora.embedding import adapt_embedding
 from loramux.kernels.lora.epilogue import NO_LORA
 from loramux.kernels.lora.prefill_activation import activate_prefill
+from loramux.kernels.lora.row_lists import TableChange
 from loramux.kernels.mamba.operands import MambaShape, MambaTensors
 from loramux.kernels.mamba.triton_backend import TritonMamba
 from loramux.kernels.mla import fused as mla
@@ -113,6 +115,15 @@ def launch_families(card, rig):
         rope(y, None, HeadLayout(128, False, 0.5, 2.0), to._replace(cache=to.cache.to(FP8)))
     gate(to.queries, to.queries, silu=True)
     gate(to.queries[:, :1], empty(4, 1, 1), silu=False)
+
+
+def launch_embedding_and_head():
+    changes, arena, x = [(TableChange(replaced=1, rank=8), [0])], empty(16, dtype=torch.uint8), empty(1, 4096)
+    adapt_embedding(changes, arena, empty(1, dtype=torch.int64), x)
+    head.replace_norms(changes, arena, x, 1e-6, x)
+    for logits in empty(1, 1024), floats(1, 1024):
+        head.replace_logits(changes, arena, x, logits)
+        head.finish_logits(changes, arena, x, logits, 1024)
 
 
 def launch_gdn():
@@ -255,6 +266,7 @@ def launch_all(card):
     ops = rig.ops([(4, 0)], lora_tilings(card)[0])
     launch_layers(card, rig)
     launch_families(card, rig)
+    launch_embedding_and_head()
     launch_page_copies()
     launch_every_variant(DTYPE, empty(1, dtype=torch.int64))
     launch_gdn()
