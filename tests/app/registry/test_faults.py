@@ -173,6 +173,7 @@ async def test_a_hanging_bucket_holds_up_only_the_first_request(rig, s3, bucket,
                 await registry.put("a", str(adapters[1]))
             patch.setattr(outages, "CHECK_TIMEOUT", 3600)
             patch.setattr(bucket_module, "ANSWER_TIMEOUT", 3600)
+            assert not registry.outages.reachable
             assert await rig.score(registry, "a") == scores[0]
 
 

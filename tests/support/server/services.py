@@ -104,6 +104,7 @@ class Service:
         """It accepts connections and answers nothing."""
         self.process.send_signal(signal.SIGSTOP)
         try:
+            os.waitpid(self.process.pid, os.WUNTRACED)  # its threads answer until all have stopped
             yield
         finally:
             self.process.send_signal(signal.SIGCONT)
