@@ -125,6 +125,7 @@ def test_a_cluster_needs_a_device_and_a_store(monkeypatch):
             check_fleet(device, store)
 
 
+@pytest.mark.soak
 def test_without_ray_one_replica_imports_and_more_are_refused():
     script = (
         "import sys; sys.modules['ray'] = None; from loramux.app.common.startup import keep_torch_out;"

@@ -15,11 +15,12 @@ from tests.support.models.tiny import make_adapter
 from tests.support.server.registry_rig import refused, sweep_all, tree, until
 
 pytestmark = pytest.mark.anyio
+WARM_UP, ROUNDS = 400, 10_000
 WORKERS = 8
 
 
-@pytest.mark.parametrize(("warm_up", "rounds"), [(100, 200), pytest.param(400, 10_000, marks=pytest.mark.soak)])
-async def test_many_rounds_leave_nothing_behind(rig, model_folder, tmp_path, warm_up, rounds):
+@pytest.mark.soak
+async def test_many_rounds_leave_nothing_behind(rig, model_folder, tmp_path):
     small = make_adapter(model_folder, tmp_path / "small", r=1, target_modules=["k_proj"], layers_to_transform=[0])
     weights, rng = (small / "adapter_model.safetensors").read_bytes(), random.Random(0)
 
@@ -65,8 +66,8 @@ async def test_many_rounds_leave_nothing_behind(rig, model_folder, tmp_path, war
         return [(process, process.num_fds(), process.memory_info().rss) for process in processes]
 
     async with rig.registry(tmp_path / "store", sweep_after=1.0) as registry:
-        before = await run(registry, range(warm_up))
-        after = await run(registry, range(warm_up, warm_up + rounds))
+        before = await run(registry, range(WARM_UP))
+        after = await run(registry, range(WARM_UP, WARM_UP + ROUNDS))
         for (_, _, memory), (_, _, later) in zip(before, after, strict=True):
             assert later - memory < 16 << 20
         # Other tests' idle connections may have closed, and the sweeper may have a folder open for a moment.

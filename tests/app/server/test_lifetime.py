@@ -107,6 +107,7 @@ def test_a_second_ctrl_c_ends_every_request_cleanly(model_folder):
         assert "Traceback" not in server.log()
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
@@ -142,6 +143,7 @@ def test_a_port_that_is_taken_during_the_start_is_named(model_folder, tmp_path):
         assert "--port" in fail_to_start(model_folder, *flags, meanwhile=take)
 
 
+@pytest.mark.soak
 def test_a_model_that_the_engine_refuses_ends_the_start(model_folder, tmp_path):
     model = shutil.copytree(model_folder, tmp_path / "model")
     config = json.loads((model / "config.json").read_text())

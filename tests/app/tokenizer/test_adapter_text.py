@@ -119,6 +119,7 @@ SLOW_ON_Z = normalizers.Sequence(
 )
 
 
+@pytest.mark.soak
 def test_a_slow_tokenizer_is_stopped_and_holds_up_no_other_key(server, folder, register):
     save_with(folder, normalizer=SLOW_ON_Z)
     assert register().is_success

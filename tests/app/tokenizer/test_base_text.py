@@ -9,6 +9,8 @@ from tests.support.adapters.sentences import TEXTS, encoded, save_sentence_model
 from tests.support.models.templates import NAMED, assert_each_template_is_used, chat_ids, save_templates
 from tests.support.server.serving import serve
 
+pytestmark = pytest.mark.soak
+
 
 @pytest.fixture(scope="module")
 def base(world, tmp_path_factory):

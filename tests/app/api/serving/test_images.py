@@ -153,7 +153,7 @@ def for_agents(url):
     yield "/v1/messages", {"messages": messages, "max_tokens": 9}
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.ranks)])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.soak), pytest.param(2, marks=pytest.mark.ranks)])
 def test_over_http(model, folders, ranks):
     tokenizer, pil = AutoTokenizer.from_pretrained(model), Qwen2VLImageProcessorPil.from_pretrained(model)
     processor = Qwen3VLProcessor(pil, tokenizer, Qwen3VLVideoProcessor(), tokenizer.chat_template)

@@ -49,6 +49,7 @@ def admitted_at(server, path, body, key=ADMIN_KEY, header=None):
     return int(found[1]) if (found := re.search(r"priority=(-?\d+)", line)) else 0
 
 
+@pytest.mark.soak
 def test_every_route_takes_it_in_the_body_or_in_vllms_header_which_wins(server):
     for path, body in WITH_A_FIELD:
         assert admitted_at(server, path, body | {"priority": 7}) == 7

@@ -74,6 +74,7 @@ def test_right_and_wrong_drafts_with_late_masks_and_preemption(served, monkeypat
     assert 30 < sum(each.accepted_tokens for each in results) < harness.load.draft_tokens - 30
 
 
+@pytest.mark.soak
 def test_chunks_preemption_and_late_masks_in_little_memory(served, monkeypatch):
     model, serve, check = served
     rng, receive = random.Random(0), client.GrammarProcess.receive

@@ -208,6 +208,7 @@ def test_grammars_with_masks_in_time_and_late_and_with_cancels(start, model_fold
     assert_same(results, expected)
 
 
+@pytest.mark.soak
 def test_sampled_texts_follow_the_distribution_of_peft(start, model_folder, adapter, monkeypatch):
     guess_at_any_cost(monkeypatch)
     harness, ids, temperature, length = start(speculate=2, max_running=512), [A, B, C, A, A, C, B, B, A], 1.5, 4

@@ -57,6 +57,7 @@ def mixed(harness, model_folder):
     return requests
 
 
+@pytest.mark.soak
 def test_late_masks_and_preemption_change_no_result(start, check, model_folder, monkeypatch):
     monkeypatch.setattr(core, "MASK_GRACE", 60)
     calm = start(overlap=False)
