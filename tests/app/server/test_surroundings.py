@@ -14,6 +14,8 @@ import pytest
 from loramux.app.common.log_relay import BACKLOG
 from tests.support.server.serving import scrape, serve, wait_until
 
+pytestmark = pytest.mark.soak
+
 LOST = "loramux_log_lines_lost_total"
 LARGE = 1 << 20
 

@@ -15,6 +15,8 @@ from tests.support.models.tiny import EOS, make_tokenizer
 from tests.support.server.routes import PROMPT, on_every_route
 from tests.support.server.serving import serve
 
+pytestmark = pytest.mark.soak
+
 TOKENS = 14
 TOKENIZER = make_tokenizer()
 IDS = TOKENIZER.encode(PROMPT)
@@ -148,7 +150,6 @@ def test_other_settings_are_refused_by_name(with_settings, settings):
     assert [name for name in settings if name not in reply.text] == []
 
 
-@pytest.mark.soak
 def test_the_bases_settings_hold_for_its_adapters_and_for_guesses(world, tmp_path):
     settings = {"suppress_tokens": [70], "sequence_bias": [[[70], 60.0], [[71], 50.0], [[72], 30.0]]}
     settings |= {"bad_words_ids": [[71] * 4], "eos_token_id": EOS}
