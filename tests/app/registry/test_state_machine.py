@@ -195,6 +195,7 @@ async def harm(objects, id, rng):
         await objects.remove(key)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("seed", range(2))
 async def test_no_damage_gives_a_wrong_reply(rig, restart, store, adapters, scores, seed, monkeypatch):
     """Each reply is the model's, or says that an id which was harmed is damaged. The ids have content in common."""

@@ -56,6 +56,7 @@ def test_when_the_api_process_dies_its_children_exit(model_folder, loaded):
         wait_until(lambda: all(map(gone, family)))
 
 
+@pytest.mark.soak
 def test_a_server_without_keys_from_its_start_to_sigterm(model_folder, tmp_path):
     model = shutil.copytree(model_folder, tmp_path / "model")
     (model / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 2, "max_new_tokens": 7}))

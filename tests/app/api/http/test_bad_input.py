@@ -110,6 +110,7 @@ def test_the_shape_ignores_what_is_in_strings():
         assert json_shape(json.dumps(made).encode()) == (depth, containers(made))
 
 
+@pytest.mark.soak
 def test_odd_values_never_give_a_500_or_harm_a_neighbour(server, world):
     rng, statuses = random.Random(0), set()
     steady = {"prompt": "steady", "adapter_id": "b", "max_new_tokens": 200, "ignore_eos": True}

@@ -72,6 +72,7 @@ def test_a_free_turn_is_split_and_can_be_sent_back(client, model):
     assert '\\"city' not in prompt and "'city'" not in prompt  # neither quoted twice nor in Python's spelling
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("model", ACTORS)
 def test_any_reply_can_be_sent_back(client, model):
     """Cut at each token, on its script and off it, and followed by results, by a user's message, or by both."""
