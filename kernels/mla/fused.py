@@ -74,7 +74,7 @@ def _heads_gemm(x: Tensor, mla: MLAWeights, out: Tensor, to: QkvTarget | None, e
     if to and inputs & (inputs - 1) == 0 and inputs <= WIDEST_STEP:
         step = inputs
     elif to and tiles is MANY and not Platform.of(x.device).has_large_shared_memory:
-        tiles = MANY._replace(stages=2)  # each stage also holds the rows' gains
+        tiles = MANY._replace(stages=2)  # with three, GLM-4.7-Flash's keys take 112 KiB
     options = pdl_options(x.device) | ({} if to else {"launch_pdl": False})  # attention must end before `emit` starts
     heads_kernel[triton.cdiv(len(x), tiles.rows), heads, outputs // columns](
         epilogue.header, epilogue.arena, mla.linear, x, weight, out, len(x), *(to[:2] if to else (None, None)),

@@ -235,7 +235,7 @@ def test_images_that_sit_out_do_not_keep_a_sooner_prompts_from_being_encoded(she
 @pytest.mark.parametrize("priorities", [[BACKGROUND], [7, BACKGROUND]])
 def test_a_pin_that_leaves_no_room_for_the_last_requests_refuses_them_and_the_steps_go_on(shelf, priorities):
     sim = Recording(shelf, shelf.room(8))
-    sim.submit(None, max_new_tokens=1)
+    sim.submit(None, max_new_tokens=1)  # background work yields only for a while after a sooner request
     sim.drain()
     ids = [sim.submit(0, max_new_tokens=30, priority=priority) for priority in priorities]
     for _ in range(4):
